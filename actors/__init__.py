@@ -1,0 +1,1 @@
+"""Many devices: handles to roles, the Ray actors that host them, and the embedded Ray."""

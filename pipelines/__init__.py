@@ -1,0 +1,1 @@
+"""The engine, and the decoding methods that it runs."""

@@ -1,0 +1,1 @@
+"""Measuring decoders: bench, verify, sweeps and tracking."""
