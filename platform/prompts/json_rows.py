@@ -1,0 +1,138 @@
+"""Rows from JSON: one value a line, pretty-printed values, a list, or an object around one list."""
+
+import json
+import re
+from collections.abc import Generator, Iterator
+
+from outrider.platform.errors import InputError
+from outrider.platform.prompts import limits
+from outrider.platform.prompts.chat import is_message
+from outrider.platform.prompts.rows import Row, column_name, wanted_columns
+
+_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{"])')
+_GAP = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder()
+# Strings under any other name, beside other fields, are more likely one row's tags or choices than prompts.
+_LIST_NAMES = ("prompts", "questions", "instructions", "texts", "inputs", "data", "items", "rows")
+
+
+def looks_like_json(text: str) -> bool:
+    return _START.match(text) is not None
+
+
+def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
+    start = _skip(text, 0)
+    if start == len(text):
+        return
+    scanner = _Scanner(text, name)
+    if scanner.opens_list_of_rows(start):
+        yield from scanner.lists(start)
+        return
+    first, end = scanner.value(start)
+    if _skip(text, end) == len(text) and (wrapped := _wrapped_list(first.value, column)):
+        key, items = wrapped
+        yield from (Row(f"{name}, item {number} of {key!r}", item) for number, item in enumerate(items, 1))
+        return
+    yield first
+    while (start := _skip(text, end)) < len(text):
+        row, end = scanner.value(start)
+        yield row
+
+
+class _Scanner:
+    """Decodes one value at a time, front to back, so that each knows its line."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self._text = text
+        self._name = name
+        self._line = 1
+        self._counted = 0
+
+    def opens_list_of_rows(self, start: int) -> bool:
+        """Whether a list starts here that is not itself one prompt, made of messages or token ids."""
+        if self._text[start] != "[":
+            return False
+        try:
+            item, _ = _DECODER.raw_decode(self._text, _skip(self._text, start + 1))
+        except (ValueError, RecursionError):
+            return True  # the list is empty, or `value` will report the fault with its line
+        return not (is_message(item) or isinstance(item, int))
+
+    def lists(self, start: int) -> Iterator[Row]:
+        """The items of every list from `start` on: joining two files leaves two lists."""
+        while start < len(self._text):
+            if self._text[start] != "[":
+                raise InputError(f"{self._where(start)}: text after the end of the JSON list. Move it inside the list.")
+            end = yield from self._items(start)
+            start = _skip(self._text, end)
+
+    def _items(self, start: int) -> Generator[Row, None, int]:
+        end = start + 1
+        while (start := _skip(self._text, end)) < len(self._text):
+            if self._text[start] == "]":
+                return start + 1
+            row, end = self.value(start)
+            yield row
+        raise InputError(f"{self._where(end)}: the JSON list has no closing ']'. Check that the file is complete.")
+
+    def value(self, start: int) -> tuple[Row, int]:
+        """The value at `start`, and where it ends."""
+        where = self._where(start)
+        try:
+            value, end = _DECODER.raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+            raise InputError(f"{where}: not valid JSON ({cause}). Correct or remove the row.") from None
+        except ValueError:
+            raise InputError(f"{where}: a number has too many digits. Put it in quotes.") from None
+        except RecursionError:
+            raise _too_deep(where) from None
+        if _nesting(value) > limits.MAX_NESTING:
+            raise _too_deep(where)
+        return Row(where, value), end
+
+    def _where(self, position: int) -> str:
+        self._line += self._text.count("\n", self._counted, position)
+        self._counted = position
+        return f"{self._name}, line {self._line}"
+
+
+def _skip(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _nesting(value: object) -> int:
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, (dict, list))]:
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where}: JSON nested more than {limits.MAX_NESTING} levels deep. Flatten or remove the row.")
+
+
+def _wrapped_list(value: object, column: str | None) -> tuple[str, list[object]] | None:
+    """The one list of rows in an object such as {"version": 1, "data": [...]}, with its name."""
+    if not isinstance(value, dict) or wanted_columns(column) & set(map(column_name, value)):
+        return None
+    found = [
+        (key, items)
+        for key, items in value.items()
+        if isinstance(items, list) and items and not is_message(items[0])
+        if isinstance(items[0], dict) or len(value) == 1 or column_name(key) in _LIST_NAMES
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def embedded_json(value: object) -> object:
+    """The list or object that a string spells, as in a CSV cell or a logged body; anything else unchanged."""
+    if not (isinstance(value, str) and looks_like_json(value)):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value

@@ -1,0 +1,55 @@
+"""A prompt, and what is done with a list of them."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from outrider.platform.errors import InputError
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request from a prompt file. Exactly one of `text`, `messages` and `token_ids` is set."""
+
+    id: str | int  # the row's own, else its 0-based index in the file
+    where: str  # such as "file.jsonl, line 12", for later errors
+    text: str | None = None
+    messages: list[dict[str, str]] | None = None
+    token_ids: list[int] | None = None
+    raw: bool = False  # a logged completions request, which takes no chat template
+    category: str | None = None
+    reference: str | None = None
+    max_tokens: int | None = None
+
+
+def sample(prompts: Sequence[Prompt], limit: int | None, seed: int = 0) -> list[Prompt]:
+    """At most `limit` prompts in their given order, drawn evenly from the categories.
+
+    With the same seed, a larger sample contains every smaller one.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"--limit is {limit}. Give 1 or more, or leave it out to use every prompt.")
+    if limit is None or limit >= len(prompts):
+        return list(prompts)
+    rng = random.Random(seed)
+    categories: dict[str | None, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        categories.setdefault(prompt.category, []).append(index)
+    draws = []
+    for members in categories.values():
+        rng.shuffle(members)
+        seat = rng.random()
+        draws += [(round_, seat, index) for round_, index in enumerate(members)]
+    chosen = sorted(index for _, _, index in sorted(draws)[:limit])
+    return [prompts[index] for index in chosen]
+
+
+def fingerprint(prompts: Iterable[Prompt]) -> str:
+    """A hash of the prompts in order, which does not depend on the file's name, format or encoding."""
+    digest = hashlib.sha256()
+    for prompt in prompts:
+        contents = {name: value for name, value in vars(prompt).items() if name != "where"}
+        digest.update(json.dumps(contents, sort_keys=True).encode())
+    return digest.hexdigest()[:16]

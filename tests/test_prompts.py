@@ -1,0 +1,323 @@
+import gzip
+import io
+import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from outrider.platform.errors import InputError
+from outrider.platform.prompts import BUILT_IN, Prompt, conversation, fingerprint, limits, load_prompts, sample
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+ROWS = [
+    {"id": 7, "category": "qa", "prompt": "Is the café “open”, or not?", "max_tokens": 64},
+    {"id": 9, "category": "code", "prompt": '  x = "a"; y = 2\n\n  z = 3', "max_tokens": None},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,category,prompt,max_tokens\n7,qa,"Is the café “open”, or not?",64\n9,code,"  x = ""a""; y = 2\n\n  z = 3",\n'
+SPREADSHEET = (
+    "sep=;\nOur prompts;;;\n;;;\n ID ;Category; Prompt;Max Tokens\n"
+    '7,0;qa;Is the café “open”, or not?;6,4E+01\n;;;\n\n9;code;"  x = ""a""; y = 2\n\n  z = 3";\n;;;'
+)
+TSV = (
+    "id\tcategory\tprompt\tmaxTokens\n"
+    '7\tqa\tIs the café “open”, or not?\t64.0\n9\tcode\t"  x = ""a""; y = 2\n\n  z = 3"\n'
+)
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "Hi"}
+ASSISTANT = {"role": "assistant", "content": "Hello"}
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+def as_rows(prompts):
+    return [{"id": p.id, "category": p.category, "prompt": p.text, "max_tokens": p.max_tokens} for p in prompts]
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(name, content, **options):
+        data = content.encode() if isinstance(content, str) else content
+        if name == "-":
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        else:
+            Path(name).write_bytes(data)
+        return load_prompts(name, **options)
+
+    return load
+
+
+FORMATS = {
+    "lines.jsonl": JSONL,
+    "list.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
+    "pretty.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "joined.json": json.dumps(ROWS[:1]) + "\n\ufeff" + json.dumps(ROWS[1:]),
+    "commas.csv": CSV,
+    "spreadsheet.CSV": SPREADSHEET,
+    "tabs.tsv": TSV,
+    "excel-unicode.txt": TSV,
+    "table.parquet": parquet(ROWS),
+    "lines.jsonl.gz": gzip.compress(JSONL.encode()),
+    "commas.csv.gz": gzip.compress(CSV.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("piped", [False, True])
+def test_every_format_gives_the_same_prompts(load, name, piped):
+    prompts = load("-" if piped else name, FORMATS[name])
+    assert as_rows(prompts) == ROWS
+    assert fingerprint(prompts) == fingerprint(load("plain.jsonl", JSONL))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encoding_and_line_ends_do_not_matter(load, encoding, newline):
+    for name, text in [("a.csv", CSV), ("a.jsonl", JSONL)]:
+        assert as_rows(load(name, text.replace("\n", newline).encode(encoding))) == ROWS
+
+
+def test_text_lines_keep_indentation_and_unicode_separators(load):
+    prompts = load("a.txt", "Question, if I may\n\n    b\u2028c\x0cd\x85e  \n[INST] f")
+    assert [(p.id, p.where, p.text) for p in prompts] == [
+        (0, "a.txt, line 1", "Question, if I may"),
+        (1, "a.txt, line 3", "    b\u2028c\x0cd\x85e"),
+        (2, "a.txt, line 4", "[INST] f"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.json", '["a", "b"]', ["a", "b"]),
+        ("a.json", '{"model": "m", "prompts": ["a", "b"]}', ["a", "b"]),
+        ("a.jsonl", '"a"\n"b"', ["a", "b"]),
+        ("a.txt", '{"prompt": "a"}\n', ["a"]),
+        ("a.txt", "« café\xa0»".encode("cp1252"), ["« café\xa0»"]),
+        ("a.csv", 'prompt\na, b; c\n"d\ne"\nprompt\nf', ["a, b; c", "d\ne", "f"]),
+        ("-", 'id, prompt\n1, "a, b"', ["a, b"]),
+        pytest.param("a.csv", "id,prompt\n1," + "a" * 200_000, ["a" * 200_000], id="long-cell"),
+    ],
+)
+def test_other_containers(load, name, content, texts):
+    assert [p.text for p in load(name, content)] == texts
+
+
+def test_where_is_the_line_on_which_a_row_starts(load):
+    assert [p.where for p in load("a.csv", SPREADSHEET)] == ["a.csv, line 5", "a.csv, line 8"]
+    assert [p.where for p in load("a.json", FORMATS["list.json"])] == ["a.json, line 2", "a.json, line 8"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "a", "id": "007"}, {"text": "a", "id": "007"}),
+        ({"question": "a", "answer": 0}, {"text": "a", "reference": "0"}),
+        ({"instruction": "a", "input": "b", "output": "c"}, {"text": "a\n\nb", "reference": "c"}),
+        ({"instruction": "a", "input": "", "text": "b"}, {"text": "a"}),
+        (
+            {"question_id": 3, "turns": ["a", "b"], "reference": [["c", "d"], "e"]},
+            {"id": 3, "text": "a", "reference": "c"},
+        ),
+        ({"turns": ["a", "b"], "reference": ["", "second"]}, {"text": "a"}),
+        ({"messages": [SYSTEM, USER, ASSISTANT, USER]}, {"messages": [SYSTEM, USER, ASSISTANT, USER]}),
+        ([USER, ASSISTANT], {"messages": [USER], "reference": "Hello"}),
+        ({"prompt": [USER]}, {"messages": [USER]}),
+        ({"system_prompt": "Be brief.", "question": "Hi"}, {"messages": [SYSTEM, USER]}),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
+            {"messages": [USER], "reference": "Hello"},
+        ),
+        ({"model": "m", "prompt": "a", "max_tokens": 5}, {"text": "a", "max_tokens": 5}),
+        ({"url": "/v1/completions", "prompt": "a"}, {"text": "a", "raw": True}),
+        ({"request": {"prompt": [1, 2]}}, {"token_ids": [1, 2], "raw": True}),
+        ({"request": {"body": '{"prompt": "a"}'}, "response": {}}, {"text": "a", "raw": True}),
+        (
+            {"custom_id": "r", "url": "/v1/chat/completions", "body": {"messages": [USER], "max_completion_tokens": 8}},
+            {"id": "r", "messages": [USER], "max_tokens": 8},
+        ),
+        (
+            {"prompt": "def f():\n", "buggy_solution": "    return 1\n", "canonical_solution": "    return 2\n"},
+            {
+                "text": "Fix the bug in this function. Reply with the whole corrected function.\n\n"
+                "```\ndef f():\n    return 1\n```",
+                "reference": "def f():\n    return 2\n",
+            },
+        ),
+    ],
+)
+def test_row_layouts(load, row, expected):
+    assert load("a.jsonl", json.dumps(row)) == [Prompt(**{"id": 0, "where": "a.jsonl, line 1", **expected})]
+
+
+def test_a_batched_request_gives_each_of_its_prompts(load):
+    prompts = load("a.jsonl", '{"id": "r", "prompt": ["a", "b"]}\n{"prompt": [[1], [2]]}')
+    assert [(p.id, p.text or p.token_ids) for p in prompts] == [("r:0", "a"), ("r:1", "b"), (2, [1]), (3, [2])]
+
+
+def test_conversations_in_table_cells(load):
+    assert load("a.csv", 'messages\n"[{""role"": ""user"", ""content"": ""Hi""}]"')[0].messages == [USER]
+    assert load("a.parquet", parquet([{"messages": [USER]}]))[0].messages == [USER]
+
+
+def test_column_picks_the_prompt(load):
+    assert load("a.csv", "prompt,User Query\na,b", column="user query")[0].text == "b"
+    assert load("a.jsonl", '{"prompt": "a", "answer": "b"}', column="answer") == [Prompt(0, "a.jsonl, line 1", "b")]
+    with pytest.raises(InputError, match=r"no column 'query'\. Columns found: 'prompt', 'b'"):
+        load("a.csv", "prompt,b\n1,2", column="query")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", " \n", "a.txt: no prompts"),
+        ("a.json", "[]", "no prompts"),
+        ("a.csv", "id,prompt\n", "no prompts"),
+        ("a.jsonl", '{"q": "a", "tags": ["b"]}', "line 1: .*Columns found: 'q', 'tags'.*--column"),
+        ("a.csv", "Title\nq;n\nWhy, oh, why?;2", "line 2: .*Columns found: 'q', 'n'.*--column"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
+        ("a.json", '["a",\n"b"', "line 2: .*no closing"),
+        ("a.json", '[["1", "a"]]', "line 1: The row is a list of strings"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": " ", "text": "b"}', "line 2: The prompt is empty"),
+        ("a.jsonl", '{"prompt": null}', "line 1: The prompt is empty"),
+        ("a.jsonl", '{"prompt": {"a": 1}}', "line 1: The prompt is {'a': 1}"),
+        ("a.jsonl", '{"prompt": [1, -2]}', "Token ids must be whole numbers"),
+        ("a.jsonl", '{"prompt": "a\\ud83d"}', "line 1: .*surrogate"),
+        ("a.jsonl", '{"prompt": "a", "answer": "\\ud83d"}', "line 1: .*'answer'.*surrogate"),
+        ("a.jsonl", '{"prompt": "a\\u0000"}', "line 1: .*NUL"),
+        ("a.jsonl", '{"prompt": "a", "max_tokens": 0}', "line 1: The token limit is '0'"),
+        ("a.jsonl", json.dumps({"messages": [SYSTEM, ASSISTANT]}), "line 1: .*no user message"),
+        ("a.csv", "prompt,max_tokens\na,1.000", "line 2: The token limit is '1.000'"),
+        ("a.csv", "id,prompt\n1,a, b", "line 2: 3 cells under a header of 2"),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c', "line 3: the quotes do not pair up"),
+        ("a.csv", "prompt,Prompt\na,b", "two columns are named 'prompt'"),
+        ("a.txt", b"one\ntwo\0", "line 2: a NUL"),
+        ("a.txt", "é\n".encode() + b"\xe9", "line 2: byte 0xe9 is not valid utf-8"),
+        ("a.txt", "Привет".encode("cp1251"), "line 1: .*Save the file as UTF-8"),
+        ("a.xlsx", b"PK\x03\x04", "Excel workbook"),
+        ("a.yaml", "- a\n- b", "not read as prompts"),
+        ("a.parquet", b"PAR1", "not a readable Parquet file"),
+        pytest.param("a.gz", gzip.compress(b"a" * 100)[:-9], "gzip data is damaged", id="cut-gzip"),
+        pytest.param("a.json", "[" * 100_000, "nested more than 200", id="very-deep"),
+        pytest.param("a.json", '{"prompt": "a", "b": ' + "[" * 200 + "]" * 200 + "}", "nested more than", id="deep"),
+        pytest.param("a.json", '{"id": ' + "1" * 5000 + "}", "too many digits", id="long-number"),
+    ],
+)
+def test_bad_files_name_the_place_and_the_cause(load, name, content, message):
+    with pytest.raises(InputError, match=message) as raised:
+        load(name, content)
+    assert str(raised.value).startswith(name)
+
+
+def test_paths_that_cannot_be_read(tmp_path):
+    for path, cause in [(tmp_path / "absent.txt", "No such file"), (tmp_path, "directory")]:
+        with pytest.raises(InputError, match=cause):
+            load_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "name", "content", "message"),
+    [
+        ("MAX_FILE_BYTES", 1 << 20, "a.txt", b"a" * (2 << 20), "more than 1 MiB"),
+        ("MAX_FILE_BYTES", 1 << 20, "a.gz", gzip.compress(b"a" * (2 << 20)), "more than 1 MiB"),
+        ("MAX_FILE_BYTES", 1 << 20, "a.parquet", parquet([{"prompt": "a" * 2048}] * 1024), "more than 1 MiB"),
+        ("MAX_PROMPT_LENGTH", 3, "a.txt", "abc\nabcd", "line 2: The prompt has length 4"),
+        ("MAX_PROMPTS", 2, "a.txt", "a\nb\nc", "line 3: There are more than 2 prompts"),
+    ],
+    ids=["file", "gzip", "parquet", "prompt", "count"],
+)
+def test_limits(load, monkeypatch, limit, value, name, content, message):
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(InputError, match=message):
+        load(name, content)
+
+
+def test_conversation_normalises_and_keeps_the_last_turn():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "n"}, ASSISTANT]
+    assert conversation(given) == [SYSTEM, {"role": "user", "content": "a\nb"}, ASSISTANT]
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("Hi", "A conversation is a list"),
+        ([], "A conversation is a list"),
+        ([USER, "Hi"], "Message 2 is 'Hi'"),
+        ([{"role": "narrator", "content": "a"}], "role 'narrator'"),
+        ([{"role": "user"}], "content None"),
+        ([{"role": "user", "content": " "}], "empty"),
+        ([{"role": "user", "content": "\udc00"}], "surrogate"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
+        ([USER, {"role": "assistant", "content": None, "tool_calls": [{}]}], "Message 2 is a tool call"),
+    ],
+)
+def test_bad_conversations(messages, message):
+    with pytest.raises(InputError, match=message):
+        conversation(messages)
+
+
+def test_sample_is_even_ordered_seeded_and_nested():
+    prompts = [Prompt(i, "", "a", category=category) for i, category in enumerate("a" * 50 + "b" * 10 + "c")]
+    chosen = sample(prompts, 9, seed=1)
+    assert Counter(p.category for p in chosen) == {"a": 4, "b": 4, "c": 1}
+    assert chosen == sorted(chosen, key=lambda p: p.id) == sample(prompts, 9, seed=1) != sample(prompts, 9, seed=2)
+    assert set(sample(prompts, 4, seed=1)) < set(chosen)
+    assert sample(prompts, 100) == prompts
+    with pytest.raises(InputError, match="--limit is 0"):
+        sample(prompts, 0)
+
+
+def test_fingerprint_follows_contents_and_order():
+    a, b = Prompt(0, "here", "a"), Prompt(1, "here", "b")
+    assert fingerprint([a]) == fingerprint([replace(a, where="there")])
+    sets = [[a], [a, b], [b, a], [replace(a, text="b")], [replace(a, raw=True)], [replace(a, max_tokens=1)]]
+    assert len({fingerprint(prompts) for prompts in sets}) == len(sets)
+
+
+def test_built_in_set():
+    assert len({p.id for p in load_prompts(BUILT_IN)}) == 16
+    assert len({p.category for p in load_prompts(BUILT_IN, limit=7)}) == 7
+
+
+def test_loading_imports_nothing_heavy():
+    script = (
+        "import sys; from outrider.platform.prompts import BUILT_IN, load_prompts; load_prompts(BUILT_IN);"
+        "assert not {'torch', 'transformers', 'pyarrow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "first_id", "start", "references"),
+    [
+        ("spec_bench", 240, 82, "Draft a professional email", True),
+        ("gsm8k_test", 300, 0, "Janet", True),
+        ("gsm8k_train", 2000, 0, "Natalia sold clips", True),
+        ("humaneval", 82, "HumanEval/0", "from typing import List", True),
+        ("code_edit", 20, "Python/0", "Fix the bug", True),
+        ("instructions", 2000, 0, "Think of alternatives and paraphrases for the underlined word.\n\nwhat we", False),
+    ],
+)
+def test_public_sets_load_with_no_option(name, count, first_id, start, references):
+    path = DATA / f"{name}.jsonl"
+    if not path.exists():
+        pytest.skip(f"shared/data/{path.name} is absent")
+    prompts = load_prompts(path)
+    assert (len(prompts), prompts[0].id) == (count, first_id)
+    assert prompts[0].text.startswith(start)
+    assert any(p.reference for p in prompts) == references
