@@ -1,0 +1,45 @@
+"""How a role is called, wherever it lives."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Future(Protocol[T_co]):
+    def result(self) -> T_co:
+        """Wait for the call, then return its value or raise its exception."""
+
+
+class Handle(Protocol):
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        """Start `role.method(*args)`. One caller's calls run one at a time, first in, first out."""
+
+
+class LocalHandle:
+    """A role in this process. Calls run at once, but fail where a remote call would: in `result`."""
+
+    def __init__(self, role: object) -> None:
+        self._role = role
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        try:
+            return _Returned(getattr(self._role, method)(*args))
+        except Exception as error:
+            return _Raised(error)
+
+
+@dataclass(slots=True)
+class _Returned:
+    value: Any
+
+    def result(self) -> Any:
+        return self.value
+
+
+@dataclass(slots=True)
+class _Raised:
+    error: Exception
+
+    def result(self) -> Any:
+        raise self.error
