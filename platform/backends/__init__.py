@@ -1,0 +1,1 @@
+"""What carries out the model operation: torch, C, or transformers itself."""

@@ -1,0 +1,25 @@
+"""Weights as small integers, with one bfloat16 scale for each group of inputs."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+GROUP = 32
+BITS = {"int8": 8, "int4": 4}
+
+
+def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Integers [outputs, groups, GROUP] and their scales [outputs, groups]. The last group is padded with zeros."""
+    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).view(len(weight), -1, GROUP)
+    low, high = groups.amin(-1), groups.amax(-1)
+    peak = torch.where(high > -low, high, low)
+    least, most = (-127, 127) if kind == "int8" else (-8, 7)
+    scales = (peak / least).bfloat16()  # a signed scale sends the peak to the longer side of the range
+    integers = (groups / scales.float().masked_fill(scales == 0, 1)[..., None]).round_().clamp_(least, most)
+    return integers.to(torch.int8), scales
+
+
+def round_trip(weight: Tensor, kind: str) -> Tensor:
+    """The values that the quantised weight stands for."""
+    integers, scales = quantize(weight, kind)
+    return (integers * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]]

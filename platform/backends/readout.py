@@ -1,0 +1,82 @@
+"""From logits to tokens, in torch. This is the reference that csrc/draw.h is tested against."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from outrider.platform.segments import Draw, Edits, Readout, Want
+
+_WORD = 0xFFFFFFFF
+
+
+def read_out(logits: Tensor, want: Want) -> Readout:
+    """Reduces the logits of the wanted rows."""
+    readout = Readout(logits=logits.float() if want.logits else None)
+    if not want.draws:
+        return readout
+    want = want.within(logits.shape[1])
+    logits = logits[:, : want.vocabulary].float()
+    scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, want.draws, strict=True)])
+    tokens = _rank(scores, want.choices)
+    readout.confidences = scores.softmax(-1).gather(1, tokens).tolist()
+    if want.alternatives:
+        logprobs, best = logits.log_softmax(-1), _rank(logits, want.alternatives)
+        rows = zip(best.tolist(), logprobs.gather(1, best).tolist(), strict=True)
+        readout.alternatives = [dict(zip(ids, values, strict=True)) for ids, values in rows]
+        readout.logprobs = logprobs.gather(1, tokens[:, :1])[:, 0].tolist()
+    tokens[:, 0].masked_fill_(~(logits < math.inf).all(-1), -1)
+    readout.tokens = tokens.tolist()
+    return readout
+
+
+def gumbel(key: int, size: int, device: torch.device) -> Tensor:
+    """Noise for each token id, from an integer hash, so that every device draws the same uniform bits."""
+    ids = torch.arange(size, device=device)
+    bits = _scramble(_scramble((ids + (key & _WORD)) & _WORD) ^ key >> 32)
+    uniform = ((bits >> 9).float() + 0.5) * 2**-23
+    return -(-uniform.log()).log()
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+    return x ^ x >> 16
+
+
+def _rank(scores: Tensor, count: int) -> Tensor:
+    """The best ids of each row. The first is argmax's, which gives a tie to the lower id however many are ranked."""
+    first = scores.argmax(-1, keepdim=True)
+    return first if count == 1 else scores.scatter(1, first, math.inf).topk(count).indices
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    if draw.edits:
+        logits = _edit(logits, draw.edits)
+    if not draw.temperature:
+        return logits
+    gaps = logits - logits.max()
+    noisy = gaps + draw.temperature * gumbel(draw.noise_key, len(gaps), gaps.device)
+    return noisy.masked_fill(gaps < _floor(gaps, draw), -math.inf)
+
+
+def _edit(logits: Tensor, edits: Edits) -> Tensor:
+    inside = edits.ids < len(logits)
+    ids = torch.as_tensor(edits.ids[inside], device=logits.device).long()
+    bias, repeated, penalty = torch.as_tensor(edits.amounts[inside], device=logits.device).unbind(1)
+    biased = logits[ids] + bias
+    discouraged = torch.where(biased > 0, biased / edits.repetition, biased * edits.repetition)
+    return logits.index_put((ids,), torch.where(repeated > 0, discouraged, biased) - penalty)
+
+
+def _floor(gaps: Tensor, draw: Draw) -> Tensor:
+    """The least gap below the best logit that top-k, top-p and min-p, in that order, let through. Ties stay."""
+    floor = gaps.new_tensor(-math.inf)
+    if 0 < draw.top_k < len(gaps):
+        floor = gaps.topk(draw.top_k).values[-1]
+    if draw.top_p < 1:
+        ordered = gaps[gaps >= floor].sort(descending=True).values
+        mass = (ordered / draw.temperature).exp().cumsum(0)
+        floor = ordered[(mass[:-1] < draw.top_p * mass[-1]).sum()]
+    return floor.clamp(min=draw.temperature * math.log(draw.min_p)) if draw.min_p else floor

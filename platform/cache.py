@@ -1,0 +1,139 @@
+"""The KV cache's bookkeeping: which slot holds which token of whom. The tensors belong to the back end."""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from outrider.platform.segments import Ids
+
+_Link = tuple[int | str, int]  # (the slot before, or the kind of mask at a sequence's start; the token)
+
+
+class CacheFull(Exception):
+    """Raised before anything changes, so the caller can make room and ask again."""
+
+
+class SlotTable:
+    """One slot for each token, with reference counts. Sealed slots outlive their holders, as reusable prefixes.
+
+    Whoever holds a sealed slot holds all those before it, and lets go of the last first. So the oldest idle slot
+    never has a sealed successor, and can be evicted alone.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._holders: Counter[int] = Counter()
+        self._untouched = 0  # slots from here on were never used, and cost no memory yet
+        self._free: list[int] = []  # a heap, so that a sequence's slots tend to lie together
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._sealed: dict[_Link, int] = {}
+        self._links: dict[int, _Link] = {}
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._holders)
+
+    def take(self, count: int) -> list[int]:
+        if count > self.available:
+            raise CacheFull
+        slots = [self._take_one() for _ in range(count)]
+        self._holders.update(slots)
+        return slots
+
+    def _take_one(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        if self._untouched < self.capacity:
+            self._untouched += 1
+            return self._untouched - 1
+        slot, _ = self._idle.popitem(last=False)
+        del self._sealed[self._links.pop(slot)]
+        return slot
+
+    def hold(self, slot: int) -> None:
+        self._holders[slot] += 1
+        self._idle.pop(slot, None)
+
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in reversed(slots):
+            self._holders[slot] -= 1
+            if not self._holders[slot]:
+                del self._holders[slot]
+                if slot in self._links:
+                    self._idle[slot] = None
+                else:
+                    heapq.heappush(self._free, slot)
+
+    def find(self, link: _Link) -> int | None:
+        return self._sealed.get(link)
+
+    def seal(self, link: _Link, slot: int) -> int:
+        """Makes a held slot findable. If its twin already is, the holder gets that one instead."""
+        twin = self._sealed.setdefault(link, slot)
+        self._links[twin] = link
+        if twin != slot:
+            self.hold(twin)
+            self.release([slot])
+        return twin
+
+
+class Span:
+    """One sequence's slots: those of its settled tokens, in order, and those reserved for rows still on trial."""
+
+    def __init__(self, table: SlotTable, kind: str = "causal") -> None:
+        self._table = table
+        self._kind = kind  # a prefix is reused only under the kind of mask that computed it
+        self._sealed = 0
+        self._reserved: list[int] = []
+        self.slots: Ids = np.empty(0, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def reuse(self, tokens: Sequence[int]) -> None:
+        """Starts an empty span with the longest sealed prefix of `tokens`."""
+        found: list[int] = []
+        for token in tokens:
+            slot = self._table.find((found[-1] if found else self._kind, token))
+            if slot is None:
+                break
+            self._table.hold(slot)
+            found.append(slot)
+        self.slots, self._sealed = np.array(found, np.int32), len(found)
+
+    def reserve(self, count: int) -> Ids:
+        slots = self._table.take(count)
+        self._reserved += slots
+        return np.array(slots, np.int32)
+
+    def keep(self, slots: Sequence[int] | Ids) -> None:
+        """Appends these reserved slots, and gives back the other reserved ones."""
+        kept = np.asarray(slots, np.int32)
+        self._table.release(list(set(self._reserved).difference(kept.tolist())))
+        self._reserved = []
+        self.slots = np.concatenate((self.slots, kept))
+
+    def crop(self, length: int) -> None:
+        """Gives back every reserved slot, and every settled one from position `length` on."""
+        self.keep(())
+        self._table.release(self.slots[length:].tolist())
+        self.slots, self._sealed = self.slots[:length], min(self._sealed, length)
+
+    def fork(self) -> "Span":
+        """A span that shares the settled slots, which neither may overwrite from now on."""
+        twin = Span(self._table, self._kind)
+        twin.slots, twin._sealed = self.slots, self._sealed
+        for slot in self.slots.tolist():
+            self._table.hold(slot)
+        return twin
+
+    def seal(self, tokens: Sequence[int]) -> None:
+        """Declares that the settled slots hold the start of `tokens` for good, so that others may reuse them."""
+        slots = self.slots.copy()
+        for position in range(self._sealed, min(len(slots), len(tokens))):
+            before = int(slots[position - 1]) if position else self._kind
+            slots[position] = self._table.seal((before, tokens[position]), int(slots[position]))
+            self._sealed = position + 1
+        self.slots = slots

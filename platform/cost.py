@@ -1,0 +1,98 @@
+"""What a pass costs on this machine, by its width and its context. Timed once, then stored, so that runs repeat."""
+
+import hashlib
+import json
+import logging
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from outrider.platform.files import write_atomically
+from outrider.platform.model import Model
+from outrider.platform.paths import cache_dir
+from outrider.platform.segments import Draw, Segment, Want
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 48)
+_CONTEXT, _WIDE, _BATCH = 1024, 16, 8
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class CostCurve:
+    widths: list[int]
+    seconds: list[float]  # for one sequence of each width, with no context
+    per_sequence: float  # for each further sequence in the batch
+    per_key: float  # for each token of context
+    per_pair: float  # for each token of context and each row after the first
+
+    def __call__(self, rows: int, sequences: int = 1, context: float = 0) -> float:
+        """Seconds for `rows` rows in all, over `sequences` whose contexts have that mean length."""
+        table = self._table
+        if rows < len(table):
+            base = table[rows]
+        else:
+            base = table[-1] + (rows - len(table) + 1) * (table[-1] - table[len(table) // 2]) / max(1, len(table) // 2)
+        attention = context * (sequences * self.per_key + (rows - sequences) * self.per_pair)
+        return base + (sequences - 1) * self.per_sequence + attention
+
+    @cached_property
+    def _table(self) -> list[float]:
+        return np.interp(np.arange(self.widths[-1] + 1), self.widths, self.seconds).tolist()
+
+
+def stored_curve(model: Model, machine: str) -> CostCurve:
+    """The model's curve, measured now if it never was. That overwrites the cache, so do it before any request."""
+    identity = [machine, model.description, model.weight_bytes, model.slot_bytes, *_limits(model)]
+    path = cache_dir() / "curves" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_text())
+        if stored["version"] == FORMAT_VERSION:
+            return CostCurve(**stored["curve"])
+    log.info("Timing passes on %s, once", model.description)
+    curve = measure_curve(model)
+    with suppress(OSError):  # a read-only home only means measuring again
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION, "of": identity, "curve": asdict(curve)}))
+    return curve
+
+
+def measure_curve(model: Model) -> CostCurve:
+    widest, context = _limits(model)
+    widths = [width for width in _WIDTHS if width <= widest]
+    wide, batch = (max(width for width in widths if width <= limit) for limit in (_WIDE, _BATCH))
+    time_pass(model, widths[-1])  # warms up, and writes an entry to fill the context with
+    slots = np.arange(context + wide, dtype=np.int32)
+    entry = model.export(slots[:1])
+    model.load(slots, entry.expand(len(slots), *entry.shape[1:]))
+
+    shapes = [(width, 1, 0) for width in widths] + [(1, batch, 0), (1, 1, context), (wide, 1, context)]
+    # Interference only ever adds time, so the least of a few rounds is the best estimate.
+    *timed, batched, deep, both = np.min([[time_pass(model, *s) for s in shapes] for _ in range(_REPEATS)], 0).tolist()
+    seconds = np.minimum.accumulate(timed[::-1])[::-1].tolist()  # a pass can always be padded to a wider one
+    at = dict(zip(widths, seconds, strict=True))
+    per_key = max(0, deep - at[1]) / max(1, context)
+    per_pair = max(0, (both - at[wide]) / max(1, context) - per_key) / max(1, wide - 1)
+    return CostCurve(widths, seconds, max(0, batched - at[batch]) / max(1, batch - 1), per_key, per_pair)
+
+
+def time_pass(model: Model, rows: int, sequences: int = 1, context: int = 0) -> float:
+    """Seconds for one pass, with a token drawn from every row. It uses the first slots of the cache."""
+    slots = np.arange(context + rows * sequences, dtype=np.int32)
+    want = Want(range(rows), [Draw()] * rows)
+    segments = [
+        Segment([0] * rows, range(context, context + rows), own, slots[:context], want)
+        for own in slots[context:].reshape(sequences, rows)
+    ]
+    start = time.perf_counter()
+    model.run(segments)
+    return time.perf_counter() - start
+
+
+def _limits(model: Model) -> tuple[int, int]:
+    room = min(model.capacity, model.window)
+    return min(room, _WIDTHS[-1]), max(0, min(_CONTEXT, room - _WIDE))

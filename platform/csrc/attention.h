@@ -1,0 +1,151 @@
+/* Attention over the paged cache.
+ *
+ * A task is a tile of the queries that share one key head. Scores and the softmax put a query in each lane, so
+ * a whole draft tree reads the cache once. Keys are summed in their logical order, and a hidden key adds an
+ * exact zero, so a row cannot tell what else was in the pass or which slots its keys lie in. */
+#pragma once
+#include "vectors.h"
+
+enum { QUERIES = 2 * LANES };
+enum { VALUE_BLOCK = 32 }; /* values that are taken at a time; also how far ahead the cache is prefetched */
+
+typedef struct {
+    const Model *model;
+    const int32_t *slots;
+    int64_t first, end; /* the keys that any of the queries may see */
+    int64_t queries;
+    float *transposed; /* [head_dim][QUERIES] */
+    float *mixed;      /* [QUERIES][cache_dim] */
+    float *scores;     /* [end - first][QUERIES], and room for one more run of keys */
+} Attention;
+
+INLINE const float *entry(const Attention *a, const float *head, int64_t key) {
+    return head + slot_offset(a->model, a->slots[smaller(key, a->end - 1)]);
+}
+
+INLINE void prefetch_entry(const Attention *a, const float *head, int64_t key) {
+    const float *start = entry(a, head, key);
+    for (int64_t d = 0; d < a->model->cache_dim; d += 16) __builtin_prefetch(start + d);
+}
+
+INLINE void score(const Attention *a, const float *head, int run, int vectors) {
+    for (int64_t first = a->first; first < a->end; first += run) {
+        const float *keys[8];
+        vec sums[8][2] = {0};
+        UNROLLED for (int k = 0; k < run; k++) keys[k] = entry(a, head, first + k);
+        for (int k = 0; k < run; k++) prefetch_entry(a, head, first + k + 2 * run);
+        for (int64_t d = 0; d < a->model->head_dim; d++)
+            UNROLLED for (int k = 0; k < run; k++)
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[k][v] = fused(splat(keys[k][d]), load(a->transposed + d * QUERIES + v * LANES), sums[k][v]);
+        UNROLLED for (int k = 0; k < run; k++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                store(a->scores + (first - a->first + k) * QUERIES + v * LANES, sums[k][v]);
+    }
+}
+
+/* Hides from one query what its mask or the window rules out. `skip` visible keys lie before its window. */
+static void hide(const Attention *a, int64_t query, const uint8_t *mask, int64_t unmasked, int64_t skip) {
+    float *scores = a->scores + query;
+    for (int64_t key = a->first; key < smaller(skip, unmasked); key++) scores[(key - a->first) * QUERIES] = -INFINITY;
+    for (int64_t key = unmasked, seen = unmasked; key < a->end; key++)
+        if (!mask[key - unmasked] || ++seen <= skip) scores[(key - a->first) * QUERIES] = -INFINITY;
+}
+
+/* Turns scores into weights that are not yet normalised, and gives their totals. */
+static void soften(const Attention *a, float *totals) {
+    const float *end = a->scores + (a->end - a->first) * QUERIES;
+    for (int64_t lane = 0; lane < a->queries; lane += LANES) {
+        vec peak = splat(-INFINITY), total = splat(0);
+        for (float *at = a->scores + lane; at < end; at += QUERIES) peak = maximum(load(at), peak);
+        for (float *at = a->scores + lane; at < end; at += QUERIES) {
+            vec weight = exponential(load(at) - peak);
+            store(at, weight);
+            total += weight;
+        }
+        store(totals + lane, total);
+    }
+}
+
+/* Adds `count` weighted values to sixteen columns of `queries` queries. */
+INLINE void mix_tile(const Attention *a, int queries, const float *const *values, int64_t count, int64_t column,
+                     const float *weights, float *mixed) {
+    vec sums[4][PARTIALS];
+    int64_t stride = a->model->cache_dim;
+    UNROLLED for (int q = 0; q < queries; q++)
+        UNROLLED for (int v = 0; v < PARTIALS; v++) sums[q][v] = load(mixed + q * stride + v * LANES);
+    for (int64_t k = 0; k < count; k++) {
+        __builtin_prefetch(values[k + VALUE_BLOCK] + column);
+        UNROLLED for (int q = 0; q < queries; q++)
+            UNROLLED for (int v = 0; v < PARTIALS; v++)
+                sums[q][v] = fused(splat(weights[k * QUERIES + q]), load(values[k] + column + v * LANES), sums[q][v]);
+    }
+    UNROLLED for (int q = 0; q < queries; q++)
+        UNROLLED for (int v = 0; v < PARTIALS; v++) store(mixed + q * stride + v * LANES, sums[q][v]);
+}
+
+static void mix(const Attention *a, const float *head) {
+    int64_t dim = a->model->cache_dim;
+    memset(a->mixed, 0, a->queries * dim * sizeof(float));
+    for (int64_t first = a->first; first < a->end; first += VALUE_BLOCK) {
+        const float *values[2 * VALUE_BLOCK];
+        for (int k = 0; k < 2 * VALUE_BLOCK; k++) values[k] = entry(a, head, first + k);
+        int64_t count = smaller(VALUE_BLOCK, a->end - first);
+        for (int64_t q = 0; q < a->queries; q += 4)
+            for (int64_t column = 0; column < dim; column += 16) {
+                const float *weights = a->scores + (first - a->first) * QUERIES + q;
+#define MIX(n) case n: mix_tile(a, n, values, count, column, weights, a->mixed + q * dim + column); break
+                switch (smaller(4, a->queries - q)) { MIX(1); MIX(2); MIX(3); MIX(4); }
+            }
+    }
+}
+
+/* A key head's queries are numbered row by row; this takes those from `start` on. */
+static void attend_tile(const Job *job, const Op *op, const Segment *segment, int64_t head, int64_t start,
+                        float *scratch) {
+    const Model *model = job->model;
+    int64_t group = model->heads / model->kv_heads, dim = model->head_dim;
+    int64_t unmasked = segment->key_count - segment->masked, skips[QUERIES];
+    Attention a = {model, segment->keys, .first = unmasked, .end = unmasked + 1};
+    a.queries = smaller(QUERIES, segment->rows * group - start);
+    a.transposed = scratch, a.mixed = a.transposed + model->cache_dim * QUERIES;
+    a.scores = a.mixed + model->cache_dim * QUERIES;
+
+    float scale = 1 / sqrtf((float)dim), totals[QUERIES];
+    memset(a.transposed, 0, dim * QUERIES * sizeof(float));
+    for (int64_t q = 0; q < a.queries; q++) {
+        int64_t row = (start + q) / group, reach = segment->masked;
+        const float *query = row_of(job, QKV, segment->first_row + row) + (head * group + (start + q) % group) * dim;
+        for (int64_t d = 0; d < dim; d++) a.transposed[d * QUERIES + q] = query[d] * scale;
+        while (reach && !segment->mask[row * segment->masked + reach - 1]) reach--;
+        skips[q] = op->window ? larger(0, job->pass->positions[segment->first_row + row] + 1 - op->window) : 0;
+        a.first = smaller(a.first, skips[q]), a.end = larger(a.end, unmasked + reach);
+    }
+
+    const float *keys = head_start(model, op->layer, 0, head), *values = head_start(model, op->layer, 1, head);
+    if (a.queries <= LANES) score(&a, keys, 8, 1);
+    else score(&a, keys, 6, 2);
+    for (int64_t k = 0; k < VALUE_BLOCK; k++) prefetch_entry(&a, values, a.first + k);
+    for (int64_t q = 0; q < a.queries; q++)
+        hide(&a, q, segment->mask + (start + q) / group * segment->masked, unmasked, skips[q]);
+    soften(&a, totals);
+    mix(&a, values);
+
+    for (int64_t q = 0; q < a.queries; q++) {
+        float *to = row_of(job, ATTENDED, segment->first_row + (start + q) / group);
+        to += (head * group + (start + q) % group) * dim;
+        for (int64_t d = 0; d < dim; d++) to[d] = a.mixed[q * model->cache_dim + d] / totals[q];
+    }
+}
+
+static void attend(const Job *job, Member *member, const Op *op) {
+    const Segment *segments = job->pass->segments;
+    int64_t group = job->model->heads / job->model->kv_heads, tiles = 0;
+    for (int64_t s = 0; s < job->pass->segment_count; s++) tiles += parts(segments[s].rows * group, QUERIES);
+    EACH_TASK(task, member, job->model->kv_heads * tiles) {
+        const Segment *segment = segments;
+        int64_t tile = task % tiles;
+        for (int64_t own; tile >= (own = parts(segment->rows * group, QUERIES)); segment++) tile -= own;
+        attend_tile(job, op, segment, task / tiles, tile * QUERIES, scratch_of(job, member));
+    }
+}

@@ -1,0 +1,116 @@
+/* From a row of logits to its token. backends/readout.py is the readable twin of this file. */
+#pragma once
+#include "vectors.h"
+
+/* Rows here are padded with -infinity to whole sets of partial sums. */
+#define EACH_VECTOR(i, part, size) \
+    for (int64_t set_ = 0; set_ < (size); set_ += 16) \
+        for (int64_t part = 0, i = set_; part < PARTIALS; part++, i += LANES)
+
+static float peak_of(const float *values, int64_t size) {
+    vec peaks[PARTIALS];
+    for (int part = 0; part < PARTIALS; part++) peaks[part] = splat(-INFINITY);
+    EACH_VECTOR(i, part, size) peaks[part] = maximum(load(values + i), peaks[part]);
+    float peak = -INFINITY;
+    for (int i = 0; i < 16; i++) peak = fmaxf(peak, peaks[i / LANES][i % LANES]);
+    return peak;
+}
+
+static float log_total(const float *values, int64_t size, float peak) {
+    vec partials[PARTIALS] = {0};
+    EACH_VECTOR(i, part, size) partials[part] += exponential(load(values + i) - peak);
+    return logf(total_of(partials));
+}
+
+/* The `count` largest values and their ids, best first; the lower id wins a tie. */
+static void rank(const float *values, int64_t size, int64_t count, int32_t *ids, float *best) {
+    for (int64_t i = 0; i < count; i++) ids[i] = 0, best[i] = -INFINITY;
+    float least = -INFINITY;
+    for (int64_t id = 0; id < size; id++) {
+        if (__builtin_expect(!(values[id] > least), 1)) continue;
+        int64_t place = count - 1;
+        for (; place && values[id] > best[place - 1]; place--) best[place] = best[place - 1], ids[place] = ids[place - 1];
+        best[place] = values[id], ids[place] = (int32_t)id, least = best[count - 1];
+    }
+}
+
+/* The weight of the gaps from `floor` up; each weighs one if `weights` is NULL. */
+static float weight_from(const float *gaps, const float *weights, int64_t size, float floor) {
+    vec partials[PARTIALS] = {0};
+    EACH_VECTOR(i, part, size)
+        partials[part] += choose(load(gaps + i) >= floor, weights ? load(weights + i) : splat(1), splat(0));
+    return total_of(partials);
+}
+
+/* The highest floor that keeps a weight of `needed`. It bisects the floor's bits, which spares a sort. */
+static float floor_for(const float *gaps, const float *weights, int64_t size, float needed) {
+    union { uint32_t bits; float depth; } low = {0}, high = {.depth = INFINITY}, middle;
+    while (low.bits < high.bits) {
+        middle.bits = low.bits + (high.bits - low.bits) / 2;
+        if (weight_from(gaps, weights, size, -middle.depth) >= needed) high = middle;
+        else low.bits = middle.bits + 1;
+    }
+    return -low.depth;
+}
+
+/* The least gap below the best logit that top-k, top-p and min-p, in that order, let through. */
+static float filter_floor(const Draw *draw, const float *gaps, float *weights, int64_t size) {
+    float floor = draw->top_k ? floor_for(gaps, NULL, size, (float)draw->top_k) : -INFINITY;
+    if (draw->top_p < 1) {
+        for (int64_t i = 0; i < size; i += LANES) store(weights + i, exponential(load(gaps + i) / draw->temperature));
+        floor = fmaxf(floor, floor_for(gaps, weights, size, draw->top_p * weight_from(gaps, weights, size, floor)));
+    }
+    return draw->min_p > 0 ? fmaxf(floor, draw->temperature * logf(draw->min_p)) : floor;
+}
+
+INLINE uvec scramble(uvec x) {
+    x = (x ^ x >> 16) * 0x85ebca6b;
+    x = (x ^ x >> 13) * 0xc2b2ae35;
+    return x ^ x >> 16;
+}
+
+static void add_noise(const Draw *draw, float *gaps, int64_t size, float floor) {
+    uvec ids;
+    for (int lane = 0; lane < LANES; lane++) ids[lane] = lane;
+    for (int64_t i = 0; i < size; i += LANES, ids += LANES) {
+        uvec bits = scramble(scramble(ids + (uint32_t)draw->noise_key) ^ (uint32_t)(draw->noise_key >> 32));
+        vec uniform = (to_float((ivec)(bits >> 9)) + 0.5f) * 0x1p-23f, gap = load(gaps + i);
+        vec gumbel = -logarithm(-logarithm(uniform));
+        store(gaps + i, choose(gap >= floor, gap + gumbel * draw->temperature, splat(-INFINITY)));
+    }
+}
+
+static void edit(const Draw *draw, float *scores) {
+    for (int64_t e = 0; e < draw->edit_count; e++) {
+        if (draw->edit_ids[e] >= draw->vocabulary) continue;
+        const float *amounts = draw->edits + 3 * e;
+        float score = scores[draw->edit_ids[e]] + amounts[0];
+        if (amounts[1]) score = score > 0 ? score / draw->repetition : score * draw->repetition;
+        scores[draw->edit_ids[e]] = score - amounts[2];
+    }
+}
+
+static void draw_row(const Draw *draw, const float *logits, float *scores) {
+    int64_t size = round_up(draw->vocabulary, 16), faults = 0;
+    for (int64_t id = 0; id < draw->vocabulary; id++) scores[id] = logits[id], faults |= !(logits[id] < INFINITY);
+    for (int64_t id = draw->vocabulary; id < size; id++) scores[id] = -INFINITY;
+
+    float *logprobs = draw->values + draw->choices, normaliser = NAN;
+    if (draw->alternatives) {
+        rank(scores, size, draw->alternatives, draw->ids + draw->choices, logprobs);
+        normaliser = logprobs[0] + log_total(scores, size, logprobs[0]);
+        for (int64_t i = 0; i < draw->alternatives; i++) logprobs[i] -= normaliser;
+    }
+
+    edit(draw, scores);
+    if (draw->temperature > 0) {
+        float peak = peak_of(scores, size);
+        for (int64_t id = 0; id < size; id++) scores[id] -= peak;
+        add_noise(draw, scores, size, filter_floor(draw, scores, scores + size, size));
+    }
+    rank(scores, size, draw->choices, draw->ids, draw->values);
+    float best = draw->values[0], total = log_total(scores, size, best);
+    for (int64_t i = 0; i < draw->choices; i++) draw->values[i] = expf(draw->values[i] - best - total);
+    logprobs[draw->alternatives] = logits[draw->ids[0]] - normaliser;
+    if (faults) draw->ids[0] = -1;
+}

@@ -1,0 +1,61 @@
+/* The library's entry points: size a pass's working memory and hand it to the kernels of one instruction set. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "job.h"
+
+int outrider_interface_version(void) { return INTERFACE_VERSION; }
+
+int outrider_best_instruction_set(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) return AVX512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return AVX2; /* these all have F16C */
+#endif
+    return PORTABLE;
+}
+
+static float *floats(int64_t count) { return aligned_alloc(64, round_up(count, 16) * sizeof(float)); }
+
+static int64_t scratch_size(const Model *model, const Pass *pass) {
+    int64_t keys = 0;
+    for (int64_t s = 0; s < pass->segment_count; s++) keys = larger(keys, pass->segments[s].key_count);
+    int64_t attention = (keys + 16 + 2 * model->cache_dim) * MAX_QUERIES;
+    return larger(attention, larger(pass->rows * PANEL, 2 * round_up(model->widths[LOGITS], 16)));
+}
+
+int outrider_run(const Model *model, const Pass *pass, int instruction_set) {
+    void (*kernels)(Member *, void *) = run_portable;
+#if defined(__x86_64__)
+    if (instruction_set != PORTABLE) kernels = instruction_set == AVX2 ? run_avx2 : run_avx512;
+#endif
+    (void)instruction_set;
+    int threads = (int)smaller(pass->threads, MAX_THREADS);
+    int64_t inputs = larger(model->widths[HIDDEN], larger(model->widths[ATTENDED], model->widths[ACTIVATED]));
+    Job job = {.model = model, .pass = pass, .scratch_size = scratch_size(model, pass)};
+    job.rotations = floats(pass->rows * model->head_dim);
+    job.packed = floats(pass->rows * round_up(inputs, GROUP));
+    job.scratch = floats(threads * job.scratch_size);
+    int error = job.rotations && job.packed && job.scratch ? team_run(threads, kernels, &job) : ENOMEM;
+    free(job.rotations), free(job.packed), free(job.scratch);
+    return error;
+}
+
+typedef struct {
+    const char *bytes;
+    int64_t size, streams;
+} Reading;
+
+static void read_share(Member *member, void *argument) {
+    const Reading *reading = argument;
+    int64_t length = reading->size / member->size / reading->streams / 64 * 64;
+    const volatile char *share = reading->bytes + member->id * reading->streams * length;
+    for (int64_t line = 0; line < length; line += 64)
+        for (int64_t stream = 0; stream < reading->streams; stream++) {
+            __builtin_prefetch((const char *)share + stream * length + line + 2048);
+            (void)share[stream * length + line];
+        }
+}
+
+int outrider_read(const char *bytes, int64_t size, int streams, int threads) {
+    return team_run((int)smaller(threads, MAX_THREADS), read_share, &(Reading){bytes, size, streams});
+}

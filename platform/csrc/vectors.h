@@ -1,0 +1,56 @@
+/* Vectors of LANES values, in the compiler's own vector notation. Each instruction set's file defines LANES,
+ * includes this, and supplies the few operations below that the notation lacks. */
+#pragma once
+#include "job.h"
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+
+INLINE vec fused(vec a, vec b, vec c);          /* a * b + c, rounded once */
+INLINE vec load_float16(const void *from);      /* LANES half floats */
+INLINE vec load_bfloat16(const void *from);     /* LANES bfloat16 values */
+INLINE ivec dot4(bytes a, bytes b, ivec total); /* adds each lane's four products; no byte is -128 */
+
+INLINE vec load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec maximum(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec to_float(ivec value) { return __builtin_convertvector(value, vec); }
+
+/* e^x for x <= 0, to about one unit in the last place. It is exactly 0 below -87. */
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    vec shifted = fused(x, splat(1.44269504f), rounder), twos = shifted - rounder;
+    vec rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), x));
+    static const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1, 1};
+    vec series = splat(1 / 5040.f);
+    UNROLLED for (int term = 0; term < 7; term++) series = fused(series, rest, splat(taylor[term]));
+    return choose(x < -87.f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+/* ln x for normal x > 0, through 2 artanh((m - 1) / (m + 1)) of a mantissa m within a factor sqrt 2 of one. */
+INLINE vec logarithm(vec x) {
+    ivec twos = ((ivec)x - 0x3f3504f3) >> 23;
+    vec mantissa = (vec)((uvec)x - ((uvec)twos << 23));
+    vec ratio = (mantissa - 1) / (mantissa + 1), square = ratio * ratio, series = splat(2 / 9.f);
+    UNROLLED for (int odd = 7; odd > 0; odd -= 2) series = fused(series, square, splat(2.f / odd));
+    return fused(to_float(twos), splat(0.693147181f), series * ratio);
+}
+
+/* A sum along a row is kept as sixteen partial sums, whatever LANES is, so that its order never changes. */
+enum { PARTIALS = 16 / LANES };
+
+INLINE float total_of(const vec partials[PARTIALS]) {
+    float total = 0;
+    for (int part = 0; part < PARTIALS; part++)
+        for (int lane = 0; lane < LANES; lane++) total += partials[part][lane];
+    return total;
+}

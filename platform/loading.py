@@ -1,0 +1,117 @@
+"""Chooses how a role's model will run, which can be refused early, and then loads it."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from outrider.platform import machine
+from outrider.platform.backends import library
+from outrider.platform.backends.c import CModel
+from outrider.platform.backends.reference import TorchModel
+from outrider.platform.config import DecoderConfig
+from outrider.platform.errors import InputError
+from outrider.platform.model import Model
+from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.decoder import decoder_program, head_dim, is_native
+
+log = logging.getLogger(__name__)
+
+_CACHE_SHARE = {"target": 0.25, "draft": 0.1}  # of the device's memory. On a CPU only slots in use cost any
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    backend: Literal["c", "torch", "transformers"]
+    device: str
+    dtype: str
+    quantization: str | None
+    threads: int
+    capacity: int
+
+
+def plan_model(checkpoint: Checkpoint, config: DecoderConfig, role: Literal["target", "draft"]) -> ModelPlan:
+    """Reads no weights."""
+    device = machine.best_device() if config.device == "auto" and config.backend != "c" else config.device
+    device = "cpu" if device == "auto" else device
+    if not machine.has_device(device):
+        raise InputError(f"torch finds no {device} device here. Use device: cpu, or install a torch build for {device}.")
+    backend = _backend(checkpoint, config, device)
+    # A drafter cannot change the output, so it is quantised wherever that makes it faster.
+    quantization = config.quantization.get(role, "int8" if role == "draft" and backend == "c" else None)
+    if quantization in ("int8", "int4") and backend == "transformers":
+        raise InputError(f"{checkpoint.name} runs through transformers, where it cannot be quantised. Drop quantization.")
+    dtype = "float32" if config.dtype == "auto" and device == "cpu" and backend != "c" else config.dtype
+    threads = config.threads or max(1, machine.default_threads() // config.devices)
+    fitting = int(machine.memory_bytes(device) * _CACHE_SHARE[role]) // slot_bytes(checkpoint)
+    capacity = config.cache_tokens or max(2, min(fitting, config.max_batch * checkpoint.window))
+    return ModelPlan(
+        checkpoint.name, backend, device, dtype, None if quantization == "none" else quantization, threads, capacity
+    )
+
+
+def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = None) -> Model:
+    """With `layers`, only that stage of a natively supported model."""
+    stored = checkpoint.dtype  # which also fetches and checks the weights
+    dtype = stored if plan.dtype == "auto" else getattr(torch, plan.dtype)
+    if plan.backend == "c":
+        format = plan.quantization or str(dtype).removeprefix("torch.")
+        return CModel(decoder_program(checkpoint, layers), format, plan.capacity, plan.threads)
+    if plan.device == "cpu":
+        torch.set_num_threads(plan.threads)
+    if plan.backend == "torch":
+        return TorchModel(decoder_program(checkpoint, layers), plan.device, dtype, plan.quantization, plan.capacity)
+    from outrider.platform.backends.adapter import AdaptedModel  # transformers' model code takes seconds to import
+
+    return AdaptedModel(checkpoint, plan.device, dtype, plan.capacity)
+
+
+def slot_bytes(checkpoint: Checkpoint) -> int:
+    """What one token costs in a float32 cache."""
+    config = checkpoint.config.get_text_config()
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return 2 * 4 * config.num_hidden_layers * kv_heads * head_dim(config)
+
+
+def _backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) -> Literal["c", "torch", "transformers"]:
+    _check_causal(checkpoint)
+    kind = checkpoint.config.model_type
+    if not is_native(checkpoint.config):
+        if config.backend == "c":
+            raise InputError(f"The C back end does not run {checkpoint.name} ({kind}). Use backend: auto.")
+        return "transformers"
+    if config.backend == "c" and device != "cpu":
+        raise InputError(f"The C back end runs on the CPU, not on {device}. Use backend: torch.")
+    if config.backend == "torch" or device != "cpu":
+        return "torch"
+    if (obstacle := _c_obstacle()) and config.backend == "c":
+        raise InputError(f"The C back end is unavailable ({obstacle}). Install a C compiler, or use backend: torch.")
+    return "torch" if obstacle else "c"
+
+
+def _check_causal(checkpoint: Checkpoint) -> None:
+    config, text = checkpoint.config, checkpoint.config.get_text_config()
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    declared = config.architectures or [causal]
+    if not causal or config.is_encoder_decoder or not any(a == causal or a.endswith("ForCausalLM") for a in declared):
+        raise InputError(f"{checkpoint.name} is a {declared[0] or config.model_type}. Give a causal language model.")
+    if not hasattr(text, "num_attention_heads") or set(getattr(text, "layer_types", None) or ()) - _ATTENTION:
+        raise InputError(
+            f"{checkpoint.name} has recurrent layers, whose state cannot be rolled back after a rejected draft. "
+            "Only models built on attention are supported."
+        )
+
+
+@cache
+def _c_obstacle() -> str | None:
+    try:
+        library.library()
+    except library.Unavailable as error:
+        log.warning("The C kernels are unavailable (%s), so the slower torch back end is used.", error)
+        return str(error)
+    return None

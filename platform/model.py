@@ -1,0 +1,33 @@
+"""The one interface that every back end gives to a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from outrider.platform.segments import Ids, Readout, Segment
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Model(ABC):
+    """Weights and KV storage on one device. Who owns which slot is the business of a `cache.SlotTable`."""
+
+    vocabulary: int  # rows of the embedding table, padding included
+    window: int  # the most positions that it can attend over
+    capacity: int  # slots of KV storage
+    weight_bytes: int  # read by one decode step
+    slot_bytes: int
+    description: str  # the back end, the weights' type and the threads: all that sets its speed besides its shape
+
+    @abstractmethod
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        """One pass over a flat batch: prefill, a decode step, a tree, a block and a stage are all this call."""
+
+    @abstractmethod
+    def export(self, slots: Ids) -> "Tensor":
+        """A copy of what these slots hold, a row for each."""
+
+    @abstractmethod
+    def load(self, slots: Ids, entries: "Tensor") -> None:
+        """Writes what `export` gave, here or on another instance of the same model and back end."""

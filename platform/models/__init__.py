@@ -1,0 +1,1 @@
+"""Checkpoints, and the architectures that outrider runs natively."""

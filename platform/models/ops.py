@@ -1,0 +1,90 @@
+"""The operations in which an architecture is written, once, for every back end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch import Tensor
+
+
+class Buffer(IntEnum):
+    """A matrix with a row for each token of the pass."""
+
+    HIDDEN = 0
+    NORMED = 1
+    QKV = 2
+    ATTENDED = 3
+    GATE_UP = 4
+    ACTIVATED = 5
+    LOGITS = 6
+
+
+@dataclass(frozen=True)
+class Norm:
+    """NORMED = the RMS norm of HIDDEN."""
+
+    gains: Tensor
+
+
+@dataclass(frozen=True)
+class Matmul:
+    source: Buffer
+    target: Buffer
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class RopeStore:
+    """Norms each head of QKV if there are gains, rotates queries and keys, and writes keys and values to the cache."""
+
+    layer: int
+    query_gains: Tensor | None = None
+    key_gains: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Attend:
+    """ATTENDED = attention of QKV's queries over the cache."""
+
+    layer: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Swiglu:
+    """ACTIVATED = silu(the first half of GATE_UP) * the second."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Copies HIDDEN out, if the pass asks for this layer's input."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Drops the rows that nobody wants from HIDDEN and ATTENDED. The cache is complete by then."""
+
+
+Op = Norm | Matmul | RopeStore | Attend | Swiglu | Tap | Narrow
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model, or a stage of one. The `layer` of an operation counts from `layers.start`."""
+
+    layers: range
+    heads: int
+    kv_heads: int
+    head_dim: int
+    widths: dict[Buffer, int]
+    epsilon: float
+    frequencies: Tensor  # of the rotary embedding
+    rope_scale: float
+    window: int
+    embedding: Tensor | None  # only the first stage has one
+    output: Buffer  # where `Want.hidden` is read: NORMED after the last stage, HIDDEN after any other
+    ops: Iterator[Op]  # reads each weight as it goes, so a back end that repacks them never holds two copies

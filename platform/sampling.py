@@ -1,0 +1,95 @@
+"""What a request asks for, and from that, how each of its rows is drawn.
+
+A token is `argmax(logit + temperature * noise)`, with Gumbel noise that depends only on the seed, the stream, the
+position and the token. Drafter and target see the same noise, so the text does not depend on the drafter.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.platform.errors import InputError
+from outrider.platform.schema import Checked, option
+from outrider.platform.segments import Draw, Edits
+
+GREEDY_BELOW = 1e-5
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+_WORD = (1 << 64) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Checked):
+    """How to choose tokens and when to stop. A checkpoint's own generation settings supply only its end tokens."""
+
+    max_tokens: int = option(256, "The most tokens in a reply", low=1)
+    temperature: float = option(0.0, "0 is greedy", low=0, high=1000)
+    top_p: float = option(1.0, "Keep the likeliest tokens that hold this share of the probability", low=0, high=1)
+    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all", low=-1)
+    min_p: float = option(0.0, "Drop tokens less likely than this share of the likeliest", low=0, high=1)
+    seed: int | None = option(None, "Drawn afresh for each request if not given", low=-(1 << 63), high=_WORD)
+    stop: str | Sequence[str] | None = option((), "Text that ends the reply, and is left out of it")
+    ignore_eos: bool = option(False, "Go on past the model's end tokens")
+    n: int = option(1, "Samples for each prompt", low=1, high=4096)
+    logprobs: int | None = option(None, "Report each token's log-probability, and this many best", low=0, high=128)
+    logit_bias: dict[int, float] | None = option(None, "Added to these tokens' logits")
+    repetition_penalty: float = option(1.0, "For tokens in the prompt or the reply", low=0.01, high=100)
+    presence_penalty: float = option(0.0, "Subtracted once from tokens in the reply", low=-2, high=2)
+    frequency_penalty: float = option(0.0, "Subtracted for each time that a token is in the reply", low=-2, high=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "" in self.stops:
+            raise InputError("A stop string cannot be empty.")
+        if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
+            raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each.")
+        if any(abs(bias) > 1e9 for bias in (self.logit_bias or {}).values()):
+            raise InputError("logit_bias values must lie between -1e9 and 1e9; 100 is enough to force a token.")
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+def derive(key: int, index: int) -> int:
+    """A 64-bit key for the `index`-th child of `key`: one step of SplitMix64."""
+    mixed = (key + (index + 1) * 0x9E3779B97F4A7C15) & _WORD
+    mixed = ((mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    mixed = ((mixed ^ mixed >> 27) * 0x94D049BB133111EB) & _WORD
+    return mixed ^ mixed >> 31
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws for one sequence. It keeps no state, so a rejected draft can leave no trace in it."""
+
+    params: SamplingParams
+    seed: int
+    stream: int  # 0 is plain decoding; further samples of a prompt count up from it
+    prompt_length: int
+
+    def draw(self, tokens: Sequence[int], path: Sequence[int] = ()) -> Draw:
+        """How to choose what follows the committed `tokens` and then the drafted `path`."""
+        params = self.params
+        edits = self._edits(tokens, path)
+        if params.temperature < GREEDY_BELOW:
+            return Draw(edits=edits)
+        key = derive(derive(derive(self.seed, 0), self.stream), len(tokens) + len(path))
+        return Draw(params.temperature, key, max(params.top_k, 0), params.top_p, params.min_p, edits)
+
+    def _edits(self, tokens: Sequence[int], path: Sequence[int]) -> Edits | None:
+        params = self.params
+        penalised = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        bias = params.logit_bias or {}
+        if not penalised and not bias:
+            return None
+        history = np.array([*tokens, *path] if penalised else [], np.int32)
+        biased = np.fromiter(bias, np.int32, len(bias))
+        ids = np.union1d(history, biased)
+        places = np.searchsorted(ids, history)
+        counts = np.bincount(places[self.prompt_length :], minlength=len(ids))
+        amounts = np.zeros((len(ids), 3), np.float32)
+        amounts[np.searchsorted(ids, biased), 0] = list(bias.values())
+        amounts[places, 1] = 1
+        amounts[:, 2] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        return Edits(ids, amounts, params.repetition_penalty)

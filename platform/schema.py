@@ -1,0 +1,103 @@
+"""Settings declared once, as dataclass fields, and checked wherever they come from: code, flags or a file."""
+
+import dataclasses
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import PurePath
+from typing import Any, Literal, TypeVar
+
+from outrider.platform.errors import InputError, unknown
+
+T = TypeVar("T")
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+
+
+def option(
+    default: Any, help: str, *, low: float | None = None, high: float | None = None, search: Sequence[Any] = ()
+) -> Any:
+    """A field with bounds on its value. `search` is where a sweep looks: a (low, high) tuple, or a list of choices."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "search": search})
+
+
+class Checked:
+    """A base for frozen dataclasses whose values are checked against their types and bounds when they are made."""
+
+    def __post_init__(self) -> None:
+        kind: Any = type(self)
+        for field in dataclasses.fields(kind):
+            value = _convert(field.name, getattr(self, field.name), _hints(kind)[field.name])
+            low, high = field.metadata.get("low"), field.metadata.get("high")
+            if isinstance(value, int | float):
+                if low is not None and value < low:
+                    raise InputError(f"{field.name} must be at least {low}, not {value}.")
+                if high is not None and value > high:
+                    raise InputError(f"{field.name} must be at most {high}, not {value}.")
+            object.__setattr__(self, field.name, value)
+
+
+def build(kind: type[T], values: object, what: str) -> T:
+    """Makes a dataclass from a mapping, refusing keys that it does not have. `what` names one key, for errors."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"Expected a mapping from each {what} to its value, not {_brief(values)}.")
+    fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, kind))}
+    for key in values:
+        if key not in fields:
+            raise unknown(what, key, fields)
+    for name, field in fields.items():
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"The {what} {name!r} is missing.")
+    return kind(**values)
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        matching = [choice for choice in arguments if _fits(value, choice)]
+        if matching:
+            return _convert(name, value, matching[0])
+    elif _fits(value, hint):
+        if origin is dict:
+            key_hint, item_hint = arguments
+            return {
+                _convert(f"A key of {name}", key, key_hint): _convert(f"{name}[{key!r}]", item, item_hint)
+                for key, item in value.items()
+            }
+        if origin in (list, tuple, Sequence):
+            items = [_convert(f"Each item of {name}", item, arguments[0]) for item in value]
+            return items if origin is list else tuple(items)
+        return hint(value) if hint in (int, float, str) else value
+    raise InputError(f"{name} must be {_describe(hint)}, not {_brief(value)}.")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin is Literal:
+        return value in typing.get_args(hint)
+    if origin is not None:
+        return isinstance(value, Mapping if origin is dict else list | tuple)
+    if hint is int or hint is float:
+        number = isinstance(value, numbers.Integral) or (hint is float and isinstance(value, numbers.Real))
+        return number and not isinstance(value, bool) and (hint is int or math.isfinite(value))
+    return hint is Any or isinstance(value, (str, PurePath) if hint is str else hint)
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(_describe, arguments))
+    return _NOUNS.get(hint) or ("a mapping" if origin is dict else "a list")
+
+
+def _brief(value: object) -> str:
+    return {dict: "a mapping", list: "a list"}.get(type(value)) or repr(value)[:60]
