@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outrider.platform.backends import library as c
 from outrider.platform.backends.c_draws import Draws
-from outrider.platform.backends.panels import FORMATS, PANEL, Arena, pack, zeroed
+from outrider.platform.backends.panels import FORMATS, PAIR, Arena, pack, zeroed
 from outrider.platform.model import Model
 from outrider.platform.models import ops
 from outrider.platform.models.ops import Buffer, Program
@@ -33,7 +33,7 @@ class CModel(Model):
         shape = (_round_up(capacity, c.PAGE) // c.PAGE, len(program.layers), 2, program.kv_heads, c.PAGE, dim)
         self._cache = zeroed(4 * int(np.prod(shape))).view(torch.float32).view(shape)
         # The spare columns take a vector's overhang, and keep rows of a power of two off the same cache sets.
-        self._buffers = [np.zeros((0, _round_up(program.widths[name], PANEL) + 16), np.float32) for name in Buffer]
+        self._buffers = [np.zeros((0, _round_up(program.widths[name], PAIR) + 16), np.float32) for name in Buffer]
 
         compiled = [self._compile(op) for op in program.ops]
         self._model = c.Model(
@@ -152,7 +152,7 @@ class CModel(Model):
     def _floats(self, values: Tensor | None) -> int | None:
         if values is None:
             return None
-        self._constants.append(torch.cat((values.float(), torch.zeros(-len(values) % PANEL, dtype=torch.float32))))
+        self._constants.append(torch.cat((values.float(), torch.zeros(-len(values) % PAIR, dtype=torch.float32))))
         return self._constants[-1].data_ptr()
 
 

@@ -1,4 +1,4 @@
-"""Lays a weight matrix out as the C kernels stream it: panel by panel, each of 32 output columns.
+"""Lays a weight matrix out as the C kernels stream it: panel by panel, each of 16 output columns.
 
 Within a panel:
 - float32 and float16 are [input][column];
@@ -16,9 +16,10 @@ from torch.nn.functional import pad
 
 from outrider.platform.backends.quantization import BITS, GROUP, quantize
 
-PANEL = 32
+PANEL = 16
+PAIR = 2 * PANEL  # the kernels take panels two at a time
 FORMATS = ["float32", "bfloat16", "float16", "int8", "int4"]  # in the order of Format in native.h
-_SLAB = 8 * PANEL  # outputs that are converted at a time, so that the temporaries stay in the processor's cache
+_SLAB = 8 * PAIR  # outputs that are converted at a time, so that the temporaries stay in the processor's cache
 
 
 def zeroed(size: int) -> Tensor:
@@ -48,11 +49,11 @@ def pack(weight: Tensor, format: str, arena: Arena) -> Tensor:
     outputs, inputs = weight.shape
     bits = BITS[format] + 16 / GROUP if format in BITS else torch.finfo(getattr(torch, format)).bits
     column_bytes = int((inputs + -inputs % GROUP) * bits) // 8
-    packed = arena.take((outputs + -outputs % PANEL) * column_bytes)
+    packed = arena.take((outputs + -outputs % PAIR) * column_bytes)
     for start in range(0, outputs, _SLAB):
         slab = weight[start : start + _SLAB]
-        if len(slab) % PANEL or inputs % GROUP:
-            slab = pad(slab, (0, -inputs % GROUP, 0, -len(slab) % PANEL))
+        if len(slab) % PAIR or inputs % GROUP:
+            slab = pad(slab, (0, -inputs % GROUP, 0, -len(slab) % PAIR))
         panels = _integer_panels(slab, format) if format in BITS else _float_panels(slab, format)
         place = packed[start * column_bytes : (start + len(slab)) * column_bytes]
         place.view(panels.dtype).view(panels.shape).copy_(panels)

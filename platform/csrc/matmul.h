@@ -1,24 +1,24 @@
 /* Matrix products: target = source x weights, for any number of rows at the price of reading the weights once.
  *
- * The weights are one linear stream of panels (backends/panels.py gives the layouts). A panel is taken a block
- * at a time, small enough to stay in the nearest cache while every tile of rows passes over it. Meanwhile the
- * tiles prefetch the next block at an even pace, so memory and arithmetic overlap at every width. */
+ * The weights are a run of panels (backends/panels.py gives the layouts). A task takes two, one from each half
+ * of the matrix, since a core reads two streams faster than one. It takes them a block at a time, small enough
+ * to stay in the nearest cache while every tile of rows passes over it. Meanwhile the tiles prefetch the next
+ * block at an even pace, so memory and arithmetic overlap at every width. */
 #pragma once
 #include "vectors.h"
 
-enum { BLOCK = 256 };        /* inputs of a panel that are taken at a time */
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
+enum { BLOCK = 256 };        /* inputs that are taken at a time */
+enum { LEAD = 1024 };        /* bytes to prefetch ahead when a block is read only once */
 enum { QUANTISED_ROWS = 4 }; /* rows in a tile of an integer product */
-enum { PANEL_VECTORS = PANEL / LANES };
+enum { PAIR = 2 * PANEL, PANEL_VECTORS = PANEL / LANES };
 
 typedef struct {
-    const char *weights; /* the block, from the tile's first column on */
+    const char *weights; /* the first panel's block */
+    int64_t apart;       /* bytes from there to the second panel's */
     const void *inputs;  /* the tile's packed rows, from the block's first input on */
-    float *sums;         /* [rows][PANEL], from the tile's first column on */
+    float *sums;         /* [rows][PAIR] */
     int64_t length;      /* inputs in the block */
-    const char *ahead;   /* where to prefetch */
+    const char *ahead;   /* where to prefetch, in the first panel's stream */
     int64_t pace;        /* how far `ahead` moves in a step of the inner loop */
 } Tile;
 
@@ -31,114 +31,126 @@ typedef struct {
 INLINE int is_quantised(Format format) { return format == INT8 || format == INT4; }
 INLINE int tallest(Format format) { return is_quantised(format) ? QUANTISED_ROWS : TILE_ROWS; }
 
+/* Rows are dealt evenly over the fewest tiles that hold them. */
+INLINE int64_t tile_count(Format format, int64_t rows) { return parts(rows, tallest(format)); }
+
+/* One or two rows need more columns at once, or each sum would wait for its own last step. */
+INLINE int vectors_for(int64_t rows) { return rows <= 2 && PANEL_VECTORS > 1 ? 4 : 2; }
+
 INLINE int64_t group_bytes(Format format) {
     int64_t bits = format == FLOAT32 ? 32 : format == INT8 ? 8 : format == INT4 ? 4 : 16;
     return GROUP * PANEL * bits / 8 + (is_quantised(format) ? 2 * PANEL : 0);
 }
 
-/* Bytes from a panel's first column to `column`, within one step of the inner loop. */
-INLINE int64_t column_offset(Format format, int64_t column) { return column * (format == FLOAT16 ? 2 : 4); }
-
-/* Floats come in steps of two inputs; `second` picks one. A bfloat16 word holds both. */
-INLINE vec load_weights(Format format, const char *step, int second) {
-    if (format == FLOAT32) return load(step + second * 4 * PANEL);
-    if (format == FLOAT16) return load_float16(step + second * 2 * PANEL);
-    return (vec)(second ? (uvec)load(step) & 0xffff0000 : (uvec)load(step) << 16);
+/* Where the pair's `vector`-th vector of columns starts, if a column takes `size` bytes. */
+INLINE const char *columns_at(const Tile *tile, int vector, int size) {
+    return tile->weights + vector / PANEL_VECTORS * tile->apart + vector % PANEL_VECTORS * LANES * size;
 }
 
-INLINE void float_tile(Format format, int rows, int vectors, Tile tile) {
+INLINE void prefetch_step(Tile *tile) {
+    __builtin_prefetch(tile->ahead);
+    __builtin_prefetch(tile->ahead + tile->apart);
+    tile->ahead += tile->pace;
+}
+
+/* Floats come in steps of two inputs; `second` picks one. A bfloat16 word holds both. */
+INLINE vec load_floats(Format format, const Tile *tile, int vector, int second) {
+    static const _Alignas(64) uint32_t high_half[16] = {[0 ... 15] = 0xffff0000};
+    if (format == FLOAT32) return load(columns_at(tile, vector, 4) + second * 4 * PANEL);
+    if (format == FLOAT16) return load_float16(columns_at(tile, vector, 2) + second * 2 * PANEL);
+    uvec words = (uvec)load(columns_at(tile, vector, 4));
+    return (vec)(second ? words & *(const volatile uvec *)high_half : words << 16); /* volatile: takes no register */
+}
+
+INLINE void float_tile(Format format, int rows, int first, int vectors, Tile tile) {
     vec sums[TILE_ROWS][4];
     const float *inputs = tile.inputs;
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load(tile.sums + r * PANEL + v * LANES);
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load(tile.sums + r * PAIR + (first + v) * LANES);
     for (const float *end = inputs + tile.length * rows; inputs < end; inputs += 2 * rows) {
-        UNROLLED for (int line = 0; line < column_offset(format, vectors * LANES); line += 64)
-            __builtin_prefetch(tile.ahead + line);
+        prefetch_step(&tile);
         UNROLLED for (int second = 0; second < 2; second++) {
             vec weights[4];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                weights[v] = load_weights(format, tile.weights + column_offset(format, v * LANES), second);
+            UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load_floats(format, &tile, first + v, second);
             UNROLLED for (int r = 0; r < rows; r++)
                 UNROLLED for (int v = 0; v < vectors; v++)
                     sums[r][v] = fused(weights[v], splat(inputs[2 * r + second]), sums[r][v]);
-            __asm__("" : "+r"(tile.weights)); /* have the word loaded again: no register is free to keep it */
+            __asm__("" : "+r"(tile.weights)); /* have the words loaded again: no register is free to keep them */
         }
-        tile.weights += group_bytes(format) * 2 / GROUP, tile.ahead += tile.pace;
+        tile.weights += group_bytes(format) * 2 / GROUP;
     }
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) store(tile.sums + r * PANEL + v * LANES, sums[r][v]);
+        UNROLLED for (int v = 0; v < vectors; v++) store(tile.sums + r * PAIR + (first + v) * LANES, sums[r][v]);
 }
 
 /* Integers come in steps of four inputs, a byte each. A 4-bit byte holds two steps, each offset by 8. */
-INLINE bytes load_integers(Format format, const char *group, int step) {
+INLINE bytes load_integers(Format format, const Tile *tile, int vector, int step) {
+    const char *group = columns_at(tile, vector, 4);
     if (format == INT8) return (bytes)load(group + step * 4 * PANEL);
     return (bytes)((uvec)load(group + step / 2 * 4 * PANEL) >> step % 2 * 4 & 0x0f0f0f0f) - 8;
 }
 
-INLINE void integer_tile(Format format, int rows, int vectors, int64_t column, Tile tile) {
+INLINE void integer_tile(Format format, int rows, int first, int vectors, Tile tile) {
     const Quantised *inputs = tile.inputs;
     for (const Quantised *end = inputs + tile.length / GROUP * rows; inputs < end; inputs += rows) {
-        ivec totals[QUANTISED_ROWS][4] = {0};
+        ivec totals[TILE_ROWS][4];
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) totals[r][v] = (ivec){0};
         _Pragma("GCC unroll 2") for (int step = 0; step < GROUP / 4; step++) {
-            UNROLLED for (int line = 0; line < 4 * vectors * LANES; line += 64) __builtin_prefetch(tile.ahead + line);
-            tile.ahead += tile.pace;
+            prefetch_step(&tile);
             UNROLLED for (int r = 0; r < rows; r++) {
                 int32_t four;
                 memcpy(&four, inputs[r].values + 4 * step, 4);
-                UNROLLED for (int v = 0; v < vectors; v++) {
-                    bytes weights = load_integers(format, tile.weights + 4 * v * LANES, step);
-                    totals[r][v] = dot4(weights, (bytes)(four + (ivec){0}), totals[r][v]);
-                }
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    totals[r][v] =
+                        dot4(load_integers(format, &tile, first + v, step), (bytes)(four + (ivec){0}), totals[r][v]);
             }
         }
         tile.weights += group_bytes(format);
         UNROLLED for (int v = 0; v < vectors; v++) {
-            vec scales = load_bfloat16(tile.weights - 4 * column - 2 * (PANEL - column - v * LANES));
+            vec scales = load_bfloat16(columns_at(&tile, first + v, 2) - 2 * PANEL);
             UNROLLED for (int r = 0; r < rows; r++) {
-                float *sum = tile.sums + r * PANEL + v * LANES;
+                float *sum = tile.sums + r * PAIR + (first + v) * LANES;
                 store(sum, fused(to_float(totals[r][v]), scales * inputs[r].scale, load(sum)));
             }
         }
     }
 }
 
-/* One or two rows need more columns at once, or each sum would wait for its own last step. */
-INLINE int vectors_for(int64_t rows) { return rows <= 2 && PANEL_VECTORS >= 4 ? 4 : 2; }
-
 /* A tile of rows against every column of a block. `rows` is a constant here, so the sums stay in registers. */
-INLINE void sweep(Format format, int rows, Tile tile, int64_t ahead_by) {
-    int vectors = vectors_for(rows), calls = PANEL_VECTORS / vectors;
+INLINE void sweep(Format format, int rows, Tile tile, int64_t prefetched) {
+    int vectors = vectors_for(rows), calls = 2 * PANEL_VECTORS / vectors;
     tile.pace /= calls;
-    for (int64_t column = 0; column < PANEL; column += vectors * LANES) {
-        if (is_quantised(format)) integer_tile(format, rows, vectors, column, tile);
-        else float_tile(format, rows, vectors, tile);
-        tile.weights += column_offset(format, vectors * LANES), tile.sums += vectors * LANES;
-        tile.ahead += ahead_by / calls;
-    }
+    UNROLLED for (int call = 0; call < calls; call++, tile.ahead += prefetched / calls)
+        if (is_quantised(format)) integer_tile(format, rows, call * vectors, vectors, tile);
+        else float_tile(format, rows, call * vectors, vectors, tile);
 }
 
-/* Rows are dealt evenly over the fewest tiles that hold them. */
-INLINE int64_t tile_count(Format format, int64_t rows) { return parts(rows, tallest(format)); }
+/* A function for each format and height. Inlined into one, they lose registers to the loops around them. */
+#define HEIGHTS(X, f) X(f, 1) X(f, 2) X(f, 3) X(f, 4) X(f, 5) X(f, 6) X(f, 7) X(f, 8) X(f, 9) X(f, 10) X(f, 11) X(f, 12)
+#define SHAPES(X) HEIGHTS(X, FLOAT32) HEIGHTS(X, BFLOAT16) HEIGHTS(X, FLOAT16) HEIGHTS(X, INT8) HEIGHTS(X, INT4)
+#define DEFINE(f, n) \
+    static void sweep_##f##_##n(const Tile *tile, int64_t share) { if (n <= tallest(f)) sweep(f, n, *tile, share); }
+#define LIST(f, n) [f][n - 1] = sweep_##f##_##n,
+SHAPES(DEFINE)
+static void (*const SWEEPS[][12])(const Tile *, int64_t) = {SHAPES(LIST)};
 
-INLINE void multiply_panel(Format format, const char *panel, const float *packed, int64_t rows, int64_t inputs,
-                           float *sums) {
-    int64_t tiles = tile_count(format, rows), least = rows / tiles, taller = rows % tiles;
-    int64_t pace = group_bytes(format) * (is_quantised(format) ? 4 : 2) / GROUP / tiles;
-    memset(sums, 0, rows * PANEL * sizeof(float));
+static void multiply_pair(Format format, const char *panel, int64_t apart, const float *packed, int64_t rows,
+                          int64_t inputs, float *sums) {
+    int64_t tiles = tile_count(format, rows), least = rows / tiles, taller = rows % tiles, size = group_bytes(format);
+    int64_t row_bytes = is_quantised(format) ? sizeof(Quantised) : GROUP * sizeof(float); /* in a group */
+    int read_once = tiles == 1 && vectors_for(rows) == 2 * PANEL_VECTORS;
+    Tile tile = {.apart = apart, .inputs = packed, .pace = size * (is_quantised(format) ? 4 : 2) / GROUP / tiles};
+    memset(sums, 0, rows * PAIR * sizeof(float));
     for (int64_t start = 0; start < inputs; start += BLOCK) {
-        int64_t length = smaller(BLOCK, inputs - start), share = length / GROUP * group_bytes(format) / tiles;
-        const char *block = panel + start / GROUP * group_bytes(format);
-        const char *ahead = block + (tiles > 1 ? BLOCK / GROUP * group_bytes(format) : AHEAD);
-        for (int64_t t = 0, first = 0; t < tiles; t++) {
-            int64_t height = least + (t < taller), at = start * rows + first * length;
-            const void *from = is_quantised(format) ? (void *)((Quantised *)packed + at / GROUP) : packed + at;
-            Tile tile = {block, from, sums + first * PANEL, length, ahead + t * share, pace};
-#define HEIGHT(n) case n: if (n <= tallest(format)) sweep(format, n, tile, share); break
-            switch (height) {
-                HEIGHT(1); HEIGHT(2); HEIGHT(3); HEIGHT(4); HEIGHT(5); HEIGHT(6);
-                HEIGHT(7); HEIGHT(8); HEIGHT(9); HEIGHT(10); HEIGHT(11); HEIGHT(12);
-            }
-            first += height;
+        tile.weights = panel + start / GROUP * size, tile.length = smaller(BLOCK, inputs - start), tile.sums = sums;
+        tile.ahead = tile.weights + (read_once ? LEAD : BLOCK / GROUP * size);
+        int64_t share = tile.length / GROUP * size / tiles; /* of the next block, for each tile to prefetch */
+        for (int64_t t = 0; t < tiles; t++) {
+            int64_t height = least + (t < taller);
+            SWEEPS[format][height - 1](&tile, share);
+            tile.inputs = (const char *)tile.inputs + tile.length / GROUP * height * row_bytes;
+            tile.sums += height * PAIR, tile.ahead += share;
         }
     }
 }
@@ -178,16 +190,17 @@ static void matmul(const Job *job, Member *member, const Op *op, int64_t rows) {
         pack_block(job, op, rows, block * BLOCK, smaller(BLOCK, inputs - block * BLOCK));
     team_barrier(member);
 
+    int64_t pairs = parts(job->model->widths[op->target], PAIR), size = inputs / GROUP * group_bytes(op->format);
     float *sums = scratch_of(job, member);
-    EACH_TASK(p, member, parts(job->model->widths[op->target], PANEL)) {
-        const char *panel = (const char *)op->weight + p * (inputs / GROUP) * group_bytes(op->format);
-#define FORMAT(name) case name: multiply_panel(name, panel, job->packed, rows, inputs, sums); break
-        switch (op->format) { FORMAT(FLOAT32); FORMAT(BFLOAT16); FORMAT(FLOAT16); FORMAT(INT8); FORMAT(INT4); }
+    EACH_TASK(pair, member, pairs) {
+        const char *panel = (const char *)op->weight + pair * size;
+        multiply_pair(op->format, panel, pairs * size, job->packed, rows, inputs, sums);
         for (int64_t r = 0; r < rows; r++)
-            for (int64_t c = 0; c < PANEL; c += LANES) {
-                float *to = row_of(job, op->target, r) + p * PANEL + c;
-                vec sum = load(sums + r * PANEL + c);
-                if (op->extra) sum += load(op->extra + p * PANEL + c);
+            UNROLLED for (int64_t c = 0; c < PAIR; c += LANES) {
+                int64_t column = (pair + c / PANEL * pairs) * PANEL + c % PANEL;
+                float *to = row_of(job, op->target, r) + column;
+                vec sum = load(sums + r * PAIR + c);
+                if (op->extra) sum += load(op->extra + column);
                 store(to, op->accumulate ? load(to) + sum : sum);
             }
     }

@@ -20,7 +20,7 @@ static int64_t scratch_size(const Model *model, const Pass *pass) {
     int64_t keys = 0;
     for (int64_t s = 0; s < pass->segment_count; s++) keys = larger(keys, pass->segments[s].key_count);
     int64_t attention = (keys + 16 + 2 * model->cache_dim) * MAX_QUERIES;
-    return larger(attention, larger(pass->rows * PANEL, 2 * round_up(model->widths[LOGITS], 16)));
+    return larger(attention, larger(pass->rows * 2 * PANEL, 2 * round_up(model->widths[LOGITS], 16)));
 }
 
 int outrider_run(const Model *model, const Pass *pass, int instruction_set) {

@@ -8,7 +8,7 @@
 
 #define INTERFACE_VERSION 1 /* raise it, here and in library.py, with any change below */
 
-enum { PANEL = 32 }; /* output columns that are stored, and computed, together */
+enum { PANEL = 16 }; /* output columns that are stored together; every matrix is padded to whole pairs of them */
 enum { GROUP = 32 }; /* inputs that share a quantisation scale; every matrix is padded to whole groups */
 enum { PAGE = 32 };  /* cache slots that lie next to each other for one head */
 
