@@ -1,1 +1,28 @@
-"""outrider."""
+"""Find the fastest way to decode a language model, and prove what it does to the output."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outrider.llm import LLM
+    from outrider.pipelines.outputs import Output, Piece
+    from outrider.platform.errors import InputError, OutriderError
+    from outrider.platform.sampling import SamplingParams
+
+__all__ = ["LLM", "InputError", "Output", "OutriderError", "Piece", "SamplingParams"]
+__version__ = "0.1.0"
+
+_HOMES = {  # imported on first use, so that the command line starts without torch
+    "LLM": "llm",
+    "Output": "pipelines.outputs",
+    "Piece": "pipelines.outputs",
+    "InputError": "platform.errors",
+    "OutriderError": "platform.errors",
+    "SamplingParams": "platform.sampling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'outrider' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"outrider.{_HOMES[name]}"), name)

@@ -53,9 +53,17 @@ class DecoderConfig(Checked):
     def read(cls, path: str | Path) -> "DecoderConfig":
         values = read_settings(Path(path), FORMAT_VERSION)
         try:
-            return cls.from_values({key: value for key, value in values.items() if value is not None}, Path(path).parent)
+            return cls.from_values(
+                {key: value for key, value in values.items() if value is not None}, Path(path).parent
+            )
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+    def overridden(self, changes: Mapping[str, Any]) -> "DecoderConfig":
+        """Options are merged one by one. Those of the old method are dropped if the method changes."""
+        kept = self.options if changes.get("method", self.method) == self.method else {}
+        changed = self.from_values(dataclasses.asdict(self) | {"options": {}} | dict(changes))
+        return dataclasses.replace(changed, options=kept | changed.options)
 
     def values(self) -> dict[str, Any]:
         """The method, and every setting that differs from its default."""

@@ -40,12 +40,16 @@ def plan_model(checkpoint: Checkpoint, config: DecoderConfig, role: Literal["tar
     device = machine.best_device() if config.device == "auto" and config.backend != "c" else config.device
     device = "cpu" if device == "auto" else device
     if not machine.has_device(device):
-        raise InputError(f"torch finds no {device} device here. Use device: cpu, or install a torch build for {device}.")
+        raise InputError(
+            f"torch finds no {device} device here. Use device: cpu, or install a torch build for {device}."
+        )
     backend = _backend(checkpoint, config, device)
     # A drafter cannot change the output, so it is quantised wherever that makes it faster.
     quantization = config.quantization.get(role, "int8" if role == "draft" and backend == "c" else None)
     if quantization in ("int8", "int4") and backend == "transformers":
-        raise InputError(f"{checkpoint.name} runs through transformers, where it cannot be quantised. Drop quantization.")
+        raise InputError(
+            f"{checkpoint.name} runs through transformers, where it cannot be quantised. Drop quantization."
+        )
     dtype = "float32" if config.dtype == "auto" and device == "cpu" and backend != "c" else config.dtype
     threads = config.threads or max(1, machine.default_threads() // config.devices)
     fitting = int(machine.memory_bytes(device) * _CACHE_SHARE[role]) // slot_bytes(checkpoint)

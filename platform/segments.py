@@ -54,7 +54,9 @@ class Want:
         if self.draws and len(self.draws) != len(self.rows):
             raise ValueError("A Want needs one draw for each row, or none.")
         size = min(self.vocabulary or vocabulary, vocabulary)
-        return replace(self, vocabulary=size, choices=min(self.choices, size), alternatives=min(self.alternatives, size))
+        return replace(
+            self, vocabulary=size, choices=min(self.choices, size), alternatives=min(self.alternatives, size)
+        )
 
 
 @dataclass

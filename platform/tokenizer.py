@@ -41,9 +41,13 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, Any]) -> list[int]:
         if not self.has_chat_template:
-            raise InputError(f"{self._name} has no chat template. Give it plain text, or use an instruction-tuned model.")
+            raise InputError(
+                f"{self._name} has no chat template. Give it plain text, or use an instruction-tuned model."
+            )
         try:
-            text = self._inner.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True, **switches)
+            text = self._inner.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **switches
+            )
         except (TemplateError, TypeError) as error:
             raise InputError(f"The chat template of {self._name} refused the conversation: {error}") from None
         return self.encode(text, special_tokens=False)  # the template has placed them already

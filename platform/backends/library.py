@@ -77,6 +77,7 @@ class Pass(ctypes.Structure):
 
 class Library:
     def __init__(self, path: str | Path) -> None:
+        self.path = path
         try:
             self._c = ctypes.CDLL(str(path))
         except OSError as error:

@@ -145,7 +145,9 @@ class TorchModel(Model):
     def _place(self, op: ops.Op, quantization: str | None) -> ops.Op:
         if quantization and isinstance(op, ops.Matmul):
             op = replace(op, weight=round_trip(op.weight, quantization))
-        moved = {name: value.to(self._device, self._dtype) for name, value in vars(op).items() if torch.is_tensor(value)}
+        moved = {
+            name: value.to(self._device, self._dtype) for name, value in vars(op).items() if torch.is_tensor(value)
+        }
         return type(op)(**vars(op) | moved)
 
 

@@ -81,7 +81,9 @@ class Checkpoint:
         _, _, stored = max(self.tensors.values(), key=lambda entry: torch.Size(entry[1]).numel())
         with suppress(KeyError):
             return {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}[stored]
-        raise InputError(f"{self.name} stores its weights as {stored}, which is not supported. Use a 16-bit checkpoint.")
+        raise InputError(
+            f"{self.name} stores its weights as {stored}, which is not supported. Use a 16-bit checkpoint."
+        )
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
         """A view of the file, which is mapped anew for each tensor so that none stays resident once it is dropped."""

@@ -91,7 +91,9 @@ def _ops(checkpoint: Checkpoint, layers: range, widths: dict[Buffer, int]) -> It
     if layers.stop == config.num_hidden_layers:
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.tensors
         yield Norm(read("model.norm.weight", hidden))
-        yield Matmul(Buffer.NORMED, Buffer.LOGITS, read(_EMBEDDING if tied else "lm_head.weight", config.vocab_size, hidden))
+        yield Matmul(
+            Buffer.NORMED, Buffer.LOGITS, read(_EMBEDDING if tied else "lm_head.weight", config.vocab_size, hidden)
+        )
 
 
 def _sliding_window(config: Any, layer: int) -> int | None:

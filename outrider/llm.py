@@ -1,0 +1,128 @@
+"""The Python API."""
+
+import dataclasses
+import operator
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.outputs import Output, Piece
+from outrider.platform.config import DecoderConfig
+from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.prompts import Prompt, conversation
+from outrider.platform.sampling import SamplingParams
+
+Text = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model and a way to decode it. `settings` are the keys of a decoder file. Threads may share one LLM.
+
+    >>> with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", method="prompt-lookup") as llm:
+    ...     [output] = llm.generate(["The capital of France is"], SamplingParams(max_tokens=8))
+    """
+
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        given = {key: value for key, value in settings.items() if value is not None}
+        self._decoder = Decoder(DecoderConfig.from_values({"model": model, **given}))
+        self._close = weakref.finalize(self, self._decoder.close)
+        try:
+            self._decoder.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def from_config(cls, path: str | Path, **overrides: Any) -> Self:
+        """Reads a decoder file, such as the best.yaml of a sweep."""
+        return cls(**dataclasses.asdict(DecoderConfig.read(path).overridden(overrides)))
+
+    def generate(
+        self, prompts: Text | Sequence[Text], params: Params = None, *, return_errors: bool = False
+    ) -> list[Any]:
+        """Continues strings or token-id lists as they are, with no chat template.
+
+        Returns an Output for each prompt, in order; with `n` samples, each prompt's `n` follow one another. A prompt
+        that cannot be run raises before any work is done. With `return_errors`, its error takes its outputs' place
+        instead, and the other prompts are answered.
+        """
+        single = isinstance(prompts, str) or (_is_list(prompts) and len(prompts) and isinstance(prompts[0], Integral))
+        return self._answer([prompts] if single else prompts, params, False, return_errors)
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        return_errors: bool = False,
+    ) -> list[Any]:
+        """As `generate`, for lists of messages, through the target's chat template."""
+        single = _is_list(conversations) and len(conversations) and isinstance(conversations[0], Mapping)
+        return self._answer([conversations] if single else conversations, params, True, return_errors)
+
+    def stream(self, prompt: Text | Conversation, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+        """The pieces of one reply, as they are committed. Closing the iterator cancels the request."""
+        is_chat = bool(_is_list(prompt) and len(prompt) and isinstance(prompt[0], Mapping))
+        return self._pieces(self._job(prompt, _each(params, 1)[0], is_chat, ""))
+
+    def close(self) -> None:
+        """Frees the models, and any actors that hold them."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _answer(self, prompts: Any, params: Params, is_chat: bool, return_errors: bool) -> list[Any]:
+        if not _is_list(prompts):
+            raise InputError(f"Give the prompts as a list, not as {type(prompts).__name__}.")
+        jobs, places = [], list[Output | OutriderError | None]()
+        for index, (prompt, own) in enumerate(zip(prompts, _each(params, len(prompts)), strict=True)):
+            try:
+                jobs.append(self._job(prompt, own, is_chat, f"Prompt {index}"))
+                places += [None] * own.n
+            except InputError as error:
+                if not return_errors:
+                    raise
+                places += [error] * own.n
+        results = iter(list(self._decoder.results(jobs)) if return_errors else self._decoder.outputs(jobs))
+        return [place or next(results) for place in places]
+
+    def _job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
+        if is_chat:
+            prompt = Prompt(0, where, messages=conversation(given))
+        elif isinstance(given, str):
+            prompt = Prompt(0, where, text=given)
+        elif _is_list(given) and all(isinstance(id, Integral) for id in given):
+            prompt = Prompt(0, where, token_ids=list(map(operator.index, given)))
+        else:
+            raise InputError(
+                f"{where or 'The prompt'} must be a string or a list of token ids. For messages, use chat."
+            )
+        return self._decoder.job(prompt, params, raw=True)
+
+    def _pieces(self, job: Job) -> Generator[Piece, None, None]:
+        with closing(self._decoder.stream([job])) as pieces:
+            for _, piece in pieces:
+                if piece.error:
+                    raise piece.error
+                yield piece
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _each(params: Params, count: int) -> Sequence[SamplingParams]:
+    each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
+    if len(each) != count or not all(isinstance(own, SamplingParams) for own in each):
+        raise InputError(f"params must be one SamplingParams, or a list with one for each of the {count} prompts.")
+    return each  # type: ignore[return-value]

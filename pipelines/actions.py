@@ -1,0 +1,60 @@
+"""What a request's decoder, a coroutine, may ask of the engine."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from outrider.actors.handle import Handle
+from outrider.pipelines.outputs import TokenLogprob
+from outrider.pipelines.sequence import Sequence
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """A method behind a handle that takes a list of payloads, and returns a result for each."""
+
+    handle: Handle
+    method: str
+
+
+@dataclass(eq=False)
+class Call:
+    """Joins the role's next batch. The coroutine goes on at once, so it may have several calls in flight."""
+
+    role: Role
+    payload: Any
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Answers with the call's result."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Answers with slots in the target's cache. Younger requests are preempted if it is full."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Makes one pass's tokens final. If they end the reply, the coroutine is closed."""
+
+    tokens: list[int]
+    accepted: int
+    logprobs: list[TokenLogprob]
+
+
+Steps = Generator[Call | Wait | Reserve | Commit, Any, T]
+Schedule = Callable[[Sequence], Steps[None]]  # starts from the committed tokens, so a request can always be restarted
+
+
+def ask(role: Role, payload: Any) -> Steps[Any]:
+    call = Call(role, payload)
+    yield call
+    return (yield Wait(call))

@@ -1,0 +1,171 @@
+"""Schedule, run, commit: the one loop that drives every method, with continuous batching."""
+
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from outrider.actors.handle import Future
+from outrider.pipelines.actions import Call, Commit, Reserve, Role, Schedule, Steps, Wait
+from outrider.pipelines.outputs import Piece
+from outrider.pipelines.sequence import Request, Sequence, check_request
+from outrider.platform.cache import CacheFull, SlotTable, Span
+from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.model import Model
+
+if TYPE_CHECKING:
+    from outrider.platform.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Batch:
+    """Calls that went to a role together."""
+
+    future: Future[list[Any]]
+    size: int
+    results: list[Any] | None = None
+
+    def result(self, call: Call, index: int) -> Any:
+        try:
+            self.results = self.results or self.future.result()
+        except Exception:
+            if self.size == 1:
+                raise
+            # Calls can be repeated, so each is tried alone and only the one at fault fails.
+            return call.role.handle.call(call.role.method, [call.payload]).result()[0]
+        return self.results[index]
+
+
+@dataclass(eq=False)
+class _Task:
+    sequence: Sequence
+    steps: Steps[None]
+    awaited: Call | None = None
+    unsent: list[Call] = field(default_factory=list)
+    sent: dict[Call, tuple[_Batch, int]] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(
+        self, model: Model, tokenizer: "Tokenizer", roles: list[Role], schedule: Schedule, max_batch: int, chunk: int
+    ) -> None:
+        """A step serves `roles` in order. `chunk` is how many prompt tokens the schedule feeds at a time."""
+        self.table = SlotTable(model.capacity)
+        self._vocabulary, self._window = model.vocabulary, min(model.window, model.capacity)
+        self._tokenizer, self._roles, self._schedule = tokenizer, roles, schedule
+        self._max_batch, self._chunk = max_batch, chunk
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, _Task] = {}  # oldest first
+        self._pieces: list[Piece] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running or self._pieces)
+
+    def submit(self, request: Request) -> None:
+        try:
+            check_request(request.prompt, request.params, self._vocabulary, self._window)
+        except InputError as error:
+            self._pieces.append(Piece(request.id, sample=request.sample, error=error))
+        else:
+            self._waiting[request.id] = Sequence(request, Span(self.table), self._tokenizer, self._window)
+
+    def cancel(self, id: int) -> None:
+        self._waiting.pop(id, None)
+        if id in self._running:
+            self._stop(self._running[id])
+
+    def step(self) -> list[Piece]:
+        self._admit()
+        for role in self._roles:
+            self._send(role)
+            for task in list(self._running.values()):
+                if task.awaited and task.awaited.role is role:
+                    self._advance(task)
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _admit(self) -> None:
+        """Starts requests in order, while the batch, the cache and about one chunk of prompt work have room."""
+        while self._waiting and len(self._running) < self._max_batch:
+            sequence = next(iter(self._waiting.values()))
+            behind = [task.sequence for task in self._running.values() if _backlog(task.sequence)]
+            backlog = sum(map(_backlog, behind))
+            fits = backlog + len(sequence.tokens) + len(self._running) <= self.table.available
+            if not fits or backlog >= self._chunk or any(other.tokens == sequence.tokens for other in behind):
+                return  # a twin's prompt will soon be in the prefix cache
+            del self._waiting[sequence.request.id]
+            sequence.admit()
+            self._running[sequence.request.id] = task = _Task(sequence, self._schedule(sequence))
+            self._advance(task)
+
+    def _send(self, role: Role) -> None:
+        calls = [(task, call) for task in self._running.values() for call in task.unsent if call.role is role]
+        if calls:
+            batch = _Batch(role.handle.call(role.method, [call.payload for _, call in calls]), len(calls))
+            for index, (task, call) in enumerate(calls):
+                task.unsent.remove(call)
+                task.sent[call] = (batch, index)
+
+    def _advance(self, task: _Task) -> None:
+        """Runs a coroutine until it waits for a call that has yet to be sent, or is stopped."""
+        request, answer = task.sequence.request, None
+        try:
+            while request.id in self._running:
+                if task.awaited:
+                    if task.awaited not in task.sent:
+                        return
+                    batch, index = task.sent.pop(task.awaited)
+                    answer, task.awaited = batch.result(task.awaited, index), None
+                answer = self._perform(task, task.steps.send(answer))
+        except Exception as error:  # it ends this request, and no other
+            log.debug("Request %d failed", request.id, exc_info=True)
+            failure = error if isinstance(error, OutriderError) else OutriderError(f"Decoding failed: {error!r}")
+            self._pieces.append(Piece(request.id, sample=request.sample, error=failure))
+            self.cancel(request.id)
+
+    def _perform(self, task: _Task, action: Call | Wait | Reserve | Commit) -> Any:
+        match action:
+            case Call():
+                task.unsent.append(action)
+            case Wait(call):
+                task.awaited = call
+            case Reserve(count):
+                return self._reserve(task, count)
+            case Commit(tokens, accepted, logprobs):
+                self._pieces.append(piece := task.sequence.commit(tokens, accepted, logprobs))
+                task.sequence.spare_slots = self.table.available // len(self._running)
+                if piece.is_last:
+                    self._stop(task)
+        return None
+
+    def _reserve(self, task: _Task, count: int) -> Any:
+        while True:
+            try:
+                return task.sequence.cache.reserve(count)
+            except CacheFull:
+                if len(self._running) == 1:
+                    raise OutriderError(f"The cache has no room for {count} more tokens. Raise cache_tokens.") from None
+            youngest = next(reversed(self._running.values()))
+            self._preempt(youngest)
+            if youngest is task:
+                return None
+
+    def _preempt(self, task: _Task) -> None:
+        self._stop(task)
+        task.sequence.stats.preemptions += 1
+        self._waiting[task.sequence.request.id] = task.sequence
+        self._waiting.move_to_end(task.sequence.request.id, last=False)
+
+    def _stop(self, task: _Task) -> None:
+        """Replies to its calls in flight are dropped with it."""
+        del self._running[task.sequence.request.id]
+        task.steps.close()
+        task.sequence.release()
+
+
+def _backlog(sequence: Sequence) -> int:
+    """Tokens that it must still prefill."""
+    return len(sequence.tokens) - 1 - len(sequence.cache)

@@ -1,0 +1,70 @@
+"""A method's one declaration, which the command line, the docs, the sweeps and the contract tests all read."""
+
+import dataclasses
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from outrider.pipelines import methods as built_in
+from outrider.pipelines.speculative.drafter import Drafter, Resources
+from outrider.pipelines.speculative.rules import Rule, match_draws
+from outrider.platform.errors import unknown
+from outrider.platform.schema import Checked, build
+
+
+@dataclass(frozen=True)
+class NoOptions(Checked):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: str
+    summary: str
+    paper: str | None = None
+    aliases: tuple[str, ...] = ()
+    family: Literal["plain", "speculative"] = "speculative"
+    exactness: Literal["exact", "same-distribution", "lossy"] = "exact"
+    options: type[Any] = NoOptions  # a Checked dataclass of `option` fields
+    drafter: Callable[[Any, Resources], Drafter] | None = None  # is given the options
+    rule: Rule = match_draws
+    draft_model: Literal["unused", "optional", "required"] = "unused"
+    priced: bool = False  # whether the drafter needs the cost curves
+    successors: int = 0  # how many of the target's best tokens at each verified row the drafter is shown
+
+    def configure(self, values: Mapping[str, Any]) -> Any:
+        return build(self.options, values, f"{self.name} option")
+
+    def describe_options(self) -> dict[str, dict[str, Any]]:
+        return {field.name: {"default": field.default, **field.metadata} for field in dataclasses.fields(self.options)}
+
+
+_METHODS: dict[str, Method] = {}
+
+
+def register(method: Method) -> None:
+    for name in (method.name, *method.aliases):
+        if name in _METHODS:
+            raise ValueError(f"There is already a method named {name!r}.")
+    _METHODS.update(dict.fromkeys((method.name, *method.aliases), method))
+
+
+def find_method(name: str) -> Method:
+    _import_built_in()
+    if name not in _METHODS:
+        raise unknown("method", name, _METHODS)
+    return _METHODS[name]
+
+
+def all_methods() -> list[Method]:
+    _import_built_in()
+    return sorted(set(_METHODS.values()), key=lambda method: (method.family, method.name))
+
+
+@cache
+def _import_built_in() -> None:
+    for module in pkgutil.iter_modules(built_in.__path__, f"{built_in.__name__}."):
+        importlib.import_module(module.name)

@@ -1,0 +1,55 @@
+"""Prompt lookup: copy what followed the earliest occurrence of the longest recent n-gram."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from outrider.pipelines.method import Method, register
+from outrider.pipelines.speculative.corpus import Corpus
+from outrider.pipelines.speculative.drafter import Drafter, History, Resources
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.errors import InputError
+from outrider.platform.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    draft_length: int = option(5, "The most tokens copied in a round", low=1, high=256, search=(1, 16))
+    max_ngram: int = option(3, "The longest suffix to look for", low=1, high=64, search=(3, 6))
+    min_ngram: int = option(1, "The shortest match that is trusted", low=1, high=64, search=(1, 3))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_ngram > self.max_ngram:
+            raise InputError(f"min_ngram ({self.min_ngram}) cannot exceed max_ngram ({self.max_ngram}).")
+
+
+class PromptLookup(Drafter):
+    def __init__(self, options: Options, resources: Resources) -> None:
+        super().__init__()
+        self._options = options
+        self._texts: dict[History, Corpus] = defaultdict(Corpus)
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        return [Tree.chain(self._copy(history)) for history in histories]
+
+    def forget(self, history: History, finished: bool) -> None:
+        self._texts.pop(history, None)
+
+    def _copy(self, history: History) -> list[int]:
+        text = self._texts[history]
+        text.mirror(history.tokens)
+        matches = text.matches(history.tokens[-self._options.max_ngram :])
+        if len(matches) < self._options.min_ngram:
+            return []
+        return text.read(matches[-1][0], min(self._options.draft_length, history.max_depth))
+
+
+register(
+    Method(
+        name="prompt-lookup",
+        summary="Copies a continuation from earlier in the prompt or the reply.",
+        paper="Saxena, Prompt Lookup Decoding",
+        options=Options,
+        drafter=PromptLookup,
+    )
+)

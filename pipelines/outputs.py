@@ -1,0 +1,57 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from outrider.platform.errors import OutriderError
+
+
+@dataclass
+class Stats:
+    target_passes: int = 0  # the prompt counts as one, however it was chunked
+    drafted: int = 0  # draft tokens that the target checked
+    accepted: int = 0  # those of them that are in the reply
+    prefill_s: float = 0.0  # from admission to the first token
+    decode_s: float = 0.0  # from the first token to the last
+    draft_s: float = 0.0  # the part of decode_s that the drafter took
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    preemptions: int = 0
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Under the target's own distribution: before biases, penalties, temperature and filters."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str  # without special tokens, and cut before a stop string
+    token_ids: list[int]  # up to and including the token that ended the reply
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+    prompt_tokens: int
+    seed: int
+    sample: int  # which of the prompt's `n` samples this is
+    logprobs: list[TokenLogprob] | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one round committed. A request's last piece carries its output, or the error that ended it."""
+
+    request: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    sample: int = 0
+    output: Output | None = None
+    error: OutriderError | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.output is not None or self.error is not None

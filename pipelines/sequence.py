@@ -1,0 +1,119 @@
+"""One request's text so far. Stops, length caps, streaming and counters happen here, once, for every method."""
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from outrider.pipelines.outputs import Output, Piece, Stats, TokenLogprob
+from outrider.platform.cache import Span
+from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.sampling import Sampler, SamplingParams
+from outrider.platform.text import TextStream
+
+if TYPE_CHECKING:
+    from outrider.platform.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    sample: int = 0
+
+
+def check_request(prompt: list[int], params: SamplingParams, vocabulary: int, window: int) -> None:
+    if not prompt:
+        raise InputError("The prompt is empty. Give at least one token.")
+    if len(prompt) >= window:
+        raise InputError(
+            f"The prompt has {len(prompt):,} tokens, and prompt and reply together must fit in {window:,} "
+            "(the model's window, or cache_tokens if that is less). Shorten the prompt."
+        )
+    for where, ids in (("The prompt", prompt), ("logit_bias", params.logit_bias or ())):
+        if (stray := next((id for id in ids if not 0 <= id < vocabulary), None)) is not None:
+            raise InputError(f"{where} has the token id {stray}, but this model's ids run from 0 to {vocabulary - 1}.")
+
+
+class Sequence:
+    """Between rounds, `cache` holds every one of `tokens` but the last, which is the next pass's first row."""
+
+    def __init__(self, request: Request, cache: Span, tokenizer: "Tokenizer", window: int) -> None:
+        params = request.params
+        self.request, self.cache = request, cache
+        self.tokens = list(request.prompt)
+        self.sampler = Sampler(params, request.seed, request.sample, len(request.prompt))
+        self.stats = Stats()
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.spare_slots = 0  # its share of the free cache, which bounds a draft
+        self._limit = min(window, len(request.prompt) + params.max_tokens)
+        self._end_ids = frozenset() if params.ignore_eos else tokenizer.end_ids
+        self._text = TextStream(tokenizer.decode, request.prompt, params.stops)
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._admitted_at = self._first_token_at = 0.0
+
+    @property
+    def remaining(self) -> int:
+        return self._limit - len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def admit(self) -> None:
+        self.cache.reuse(self.tokens[:-1])
+        if not self._admitted_at:
+            self._admitted_at, self.stats.cached_tokens = time.perf_counter(), len(self.cache)
+
+    def release(self) -> None:
+        self.cache.seal(self.tokens)
+        self.cache.crop(0)
+
+    def commit(self, tokens: list[int], accepted: int, logprobs: list[TokenLogprob]) -> Piece:
+        """Takes one pass's tokens up to the first that ends the reply. The first `accepted` were drafted."""
+        now, start = time.perf_counter(), len(self.tokens)
+        self._first_token_at = self._first_token_at or now
+        text = ""
+        for token in tokens:
+            text += self._append(token)
+            if self.finish_reason:
+                break
+        kept = self.tokens[start:]
+        self._pieces.append(text)
+        self._logprobs += logprobs[: len(kept)]
+        self.stats.target_passes += 1
+        self.stats.accepted += min(accepted, len(kept))
+        self.stats.prefill_s = self._first_token_at - self._admitted_at
+        self.stats.decode_s = now - self._first_token_at
+        return Piece(self.request.id, text, kept, self.request.sample, self._output())
+
+    def _append(self, token: int) -> str:
+        if token < 0:
+            raise OutriderError(
+                f"The model's logits were not finite after {len(self.tokens)} tokens. "
+                "Its weights are damaged, or it overflows in this dtype: try float32."
+            )
+        self.tokens.append(token)
+        ended = token in self._end_ids
+        text = "" if ended else self._text.push(token)
+        if ended or self._text.stopped or not self.remaining:
+            text += self._text.flush()
+            self.finish_reason = "stop" if ended or self._text.stopped else "length"
+        return text
+
+    def _output(self) -> Output | None:
+        if not self.finish_reason:
+            return None
+        request = self.request
+        return Output(
+            text="".join(self._pieces),
+            token_ids=self.tokens[len(request.prompt) :],
+            finish_reason=self.finish_reason,
+            stats=self.stats,
+            prompt_tokens=len(request.prompt),
+            seed=request.seed,
+            sample=request.sample,
+            logprobs=None if request.params.logprobs is None else self._logprobs,
+        )

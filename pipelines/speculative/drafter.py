@@ -1,0 +1,74 @@
+"""The drafter's side of speculation: the messages that it gets, and the base that every drafter extends."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.cost import CostCurve
+from outrider.platform.model import Model
+from outrider.platform.sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Sync:
+    """What happened to a sequence since the drafter last heard of it, and how large a draft it can take."""
+
+    sequence: int
+    keep_length: int
+    new_tokens: list[int]
+    sampler: Sampler | None  # sent only with keep_length 0
+    max_depth: int
+    max_nodes: int
+    features: list[tuple[int, list[int]]]  # last pass's rows, accepted ones last: (token, the target's best successors)
+
+
+@dataclass(eq=False)
+class History:
+    """The drafter's copy of a sequence. It only ever holds committed tokens."""
+
+    sampler: Sampler
+    tokens: list[int] = field(default_factory=list)
+    max_depth: int = 0
+    max_nodes: int = 0
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.sampler.prompt_length :]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a drafter is built from. Each is there if its method declared a need for it."""
+
+    vocabulary: int  # the target's
+    model: Model | None = None
+    target_cost: CostCurve | None = None
+    draft_cost: CostCurve | None = None
+
+
+class Drafter(ABC):
+    def __init__(self) -> None:
+        self._histories: dict[int, History] = {}
+
+    def propose(self, syncs: list[Sync]) -> list[Tree]:
+        return self.draft([self.catch_up(sync) for sync in syncs])
+
+    def release(self, sync: Sync, finished: bool) -> None:
+        """The sequence ended, or else it was cancelled or preempted."""
+        self.catch_up(sync)
+        self.forget(self._histories.pop(sync.sequence), finished)
+
+    def catch_up(self, sync: Sync) -> History:
+        if sync.sampler and sync.sequence not in self._histories:
+            self._histories[sync.sequence] = History(sync.sampler)
+        history = self._histories[sync.sequence]
+        history.tokens[sync.keep_length :] = sync.new_tokens
+        history.max_depth, history.max_nodes = sync.max_depth, sync.max_nodes
+        return history
+
+    @abstractmethod
+    def draft(self, histories: list[History]) -> list[Tree]:
+        """A tree for each, within its `max_depth` and `max_nodes`."""
+
+    def forget(self, history: History, finished: bool) -> None:  # noqa: B027 (optional)
+        """Frees whatever was kept for the sequence."""

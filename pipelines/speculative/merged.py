@@ -1,0 +1,73 @@
+"""One sequence's tree, merged from what its own text repeats and what a draft model guesses."""
+
+from outrider.pipelines.speculative.corpus import Corpus, Places
+from outrider.pipelines.speculative.draft_model import Guesses
+from outrider.pipelines.speculative.drafter import History
+from outrider.pipelines.speculative.odds import Evidence, Odds, Rate
+from outrider.pipelines.speculative.tree import Node
+
+_LONGEST_MATCH = 20
+_PLACES = 16  # the latest occurrences that are followed
+_COPIES = 3  # the most copied children of a node
+
+_Copies = dict[int, tuple[int, Places]]  # for each successor: the length of the match that it follows, and where
+
+
+class MergedTree:
+    def __init__(self, history: History, odds: Odds) -> None:
+        self.history = history
+        self._odds, self._text = odds, Corpus()
+        self._sampled = history.sampler.params.temperature > 0
+        self.root = Node(history.tokens[-1])
+        self.guessed: dict[Node, Guesses] = {}  # the nodes that the draft model has run
+        self._copies: dict[Node, _Copies] = {}
+        self._rates: dict[Node, Rate] = {}
+
+    def learn(self, first_choice: Rate) -> None:
+        """Scores every guess along the text that was since committed, whether or not it was sent to the target."""
+        committed = self.history.tokens[self._text.size :]
+        for node, token in zip([self.root, *self.root.follow(committed)], committed, strict=False):
+            for child in node.children.values():
+                self._rates[child].observe(child.token == token)
+            if guesses := self.guessed.get(node):
+                first_choice.observe(next(iter(guesses)) == token)
+
+    def restart(self) -> None:
+        self._text.mirror(self.history.tokens)
+        self.root, self.guessed, self._copies, self._rates = Node(self.history.tokens[-1]), {}, {}, {}
+
+    def grow(self, floor: float, max_depth: int) -> list[Node]:
+        """Values each node by all the evidence so far, and copies beneath it. Returns those worth `floor` or more."""
+        queue = [self.root]
+        for node in queue:
+            if node.depth < max_depth:
+                self._weigh_children(node)
+                queue += (child for child in node.children.values() if child.value >= floor)
+        return queue[1:]
+
+    def _weigh_children(self, node: Node) -> None:
+        copies, guesses = self._copies_under(node), self.guessed.get(node)
+        for token in (*copies, *(guesses or ())):
+            length = copies[token][0] if token in copies else 0
+            confidence = None if guesses is None else guesses.get(token, 0.0)
+            child = node.children.get(token) or node.add(token, 0.0)
+            evidence = Evidence(self._sampled, length, bool(length) and len(copies) > 1, confidence)
+            self._rates[child] = self._odds.rate(evidence)
+        total = max(1.0, sum(self._rates[child].value for child in node.children.values()))
+        for child in node.children.values():
+            child.chance = self._rates[child].value / total
+            child.value = node.value * child.chance
+
+    def _copies_under(self, node: Node) -> _Copies:
+        if node not in self._copies:
+            if node.parent and node.token in self._copies[node.parent]:
+                length, places = self._copies[node.parent][node.token]
+                length += 1
+            else:
+                matches = self._text.matches([*self.history.tokens[-_LONGEST_MATCH:], *node.path][-_LONGEST_MATCH:])
+                if not matches:
+                    return self._copies.setdefault(node, {})
+                length, places = len(matches), matches[-1][-_PLACES:]
+            successors = list(self._text.successors(places).items())[:_COPIES]
+            self._copies[node] = {token: (length, after) for token, after in successors}
+        return self._copies[node]

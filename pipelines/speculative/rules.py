@@ -1,0 +1,17 @@
+"""Acceptance rules: which path of a verified tree to keep."""
+
+from collections.abc import Callable
+
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.segments import Readout
+
+Rule = Callable[[Tree, Readout], tuple[list[int], int]]  # the rows kept, from the root's on, and the token after them
+
+
+def match_draws(tree: Tree, readout: Readout) -> tuple[list[int], int]:
+    """Follows the tree while it holds what the target itself drew. Exact at every temperature."""
+    children = {edge: row for row, edge in enumerate(zip(tree.parents, tree.tokens, strict=True), 1)}
+    rows = [0]
+    while (edge := (rows[-1], readout.tokens[rows[-1]][0])) in children:
+        rows.append(children[edge])
+    return rows, edge[1]

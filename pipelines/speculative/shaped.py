@@ -1,0 +1,38 @@
+"""A drafter made of a draft model and a shape, which says what to expand next and when to stop."""
+
+from collections.abc import Callable, Generator
+
+from outrider.pipelines.speculative.draft_model import DraftModel
+from outrider.pipelines.speculative.drafter import Drafter, History, Resources
+from outrider.pipelines.speculative.tree import Node, Tree
+
+# A shape yields the nodes to expand, finds their children attached when it resumes, and returns the nodes to send.
+Growth = Generator[list[Node], None, list[Node]]
+Shape = Callable[[Node, History], Growth]
+
+
+class ShapedDrafter(Drafter):
+    def __init__(self, resources: Resources, shape: Shape, choices: int) -> None:
+        super().__init__()
+        assert resources.model, "the method must declare that it needs a draft model"
+        self.model = DraftModel(resources.model, resources.vocabulary)
+        self._shape, self._choices = shape, choices
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        trees = dict.fromkeys(histories, Tree())
+        growing = {h: self._shape(Node(h.tokens[-1]), h) for h in histories if h.max_depth}
+        while growing:  # all the sequences take each step in one pass
+            frontiers = {}
+            for history, growth in list(growing.items()):
+                try:
+                    frontiers[history] = next(growth)
+                except StopIteration as done:
+                    trees[history] = Tree.of(done.value)
+                    del growing[history]
+            for node, guesses in self.model.expand(frontiers, self._choices).items():
+                for token, confidence in guesses.items():
+                    node.add(token, confidence)
+        return list(trees.values())
+
+    def forget(self, history: History, finished: bool) -> None:
+        self.model.forget(history)

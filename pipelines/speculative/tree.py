@@ -1,0 +1,73 @@
+"""A draft: as nodes while a drafter grows it, and as two flat lists when it travels to the target."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Row 0 is the last committed token, and row i + 1 holds `tokens[i]`. An empty tree is a plain step."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # each token's parent row, which comes before its own
+
+    @classmethod
+    def of(cls, nodes: Iterable["Node"]) -> "Tree":
+        """`nodes` come after their parents, and leave out the root."""
+        tree, rows = cls(), dict[Node | None, int]()
+        for row, node in enumerate(nodes, 1):
+            rows[node] = row
+            tree.tokens.append(node.token)
+            tree.parents.append(rows[node.parent] if node.depth > 1 else 0)
+        return tree
+
+    @classmethod
+    def chain(cls, tokens: list[int]) -> "Tree":
+        return cls(tokens, list(range(len(tokens))))
+
+    def paths(self) -> list[tuple[int, ...]]:
+        """For each row, the drafted tokens down to it."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[parent], token))
+        return paths
+
+
+class Node:
+    __slots__ = ("chance", "children", "parent", "path", "token", "value")
+
+    def __init__(self, token: int, parent: "Node | None" = None, chance: float = 1.0) -> None:
+        self.token, self.parent = token, parent
+        self.chance = chance  # that the target accepts it, once it has accepted the parent
+        self.value: float = chance * parent.value if parent else 1.0  # that the target accepts the whole path
+        self.path: tuple[int, ...] = (*parent.path, token) if parent else ()
+        self.children: dict[int, Node] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self.path)
+
+    def add(self, token: int, chance: float) -> "Node":
+        self.children[token] = child = Node(token, self, chance)
+        return child
+
+    def descendants(self) -> Iterator["Node"]:
+        """Parents first."""
+        queue = [self]
+        for node in queue:
+            queue += node.children.values()
+            yield from node.children.values()
+
+    def follow(self, tokens: Iterable[int]) -> list["Node"]:
+        """The nodes beneath this one that spell the start of `tokens`."""
+        path = [self]
+        for token in tokens:
+            if token not in path[-1].children:
+                break
+            path.append(path[-1].children[token])
+        return path[1:]
+
+
+def best(nodes: Iterable[Node], count: int) -> list[Node]:
+    """The most valuable of `nodes`, given parents first. They form a tree, as no child outranks its parent."""
+    return sorted(nodes, key=lambda node: -node.value)[:count]
