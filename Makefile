@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The version that the figures in docs/performance.md were taken with. Any from 2.9 on can be installed instead.
+TORCH ?= torch==2.13.0
+CODE := .ci outrider platform actors pipelines tuning dashboards tests benchmarks
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml $(wildcard platform/csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,peers]'
+	touch $@
+
+demo: install
+	rm -rf out/demo
+	$(BIN)/outrider tune recipes/demo.yaml --out out/demo
+	$(BIN)/outrider generate --config out/demo/best.yaml --max-tokens 64 "Why is the sky blue?"
+
+test: install
+	$(BIN)/python -m pytest -q -rs --durations=10
+
+lint: install
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
+	$(BIN)/mypy
+	$(BIN)/python .ci/check_imports.py
+
+# make bench SPEC_BENCH=question.jsonl
+bench: install
+	test -n "$$LLAMA_CPP_DIR" || PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh out/llama.cpp
+	LLAMA_CPP_DIR=$${LLAMA_CPP_DIR:-out/llama.cpp} $(BIN)/python benchmarks/against_peers.py '$(SPEC_BENCH)'

@@ -1,0 +1,40 @@
+"""What the benchmarks share: the models, the prompts of each task, and how results are saved."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from outrider.platform.prompts import Prompt, load_prompts, sample
+
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CHAT = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default=TARGET, help="the target")
+    parser.add_argument("--draft", default=DRAFT, help="the draft model")
+    parser.add_argument("--out", type=Path, help="a JSON file for the figures and their conditions")
+    return parser
+
+
+def by_task(path: Path, each: int, seed: int) -> list[Prompt]:
+    """`each` prompts of every task, a round of all tasks at a time. Spec-Bench's chat categories are one task."""
+    tasks: dict[str | None, list[Prompt]] = {}
+    for prompt in load_prompts(path):
+        tasks.setdefault("chat" if prompt.category in _CHAT else prompt.category, []).append(prompt)
+    chosen = {task: sample(prompts, each, seed) for task, prompts in tasks.items()}
+    return [replace(own[i], category=task) for i in range(each) for task, own in chosen.items() if i < len(own)]
+
+
+def report_progress(doing: str, done: int, total: int) -> None:
+    print(f"[{done}/{total}] {doing}", file=sys.stderr, flush=True)
+
+
+def save(path: Path | None, results: dict[str, Any]) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1))

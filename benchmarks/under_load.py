@@ -1,0 +1,55 @@
+"""Whether auto ever loses to plain, by temperature and by the number of requests in flight."""
+
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+
+from common import by_task, parser, report_progress, save
+
+from outrider.dashboards import figures, terminal
+from outrider.pipelines.decoder import Decoder
+from outrider.platform.config import DecoderConfig
+from outrider.platform.sampling import SamplingParams
+from outrider.tuning.bench import bench, setups_for
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl, or any prompt file")
+    flags.add_argument("--temperature", type=float, nargs="+", default=[0, 1], help="each is run")
+    flags.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16], help="each is run")
+    flags.add_argument("--each", type=int, default=3, help="prompts of each task")
+    flags.add_argument("--max-tokens", type=int, default=128, help="in a reply")
+    flags.add_argument("--repeats", type=int, default=1, help="runs over the prompts")
+    flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
+    args = flags.parse_args()
+    prompts, setups = by_task(args.prompts, args.each, args.seed), setups_for(["auto"], {})
+
+    results, table = [], []
+    with Decoder(DecoderConfig(args.model, "plain", args.draft)) as decoder:
+        for temperature, load in product(args.temperature, args.concurrency):
+            params = SamplingParams(max_tokens=args.max_tokens, temperature=temperature)
+            run = bench(
+                decoder, setups, prompts, params, concurrency=load, repeats=args.repeats, progress=report_progress
+            )
+            plain, auto = run.rows
+            results.append({"rows": [asdict(plain), asdict(auto)], "conditions": run.conditions})
+            save(args.out, {"runs": results})
+            # In a batch the tasks share their passes, so only a lone request has a speed of its own.
+            worst = min(filter(None, auto.speedup_by_category.values()), default=None) if load == 1 else None
+            speeds = [figures.number(row.tokens_per_s, ".1f") for row in (plain, auto)]
+            table.append(
+                [
+                    f"{temperature:g}",
+                    str(load),
+                    *speeds,
+                    figures.speedup(auto),
+                    figures.number(worst),
+                    f"{auto.identical:.0%}",
+                ]
+            )
+    terminal.show_table(["temperature", "concurrency", "plain", "auto", "speed-up", "worst task", "identical"], table)
+
+
+if __name__ == "__main__":
+    main()

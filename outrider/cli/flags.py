@@ -1,0 +1,120 @@
+"""The flags that commands share, declared once as groups."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from outrider.platform.errors import InputError
+
+if TYPE_CHECKING:
+    from outrider.platform.config import DecoderConfig
+    from outrider.platform.prompts import Prompt
+    from outrider.platform.sampling import SamplingParams
+
+_decoder = functools.partial(Option, rich_help_panel="Decoder", show_default=False)
+_sampling = functools.partial(Option, rich_help_panel="Sampling", show_default=False)
+_prompts = functools.partial(Option, rich_help_panel="Prompts", show_default=False)
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Concurrency = Annotated[int, Option(min=1, max=4096, help="Requests in flight.")]
+
+
+@dataclass(frozen=True)
+class DecoderFlags:
+    model: Annotated[str | None, _decoder(help="A hub id, or a folder.")] = None
+    draft: Annotated[str | None, _decoder(help="A small model with the same vocabulary.")] = None
+    method: Annotated[str | None, _decoder(help="See `outrider methods`. By default, auto.")] = None
+    set: Annotated[list[str] | None, _decoder(metavar="KEY=VALUE", help="An option of the method.")] = None
+    config: Annotated[Path | None, _decoder(help="A decoder file. Flags override it.")] = None
+    placement: Annotated[str | None, _decoder(help="local, or ray for an actor for each model.")] = None
+    devices: Annotated[int | None, _decoder(help="2 gives target and drafter a device each.")] = None
+    device: Annotated[str | None, _decoder(help="cpu, cuda or mps.")] = None
+    backend: Annotated[str | None, _decoder(help="auto, c or torch.")] = None
+    dtype: Annotated[str | None, _decoder(help="float32, bfloat16 or float16.")] = None
+    quantization: Annotated[
+        list[str] | None, _decoder(metavar="ROLE=KIND", help="target or draft; int8, int4 or none.")
+    ] = None
+    threads: Annotated[int | None, _decoder(help="CPU threads.")] = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return _pairs("--set", self.set)
+
+    def resolve(self, **more: Any) -> "DecoderConfig":
+        from outrider.platform.config import DecoderConfig
+
+        if not self.config and not self.model:
+            raise InputError("Name a model with --model, or a decoder file with --config.")
+        base = DecoderConfig.read(self.config) if self.config else DecoderConfig(str(self.model))
+        given = vars(self) | more | {"set": None, "config": None, "options": self.options}
+        given["quantization"] = base.quantization | _pairs("--quantization", self.quantization)
+        return base.overridden({key: value for key, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int | None, _sampling(help="The most tokens in a reply.")] = None
+    temperature: Annotated[float | None, _sampling(help="0, the default, is greedy.")] = None
+    top_p: Annotated[float | None, _sampling(help="Nucleus sampling.")] = None
+    top_k: Annotated[int | None, _sampling(help="Keep this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the likeliest.")] = None
+    seed: Annotated[int | None, _sampling(help="Makes sampling repeat.")] = None
+    stop: Annotated[list[str] | None, _sampling(help="Text that ends a reply.")] = None
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
+
+    def resolve(self, **defaults: Any) -> "SamplingParams":
+        from outrider.platform.sampling import SamplingParams
+
+        return SamplingParams(**defaults | {key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    prompts: Annotated[str | None, _prompts(metavar="FILE", help="Text, JSON, JSONL, CSV or Parquet; - is stdin.")] = (
+        None
+    )
+    column: Annotated[str | None, _prompts(help="The field that holds the prompt.")] = None
+    limit: Annotated[int | None, _prompts(min=1, help="Use this many, spread over the categories.")] = None
+    raw: Annotated[bool, _prompts("--raw", help="Use no chat template.")] = False
+
+    def resolve(self, built_in: int | None = None) -> list["Prompt"]:
+        """Without a file, `built_in` of the package's own prompts."""
+        from outrider.platform.prompts import BUILT_IN, load_prompts
+
+        limit = self.limit or (None if self.prompts else built_in)
+        return load_prompts(self.prompts or BUILT_IN, column=self.column, limit=limit)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as flags, and gathers them again for the command."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if dataclasses.is_dataclass(each.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def run(**values: Any) -> None:
+        gathered = {name: groups[name](**{key: values.pop(key) for key in keys}) for name, keys in members.items()}
+        command(**gathered, **values)
+
+    flat = [flag for each in own for flag in (members[each.name].values() if each.name in groups else [each])]
+    run.__signature__ = inspect.Signature([f.replace(kind=f.KEYWORD_ONLY) for f in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+def _pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
+    from outrider.platform.files import parse_yaml
+
+    pairs = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"{flag} takes KEY=VALUE, not {item!r}.")
+        pairs[key.strip()] = parse_yaml(value, f"{flag} {item}")
+    return pairs

@@ -1,0 +1,58 @@
+import json
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from typer import Exit, Option
+
+from outrider.cli.flags import Concurrency, DecoderFlags, Json, PromptFlags, SamplingFlags
+from outrider.cli.progress import progress_bar
+
+
+def verify(
+    decoding: DecoderFlags,
+    sampling: SamplingFlags,
+    source: PromptFlags,
+    reference: Annotated[bool, Option("--reference", help="Also check plain against transformers in fp32.")] = False,
+    concurrency: Concurrency = 1,
+    as_json: Json = False,
+) -> None:
+    """Check that a method returns plain decoding's tokens. With no model, it uses tiny random ones."""
+    prompts, params = source.resolve(built_in=6), sampling.resolve(max_tokens=48, seed=0)
+    from outrider.dashboards import terminal
+    from outrider.pipelines.decoder import Decoder
+    from outrider.tuning import verify
+
+    with TemporaryDirectory() as folder:
+        if not decoding.model and not decoding.config:
+            decoding = _with_tiny_models(decoding, Path(folder))
+        config = decoding.resolve()
+        with Decoder(config) as decoder, progress_bar() as progress:
+            checks = verify.verify(
+                decoder,
+                prompts,
+                verify.scenarios(params, every_kind=sampling.temperature is None),
+                raw=source.raw,
+                concurrency=concurrency,
+                reference=reference or config.method == "plain",  # which has nothing else to differ from
+                progress=progress,
+            )
+    passed = all(check.passed for check in checks)
+    if as_json:
+        print(json.dumps({"method": config.method, "passed": passed, "checks": [asdict(check) for check in checks]}))
+    else:
+        terminal.show_checks(checks)
+    if config.method != "plain" and not any(check.accepted for check in checks):
+        print(f"No draft of {config.method} was accepted on these prompts, so little was tested.", file=sys.stderr)
+    if not passed:
+        raise Exit(1)
+
+
+def _with_tiny_models(decoding: DecoderFlags, folder: Path) -> DecoderFlags:
+    from outrider.tuning.tiny import tiny_checkpoint
+
+    model = tiny_checkpoint(folder / "target", max_position_embeddings=8192)
+    draft = tiny_checkpoint(folder / "draft", blur=0.03, max_position_embeddings=8192)
+    return replace(decoding, model=model, draft=decoding.draft or draft)

@@ -1,0 +1,192 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from outrider import LLM, SamplingParams
+from outrider.cli import main
+from outrider.pipelines import method as registry
+from outrider.pipelines.method import all_methods, find_method
+from tests.conftest import SMOL
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit code, output and error output."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["outrider", *map(str, arguments)])
+        monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def pair(tiny):
+    return ["--model", tiny(), "--draft", tiny(blur=0.03), "--threads", 1]
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [{"id": f"p{i}", "category": "ab"[i % 2], "prompt": "one two three " * (i + 1)} for i in range(4)]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_help_and_methods_import_no_heavy_library():
+    script = (
+        "import sys; from outrider.cli import app\n"
+        "for arguments in (['--help'], ['generate', '--help'], ['methods']): app(arguments, standalone_mode=False)\n"
+        "print(sorted({'torch', 'transformers', 'ray', 'mlflow', 'optuna'} & set(sys.modules)))"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "--max-tokens" in output
+    assert output.splitlines()[-1] == "[]"
+
+
+def test_methods_lists_each_declaration(cli):
+    listed = {entry["name"]: entry for entry in json.loads(cli("methods", "--json")[1])}
+    assert set(listed) == {method.name for method in all_methods()}
+    assert listed["speculative"]["options"]["draft_length"]["default"] == 4
+    assert (listed["auto"]["family"], listed["auto"]["exactness"], listed["auto"]["aliases"]) == (
+        "speculative",
+        "exact",
+        [],
+    )
+
+
+def test_generate_streams_a_real_reply(cli):
+    code, out, err = cli("generate", "What is the capital of France?", "--model", SMOL, "--method", "plain")
+    assert (code, out) == (0, "The capital of France is Paris.\n")
+    assert "tokens/s" in err
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_generate_answers_a_file_as_the_api_does(cli, tiny, pair, prompts, raw):
+    flags = ["--method", "opt-tree", "--max-tokens", 12, "--temperature", 0.8, "--seed", 3] + ["--raw"] * raw
+    lines = [
+        json.loads(line) for line in cli("generate", *pair, "--prompts", prompts, "--json", *flags)[1].splitlines()
+    ]
+    texts, params = ["one two three " * n for n in range(1, 5)], SamplingParams(max_tokens=12, temperature=0.8, seed=3)
+    with LLM(tiny(), method="plain") as llm:
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        expected = llm.generate(texts, params) if raw else llm.chat(chats, params)
+    assert [line["id"] for line in lines] == ["p0", "p1", "p2", "p3"]
+    for line, output in zip(lines, expected, strict=True):
+        assert (line["token_ids"], line["text"]) == (output.token_ids, output.text)
+        assert (line["prompt_tokens"], line["finish_reason"]) == (output.prompt_tokens, output.finish_reason)
+
+
+def test_flags_override_a_decoder_file(cli, tiny, tmp_path):
+    path = tmp_path / "decoder.yaml"
+    path.write_text(f"model: {tiny()}\ndraft: {tiny()}\nmethod: speculative\noptions: {{draft_length: 1}}\n")
+
+    def passes(*flags):
+        fixed = ["--json", "--max-tokens", 13, "--ignore-eos", "--quantization", "draft=none"]
+        return json.loads(cli("generate", "hi", "--config", path, *fixed, *flags)[1])["stats"]["target_passes"]
+
+    assert [passes(), passes("--set", "draft_length=3"), passes("--method", "plain")] == [7, 4, 13]
+
+
+@pytest.mark.parametrize("load", [[], ["--concurrency", 4, "--temperature", 1]])
+def test_bench_compares_with_plain(cli, pair, prompts, load):
+    flags = ["--methods", "speculative,prompt-lookup", "--set", "draft_length=2", "--max-tokens", 16, "--json"]
+    result = json.loads(cli("bench", *pair, "--prompts", prompts, *flags, *load)[1])
+    plain, speculative, lookup = result["rows"]
+    assert [row["method"] for row in result["rows"]] == ["plain", "speculative", "prompt-lookup"]
+    assert (plain["speedup"], plain["tokens_per_pass"], plain["drafted"]) == (1, 1, 0)
+    assert speculative["identical"] == lookup["identical"] == 1
+    assert 1 < speculative["tokens_per_pass"] <= 3
+    assert speculative["speedup"] == pytest.approx(speculative["tokens_per_s"] / plain["tokens_per_s"])
+    assert set(lookup["speedup_by_category"]) == {"a", "b"}
+    assert result["conditions"]["options"]["prompt-lookup"] == {"draft_length": 2}
+
+
+def test_bench_runs_a_peer_on_the_same_prompts(cli, tiny, prompts, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_TRANSFORMERS_DTYPE", "float32")
+    flags = ["--method", "plain", "--peers", "transformers", "--max-tokens", 8, "--repeats", 1, "--json"]
+    rows = json.loads(cli("bench", "--model", tiny(), "--prompts", prompts, *flags)[1])["rows"]
+    assert {row["method"]: row["identical"] for row in rows} == {
+        "plain": 1,
+        "transformers": 1,
+        "transformers-lookup": 1,
+    }
+
+
+def test_verify_passes_an_exact_method_on_tiny_models(cli):
+    code, out, _ = cli("verify", "--method", "speculative", "--reference", "--limit", 2, "--threads", 1, "--json")
+    checks = json.loads(out)["checks"]
+    assert code == 0
+    assert [check["differences"] for check in checks] == [[]] * 4
+    assert all(check["accepted"] for check in checks[:3])
+
+
+def accept_everything(tree, readout):
+    rows = list(range(len(tree.tokens) + 1))
+    return rows, readout.tokens[rows[-1]][0]
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_verify_names_the_first_wrong_token_of_a_faulty_method(cli, tiny, monkeypatch, backend):
+    faulty = registry.Method(**vars(find_method("speculative")) | {"name": "faulty", "rule": accept_everything})
+    monkeypatch.setitem(registry._METHODS, "faulty", faulty)
+    models = ["--model", tiny(), "--draft", tiny(seed=1), "--backend", backend]
+    code, out, _ = cli("verify", *models, "--method", "faulty", "--limit", 1, "--temperature", 0)
+    assert code == 1
+    assert "Wrong token" in out and "position 1: expected" in out
+
+
+def test_verify_catches_a_model_that_is_not_the_checkpoint(cli, tiny):
+    code, out, _ = cli("verify", "--model", tiny(), "--method", "plain", "--quantization", "target=int4", "--limit", 2)
+    assert code == 1
+    assert "Wrong token (plain against transformers)" in out
+
+
+def test_check_describes_and_tries_a_pair(cli, pair):
+    result = json.loads(cli("check", *pair, "--json")[1])
+    assert [(each["role"], each["weights"], each["window"]) for each in result["models"]] == [
+        ("target", "float32", 512),
+        ("draft", "int8", 512),
+    ]
+    assert result["rows"][1]["accepted"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "hi"], "--model"),
+        (["generate", "--model", "MODEL"], "no prompt"),
+        (["generate", "hi", "--model", "./no/such/folder"], "no folder"),
+        (["generate", "hi", "--model", "MODEL", "--method", "speculativ"], "Did you mean 'speculative'"),
+        (["generate", "hi", "--model", "MODEL", "--method", "speculative"], "--draft"),
+        (["generate", "hi", "--model", "MODEL", "--set", "max_node=3"], "Did you mean 'max_nodes'"),
+        (["generate", "hi", "--model", "MODEL", "--set", "max_nodes"], "KEY=VALUE"),
+        (["generate", "hi", "--model", "MODEL", "--set", "max_nodes=many"], "whole number"),
+        (["generate", "hi", "--model", "MODEL", "--temperature", "-1"], "at least 0"),
+        (["generate", "hi", "--model", "MODEL", "--quantization", "draft=fp4"], "int8"),
+        (["generate", "x" * 600, "--model", "MODEL", "--raw"], "600 tokens"),
+        (["generate", "--model", "MODEL", "--prompts", "missing.jsonl"], "missing.jsonl"),
+        (["generate", "hi", "--config", "missing.yaml"], "missing.yaml"),
+        (["bench", "--model", "MODEL", "--methods", "plain", "--set", "nodes=3"], "Unknown option 'nodes'"),
+        (["bench", "--model", "MODEL", "--peers", "nobody"], "Unknown peer"),
+        (["bench", "--model", "MODEL", "--peers", "transformers", "--temperature", "1"], "greedily"),
+    ],
+)
+def test_bad_input_exits_2_before_any_weights_load(cli, tiny, arguments, message):
+    code, out, err = cli(*(tiny() if argument == "MODEL" else argument for argument in arguments))
+    assert (code, out) == (2, "")
+    assert message in err
+    assert len(err.splitlines()) == 1
+
+
+def test_an_oversize_row_is_named_by_its_line(cli, tiny, tmp_path):
+    (tmp_path / "long.txt").write_text("short\n" + "x" * 600 + "\n")
+    code, _, err = cli("generate", "--model", tiny(), "--prompts", tmp_path / "long.txt")
+    assert code == 2
+    assert "long.txt, line 2" in err and "512" in err

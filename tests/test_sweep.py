@@ -1,0 +1,135 @@
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import optuna
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+from outrider import LLM, InputError, SamplingParams
+from outrider.tuning.sweep.file import read_sweep
+from outrider.tuning.sweep.study import ended_trials, open_study
+from outrider.tuning.sweep.tracking import Tracker
+
+
+@pytest.fixture
+def sweep_file(tiny, tmp_path):
+    (tmp_path / "prompts.txt").write_text("".join(f"say {word} and {word} again\n" for word in "abcdea"))
+
+    def write(**changes):
+        settings = {
+            "name": "<b>tiny</b>",
+            "decoder": {"model": tiny(), "draft": tiny(blur=0.03), "threads": 1},
+            "prompts": "prompts.txt",
+            "sampling": {"max_tokens": 12},
+            "methods": ["speculative", "prompt-lookup"],
+            "trials": 4,
+        }
+        (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(settings | changes))
+        return tmp_path / "sweep.yaml"
+
+    return write
+
+
+def tune(path, out):
+    environment = {key: value for key, value in os.environ.items() if key != "MLFLOW_TRACKING_URI"}
+    command = [sys.executable, "-m", "outrider", "tune", path, "--out", out]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+
+
+def test_a_sweep_writes_its_results_and_can_be_carried_on(sweep_file, tiny, tmp_path):
+    out = tmp_path / "results here"
+    first = tune(sweep_file(), out)
+    assert first.returncode == 0, first.stderr
+    assert "plain" in first.stdout and "best.yaml" in first.stdout
+    before = pq.read_table(out / "trials.parquet").to_pylist()
+    assert [(row["number"], row["state"], row["identical"]) for row in before] == [(n, "COMPLETE", 1) for n in range(4)]
+    assert (before[0]["method"], json.loads(before[0]["options"])["draft_length"]) == ("speculative", 4)
+    page = (out / "report.html").read_text()
+    assert "&lt;b&gt;tiny" in page and "<b>" not in page
+    with LLM.from_config(out / "best.yaml") as best, LLM(tiny(), method="plain") as plain:
+        replies = [llm.generate(["say a"], SamplingParams(max_tokens=12))[0].token_ids for llm in (best, plain)]
+    assert replies[0] == replies[1]
+
+    # The second run also holds a point that cannot be run, which must not end it.
+    study = open_study(read_sweep(sweep_file()), out)
+    study.enqueue_trial({"method": "prompt-lookup", "prompt-lookup.min_ngram": 60})
+    assert tune(sweep_file(trials=6), out).returncode == 0
+    after = pq.read_table(out / "trials.parquet").to_pylist()
+    assert after[:4] == before
+    assert [row["state"] for row in after[4:]] == ["FAIL", "COMPLETE"]
+    assert "min_ngram" in after[4]["error"]
+
+    with closing(sqlite3.connect(out / "mlflow.db")) as store:
+        runs = dict(store.execute("select run_uuid, status from runs"))
+        parents = [value for (value,) in store.execute("select value from tags where key = 'mlflow.parentRunId'")]
+        speeds = {value for (value,) in store.execute("select value from metrics where key = 'tokens_per_s'")}
+    assert sorted(runs.values()) == ["FAILED"] + ["FINISHED"] * 6
+    assert len(parents) == 6 and len(set(parents)) == 1 and parents[0] in runs
+    assert speeds >= {row["tokens_per_s"] for row in before}
+
+
+def test_finalists_meet_prompts_that_the_search_never_saw(sweep_file):
+    sweep = read_sweep(sweep_file())
+    search, final = ({prompt.text for prompt in own} for own in (sweep.search_prompts, sweep.final_prompts))
+    assert (len(search), len(final), search & final) == (3, 2, set())
+
+
+def test_space_overrides_the_declared_ranges(sweep_file):
+    space = {"speculative": {"draft_length": [2, 4]}, "draft_length": {"low": 3, "high": 5}, "min_ngram": 2}
+    found = read_sweep(sweep_file(space=space)).space
+    assert found["speculative"] == {
+        "draft_length": CategoricalDistribution([2, 4]),
+        "min_confidence": FloatDistribution(0, 0.8),
+    }
+    assert found["prompt-lookup"]["draft_length"] == IntDistribution(3, 5)
+    assert found["prompt-lookup"]["min_ngram"] == CategoricalDistribution([2])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"trails": 3}, "Did you mean 'trials'"),
+        ({"trials": 0}, "at least 1"),
+        ({"methods": []}, "methods is empty"),
+        ({"methods": ["medusa"]}, "Unknown method"),
+        ({"decoder": {"draft": "x"}}, "'model' is missing"),
+        ({"sampling": {"max_token": 3}}, "Did you mean 'max_tokens'"),
+        ({"space": {"nodes": [1]}}, "Unknown key of space"),
+        ({"space": {"speculative": {"length": [1]}}}, "Unknown speculative option"),
+        ({"space": {"draft_length": [0, 4]}}, "at least 1"),
+        ({"space": {"draft_length": {"low": 5, "high": 2}}}, "lower number"),
+        ({"prompts": "gone.jsonl"}, "gone.jsonl"),
+    ],
+)
+def test_a_bad_sweep_file_names_its_fault(sweep_file, changes, message):
+    with pytest.raises(InputError, match=message):
+        read_sweep(sweep_file(**changes))
+
+
+def test_unlike_trials_are_never_mixed(sweep_file, tmp_path):
+    open_study(read_sweep(sweep_file()), tmp_path)
+    with pytest.raises(InputError, match="differs in its sampling"):
+        open_study(read_sweep(sweep_file(sampling={"max_tokens": 13})), tmp_path)
+
+
+def test_an_interrupted_trial_is_closed(sweep_file, tmp_path):
+    sweep = read_sweep(sweep_file())
+    open_study(sweep, tmp_path).ask()
+    study = open_study(sweep, tmp_path)
+    assert [(trial["state"], trial["error"]) for trial in ended_trials(study)] == [("FAIL", "interrupted")]
+    assert not study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+
+
+def test_a_broken_tracker_only_warns(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("outrider.tuning.sweep.tracking.log.warning", lambda *parts: warnings.append(parts))
+    tracker = Tracker("no-such-scheme://store", tmp_path, "name", None)
+    tracker.trial("0", 0, {}, {}, "")
+    tracker.close("FINISHED")
+    assert len(warnings) == 1

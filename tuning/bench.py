@@ -1,0 +1,114 @@
+"""Compares methods, and other engines, with plain decoding."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.method import find_method
+from outrider.platform.errors import InputError, OutriderError, unknown
+from outrider.platform.prompts import Prompt
+from outrider.platform.sampling import SamplingParams
+from outrider.tuning.measure import (
+    Contender,
+    Progress,
+    Replies,
+    Setup,
+    no_progress,
+    own_contender,
+    peer_contender,
+    race,
+)
+from outrider.tuning.peers import Setting, check_peer, open_peer
+from outrider.tuning.record import conditions
+from outrider.tuning.summary import BASELINE, Row, summarize
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: list[Row]
+    conditions: dict[str, Any]
+    replies: dict[str, Replies]
+
+
+def setups_for(methods: Sequence[str], options: Mapping[str, Any]) -> dict[str, Setup]:
+    """Plain first, then each method with those of `options` that it has."""
+    declared = {method.name: method.describe_options() for method in map(find_method, [BASELINE, *methods])}
+    known = {name for own in declared.values() for name in own}
+    for name in options:
+        if name not in known:
+            raise unknown("option", name, known)
+    return {name: Setup(name, {k: v for k, v in options.items() if k in own}) for name, own in declared.items()}
+
+
+def repeatable(params: SamplingParams) -> SamplingParams:
+    """Replies can be compared only under one seed."""
+    if params.n > 1:
+        raise InputError("A comparison takes one sample of each prompt. Leave n at 1.")
+    return params if params.seed is not None else replace(params, seed=0)
+
+
+def bench(
+    decoder: Decoder,
+    setups: Mapping[str, Setup],
+    prompts: Sequence[Prompt],
+    params: SamplingParams,
+    *,
+    raw: bool = False,
+    concurrency: int = 1,
+    repeats: int = 1,
+    peers: Sequence[str] = (),
+    progress: Progress = no_progress,
+) -> Comparison:
+    params = repeatable(params)
+    jobs = [decoder.job(prompt, params, raw) for prompt in prompts]
+    for setup in setups.values():
+        decoder.check(replace(decoder.config, method=setup.method, options=setup.options))
+    for peer in peers:
+        check_peer(peer)
+    if peers and (concurrency > 1 or params != SamplingParams(max_tokens=params.max_tokens, seed=params.seed)):
+        raise InputError("Peers are compared greedily, one request at a time. Drop the sampling and concurrency flags.")
+
+    contenders = {name: own_contender(decoder, setup, concurrency) for name, setup in setups.items()}
+    with peer_contenders(decoder, peers, jobs) as (others, notes):
+        replies = race(contenders | others, jobs, repeats, progress)
+    for name, own in replies.items():
+        if all(isinstance(reply, OutriderError) for reply in own[0]):
+            raise OutriderError(f"Every request failed under {name}: {own[0][0]}")
+    record = conditions(decoder.loaded, prompts, params, concurrency)
+    record |= {"repeats": repeats, "options": {name: setup.options for name, setup in setups.items()}, "peers": notes}
+    return Comparison(summarize(replies, [prompt.category for prompt in prompts]), record, replies)
+
+
+@contextmanager
+def peer_contenders(
+    decoder: Decoder, peers: Sequence[str], jobs: Sequence[Job]
+) -> Iterator[tuple[dict[str, Contender], dict[str, str]]]:
+    """Every variant of the peers, on the decoder's weights and threads, with a note on how each is set."""
+    contenders: dict[str, Contender] = {}
+    notes: dict[str, str] = {}
+    with ExitStack() as stack:
+        for name in peers:
+            peer = open_peer(name, _setting(decoder, jobs))
+            stack.callback(peer.close)
+            contenders |= {variant: peer_contender(peer, variant) for variant in peer.variants}
+            notes |= peer.notes
+        yield contenders, notes
+
+
+def _setting(decoder: Decoder, jobs: Sequence[Job]) -> Setting:
+    draft = decoder.draft_checkpoint
+    decoder.start(method="speculative" if draft else BASELINE, options={})  # to learn how each model is loaded
+    target = decoder.loaded["target"]
+    return Setting(
+        model=decoder.checkpoint.folder,
+        draft=draft.folder if draft else None,
+        threads=target.threads,
+        device=target.device,
+        draft_quantization=decoder.loaded["draft"].quantization if draft else None,
+        end_ids=tuple(sorted(decoder.tokenizer.end_ids)),
+        context=max(len(prompt) + params.max_tokens for prompt, params in jobs),
+    )

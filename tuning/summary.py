@@ -1,0 +1,108 @@
+"""From timed replies to one row of figures for each contender. Rates are pooled: all tokens over all seconds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from outrider.tuning.measure import Replies, Reply
+
+T = TypeVar("T", int, float)
+BASELINE = "plain"
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    tokens_per_s: float | None  # None when no reply had a second token
+    speedup: float | None
+    speedup_interval: tuple[float, float] | None  # 95%, resampling prompts and repeats
+    tokens_per_pass: float | None  # the target's own token and the prompt's pass included
+    identical: float  # share of prompts whose ids equal plain's in every repeat
+    prefill_tokens_per_s: float | None
+    tokens: int
+    target_passes: int | None
+    drafted: int | None
+    accepted: int | None
+    draft_share: float | None  # of the decode time
+    looping: int  # replies that mostly repeat themselves, which flatters every drafter
+    failed: int  # kept out of the other figures
+    speedup_by_category: dict[str, float | None]
+
+
+def summarize(replies: Mapping[str, Replies], categories: Sequence[str | None] = ()) -> list[Row]:
+    return [_row(name, own, replies[BASELINE], categories) for name, own in replies.items()]
+
+
+def _row(name: str, own: Replies, baseline: Replies, categories: Sequence[str | None]) -> Row:
+    done = [reply for repeat in own for reply in repeat if isinstance(reply, Reply)]
+    ours, plain = _timings(own), _timings(baseline)
+    tokens, passes = sum(len(reply.token_ids) for reply in done), _total(reply.target_passes for reply in done)
+    same = [
+        all(isinstance(a, Reply) and isinstance(b, Reply) and a.token_ids == b.token_ids for a, b in pairs)
+        for pairs in zip(*map(zip, own, baseline), strict=True)
+    ]
+    members = {kind: [own == kind for own in categories] for kind in dict.fromkeys(categories) if kind}
+    return Row(
+        method=name,
+        tokens_per_s=_rate(ours),
+        speedup=_speedup(ours, plain),
+        speedup_interval=None if name == BASELINE else _interval(ours, plain),
+        tokens_per_pass=_ratio(tokens, passes),
+        identical=sum(same) / len(same),
+        prefill_tokens_per_s=_ratio(sum(reply.prefilled for reply in done), sum(reply.prefill_s for reply in done)),
+        tokens=tokens,
+        target_passes=passes,
+        drafted=_total(reply.drafted for reply in done),
+        accepted=_total(reply.accepted for reply in done),
+        draft_share=_ratio(_total(reply.draft_s for reply in done), ours[..., 1].sum()),
+        looping=sum(_loops(reply.token_ids) for reply in done),
+        failed=ours[..., 0].size - len(done),
+        speedup_by_category={kind: _speedup(ours[:, mask], plain[:, mask]) for kind, mask in members.items()},
+    )
+
+
+def _timings(replies: Replies) -> np.ndarray:
+    """[repeat, prompt, (tokens, seconds)]"""
+    return np.array([[(r.timed_tokens, r.seconds) if isinstance(r, Reply) else (0, 0) for r in own] for own in replies])
+
+
+def _rate(timings: np.ndarray) -> float | None:
+    return _ratio(timings[..., 0].sum() or None, timings[..., 1].sum())
+
+
+def _speedup(ours: np.ndarray, plain: np.ndarray) -> float | None:
+    """Over the prompts that both sides always answered, so that failing on a slow one gains nothing."""
+    both = (ours[..., 1] > 0).all(0) & (plain[..., 1] > 0).all(0)
+    return _ratio(_rate(ours[:, both]), _rate(plain[:, both]))
+
+
+def _interval(ours: np.ndarray, plain: np.ndarray) -> tuple[float, float] | None:
+    """Prompts are resampled in pairs. Repeats are not, since the two sides ran at different times."""
+    repeats, prompts, _ = ours.shape
+    random, speedups = np.random.default_rng(0), []
+    for _ in range(_RESAMPLES):
+        chosen = random.integers(prompts, size=prompts)
+        sides = (side[random.integers(repeats, size=repeats)][:, chosen] for side in (ours, plain))
+        speedups.append(_speedup(*sides))
+    known = [speedup for speedup in speedups if speedup]
+    if not known or max(known) - min(known) < 1e-9:  # one measurement says nothing of its own noise
+        return None
+    low, high = np.percentile(known, [2.5, 97.5]).tolist()
+    return low, high
+
+
+def _loops(ids: list[int]) -> bool:
+    grams = list(zip(ids, ids[1:], ids[2:], ids[3:], strict=False))
+    return len(grams) >= 24 and len(set(grams)) < len(grams) / 2
+
+
+def _total(values: Iterable[T | None]) -> T | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return float(top / bottom) if top is not None and bottom else None

@@ -1,0 +1,1 @@
+"""A search over methods and their options, which ends in a decoder file."""

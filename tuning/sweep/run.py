@@ -1,0 +1,148 @@
+"""A whole sweep: search on some prompts, then measure the finalists again on the others."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+
+from outrider.actors.handle import Handle
+from outrider.actors.placement import Device, open_placement
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.method import find_method
+from outrider.platform import machine
+from outrider.platform.config import DecoderConfig
+from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.files import write_atomically
+from outrider.tuning.bench import Comparison
+from outrider.tuning.measure import Progress, Setup, no_progress
+from outrider.tuning.summary import BASELINE, Row
+from outrider.tuning.sweep.file import Sweep
+from outrider.tuning.sweep.space import suggest
+from outrider.tuning.sweep.study import FIGURES, ended_trials, open_study, write_trials
+from outrider.tuning.sweep.tracking import Tracker
+from outrider.tuning.sweep.worker import Worker
+
+_FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    best: DecoderConfig
+    winner: Row
+    finalists: dict[str, Setup]
+    final: Comparison
+    trials: list[dict[str, Any]]
+    tracking: str | None  # the MLflow address, unless it failed
+
+
+def tune(sweep: Sweep, out: Path, render: Callable[[Outcome], str], progress: Progress = no_progress) -> Outcome:
+    """`render` makes the text of report.html."""
+    _check(sweep)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another sweep is writing to {out}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+    with lock:
+        study, status = open_study(sweep, out), "FAILED"
+        address = sweep.tracking or os.environ.get("MLFLOW_TRACKING_URI")
+        tracker = Tracker(address, out, sweep.name, study.user_attrs.get("run"))
+        study.set_user_attr("run", tracker.parent or study.user_attrs.get("run"))
+        try:
+            outcome = _run(sweep, study, tracker, out, progress)
+            outcome.best.write(out / "best.yaml")
+            write_atomically(out / "report.html", render(outcome))
+            files = [out / name for name in ("best.yaml", "trials.parquet", "report.html")]
+            tracker.conclude(
+                {"best": outcome.best.values()} | outcome.final.conditions, _figures(outcome.winner), files
+            )
+            status = "FINISHED"
+        finally:
+            tracker.close(status)
+    return outcome
+
+
+def _check(sweep: Sweep) -> None:
+    """Everything that can be refused before Ray starts."""
+    decoder = Decoder(sweep.decoder)
+    for method in sweep.space:
+        decoder.check(replace(sweep.decoder, method=method))
+    for prompt in (*sweep.search_prompts, *sweep.final_prompts):
+        decoder.job(prompt, sweep.params, sweep.raw)
+
+
+def _run(sweep: Sweep, study: optuna.Study, tracker: Tracker, out: Path, progress: Progress) -> Outcome:
+    steps, done = sweep.trials + 1, len(ended_trials(study))
+    progress("loading the models, and timing plain", done, steps)
+    with open_placement("ray") as placement:
+        worker = placement.host("sweep's worker", Worker, sweep, device=_device(sweep.decoder))
+        worker.call("conditions").result()  # a model that cannot load fails the sweep, not each of its trials
+        try:
+            for number in range(done, sweep.trials):
+                progress(f"trial {number + 1} of {sweep.trials}", number, steps)
+                _trial(sweep, study, worker, tracker)
+        finally:
+            write_trials(trials := ended_trials(study), out / "trials.parquet")
+        finalists = _finalists(trials)
+        progress("measuring the finalists", sweep.trials, steps)
+        final: Comparison = worker.call("final", finalists).result()
+
+    winner = max((row for row in final.rows if _keeps_its_promise(row, final)), key=lambda row: row.speedup or 0)
+    best = replace(sweep.decoder, method=winner.method, options=finalists[winner.method].options)
+    return Outcome(sweep.name, best, winner, finalists, final, trials, tracker.address if tracker.parent else None)
+
+
+def _trial(sweep: Sweep, study: optuna.Study, worker: Handle, tracker: Tracker) -> None:
+    trial, started = study.ask(), time.time()
+    setup, figures, error = suggest(trial, sweep.space), {}, ""
+    trial.set_user_attr("options", setup.options)
+    try:
+        figures = _figures(worker.call("trial", setup).result())
+        if figures["tokens_per_s"] is None:
+            raise OutriderError("No reply had a second token, so there was nothing to time. Raise max_tokens.")
+    except (OutriderError, MemoryError, RuntimeError) as failure:  # one bad point does not end the sweep
+        error = str(failure)
+    for name, value in (figures | {"error": error or None}).items():
+        trial.set_user_attr(name, value)
+    if error:
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)
+    else:
+        study.tell(trial, figures["tokens_per_s"])
+    tracker.trial(f"{trial.number}: {setup.method}", started, {"method": setup.method} | setup.options, figures, error)
+
+
+def _finalists(trials: list[dict[str, Any]]) -> dict[str, Setup]:
+    """Plain, and the best trial of each of the fastest methods."""
+    complete = sorted((trial for trial in trials if trial["state"] == "COMPLETE"), key=lambda t: -t["tokens_per_s"])
+    if not complete:
+        raise OutriderError(f"Every trial failed. The first: {trials[0]['error']}")
+    finalists = {BASELINE: Setup(BASELINE)}
+    for trial in complete:
+        if len(finalists) <= _FINALISTS:
+            finalists.setdefault(trial["method"], Setup(trial["method"], trial["options"]))
+    return finalists
+
+
+def _keeps_its_promise(row: Row, final: Comparison) -> bool:
+    """Elsewhere than on the C back end, an exact method may differ from plain at a near-tie."""
+    bitwise = final.conditions["models"]["target"]["description"].startswith("c ")
+    must_match = bitwise and find_method(row.method).exactness == "exact"
+    return row.method == BASELINE or (not row.failed and (row.identical == 1 or not must_match))
+
+
+def _figures(row: Row) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in FIGURES}
+
+
+def _device(config: DecoderConfig) -> Device:
+    """With placement: ray, the roles reserve their own GPUs."""
+    wanted = machine.best_device() if config.device == "auto" and config.backend != "c" else config.device
+    return Device(gpus=1 if wanted == "cuda" and config.placement == "local" else 0)

@@ -1,0 +1,86 @@
+"""Where a sweep looks: each method's declared ranges, with the sweep file's overrides."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import Trial
+
+from outrider.pipelines.method import Method, find_method
+from outrider.platform.errors import InputError, unknown
+from outrider.tuning.measure import Setup
+
+Spread = CategoricalDistribution | IntDistribution | FloatDistribution
+Space = dict[str, dict[str, Spread]]  # by method, then by option
+
+
+def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Space:
+    """An override is keyed by an option, for every method that has it, or by a method and then an option."""
+    declared = {method.name: method.describe_options() for method in methods}
+    ranges = {
+        name: {key: o["search"] for key, o in options.items() if o["search"]} for name, options in declared.items()
+    }
+    for key, given in sorted(overrides.items(), key=lambda item: item[0] in declared):  # a method's own come last
+        if key in declared:
+            if not isinstance(given, Mapping):
+                raise InputError(f"space.{key} must map options to their ranges, as in {{draft_length: [2, 4]}}.")
+            if stray := given.keys() - declared[key]:
+                raise unknown(f"{key} option", min(stray, key=str), declared[key])
+            ranges[key] |= given
+        elif owners := [name for name, options in declared.items() if key in options]:
+            for name in owners:
+                ranges[name][key] = given
+        else:
+            raise unknown("key of space", key, {*declared, *(name for own in declared.values() for name in own)})
+    return {m.name: {key: _distribution(m, key, given) for key, given in ranges[m.name].items()} for m in methods}
+
+
+def suggest(trial: Trial, space: Space) -> Setup:
+    method = trial.suggest_categorical("method", list(space))
+    options: dict[str, Any] = {}
+    for key, spread in space[method].items():
+        name = f"{method}.{key}"
+        match spread:
+            case CategoricalDistribution():
+                options[key] = trial.suggest_categorical(name, spread.choices)
+            case IntDistribution():
+                options[key] = trial.suggest_int(name, spread.low, spread.high)
+            case FloatDistribution():
+                options[key] = round(trial.suggest_float(name, spread.low, spread.high), 3)
+    return Setup(method, options)
+
+
+def default_point(method: str, space: Space) -> dict[str, Any]:
+    """A method's defaults, where they lie inside the space, as a trial to start from."""
+    point, declared = {"method": method}, find_method(method).describe_options()
+    for key, spread in space[method].items():
+        default = declared[key]["default"]
+        if _holds(spread, default):
+            point[f"{method}.{key}"] = default
+    return point
+
+
+def _holds(spread: Spread, value: Any) -> bool:
+    return (
+        value in spread.choices if isinstance(spread, CategoricalDistribution) else spread.low <= value <= spread.high
+    )
+
+
+def _distribution(method: Method, key: str, given: Any) -> Spread:
+    """A list is choices, {low, high} is a range, and anything else is fixed."""
+    if isinstance(given, Mapping):
+        if given.keys() != {"low", "high"}:
+            raise InputError(f"The range of {key} must have just low and high, as in {{low: 1, high: 8}}.")
+        given = (given["low"], given["high"])
+    values = [
+        getattr(method.configure({key: value}), key)
+        for value in (given if isinstance(given, list | tuple) else [given])
+    ]
+    if not values:
+        raise InputError(f"The choices of {key} are empty.")
+    if not isinstance(given, tuple):
+        return CategoricalDistribution(values)
+    low, high = values
+    if type(low) not in (int, float) or low > high:
+        raise InputError(f"The range of {key} must run from a lower number to a higher one, not {low} to {high}.")
+    return IntDistribution(low, high) if isinstance(low, int) else FloatDistribution(low, high)

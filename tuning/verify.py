@@ -1,0 +1,147 @@
+"""Checks that a method returns the tokens of plain decoding, and tells rounding from a fault when it does not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.outputs import Output
+from outrider.platform.prompts import Prompt
+from outrider.platform.sampling import SamplingParams
+from outrider.tuning.measure import Progress, no_progress
+
+_NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}  # the largest gap in logits that rounding explains
+_LARGEST_GAP = 128.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    prompt: str | int
+    position: int  # in the reply, from 0
+    expected: int | None  # None where the reply had ended
+    found: int | None
+    expected_text: str
+    found_text: str
+    gap: float | None  # by how much the found token's logit falls short of being chosen
+    is_fault: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    prompts: int
+    tokens: int
+    drafted: int
+    accepted: int
+    differences: list[Difference]
+
+    @property
+    def passed(self) -> bool:
+        return not any(difference.is_fault for difference in self.differences)
+
+
+def scenarios(params: SamplingParams, every_kind: bool) -> dict[str, SamplingParams]:
+    """The settings given, or greedy decoding, sampling, and sampling with filters and a penalty."""
+    if not every_kind:
+        return {f"temperature {params.temperature:g}": params}
+    return {
+        "greedy": replace(params, temperature=0),
+        "temperature 1": replace(params, temperature=1),
+        "filters and a penalty": replace(params, temperature=0.7, top_k=40, top_p=0.9, repetition_penalty=1.1),
+    }
+
+
+def verify(
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    cases: dict[str, SamplingParams],
+    *,
+    raw: bool = False,
+    concurrency: int = 1,
+    reference: bool = False,
+    progress: Progress = no_progress,
+) -> list[Check]:
+    """The method's replies against plain's in one batch, so that a dependence on the batch shows too."""
+    method, options = decoder.config.method, decoder.config.options
+    work = {name: [decoder.job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
+    checks: list[Check] = []
+    for name, jobs in work.items():
+        progress(name, len(checks), len(work) + reference)
+        decoder.start(method=method, options=options, max_batch=concurrency)
+        found = decoder.outputs(jobs)
+        decoder.start(method="plain", options={}, max_batch=16 if concurrency == 1 else 1)
+        pairs = zip(prompts, jobs, decoder.outputs(jobs), found, strict=True)
+        checks.append(_check(name, found, [_compare(decoder, *pair) for pair in pairs]))
+    if reference:
+        progress("transformers", len(checks), len(work) + 1)
+        greedy = SamplingParams(max_tokens=next(iter(cases.values())).max_tokens)
+        jobs = [decoder.job(prompt, greedy, raw) for prompt in prompts]
+        checks.append(against_transformers(decoder, prompts, jobs, decoder.outputs(jobs)))
+    return checks
+
+
+def against_transformers(
+    decoder: Decoder, prompts: Sequence[Prompt], jobs: Sequence[Job], outputs: Sequence[Output]
+) -> Check:
+    """Whether each token of these greedy replies is what transformers, in float32, would choose in its place."""
+    from transformers import AutoModelForCausalLM  # takes seconds
+
+    device = decoder.loaded["target"].device
+    model = AutoModelForCausalLM.from_pretrained(decoder.checkpoint.folder, dtype=torch.float32).to(device)
+    differences = []
+    for prompt, (ids, _), output in zip(prompts, jobs, outputs, strict=True):
+        reply = torch.tensor(output.token_ids)
+        with torch.no_grad():
+            fed = torch.tensor([ids + output.token_ids[:-1]], device=device)
+            logits = model(fed, logits_to_keep=len(reply)).logits[0, -len(reply) :].cpu()
+        gaps = logits.amax(1) - logits.gather(1, reply[:, None])[:, 0]
+        for position in gaps.nonzero()[:, 0].tolist():
+            expected, gap = int(logits[position].argmax()), float(gaps[position])
+            found = output.token_ids[position]
+            differences.append(_difference(decoder, prompt, position, expected, found, gap, _near_tie(decoder)))
+    return _check("plain against transformers", outputs, differences)
+
+
+def _check(name: str, outputs: Sequence[Output], differences: Sequence[Difference | None]) -> Check:
+    tokens = sum(len(output.token_ids) for output in outputs)
+    drafted, accepted = (sum(output.stats[count] for output in outputs) for count in ("drafted", "accepted"))
+    return Check(name, len(outputs), tokens, drafted, accepted, [each for each in differences if each])
+
+
+def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: Output) -> Difference | None:
+    pairs = enumerate(zip([*plain.token_ids, None], [*other.token_ids, None], strict=False))
+    first = next(((position, *pair) for position, pair in pairs if pair[0] != pair[1]), None)
+    if first is None:
+        return None
+    position, expected, found = first
+    ids, params = job
+    gap = None if expected is None or found is None else _gap(decoder, ids + plain.token_ids[:position], params, found)
+    # On the C back end a row's logits are the same bits in any pass, so nothing is put down to rounding.
+    return _difference(decoder, prompt, position, expected, found, gap, -1 if _on_c(decoder) else _near_tie(decoder))
+
+
+def _gap(decoder: Decoder, prefix: list[int], params: SamplingParams, token: int) -> float:
+    """The least bias that makes plain decoding choose `token` next, which allows for the noise and the filters."""
+    low, high = 2.0**-20, _LARGEST_GAP
+    while high > 1.05 * low:
+        bias = (low * high) ** 0.5
+        [output] = decoder.outputs([(prefix, replace(params, max_tokens=1, logit_bias={token: bias}))])
+        low, high = (low, bias) if output.token_ids == [token] else (bias, high)
+    return high
+
+
+def _difference(
+    decoder: Decoder, prompt: Prompt, at: int, expected: int | None, found: int | None, gap: float | None, limit: float
+) -> Difference:
+    texts = ["" if token is None else decoder.tokenizer.decode([token]) for token in (expected, found)]
+    return Difference(prompt.id, at, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit)
+
+
+def _on_c(decoder: Decoder) -> bool:
+    return decoder.loaded["target"].description.startswith("c ")
+
+
+def _near_tie(decoder: Decoder) -> float:
+    sums = "float32" if _on_c(decoder) else decoder.loaded["target"].description.split(", ")[1]
+    return _NEAR_TIE[sums]
