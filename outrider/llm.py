@@ -1,11 +1,9 @@
 """The Python API."""
 
 import dataclasses
-import operator
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,7 +50,7 @@ class LLM:
         that cannot be run raises before any work is done. With `return_errors`, its error takes its outputs' place
         instead, and the other prompts are answered.
         """
-        single = isinstance(prompts, str) or (_is_list(prompts) and len(prompts) and isinstance(prompts[0], Integral))
+        single = isinstance(prompts, str) or _is_id(_first(prompts))
         return self._answer([prompts] if single else prompts, params, False, return_errors)
 
     def chat(
@@ -63,12 +61,12 @@ class LLM:
         return_errors: bool = False,
     ) -> list[Any]:
         """As `generate`, for lists of messages, through the target's chat template."""
-        single = _is_list(conversations) and len(conversations) and isinstance(conversations[0], Mapping)
+        single = isinstance(_first(conversations), Mapping)
         return self._answer([conversations] if single else conversations, params, True, return_errors)
 
     def stream(self, prompt: Text | Conversation, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
         """The pieces of one reply, as they are committed. Closing the iterator cancels the request."""
-        is_chat = bool(_is_list(prompt) and len(prompt) and isinstance(prompt[0], Mapping))
+        is_chat = isinstance(_first(prompt), Mapping)
         return self._pieces(self._job(prompt, _each(params, 1)[0], is_chat, ""))
 
     def close(self) -> None:
@@ -98,11 +96,14 @@ class LLM:
 
     def _job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
         if is_chat:
-            prompt = Prompt(0, where, messages=conversation(given))
+            try:
+                prompt = Prompt(0, where, messages=conversation(given))
+            except InputError as error:
+                raise InputError(f"{where or 'The prompt'}: {error}") from None
         elif isinstance(given, str):
             prompt = Prompt(0, where, text=given)
-        elif _is_list(given) and all(isinstance(id, Integral) for id in given):
-            prompt = Prompt(0, where, token_ids=list(map(operator.index, given)))
+        elif _is_list(given) and all(map(_is_id, given)):
+            prompt = Prompt(0, where, token_ids=list(map(int, given)))
         else:
             raise InputError(
                 f"{where or 'The prompt'} must be a string or a list of token ids. For messages, use chat."
@@ -119,6 +120,16 @@ class LLM:
 
 def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _first(value: Any) -> object:
+    return value[0] if _is_list(value) and len(value) else None
+
+
+def _is_id(value: Any) -> bool:
+    """A whole number, which may be an element of an array or a tensor."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    return isinstance(number, int) and not isinstance(number, bool)
 
 
 def _each(params: Params, count: int) -> Sequence[SamplingParams]:

@@ -5,7 +5,8 @@ import logging
 import secrets
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -46,9 +47,10 @@ class Decoder:
         self._placement: Placement | None = None
         self._hosts: dict[str, Handle] = {}
         self._started = self._closed = False
-        self._lock = threading.RLock()
+        self._lock, self._turnstile = threading.RLock(), threading.Lock()
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[Piece]] = {}
+        self._abandoned: deque[int] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -87,15 +89,8 @@ class Decoder:
 
     def start(self, **changes: Any) -> None:
         """Loads what is missing and begins afresh. `changes` may replace `method`, `options` and `max_batch`."""
-        with self._lock:
-            if self._closed:
-                raise OutriderError("This decoder is closed. Make a new one.")
-            config = replace(self.config, **changes)
-            drafts = self.check(config)
-            self._load(["target", "draft"] if drafts else ["target"])
-            self._hosts["target"].call("start", config, self._hosts["draft"] if drafts else None).result()
-            self.config, self._started = config, True
-            self._inboxes.clear()
+        with self._turn():
+            self._start(replace(self.config, **changes))
 
     def stream(self, jobs: Sequence[Job], seconds: float = 0.0) -> Generator[tuple[int, Piece], None, None]:
         """Pieces as they are committed, each with the index of its job. Closing the iterator cancels the rest."""
@@ -107,20 +102,19 @@ class Decoder:
                 piece = inbox.popleft()
                 yield (pending.pop(piece.request) if piece.is_last else pending[piece.request]), piece
         finally:
-            with self._lock:
-                unfinished = [id for id in pending if self._inboxes.pop(id, None) is not None]
-                if unfinished:
-                    self._hosts["target"].call("cancel", unfinished)
+            # The garbage collector can get here in the middle of a step, so the next step does the cancelling.
+            self._abandoned.extend(pending)
 
     def results(self, jobs: Sequence[Job]) -> Generator[Output | OutriderError, None, None]:
         """Each job's samples, in order, as soon as they and all before them are done."""
         order = deque((index, sample) for index, (_, params) in enumerate(jobs) for sample in range(params.n))
         done: dict[tuple[int, int], Output | OutriderError] = {}
-        for index, piece in self.stream(jobs, _BATCH_SECONDS):
-            if result := piece.output or piece.error:
-                done[index, piece.sample] = result
-            while order and order[0] in done:
-                yield done.pop(order.popleft())
+        with closing(self.stream(jobs, _BATCH_SECONDS)) as pieces:
+            for index, piece in pieces:
+                if result := piece.output or piece.error:
+                    done[index, piece.sample] = result
+                while order and order[0] in done:
+                    yield done.pop(order.popleft())
 
     def outputs(self, jobs: Sequence[Job]) -> list[Output]:
         """As `results`, but a failure is raised."""
@@ -132,12 +126,32 @@ class Decoder:
         return outputs
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             self._closed, self._started = True, False
             self._inboxes.clear()
             self._hosts.clear()
             if self._placement:
                 self._placement.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the lock. The turnstile keeps the thread that drives the engine from retaking it ahead of a waiter."""
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _start(self, config: DecoderConfig) -> None:
+        if self._closed:
+            raise OutriderError("This decoder is closed. Make a new one.")
+        drafts = self.check(config)
+        self._load(["target", "draft"] if drafts else ["target"])
+        self._started = False  # a start that fails half-way leaves the old engine with the new drafter
+        self._inboxes.clear()
+        self._hosts["target"].call("start", config, self._hosts["draft"] if drafts else None).result()
+        self.config, self._started = config, True
 
     def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
         if prompt.token_ids is not None:
@@ -163,16 +177,16 @@ class Decoder:
             arguments = (
                 (TargetHost, config, self.tokenizer if local else None) if role == "target" else (DraftHost, config)
             )
-            self._hosts[role] = self._placement.host(role, *arguments, device=device)  # type: ignore[arg-type]
+            self._hosts[role] = self._placement.host(role, *arguments, device=device)
         for role in missing:
             self.loaded[role] = self._hosts[role].call("describe").result()
         if "target" in missing and (quantization := self.loaded["target"].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
 
     def _submit(self, jobs: Sequence[Job], inbox: deque[Piece]) -> dict[int, int]:
-        with self._lock:
+        with self._turn():
             if not self._started:
-                self.start()
+                self._start(self.config)
             requests, indices = [], {}
             for index, (prompt, params) in enumerate(jobs):
                 seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive JSON
@@ -185,12 +199,13 @@ class Decoder:
     def _fill(self, inbox: deque[Piece], unfinished: int, seconds: float) -> None:
         """Drives the engine for everyone until there is a piece for this caller."""
         while not inbox:
-            with self._lock:
+            with self._turn():
                 if inbox:
                     return
                 if unfinished not in self._inboxes:
                     raise OutriderError("The decoder was closed or restarted while this reply was being written.")
                 try:
+                    self._cancel_abandoned()
                     pieces = self._hosts["target"].call("advance", seconds).result()
                 except BaseException:  # such as Ctrl-C in mid-step, after which no request's state can be trusted
                     self._started = False
@@ -201,3 +216,8 @@ class Decoder:
                         self._inboxes[piece.request].append(piece)
                     if piece.is_last:
                         self._inboxes.pop(piece.request, None)
+
+    def _cancel_abandoned(self) -> None:
+        ids = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
+        if unfinished := [id for id in ids if self._inboxes.pop(id, None) is not None]:
+            self._hosts["target"].call("cancel", unfinished).result()

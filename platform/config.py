@@ -42,12 +42,7 @@ class DecoderConfig(Checked):
     def from_values(cls, values: Mapping[str, Any], folder: Path | None = None) -> "DecoderConfig":
         """With `folder`, a model that names a folder inside it means that one."""
         config = build(cls, values, "decoder setting")
-        local: dict[str, Any] = {
-            role: str((folder / name).resolve())
-            for role, name in (("model", config.model), ("draft", config.draft))
-            if folder and name and (folder / name).is_dir()
-        }
-        return dataclasses.replace(config, **local)
+        return config._anchored(folder) if folder else config
 
     @classmethod
     def read(cls, path: str | Path) -> "DecoderConfig":
@@ -71,4 +66,14 @@ class DecoderConfig(Checked):
         return {key: value for key, value in dataclasses.asdict(self).items() if value != defaults[key]}
 
     def write(self, path: Path) -> None:
-        write_atomically(path, yaml.safe_dump({"version": FORMAT_VERSION, **self.values()}, sort_keys=False))
+        """Folders are written in full, since a relative one would be read back from beside the file."""
+        values = {"version": FORMAT_VERSION, **self._anchored(Path()).values()}
+        write_atomically(path, yaml.safe_dump(values, sort_keys=False))
+
+    def _anchored(self, folder: Path) -> "DecoderConfig":
+        local: dict[str, Any] = {
+            role: str((folder / name).resolve())
+            for role, name in (("model", self.model), ("draft", self.draft))
+            if name and (folder / name).is_dir()
+        }
+        return dataclasses.replace(self, **local)

@@ -1,7 +1,7 @@
 """Reading the YAML files that users write, and writing files that are never seen half-done."""
 
-import os
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (RecursionError, ValueError) as error:
+    except (RecursionError, ValueError, KeyError, TypeError, AttributeError) as error:  # a value unfit for its tag
         raise InputError(f"{source} is not valid YAML: {error}.") from None
 
 
@@ -52,14 +52,17 @@ def read_settings(path: Path, version: int) -> dict[str, Any]:
     values = parse_yaml(data, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings as `key: value` lines.")
-    if (found := values.pop("version", 1)) not in range(1, version + 1):
+    found = values.pop("version", 1)
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path}: version must be a whole number such as {version}, not {found!r}.")
+    if found > version:
         raise InputError(f"{path} has format version {found}, and this outrider reads up to {version}. Upgrade it.")
     return values
 
 
 def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)

@@ -1,8 +1,8 @@
 """Settings declared once, as dataclass fields, and checked wherever they come from: code, flags or a file."""
 
 import dataclasses
-import math
 import numbers
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -86,8 +86,12 @@ def _fits(value: Any, hint: Any) -> bool:
         return isinstance(value, Mapping if origin is dict else list | tuple)
     if hint is int or hint is float:
         number = isinstance(value, numbers.Integral) or (hint is float and isinstance(value, numbers.Real))
-        return number and not isinstance(value, bool) and (hint is int or math.isfinite(value))
+        return number and not isinstance(value, bool) and (hint is int or _is_finite(value))
     return hint is Any or isinstance(value, (str, PurePath) if hint is str else hint)
+
+
+def _is_finite(number: Any) -> bool:
+    return abs(number if isinstance(number, int) else float(number)) <= sys.float_info.max
 
 
 def _describe(hint: Any) -> str:
@@ -100,4 +104,4 @@ def _describe(hint: Any) -> str:
 
 
 def _brief(value: object) -> str:
-    return {dict: "a mapping", list: "a list"}.get(type(value)) or repr(value)[:60]
+    return "a mapping" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)[:60]

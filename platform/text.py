@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
 _LOOK_BEHIND = 4  # tokens before the new ones, which tell a decoder whether a word's leading space stays
+_LONGEST_WINDOW = 64
 
 
 class TextStream:
@@ -11,8 +12,10 @@ class TextStream:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
-        self._window = list(prompt[-_LOOK_BEHIND:])  # the tokens that are decoded together
-        self._read = len(decode(self._window).rstrip(_BROKEN))  # characters of the window that are accounted for
+        self._window = self._tail(prompt) or list(prompt[-_LOOK_BEHIND:])  # the tokens that are decoded together
+        text = decode(self._window)
+        self._read = len(text.rstrip(_BROKEN))  # characters of the window that are accounted for
+        self._inherited = text[self._read :]  # the prompt's broken end, which is the reply's only if it mends it
         self._held = ""  # could still become a stop string
         self.stopped = False
 
@@ -21,8 +24,12 @@ class TextStream:
         text = self._decode(self._window)
         whole = text.rstrip(_BROKEN)  # the rest of a character may come with the next token
         fresh, self._read = whole[self._read :], max(self._read, len(whole))
-        if whole == text and len(self._window) > 2 * _LOOK_BEHIND:
-            self._slide()
+        if not fresh and not self._decode([token, token]):  # twice, since a lone leading space also has no text
+            self._window.pop()
+        elif whole == text and len(self._window) > 2 * _LOOK_BEHIND and (tail := self._tail(self._window)):
+            self._window, self._read = tail, len(self._decode(tail))
+        elif len(self._window) > _LONGEST_WINDOW:
+            fresh += self._cut(text)
         return self._release(fresh)
 
     def flush(self) -> str:
@@ -32,15 +39,27 @@ class TextStream:
         released = self._release(self._decode(self._window)[self._read :])
         return released if self.stopped else released + self._held
 
-    def _slide(self) -> None:
-        """Shortens the window, but only to one that starts with a whole character and still holds some text."""
+    def _tail(self, tokens: Sequence[int]) -> list[int] | None:
+        """A few last tokens that start with a whole character and hold some text."""
         for length in range(_LOOK_BEHIND, 2 * _LOOK_BEHIND + 1):
-            text = self._decode(self._window[-length:])
+            text = self._decode(tokens[-length:])
             if text and not text.startswith(_BROKEN):
-                self._window, self._read = self._window[-length:], len(text)
-                return
+                return list(tokens[-length:])
+        return None
+
+    def _cut(self, text: str) -> str:
+        """Shortens a window of bytes that never mend, where that changes nothing. Returns the unread text cut off."""
+        for length in range(_LOOK_BEHIND, 2 * _LOOK_BEHIND + 1):
+            head, tail = self._decode(self._window[:-length]), self._window[-length:]
+            if head + self._decode(tail) == text:
+                unread = head[self._read :]
+                self._window, self._read = tail, max(0, self._read - len(head))
+                return unread
+        return ""
 
     def _release(self, fresh: str) -> str:
+        if fresh:
+            fresh, self._inherited = fresh.removeprefix(self._inherited), ""
         text = self._held + fresh
         if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True

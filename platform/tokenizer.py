@@ -48,7 +48,7 @@ class Tokenizer:
             text = self._inner.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=True, **switches
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template of {self._name} refused the conversation: {error}") from None
         return self.encode(text, special_tokens=False)  # the template has placed them already
 

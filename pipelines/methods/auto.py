@@ -143,7 +143,7 @@ def _rank(grown: dict[MergedTree, list[Node]]) -> _Ranked:
 register(
     Method(
         name="auto",
-        summary="Merges copying and the draft model, if one is given, into a tree sized by the measured cost of a pass.",
+        summary="Merges copying and the draft model, if there is one, in a tree sized by the measured cost of a pass.",
         options=Options,
         drafter=Auto,
         draft_model="optional",

@@ -22,7 +22,7 @@ class Options(Checked):
 
 
 def most_probable_tree(options: Options, root: Node, history: History) -> Growth:
-    frontier, kept, expected = [root], [], 0.0
+    frontier, kept, expected = [root], list[Node](), 0.0
     for depth in range(1, min(options.max_depth, history.max_depth) + 1):
         yield frontier
         children = [child for node in frontier for child in node.children.values()]

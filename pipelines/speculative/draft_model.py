@@ -61,10 +61,14 @@ class DraftModel:
                     segments[history] = self._segment(history, nodes, choices)
                 except CacheFull:
                     continue
+        try:
+            readouts = self._model.run(list(segments.values())) if segments else []
+        except Exception:
+            for history in segments:
+                self._lanes[history].root = None  # its rows were not written, so none may be kept
+            raise
         guesses = {}
-        for history, readout in zip(
-            segments, self._model.run(list(segments.values())) if segments else (), strict=True
-        ):
+        for history, readout in zip(segments, readouts, strict=True):
             for node, tokens, confidences in zip(frontiers[history], readout.tokens, readout.confidences, strict=True):
                 guesses[node] = {t: min(c, 1.0) for t, c in zip(tokens, confidences, strict=True) if t >= 0 and c > 0}
         return guesses
