@@ -1,0 +1,76 @@
+"""Tiny decoders whose passes have a fixed price, and a view of their insides."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.roles import DraftHost, TargetHost
+from outrider.platform.config import DecoderConfig
+from outrider.platform.cost import CostCurve
+from outrider.platform.sampling import SamplingParams
+
+TARGET_COST = CostCurve([1, 8, 48], [1.0, 1.2, 6.0], 0, 0, 0)
+DRAFT_COST = CostCurve([1, 8, 48], [0.02, 0.03, 0.1], 0, 0, 0)
+UNQUANTISED = {"draft": "none"}
+LETTERS = {64: 50.0, 65: 50.0, 66: 50.0, 67: 50.0}  # a reply in a, b, c and d repeats itself, so copying works too
+PROMPTS = [[64, 65, 66, 67, 64, 66, 65, 67] * 4 + [64], [7], [(17 * i + 3) % 256 for i in range(11)]]
+FEW_TOKENS = {"vocab_size": 6, "eos_token_id": None}  # even a drafter that ignores biases and noise is often right
+FEW_PROMPTS = [[id % 6 for id in prompt] for prompt in PROMPTS]
+
+
+@contextmanager
+def fixed_costs():
+    """A tiny drafter is really as slow as its target, and a priced method would rightly never use it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TargetHost, "curve", lambda self: TARGET_COST)
+        patch.setattr(DraftHost, "curve", lambda self: DRAFT_COST)
+        yield
+
+
+@cache
+def _loaded(model, draft, settings):
+    return Decoder(DecoderConfig(model, "plain", draft, quantization=UNQUANTISED, threads=1, **dict(settings)))
+
+
+def decoder(method, model, draft=None, options=None, max_batch=64, **settings):
+    """Started afresh. The models are loaded once, so an earlier decoder with the same ones is restarted."""
+    made = _loaded(model, draft, tuple(sorted(settings.items())))
+    with fixed_costs():
+        made.start(method=method, options=options or {}, max_batch=max_batch)
+    return made
+
+
+def params(**changes):
+    return SamplingParams(**{"max_tokens": 24, "seed": 1, "ignore_eos": True} | changes)
+
+
+def run(made, prompts=PROMPTS, **changes):
+    return made.outputs([(prompt, params(**changes)) for prompt in prompts])
+
+
+def replies(outputs):
+    return [(output.token_ids, output.text, output.finish_reason) for output in outputs]
+
+
+def total(outputs, counter):
+    return sum(output.stats[counter] for output in outputs)
+
+
+def host(made, role="target"):
+    return made._hosts[role]._role
+
+
+def drafter_of(made):
+    role = host(made).engine._schedule.drafter
+    return role and getattr(role.handle._role, "drafter", role.handle._role)
+
+
+def assert_nothing_held(made):
+    engine, drafter = host(made).engine, drafter_of(made)
+    assert not engine.busy and not made._inboxes
+    assert engine.table.available == engine.table.capacity
+    assert not (drafter and drafter._histories)
+    if model := getattr(drafter, "model", None):
+        assert model.table.available == model.table.capacity

@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from outrider.platform import cost
+from outrider.platform.config import DecoderConfig
+from outrider.platform.errors import InputError
+from outrider.platform.sampling import SamplingParams
+from tests.contract.rig import decoder, host
+
+FILE = "# café\nmodel: org/big\nmethod: speculative\ndraft:\noptions:\n  min_confidence: 1e-1\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_are_read_as_editors_save_them(tmp_path, encoding, newline):
+    (tmp_path / "d.yaml").write_text(FILE, encoding, newline=newline)
+    expected = DecoderConfig("org/big", "speculative", options={"min_confidence": 0.1})
+    assert DecoderConfig.read(tmp_path / "d.yaml") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"model: a\nmodel: b", "line 2.*given twice"),
+        (b"model: a\noptions: {x: 1, x: 2}", "given twice"),
+        (b"model: a\nmetod: auto", "Did you mean 'method'"),
+        (b"model: a\nversion: 2", "version 2.*Upgrade"),
+        (b"model: a\nversion: '1'", "whole number"),
+        (b"method: auto", "'model' is missing"),
+        (b"model: a\nthreads: 0", "at least 1"),
+        (b"model: a\nthreads: yes", "whole number"),
+        (b"model: a\ndevices: 2", "placement: ray"),
+        (b"model: a\nquantization: {draft: int3}", "int8, int4"),
+        (b"model: a\noptions:\n\tx: 1", "line 3"),
+        (b"model: !!bool a", "not valid YAML"),
+        (b"model: !!map [a]", "not valid YAML"),
+        (b"model: caf\xe9", "UTF-8"),
+        (b"- model", "key: value"),
+        (b"", "key: value"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
+    (tmp_path / "d.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=f"d.yaml.*{message}"):
+        DecoderConfig.read(tmp_path / "d.yaml")
+
+
+@pytest.mark.parametrize("name", ["missing.yaml", "."])
+def test_an_unreadable_file_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="Cannot read"):
+        DecoderConfig.read(tmp_path / name)
+
+
+def test_a_written_file_names_the_same_models_from_anywhere(tmp_path, monkeypatch):
+    (tmp_path / "big").mkdir()
+    monkeypatch.chdir(tmp_path)
+    settings = {"draft": "org/small", "options": {"max_nodes": 3}, "quantization": {"draft": "none"}}
+    DecoderConfig("big", **settings).write(Path("out/best.yaml"))
+    monkeypatch.chdir("out")
+    assert DecoderConfig.read("best.yaml") == DecoderConfig(str(tmp_path / "big"), **settings)
+    assert [path.name for path in Path().iterdir()] == ["best.yaml"]
+
+
+def test_a_folder_is_found_beside_the_file(tmp_path):
+    (tmp_path / "big").mkdir()
+    (tmp_path / "d.yaml").write_text("model: big")
+    assert DecoderConfig.read(tmp_path / "d.yaml").model == str(tmp_path / "big")
+
+
+def test_options_are_merged_unless_the_method_changes():
+    config = DecoderConfig("a", "opt-tree", options={"nodes": 3, "max_depth": 2})
+    assert config.overridden({"options": {"nodes": 9}}).options == {"nodes": 9, "max_depth": 2}
+    assert config.overridden({"method": "plain"}).options == {}
+
+
+@pytest.mark.parametrize(
+    "value", [float("nan"), np.float32("inf"), 10**400, "1", True, None, -1], ids=lambda value: str(value)[:8]
+)
+def test_a_number_must_be_one(value):
+    with pytest.raises(InputError, match="temperature must be"):
+        SamplingParams(temperature=value)
+
+
+def test_numpy_numbers_become_plain_ones():
+    params = SamplingParams(max_tokens=np.int64(3), temperature=np.float32(0.5))
+    assert json.dumps([params.max_tokens, params.temperature]) == "[3, 0.5]"
+
+
+def test_a_curve_interpolates_and_extends():
+    curve = cost.CostCurve([1, 4, 8], [1.0, 4.0, 8.0], per_sequence=0.5, per_key=0.01, per_pair=0.001)
+    assert [curve(rows) for rows in (1, 3, 8, 9, 20)] == pytest.approx([1, 3, 8, 9, 20])
+    assert curve(4, sequences=2, context=100) == pytest.approx(4 + 0.5 + 2 + 0.2)
+
+
+@pytest.mark.parametrize("cache_tokens", [2, 17, None])
+def test_a_curve_is_measured_once_and_again_if_damaged(tiny, tmp_path, monkeypatch, cache_tokens):
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
+    model = host(decoder("plain", tiny(), cache_tokens=cache_tokens)).model
+    curve = cost.stored_curve(model, "here")
+    assert curve(1) > 0 and curve.seconds == sorted(curve.seconds)
+    assert cost.stored_curve(model, "here") == curve
+    [path] = tmp_path.glob("curves/*")
+    path.write_text("{")
+    assert cost.stored_curve(model, "here") != curve

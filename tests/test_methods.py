@@ -1,0 +1,204 @@
+import math
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from outrider.pipelines.method import all_methods, find_method
+from outrider.pipelines.speculative.corpus import GAP, Corpus
+from outrider.pipelines.speculative.drafter import Resources, Sync
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.cost import CostCurve
+from outrider.platform.errors import InputError
+from outrider.platform.sampling import Sampler
+from tests.contract.rig import DRAFT_COST, LETTERS, PROMPTS, TARGET_COST, decoder, host, params, run, total
+
+CHANGES = {
+    "auto": {"max_nodes": 1, "max_depth": 1},
+    "opt-tree": {"nodes": 12, "min_gain": 5, "max_depth": 1},
+    "prompt-lookup": {"draft_length": 1, "max_ngram": 1, "min_ngram": 3},
+    "speculative": {"draft_length": 1, "min_confidence": 0.9},
+    "suffix-decoding": {
+        "draft_length": 1,
+        "max_spec_factor": 3,
+        "max_spec_offset": 3,
+        "min_token_prob": 0.9,
+        "tree": True,
+        "max_match": 1,
+        "corpus_tokens": 0,
+    },
+    "token-recycling": {"nodes": 12, "max_depth": 1},
+}
+
+
+def drafter(name, model=None, **options):
+    method = find_method(name)
+    return method.drafter(method.configure(options), Resources(257, model, TARGET_COST, DRAFT_COST))
+
+
+def sync(tokens, id=0, features=(), prompt_length=0):
+    return Sync(id, 0, list(tokens), Sampler(params(), 0, 0, prompt_length), 99, 99, list(features))
+
+
+def propose(drafter, tokens, **details):
+    return drafter.propose([sync(tokens, **details)])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [(method.name, key) for method in all_methods() for key in method.describe_options()]
+)
+def test_every_option_changes_the_counters(tiny, name, key):
+    def counters(options):
+        made = decoder(name, tiny(), tiny(blur=0.1), options, max_batch=1)
+        outputs = run(made, PROMPTS * 2, logit_bias=LETTERS, temperature=0.7)
+        return [(output.stats.drafted, output.stats.accepted) for output in outputs]
+
+    assert counters({key: CHANGES[name][key]}) != counters({})
+
+
+@pytest.mark.parametrize("method", all_methods(), ids=lambda method: method.name)
+def test_search_ranges_are_valid_and_unknown_options_are_not(method):
+    ranges = {key: each["search"] for key, each in method.describe_options().items() if each["search"]}
+    for values in product(*ranges.values()):
+        method.configure(dict(zip(ranges, values, strict=True)))
+    with pytest.raises(InputError, match="Unknown"):
+        method.configure({"nonsense": 1})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([2, 9, 1, 2, 7, 8, 1, 2, 6, 1, 2], [7, 8, 1]),
+        ([5, 1, 2, 3, 4, 0, 1, 2, 9, 0, 1, 2], [9, 0, 1]),
+        ([4, 4], [4]),
+        ([1, 2, 3], []),
+    ],
+)
+def test_prompt_lookup_copies_the_earliest_longest_match(tokens, expected):
+    assert propose(drafter("prompt-lookup", draft_length=3), tokens) == Tree.chain(expected)
+
+
+def occurrences(text, pattern):
+    return sum(text[at : at + len(pattern)] == pattern for at in range(len(text)))
+
+
+def estimate(text, suffix, path):
+    """The share of the suffix's earlier occurrences that went on with the path."""
+    return occurrences(text, [*suffix, *path]) / occurrences(text[:-1], suffix)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=25))
+def test_suffix_decoding_drafts_the_best_tree_of_a_naive_count(text):
+    suffixes = [text[-length:] for length in range(1, len(text)) if occurrences(text[:-1], text[-length:])]
+    paths = [path for depth in (1, 2, 3) for path in product(range(3), repeat=depth)]
+    best = max((sum(sorted(estimate(text, s, path) for path in paths)[-min(len(s), 3) :]) for s in suffixes), default=0)
+    drafted = propose(drafter("suffix-decoding", tree=True, draft_length=3, min_token_prob=0), text).paths()[1:]
+    scores = [sum(estimate(text, s, path) for path in drafted) for s in suffixes if len(s) >= len(drafted)]
+    assert pytest.approx(best) in (scores or [0])
+
+
+def test_suffix_decoding_remembers_finished_replies_until_they_are_evicted():
+    made = drafter("suffix-decoding", corpus_tokens=8)
+    made.release(sync([8, 9, 1, 2, 3], prompt_length=2), True)
+    made.release(sync([4, 5, 6]), False)
+    assert [propose(made, [token]).tokens for token in (1, 3, 4, 8)] == [[2], [], [], []]
+    made.release(sync([4, 5, 6]), True)
+    made.release(sync([7, 8]), True)
+    assert [propose(made, [token], id=token).tokens for token in (1, 4, 7)] == [[], [5], [8]]
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), max_size=12), st.integers(0, 90))
+def test_a_corpus_keeps_the_latest_whole_documents(documents, limit):
+    corpus, kept = Corpus(), []
+    for document in documents:
+        corpus.extend([*document, GAP])
+        corpus.drop_oldest(limit)
+        kept.append([*document, GAP])
+        while sum(map(len, kept)) > limit:
+            kept.pop(0)
+        assert corpus.read(1, 1000) == [token for each in kept for token in each]
+
+
+def test_token_recycling_fills_its_template_from_the_latest_successors():
+    made = drafter("token-recycling", nodes=4)
+    assert propose(made, [1]) == Tree()
+    tree = propose(made, [1], features=[(1, [9]), (2, [4, 5]), (4, [6]), (1, [2, 3])])
+    assert tree.paths()[1:] == [(2,), (2, 4), (3,), (2, 4, 6)]
+
+
+def test_token_recycling_learns_from_rejected_rows(tiny):
+    made = decoder("token-recycling", tiny())
+    table = host(made).engine._schedule.drafter.handle._role._successors
+    outputs = run(made, logit_bias=LETTERS)
+    assert {id for output in outputs for id in output.token_ids} <= set(LETTERS)
+    assert set(table) - set(LETTERS)
+
+
+@pytest.mark.parametrize("nodes", [1, 6, 20])
+def test_opt_tree_is_the_best_tree_by_brute_force(tiny, nodes):
+    folder, prompt = tiny(vocab_size=5, eos_token_id=4, initializer_range=0.3), [1, 3, 0, 2]
+    paths = torch.tensor(list(product(range(5), repeat=4)))
+    with torch.no_grad():
+        inputs = torch.cat((torch.tensor(prompt).expand(len(paths), -1), paths), 1)
+        chances = AutoModelForCausalLM.from_pretrained(folder)(inputs).logits[:, 3:-1].softmax(-1)
+    steps = chances.gather(2, paths[..., None])[..., 0].tolist()
+    values = {
+        tuple(path[:depth]): math.prod(step[:depth])
+        for path, step in zip(paths.tolist(), steps, strict=True)
+        for depth in range(1, 5)
+    }
+    made = drafter("opt-tree", host(decoder("plain", folder)).model, nodes=nodes, min_gain=0, max_depth=4)
+    assert set(propose(made, prompt).paths()[1:]) == {path for path, _ in Counter(values).most_common(nodes)}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_chain_from_the_target_itself_is_always_accepted(tiny, temperature):
+    for output in run(decoder("speculative", tiny(), tiny()), temperature=temperature, max_tokens=41):
+        assert (output.stats.target_passes, output.stats.drafted, output.stats.accepted) == (9, 32, 32)
+
+
+def test_the_draft_cache_is_rolled_back_after_any_acceptance(tiny):
+    model, fresh_model = host(decoder("plain", tiny())).model, host(decoder("plain", tiny(), tiny())).model
+    made, tokens = drafter("opt-tree", model, nodes=12, min_gain=0), list(PROMPTS[2])
+    for row in range(13):
+        tree = propose(made, tokens)
+        assert tree == propose(drafter("opt-tree", fresh_model, nodes=12, min_gain=0), tokens)
+        tokens += [*tree.paths()[row], row]
+
+
+def test_auto_stops_speculating_under_load(tiny):
+    prompts = [[id, id + 1] for id in range(48)]
+    alone = run(decoder("auto", tiny(), tiny(blur=0.1), max_batch=1), prompts[:4])
+    crowded = run(decoder("auto", tiny(), tiny(blur=0.1)), prompts)
+    assert total(crowded, "drafted") / 48 < 0.3 * total(alone, "drafted") / 4
+
+
+def test_auto_gives_up_on_a_useless_drafter(tiny, monkeypatch):
+    monkeypatch.setattr("tests.contract.rig.DRAFT_COST", CostCurve([1, 48], [0.15, 0.6], 0, 0, 0))
+    made = decoder("auto", tiny(), tiny(seed=1), max_batch=1)
+    model, passes = host(made, "draft").model, Counter()
+    real = model.run
+    for round in range(4):
+        monkeypatch.setattr(model, "run", lambda segments, round=round: passes.update([round]) or real(segments))
+        run(made, [[round]], max_tokens=100)
+    assert passes[0] > 10 and passes[3] < 20
+
+
+def test_auto_merges_copies_and_guesses(tiny):
+    model, text = host(decoder("plain", tiny())).model, [10, 20, 30, 40, 50, 60, 70, 10, 20, 30, 40]
+    [guess] = propose(drafter("speculative", model, draft_length=1), text).tokens
+    assert guess != 50
+    assert {(50,), (guess,)} <= set(propose(drafter("auto", model), text).paths())
+    assert propose(drafter("auto"), text).tokens[:3] == [50, 60, 70]
+
+
+def test_auto_repeats_exactly(tiny):
+    def counters():
+        outputs = run(decoder("auto", tiny(), tiny(blur=0.1)), temperature=1, max_tokens=60)
+        return [(output.stats.target_passes, output.stats.drafted, output.stats.accepted) for output in outputs]
+
+    assert counters() == counters()
