@@ -1,6 +1,7 @@
 """The KV cache's bookkeeping: which slot holds which token of whom. The tensors belong to the back end."""
 
 import heapq
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
@@ -18,8 +19,9 @@ class CacheFull(Exception):
 class SlotTable:
     """One slot for each token, with reference counts. Sealed slots outlive their holders, as reusable prefixes.
 
-    Whoever holds a sealed slot holds all those before it, and lets go of the last first. So the oldest idle slot
-    never has a sealed successor, and can be evicted alone.
+    A holder lets go of its last slot first, so prefixes are evicted from their ends. A fork can still keep a sealed
+    slot alive after the one before it has gone. So a link is stored under a serial number that is never used again,
+    and whatever fills that slot next inherits no successors.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -30,6 +32,8 @@ class SlotTable:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._sealed: dict[_Link, int] = {}
         self._links: dict[int, _Link] = {}
+        self._serials: dict[int, int] = {}
+        self._new_serials = itertools.count()
 
     @property
     def available(self) -> int:
@@ -49,7 +53,7 @@ class SlotTable:
             self._untouched += 1
             return self._untouched - 1
         slot, _ = self._idle.popitem(last=False)
-        del self._sealed[self._links.pop(slot)]
+        del self._sealed[self._links.pop(slot)], self._serials[slot]
         return slot
 
     def hold(self, slot: int) -> None:
@@ -67,16 +71,25 @@ class SlotTable:
                     heapq.heappush(self._free, slot)
 
     def find(self, link: _Link) -> int | None:
-        return self._sealed.get(link)
+        return self._sealed.get(self._stored(link))
 
     def seal(self, link: _Link, slot: int) -> int:
         """Makes a held slot findable. If its twin already is, the holder gets that one instead."""
+        link = self._stored(link)
         twin = self._sealed.setdefault(link, slot)
-        self._links[twin] = link
         if twin != slot:
             self.hold(twin)
             self.release([slot])
+        elif slot not in self._links:
+            self._links[slot], self._serials[slot] = link, next(self._new_serials)
+        elif self._links[slot] != link:  # a fork sealed it, after a slot that has since been evicted
+            del self._sealed[self._links[slot]]
+            self._links[slot] = link
         return twin
+
+    def _stored(self, link: _Link) -> _Link:
+        before, token = link
+        return link if isinstance(before, str) else (self._serials[before], token)
 
 
 class Span:
