@@ -25,7 +25,7 @@ def read_out(logits: Tensor, want: Want) -> Readout:
         rows = zip(best.tolist(), logprobs.gather(1, best).tolist(), strict=True)
         readout.alternatives = [dict(zip(ids, values, strict=True)) for ids, values in rows]
         readout.logprobs = logprobs.gather(1, tokens[:, :1])[:, 0].tolist()
-    tokens[:, 0].masked_fill_(~(logits < math.inf).all(-1), -1)
+    tokens[:, 0].masked_fill_(~logits.amax(-1).isfinite(), -1)
     readout.tokens = tokens.tolist()
     return readout
 
@@ -62,7 +62,7 @@ def _scores(logits: Tensor, draw: Draw) -> Tensor:
 
 
 def _edit(logits: Tensor, edits: Edits) -> Tensor:
-    inside = edits.ids < len(logits)
+    inside = (edits.ids >= 0) & (edits.ids < len(logits))
     ids = torch.as_tensor(edits.ids[inside], device=logits.device).long()
     bias, repeated, penalty = torch.as_tensor(edits.amounts[inside], device=logits.device).unbind(1)
     biased = logits[ids] + bias
@@ -76,7 +76,7 @@ def _floor(gaps: Tensor, draw: Draw) -> Tensor:
     if 0 < draw.top_k < len(gaps):
         floor = gaps.topk(draw.top_k).values[-1]
     if draw.top_p < 1:
-        ordered = gaps[gaps >= floor].sort(descending=True).values
+        ordered = gaps[~(gaps < floor)].sort(descending=True).values  # never empty, even if the gaps are NaN
         mass = (ordered / draw.temperature).exp().cumsum(0)
         floor = ordered[(mass[:-1] < draw.top_p * mass[-1]).sum()]
     return floor.clamp(min=draw.temperature * math.log(draw.min_p)) if draw.min_p else floor

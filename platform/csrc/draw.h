@@ -22,16 +22,21 @@ static float log_total(const float *values, int64_t size, float peak) {
     return logf(total_of(partials));
 }
 
+/* Puts a value into a ranking, at `place` or above. */
+INLINE void insert(float value, int64_t id, int64_t place, int32_t *ids, float *best) {
+    for (; place && value > best[place - 1]; place--) best[place] = best[place - 1], ids[place] = ids[place - 1];
+    best[place] = value, ids[place] = (int32_t)id;
+}
+
 /* The `count` largest values and their ids, best first; the lower id wins a tie. */
 static void rank(const float *values, int64_t size, int64_t count, int32_t *ids, float *best) {
-    for (int64_t i = 0; i < count; i++) ids[i] = 0, best[i] = -INFINITY;
-    float least = -INFINITY;
-    for (int64_t id = 0; id < size; id++) {
-        if (__builtin_expect(!(values[id] > least), 1)) continue;
-        int64_t place = count - 1;
-        for (; place && values[id] > best[place - 1]; place--) best[place] = best[place - 1], ids[place] = ids[place - 1];
-        best[place] = values[id], ids[place] = (int32_t)id, least = best[count - 1];
-    }
+    for (int64_t id = 0; id < count; id++) insert(values[id], id, id, ids, best);
+    float least = best[count - 1];
+    for (int64_t id = count; id < size; id++)
+        if (__builtin_expect(values[id] > least, 0)) {
+            insert(values[id], id, count - 1, ids, best);
+            least = best[count - 1];
+        }
 }
 
 /* The weight of the gaps from `floor` up; each weighs one if `weights` is NULL. */
@@ -82,7 +87,7 @@ static void add_noise(const Draw *draw, float *gaps, int64_t size, float floor) 
 
 static void edit(const Draw *draw, float *scores) {
     for (int64_t e = 0; e < draw->edit_count; e++) {
-        if (draw->edit_ids[e] >= draw->vocabulary) continue;
+        if (draw->edit_ids[e] < 0 || draw->edit_ids[e] >= draw->vocabulary) continue;
         const float *amounts = draw->edits + 3 * e;
         float score = scores[draw->edit_ids[e]] + amounts[0];
         if (amounts[1]) score = score > 0 ? score / draw->repetition : score * draw->repetition;
@@ -112,5 +117,5 @@ static void draw_row(const Draw *draw, const float *logits, float *scores) {
     float best = draw->values[0], total = log_total(scores, size, best);
     for (int64_t i = 0; i < draw->choices; i++) draw->values[i] = expf(draw->values[i] - best - total);
     logprobs[draw->alternatives] = logits[draw->ids[0]] - normaliser;
-    if (faults) draw->ids[0] = -1;
+    if (faults || !(best > -INFINITY)) draw->ids[0] = -1;
 }

@@ -156,10 +156,14 @@ static void multiply_pair(Format format, const char *panel, int64_t apart, const
 }
 
 static void quantise(const float *values, Quantised *to) {
-    vec peaks = splat(0);
-    for (int i = 0; i < GROUP; i += LANES) peaks = maximum(peaks, (vec)((ivec)load(values + i) & 0x7fffffff));
-    float peak = 1e-30f;
-    for (int lane = 0; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    ivec peaks = (ivec)splat(1e-30f); /* compared as integers, so that a NaN wins and reaches the logits */
+    for (int i = 0; i < GROUP; i += LANES) {
+        ivec sizes = (ivec)load(values + i) & 0x7fffffff;
+        peaks = (ivec)choose(sizes > peaks, (vec)sizes, (vec)peaks);
+    }
+    union { int32_t bits; float size; } largest = {0};
+    for (int lane = 0; lane < LANES; lane++) largest.bits = peaks[lane] > largest.bits ? peaks[lane] : largest.bits;
+    float peak = largest.size;
     to->scale = peak / 127;
     for (int i = 0; i < GROUP; i += LANES) {
         ivec nearest = (ivec)(load(values + i) * (127 / peak) + 0x1.8p23f);
