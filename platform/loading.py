@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal
 
 import torch
+import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outrider.platform import machine
@@ -16,7 +17,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.model import Model
 from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.decoder import decoder_program, head_dim, is_native
+from outrider.platform.models.decoder import check_shape, decoder_program, head_dim, is_native
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,12 @@ def plan_model(checkpoint: Checkpoint, config: DecoderConfig, role: Literal["tar
     dtype = "float32" if config.dtype == "auto" and device == "cpu" and backend != "c" else config.dtype
     threads = config.threads or max(1, machine.default_threads() // config.devices)
     fitting = int(machine.memory_bytes(device) * _CACHE_SHARE[role]) // slot_bytes(checkpoint)
+    needed = (config.cache_tokens or 0) * slot_bytes(checkpoint) // (1 if backend == "c" or dtype == "float32" else 2)
+    if needed > machine.memory_bytes(device):
+        raise InputError(
+            f"cache_tokens: {config.cache_tokens} takes {needed / 1e9:.1f} GB for {checkpoint.name}, and the {device} "
+            f"has {machine.memory_bytes(device) / 1e9:.1f} GB. Lower it, or leave it out."
+        )
     capacity = config.cache_tokens or max(2, min(fitting, config.max_batch * checkpoint.window))
     return ModelPlan(
         checkpoint.name, backend, device, dtype, None if quantization == "none" else quantization, threads, capacity
@@ -70,6 +77,8 @@ def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = N
         torch.set_num_threads(plan.threads)
     if plan.backend == "torch":
         return TorchModel(decoder_program(checkpoint, layers), plan.device, dtype, plan.quantization, plan.capacity)
+    if layers is not None:
+        raise InputError(f"{checkpoint.name} runs through transformers, where it cannot be split into stages.")
     from outrider.platform.backends.adapter import AdaptedModel  # transformers' model code takes seconds to import
 
     return AdaptedModel(checkpoint, plan.device, dtype, plan.capacity)
@@ -89,6 +98,7 @@ def _backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) -> Lite
         if config.backend == "c":
             raise InputError(f"The C back end does not run {checkpoint.name} ({kind}). Use backend: auto.")
         return "transformers"
+    check_shape(checkpoint)
     if config.backend == "c" and device != "cpu":
         raise InputError(f"The C back end runs on the CPU, not on {device}. Use backend: torch.")
     if config.backend == "torch" or device != "cpu":
@@ -104,11 +114,17 @@ def _check_causal(checkpoint: Checkpoint) -> None:
     declared = config.architectures or [causal]
     if not causal or config.is_encoder_decoder or not any(a == causal or a.endswith("ForCausalLM") for a in declared):
         raise InputError(f"{checkpoint.name} is a {declared[0] or config.model_type}. Give a causal language model.")
-    if not hasattr(text, "num_attention_heads") or set(getattr(text, "layer_types", None) or ()) - _ATTENTION:
+    mixed = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
+    if not hasattr(text, "num_attention_heads") or mixed or (not is_native(config) and _is_stateful(causal)):
         raise InputError(
             f"{checkpoint.name} has recurrent layers, whose state cannot be rolled back after a rejected draft. "
             "Only models built on attention are supported."
         )
+
+
+def _is_stateful(architecture: str) -> bool:
+    """Not every hybrid lists its layers' types, but transformers marks those that assisted decoding must refuse."""
+    return getattr(getattr(transformers, architecture, None), "_is_stateful", False)
 
 
 @cache

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+_TORCH_THREADS = torch.get_num_threads()  # read now, since loading a model on the torch back end changes it
+
 
 def default_threads() -> int:
     """torch's count of cores, which honours OMP_NUM_THREADS, cut to this process's affinity and container quota."""
-    threads = torch.get_num_threads()
+    threads = _TORCH_THREADS
     if hasattr(os, "sched_getaffinity"):
         threads = min(threads, len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # no control group, or "max"

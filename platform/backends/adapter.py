@@ -20,11 +20,15 @@ class AdaptedModel(Model):
     def __init__(self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, capacity: int) -> None:
         self._device, self._dtype = device, dtype
         self.vocabulary, self.window, self.capacity = checkpoint.vocabulary, checkpoint.window, capacity
+        self._module = _load(checkpoint, dtype).to(device)
         try:
-            self._module = _load(checkpoint, dtype).to(device)
             _, parts = self._forward([0], [], [])
         except Exception as error:  # whatever an architecture raises when it is given a plain key-value cache
             raise InputError(f"{checkpoint.name} cannot be run with a key-value cache: {first_line(error)}") from None
+        if self._looks_ahead():
+            raise InputError(
+                f"{checkpoint.name} attends to later tokens, as encoders do. Give a causal language model."
+            )
         self._cache = [part.new_empty(capacity, *part.shape[1:]) for part in parts]  # keys and values, layer by layer
         self.weight_bytes = sum(parameter.nbytes for parameter in self._module.parameters())
         self.slot_bytes = sum(part.nbytes for part in parts)
@@ -88,11 +92,16 @@ class AdaptedModel(Model):
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None], layer)
         ids = torch.as_tensor(tokens, device=self._device).long()[None]
-        output = self._module(ids, past_key_values=cache, use_cache=True, output_hidden_states=bool(taps), **arguments)
+        output = self._module(ids, cache=cache, use_cache=True, output_hidden_states=bool(taps), **arguments)
         if not cache.layers:
             raise ValueError("it keeps no keys and values")
         parts = [part[0].transpose(0, 1) for layer in cache.layers for part in (layer.keys, layer.values)]
         return [output.logits[0], *(output.hidden_states[layer][0] for layer in taps)], parts
+
+    def _looks_ahead(self) -> bool:
+        """Whether a row's logits depend on the token after it. An encoder can be saved under a causal head."""
+        first, second = (self._forward([2, token], [], [])[0][0][0] for token in (3, 4))
+        return bool((first - second).abs().max() > 0.1 * first.abs().max())  # far beyond any rounding
 
     def _obeys_masks(self) -> bool:
         """Whether a small tree under our mask and positions gives what its chains give."""
@@ -106,11 +115,22 @@ class AdaptedModel(Model):
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    module, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-    )
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            output_loading_info=True,
+        )
+    except Exception as error:  # each architecture has its own ways to reject a config
+        raise InputError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from None
     if report["missing_keys"]:
-        raise ValueError(f"its weights lack {min(report['missing_keys'])}")
+        raise checkpoint.misfit(min(report["missing_keys"]))
+    if report["mismatched_keys"]:
+        key, found, shape = min(report["mismatched_keys"])
+        raise checkpoint.misfit(key, (tuple(found), tuple(shape)))
     return module.eval()
 
 

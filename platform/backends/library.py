@@ -80,9 +80,10 @@ class Library:
         self.path = path
         try:
             self._c = ctypes.CDLL(str(path))
-        except OSError as error:
+            version = self._c.outrider_interface_version()
+        except (OSError, AttributeError) as error:
             raise Unavailable(str(error)) from None
-        if self._c.outrider_interface_version() != INTERFACE_VERSION:
+        if version != INTERFACE_VERSION:
             raise Unavailable(f"{path} was built for another version of outrider")
         self._c.outrider_run.argtypes = [ctypes.POINTER(Model), ctypes.POINTER(Pass), c_int]
         self._c.outrider_read.argtypes = [c_void_p, c_int64, c_int, c_int]
@@ -124,7 +125,7 @@ def library() -> Library:
 
 def compile_to(path: Path, flags: Sequence[str], compiler: str | None = None) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    command = [*shlex.split(compiler or os.environ.get("CC", "cc")), *FLAGS, *flags, *map(str, SOURCES.glob("*.c"))]
+    command = [*shlex.split(compiler or os.environ.get("CC") or "cc"), *FLAGS, *flags, *map(str, SOURCES.glob("*.c"))]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run([*command, "-o", str(partial), "-lm"], check=True, capture_output=True, text=True)

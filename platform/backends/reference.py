@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -145,7 +146,7 @@ class TorchModel(Model):
     def _place(self, op: ops.Op, quantization: str | None) -> ops.Op:
         if quantization and isinstance(op, ops.Matmul):
             op = replace(op, weight=round_trip(op.weight, quantization))
-        moved = {
+        moved: dict[str, Any] = {
             name: value.to(self._device, self._dtype) for name, value in vars(op).items() if torch.is_tensor(value)
         }
         return type(op)(**vars(op) | moved)

@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the hub. Everything but the weights is read first, so refusals come early."""
 
 import json
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from outrider.platform.models.hub import download
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _UNLIMITED = 1 << 20  # the window of a model that states none
 
 
@@ -28,8 +28,9 @@ class Checkpoint:
         self.folder = path.resolve() if self._local else download(name, _SMALL_FILES)
         settings = self._read_json("config.json")
         if quantized := settings.get("quantization_config"):
+            method = quantized.get("quant_method") if isinstance(quantized, dict) else None
             raise InputError(
-                f"{name} is quantised with {quantized.get('quant_method', 'another library')}, which is not supported. "
+                f"{name} is quantised with {method or 'another library'}, which is not supported. "
                 "Use the 16-bit checkpoint, with quantization set to int8 or int4 if it should be smaller."
             )
         try:
@@ -38,7 +39,8 @@ class Checkpoint:
             raise InputError(f"transformers cannot read the config of {name}: {first_line(error)}") from None
         text = self.config.get_text_config()
         self.vocabulary: int = getattr(text, "vocab_size", 0)
-        self.window: int = getattr(text, "max_position_embeddings", None) or _UNLIMITED
+        stated = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        self.window: int = stated or _UNLIMITED
 
     @property
     def revision(self) -> str | None:
@@ -55,14 +57,14 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, tuple[Path, tuple[int, ...], str]]:
         """Each tensor's file, shape and type. This fetches the weights, and checks that their files are whole."""
-        sharded = (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists()
-        names = sorted(set(self._read_json(_INDEX).get("weight_map", {}).values())) if sharded else [_SINGLE]
+        names = self._weight_files()
         if not self._local and not all((self.folder / name).exists() for name in names):
             download(self.name, names, self.revision)
         tensors = {}
         for path in (self.folder / name for name in names):
             if not path.exists():
-                raise InputError(f"{self.name} has no {path.name}. Only safetensors weights are read.")
+                fix = "Only safetensors weights are read: convert it with transformers' save_pretrained."
+                raise InputError(f"{self.name} has no {path.name}. {fix if path.name == _SINGLE else 'Download it.'}")
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (it is not a dict)
@@ -73,27 +75,50 @@ class Checkpoint:
                     f"{path.name} of {self.name} is cut short or damaged ({error}). "
                     f"Delete {path.resolve()} and download it again."
                 ) from None
+        if not tensors:
+            raise InputError(f"The weights of {self.name} hold no tensors. Download them again.")
         return tensors
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The type in which the largest tensor is stored."""
         _, _, stored = max(self.tensors.values(), key=lambda entry: torch.Size(entry[1]).numel())
-        with suppress(KeyError):
-            return {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}[stored]
-        raise InputError(
-            f"{self.name} stores its weights as {stored}, which is not supported. Use a 16-bit checkpoint."
-        )
+        return self._torch_dtype(stored)
+
+    def check(self, key: str, *shape: int) -> None:
+        """Refuses a tensor that `read` could not give. It looks only at the files' headers."""
+        if key not in self.tensors:
+            raise self.misfit(key)
+        _, found, stored = self.tensors[key]
+        if found != shape:
+            raise self.misfit(key, (found, shape))
+        self._torch_dtype(stored)
+
+    def misfit(self, key: str, shapes: tuple[object, object] | None = None) -> InputError:
+        """The error for a tensor that is missing, or whose shape is the first of `shapes` and not the second."""
+        fault = f"has shape {shapes[0]}, but the config calls for {shapes[1]}" if shapes else "is missing"
+        return InputError(f"Tensor {key} of {self.name} {fault}. Use the config.json that came with these weights.")
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
         """A view of the file, which is mapped anew for each tensor so that none stays resident once it is dropped."""
-        if key not in self.tensors:
-            raise InputError(f"{self.name} has no tensor {key}, which its config calls for.")
-        path, found, _ = self.tensors[key]
-        if found != shape:
-            raise InputError(f"{key} of {self.name} has shape {found}, but its config calls for {shape}.")
-        with safe_open(path, "pt") as file:
+        self.check(key, *shape)
+        with safe_open(self.tensors[key][0], "pt") as file:
             return file.get_tensor(key)
+
+    def _torch_dtype(self, stored: str) -> torch.dtype:
+        if stored not in _DTYPES:
+            raise InputError(
+                f"{self.name} stores weights as {stored}, which is not supported. Use a 16-bit checkpoint."
+            )
+        return _DTYPES[stored]
+
+    def _weight_files(self) -> list[str]:
+        if (self.folder / _SINGLE).exists() or not (self.folder / _INDEX).exists():
+            return [_SINGLE]
+        places = self._read_json(_INDEX).get("weight_map")
+        if not places or not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+            raise InputError(f"{_INDEX} of {self.name} does not say which files hold the weights. Download it again.")
+        return sorted(set(places.values()))
 
     def _read_json(self, file: str) -> dict[str, Any]:
         try:

@@ -1,17 +1,18 @@
 """The native decoder: Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, head norms and windows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from outrider.platform.errors import InputError
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.ops import Attend, Buffer, Matmul, Narrow, Norm, Op, Program, RopeStore, Swiglu, Tap
 
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 _STATIC_ROPE = {"default", "linear", "llama3", "yarn", "dynamic"}  # "dynamic" changes only beyond the window
-_EMBEDDING = "model.embed_tokens.weight"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def is_native(config: Any) -> bool:
@@ -25,6 +26,18 @@ def is_native(config: Any) -> bool:
 
 def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def check_shape(checkpoint: Checkpoint) -> None:
+    """Refuses sizes that make no decoder, since the C kernels would trust them."""
+    config = checkpoint.config
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    sizes = (heads, kv_heads, config.num_hidden_layers, config.hidden_size, config.intermediate_size, config.vocab_size)
+    if min(sizes) < 1 or heads % kv_heads or head_dim(config) % 2:
+        raise InputError(
+            f"The sizes in config.json of {checkpoint.name} do not make a decoder. All must be positive, "
+            "num_attention_heads a multiple of num_key_value_heads, and head_dim even."
+        )
 
 
 def decoder_program(checkpoint: Checkpoint, layers: range | None = None) -> Program:
@@ -42,6 +55,13 @@ def decoder_program(checkpoint: Checkpoint, layers: range | None = None) -> Prog
         Buffer.LOGITS: config.vocab_size,
     }
     frequencies, rope_scale = _rope(config)
+
+    def check(key: str, *shape: int) -> torch.Tensor:
+        checkpoint.check(key, *shape)
+        return torch.empty(0)
+
+    list(_ops(checkpoint, layers, widths, check))  # a dry run, so that a misfit is found before any weight is read
+    table = _tied(checkpoint, _EMBEDDING, _HEAD)
     return Program(
         layers=layers,
         heads=heads,
@@ -52,14 +72,16 @@ def decoder_program(checkpoint: Checkpoint, layers: range | None = None) -> Prog
         frequencies=frequencies,
         rope_scale=rope_scale,
         window=checkpoint.window,
-        embedding=checkpoint.read(_EMBEDDING, config.vocab_size, config.hidden_size) if layers.start == 0 else None,
+        embedding=checkpoint.read(table, config.vocab_size, config.hidden_size) if layers.start == 0 else None,
         output=Buffer.NORMED if layers.stop == config.num_hidden_layers else Buffer.HIDDEN,
-        ops=_ops(checkpoint, layers, widths),
+        ops=_ops(checkpoint, layers, widths, checkpoint.read),
     )
 
 
-def _ops(checkpoint: Checkpoint, layers: range, widths: dict[Buffer, int]) -> Iterator[Op]:
-    config, read = checkpoint.config, checkpoint.read
+def _ops(
+    checkpoint: Checkpoint, layers: range, widths: dict[Buffer, int], read: Callable[..., torch.Tensor]
+) -> Iterator[Op]:
+    config = checkpoint.config
     hidden, inner, dim = config.hidden_size, config.intermediate_size, head_dim(config)
     queries, keys = widths[Buffer.ATTENDED], config.num_key_value_heads * dim
 
@@ -89,11 +111,15 @@ def _ops(checkpoint: Checkpoint, layers: range, widths: dict[Buffer, int]) -> It
         yield product(Buffer.ACTIVATED, Buffer.HIDDEN, mlp, down_proj=hidden)
 
     if layers.stop == config.num_hidden_layers:
-        tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.tensors
         yield Norm(read("model.norm.weight", hidden))
         yield Matmul(
-            Buffer.NORMED, Buffer.LOGITS, read(_EMBEDDING if tied else "lm_head.weight", config.vocab_size, hidden)
+            Buffer.NORMED, Buffer.LOGITS, read(_tied(checkpoint, _HEAD, _EMBEDDING), config.vocab_size, hidden)
         )
+
+
+def _tied(checkpoint: Checkpoint, key: str, twin: str) -> str:
+    """Of two tied tensors, a file may hold either."""
+    return twin if checkpoint.config.tie_word_embeddings and key not in checkpoint.tensors else key
 
 
 def _sliding_window(config: Any, layer: int) -> int | None:

@@ -1,15 +1,17 @@
 """Fetching a model's files from the Hugging Face hub, with each way that it fails put in plain words."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from outrider.platform.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_SUBFOLDERS = ["*/*"]
+_DECISIVE = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
 def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
@@ -18,22 +20,36 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
         validate_repo_id(name)
     except errors.HFValidationError:
         raise InputError(f"There is no folder {name!r}, and it is not a hub id such as owner/model.") from None
-    wanted = {"allow_patterns": patterns, "ignore_patterns": ["*/*"], "revision": revision}
-    if revision is None:
-        with suppress(errors.LocalEntryNotFoundError):
-            folder = Path(snapshot_download(name, local_files_only=True, **wanted))  # type: ignore[call-overload]
-            if _is_whole(folder):
-                return folder
+    config = try_to_load_from_cache(name, "config.json")
+    cached = Path(config).parent if isinstance(config, str) and revision is None else None
+    if cached and not _lacking(name, cached, patterns):
+        return cached
     log.info("Downloading %s of %s", "the weights" if revision else "the config and tokenizer", name)
     try:
-        return Path(snapshot_download(name, **wanted))  # type: ignore[call-overload]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS))
     except Exception as error:  # the hub's client lets its transport's own errors through
-        raise InputError(_explain(name, error)) from None
+        if cached is None:
+            raise InputError(_explain(name, error)) from None
+        folder = cached
+    if revision is None and (lacking := _lacking(name, folder, patterns)):
+        log.warning(
+            "The hub could not complete the cached copy of %s, which is used without %s. "
+            "If the model has them, its chat template or end tokens may be wrong.",
+            name,
+            ", ".join(lacking),
+        )
+    return folder
 
 
-def _is_whole(folder: Path) -> bool:
-    """The weights are fetched last, so a snapshot that has them has the rest, unless another program made it."""
-    return (folder / "config.json").exists() and any(folder.glob("*.safetensors")) and any(folder.glob("tokenizer*"))
+def _lacking(name: str, folder: Path, patterns: list[str]) -> list[str]:
+    """Files that the repository may have and the snapshot has not. Another program may have fetched only some."""
+    try:
+        listed = [file.path for file in get_cached_repo_tree(name, revision=folder.name)]
+    except errors.CachedRepoTreeNotFoundError:  # fetched file by file; the cache remembers those that do not exist
+        index = [] if (folder / "model.safetensors").exists() else ["model.safetensors.index.json"]
+        return [file for file in _DECISIVE + index if try_to_load_from_cache(name, file, revision=folder.name) is None]
+    wanted = filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS)
+    return [file for file in wanted if not (folder / file).exists()]
 
 
 def _explain(name: str, error: BaseException) -> str:
