@@ -1,0 +1,93 @@
+/* The intrinsics of avx512.c in plain C, as Intel documents them, so that its kernels run on any x86 processor. */
+#pragma once
+#include <immintrin.h> /* for the types, and first, so that the macros below leave its declarations alone */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef union { __m512i whole; __m512 reals; int8_t i8[64]; uint8_t u8[64]; int16_t i16[32]; int32_t i32[16]; } Zmm;
+typedef union { __m256i whole; uint16_t u16[16]; } Ymm;
+#define EMULATED static __attribute__((unused, noinline, no_sanitize("address", "undefined")))
+#define EACH(count) for (int i = 0; i < count; i++)
+
+EMULATED __m512 emulated_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    EACH(16) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+}
+
+static inline __m256i emulated_loadu_si256(const void *from) {
+    __m256i value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+EMULATED __m512 emulated_cvtph_ps(__m256i halves) {
+    Ymm a = {halves};
+    Zmm out;
+    EACH(16) {
+        int exponent = a.u16[i] >> 10 & 31, fraction = a.u16[i] & 1023;
+        float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+        if (exponent == 31) size = fraction ? NAN : INFINITY;
+        out.reals[i] = a.u16[i] >> 15 ? -size : size;
+    }
+    return out.reals;
+}
+
+EMULATED __m512i emulated_cvtepu16_epi32(__m256i halves) {
+    Ymm a = {halves};
+    Zmm out;
+    EACH(16) out.i32[i] = a.u16[i];
+    return out.whole;
+}
+
+EMULATED uint64_t emulated_movepi8_mask(__m512i value) {
+    Zmm a = {value};
+    uint64_t mask = 0;
+    EACH(64) mask |= (uint64_t)(a.u8[i] >> 7) << i;
+    return mask;
+}
+
+EMULATED __m512i emulated_mask_blend_epi8(uint64_t mask, __m512i clear, __m512i set) {
+    Zmm a = {clear}, b = {set};
+    EACH(64) if (mask >> i & 1) a.u8[i] = b.u8[i];
+    return a.whole;
+}
+
+EMULATED __m512i emulated_abs_epi8(__m512i value) {
+    Zmm a = {value};
+    EACH(64) a.u8[i] = a.i8[i] < 0 ? -a.i8[i] : a.i8[i];
+    return a.whole;
+}
+
+EMULATED __m512i emulated_maddubs_epi16(__m512i unsigned_bytes, __m512i signed_bytes) {
+    Zmm a = {unsigned_bytes}, b = {signed_bytes}, out;
+    EACH(32) {
+        int sum = a.u8[2 * i] * b.i8[2 * i] + a.u8[2 * i + 1] * b.i8[2 * i + 1];
+        out.i16[i] = sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
+    }
+    return out.whole;
+}
+
+EMULATED __m512i emulated_madd_epi16(__m512i left, __m512i right) {
+    Zmm a = {left}, b = {right}, out;
+    EACH(16) out.i32[i] = (int32_t)((int64_t)a.i16[2 * i] * b.i16[2 * i] + a.i16[2 * i + 1] * b.i16[2 * i + 1]);
+    return out.whole;
+}
+
+EMULATED __m512i emulated_set1_epi16(int16_t value) {
+    Zmm out;
+    EACH(32) out.i16[i] = value;
+    return out.whole;
+}
+
+#undef _mm512_mask_blend_epi8 /* a macro in unoptimised builds */
+#define _mm256_loadu_si256 emulated_loadu_si256
+#define _mm512_abs_epi8 emulated_abs_epi8
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtph_ps emulated_cvtph_ps
+#define _mm512_fmadd_ps emulated_fmadd_ps
+#define _mm512_madd_epi16 emulated_madd_epi16
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_mask_blend_epi8 emulated_mask_blend_epi8
+#define _mm512_movepi8_mask emulated_movepi8_mask
+#define _mm512_set1_epi16 emulated_set1_epi16

@@ -1,0 +1,148 @@
+"""The seams of the one model operation, on each native back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.platform.cache import SlotTable, Span
+from outrider.platform.segments import Draw, Segment, Want, block_mask
+from tests.operations import (
+    ODD,
+    PARENTS,
+    assert_close,
+    chain,
+    every_row,
+    ids,
+    load,
+    logits,
+    original,
+    paths,
+    random_tokens,
+    tree,
+)
+
+TOKENS = random_tokens(20)
+
+
+@pytest.fixture(params=["torch", "c"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(tiny):
+    return tiny("qwen3", num_hidden_layers=3, **ODD)
+
+
+@pytest.fixture
+def model(folder, backend):
+    return load(folder, backend)
+
+
+@pytest.fixture
+def same(backend):
+    return lambda actual, expected: assert_close(actual, expected, 0 if backend == "c" else 2e-4)
+
+
+def fresh(model, tokens):
+    return logits(model, chain(tokens, slots=range(200, 256)))
+
+
+def extend(model, span, tokens):
+    slots = span.reserve(len(tokens))
+    result = logits(
+        model, Segment(tokens, range(len(span), len(span) + len(tokens)), slots, span.slots, every_row(len(tokens)))
+    )
+    span.keep(slots)
+    return result
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_two_stages_make_the_whole(folder, backend, model, same, cut):
+    first, second = load(folder, backend, range(cut)), load(folder, backend, range(cut, 3))
+    for start, end in ((0, 15), (15, 20)):
+        [handed] = first.run([chain(TOKENS[:end], start, want=Want(rows=range(end - start), hidden=True))])
+        same(logits(second, chain(TOKENS[:end], start, inputs=handed.hidden)), fresh(model, TOKENS)[start:end])
+    assert first.slot_bytes + second.slot_bytes == model.slot_bytes
+    with pytest.raises(ValueError, match="hidden rows"):
+        second.run([chain(TOKENS)])
+
+
+def test_a_bidirectional_block_is_overwritten(folder, model):
+    module, mask = original(folder), block_mask([12, 20])
+    model.run([chain(TOKENS[:12], sees=block_mask([12]), want=Want())])
+    for seed in (1, 2):
+        tokens = TOKENS[:12] + random_tokens(8, seed)
+        expected = module(torch.tensor([tokens]), attention_mask=torch.tensor(mask)[None, None]).logits[0]
+        assert_close(logits(model, chain(tokens, 12, sees=np.ones((8, 8), bool))), expected[12:])
+    assert_close(logits(model, chain(tokens, sees=mask)), expected)
+    assert not torch.allclose(fresh(model, tokens)[12], expected[12], atol=0.01)
+
+
+def test_forks_go_their_own_ways(model, same):
+    parent = Span(SlotTable(64))
+    extend(model, parent, TOKENS)
+    child = parent.fork()
+    child.crop(17)
+    extend(model, child, [1, 2, 3])
+    extend(model, parent, [4, 5])
+    same(extend(model, parent, [6])[0], fresh(model, [*TOKENS, 4, 5, 6])[-1])
+    parent.crop(0)
+    extend(model, parent, [9] * 30)
+    same(extend(model, child, [7])[0], fresh(model, [*TOKENS[:17], 1, 2, 3, 7])[-1])
+
+
+def test_taps_and_final_states_match_transformers(folder, model):
+    states = original(folder)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
+    other = chain([1, 2, 3], slots=range(50, 53), want=Want(rows=[1], taps=[1]))
+    _, readout = model.run([other, chain(TOKENS, want=Want(rows=[4, 19], hidden=True, taps=[0, 2]))])
+    assert readout.logits is None
+    assert_close(readout.hidden, states[3][0, [4, 19]])
+    model.run([other])  # which must leave an earlier readout alone
+    assert list(readout.taps) == [0, 2]
+    for layer, tapped in readout.taps.items():
+        assert_close(tapped, states[layer][0])
+
+
+def test_a_tree_equals_its_chains_and_can_grow(model, same):
+    drafted = random_tokens(len(PARENTS), 1)
+    expected = torch.stack([fresh(model, TOKENS + path)[-1] for path in paths(drafted, PARENTS)])
+    model.run([chain(TOKENS, want=Want())])
+    whole = tree(drafted, PARENTS, range(20), range(20, 33))
+    same(logits(model, whole), expected)
+    later = Segment(drafted[5:], whole.positions[5:], whole.slots[5:], ids(range(25)), every_row(8), whole.sees[5:])
+    same(logits(model, later), expected[5:])
+
+
+@pytest.mark.parametrize("path", [[], [0], [0, 2, 5], [7, 8]])
+def test_rollback_equals_a_fresh_pass(model, same, path):
+    span, drafted = Span(SlotTable(40)), random_tokens(len(PARENTS), 1)
+    extend(model, span, TOKENS)
+    slots = span.reserve(len(PARENTS))
+    model.run([tree(drafted, PARENTS, span.slots, slots)])
+    span.keep(slots[path])
+    same(extend(model, span, [5, 6]), fresh(model, [*TOKENS, *(drafted[row] for row in path), 5, 6])[-2:])
+
+
+def test_exported_slots_load_elsewhere(folder, backend, model, same):
+    expected, other = logits(model, chain(TOKENS)), load(folder, backend)
+    entries, slots = model.export(ids(range(15))), ids(range(100, 40, -3))
+    model.run([chain(TOKENS[::-1])])
+    other.load(slots[:15], entries)
+    assert entries.nbytes == 15 * model.slot_bytes
+    same(logits(other, chain(TOKENS, 15, slots)), expected[15:])
+
+
+@pytest.mark.parametrize("format", ["float32", "int8", "int4"])
+def test_a_row_of_nans_is_reported_and_harms_no_other(folder, backend, same, format):
+    model, want = load(folder, backend, format=format), Want([19], [Draw(1.0, 1, top_p=0.5)], logits=True)
+    good = chain(TOKENS, want=want)
+    [before] = model.run([good])
+    bad = replace(good, slots=good.slots + 50, inputs=torch.full((20, 40), torch.nan))
+    failed, beside = model.run([bad, good])
+    [after] = model.run([replace(good, slots=bad.slots)])
+    assert failed.tokens == [[-1]]
+    same(beside.logits, before.logits)
+    same(after.logits, before.logits)
