@@ -33,7 +33,7 @@ def bench(
         comparison = bench.bench(
             decoder,
             setups,
-            prompts,
+            source.fitting(prompts, decoder),
             params,
             raw=source.raw,
             concurrency=concurrency,

@@ -19,6 +19,7 @@ def check(decoding: DecoderFlags, source: PromptFlags, as_json: Json = False) ->
         config = replace(config, method="speculative")
     with Decoder(config) as decoder, progress_bar() as progress:
         fits, setups = fit(decoder), setups_for([config.method], config.options)
+        prompts = source.fitting(prompts, decoder)
         rows = bench(decoder, setups, prompts, SamplingParams(max_tokens=24), raw=source.raw, progress=progress).rows
     if as_json:
         print(json.dumps({"models": [asdict(each) for each in fits], "rows": [asdict(row) for row in rows]}))

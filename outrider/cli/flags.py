@@ -13,6 +13,7 @@ from typer import Option
 from outrider.platform.errors import InputError
 
 if TYPE_CHECKING:
+    from outrider.pipelines.decoder import Decoder
     from outrider.platform.config import DecoderConfig
     from outrider.platform.prompts import Prompt
     from outrider.platform.sampling import SamplingParams
@@ -89,6 +90,12 @@ class PromptFlags:
 
         limit = self.limit or (None if self.prompts else built_in)
         return load_prompts(self.prompts or BUILT_IN, column=self.column, limit=limit)
+
+    def fitting(self, prompts: list["Prompt"], decoder: "Decoder") -> list["Prompt"]:
+        """The package's own prompts give way to a short window. A user's are refused instead, by their line."""
+        if self.prompts:
+            return prompts
+        return [p for p in prompts if len(decoder.tokenizer.encode(p.text or "")) < decoder.window / 2] or prompts
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

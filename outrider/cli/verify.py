@@ -32,7 +32,7 @@ def verify(
         with Decoder(config) as decoder, progress_bar() as progress:
             checks = verify.verify(
                 decoder,
-                prompts,
+                source.fitting(prompts, decoder),
                 verify.scenarios(params, every_kind=sampling.temperature is None),
                 raw=source.raw,
                 concurrency=concurrency,
@@ -53,6 +53,6 @@ def verify(
 def _with_tiny_models(decoding: DecoderFlags, folder: Path) -> DecoderFlags:
     from outrider.tuning.tiny import tiny_checkpoint
 
-    model = tiny_checkpoint(folder / "target", max_position_embeddings=8192)
+    model = tiny_checkpoint(folder / "target", max_position_embeddings=8192)  # a token is a byte here
     draft = tiny_checkpoint(folder / "draft", blur=0.03, max_position_embeddings=8192)
     return replace(decoding, model=model, draft=decoding.draft or draft)
