@@ -5,6 +5,7 @@ from itertools import accumulate
 from outrider.platform.cost import CostCurve
 
 _LONGEST_CHAIN = 6
+_DOUBT = 0.1  # a predicted saving under this share of a step is within the curves' own error
 
 
 class Pricing:
@@ -42,4 +43,4 @@ class Pricing:
         best = min(
             (length * step + self.verify_seconds(length * count)) / tokens for length, tokens in enumerate(yields)
         )
-        return (self.plain_seconds - best) / count
+        return ((1 - _DOUBT) * self.plain_seconds - best) / count

@@ -22,7 +22,6 @@ class Variant:
     needs_draft: bool = False
 
 
-# On a CPU a pass of eight rows costs about two of one row, and each further row little.
 VARIANTS = {
     "llama.cpp": Variant(),
     # The default, a match of 12 tokens and a draft of 48, seldom fires in a short reply and is dear when wrong.
@@ -31,11 +30,11 @@ VARIANTS = {
         "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
         "OUTRIDER_LLAMA_CPP_LOOKUP_FLAGS",
     ),
-    # Longer than the default of 3, and cut short where the drafter is unsure.
+    # The fastest of the lengths and cut-offs that were timed with SmolLM2 on an AVX2 processor.
     "llama.cpp-draft": Variant(
-        "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.4",
+        "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.3",
         "OUTRIDER_LLAMA_CPP_DRAFT_FLAGS",
-        usual_rows=6,
+        usual_rows=4,
         needs_draft=True,
     ),
 }
@@ -88,7 +87,8 @@ class LlamaCpp:
         flags = ["--threads", str(setting.threads), "--threads-batch", str(setting.threads)]
         flags += ["--ctx-size", str(context), "--batch-size", str(max(context, 2048))]  # a prompt is one call
         flags += ["--parallel", "1", "--cache-ram", "0", "--fit", "off"]
-        flags += ["--device", "none"] if setting.device == "cpu" else ["--gpu-layers", "all"]
+        # On a CPU its flash attention decodes about 5% slower.
+        flags += ["--device", "none", "--flash-attn", "off"] if setting.device == "cpu" else ["--gpu-layers", "all"]
         # A request cannot name end tokens, but a vocabulary has three places for them.
         ends = zip(("eos", "eot", "eom"), setting.end_ids, strict=False)
         if overrides := ",".join(f"tokenizer.ggml.{key}_token_id=int:{token}" for key, token in ends):
