@@ -31,5 +31,6 @@ lint: install
 
 # make bench SPEC_BENCH=question.jsonl
 bench: install
+	@test -f '$(SPEC_BENCH)' || { echo "Name Spec-Bench's prompt file: make bench SPEC_BENCH=question.jsonl" >&2; exit 2; }
 	test -n "$$LLAMA_CPP_DIR" || PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh out/llama.cpp
 	LLAMA_CPP_DIR=$${LLAMA_CPP_DIR:-out/llama.cpp} $(BIN)/python benchmarks/against_peers.py '$(SPEC_BENCH)'

@@ -35,8 +35,7 @@ def main() -> None:
             plain, auto = run.rows
             results.append({"rows": [asdict(plain), asdict(auto)], "conditions": run.conditions})
             save(args.out, {"runs": results})
-            # In a batch the tasks share their passes, so only a lone request has a speed of its own.
-            worst = min(filter(None, auto.speedup_by_category.values()), default=None) if load == 1 else None
+            worst = min(filter(None, auto.speedup_by_category.values()), default=None)
             speeds = [figures.number(row.tokens_per_s, ".1f") for row in (plain, auto)]
             table.append(
                 [

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from outrider.tuning.bench import Comparison
     from outrider.tuning.summary import Row
 
 
@@ -20,7 +21,12 @@ def settings(options: Mapping[str, Any] | None) -> str:
     return " ".join(f"{key}={str(value).lower()}" for key, value in (options or {}).items())
 
 
-def verdict(winner: "Row") -> str:
+def verdict(comparison: "Comparison") -> str:
+    faults = "".join(f"{method} is not counted: {why}. " for method, why in comparison.faults.items())
+    return faults + _claim(comparison.winner)
+
+
+def _claim(winner: "Row") -> str:
     if winner.method == "plain":
         return "Nothing was faster than plain decoding."
     claim = f"{winner.method} is fastest, at {speedup(winner)} the speed of plain decoding."

@@ -48,9 +48,6 @@ def show_rows(rows: Sequence["Row"]) -> None:
         others = rows[1:]
         cells = ([kind, *(number(row.speedup_by_category[kind]) for row in others)] for kind in categories)
         show_table(["speed-up by category", *(row.method for row in others)], cells)
-    for row in rows:
-        if row.failed:
-            print(f"{row.method}: {row.failed} request(s) failed, and are left out of its figures.")
     if rows[0].looping:
         print(f"{rows[0].looping} of plain's replies mostly repeat themselves, which flatters every drafter.")
 
@@ -62,16 +59,15 @@ def show_comparison(comparison: "Comparison") -> None:
         print(f"{role}: {model['name']} on {model['description']}{changed}")
     load = "decode only" if conditions["concurrency"] == 1 else f"{conditions['concurrency']} at once, prefill included"
     print(f"{conditions['prompts']['count']} prompts, {conditions['repeats']} repeat(s); tokens/s is {load}")
+    if conditions["devices"] > 1:
+        print(f"{conditions['devices']} devices, of which plain and the methods with no draft model use one")
     show_rows(comparison.rows)
     for name, options in conditions["options"].items():
         if options:
             print(f"{name}: {settings(options)}")
     for variant, note in conditions["peers"].items():
         print(f"{variant}: {note}")
-
-
-def show_verdict(rows: Sequence["Row"]) -> None:
-    print(verdict(max(rows, key=lambda row: row.speedup or 0)))
+    print(verdict(comparison))
 
 
 def show_checks(checks: Sequence["Check"]) -> None:

@@ -27,8 +27,7 @@ class LLM:
     """
 
     def __init__(self, model: str | Path, **settings: Any) -> None:
-        given = {key: value for key, value in settings.items() if value is not None}
-        self._decoder = Decoder(DecoderConfig.from_values({"model": model, **given}))
+        self._decoder = Decoder(DecoderConfig.from_values({"model": model, **settings}))
         self._close = weakref.finalize(self, self._decoder.close)
         try:
             self._decoder.start()
@@ -39,7 +38,7 @@ class LLM:
     @classmethod
     def from_config(cls, path: str | Path, **overrides: Any) -> Self:
         """Reads a decoder file, such as the best.yaml of a sweep."""
-        return cls(**dataclasses.asdict(DecoderConfig.read(path).overridden(overrides)))
+        return cls(**dataclasses.asdict(DecoderConfig.read(path, overrides)))
 
     def generate(
         self, prompts: Text | Sequence[Text], params: Params = None, *, return_errors: bool = False
@@ -67,7 +66,10 @@ class LLM:
     def stream(self, prompt: Text | Conversation, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
         """The pieces of one reply, as they are committed. Closing the iterator cancels the request."""
         is_chat = isinstance(_first(prompt), Mapping)
-        return self._pieces(self._job(prompt, _each(params, 1)[0], is_chat, ""))
+        [params] = _each(params, 1)
+        if params.n > 1:
+            raise InputError("A stream is one reply. For n samples, use generate or chat.")
+        return self._pieces(self._job(prompt, params, is_chat, ""))
 
     def close(self) -> None:
         """Frees the models, and any actors that hold them."""

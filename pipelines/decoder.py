@@ -20,7 +20,7 @@ from outrider.pipelines.sequence import Request, check_request
 from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
-from outrider.platform.loading import plan_model
+from outrider.platform.loading import chosen_device, plan_model, weight_bytes
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.prompts import Prompt
 from outrider.platform.sampling import SamplingParams
@@ -66,6 +66,19 @@ class Decoder:
             raise InputError(f"{method.name} needs a draft model. Name one with --draft, or use a method such as auto.")
         return method.draft_model != "unused" and self.draft_checkpoint is not None
 
+    def check_weights(self, with_draft: bool) -> None:
+        """Fetches the weights, and refuses damaged ones or too many before any is loaded. Actors fetch their own."""
+        if self.config.placement != "local":
+            return
+        needed = weight_bytes(self.checkpoint, plan := plan_model(self.checkpoint, self.config, "target"))
+        if with_draft and (draft := self.draft_checkpoint):
+            needed += weight_bytes(draft, plan_model(draft, self.config, "draft"))
+        if needed > (memory := machine.memory_bytes(plan.device)):
+            raise InputError(
+                f"The weights need {needed / 1e9:.1f} GB, and the {plan.device} has {memory / 1e9:.1f} GB. "
+                "Choose a smaller model, or quantise the target."
+            )
+
     @cached_property
     def draft_checkpoint(self) -> Checkpoint | None:
         if not self.config.draft:
@@ -80,7 +93,7 @@ class Decoder:
         """A file's row as token ids. Text becomes a user's turn, unless it is `raw` or there is no chat template."""
         try:
             if prompt.max_tokens:
-                params = replace(params, max_tokens=min(prompt.max_tokens, params.max_tokens))
+                params = replace(params, max_tokens=prompt.max_tokens)
             ids = self._encode(prompt, raw or prompt.raw or not self.tokenizer.has_chat_template)
             check_request(ids, params, self.checkpoint.vocabulary, self.window)
         except InputError as error:
@@ -163,15 +176,11 @@ class Decoder:
 
     def _load(self, roles: list[str]) -> None:
         config, missing = self.config, [role for role in roles if role not in self._hosts]
+        if missing:
+            self.check_weights("draft" in roles)
         local = config.placement == "local"
-        for checkpoint in (self.checkpoint if role == "target" else self.draft_checkpoint for role in missing):
-            if local and checkpoint:
-                checkpoint.dtype  # noqa: B018 (a damaged drafter is found before the target takes its time to load)
         self._placement = self._placement or open_placement(config.placement)
-        on_gpu = (
-            config.backend != "c" and (machine.best_device() if config.device == "auto" else config.device) == "cuda"
-        )
-        device = Device(gpus=(config.devices / 2 if config.draft else 1) if on_gpu else 0)
+        device = Device(gpus=(config.devices / 2 if config.draft else 1) if chosen_device(config) == "cuda" else 0)
         for role in missing:
             log.info("Loading %s", config.model if role == "target" else config.draft)
             arguments = (

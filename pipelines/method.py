@@ -39,7 +39,10 @@ class Method:
         return build(self.options, values, f"{self.name} option")
 
     def describe_options(self) -> dict[str, dict[str, Any]]:
-        return {field.name: {"default": field.default, **field.metadata} for field in dataclasses.fields(self.options)}
+        return {
+            field.name: {"default": field.default, "search": (), **field.metadata}
+            for field in dataclasses.fields(self.options)
+        }
 
 
 _METHODS: dict[str, Method] = {}

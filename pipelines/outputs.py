@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,7 +8,9 @@ from outrider.platform.errors import OutriderError
 
 
 @dataclass
-class Stats:
+class Stats(Mapping[str, Any]):
+    """Read as attributes, or as a mapping."""
+
     target_passes: int = 0  # the prompt counts as one, however it was chunked
     drafted: int = 0  # draft tokens that the target checked
     accepted: int = 0  # those of them that are in the reply
@@ -19,6 +22,12 @@ class Stats:
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
 
 
 @dataclass(frozen=True)

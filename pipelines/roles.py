@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from outrider.actors.handle import Handle, LocalHandle
@@ -16,7 +17,7 @@ from outrider.pipelines.speculative.tree import Tree
 from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
 from outrider.platform.cost import CostCurve, stored_curve
-from outrider.platform.loading import load_model, plan_model
+from outrider.platform.loading import load_model, plan_model, weight_type
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.tokenizer import Tokenizer
 
@@ -28,6 +29,8 @@ class Loaded:
     name: str
     revision: str | None
     description: str
+    backend: str
+    weights: str  # the type that they are held in
     hardware: str
     device: str
     threads: int
@@ -35,6 +38,11 @@ class Loaded:
     weight_bytes: int
     slot_bytes: int
     cache_tokens: int
+
+    @property
+    def is_bitwise(self) -> bool:
+        """Whether a row's logits are the same bits in any pass, so that no difference can be put down to rounding."""
+        return self.backend == "c"
 
 
 class _ModelHost:
@@ -45,6 +53,8 @@ class _ModelHost:
             name=checkpoint.name,
             revision=checkpoint.revision,
             description=model.description,
+            backend=plan.backend,
+            weights=weight_type(checkpoint, plan),
             hardware=machine.device_name(plan.device),
             device=plan.device,
             threads=plan.threads,
@@ -57,6 +67,7 @@ class _ModelHost:
     def describe(self) -> Loaded:
         return self._loaded
 
+    @cached_property
     def curve(self) -> CostCurve:
         return stored_curve(self.model, self._loaded.hardware)
 
@@ -68,7 +79,7 @@ class DraftHost(_ModelHost):
         super().__init__(Checkpoint(str(config.draft)), config, "draft")
 
     def start(self, config: DecoderConfig, resources: Resources) -> None:
-        cost = self.curve() if find_method(config.method).priced else None
+        cost = self.curve if find_method(config.method).priced else None
         self.drafter = _drafter(config, replace(resources, model=self.model, draft_cost=cost))
 
     def propose(self, syncs: list[Sync]) -> list[Tree]:
@@ -89,7 +100,7 @@ class TargetHost(_ModelHost):
     def start(self, config: DecoderConfig, draft_host: Handle | None) -> None:
         """Builds a fresh engine and drafter around the loaded models: nothing cached or learned carries over."""
         method = find_method(config.method)
-        resources = Resources(self.model.vocabulary, target_cost=self.curve() if method.priced else None)
+        resources = Resources(self.model.vocabulary, target_cost=self.curve if method.priced else None)
         target, drafter = Role(LocalHandle(self.model), "run"), None
         if draft_host:
             draft_host.call("start", config, resources).result()

@@ -13,6 +13,7 @@ from outrider.platform.files import read_settings, write_atomically
 from outrider.platform.schema import Checked, build, option
 
 FORMAT_VERSION = 1
+_NOT_BUILT = {"tensor_parallel": 1, "reward": None}  # keys of the format that can take only their neutral value
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,32 @@ class DecoderConfig(Checked):
         super().__post_init__()
         if self.devices > 1 and self.placement != "ray":
             raise InputError(f"devices: {self.devices} needs placement: ray, since one process drives one device.")
+        if self.devices > 1 and not self.draft:
+            raise InputError("The second of two devices is the draft model's. Name one, or leave devices at 1.")
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any], folder: Path | None = None) -> "DecoderConfig":
-        """With `folder`, a model that names a folder inside it means that one."""
-        config = build(cls, values, "decoder setting")
-        return config._anchored(folder) if folder else config
+    def from_values(cls, *layers: Mapping[str, Any]) -> "DecoderConfig":
+        """Later layers override earlier ones, mappings key by key. A change of method drops the old one's options."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            given = {key: value for key, value in layer.items() if value is not None}
+            if "method" in given and given["method"] != merged.get("method", cls.method):
+                merged.pop("options", None)
+            for key, value in given.items():
+                both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+                merged[key] = {**merged[key], **value} if both else value
+        for key, neutral in _NOT_BUILT.items():
+            if merged.pop(key, neutral) != neutral:
+                raise InputError(f"{key} is not supported yet. Leave it out.")
+        return build(cls, merged, "decoder setting")
 
     @classmethod
-    def read(cls, path: str | Path) -> "DecoderConfig":
-        values = read_settings(Path(path), FORMAT_VERSION)
+    def read(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> "DecoderConfig":
+        values = read_values(Path(path))
         try:
-            return cls.from_values(
-                {key: value for key, value in values.items() if value is not None}, Path(path).parent
-            )
+            return cls.from_values(values, overrides or {})
         except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-
-    def overridden(self, changes: Mapping[str, Any]) -> "DecoderConfig":
-        """Options are merged one by one. Those of the old method are dropped if the method changes."""
-        kept = self.options if changes.get("method", self.method) == self.method else {}
-        changed = self.from_values(dataclasses.asdict(self) | {"options": {}} | dict(changes))
-        return dataclasses.replace(changed, options=kept | changed.options)
+            raise InputError(f"{path}{', as overridden' if overrides else ''}: {error}") from None
 
     def values(self) -> dict[str, Any]:
         """The method, and every setting that differs from its default."""
@@ -67,13 +72,16 @@ class DecoderConfig(Checked):
 
     def write(self, path: Path) -> None:
         """Folders are written in full, since a relative one would be read back from beside the file."""
-        values = {"version": FORMAT_VERSION, **self._anchored(Path()).values()}
+        values = {"version": FORMAT_VERSION, **anchored(self.values(), Path())}
         write_atomically(path, yaml.safe_dump(values, sort_keys=False))
 
-    def _anchored(self, folder: Path) -> "DecoderConfig":
-        local: dict[str, Any] = {
-            role: str((folder / name).resolve())
-            for role, name in (("model", self.model), ("draft", self.draft))
-            if name and (folder / name).is_dir()
-        }
-        return dataclasses.replace(self, **local)
+
+def read_values(path: Path) -> dict[str, Any]:
+    """A decoder file's settings, not yet checked, since flags may complete them."""
+    return anchored(read_settings(path, FORMAT_VERSION), path.parent)
+
+
+def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A model that names a folder inside `folder` means that one."""
+    names = {role: values[role] for role in ("model", "draft") if values.get(role) and isinstance(values[role], str)}
+    return {**values, **{role: str((folder / n).resolve()) for role, n in names.items() if (folder / n).is_dir()}}

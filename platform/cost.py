@@ -17,7 +17,7 @@ from outrider.platform.segments import Draw, Segment, Want
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # raise it also when the kernels change speed, so that stored curves are measured again
 _WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 48)
 _CONTEXT, _WIDE, _BATCH = 1024, 16, 8
 _REPEATS = 3
@@ -33,13 +33,15 @@ class CostCurve:
 
     def __call__(self, rows: int, sequences: int = 1, context: float = 0) -> float:
         """Seconds for `rows` rows in all, over `sequences` whose contexts have that mean length."""
-        table = self._table
-        if rows < len(table):
-            base = table[rows]
-        else:
-            base = table[-1] + (rows - len(table) + 1) * (table[-1] - table[len(table) // 2]) / max(1, len(table) // 2)
+        widest = len(self._table) - 1
+        base = self._table[rows] if rows <= widest else self._table[widest] + (rows - widest) * self._per_further_row
         attention = context * (sequences * self.per_key + (rows - sequences) * self.per_pair)
         return base + (sequences - 1) * self.per_sequence + attention
+
+    @cached_property
+    def _per_further_row(self) -> float:
+        widest = len(self._table) - 1
+        return max(0.0, self._table[widest] - self._table[widest // 2]) / (widest - widest // 2)
 
     @cached_property
     def _table(self) -> list[float]:
@@ -72,8 +74,8 @@ def measure_curve(model: Model) -> CostCurve:
 
     shapes = [(width, 1, 0) for width in widths] + [(1, batch, 0), (1, 1, context), (wide, 1, context)]
     # Interference only ever adds time, so the least of a few rounds is the best estimate.
-    *timed, batched, deep, both = np.min([[time_pass(model, *s) for s in shapes] for _ in range(_REPEATS)], 0).tolist()
-    seconds = np.minimum.accumulate(timed[::-1])[::-1].tolist()  # a pass can always be padded to a wider one
+    rounds = [[time_pass(model, *shape) for shape in shapes] for _ in range(_REPEATS)]
+    *seconds, batched, deep, both = np.min(rounds, 0).tolist()
     at = dict(zip(widths, seconds, strict=True))
     per_key = max(0, deep - at[1]) / max(1, context)
     per_pair = max(0, (both - at[wide]) / max(1, context) - per_key) / max(1, wide - 1)

@@ -1,6 +1,7 @@
 """Chooses how a role's model will run, which can be refused early, and then loads it."""
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -22,12 +23,12 @@ from outrider.platform.models.decoder import check_shape, decoder_program, head_
 log = logging.getLogger(__name__)
 
 _CACHE_SHARE = {"target": 0.25, "draft": 0.1}  # of the device's memory. On a CPU only slots in use cost any
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 17 / 16, "int4": 9 / 16}
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
 class ModelPlan:
-    name: str
     backend: Literal["c", "torch", "transformers"]
     device: str
     dtype: str
@@ -36,10 +37,15 @@ class ModelPlan:
     capacity: int
 
 
+def chosen_device(config: DecoderConfig) -> str:
+    if config.device != "auto":
+        return config.device
+    return "cpu" if config.backend == "c" else machine.best_device()
+
+
 def plan_model(checkpoint: Checkpoint, config: DecoderConfig, role: Literal["target", "draft"]) -> ModelPlan:
     """Reads no weights."""
-    device = machine.best_device() if config.device == "auto" and config.backend != "c" else config.device
-    device = "cpu" if device == "auto" else device
+    device = chosen_device(config)
     if not machine.has_device(device):
         raise InputError(
             f"torch finds no {device} device here. Use device: cpu, or install a torch build for {device}."
@@ -61,18 +67,15 @@ def plan_model(checkpoint: Checkpoint, config: DecoderConfig, role: Literal["tar
             f"has {machine.memory_bytes(device) / 1e9:.1f} GB. Lower it, or leave it out."
         )
     capacity = config.cache_tokens or max(2, min(fitting, config.max_batch * checkpoint.window))
-    return ModelPlan(
-        checkpoint.name, backend, device, dtype, None if quantization == "none" else quantization, threads, capacity
-    )
+    return ModelPlan(backend, device, dtype, None if quantization == "none" else quantization, threads, capacity)
 
 
 def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = None) -> Model:
     """With `layers`, only that stage of a natively supported model."""
-    stored = checkpoint.dtype  # which also fetches and checks the weights
-    dtype = stored if plan.dtype == "auto" else getattr(torch, plan.dtype)
+    held_as = weight_type(checkpoint, plan)
     if plan.backend == "c":
-        format = plan.quantization or str(dtype).removeprefix("torch.")
-        return CModel(decoder_program(checkpoint, layers), format, plan.capacity, plan.threads)
+        return CModel(decoder_program(checkpoint, layers), held_as, plan.capacity, plan.threads)
+    dtype = getattr(torch, held_as)
     if plan.device == "cpu":
         torch.set_num_threads(plan.threads)
     if plan.backend == "torch":
@@ -82,6 +85,19 @@ def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = N
     from outrider.platform.backends.adapter import AdaptedModel  # transformers' model code takes seconds to import
 
     return AdaptedModel(checkpoint, plan.device, dtype, plan.capacity)
+
+
+def weight_type(checkpoint: Checkpoint, plan: ModelPlan) -> str:
+    """How the weights will be held. This fetches them, and checks that their files are whole."""
+    stored = str(checkpoint.dtype).removeprefix("torch.")
+    if plan.quantization and plan.backend == "c":
+        return plan.quantization
+    return stored if plan.dtype == "auto" else plan.dtype
+
+
+def weight_bytes(checkpoint: Checkpoint, plan: ModelPlan) -> int:
+    count = sum(math.prod(shape) for _, shape, _ in checkpoint.tensors.values())
+    return int(count * _WEIGHT_BYTES[weight_type(checkpoint, plan)])
 
 
 def slot_bytes(checkpoint: Checkpoint) -> int:

@@ -27,16 +27,19 @@ class Checked:
     """A base for frozen dataclasses whose values are checked against their types and bounds when they are made."""
 
     def __post_init__(self) -> None:
-        kind: Any = type(self)
-        for field in dataclasses.fields(kind):
-            value = _convert(field.name, getattr(self, field.name), _hints(kind)[field.name])
-            low, high = field.metadata.get("low"), field.metadata.get("high")
-            if isinstance(value, int | float):
-                if low is not None and value < low:
-                    raise InputError(f"{field.name} must be at least {low}, not {value}.")
-                if high is not None and value > high:
-                    raise InputError(f"{field.name} must be at most {high}, not {value}.")
-            object.__setattr__(self, field.name, value)
+        for name, value in list(vars(self).items()):
+            object.__setattr__(self, name, check_value(type(self), name, value))
+
+
+def check_value(kind: Any, name: str, value: Any) -> Any:
+    """The value as one field of a dataclass holds it, if it is of the field's type and within its bounds."""
+    value, bounds = _convert(name, value, _hints(kind)[name]), kind.__dataclass_fields__[name].metadata
+    if isinstance(value, int | float):
+        if bounds.get("low") is not None and value < bounds["low"]:
+            raise InputError(f"{name} must be at least {bounds['low']}, not {value}.")
+        if bounds.get("high") is not None and value > bounds["high"]:
+            raise InputError(f"{name} must be at most {bounds['high']}, not {value}.")
+    return value
 
 
 def build(kind: type[T], values: object, what: str) -> T:

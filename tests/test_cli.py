@@ -1,8 +1,11 @@
+import io
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from outrider import LLM, SamplingParams
 from outrider.cli import main
@@ -15,10 +18,10 @@ from tests.conftest import SMOL
 def cli(monkeypatch, capsys):
     """Runs the command in this process, and returns its exit code, output and error output."""
 
-    def run(*arguments):
+    def run(*arguments, terminal=True):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["outrider", *map(str, arguments)])
-        monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
+        monkeypatch.setattr(sys.stdin, "isatty", lambda: terminal, raising=False)
         with pytest.raises(SystemExit) as exit:
             main()
         return exit.value.code, *capsys.readouterr()
@@ -104,7 +107,7 @@ def test_bench_compares_with_plain(cli, pair, prompts, load):
     assert speculative["identical"] == lookup["identical"] == 1
     assert 1 < speculative["tokens_per_pass"] <= 3
     assert speculative["speedup"] == pytest.approx(speculative["tokens_per_s"] / plain["tokens_per_s"])
-    assert set(lookup["speedup_by_category"]) == {"a", "b"}
+    assert set(lookup["speedup_by_category"]) == (set() if load else {"a", "b"})
     assert result["conditions"]["options"]["prompt-lookup"] == {"draft_length": 2}
 
 
@@ -132,18 +135,29 @@ def accept_everything(tree, readout):
     return rows, readout.tokens[rows[-1]][0]
 
 
+@pytest.fixture
+def faulty(monkeypatch):
+    method = registry.Method(**vars(find_method("speculative")) | {"name": "faulty", "rule": accept_everything})
+    monkeypatch.setitem(registry._METHODS, "faulty", method)
+
+
+def test_bench_does_not_recommend_a_faulty_method(cli, tiny, faulty):
+    out = cli("bench", "--model", tiny(), "--draft", tiny(seed=1), "--methods", "faulty", "--max-tokens", 12)[1]
+    assert "faulty is not counted: it is declared exact" in out
+    assert "Nothing was faster" in out
+
+
 @pytest.mark.parametrize("backend", ["c", "torch"])
-def test_verify_names_the_first_wrong_token_of_a_faulty_method(cli, tiny, monkeypatch, backend):
-    faulty = registry.Method(**vars(find_method("speculative")) | {"name": "faulty", "rule": accept_everything})
-    monkeypatch.setitem(registry._METHODS, "faulty", faulty)
+def test_verify_names_the_first_wrong_token_of_a_faulty_method(cli, tiny, faulty, backend):
     models = ["--model", tiny(), "--draft", tiny(seed=1), "--backend", backend]
     code, out, _ = cli("verify", *models, "--method", "faulty", "--limit", 1, "--temperature", 0)
     assert code == 1
     assert "Wrong token" in out and "position 1: expected" in out
 
 
-def test_verify_catches_a_model_that_is_not_the_checkpoint(cli, tiny):
-    code, out, _ = cli("verify", "--model", tiny(), "--method", "plain", "--quantization", "target=int4", "--limit", 2)
+def test_verify_catches_a_decoder_that_misreads_the_checkpoint(cli, tiny, monkeypatch):
+    monkeypatch.setattr("outrider.platform.models.decoder._rope", lambda config: (torch.ones(8), 1.0))
+    code, out, _ = cli("verify", "--model", tiny(), "--method", "plain", "--limit", 2)
     assert code == 1
     assert "Wrong token (plain against transformers)" in out
 
@@ -173,6 +187,9 @@ def test_check_describes_and_tries_a_pair(cli, pair):
         (["generate", "x" * 600, "--model", "MODEL", "--raw"], "600 tokens"),
         (["generate", "--model", "MODEL", "--prompts", "missing.jsonl"], "missing.jsonl"),
         (["generate", "hi", "--config", "missing.yaml"], "missing.yaml"),
+        (["generate", "hi", "--model", "~nobody-here/model"], "no folder"),
+        (["generate", "hi", "--model", "MODEL", "--placement", "ray", "--devices", "2"], "draft model"),
+        (["verify", "--model", "MODEL", "--reference", "--quantization", "target=int8"], "another model"),
         (["bench", "--model", "MODEL", "--methods", "plain", "--set", "nodes=3"], "Unknown option 'nodes'"),
         (["bench", "--model", "MODEL", "--peers", "nobody"], "Unknown peer"),
         (["bench", "--model", "MODEL", "--peers", "transformers", "--temperature", "1"], "greedily"),
@@ -190,3 +207,40 @@ def test_an_oversize_row_is_named_by_its_line(cli, tiny, tmp_path):
     code, _, err = cli("generate", "--model", tiny(), "--prompts", tmp_path / "long.txt")
     assert code == 2
     assert "long.txt, line 2" in err and "512" in err
+
+
+def test_a_damaged_drafter_is_found_before_the_target_loads(cli, tiny, tmp_path):
+    weights = shutil.copytree(tiny(), tmp_path / "draft") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    code, _, err = cli("bench", "--model", tiny(), "--draft", weights.parent, "--methods", "speculative")
+    assert code == 2
+    assert "cut short" in err and "Loading" not in err
+
+
+def test_weights_that_cannot_fit_are_refused(cli, tiny, monkeypatch):
+    monkeypatch.setattr("outrider.platform.machine.memory_bytes", lambda device: 100_000)
+    code, _, err = cli("generate", "hi", "--model", tiny())
+    assert code == 2
+    assert "The weights need" in err and "Loading" not in err
+
+
+def test_the_built_in_prompts_need_no_chat_template(cli, tiny, tmp_path):
+    (shutil.copytree(tiny(), tmp_path / "base") / "chat_template.jinja").unlink()
+    code, out, _ = cli("bench", "--model", tmp_path / "base", "--limit", 16, "--max-tokens", 4, "--json")
+    assert code == 0
+    assert json.loads(out)["conditions"]["prompts"]["count"] > 8
+
+
+def test_a_rows_own_limit_yields_only_to_the_flag(cli, tiny, tmp_path):
+    (tmp_path / "log.jsonl").write_text('{"prompt": "hi", "max_tokens": 300}')
+    flags = ["generate", "--model", tiny(), "--prompts", tmp_path / "log.jsonl", "--ignore-eos", "--json"]
+    lengths = [len(json.loads(cli(*flags, *more)[1])["token_ids"]) for more in ([], ["--max-tokens", 5])]
+    assert lengths == [300, 5]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_piped_prompt_is_read_in_any_encoding(cli, tiny, monkeypatch, encoding):
+    flags = ["--model", tiny(), "--max-tokens", 6, "--json"]
+    expected = json.loads(cli("generate", "un café noir", *flags)[1])["token_ids"]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("un café noir\r\n".encode(encoding))))
+    assert json.loads(cli("generate", *flags, terminal=False)[1])["token_ids"] == expected

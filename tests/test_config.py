@@ -71,9 +71,17 @@ def test_a_folder_is_found_beside_the_file(tmp_path):
 
 
 def test_options_are_merged_unless_the_method_changes():
-    config = DecoderConfig("a", "opt-tree", options={"nodes": 3, "max_depth": 2})
-    assert config.overridden({"options": {"nodes": 9}}).options == {"nodes": 9, "max_depth": 2}
-    assert config.overridden({"method": "plain"}).options == {}
+    base = {"model": "a", "method": "opt-tree", "options": {"nodes": 3, "max_depth": 2}}
+    assert DecoderConfig.from_values(base, {"options": {"nodes": 9}}).options == {"nodes": 9, "max_depth": 2}
+    assert DecoderConfig.from_values(base, {"method": "plain"}).options == {}
+
+
+def test_overrides_can_complete_a_file(tmp_path):
+    (tmp_path / "d.yaml").write_text("draft: b\ndevices: 2\ntensor_parallel: 1\nreward:")
+    found = DecoderConfig.read(tmp_path / "d.yaml", {"model": "a", "placement": "ray"})
+    assert found == DecoderConfig("a", draft="b", devices=2, placement="ray")
+    with pytest.raises(InputError, match="tensor_parallel is not supported yet"):
+        DecoderConfig.read(tmp_path / "d.yaml", {"model": "a", "placement": "ray", "tensor_parallel": 2})
 
 
 @pytest.mark.parametrize(
@@ -100,7 +108,7 @@ def test_a_curve_is_measured_once_and_again_if_damaged(tiny, tmp_path, monkeypat
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
     model = host(decoder("plain", tiny(), cache_tokens=cache_tokens)).model
     curve = cost.stored_curve(model, "here")
-    assert curve(1) > 0 and curve.seconds == sorted(curve.seconds)
+    assert 0 < curve(1) == curve.seconds[0] and curve(1000) >= curve.seconds[-1]
     assert cost.stored_curve(model, "here") == curve
     [path] = tmp_path.glob("curves/*")
     path.write_text("{")

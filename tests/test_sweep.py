@@ -12,6 +12,8 @@ import yaml
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from outrider import LLM, InputError, SamplingParams
+from outrider.dashboards.report import sweep_report
+from outrider.tuning.sweep import run
 from outrider.tuning.sweep.file import read_sweep
 from outrider.tuning.sweep.study import ended_trials, open_study
 from outrider.tuning.sweep.tracking import Tracker
@@ -74,6 +76,26 @@ def test_a_sweep_writes_its_results_and_can_be_carried_on(sweep_file, tiny, tmp_
     assert speeds >= {row["tokens_per_s"] for row in before}
 
 
+def test_a_trial_that_kills_the_worker_costs_only_itself(sweep_file, tmp_path, monkeypatch):
+    class Mortal(run.Worker):
+        def trial(self, setup):
+            if setup.method == "speculative":
+                os._exit(1)
+            return super().trial(setup)
+
+    monkeypatch.setattr(run, "Worker", Mortal)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    first, second = run.tune(read_sweep(sweep_file(trials=2)), tmp_path / "out", sweep_report).trials
+    assert (first["state"], second["state"]) == ("FAIL", "COMPLETE")
+    assert "died" in first["error"]
+
+
+def test_flags_override_a_sweep_file(sweep_file):
+    path = sweep_file(sampling={"max_tokens": 12, "temperature": 0.5}, space={"min_ngram": 4, "max_ngram": 6})
+    sweep = read_sweep(path, {"trials": 9, "sampling": {"max_tokens": 7}}, {"threads": 2})
+    assert (sweep.trials, sweep.params.max_tokens, sweep.params.temperature, sweep.decoder.threads) == (9, 7, 0.5, 2)
+
+
 def test_finalists_meet_prompts_that_the_search_never_saw(sweep_file):
     sweep = read_sweep(sweep_file())
     search, final = ({prompt.text for prompt in own} for own in (sweep.search_prompts, sweep.final_prompts))
@@ -95,12 +117,13 @@ def test_space_overrides_the_declared_ranges(sweep_file):
     ("changes", "message"),
     [
         ({"trails": 3}, "Did you mean 'trials'"),
+        ({"sampling": {"max_tokens": 1}}, "at least 2"),
         ({"trials": 0}, "at least 1"),
         ({"methods": []}, "methods is empty"),
         ({"methods": ["medusa"]}, "Unknown method"),
         ({"decoder": {"draft": "x"}}, "'model' is missing"),
         ({"sampling": {"max_token": 3}}, "Did you mean 'max_tokens'"),
-        ({"space": {"nodes": [1]}}, "Unknown key of space"),
+        ({"space": {"nodes": [1]}}, "Unknown option or method"),
         ({"space": {"speculative": {"length": [1]}}}, "Unknown speculative option"),
         ({"space": {"draft_length": [0, 4]}}, "at least 1"),
         ({"space": {"draft_length": {"low": 5, "high": 2}}}, "lower number"),
@@ -113,7 +136,9 @@ def test_a_bad_sweep_file_names_its_fault(sweep_file, changes, message):
 
 
 def test_unlike_trials_are_never_mixed(sweep_file, tmp_path):
-    open_study(read_sweep(sweep_file()), tmp_path)
+    open_study(read_sweep(sweep_file(concurrency=2)), tmp_path)  # it measures nothing, so it may be replaced
+    study = open_study(read_sweep(sweep_file()), tmp_path)
+    study.tell(study.ask(), 1.0)
     with pytest.raises(InputError, match="differs in its sampling"):
         open_study(read_sweep(sweep_file(sampling={"max_tokens": 13})), tmp_path)
 

@@ -1,19 +1,19 @@
 """Compares methods, and other engines, with plain decoding."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from outrider.pipelines.decoder import Decoder, Job
 from outrider.pipelines.method import find_method
+from outrider.pipelines.roles import Loaded
 from outrider.platform.errors import InputError, OutriderError, unknown
 from outrider.platform.prompts import Prompt
 from outrider.platform.sampling import SamplingParams
 from outrider.tuning.measure import (
     Contender,
     Progress,
-    Replies,
     Setup,
     no_progress,
     own_contender,
@@ -31,7 +31,12 @@ FORMAT_VERSION = 1
 class Comparison:
     rows: list[Row]
     conditions: dict[str, Any]
-    replies: dict[str, Replies]
+    faults: dict[str, str]  # the contenders that cannot be recommended, and why
+
+    @property
+    def winner(self) -> Row:
+        sound = [row for row in self.rows if row.method == BASELINE or row.method not in self.faults]
+        return max(sound, key=lambda row: row.speedup or 0)
 
 
 def setups_for(methods: Sequence[str], options: Mapping[str, Any]) -> dict[str, Setup]:
@@ -65,12 +70,11 @@ def bench(
 ) -> Comparison:
     params = repeatable(params)
     jobs = [decoder.job(prompt, params, raw) for prompt in prompts]
-    for setup in setups.values():
-        decoder.check(replace(decoder.config, method=setup.method, options=setup.options))
     for peer in peers:
         check_peer(peer)
     if peers and (concurrency > 1 or params != SamplingParams(max_tokens=params.max_tokens, seed=params.seed)):
         raise InputError("Peers are compared greedily, one request at a time. Drop the sampling and concurrency flags.")
+    check_setups(decoder, setups.values())
 
     contenders = {name: own_contender(decoder, setup, concurrency) for name, setup in setups.items()}
     with peer_contenders(decoder, peers, jobs) as (others, notes):
@@ -79,8 +83,30 @@ def bench(
         if all(isinstance(reply, OutriderError) for reply in own[0]):
             raise OutriderError(f"Every request failed under {name}: {own[0][0]}")
     record = conditions(decoder.loaded, prompts, params, concurrency)
-    record |= {"repeats": repeats, "options": {name: setup.options for name, setup in setups.items()}, "peers": notes}
-    return Comparison(summarize(replies, [prompt.category for prompt in prompts]), record, replies)
+    record |= {
+        "repeats": repeats,
+        "devices": decoder.config.devices,
+        "options": {name: setup.options for name, setup in setups.items()},
+        "peers": notes,
+    }
+    # In a batch the categories share their passes, so only a lone request has a speed of its own.
+    rows = summarize(replies, [prompt.category for prompt in prompts] if concurrency == 1 else ())
+    faults = {row.method: why for row in rows if (why := _fault(row, setups.get(row.method), decoder.loaded["target"]))}
+    return Comparison(rows, record, faults)
+
+
+def check_setups(decoder: Decoder, setups: Iterable[Setup]) -> None:
+    """Refuses what would otherwise come to light only when a setup's turn came."""
+    drafts = [decoder.check(replace(decoder.config, method=setup.method, options=setup.options)) for setup in setups]
+    decoder.check_weights(with_draft=any(drafts))
+
+
+def _fault(row: Row, setup: Setup | None, target: Loaded) -> str | None:
+    if row.failed:
+        return f"{row.failed} of its requests failed, and are left out of its figures"
+    if setup and row.identical < 1 and target.is_bitwise and find_method(setup.method).exactness == "exact":
+        return "it is declared exact, but its replies differ from plain's. Run `outrider verify` on it"
+    return None
 
 
 @contextmanager

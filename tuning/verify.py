@@ -7,6 +7,7 @@ import torch
 
 from outrider.pipelines.decoder import Decoder, Job
 from outrider.pipelines.outputs import Output
+from outrider.platform.errors import InputError
 from outrider.platform.prompts import Prompt
 from outrider.platform.sampling import SamplingParams
 from outrider.tuning.measure import Progress, no_progress
@@ -64,6 +65,8 @@ def verify(
 ) -> list[Check]:
     """The method's replies against plain's in one batch, so that a dependence on the batch shows too."""
     method, options = decoder.config.method, decoder.config.options
+    if reference and decoder.config.quantization.get("target") not in (None, "none"):
+        raise InputError("A quantised target is another model, so it cannot equal transformers. Drop its quantization.")
     work = {name: [decoder.job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
     checks: list[Check] = []
     for name, jobs in work.items():
@@ -117,8 +120,8 @@ def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: O
     position, expected, found = first
     ids, params = job
     gap = None if expected is None or found is None else _gap(decoder, ids + plain.token_ids[:position], params, found)
-    # On the C back end a row's logits are the same bits in any pass, so nothing is put down to rounding.
-    return _difference(decoder, prompt, position, expected, found, gap, -1 if _on_c(decoder) else _near_tie(decoder))
+    limit = -1 if decoder.loaded["target"].is_bitwise else _near_tie(decoder)
+    return _difference(decoder, prompt, position, expected, found, gap, limit)
 
 
 def _gap(decoder: Decoder, prefix: list[int], params: SamplingParams, token: int) -> float:
@@ -138,10 +141,6 @@ def _difference(
     return Difference(prompt.id, at, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit)
 
 
-def _on_c(decoder: Decoder) -> bool:
-    return decoder.loaded["target"].description.startswith("c ")
-
-
 def _near_tie(decoder: Decoder) -> float:
-    sums = "float32" if _on_c(decoder) else decoder.loaded["target"].description.split(", ")[1]
-    return _NEAR_TIE[sums]
+    target = decoder.loaded["target"]
+    return _NEAR_TIE["float32" if target.backend == "c" else target.weights]  # the C kernels sum in float32

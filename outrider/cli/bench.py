@@ -20,7 +20,7 @@ def bench(
 ) -> None:
     """Compare methods with plain decoding, and with other engines."""
     config = replace(decoding, set=None).resolve()
-    prompts, params = source.resolve(built_in=8), sampling.resolve(max_tokens=128)
+    prompts, params = source.resolve(sampling, built_in=8), sampling.resolve(max_tokens=128)
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
     from outrider.pipelines.method import find_method
@@ -46,7 +46,6 @@ def bench(
         print(json.dumps({"version": bench.FORMAT_VERSION, "rows": rows, "conditions": comparison.conditions}))
     else:
         terminal.show_comparison(comparison)
-        terminal.show_verdict(comparison.rows)
 
 
 def _names(listed: str) -> list[str]:

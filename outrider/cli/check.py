@@ -1,30 +1,31 @@
 import json
 from dataclasses import asdict, replace
 
-from outrider.cli.flags import DecoderFlags, Json, PromptFlags
+from outrider.cli.flags import DecoderFlags, Json, PromptFlags, SamplingFlags
 from outrider.cli.progress import progress_bar
 from outrider.platform.errors import OutriderError
 
 
-def check(decoding: DecoderFlags, source: PromptFlags, as_json: Json = False) -> None:
+def check(decoding: DecoderFlags, sampling: SamplingFlags, source: PromptFlags, as_json: Json = False) -> None:
     """Say whether a model, or a pair, fits this machine, and try it on two short replies."""
-    config, prompts = decoding.resolve(), source.resolve(built_in=2)
+    config, params = decoding.resolve(), sampling.resolve(max_tokens=24)
+    prompts = replace(source, limit=source.limit or 2).resolve(replace(sampling, max_tokens=params.max_tokens))
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
-    from outrider.platform.sampling import SamplingParams
     from outrider.tuning.bench import bench, setups_for
     from outrider.tuning.fit import fit
 
     if config.draft and config.method == "auto" and not config.options:  # auto might not ask the drafter at all
         config = replace(config, method="speculative")
-    with Decoder(config) as decoder, progress_bar() as progress:
+    with Decoder(config) as decoder:
         fits, setups = fit(decoder), setups_for([config.method], config.options)
-        prompts = source.fitting(prompts, decoder)
-        rows = bench(decoder, setups, prompts, SamplingParams(max_tokens=24), raw=source.raw, progress=progress).rows
+        if not as_json:
+            terminal.show_fits(fits)
+        with progress_bar() as progress:
+            trial = bench(decoder, setups, source.fitting(prompts, decoder), params, raw=source.raw, progress=progress)
     if as_json:
-        print(json.dumps({"models": [asdict(each) for each in fits], "rows": [asdict(row) for row in rows]}))
+        print(json.dumps({"models": [asdict(each) for each in fits], "rows": [asdict(row) for row in trial.rows]}))
     else:
-        terminal.show_fits(fits)
-        terminal.show_rows([replace(row, speedup_by_category={}) for row in rows])
-    if any(row.failed for row in rows):
-        raise OutriderError("Some requests failed. Run `outrider generate` on the same prompts to see why.")
+        terminal.show_rows([replace(row, speedup_by_category={}) for row in trial.rows])
+    for method, why in trial.faults.items():
+        raise OutriderError(f"{method} does not work here: {why}.")

@@ -47,15 +47,18 @@ class DecoderFlags:
     def options(self) -> dict[str, Any]:
         return _pairs("--set", self.set)
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        pairs = {"options": self.options or None, "quantization": _pairs("--quantization", self.quantization) or None}
+        return given(vars(self) | pairs | {"set": None, "config": None})
+
     def resolve(self, **more: Any) -> "DecoderConfig":
         from outrider.platform.config import DecoderConfig
 
         if not self.config and not self.model:
             raise InputError("Name a model with --model, or a decoder file with --config.")
-        base = DecoderConfig.read(self.config) if self.config else DecoderConfig(str(self.model))
-        given = vars(self) | more | {"set": None, "config": None, "options": self.options}
-        given["quantization"] = base.quantization | _pairs("--quantization", self.quantization)
-        return base.overridden({key: value for key, value in given.items() if value is not None})
+        overrides = self.overrides | given(more)
+        return DecoderConfig.read(self.config, overrides) if self.config else DecoderConfig.from_values(overrides)
 
 
 @dataclass(frozen=True)
@@ -72,24 +75,23 @@ class SamplingFlags:
     def resolve(self, **defaults: Any) -> "SamplingParams":
         from outrider.platform.sampling import SamplingParams
 
-        return SamplingParams(**defaults | {key: value for key, value in vars(self).items() if value is not None})
+        return SamplingParams(**defaults | given(vars(self)))
 
 
 @dataclass(frozen=True)
 class PromptFlags:
-    prompts: Annotated[str | None, _prompts(metavar="FILE", help="Text, JSON, JSONL, CSV or Parquet; - is stdin.")] = (
-        None
-    )
+    prompts: Annotated[str | None, _prompts(metavar="FILE", help="Text, JSON, JSONL, CSV or Parquet.")] = None
     column: Annotated[str | None, _prompts(help="The field that holds the prompt.")] = None
     limit: Annotated[int | None, _prompts(min=1, help="Use this many, spread over the categories.")] = None
     raw: Annotated[bool, _prompts("--raw", help="Use no chat template.")] = False
 
-    def resolve(self, built_in: int | None = None) -> list["Prompt"]:
+    def resolve(self, sampling: SamplingFlags, built_in: int | None = None) -> list["Prompt"]:
         """Without a file, `built_in` of the package's own prompts."""
         from outrider.platform.prompts import BUILT_IN, load_prompts
 
         limit = self.limit or (None if self.prompts else built_in)
-        return load_prompts(self.prompts or BUILT_IN, column=self.column, limit=limit)
+        prompts = load_prompts(self.prompts or BUILT_IN, column=self.column, limit=limit)
+        return [prompt.capped(sampling.max_tokens) for prompt in prompts]
 
     def fitting(self, prompts: list["Prompt"], decoder: "Decoder") -> list["Prompt"]:
         """The package's own prompts give way to a short window. A user's are refused instead, by their line."""
@@ -113,6 +115,10 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     run.__annotations__ = {flag.name: flag.annotation for flag in flat}
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     return run
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None and value is not False}
 
 
 def _pairs(flag: str, items: list[str] | None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def generate(
 
     config, params = decoding.resolve(max_batch=concurrency), sampling.resolve()
     find_method(config.method).configure(config.options)
-    prompts = _prompts(text, source)
+    prompts = _prompts(text, source, sampling)
     from outrider.pipelines.decoder import Decoder  # after the checks that need no torch
 
     with Decoder(config) as decoder:
@@ -39,15 +39,16 @@ def generate(
             _stream(decoder, jobs[0])
 
 
-def _prompts(text: str | None, source: PromptFlags) -> list["Prompt"]:
+def _prompts(text: str | None, source: PromptFlags, sampling: SamplingFlags) -> list["Prompt"]:
     from outrider.platform.prompts import Prompt
+    from outrider.platform.prompts.source import decode
 
     if source.prompts:
         if text is not None:
             raise InputError("Give a prompt or --prompts, not both.")
-        return source.resolve()
+        return source.resolve(sampling)
     if text is None and not sys.stdin.isatty():
-        text = sys.stdin.read().removesuffix("\n")
+        text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     if not text:
         raise InputError("There is no prompt. Give one as an argument, or a file of them with --prompts.")
     return [Prompt(0, "", text=text)]

@@ -20,7 +20,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that a method returns plain decoding's tokens. With no model, it uses tiny random ones."""
-    prompts, params = source.resolve(built_in=6), sampling.resolve(max_tokens=48, seed=0)
+    prompts, params = source.resolve(sampling, built_in=6), sampling.resolve(max_tokens=48, seed=0)
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
     from outrider.tuning import verify

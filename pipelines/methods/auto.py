@@ -28,7 +28,9 @@ _Ranked = list[tuple[Node, MergedTree]]
 
 @dataclass(frozen=True)
 class Options(Checked):
-    max_nodes: int = option(47, "The most draft tokens in a pass, over the whole batch", low=1, high=1024)
+    max_nodes: int = option(
+        47, "The most draft tokens in a pass, over the whole batch", low=1, high=1024, search=(5, 63)
+    )
     max_depth: int = option(32, "The most levels", low=1, high=256)
 
 

@@ -1,5 +1,6 @@
 """The drafter's side of speculation: the messages that it gets, and the base that every drafter extends."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.cost import CostCurve
 from outrider.platform.model import Model
 from outrider.platform.sampling import Sampler
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,11 @@ class Drafter(ABC):
 
     def release(self, sync: Sync, finished: bool) -> None:
         """The sequence ended, or else it was cancelled or preempted."""
-        self.catch_up(sync)
-        self.forget(self._histories.pop(sync.sequence), finished)
+        try:
+            self.forget(self.catch_up(sync), finished)
+        except Exception:  # nobody waits for this call, so the error would otherwise go unseen
+            log.exception("The drafter failed to release a sequence")
+        self._histories.pop(sync.sequence, None)
 
     def catch_up(self, sync: Sync) -> History:
         if sync.sampler and sync.sequence not in self._histories:

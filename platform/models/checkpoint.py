@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. Everything but the weights is read first, so refusals come early."""
 
 import json
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _UNLIMITED = 1 << 20  # the window of a model that states none
 class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
         if path.is_file():
             raise InputError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
         self._local = path.is_dir()

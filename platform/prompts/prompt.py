@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outrider.platform.errors import InputError
 
@@ -21,7 +21,10 @@ class Prompt:
     raw: bool = False  # a logged completions request, which takes no chat template
     category: str | None = None
     reference: str | None = None
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # it replaces the default, and only a limit that the user gave caps it
+
+    def capped(self, limit: int | None) -> "Prompt":
+        return replace(self, max_tokens=min(self.max_tokens, limit)) if self.max_tokens and limit else self
 
 
 def sample(prompts: Sequence[Prompt], limit: int | None, seed: int = 0) -> list[Prompt]:

@@ -1,12 +1,13 @@
 """The sweep file, read and checked whole before any model is touched."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from outrider.pipelines.method import find_method
-from outrider.platform.config import DecoderConfig
+from outrider.platform.config import DecoderConfig, anchored
 from outrider.platform.errors import InputError
 from outrider.platform.files import read_settings
 from outrider.platform.prompts import BUILT_IN, Prompt, fingerprint, load_prompts, sample
@@ -20,8 +21,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class _Settings(Checked):
-    decoder: dict[str, Any]
     methods: list[str]
+    decoder: dict[str, Any] = field(default_factory=dict)
     name: str | None = None
     prompts: str | None = None
     column: str | None = None
@@ -58,21 +59,29 @@ class Sweep:
         return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
 
 
-def read_sweep(path: Path, prompts: Path | None = None) -> Sweep:
-    """Paths in the file are relative to it. `prompts` replaces its prompt file."""
-    values = read_settings(path, FORMAT_VERSION)
+def read_sweep(path: Path, overrides: Mapping[str, Any] | None = None, *decoder_layers: Mapping[str, Any]) -> Sweep:
+    """Paths in the file are relative to it. `overrides` replace its keys, and those of its `sampling` one by one."""
+    values = {key: value for key, value in read_settings(path, FORMAT_VERSION).items() if value is not None}
+    overrides = dict(overrides or {})
+    if isinstance(values.get("prompts"), str):
+        values["prompts"] = path.parent / values["prompts"]
     try:
-        settings = build(_Settings, {key: value for key, value in values.items() if value is not None}, "sweep setting")
-        decoder = DecoderConfig.from_values(settings.decoder, path.parent)
-        params = repeatable(build(SamplingParams, settings.sampling, "sampling setting"))
+        sampling = overrides.pop("sampling", {})
+        settings = build(_Settings, values | overrides, "sweep setting")
+        sampling = settings.sampling | sampling
+        own = {key: value for key, value in settings.decoder.items() if key != "version"}  # a pasted decoder file's
+        decoder = DecoderConfig.from_values(anchored(own, path.parent), *decoder_layers)
+        params = repeatable(build(SamplingParams, sampling, "sampling setting"))
+        if params.max_tokens < 2:
+            raise InputError("max_tokens must be at least 2, since decoding is timed from the first token on.")
         if not settings.methods:
             raise InputError("methods is empty. Name at least one, such as speculative.")
         space = search_space([find_method(name) for name in settings.methods], decoder.options | settings.space)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
-    prompts = prompts or (path.parent / settings.prompts if settings.prompts else BUILT_IN)
-    chosen = load_prompts(prompts, column=settings.column, limit=settings.limit, seed=settings.seed)
+    rows = load_prompts(settings.prompts or BUILT_IN, column=settings.column, limit=settings.limit, seed=settings.seed)
+    chosen = [prompt.capped(sampling.get("max_tokens")) for prompt in rows]
     distinct = list({fingerprint([replace(prompt, id=0, where="")]): prompt for prompt in chosen}.values())
     search = sample(distinct, (len(distinct) + 1) // 2, settings.seed)
     searched = set(map(id, search))

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,13 @@ import optuna
 from filelock import FileLock, Timeout
 
 from outrider.actors.handle import Handle
-from outrider.actors.placement import Device, open_placement
+from outrider.actors.placement import Device, Placement, open_placement
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.method import find_method
-from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.files import write_atomically
-from outrider.tuning.bench import Comparison
+from outrider.platform.loading import chosen_device
+from outrider.tuning.bench import Comparison, check_setups
 from outrider.tuning.measure import Progress, Setup, no_progress
 from outrider.tuning.summary import BASELINE, Row
 from outrider.tuning.sweep.file import Sweep
@@ -34,7 +34,6 @@ _FINALISTS = 3
 class Outcome:
     name: str
     best: DecoderConfig
-    winner: Row
     finalists: dict[str, Setup]
     final: Comparison
     trials: list[dict[str, Any]]
@@ -62,7 +61,7 @@ def tune(sweep: Sweep, out: Path, render: Callable[[Outcome], str], progress: Pr
             write_atomically(out / "report.html", render(outcome))
             files = [out / name for name in ("best.yaml", "trials.parquet", "report.html")]
             tracker.conclude(
-                {"best": outcome.best.values()} | outcome.final.conditions, _figures(outcome.winner), files
+                {"best": outcome.best.values()} | outcome.final.conditions, _figures(outcome.final.winner), files
             )
             status = "FINISHED"
         finally:
@@ -73,31 +72,41 @@ def tune(sweep: Sweep, out: Path, render: Callable[[Outcome], str], progress: Pr
 def _check(sweep: Sweep) -> None:
     """Everything that can be refused before Ray starts."""
     decoder = Decoder(sweep.decoder)
-    for method in sweep.space:
-        decoder.check(replace(sweep.decoder, method=method))
     for prompt in (*sweep.search_prompts, *sweep.final_prompts):
         decoder.job(prompt, sweep.params, sweep.raw)
+    check_setups(decoder, map(Setup, sweep.space))
 
 
 def _run(sweep: Sweep, study: optuna.Study, tracker: Tracker, out: Path, progress: Progress) -> Outcome:
     steps, done = sweep.trials + 1, len(ended_trials(study))
     progress("loading the models, and timing plain", done, steps)
     with open_placement("ray") as placement:
-        worker = placement.host("sweep's worker", Worker, sweep, device=_device(sweep.decoder))
-        worker.call("conditions").result()  # a model that cannot load fails the sweep, not each of its trials
+        worker = _live_worker(placement, sweep)
         try:
             for number in range(done, sweep.trials):
                 progress(f"trial {number + 1} of {sweep.trials}", number, steps)
                 _trial(sweep, study, worker, tracker)
+                worker = _live_worker(placement, sweep, worker)
         finally:
             write_trials(trials := ended_trials(study), out / "trials.parquet")
         finalists = _finalists(trials)
         progress("measuring the finalists", sweep.trials, steps)
         final: Comparison = worker.call("final", finalists).result()
 
-    winner = max((row for row in final.rows if _keeps_its_promise(row, final)), key=lambda row: row.speedup or 0)
-    best = replace(sweep.decoder, method=winner.method, options=finalists[winner.method].options)
-    return Outcome(sweep.name, best, winner, finalists, final, trials, tracker.address if tracker.parent else None)
+    best = replace(sweep.decoder, method=final.winner.method, options=finalists[final.winner.method].options)
+    return Outcome(sweep.name, best, finalists, final, trials, tracker.address if tracker.parent else None)
+
+
+def _live_worker(placement: Placement, sweep: Sweep, worker: Handle | None = None) -> Handle:
+    """The worker, or a new one if a trial has killed it."""
+    if worker:
+        with suppress(OutriderError):
+            worker.call("ready").result()
+            return worker
+    on_gpu = chosen_device(sweep.decoder) == "cuda" and sweep.decoder.placement == "local"  # or roles take their own
+    worker = placement.host("sweep's worker", Worker, sweep, device=Device(gpus=int(on_gpu)))
+    worker.call("ready").result()
+    return worker
 
 
 def _trial(sweep: Sweep, study: optuna.Study, worker: Handle, tracker: Tracker) -> None:
@@ -107,7 +116,7 @@ def _trial(sweep: Sweep, study: optuna.Study, worker: Handle, tracker: Tracker) 
     try:
         figures = _figures(worker.call("trial", setup).result())
         if figures["tokens_per_s"] is None:
-            raise OutriderError("No reply had a second token, so there was nothing to time. Raise max_tokens.")
+            raise OutriderError("No reply had a second token, so there was nothing to time.")
     except (OutriderError, MemoryError, RuntimeError) as failure:  # one bad point does not end the sweep
         error = str(failure)
     for name, value in (figures | {"error": error or None}).items():
@@ -131,18 +140,5 @@ def _finalists(trials: list[dict[str, Any]]) -> dict[str, Setup]:
     return finalists
 
 
-def _keeps_its_promise(row: Row, final: Comparison) -> bool:
-    """Elsewhere than on the C back end, an exact method may differ from plain at a near-tie."""
-    bitwise = final.conditions["models"]["target"]["description"].startswith("c ")
-    must_match = bitwise and find_method(row.method).exactness == "exact"
-    return row.method == BASELINE or (not row.failed and (row.identical == 1 or not must_match))
-
-
 def _figures(row: Row) -> dict[str, Any]:
     return {name: getattr(row, name) for name in FIGURES}
-
-
-def _device(config: DecoderConfig) -> Device:
-    """With placement: ray, the roles reserve their own GPUs."""
-    wanted = machine.best_device() if config.device == "auto" and config.backend != "c" else config.device
-    return Device(gpus=1 if wanted == "cuda" and config.placement == "local" else 0)

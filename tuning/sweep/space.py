@@ -8,6 +8,7 @@ from optuna.trial import Trial
 
 from outrider.pipelines.method import Method, find_method
 from outrider.platform.errors import InputError, unknown
+from outrider.platform.schema import check_value
 from outrider.tuning.measure import Setup
 
 Spread = CategoricalDistribution | IntDistribution | FloatDistribution
@@ -31,7 +32,9 @@ def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Spa
             for name in owners:
                 ranges[name][key] = given
         else:
-            raise unknown("key of space", key, {*declared, *(name for own in declared.values() for name in own)})
+            raise unknown(
+                "option or method of this sweep", key, {*declared, *(name for own in declared.values() for name in own)}
+            )
     return {m.name: {key: _distribution(m, key, given) for key, given in ranges[m.name].items()} for m in methods}
 
 
@@ -72,10 +75,8 @@ def _distribution(method: Method, key: str, given: Any) -> Spread:
         if given.keys() != {"low", "high"}:
             raise InputError(f"The range of {key} must have just low and high, as in {{low: 1, high: 8}}.")
         given = (given["low"], given["high"])
-    values = [
-        getattr(method.configure({key: value}), key)
-        for value in (given if isinstance(given, list | tuple) else [given])
-    ]
+    listed = given if isinstance(given, list | tuple) else [given]
+    values = [check_value(method.options, key, value) for value in listed]
     if not values:
         raise InputError(f"The choices of {key} are empty.")
     if not isinstance(given, tuple):

@@ -29,11 +29,13 @@ _COLUMNS = pa.schema(
 
 def open_study(sweep: Sweep, out: Path) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    storage = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.journal")))
-    study = optuna.create_study(storage=storage, study_name="sweep", direction="maximize", load_if_exists=True)
-    ours = sweep.fingerprints()
+    journal, ours = out / "study.journal", sweep.fingerprints()
+    study = _load(journal)
     if changed := [part for part, hash in study.user_attrs.get("fingerprints", ours).items() if ours.get(part) != hash]:
-        raise InputError(f"{out} holds a sweep that differs in its {', '.join(changed)}. Give another --out.")
+        if study.get_trials(states=[TrialState.COMPLETE]):
+            raise InputError(f"{out} holds a sweep that differs in its {', '.join(changed)}. Give another --out.")
+        journal.unlink()  # it measured nothing, so this is the same sweep, put right
+        study = _load(journal)
     study.set_user_attr("fingerprints", ours)
     study.set_user_attr("version", FORMAT_VERSION)
     for trial in study.get_trials(states=[TrialState.RUNNING]):
@@ -46,6 +48,11 @@ def open_study(sweep: Sweep, out: Path) -> optuna.Study:
     startup = max(len(sweep.space) + 2, sweep.trials // 3)
     study.sampler = optuna.samplers.TPESampler(seed=sweep.seed + len(study.trials), n_startup_trials=startup)
     return study
+
+
+def _load(journal: Path) -> optuna.Study:
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(journal)))
+    return optuna.create_study(storage=storage, study_name="sweep", direction="maximize", load_if_exists=True)
 
 
 def ended_trials(study: optuna.Study) -> list[dict[str, Any]]:

@@ -1,12 +1,10 @@
 """The role that runs a sweep's trials. It keeps the models loaded, and has its device to itself while it times."""
 
-from typing import Any
-
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.method import find_method
 from outrider.platform.errors import OutriderError
 from outrider.tuning.bench import Comparison, bench
 from outrider.tuning.measure import Replies, Setup, own_contender, race
-from outrider.tuning.record import conditions
 from outrider.tuning.summary import BASELINE, Row, summarize
 from outrider.tuning.sweep.file import Sweep
 
@@ -15,13 +13,19 @@ class Worker:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._decoder = sweep, Decoder(sweep.decoder)
         self._jobs = [self._decoder.job(prompt, sweep.params, sweep.raw) for prompt in sweep.search_prompts]
+        if any(find_method(method).draft_model != "unused" for method in sweep.space) and sweep.decoder.draft:
+            self._decoder.start(method="speculative")  # a drafter that cannot load fails the sweep, not its trials
         self._baseline = self._measure(Setup(BASELINE))
+        self._measured: dict[str, Row] = {}
 
-    def conditions(self) -> dict[str, Any]:
-        return conditions(self._decoder.loaded, self._sweep.search_prompts, self._sweep.params, self._sweep.concurrency)
+    def ready(self) -> None:
+        """Returns once the models are loaded and plain is timed."""
 
     def trial(self, setup: Setup) -> Row:
-        return summarize({BASELINE: self._baseline, "trial": self._measure(setup)})[1]
+        """A point is timed once. Were it timed whenever it came up, its luckiest run would win."""
+        if (key := repr(setup)) not in self._measured:
+            self._measured[key] = summarize({BASELINE: self._baseline, key: self._measure(setup)})[1]
+        return self._measured[key]
 
     def final(self, setups: dict[str, Setup]) -> Comparison:
         sweep = self._sweep
