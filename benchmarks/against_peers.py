@@ -8,7 +8,8 @@ from pathlib import Path
 from common import by_task, parser, report_progress, save
 
 from outrider.dashboards import terminal
-from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.mailroom import Job
 from outrider.pipelines.roles import Loaded
 from outrider.platform.backends.library import library
 from outrider.platform.backends.panels import zeroed

@@ -7,7 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
-from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Output, Piece
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError

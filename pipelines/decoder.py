@@ -1,22 +1,21 @@
 """A decoder config brought to life: checked first, loaded when it is needed, and then driven from any thread."""
 
-import itertools
 import logging
-import secrets
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from outrider.actors.handle import Handle
 from outrider.actors.placement import Device, Placement, open_placement
+from outrider.pipelines.mailroom import Job, Mailroom
 from outrider.pipelines.method import find_method
 from outrider.pipelines.outputs import Output, Piece
 from outrider.pipelines.roles import DraftHost, Loaded, TargetHost
-from outrider.pipelines.sequence import Request, check_request
+from outrider.pipelines.sequence import check_request
 from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
@@ -28,7 +27,6 @@ from outrider.platform.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-Job = tuple[list[int], SamplingParams]
 _BATCH_SECONDS = 0.2  # between reports from the engine when nobody is streaming
 
 
@@ -46,11 +44,9 @@ class Decoder:
         self.loaded: dict[str, Loaded] = {}
         self._placement: Placement | None = None
         self._hosts: dict[str, Handle] = {}
-        self._started = self._closed = False
-        self._lock, self._turnstile = threading.RLock(), threading.Lock()
-        self._ids = itertools.count()
-        self._inboxes: dict[int, deque[Piece]] = {}
-        self._abandoned: deque[int] = deque()
+        self._mailroom: Mailroom | None = None
+        self._closed = False
+        self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
         return self
@@ -102,21 +98,14 @@ class Decoder:
 
     def start(self, **changes: Any) -> None:
         """Loads what is missing and begins afresh. `changes` may replace `method`, `options` and `max_batch`."""
-        with self._turn():
+        with self._lock:
             self._start(replace(self.config, **changes))
 
     def stream(self, jobs: Sequence[Job], seconds: float = 0.0) -> Generator[tuple[int, Piece], None, None]:
         """Pieces as they are committed, each with the index of its job. Closing the iterator cancels the rest."""
-        inbox: deque[Piece] = deque()
-        pending = self._submit(jobs, inbox)
-        try:
-            while pending:
-                self._fill(inbox, next(iter(pending)), seconds)
-                piece = inbox.popleft()
-                yield (pending.pop(piece.request) if piece.is_last else pending[piece.request]), piece
-        finally:
-            # The garbage collector can get here in the middle of a step, so the next step does the cancelling.
-            self._abandoned.extend(pending)
+        with self._lock:
+            mailroom = self._mailroom if self._mailroom and self._mailroom.is_open else self._start(self.config)
+        yield from mailroom.stream(jobs, seconds)
 
     def results(self, jobs: Sequence[Job]) -> Generator[Output | OutriderError, None, None]:
         """Each job's samples, in order, as soon as they and all before them are done."""
@@ -139,32 +128,24 @@ class Decoder:
         return outputs
 
     def close(self) -> None:
-        with self._turn():
-            self._closed, self._started = True, False
-            self._inboxes.clear()
+        with self._lock:
+            self._closed = True
+            if self._mailroom:
+                self._mailroom.close()
             self._hosts.clear()
             if self._placement:
                 self._placement.close()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Holds the lock. The turnstile keeps the thread that drives the engine from retaking it ahead of a waiter."""
-        with self._turnstile:
-            self._lock.acquire()
-        try:
-            yield
-        finally:
-            self._lock.release()
-
-    def _start(self, config: DecoderConfig) -> None:
+    def _start(self, config: DecoderConfig) -> Mailroom:
         if self._closed:
             raise OutriderError("This decoder is closed. Make a new one.")
         drafts = self.check(config)
+        if self._mailroom:
+            self._mailroom.close()
         self._load(["target", "draft"] if drafts else ["target"])
-        self._started = False  # a start that fails half-way leaves the old engine with the new drafter
-        self._inboxes.clear()
         self._hosts["target"].call("start", config, self._hosts["draft"] if drafts else None).result()
-        self.config, self._started = config, True
+        self.config, self._mailroom = config, Mailroom(self._hosts["target"])
+        return self._mailroom
 
     def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
         if prompt.token_ids is not None:
@@ -191,42 +172,3 @@ class Decoder:
             self.loaded[role] = self._hosts[role].call("describe").result()
         if "target" in missing and (quantization := self.loaded["target"].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
-
-    def _submit(self, jobs: Sequence[Job], inbox: deque[Piece]) -> dict[int, int]:
-        with self._turn():
-            if not self._started:
-                self._start(self.config)
-            requests, indices = [], {}
-            for index, (prompt, params) in enumerate(jobs):
-                seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive JSON
-                for sample in range(params.n):
-                    requests.append(request := Request(next(self._ids), prompt, params, seed, sample))
-                    indices[request.id], self._inboxes[request.id] = index, inbox
-            self._hosts["target"].call("submit", requests).result()
-            return indices
-
-    def _fill(self, inbox: deque[Piece], unfinished: int, seconds: float) -> None:
-        """Drives the engine for everyone until there is a piece for this caller."""
-        while not inbox:
-            with self._turn():
-                if inbox:
-                    return
-                if unfinished not in self._inboxes:
-                    raise OutriderError("The decoder was closed or restarted while this reply was being written.")
-                try:
-                    self._cancel_abandoned()
-                    pieces = self._hosts["target"].call("advance", seconds).result()
-                except BaseException:  # such as Ctrl-C in mid-step, after which no request's state can be trusted
-                    self._started = False
-                    self._inboxes.clear()
-                    raise
-                for piece in pieces:
-                    if piece.request in self._inboxes:
-                        self._inboxes[piece.request].append(piece)
-                    if piece.is_last:
-                        self._inboxes.pop(piece.request, None)
-
-    def _cancel_abandoned(self) -> None:
-        ids = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
-        if unfinished := [id for id in ids if self._inboxes.pop(id, None) is not None]:
-            self._hosts["target"].call("cancel", unfinished).result()

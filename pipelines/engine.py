@@ -77,6 +77,10 @@ class Engine:
         if id in self._running:
             self._stop(self._running[id])
 
+    def close(self) -> None:
+        for id in list(self._running):
+            self.cancel(id)
+
     def step(self) -> list[Piece]:
         self._admit()
         for role in self._roles:

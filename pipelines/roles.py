@@ -90,7 +90,7 @@ class DraftHost(_ModelHost):
 
 
 class TargetHost(_ModelHost):
-    engine: Engine
+    engine: Engine  # from the first `start` on
 
     def __init__(self, config: DecoderConfig, tokenizer: Tokenizer | None = None) -> None:
         checkpoint = Checkpoint(config.model)
@@ -99,6 +99,8 @@ class TargetHost(_ModelHost):
 
     def start(self, config: DecoderConfig, draft_host: Handle | None) -> None:
         """Builds a fresh engine and drafter around the loaded models: nothing cached or learned carries over."""
+        if hasattr(self, "engine"):
+            self.engine.close()  # while the drafter that knows its requests is still there
         method = find_method(config.method)
         resources = Resources(self.model.vocabulary, target_cost=self.curve if method.priced else None)
         target, drafter = Role(LocalHandle(self.model), "run"), None

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.mailroom import Job
 from outrider.pipelines.method import find_method
 from outrider.pipelines.roles import Loaded
 from outrider.platform.errors import InputError, OutriderError, unknown

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Output
 from outrider.platform.errors import OutriderError
 from outrider.tuning.peers import Peer

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from outrider.pipelines.decoder import Decoder, Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Output
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import Prompt

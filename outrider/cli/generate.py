@@ -10,7 +10,8 @@ from outrider.cli.progress import progress_bar
 from outrider.platform.errors import InputError, OutriderError
 
 if TYPE_CHECKING:
-    from outrider.pipelines.decoder import Decoder, Job
+    from outrider.pipelines.decoder import Decoder
+    from outrider.pipelines.mailroom import Job
     from outrider.platform.prompts import Prompt
 
 

@@ -69,7 +69,7 @@ def drafter_of(made):
 
 def assert_nothing_held(made):
     engine, drafter = host(made).engine, drafter_of(made)
-    assert not engine.busy and not made._inboxes
+    assert not engine.busy and not made._mailroom._inboxes
     assert engine.table.available == engine.table.capacity
     assert not (drafter and drafter._histories)
     if model := getattr(drafter, "model", None):
