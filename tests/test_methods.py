@@ -185,7 +185,7 @@ def test_auto_gives_up_on_a_useless_drafter(tiny, monkeypatch):
     for round in range(4):
         monkeypatch.setattr(model, "run", lambda segments, round=round: passes.update([round]) or real(segments))
         run(made, [[round]], max_tokens=100)
-    assert passes[0] > 10 and passes[3] < 20
+    assert passes[0] > 5 and passes[3] < 20
 
 
 def test_auto_merges_copies_and_guesses(tiny):

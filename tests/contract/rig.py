@@ -24,8 +24,8 @@ FEW_PROMPTS = [[id % 6 for id in prompt] for prompt in PROMPTS]
 def fixed_costs():
     """A tiny drafter is really as slow as its target, and a priced method would rightly never use it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TargetHost, "curve", lambda self: TARGET_COST)
-        patch.setattr(DraftHost, "curve", lambda self: DRAFT_COST)
+        patch.setattr(TargetHost, "curve", TARGET_COST)
+        patch.setattr(DraftHost, "curve", DRAFT_COST)
         yield
 
 
