@@ -31,8 +31,14 @@ typedef struct {
 INLINE int is_quantised(Format format) { return format == INT8 || format == INT4; }
 INLINE int tallest(Format format) { return is_quantised(format) ? QUANTISED_ROWS : TILE_ROWS; }
 
-/* Rows are dealt evenly over the fewest tiles that hold them. */
 INLINE int64_t tile_count(Format format, int64_t rows) { return parts(rows, tallest(format)); }
+
+/* Rows are dealt evenly over the tiles. But two short tiles of floats would both wait on their own sums, so
+ * there one is filled instead, and the other left with two rows, which are taken wide. */
+INLINE int64_t tile_height(Format format, int64_t rows, int64_t tiles, int64_t t) {
+    if (!is_quantised(format) && TILE_ROWS == 6 && (rows == 7 || rows == 8)) return t ? 2 : rows - 2;
+    return rows / tiles + (t < rows % tiles);
+}
 
 /* One or two rows need more columns at once, or each sum would wait for its own last step. */
 INLINE int vectors_for(int64_t rows) { return rows <= 2 && PANEL_VECTORS > 1 ? 4 : 2; }
@@ -137,17 +143,18 @@ static void (*const SWEEPS[][12])(const Tile *, int64_t) = {SHAPES(LIST)};
 
 static void multiply_pair(Format format, const char *panel, int64_t apart, const float *packed, int64_t rows,
                           int64_t inputs, float *sums) {
-    int64_t tiles = tile_count(format, rows), least = rows / tiles, taller = rows % tiles, size = group_bytes(format);
+    int64_t tiles = tile_count(format, rows), size = group_bytes(format);
     int64_t row_bytes = is_quantised(format) ? sizeof(Quantised) : GROUP * sizeof(float); /* in a group */
     int read_once = tiles == 1 && vectors_for(rows) == 2 * PANEL_VECTORS;
-    Tile tile = {.apart = apart, .inputs = packed, .pace = size * (is_quantised(format) ? 4 : 2) / GROUP / tiles};
+    Tile tile = {.apart = apart, .inputs = packed};
     memset(sums, 0, rows * PAIR * sizeof(float));
     for (int64_t start = 0; start < inputs; start += BLOCK) {
         tile.weights = panel + start / GROUP * size, tile.length = smaller(BLOCK, inputs - start), tile.sums = sums;
         tile.ahead = tile.weights + (read_once ? LEAD : BLOCK / GROUP * size);
-        int64_t share = tile.length / GROUP * size / tiles; /* of the next block, for each tile to prefetch */
         for (int64_t t = 0; t < tiles; t++) {
-            int64_t height = least + (t < taller);
+            int64_t height = tile_height(format, rows, tiles, t);
+            int64_t share = tile.length / GROUP * size * height / rows; /* of the next block, to prefetch */
+            tile.pace = size * (is_quantised(format) ? 4 : 2) / GROUP * height / rows;
             SWEEPS[format][height - 1](&tile, share);
             tile.inputs = (const char *)tile.inputs + tile.length / GROUP * height * row_bytes;
             tile.sums += height * PAIR, tile.ahead += share;
@@ -175,7 +182,7 @@ static void quantise(const float *values, Quantised *to) {
 static void pack_block(const Job *job, const Op *op, int64_t rows, int64_t start, int64_t length) {
     int64_t tiles = tile_count(op->format, rows);
     for (int64_t t = 0, first = 0; t < tiles; t++) {
-        int64_t height = rows / tiles + (t < rows % tiles), at = start * rows + first * length;
+        int64_t height = tile_height(op->format, rows, tiles, t), at = start * rows + first * length;
         for (int64_t r = 0; r < height; r++) {
             const float *row = row_of(job, op->source, first + r) + start;
             if (is_quantised(op->format))
