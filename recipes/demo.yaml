@@ -1,4 +1,4 @@
-# `make demo` runs this: about two minutes on two cores. With no `prompts` key, the package's own prompts are used.
+# `make demo` runs this: about three minutes on two cores. With no `prompts` key, the package's own prompts are used.
 name: demo
 decoder:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -6,5 +6,4 @@ decoder:
 limit: 12
 sampling: {max_tokens: 48}
 methods: [auto, speculative, opt-tree, prompt-lookup, suffix-decoding]
-trials: 10
-repeats: 1
+trials: 8

@@ -43,4 +43,4 @@ class Pricing:
         best = min(
             (length * step + self.verify_seconds(length * count)) / tokens for length, tokens in enumerate(yields)
         )
-        return ((1 - _DOUBT) * self.plain_seconds - best) / count
+        return (self.plain_seconds - best) / count if best < (1 - _DOUBT) * self.plain_seconds else 0.0
