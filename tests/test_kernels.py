@@ -235,6 +235,7 @@ def test_without_kernels_torch_takes_over_and_says_so_once(folder, setting, tmp_
     monkeypatch.delenv("OUTRIDER_KERNELS")
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
     monkeypatch.setenv(*setting)
+    monkeypatch.setitem(sys.modules, "outrider.platform._native", None)  # as if the package was built without them
     monkeypatch.setattr(library, "library", library.library.__wrapped__)
     monkeypatch.setattr(loading, "_c_obstacle", loading.cache(loading._c_obstacle.__wrapped__))
     with caplog.at_level(logging.WARNING):
