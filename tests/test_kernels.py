@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import signal
+import sys
 from dataclasses import replace
 
 import numpy as np
