@@ -19,3 +19,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     valid = f"Choose from: {', '.join(choices)}." if choices else "There are none to set."
     return InputError(f"Unknown {kind} {name!r}.{hint} {valid}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

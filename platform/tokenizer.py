@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from outrider.platform.errors import InputError
-from outrider.platform.models.checkpoint import Checkpoint, first_line
+from outrider.platform.errors import InputError, first_line
+from outrider.platform.models.checkpoint import Checkpoint
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 

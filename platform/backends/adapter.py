@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from outrider.platform.backends.readout import read_out
 from outrider.platform.backends.reference import describe
-from outrider.platform.errors import InputError
+from outrider.platform.errors import InputError, first_line
 from outrider.platform.model import Model
-from outrider.platform.models.checkpoint import Checkpoint, first_line
+from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.segments import Ids, Readout, Segment, Want, tree_mask
 
 

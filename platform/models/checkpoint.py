@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
-from outrider.platform.errors import InputError
+from outrider.platform.errors import InputError, first_line
 from outrider.platform.models.hub import download
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -131,7 +131,3 @@ class Checkpoint:
         if not isinstance(values, dict):
             raise InputError(f"{file} of {self.name} must hold a JSON object.")
         return values
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
-from outrider.platform.errors import InputError
+from outrider.platform.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -61,5 +61,5 @@ def _explain(name: str, error: BaseException) -> str:
             f"There is no folder {name!r}, and the hub has no such model that you may read "
             f"(HTTP {cause.response.status_code}). Check the name; for a private or gated model, run `hf auth login`."
         )
-    reason = str(cause).strip().partition("\n")[0]
+    reason = first_line(cause)
     return f"{name} is not in the cache and could not be downloaded ({reason}). Try again, or give a folder."
