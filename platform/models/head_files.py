@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from outrider.platform.errors import InputError, first_line
-from outrider.platform.models.hub import download
 from outrider.platform.models.repository import Repository
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -46,8 +45,7 @@ class HeadFiles:
     def _fetch(self, file: str) -> list[Path]:
         repository = self.repository
         names = repository.weight_files(file)
-        if repository.revision and not all(map(repository.has, names)):
-            download(self.name, names, repository.revision)
+        repository.fetch(names)
         return [repository.folder / name for name in names] if repository.has(names[0]) else []
 
     def _read(self, path: Path) -> dict[str, Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from outrider.platform.errors import InputError
-from outrider.platform.models.hub import download
 
 Headers = dict[str, tuple[Path, tuple[int, ...], str]]  # each tensor's file, shape and type
 
@@ -21,11 +20,16 @@ class Repository:
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
         if path.is_file():
             raise InputError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
-        self.folder = path.resolve() if path.is_dir() else download(name, _SMALL_FILES)
+        self.folder = path.resolve() if path.is_dir() else _download(name, _SMALL_FILES)
         self.revision = None if path.is_dir() else self.folder.name
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
+
+    def fetch(self, files: list[str]) -> None:
+        """Downloads those of the files that a hub repository has and the cache lacks."""
+        if self.revision and not all(map(self.has, files)):
+            _download(self.name, files, self.revision)
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -41,8 +45,7 @@ class Repository:
     def headers(self, single: str) -> Headers:
         """Of the weights in `single`, or in its shards. This fetches them, and checks that their files are whole."""
         names = self.weight_files(single)
-        if self.revision and not all(map(self.has, names)):
-            download(self.name, names, self.revision)
+        self.fetch(names)
         headers = {}
         for path in (self.folder / name for name in names):
             if not path.exists():
@@ -70,3 +73,9 @@ class Repository:
         if not places or not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
             raise InputError(f"{index} of {self.name} does not say which files hold the weights. Download it again.")
         return sorted(set(places.values()))
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from outrider.platform.models.hub import download  # a local folder must load under any version of huggingface_hub
+
+    return download(name, patterns, revision)
