@@ -6,6 +6,6 @@ with a log's settings and times (`traffic`).
 
 from outrider.platform.prompts.chat import conversation
 from outrider.platform.prompts.loader import BUILT_IN, load_prompts
-from outrider.platform.prompts.prompt import Prompt, fingerprint, sample
+from outrider.platform.prompts.prompt import Prompt, fingerprint, requests_fingerprint, sample
 
-__all__ = ["BUILT_IN", "Prompt", "conversation", "fingerprint", "load_prompts", "sample"]
+__all__ = ["BUILT_IN", "Prompt", "conversation", "fingerprint", "load_prompts", "requests_fingerprint", "sample"]

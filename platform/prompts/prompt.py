@@ -1,58 +1,127 @@
 """A prompt, and what is done with a list of them."""
 
 import hashlib
+import itertools
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outrider.platform.errors import InputError
 
 if TYPE_CHECKING:
     from outrider.platform.sampling import SamplingParams
 
+# The fields of SamplingParams that a request body spells in another way, or that choose no token.
+NOT_IN_BODY = ("grammar", "logprobs", "prompt_logprobs", "trace")
+
+
+class TraceLengths(NamedTuple):
+    """What a length trace records of a prompt in place of its text."""
+
+    input_length: int
+    hash_ids: tuple[int, ...] = ()  # one for each block of tokens. Prompts that start with the same ids share a prefix
+
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request from a prompt file. Exactly one of `text`, `messages` and `token_ids` is set."""
+    """One request from a prompt file. One of `text`, `messages` and `token_ids` is set, once a trace's are filled in.
+
+    A row with a `body` runs as that request. Its `sampling` and `max_tokens` then count only in `without_body`.
+    """
 
     id: str | int  # the row's own, else its 0-based index in the file
     where: str  # such as "file.jsonl, line 12", for later errors
     text: str | None = None
-    messages: list[dict[str, str]] | None = None
+    messages: list[dict[str, Any]] | None = None
     token_ids: list[int] | None = None
     raw: bool = False  # a logged completions request, which takes no chat template
     category: str | None = None
     reference: str | None = None
     max_tokens: int | None = None  # it replaces the default, and only a limit that the user gave caps it
     scorer: str | None = None  # the name of a built-in one
-    sampling: dict[str, Any] | None = None  # a logged request's own settings, by the names of SamplingParams
+    sampling: dict[str, Any] | None = None  # the row's own settings, by the names of SamplingParams
     arrival: float | None = None  # when it was logged, in seconds from any origin
+    body: dict[str, Any] | None = None  # the row as an OpenAI request. With no prompt in it, the one above is used
+    server_defaults: bool = False  # whether the server's defaults fill the gaps in `body`, and not the command's
+    lengths: TraceLengths | None = None
+    unused_fields: tuple[str, ...] = ()  # the row's fields that would change the prompt or the reply, and are not used
 
     def capped(self, limit: int | None) -> "Prompt":
-        return replace(self, max_tokens=min(self.max_tokens, limit)) if self.max_tokens and limit else self
+        """The prompt with its own token limit lowered to `limit`."""
+        if not limit:
+            return self
+        body = self.body
+        if body and "max_tokens" in body:
+            body = body | {"max_tokens": min(body["max_tokens"], limit)}
+        return replace(self, max_tokens=self.max_tokens and min(self.max_tokens, limit), body=body)
+
+    def with_defaults(self, **given: Any) -> "Prompt":
+        """The prompt with a user's settings in place of the server's defaults, where the row has none of its own."""
+        if self.body is None or not self.server_defaults:  # the command's SamplingParams already hold them
+            return self
+        return replace(self, body=_as_body(given) | self.body)
 
     def overridden(self, **given: Any) -> "Prompt":
         """Makes way for the settings that a user gave: they replace the row's, but `max_tokens` only caps it."""
-        kept = {name: value for name, value in (self.sampling or {}).items() if given.get(name) is None}
-        return replace(self.capped(given.get("max_tokens")), sampling=kept or None)
+        replaced = {name for name, value in given.items() if value is not None} - {"max_tokens"}
+        kept = {name: value for name, value in (self.sampling or {}).items() if name not in replaced}
+        body = self.body and {name: value for name, value in self.body.items() if name not in replaced}
+        return replace(self, sampling=kept or None, body=body).capped(given.get("max_tokens")).with_defaults(**given)
+
+    def without_sampling(self, params: "SamplingParams") -> "Prompt":
+        """The prompt with `params` in place of its sampling settings. It keeps its token limit, tools and schema."""
+        replaced = vars(params).keys() - {"max_tokens", *NOT_IN_BODY}
+        body = self.body and {name: value for name, value in self.body.items() if name not in replaced}
+        return replace(self, sampling=None, body=body, server_defaults=False)
+
+    def without_body(self) -> "Prompt":
+        """The prompt as outrider 0.1.0 read it, with no tools, schema or server's defaults, for work that it began."""
+        messages = self.messages and [{key: turn[key] for key in ("role", "content")} for turn in self.messages]
+        return replace(self, messages=messages, body=None, server_defaults=False).with_reply_as_reference()
+
+    def with_reply_as_reference(self) -> "Prompt":
+        """The prompt without its last assistant turns. The first of those is the reference, if there is no other."""
+        messages, reply = list(self.messages or ()), None
+        while messages and messages[-1]["role"] == "assistant":
+            reply = messages.pop()["content"]
+        return self if reply is None else replace(self, messages=messages, reference=self.reference or reply or None)
 
     def params(self, base: "SamplingParams") -> "SamplingParams":
         """The row's own settings, over `base`."""
         own: dict[str, Any] = (self.sampling or {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
         return replace(base, **own) if own else base
 
+    def request_body(self, params: "SamplingParams", raw: bool) -> dict[str, Any] | None:
+        """The whole OpenAI request that runs this row, or None if the row has no `body`."""
+        if self.body is None:
+            return None
+        body = _as_body({"seed": params.seed} if self.server_defaults else vars(params)) | self.body
+        if "messages" in body or "prompt" in body:
+            return body
+        if self.token_ids is not None or (raw and self.text is not None):
+            return body | {"prompt": self.token_ids or self.text}
+        return body | {"messages": self.messages or [{"role": "user", "content": self.text}]}
 
-def sample(prompts: Sequence[Prompt], limit: int | None, seed: int = 0) -> list[Prompt]:
-    """At most `limit` prompts in their given order, drawn evenly from the categories.
 
-    With the same seed, a larger sample contains every smaller one.
+def _as_body(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of SamplingParams, as JSON would carry them in a request."""
+    kept = {name: value for name, value in settings.items() if value not in (None, ()) and name not in NOT_IN_BODY}
+    return dict(json.loads(json.dumps(kept)))
+
+
+def sample(
+    prompts: Sequence[Prompt], limit: int | None, seed: int = 0, usable: Callable[[Prompt], bool] = lambda _: True
+) -> list[Prompt]:
+    """At most `limit` usable prompts in their given order, drawn evenly from the categories.
+
+    With the same seed, a larger sample contains every smaller one. `usable` is asked only about the prompts drawn.
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Give 1 or more, or leave it out to use every prompt.")
     if limit is None or limit >= len(prompts):
-        return list(prompts)
+        return list(filter(usable, prompts))
     rng = random.Random(seed)
     categories: dict[str | None, list[int]] = {}
     for index, prompt in enumerate(prompts):
@@ -62,17 +131,31 @@ def sample(prompts: Sequence[Prompt], limit: int | None, seed: int = 0) -> list[
         rng.shuffle(members)
         seat = rng.random()
         draws += [(round_, seat, index) for round_, index in enumerate(members)]
-    chosen = sorted(index for _, _, index in sorted(draws)[:limit])
-    return [prompts[index] for index in chosen]
+    drawn = (index for _, _, index in sorted(draws) if usable(prompts[index]))
+    return [prompts[index] for index in sorted(itertools.islice(drawn, limit))]
 
 
 def fingerprint(prompts: Iterable[Prompt]) -> str:
-    """A hash of the prompts in order, which does not depend on the file's name, format or encoding."""
+    """A hash of the prompts in order, which does not depend on the file's name, format or encoding.
+
+    Saved sweeps and training runs hold this hash, so its fields are fixed. `requests_fingerprint` covers the others.
+    """
     digest = hashlib.sha256()
-    for prompt in prompts:
-        contents = {name: value for name, value in vars(prompt).items() if name != "where"}
-        for name in ("scorer", "sampling", "arrival"):  # so that hashes saved without the field still match
-            if contents[name] is None:
-                del contents[name]
+    for prompt in map(Prompt.without_body, prompts):
+        always = ("id", "text", "messages", "token_ids", "raw", "category", "reference", "max_tokens")
+        if_set = (name for name in ("scorer", "sampling", "arrival") if getattr(prompt, name) is not None)
+        contents = {name: getattr(prompt, name) for name in (*always, *if_set)}
         digest.update(json.dumps(contents, sort_keys=True).encode())
+    return digest.hexdigest()[:16]
+
+
+def requests_fingerprint(prompts: Sequence[Prompt]) -> str | None:
+    """A hash of what `fingerprint` leaves out: request bodies, and tool calls in messages. None if there are none."""
+    if all(prompt == prompt.without_body() for prompt in prompts):
+        return None
+    digest = hashlib.sha256()
+    for prompt in prompts:  # the order of a schema's keys decides the reply, so only the body's own keys are sorted
+        digest.update(
+            json.dumps([sorted((prompt.body or {}).items()), prompt.server_defaults, prompt.messages]).encode()
+        )
     return digest.hexdigest()[:16]
