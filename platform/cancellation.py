@@ -1,0 +1,28 @@
+"""Lets work on a thread stop early once nobody waits for it. A thread cannot be stopped from outside."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+
+
+class Cancelled(BaseException):
+    """Not an `Exception`, so that no handler on the way out takes it for a failure."""
+
+
+@contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """Within the block, `raise_if_cancelled` on this thread obeys the event."""
+    token = _cancelled.set(event)
+    try:
+        yield
+    finally:
+        _cancelled.reset(token)
+
+
+def raise_if_cancelled() -> None:
+    """Call it between the parts of a long computation."""
+    if (event := _cancelled.get()) and event.is_set():
+        raise Cancelled
