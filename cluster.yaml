@@ -58,12 +58,15 @@ setup_commands:
 head_setup_commands:
   - pip install --quiet boto3  # for the autoscaler
 
+# Without RAY_worker_niceness=0, Ray's workers run at nice 15 and get little time on a busy node.
 head_start_ray_commands:
   - ray stop
   - >-
-    ray start --head --port=6379 --object-manager-port=8076
+    export RAY_worker_niceness=0 && ray start --head --port=6379 --object-manager-port=8076
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --disable-usage-stats
+  - >-
+    export RAY_worker_niceness=0 && ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+    --disable-usage-stats

@@ -14,6 +14,7 @@ from ray._private import ray_constants
 
 from outrider.actors import overrides
 from outrider.actors.janitor import Janitor
+from outrider.actors.priority import INHERITED_PRIORITY
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # roles exchange tokens, not weights
 _LONGEST_TEMP_PATH = 20  # a socket's path may have 103 bytes, and about 80 come after this
@@ -52,6 +53,7 @@ def _start(folder: Path) -> None:
             RAY_IGNORE_UNHANDLED_ERRORS="1",
             RAY_enable_worker_prestart="0",
             RAY_prestart_worker_first_driver="0",  # every role needs a worker with an environment of its own
+            **INHERITED_PRIORITY,
         ),
         # These two were read from the environment when Ray was imported, perhaps by the user.
         overrides.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),

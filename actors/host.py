@@ -53,7 +53,7 @@ def _forwarded_variables() -> dict[str, str]:
 
 
 class Host:
-    """Ray is asked only for the address. Calls come over the channel."""
+    """Ray is asked only for the address and the priority. Calls to the role come over the channel."""
 
     def __init__(
         self, surroundings: Surroundings, gpus: str | None, key: bytes, frozen_s: float, recipe: bytes
@@ -68,6 +68,9 @@ class Host:
 
     def address(self) -> tuple[str, int]:
         return self._server.address
+
+    def niceness(self) -> int:
+        return os.nice(0)
 
     def _serve(self, recipe: bytes) -> None:
         try:

@@ -14,7 +14,7 @@ import ray
 from ray import cloudpickle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from outrider.actors import capacity, handshake, host, orphans
+from outrider.actors import capacity, handshake, host, orphans, priority
 from outrider.actors.handle import Handle
 from outrider.actors.lease import Closed, Lease
 from outrider.actors.link import Link
@@ -61,6 +61,7 @@ class RayPlacement(Placement):
         with self._lease.held():
             actor = _launch(seat, key, self._frozen_s, recipe)
             handle = RayHandle(name, key, self._frozen_s, actor)
+            priority.warn_if_lower(actor)
             self._hosted[handle.link] = _Hosted(actor, None if isinstance(device, str) else seat.group)
         if seat.group is not None:
             threading.Thread(target=self._watch, args=(handle.link, seat), name="outrider-start", daemon=True).start()
@@ -126,7 +127,8 @@ def _launch(seat: Seat, key: bytes, frozen_s: float, recipe: bytes) -> Any:
 
 
 def thread_variables(threads: int | None) -> dict[str, str]:
-    variables = {"RAY_NUM_THREADS_ENV_VARS": ""}  # or Ray defaults OMP_NUM_THREADS to 1
+    """The environment variables that set the number and the priority of an actor's threads."""
+    variables = priority.INHERITED_PRIORITY | {"RAY_NUM_THREADS_ENV_VARS": ""}  # or Ray defaults OMP_NUM_THREADS to 1
     if threads is not None:
         variables["OMP_NUM_THREADS"] = str(threads)
     elif "OMP_NUM_THREADS" in os.environ and not _started_by_ray():

@@ -78,6 +78,7 @@ def no_outside_cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.delenv("OMP_NUM_THREADS", raising=False)
+        patch.delenv("RAY_worker_niceness", raising=False)
         yield
 
 
@@ -217,6 +218,11 @@ class TestOnRay:
         monkeypatch.setenv("OMP_NUM_THREADS", "5")
         roles = [drafter, placement.host("a", Role), placement.host("b", Role, device=Device(threads=3))]
         assert [inside(role, os.getenv, "OMP_NUM_THREADS") for role in roles] == [None, "5", "3"]
+
+    def test_every_worker_has_its_callers_priority(self, drafter):
+        import ray
+
+        assert inside(drafter, os.nice, 0) == ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
 
     def test_role_hosted_from_a_worker_escapes_its_single_thread(self, drafter):
         import ray

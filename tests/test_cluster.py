@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import AutoscalingState
 
-from outrider.actors import reservations
+from outrider.actors import priority, reservations
 from outrider.actors.handle import RoleLost
 from outrider.actors.placement import Device, Patience, open_placement
 from outrider.platform.errors import InputError, OutriderError
@@ -37,6 +38,7 @@ def test_cluster_yaml_passes_rays_own_check():
     for kind in ("head", "worker"):
         assert f":{ray.__version__.rpartition('.')[0]}." in config["docker"][f"{kind}_image"]
         assert "--disable-usage-stats" in config[f"{kind}_start_ray_commands"][-1]
+        assert config[f"{kind}_start_ray_commands"][-1].startswith("export RAY_worker_niceness=0 && ray start")
 
 
 @pytest.mark.parametrize("mistake", [{"max_worker": 4}, {"idle_timeout_minutes": "ten"}, {"head_node_type": "hed"}])
@@ -68,8 +70,8 @@ def reserve_within():
 
 @pytest.fixture(scope="class")
 def cluster():
-    """Each node has one core and two GPUs."""
-    with two_nodes(gpus=2) as environment, as_client(environment), open_placement("ray"):
+    """Each node has one core and two GPUs, and starts its workers at Ray's default priority."""
+    with two_nodes(gpus=2, RAY_worker_niceness="15") as environment, as_client(environment), open_placement("ray"):
         yield environment
 
 
@@ -85,6 +87,17 @@ def placement(cluster):
 class TestOnTwoNodes:
     def test_the_head_is_of_the_kind_that_posts_no_report(self, cluster):
         assert is_ray_init_cluster(ray._private.worker.global_worker.gcs_client)
+
+    def test_a_role_has_its_callers_priority_or_one_warning_says_so(self, placement, monkeypatch, caplog):
+        priority._warn_once.cache_clear()
+        own = os.nice(0)
+        assert inside(placement.host("target", Role), os.nice, 0) == own
+        assert not caplog.messages
+        monkeypatch.setattr(priority, "os", SimpleNamespace(nice=lambda _: own - 1))
+        for role in [placement.host(name, Role) for name in ("stage", "drafter")]:
+            role.call("note", 1).result()
+        wait_until(lambda: caplog.messages)
+        assert ["lower priority" in message for message in caplog.messages] == [True]
 
     def test_roles_talk_across_nodes_and_a_frozen_one_is_replaced(self, placement):
         placement.reserve({"first": CORE, "second": Device(cpus=1, threads=3), "nothing": Device()})

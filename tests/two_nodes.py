@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from outrider.actors import overrides
+from outrider.actors.priority import INHERITED_PRIORITY
 
 HEAD = "127.0.0.1"
 # A node at any other address listens on every interface, so it gets its own only where loopback is all there is.
@@ -25,9 +26,9 @@ SECOND = "127.0.0.2" if _ADDRESSES.issubset({HEAD, "::1"}) else HEAD
 
 
 @contextmanager
-def two_nodes(cpus=1, gpus=0):
+def two_nodes(cpus=1, gpus=0, **variables):
     """Yields the variables that a client needs. Each node has `cpus`, and `gpus` that only Ray believes in."""
-    environment = client_variables()
+    environment = client_variables() | variables
     with node(environment, HEAD, cpus, gpus) as address:
         environment["RAY_ADDRESS"] = address
         with node(environment, SECOND, cpus, gpus):
@@ -65,7 +66,7 @@ def node(environment, host, cpus=1, gpus=0, **settings):
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps(settings)],
             cwd=Path(__file__).parent.parent,
-            env=inherited | environment | private,
+            env=inherited | INHERITED_PRIORITY | environment | private,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

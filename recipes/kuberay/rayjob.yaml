@@ -42,6 +42,8 @@ spec:
           containers:
             - name: ray-head
               image: outrider:0.1.0
+              env: &env
+                - {name: RAY_worker_niceness, value: "0"}  # or Ray's workers run at nice 15
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -62,5 +64,6 @@ spec:
             containers:
               - name: ray-worker
                 image: outrider:0.1.0
+                env: *env
                 resources:  # those of the pods that will serve, since the best decoder depends on them
                   limits: {cpu: "8", memory: 24Gi}

@@ -38,8 +38,9 @@ spec:
           containers:
             - name: ray-head
               image: outrider:0.1.0
-              env: &api_key  # on every pod, since the HTTP side may run on any
-                - name: OUTRIDER_API_KEY
+              env: &env
+                - {name: RAY_worker_niceness, value: "0"}  # or Ray's workers run at nice 15
+                - name: OUTRIDER_API_KEY  # on every pod, since the HTTP side may run on any
                   valueFrom:
                     secretKeyRef: {name: outrider, key: api-key}
               resources:
@@ -56,6 +57,6 @@ spec:
             containers:
               - name: ray-worker
                 image: outrider:0.1.0
-                env: *api_key
+                env: *env
                 resources:
                   limits: {cpu: "8", memory: 24Gi}

@@ -77,6 +77,12 @@ def test_they_name_these_versions(kind):
     assert {pod["spec"]["containers"][0]["image"] for pod in pods(kind)} == {f"outrider:{__version__}"}
 
 
+@pytest.mark.parametrize("kind", CLUSTERS)
+def test_their_workers_keep_their_priority(kind):
+    for pod in pods(kind):
+        assert {"name": "RAY_worker_niceness", "value": "0"} in pod["spec"]["containers"][0]["env"]
+
+
 def test_the_job_reads_a_valid_sweep_and_writes_to_its_volume(tmp_path):
     objects, head = manifests(), pods("RayJob")[0]["spec"]
     _, name, *words = shlex.split(objects["RayJob"]["spec"]["entrypoint"])
