@@ -113,7 +113,7 @@ def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None 
                     drafts = zip(super().draft(histories), histories, strict=True)
                     return [vetted(tree, history, resources.vocabulary, name) for tree, history in drafts]
 
-            return Vetted(values, Frozen(Checkpoint(resources.config.model)))
+            return Vetted(values, Frozen(Checkpoint(resources.config.model_source)))
 
         register(Method(**_facts(name, kind, paper), options=_checked(options, Checked), drafter=make))
         return kind

@@ -19,6 +19,7 @@ from outrider.platform.loading import plan_model
 from outrider.platform.memory import Demand
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.shard import Shard
+from outrider.platform.models.source import ModelSource
 
 
 class Survey(NamedTuple):
@@ -30,36 +31,37 @@ class Surveyor:
     """Answers from beside the device, which the caller's machine may not have. It opens each model's files once."""
 
     def __init__(self) -> None:
-        self._checkpoints: dict[str, Checkpoint] = {}
-        self._heads: dict[tuple[str, Draft], Head | None] = {}
+        self._checkpoints: dict[ModelSource, Checkpoint] = {}
+        self._heads: dict[tuple[ModelSource, Draft], Head | None] = {}
 
-    def checkpoint(self, name: str) -> Checkpoint:
-        if name not in self._checkpoints:
-            self._checkpoints[name] = Checkpoint(name)
-        return self._checkpoints[name]
+    def checkpoint(self, source: ModelSource) -> Checkpoint:
+        if source not in self._checkpoints:
+            self._checkpoints[source] = Checkpoint(source)
+        return self._checkpoints[source]
 
     def head(self, config: DecoderConfig) -> Head | None:
         """What its method drafts with, if that is a head."""
-        if (key := (config.model, draft := Draft.of(config))) not in self._heads:
-            self._heads[key] = draft.head(self.checkpoint(config.model))
+        if (key := (config.model_source, draft := Draft.of(config))) not in self._heads:
+            self._heads[key] = draft.head(self.checkpoint(config.model_source))
         return self._heads[key]
 
     def survey(self, config: DecoderConfig, host: str, seat: Seat) -> Survey:
         """This fetches the weights, and checks that their files are whole."""
-        name = str({"target": config.model, "draft": Draft.of(config).name, "reward": config.reward}[seat.role])
+        sources = {"target": config.model_source, "draft": Draft.of(config).source}
+        source = sources.get(seat.role) or ModelSource(str(config.reward))
         head = self.head(config) if seat.role == "draft" else None
-        checkpoint, shard = head.shape if head else self.checkpoint(name), Shard(0, seat.ranks)
+        checkpoint, shard = head.shape if head else self.checkpoint(source), Shard(0, seat.ranks)
         if host == "writer":  # whose text is kept, so it is quantised only on request
             config = replace(config, quantization={"draft": config.quantization.get("draft")})
         unsized = replace(config, device=seat.kind, cache_tokens=None)
         plan = plan_model(checkpoint, unsized, seat.role, language_model=seat.role != "reward", shard=shard)
         if head:
             like = memory.demand(checkpoint, config, plan, range(max(1, head.layers)))
-            demand = replace(like, model=name, weights=head.weight_bytes)
+            demand = replace(like, model=source.name, weights=head.weight_bytes)
         elif seat.role == "target" and (copy := _copy_type(config)):
             demand = memory.demand(checkpoint, config, plan)
             weights = demand.weights + memory.weight_bytes(checkpoint, replace(plan, quantization=copy))
-            demand = replace(demand, model=f"{name}, with its {copy} copy", weights=weights)
+            demand = replace(demand, model=f"{source}, with its {copy} copy", weights=weights)
         else:
             demand = (memory.with_remedies if seat.role == "target" else memory.demand)(
                 checkpoint, config, plan, seat.layers

@@ -29,6 +29,7 @@ from outrider.platform.grammar import compiled
 from outrider.platform.loading import plan_model
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import check_ranks, check_shareable
+from outrider.platform.models.revisions import pin_revisions
 from outrider.platform.prices import Prices
 from outrider.platform.prompts import Prompt
 from outrider.platform.prompts.worded import Worded
@@ -45,7 +46,7 @@ class Decoder:
         """Refuses whatever can be refused without weights."""
         install(config.plugins)
         self._surveyor = Surveyor()
-        self.checkpoint = self._surveyor.checkpoint(config.model)
+        self.checkpoint = self._surveyor.checkpoint(config.model_source)
         self.config, self.rigging = self._concrete(config), rigging or Rigging()
         self.window = min(self.checkpoint.window, config.cache_tokens or self.checkpoint.window)
         check_ranks(self.checkpoint, config.tensor_parallel)
@@ -146,7 +147,7 @@ class Decoder:
                     ids, params, replace(reading, mask_id=self.config.options.get("mask_id", reading.mask_id))
                 )
             if params.grammar is not None:
-                compiled(self.config.model, params.grammar)
+                compiled(self.config.model_source, params.grammar)
         except InputError as error:
             raise InputError(f"{prompt.where}: {error}" if prompt.where else str(error), key=error.key) from None
         return ids, params
@@ -233,14 +234,18 @@ class Decoder:
         if layout.keys() - before.keys():
             self.check_weights("draft" in layout, config)
         fleet = self._fleet = self._fleet or Fleet(config, self.tokenizer, self.rigging, budget=self._budget)
-        self._budget.expect(config, layout)
+        hosted = config
+        if config.placement == "ray":  # each node has a hub cache of its own, where a branch may mean another commit
+            with_draft = bool(layout.keys() & {"draft", "writer"}) and not resolve(config)[0].own_draft
+            hosted = pin_revisions(config, with_draft)
+        self._budget.expect(hosted, layout)
         fleet.reserve(layout)
         self._layout, self._crew.loaded, works = layout, {}, cast(Works, fleet)
         if resolve(config)[0].search:
-            fleet.start(inner := self._crew.engine_config(config), self.check(inner))
-            works = self._crew.start(config, fleet, self._budget.sized(layout))
+            fleet.start(inner := self._crew.engine_config(hosted), self.check(inner))
+            works = self._crew.start(hosted, fleet, self._budget.sized(layout))
         else:
-            fleet.start(config, layout)
+            fleet.start(hosted, layout)
         if not before and (quantization := self.loaded["target"].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
         self.config, self._mailroom = config, Mailroom(works)
@@ -248,8 +253,8 @@ class Decoder:
 
     def _open_draft(self, config: DecoderConfig) -> tuple[Head | None, Checkpoint | None]:
         """It is one or the other."""
-        head, name = self._surveyor.head(config), Draft.of(config).name
-        return head, self._surveyor.checkpoint(name) if name and not head else None
+        head, source = self._surveyor.head(config), Draft.of(config).source
+        return head, self._surveyor.checkpoint(source) if source and not head else None
 
     def _concrete(self, config: DecoderConfig) -> DecoderConfig:
         """In a diffusion model the one other exact method spends more arithmetic, so `auto` is plain decoding."""

@@ -103,7 +103,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """A plug-in that failed is the likelier cause than a slip."""
     if broken := faults():
         return InputError(f"Unknown {kind} {name!r}. {' '.join(broken)}", key=(name,))
-    return errors.unknown(kind, name, known)
+    return errors.unknown(kind, name, known, listed_by="outrider methods")
 
 
 def package_digests(names: Collection[str]) -> dict[str, str]:

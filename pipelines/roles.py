@@ -29,12 +29,13 @@ from outrider.pipelines.stages import Hop, Passed
 from outrider.pipelines.timeline import Event, Timeline
 from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
-from outrider.platform.cost import CostCurve, stored_curve
+from outrider.platform.cost import CostCurve, CurveKey, stored_curve
 from outrider.platform.errors import OutriderError
 from outrider.platform.flops import flops_per_token
 from outrider.platform.loading import ModelPlan, load_model, plan_model, weight_type
 from outrider.platform.model import Model
 from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.identity import model_identity
 from outrider.platform.prices import Prices, measure_prices
 from outrider.platform.segments import Ids
 
@@ -86,8 +87,8 @@ class ModelHost(Member, Surveyor):
         if seat.role == "draft" and (draft := Draft.of(config)) != self._draft:
             self.unload()
             self._head, self._draft = self.head(config), draft
-        head, name = self._head, self._draft.name or config.model
-        checkpoint = self._checkpoint = head.shape if head else self.checkpoint(name)
+        head, source = self._head, self._draft.source or config.model_source
+        checkpoint = self._checkpoint = head.shape if head else self.checkpoint(source)
         plan = plan_model(checkpoint, seat.configure(config), seat.role, seat.sharers, seat.part, shard=self.shard)
         if self._held and self._held[:2] == (plan, seat.layers):
             return self._held[2]
@@ -96,8 +97,8 @@ class ModelHost(Member, Surveyor):
             model = head.load(plan) if head else self._loader(checkpoint, plan, seat.layers)
         self.model = model = self._for_the_group(model)
         loaded = Loaded(
-            name=name,
-            revision=None if head else checkpoint.revision,
+            name=source.name,
+            revision=head.files.revision if head else checkpoint.revision,
             description=model.description,
             backend=plan.backend,
             weights=weight_type(checkpoint, plan),
@@ -129,12 +130,15 @@ class ModelHost(Member, Surveyor):
             torch.cuda.empty_cache()
 
     def curve(self, model: Model) -> CostCurve:
-        assert self._held
-        return stored_curve(model, self._held[2].hardware)
+        return stored_curve(model, self._curve_key())
 
     def prices(self) -> Prices:
-        assert self._held
-        return measure_prices(self.model, self._held[2].hardware)
+        return measure_prices(self.model, self._curve_key())
+
+    def _curve_key(self) -> CurveKey:
+        assert self._held and self._checkpoint
+        identity = model_identity(self._head.files.source) if self._head else self._checkpoint.identity
+        return CurveKey(self._held[2].hardware, identity)
 
     def timeline(self) -> list[Event]:
         """What has happened since the last time that it was asked."""

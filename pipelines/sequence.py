@@ -7,6 +7,7 @@ from outrider.pipelines.outputs import Beat, Output, Piece, Stats, TokenLogprob
 from outrider.pipelines.pause import Pacer, Pause
 from outrider.platform.cache import SlotTable, Span
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.models.source import ModelSource
 from outrider.platform.sampling import Sampler, SamplingParams
 from outrider.platform.text import TextStream
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class Room(NamedTuple):
     """All that the engine must know of the target."""
 
-    name: str
+    source: ModelSource
     vocabulary: int
     window: int
     slots: int
@@ -68,7 +69,7 @@ class Sequence:
         params, progress, window, rewrites = request.params, request.resumes or Progress(), room.window, room.rewrites
         self.request, self.cache = request, Span(table, params.cache_kind)
         self.tokens = list(request.prompt)
-        self.sampler = Sampler.of(room.name, len(request.prompt), params, request.seed, request.sample)
+        self.sampler = Sampler.of(room.source, len(request.prompt), params, request.seed, request.sample)
         self.stats = progress.stats
         self.finish_reason: Literal["stop", "length"] | None = None
         self.spare_slots = 0  # its share of the free cache, which bounds a draft

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from outrider.platform.errors import InputError
-from outrider.platform.files import located, read_settings, write_atomically
+from outrider.platform.files import dump_yaml, located, read_settings, write_atomically
+from outrider.platform.models.source import ModelSource
 from outrider.platform.plugins import Plugin, read_plugins, within
 from outrider.platform.schema import Checked, build, option
 
@@ -18,6 +17,7 @@ Hardware = Literal["cpu", "cuda", "mps"]
 RoleName = Literal["target", "draft", "reward"]
 
 FORMAT_VERSION = 1
+REVISION_KEYS = {"model": "revision", "draft": "draft_revision"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class DecoderConfig(Checked):
     tensor_parallel: int = option(1, "Ranks that each of the target's layers is split over", low=1, high=128)
     plugins: tuple[Plugin, ...] = ()  # given as the names of Python files, which are run
     draft_vocabulary: str | int | None = option(None, "What the drafter may guess: a file, or so many ids", low=1)
+    revision: str | None = option(None, "The hub commit, branch or tag of the model")
+    draft_revision: str | None = option(None, "The hub commit, branch or tag of the draft model")
+    max_model_len: int | None = option(None, "The window, in place of the checkpoint's", low=2, high=1 << 30)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plugins", read_plugins(self.plugins))
@@ -66,12 +69,18 @@ class DecoderConfig(Checked):
 
     @classmethod
     def from_values(cls, *layers: Mapping[str, Any]) -> "DecoderConfig":
-        """Later layers override earlier ones, mappings key by key. A change of method drops the old one's options."""
+        """Later layers override earlier ones, mappings key by key.
+
+        A change of method drops the old method's options, and a change of model drops the old model's revision.
+        """
         merged: dict[str, Any] = {}
         for layer in layers:
             given = {key: value for key, value in layer.items() if value is not None}
             if "method" in given and given["method"] != merged.get("method", cls.method):
                 merged.pop("options", None)
+            for model, revision in REVISION_KEYS.items():
+                if model in given and model in merged and str(given[model]) != str(merged[model]):
+                    merged.pop(revision, None)
             for key, value in given.items():
                 both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
                 merged[key] = {**merged[key], **value} if both else value
@@ -82,6 +91,22 @@ class DecoderConfig(Checked):
         values = read_values(Path(path))
         with located(Path(path), overridden=bool(overrides)):
             return cls.from_values(values, overrides or {})
+
+    @property
+    def model_source(self) -> ModelSource:
+        return ModelSource(self.model, self.revision, self.max_model_len)
+
+    @property
+    def draft_source(self) -> ModelSource:
+        assert self.draft, "the decoder has no draft model"
+        return ModelSource(self.draft, self.draft_revision)
+
+    def with_draft_as_model(self) -> "DecoderConfig":
+        """These settings, for running the draft model on its own."""
+        own = self.draft_source
+        return dataclasses.replace(
+            self, model=own.name, revision=own.revision, max_model_len=None, draft=None, draft_revision=None
+        )
 
     def on_one_device(self) -> "DecoderConfig":
         return dataclasses.replace(self, placement="local", devices=1, tensor_parallel=1)
@@ -98,7 +123,7 @@ class DecoderConfig(Checked):
         if self.plugins:  # a relative name is that of a copy beside the file
             values["plugins"] = self.values()["plugins"]
         comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(note, 118))
-        write_atomically(path, comments + yaml.safe_dump(values, sort_keys=False))
+        write_atomically(path, comments + dump_yaml(values))
 
 
 def read_values(path: Path) -> dict[str, Any]:

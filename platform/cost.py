@@ -1,28 +1,36 @@
-"""What a pass costs on this machine, by its width and its context. Timed once, then stored, so that runs repeat."""
+"""What a pass costs on this machine, by its width and its context. It is stored, so that runs repeat."""
 
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from outrider.platform.files import write_atomically
 from outrider.platform.model import Model
 from outrider.platform.paths import cache_dir
+from outrider.platform.schema import check_value
 from outrider.platform.segments import Draw, Segment, Want
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # raise it also when the kernels change speed, so that stored curves are measured again
+FORMAT_VERSION = 3  # raise it also when the kernels change speed, so that stored curves are measured again
 _WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 48)
 _CONTEXT, _WIDE, _BATCH = 1024, 16, 8
 _REPEATS = 3
+_MAX_WIDTH = 65536
+_MAX_AGE_S = 30 * 86400
+_TOLERANCE, _NOISE_S = 1.5, 5e-4  # how far a pass may differ from the stored curve: by this factor, plus this time
+_ABSURD = 100  # no load on the machine makes the fastest of a few passes this many times slower
+_BUSY_SHARE, _CLOCK_TICKS_S = 0.15, 0.02  # of the time lost to other work; and what a coarse CPU clock may miss
 
 
 @dataclass(frozen=True)
@@ -54,21 +62,85 @@ class CostCurve:
         return np.interp(np.arange(self.widths[-1] + 1), self.widths, self.seconds).tolist()
 
 
-def stored_curve(model: Model, machine: str) -> CostCurve:
-    """The model's curve, measured now if it never was. That overwrites the cache, so do it before any request."""
+class CurveKey(NamedTuple):
+    machine: str  # the name of the device
+    model: str  # the model's identity
+
+
+def stored_curve(model: Model, key: CurveKey) -> CostCurve:
+    """The model's curve, which is timed now unless a trustworthy one is stored.
+
+    Timing and checking a curve overwrite the KV cache, so call this before any request.
+    """
     if model.stated_cost:
         return model.stated_cost
-    identity = [machine, model.description, model.weight_bytes, model.slot_bytes, *_limits(model)]
-    path = cache_dir() / "curves" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.json"
+    subject = [*key, torch.__version__, model.description, model.weight_bytes, model.slot_bytes, *_limits(model)]
+    path = cache_dir() / "curves" / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
+    timing = _read_timing(path)
+    if not timing or (timing != _trusted.get(path) and _is_doubtful(timing, model)):
+        log.info("Timing passes on %s", model.description)
+        stopwatch = _Stopwatch()
+        timing = _Timing(measure_curve(model), stopwatch.was_interrupted(), time.time())
+        with suppress(OSError):  # a read-only home only means timing again
+            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "of": subject, **asdict(timing)}))
+    _trusted[path] = timing
+    return timing.curve
+
+
+@dataclass(frozen=True)
+class _Timing:
+    curve: CostCurve
+    busy: bool  # whether other work took the processor while the curve was timed
+    timed_at: float
+
+
+_trusted: dict[Path, _Timing] = {}  # a process checks each curve once, so that all its runs plan alike
+
+
+class _Stopwatch:
+    """Tells a busy machine by the time that this thread did not get to run."""
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.thread_time()
+
+    def was_interrupted(self) -> bool:
+        wall, cpu = time.perf_counter() - self._wall, time.thread_time() - self._cpu
+        return wall - cpu > max(_BUSY_SHARE * wall, _CLOCK_TICKS_S)
+
+
+def _read_timing(path: Path) -> _Timing | None:
+    """None if the file is missing, damaged or of another version."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(path.read_text())
-        if stored["version"] == FORMAT_VERSION:
-            return CostCurve(**stored["curve"])
-    log.info("Timing passes on %s, once", model.description)
-    curve = measure_curve(model)
-    with suppress(OSError):  # a read-only home only means measuring again
-        write_atomically(path, json.dumps({"version": FORMAT_VERSION, "of": identity, "curve": asdict(curve)}))
+        if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION:
+            return _Timing(parse_curve(stored["curve"]), bool(stored["busy"]), float(stored["timed_at"]))
+    return None
+
+
+def parse_curve(values: Mapping[str, Any]) -> CostCurve:
+    """A curve from a file. Raises ValueError, KeyError or TypeError unless it gives every pass a positive time."""
+    curve = CostCurve(**{name: check_value(CostCurve, name, values[name]) for name in values})
+    widths = curve.widths
+    if not widths or widths != sorted(set(widths)) or widths[0] < 1 or widths[-1] > _MAX_WIDTH:
+        raise ValueError(f"a curve's widths must rise, from 1 to at most {_MAX_WIDTH}")
+    if len(curve.seconds) != len(widths) or min(curve.seconds) <= 0:
+        raise ValueError("a curve needs a positive time for each of its widths")
+    if min(curve.per_sequence, curve.per_key, curve.per_pair) < 0:
+        raise ValueError("a curve's times cannot be negative")
     return curve
+
+
+def _is_doubtful(timing: _Timing, model: Model) -> bool:
+    """Whether timing the curve again now should give a better one. It compares a few passes with the curve."""
+    widths = sorted({1, min(_BATCH, _limits(model)[0])})
+    time_pass(model, widths[-1])  # warms up
+    stopwatch = _Stopwatch()
+    pairs = [(timing.curve(width), min(time_pass(model, width) for _ in range(_REPEATS))) for width in widths]
+    if any(stored > _TOLERANCE * now + _NOISE_S or now > _ABSURD * stored for stored, now in pairs):
+        return True
+    if stopwatch.was_interrupted():  # that explains slower passes, and a new curve would be no better
+        return False
+    is_old = not 0 <= time.time() - timing.timed_at < _MAX_AGE_S
+    return timing.busy or is_old or any(now > _TOLERANCE * stored + _NOISE_S for stored, now in pairs)
 
 
 def measure_curve(model: Model, widths: Sequence[int] = _WIDTHS, estimate: Callable[..., Any] = np.min) -> CostCurve:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 PLUGIN_MODULE = "_outrider_plugin_"  # how the names of their modules begin
+_MOST_LISTED = 12
 
 
 class OutriderError(Exception):
@@ -35,17 +36,27 @@ def under(*key: Hashable) -> Iterator[None]:
         raise
 
 
-def unknown(kind: str, name: Hashable, known: Iterable[str], *, value: object = ...) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one that is. `value` is what it was set to."""
+def unknown(kind: str, name: Hashable, known: Iterable[str], *, value: object = ..., listed_by: str = "") -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is. `value` is what it was set to.
+
+    Many names are not printed if one of them is near, or if the command `listed_by` prints them.
+    """
     choices = sorted(known)
-    valid = f"Choose from: {', '.join(choices)}." if choices else "There are none to set."
-    return InputError(f"Unknown {kind} {name!r}.{suggestion(name, choices)} {valid}", key=(name,), value=value)
+    nearest = suggestion(name, choices)
+    if listed_by:
+        valid = f" `{listed_by}` lists them all."
+    elif nearest and len(choices) > _MOST_LISTED:
+        valid = ""
+    else:
+        valid = f" Choose from: {', '.join(choices)}." if choices else " There are none to set."
+    return InputError(f"Unknown {kind} {name!r}.{nearest}{valid}", key=(name,), value=value)
 
 
 def suggestion(name: object, choices: Iterable[str]) -> str:
     """A sentence to append that offers the nearest choice, if one is near."""
-    nearest = difflib.get_close_matches(str(name), list(choices), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), list(by_lower_case), n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
 def as_failure(error: Exception) -> OutriderError:

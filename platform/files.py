@@ -6,18 +6,62 @@ import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from outrider.platform.errors import InputError
+from outrider.platform.schema import brief, is_whole_number
 
 MAX_YAML_BYTES = 1 << 20
+MAX_YAML_DEPTH = 64
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_DECIMAL, _EXPONENT = re.compile(r"^[-+]?[0-9]+$"), re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
+
+
+class _LimitError(yaml.MarkedYAMLError):
+    """The text is valid YAML, but it is larger or deeper than any settings are."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, where YAML would silently keep the last, and reads 1e-3 as a number."""
+    """Refuses repeated keys, where YAML would silently keep the last, and aliases that expand without bound."""
+
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # each node's size and depth, with its aliases expanded
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        assert node
+        if not is_alias:
+            self._extents[node] = self._extent(node)
+        elif node not in self._extents:
+            raise _LimitError(problem="an alias stands inside the value that it names", problem_mark=mark)
+        return node
+
+    def _extent(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value), 0
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes, depths = zip((1, 0), *(self._extents[child] for child in children), strict=True)
+        if (size := sum(sizes)) > 2 * MAX_YAML_BYTES:
+            problem = f"its aliases expand to over {2 * MAX_YAML_BYTES >> 20} MB"
+            raise _LimitError(problem=problem, problem_mark=node.start_mark)
+        if (depth := 1 + max(depths)) > MAX_YAML_DEPTH:
+            raise _LimitError(problem=f"values are nested over {MAX_YAML_DEPTH} deep", problem_mark=node.start_mark)
+        return size, depth
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        """As YAML 1.2 reads them: 010 is ten, not eight, and 1:30 is text, not ninety."""
+        text = self.construct_scalar(node)
+        if ":" in text:
+            return text
+        if node.tag == _FLOAT:
+            return self.construct_yaml_float(node)
+        return int(text) if _DECIMAL.match(text) else self.construct_yaml_int(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -29,7 +73,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number, such as the commit 1234e56."""
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(_FLOAT, _EXPONENT, list("-+0123456789"))
+    _kind.add_implicit_resolver(_INT, _DECIMAL, list("-+0123456789"))
+_Loader.add_constructor(_INT, _Loader.construct_number)
+_Loader.add_constructor(_FLOAT, _Loader.construct_number)
+
+
+def dump_yaml(values: Any) -> str:
+    """Text that `parse_yaml` reads back as these values."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
@@ -37,10 +94,11 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from None
+        fault = ":" if isinstance(error, _LimitError) else " is not valid YAML:"
+        raise InputError(f"{source}{line}{fault} {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (RecursionError, ValueError, KeyError, TypeError, AttributeError) as error:  # a value unfit for its tag
+    except (RecursionError, ValueError, LookupError, TypeError, AttributeError) as error:  # a value unfit for its tag
         raise InputError(f"{source} is not valid YAML: {error}.") from None
 
 
@@ -57,8 +115,8 @@ def read_settings(path: Path, version: int) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings as `key: value` lines.")
     found = values.pop("version", 1)
-    if type(found) is not int or found < 1:
-        raise InputError(f"{path}: version must be a whole number such as {version}, not {found!r}.")
+    if not is_whole_number(found) or found < 1:
+        raise InputError(f"{path}: version must be a whole number such as {version}, not {brief(found)}.")
     if found > version:
         raise InputError(f"{path} has format version {found}, and this outrider reads up to {version}. Upgrade it.")
     return values
@@ -113,7 +171,7 @@ def _places(text: bytes) -> Iterator[_Place]:
             value = loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else ...
             yield _Place((*keys, key), value, start.start_mark.line + 1)
             names.append(_Place((*keys, key, value), value, node.start_mark.line + 1))
-            if node not in seen:  # aliases can make a loop
+            if node not in seen:  # an alias's value is listed where it is defined
                 seen.add(node)
                 queue.append(((*keys, key), node))
     yield from names
@@ -128,13 +186,15 @@ def _children(loader: _Loader, node: yaml.Node | None) -> list[tuple[object, yam
 
 
 def write_atomically(path: Path, contents: str | bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
             file.write(contents.encode() if isinstance(contents, str) else contents)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # a failed write names no file, and a failed rename names the partial one
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)

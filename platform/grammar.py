@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from outrider.platform.errors import InputError, first_line
+from outrider.platform.models.source import ModelSource
 from outrider.platform.segments import Allowed
 
 if TYPE_CHECKING:
@@ -24,14 +25,14 @@ class Guide:
     Callers give the whole reply each time, which only ever grows, so a rejected draft can leave no trace.
     """
 
-    def __init__(self, model: str, grammar: str) -> None:
+    def __init__(self, model: ModelSource | str, grammar: str) -> None:
         self._model, self._grammar = model, grammar
         self._matcher: LLMatcher | None = None
         self._consumed: list[int] = []  # by the matcher
         self._settled = 0  # how many of those are committed
         self._masks: dict[tuple[int, ...], Allowed | None] = {}  # by the path beneath those
 
-    def __reduce__(self) -> tuple[type["Guide"], tuple[str, str]]:
+    def __reduce__(self) -> tuple[type["Guide"], tuple[ModelSource | str, str]]:
         return Guide, (self._model, self._grammar)
 
     def allowed(self, reply: Sequence[int], path: Sequence[int] = ()) -> Allowed | None:
@@ -83,7 +84,7 @@ def admits(allowed: Allowed, token: int) -> bool:
 
 
 @lru_cache(maxsize=32)
-def compiled(model: str, grammar: str) -> "LLMatcher":
+def compiled(model: ModelSource | str, grammar: str) -> "LLMatcher":
     """At the grammar's start, to be copied. Refuses a grammar that is invalid, too complex or matches nothing."""
     from llguidance import LLMatcher
 
@@ -103,7 +104,7 @@ def compiled(model: str, grammar: str) -> "LLMatcher":
 
 
 @lru_cache(maxsize=16)
-def _lexicon(model: str) -> "LLTokenizer":
+def _lexicon(model: ModelSource | str) -> "LLTokenizer":
     from llguidance.hf import from_tokenizer
 
     from outrider.platform.models.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider.platform.cost import CostCurve, measure_curve, stored_curve, time_pass
+from outrider.platform.cost import CostCurve, CurveKey, measure_curve, stored_curve, time_pass
 from outrider.platform.model import Model
 from outrider.platform.segments import Segment
 
@@ -40,9 +40,9 @@ class Prices:
         return curve(drawn, len(segments)) + max(0, self.reading(rows) - self.reading(drawn)) + attention + self.around
 
 
-def measure_prices(model: Model, machine: str) -> Prices:
+def measure_prices(model: Model, key: CurveKey) -> Prices:
     """It overwrites the model's cache."""
-    planning, drawing = stored_curve(model, machine), measure_curve(model, _DRAWN_WIDTHS, np.median)
+    planning, drawing = stored_curve(model, key), measure_curve(model, _DRAWN_WIDTHS, np.median)
     widths = [width for width in _READ_WIDTHS if width <= min(model.capacity, model.window)]
     rounds = [[time_pass(model, width, drawn=1) for width in widths] for _ in range(_REPEATS)]
     reading = CostCurve(widths, np.median(rounds, 0).tolist(), 0, 0, 0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from outrider.platform.errors import InputError
 from outrider.platform.grammar import Guide
+from outrider.platform.models.source import ModelSource
 from outrider.platform.schema import Checked, option
 from outrider.platform.segments import Draw, Edits
 
@@ -92,7 +93,9 @@ class Sampler:
     guide: Guide | None = None
 
     @classmethod
-    def of(cls, model: str, prompt_length: int, params: SamplingParams, seed: int, stream: int) -> "Sampler":
+    def of(
+        cls, model: ModelSource | str, prompt_length: int, params: SamplingParams, seed: int, stream: int
+    ) -> "Sampler":
         guide = None if params.grammar is None else Guide(model, params.grammar)
         return cls(params, seed, stream, prompt_length, guide)
 

@@ -48,7 +48,7 @@ def check_value(kind: Any, name: str, value: Any) -> Any:
 def build(kind: type[T], values: object, what: str) -> T:
     """Makes a dataclass from a mapping, refusing keys that it does not have. `what` names one key, for errors."""
     if not isinstance(values, Mapping):
-        raise InputError(f"Expected a mapping from each {what} to its value, not {_brief(values)}.", value=values)
+        raise InputError(f"Expected a mapping from each {what} to its value, not {brief(values)}.", value=values)
     fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, kind))}
     for key in values:
         if key not in fields:
@@ -69,8 +69,8 @@ def _convert(name: str, value: Any, hint: Any, *key: Hashable) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         matching = [choice for choice in arguments if _fits(value, choice)]
-        if matching:
-            return _convert(name, value, matching[0], *key)
+        if matching:  # 4.0 fits int too, but stays a float where it may
+            return _convert(name, value, float if isinstance(value, float) and float in matching else matching[0], *key)
     elif _fits(value, hint):
         if origin is dict:
             with under(*key):
@@ -83,7 +83,7 @@ def _convert(name: str, value: Any, hint: Any, *key: Hashable) -> Any:
                 return build(typing.cast(type, hint), value, f"{key[0]} setting")
         return hint(value) if hint in (int, float, str) else value
     nearest = suggestion(value, _words(hint)) if isinstance(value, str) else ""
-    raise InputError(f"{name} must be {_describe(hint)}, not {_brief(value)}.{nearest}", key=key, value=value)
+    raise InputError(f"{name} must be {_describe(hint)}, not {brief(value)}.{nearest}", key=key, value=value)
 
 
 def _convert_entry(name: str, key: Any, item: Any, key_hint: Any, item_hint: Any) -> tuple[Any, Any]:
@@ -105,12 +105,20 @@ def _fits(value: Any, hint: Any) -> bool:
         return value in typing.get_args(hint)
     if origin is not None:
         return isinstance(value, Mapping if origin is dict else list | tuple)
-    if hint is int or hint is float:
-        number = isinstance(value, numbers.Integral) or (hint is float and isinstance(value, numbers.Real))
-        return number and not isinstance(value, bool) and (hint is int or _is_finite(value))
+    if hint is int:
+        return is_whole_number(value)
+    if hint is float:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
     if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return True
     return hint is Any or isinstance(value, (str, PurePath) if hint is str else hint)
+
+
+def is_whole_number(value: object) -> bool:
+    """4.0 is one. A float beyond 2**53 is not, since it may have been rounded."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    return isinstance(value, numbers.Integral) or (float(value).is_integer() and abs(float(value)) <= 2**53)
 
 
 def _is_finite(number: Any) -> bool:
@@ -126,5 +134,6 @@ def _describe(hint: Any) -> str:
     return _NOUNS.get(hint) or ("a mapping" if origin is dict or dataclasses.is_dataclass(hint) else "a list")
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
+    """The value as an error message quotes it."""
     return "a mapping" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)[:60]

@@ -68,7 +68,7 @@ class Tokenizer:
             )
         try:
             return self._inner.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **switches
+                list(messages), tokenize=False, **{"add_generation_prompt": True, **switches}
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"The chat template of {self._name} refused the conversation: {error}") from None
@@ -115,5 +115,6 @@ class Tokenizer:
             raise InputError(
                 f"{drafter._name} cannot draft for {self._name}: their vocabularies differ at {len(differing):,} ids "
                 f"(id {id} is {theirs!r} to the drafter and {ours!r} to the target). "
-                "Choose a drafter with the same tokenizer, or a method that needs none, such as prompt-lookup."
+                "Use the method heterogeneous-vocab-sd, which translates between two vocabularies, "
+                "or choose a drafter with the same tokenizer."
             )

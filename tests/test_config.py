@@ -4,12 +4,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from outrider.cli.flags import DecoderFlags
+from outrider.pipelines.method import find_method
 from outrider.platform import cost
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.sampling import SamplingParams
 from tests.contract.rig import decoder, host
 
+HERE = cost.CurveKey("a machine", "a model")
 FILE = "# café\nmodel: org/big\nmethod: speculative\ndraft:\noptions:\n  min_confidence: 1e-1\n"
 
 
@@ -107,9 +110,70 @@ def test_a_curve_interpolates_and_extends():
 def test_a_curve_is_measured_once_and_again_if_damaged(tiny, tmp_path, monkeypatch, cache_tokens):
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
     model = host(decoder("plain", tiny(), cache_tokens=cache_tokens)).model
-    curve = cost.stored_curve(model, "here")
+    curve = cost.stored_curve(model, HERE)
     assert 0 < curve(1) == curve.seconds[0] and curve(1000) >= curve.seconds[-1]
-    assert cost.stored_curve(model, "here") == curve
+    assert cost.stored_curve(model, HERE) == curve
     [path] = tmp_path.glob("curves/*")
     path.write_text("{")
-    assert cost.stored_curve(model, "here") != curve
+    assert cost.stored_curve(model, HERE) != curve
+
+
+def laughs(kind):
+    """Ten levels, each of which names the level below nine times."""
+    below = [", ".join([f"*a{level}"] * 9) for level in range(9)]
+    levels = [f"[{names}]" if kind == "list" else f"{{<<: [{names}]}}" for names in below]
+    return "".join(f"  a{level}: &a{level} {value}\n" for level, value in enumerate(["{x: 1}", *levels]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *(
+            (f"{key}:\n{laughs(kind)}", "aliases expand")
+            for key in ("version", "options")
+            for kind in ("list", "merge")
+        ),
+        (f"options: {{a: &a {'x' * 5000}, b: [{'*a, ' * 5000}]}}", "aliases expand"),
+        ("options: &a {b: *a}", "alias stands inside"),
+        (f"options: {{a: {'[' * 100}{']' * 100}}}", "nested over 64 deep"),
+    ],
+    ids=lambda text: text[:14],
+)
+def test_yaml_that_expands_without_bound_is_refused(tmp_path, text, message):
+    (tmp_path / "d.yaml").write_text(f"model: a\n{text}")
+    with pytest.raises(InputError, match=rf"d.yaml, line \d+: .*{message}"):
+        DecoderConfig.read(tmp_path / "d.yaml")
+
+
+def test_ordinary_aliases_and_numbers_mean_what_they_seem_to(tmp_path):
+    text = "version: 1.0\nmodel: &m a\ndraft: *m\nthreads: 4.0\nmax_batch: 010\nprefill_chunk: 08\ncache_tokens: 1e3\n"
+    (tmp_path / "d.yaml").write_text(f"{text}chat_template_kwargs: {{time: 12:30}}")
+    found = DecoderConfig.read(tmp_path / "d.yaml")
+    assert repr((found.threads, found.max_batch, found.prefill_chunk, found.cache_tokens)) == "(4, 10, 8, 1000)"
+    assert (found.draft, found.chat_template_kwargs) == ("a", {"time": "12:30"})
+    with pytest.raises(InputError, match=r"whole number, not 4\.5"):
+        DecoderConfig("a", max_batch=4.5)
+
+
+@pytest.mark.parametrize("revision", ["1234e56", "0981234", "1.0", "main"])
+def test_a_written_revision_is_read_back_as_text(tmp_path, revision):
+    DecoderConfig("org/a", revision=revision).write(tmp_path / "d.yaml")
+    assert DecoderConfig.read(tmp_path / "d.yaml").revision == revision
+
+
+def test_a_revision_goes_with_its_model():
+    base = {"model": "a", "revision": "1", "draft": "b", "draft_revision": "2"}
+    assert DecoderConfig.from_values(base, {"model": "a", "draft": "c"}) == DecoderConfig("a", revision="1", draft="c")
+    assert DecoderConfig.from_values(base, {"model": "c", "revision": "3"}).revision == "3"
+
+
+def test_a_repeated_setting_is_an_error():
+    with pytest.raises(InputError, match="--set gives k twice"):
+        DecoderFlags(model="a", set=["k=1", " k=3"]).resolve()
+
+
+@pytest.mark.parametrize(("name", "hint"), [("Prompt_Lookup", "Did you mean 'prompt-lookup'"), ("zzz", "")])
+def test_a_mistyped_method_gets_one_short_line(name, hint):
+    with pytest.raises(InputError, match=f"{hint}.*`outrider methods` lists them") as refusal:
+        find_method(name)
+    assert len(str(refusal.value)) < 120

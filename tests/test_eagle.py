@@ -20,11 +20,26 @@ from tests.eagles import LAYER, LAYERS, VOCABULARY, WIDTH, Played, RandomHead, g
 
 ANCHORS = "eagle_aux_hidden_state_layer_ids"
 NORMS = {"norm_before_fc": True, "fc_norm": True, "norm_output": True}
+SLIDING = {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention"]}
+MIXED = SLIDING | {
+    "model_type": "qwen3",
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 AUTHORS = {"renamed": {"layers.0.": "midlayer."}, "pickled": True}
 
 
 def nested(kind, layer=(), **settings):
     return {"config": {"speculators_model_type": kind, "transformer_layer_config": LAYER | dict(layer)} | settings}
+
+
+class SlidingHead(RandomHead):
+    def _attention(self, at, x):
+        """A sliding layer's row is the last row of full attention over its window, since rotations are relative."""
+        attend, size = super()._attention, self.settings["sliding_window"]
+        if self.settings["layer_types"][int(at.split(".")[1])] == "full_attention":
+            return attend(at, x)
+        return torch.stack([attend(at, x[max(0, end - size) : end])[-1] for end in range(1, len(x) + 1)])
 
 
 VARIANTS = {
@@ -33,7 +48,7 @@ VARIANTS = {
     "norms": (RandomHead(3, **NORMS, **{ANCHORS: [7, 0, 3, 1]}), {}),
     "nested anchors": (
         RandomHead(3, **{ANCHORS: [1, 5, 6]}),
-        {"config": LAYER | {"eagle_config": {ANCHORS: [1, 5, 6]}}},
+        {"config": LAYER | {"eagle_config": {ANCHORS: [0, 4, 5]}}},  # the outputs of these layers
     ),
     "narrow": (RandomHead(3, ["embed_tokens.weight"], hidden_size=40, target_hidden_size=WIDTH), {}),
     "speculators": (
@@ -43,6 +58,14 @@ VARIANTS = {
     "two qwen3 layers": (
         RandomHead(3, model_type="qwen3", num_hidden_layers=2),
         nested("eagle3", {"model_type": "qwen3", "num_hidden_layers": 2}, norm_before_residual=False),
+    ),
+    "sliding llama": (
+        SlidingHead(3, norm_before_residual=True, **SLIDING),
+        nested("eagle3", SLIDING),
+    ),
+    "one qwen3 layer of two slides": (
+        SlidingHead(3, norm_before_residual=True, **MIXED),
+        nested("eagle3", MIXED),
     ),
     "first": (RandomHead(1, ["fc.bias", "qkv_bias", "embed_tokens.weight"]), {"pickled": True}),
     "first, plain": (RandomHead(1, bias=False, architectures=["EagleLlamaForCausalLM"]), {"renamed": {"": "model."}}),
@@ -177,6 +200,8 @@ def test_the_tree_is_the_best_of_all_that_the_levels_proposed():
         ({"vocab_size": 300}, {}, "whose vocabulary is 300"),
         ({"target_hidden_size": 32}, {}, "whose hidden size is 32"),
         ({ANCHORS: [2, 16, 29]}, {}, ANCHORS),
+        ({"eagle_config": {ANCHORS: [1, 2, LAYERS]}}, {}, f"has 0 to {LAYERS - 1}"),
+        ({"use_sliding_window": True}, {}, "sliding_window must be above 0"),
         ({"num_key_value_heads": 3}, {}, "num_key_value_heads"),
         ({"fc_norm": True}, {}, r"fc_norm\.0\.weight is missing"),
         ({}, {"input_norm.weight": torch.ones(3)}, "input_norm.weight has no place"),

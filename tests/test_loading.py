@@ -1,6 +1,7 @@
 """Models that cannot be used are refused with the cause and the fix, and cached ones cost no request."""
 
 import hashlib
+import io
 import json
 import shutil
 import threading
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
@@ -20,6 +22,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.loading import plan_model
 from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.source import ModelSource
 from outrider.platform.tokenizer import Tokenizer
 from tests.operations import load, original
 
@@ -81,9 +84,13 @@ def test_truncated_weights(refused, folder):
     refused(folder, "cut short .* download it again")
 
 
-def test_only_pickled_weights(refused, folder):
+def test_no_weights_or_unreadable_pickled_ones(refused, folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    refused(folder, "Only safetensors .* convert")
+    refused(folder, "pytorch_model.bin .* damaged")
+    torch.save({"lm_head.weight": torch.ones(1), "args": Path()}, folder / "pytorch_model.bin")
+    refused(folder, "only running its code would load")
+    (folder / "pytorch_model.bin").unlink()
+    refused(folder, "has no model.safetensors or pytorch_model.bin")
 
 
 def test_a_missing_shard_or_a_broken_index(refused, tiny, tmp_path):
@@ -294,7 +301,28 @@ def test_offline_with_nothing_cached(hub, refused, monkeypatch):
 
 
 @pytest.mark.parametrize("refusal", [None, NO_LISTING])
-def test_a_hub_model_with_only_pickled_weights(hub, refused, refusal):
+def test_a_hub_model_with_only_pickled_weights(hub, refusal, tiny):
     hub.refusal = refusal
-    del hub.files["model.safetensors"]
-    refused(REPO, "Only safetensors")
+    torch.save(weights := safetensors.torch.load(hub.files.pop("model.safetensors")), pickled := io.BytesIO())
+    hub.files["pytorch_model.bin"] = pickled.getvalue()
+    assert torch.equal(Checkpoint(REPO).read("model.norm.weight", 64), weights["model.norm.weight"])
+    hub.requests.clear()
+    load(REPO)
+    assert not hub.requests
+
+
+def test_a_revision_is_fetched_once_and_is_the_identity(hub):
+    assert Checkpoint(ModelSource(REPO, "v1.0")).identity == COMMIT
+    assert any("v1.0" in path for path in hub.requests) and not any("/main" in path for path in hub.requests)
+    hub.requests.clear()
+    assert {Checkpoint(ModelSource(REPO, name)).revision for name in ("v1.0", COMMIT)} == {COMMIT}
+    assert not hub.requests
+
+
+def test_a_missing_revision_is_named_and_no_other_is_taken(hub, folder):
+    load(REPO)
+    hub.refusal = ("/", 404, "RevisionNotFound")
+    with pytest.raises(InputError, match="has no revision v2 on the hub"):
+        Checkpoint(ModelSource(REPO, "v2"))
+    with pytest.raises(InputError, match="is a folder, so it has no revision v2"):
+        Checkpoint(ModelSource(str(folder), "v2"))

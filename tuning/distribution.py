@@ -129,7 +129,8 @@ def _draft_model(decoder: Decoder) -> Iterator[Decoder | None]:
         yield None
         return
     device = config.device if config.placement == "local" else "auto"
-    with Decoder(DecoderConfig(decoder.draft_checkpoint.name, device=device, threads=config.threads)) as drafter:
+    draft = decoder.draft_checkpoint
+    with Decoder(DecoderConfig(draft.name, revision=draft.revision, device=device, threads=config.threads)) as drafter:
         yield drafter
 
 

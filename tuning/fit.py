@@ -43,7 +43,7 @@ def fit(decoder: Decoder) -> list[Fit]:
     layout = decoder.check(config)
     if writer := layout.get("writer"):
         own = replace(config, quantization={"draft": config.quantization.get("draft")})
-        fits[1:] = [_planned(Checkpoint(str(config.draft)), own, writer)]
+        fits[1:] = [_planned(Checkpoint(config.draft_source), own, writer)]
     if (head := decoder.head) and len(fits) > 1:  # it may have been planned in its target's shape
         fits[1] = replace(
             fits[1], model=head.name, architecture=head.kind.split(" ", 1)[1], weight_bytes=head.weight_bytes

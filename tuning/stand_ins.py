@@ -14,6 +14,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.loading import load_model, plan_model
 from outrider.platform.model import Model
+from outrider.platform.models.source import ModelSource
 from outrider.platform.prices import Prices
 from outrider.platform.sampling import Sampler
 from outrider.platform.segments import Draw, Segment, Want
@@ -43,7 +44,7 @@ def record(decoder: Decoder, jobs: Sequence[Job]) -> dict[str, Recording]:
     drafter = draft and load_model(draft, plan_model(draft, decoder.config, "draft"))
     recordings: dict[str, Recording] = {"target": {}, "draft": {}} if drafter else {"target": {}}
     for job, output in zip(jobs, outputs, strict=True):
-        tokens, draws = job[0] + output.token_ids, _draws(decoder.config.model, job, output)
+        tokens, draws = job[0] + output.token_ids, _draws(decoder.config.model_source, job, output)
         texts = list(accumulate(tokens, text_key, initial=NO_TEXT))[len(job[0]) :]
         keys = [(text, draw_key(draw)) for text, draw in zip(texts, draws, strict=False)]
         recordings["target"] |= zip(keys, (([token], [1.0]) for token in output.token_ids), strict=True)
@@ -66,7 +67,7 @@ def stand_ins(recordings: Mapping[str, Recording], seconds: Mapping[str, float])
     return {role: StandInLoader(recording, Prices.flat(seconds[role])) for role, recording in recordings.items()}
 
 
-def _draws(model: str, job: Job, output: Output) -> list[Draw]:
+def _draws(model: ModelSource, job: Job, output: Output) -> list[Draw]:
     prompt, params = job
     sampler = Sampler.of(model, len(prompt), params, output.seed, output.sample)
     return [sampler.draw(prompt + output.token_ids[:count]) for count in range(len(output.token_ids))]

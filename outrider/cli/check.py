@@ -19,7 +19,7 @@ def check(decoding: DecoderFlags, sampling: SamplingFlags, source: PromptFlags, 
     from outrider.tuning.workload import Workload
 
     if config.draft and config.method == "auto" and not config.options:  # auto might not ask the drafter at all
-        head = open_head(config.draft, target := Checkpoint(config.model))
+        head = open_head(config.draft_source, target := Checkpoint(config.model_source))
         config = replace(config, method=method_for(head) if head else "apd" if target.denoising else "speculative")
     with Decoder(config) as decoder:
         fits, setups = fit(decoder), setups_for([config.method], config.options)

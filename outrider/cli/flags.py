@@ -44,7 +44,12 @@ Concurrency = Annotated[int, Option(min=1, max=4096, help="Requests in flight.")
 @dataclass(frozen=True)
 class DecoderFlags:
     model: Annotated[str | None, _decoder(help="A hub id, or a folder.")] = None
+    revision: Annotated[str | None, _decoder(help="The model's commit, branch or tag on the hub.")] = None
     draft: Annotated[str | None, _decoder(help="A small model with the same vocabulary.")] = None
+    draft_revision: Annotated[str | None, _decoder(help="The draft model's commit, branch or tag on the hub.")] = None
+    max_model_len: Annotated[
+        int | None, _decoder(help="The most tokens in a prompt and its reply together. By default, the model's own.")
+    ] = None
     draft_vocabulary: Annotated[
         str | None, _decoder(metavar="FILE|N", help="Cut the drafter's head to a file's tokens, or the N lowest ids.")
     ] = None
@@ -105,7 +110,7 @@ class SamplingFlags:
     top_k: Annotated[int | None, _sampling(help="Keep this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the likeliest.")] = None
     seed: Annotated[int | None, _sampling(help="Makes sampling repeat.")] = None
-    stop: Annotated[list[str] | None, _sampling(help="Text that ends a reply.")] = None
+    stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="Text that ends a reply.")] = None
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
 
     def resolve(self, **defaults: Any) -> "SamplingParams":
@@ -146,7 +151,9 @@ class LoadFlags:
 @dataclass(frozen=True)
 class TrackingFlags:
     tracking: Annotated[str | None, Option(metavar="URI", help="An MLflow address, in place of DIR/mlflow.db.")] = None
-    log_text: Annotated[bool, Option("--log-text", help="Send prompts and replies to that address too.")] = False
+    log_text: Annotated[
+        bool, Option("--log-text", help="Let prompts and replies leave this machine, to --tracking or a remote --out.")
+    ] = False
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -182,7 +189,10 @@ def pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
         key, equals, value = item.partition("=")
         if not equals:
             raise InputError(f"{flag} takes KEY=VALUE, not {item!r}.")
-        values[key.strip()] = parse_yaml(value, f"{flag} {item}")
+        if (key := key.strip()) in values:
+            compare = f" To compare values, bench takes --methods NAME:{key}=A,NAME:{key}=B." if flag == "--set" else ""
+            raise InputError(f"{flag} gives {key} twice. Give it once.{compare}")
+        values[key] = parse_yaml(value, f"{flag} {item}")
     return values
 
 

@@ -43,7 +43,7 @@ class Conductor:
         self._method, self._options, self._company = method, options, company
         self._max_searches, self._clock = max_searches, clock
         target = company.voices["target"]
-        self._room = Room(target.checkpoint.name, target.checkpoint.vocabulary, target.window, 0)
+        self._room = Room(target.checkpoint.source, target.checkpoint.vocabulary, target.window, 0)
         self._waiting: OrderedDict[int, tuple[Request, float]] = OrderedDict()  # each with when it is due
         self._running: dict[int, Errand] = {}
         self._plain: set[int] = set()  # requests that asked for no search, and went straight to the target

@@ -85,7 +85,7 @@ class Crew:
         if not self._draft:
             if not config.draft:
                 raise InputError(f"{config.method} needs a draft model. Name one with --draft.")
-            checkpoint = open_model(config.draft, self._target.checkpoint, config.method)
+            checkpoint = open_model(config.draft_source, self._target.checkpoint, config.method)
             if checkpoint.denoising:
                 raise InputError(f"{config.draft} is a diffusion model, and cannot write steps. Give a causal one.")
             tokenizer = Tokenizer(checkpoint)
@@ -95,13 +95,8 @@ class Crew:
     def _start_writer(self, config: DecoderConfig, fleet: Fleet, layout: Layout) -> tuple[Voice, Mailroom]:
         """Its text is kept, so it is quantised only on request."""
         voice, quantization = self._voice(config), {"target": config.quantization.get("draft")}
-        changes: dict[str, Any] = {
-            "model": config.draft,
-            "draft": None,
-            "method": "plain",
-            "quantization": quantization,
-        }
-        own = replace(self.engine_config(config), **changes)
+        changes: dict[str, Any] = {"draft": config.draft, "method": "plain", "quantization": quantization}
+        own = replace(self.engine_config(config), **changes).with_draft_as_model()
         self._writer = self._writer or Fleet(own, voice.tokenizer, fleet.rigging, beside=fleet)
         self._writer.start(own, {"target": replace(layout["writer"], role="target")})
         self.loaded["writer"] = self._writer.loaded["target"]

@@ -10,22 +10,25 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.head_files import HeadFiles
+from outrider.platform.models.source import ModelSource
 
 
-def open_head(name: str, target: Checkpoint) -> Head | None:
+def open_head(source: ModelSource | str, target: Checkpoint) -> Head | None:
     """None for an ordinary model."""
-    files = HeadFiles(name)
+    files = HeadFiles(source)
     kind = _kind_of(files, target)
     if kind and (version := files.config.get("outrider_format", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{name} has format version {version}, and this outrider reads {FORMAT_VERSION}. Upgrade it.")
+        raise InputError(
+            f"{source} has format version {version}, and this outrider reads {FORMAT_VERSION}. Upgrade it."
+        )
     return kind(files, target) if kind else None
 
 
-def open_model(name: str, target: Checkpoint, user: str) -> Checkpoint:
+def open_model(source: ModelSource, target: Checkpoint, user: str) -> Checkpoint:
     """For a `user` that runs the draft by itself. Some heads' configs would pass for a model's."""
-    if (kind := _kind_of(HeadFiles(name), target)) and not kind.is_model:
-        raise InputError(f"{name} is {kind.kind}, and {user} needs a whole model. Name a small one with --draft.")
-    return Checkpoint(name)
+    if (kind := _kind_of(HeadFiles(source), target)) and not kind.is_model:
+        raise InputError(f"{source} is {kind.kind}, and {user} needs a whole model. Name a small one with --draft.")
+    return Checkpoint(source)
 
 
 def _kind_of(files: HeadFiles, target: Checkpoint) -> type[Head] | None:
@@ -47,17 +50,23 @@ def _kind_of(files: HeadFiles, target: Checkpoint) -> type[Head] | None:
 class Draft(NamedTuple):
     """What a decoder's method drafts with."""
 
-    name: str | None
+    source: ModelSource | None
     may_be_head: bool = True  # a method that drafts with the target's own layers is not after a head among them
 
     @classmethod
     def of(cls, config: DecoderConfig) -> "Draft":
         install(config.plugins)
         method = find_method(config.method)
-        return cls(config.model, bool(method.head)) if method.own_draft else cls(config.draft)
+        if method.own_draft:
+            return cls(config.model_source, bool(method.head))
+        return cls(config.draft_source if config.draft else None)
+
+    @property
+    def name(self) -> str | None:
+        return self.source.name if self.source else None
 
     def head(self, target: Checkpoint) -> Head | None:
-        return open_head(self.name, target) if self.name and self.may_be_head else None
+        return open_head(self.source, target) if self.source and self.may_be_head else None
 
 
 def method_for(head: Head) -> str:

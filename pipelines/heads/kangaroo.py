@@ -13,9 +13,10 @@ from outrider.platform.loading import ModelPlan, load_program, weight_type
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import buffer_widths, check_native, decoder_program, head_name
 from outrider.platform.models.early_exit import EarlyExit
-from outrider.platform.models.head_files import WEIGHT_FILES, HeadFiles
+from outrider.platform.models.head_files import HeadFiles
 from outrider.platform.models.head_reader import HeadReader
 from outrider.platform.models.ops import Buffer
+from outrider.platform.models.repository import WEIGHT_FILES
 from outrider.platform.models.side_layers import SideLayers, Sizes
 from outrider.platform.schema import Checked, option
 

@@ -9,8 +9,9 @@ from outrider.pipelines.heads.stepped import SteppedHead
 from outrider.platform.loading import ModelPlan
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import check_native
-from outrider.platform.models.head_files import WEIGHT_FILES, HeadFiles
+from outrider.platform.models.head_files import HeadFiles
 from outrider.platform.models.head_reader import HeadReader, Linear, token_ids
+from outrider.platform.models.repository import WEIGHT_FILES
 from outrider.platform.models.residual_heads import Block, ResidualHeads, ResidualWeights
 from outrider.platform.schema import Checked, option
 

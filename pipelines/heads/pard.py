@@ -22,7 +22,7 @@ class PardHead(Head):
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         super().__init__(files, target)
-        self.shape = own = Checkpoint(files.name)
+        self.shape = own = Checkpoint(files.source)
         self.mask_token = files.config["pard_token"]
         if (variant := files.config.get("spd_type", "pard")) != "pard":
             raise InputError(f"{own.name} has spd_type {variant!r}, which is not implemented. Use a plain PARD model.")

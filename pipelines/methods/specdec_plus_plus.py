@@ -55,9 +55,9 @@ def drafter(options: Options, resources: Resources) -> Drafter:
     config, model = resources.config, resources.model
     if not (options.predictor and config and model):
         return drafter_for(options.rule, resources, partial(chain_until_doubt, options, None))
-    critic = open_critic(options, Checkpoint(config.model))
+    critic = open_critic(options, Checkpoint(config.model_source))
     assert critic and config.draft
-    critic.check_reads(Checkpoint(config.draft))
+    critic.check_reads(Checkpoint(config.draft_source))
     guesser = DraftModel(model, resources.vocabulary)
     guesser.keeps_states = True
     return drafter_for(options.rule, guesser, partial(chain_until_doubt, options, critic))

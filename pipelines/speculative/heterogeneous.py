@@ -17,7 +17,7 @@ class Heterogeneous(Drafter):
     def __init__(self, resources: Resources, shape: Shape, intersects: bool) -> None:
         super().__init__()
         assert resources.model and resources.config
-        target, draft = Checkpoint(resources.config.model), Checkpoint(str(resources.config.draft))
+        target, draft = Checkpoint(resources.config.model_source), Checkpoint(resources.config.draft_source)
         for checkpoint in (target, draft):
             if checkpoint.stock_tokenizer is None:
                 raise InputError(f"{checkpoint.name} has no tokenizer files, which translation needs. Add them.")

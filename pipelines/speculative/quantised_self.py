@@ -35,7 +35,7 @@ class QuantisedSelf(SelfDrafter):
         assert resources.target and resources.config
         if resources.target.stated_cost:  # on a simulated clock, its drafts would be free
             raise InputError("quantspec's copy has no price, so it cannot be predicted. Run it for real.")
-        checkpoint = Checkpoint(resources.config.model)
+        checkpoint = Checkpoint(resources.config.model_source)
         plan = plan_model(checkpoint, replace(resources.config, quantization={"draft": weights}), "draft")
         if plan.backend not in ("c", "torch"):
             raise InputError(

@@ -6,27 +6,32 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import AutoConfig
 
 from outrider.platform.errors import InputError, first_line
 from outrider.platform.models import fp8, lora
 from outrider.platform.models.denoising import Denoising
 from outrider.platform.models.families import ORACLE_KEY, OWN_KEY, Family, recognise, twin_config
-from outrider.platform.models.inventory import TIED, tensor_names
-from outrider.platform.models.repository import Headers, Repository
+from outrider.platform.models.identity import repository_identity
+from outrider.platform.models.inventory import NATIVE_TYPES, TIED, tensor_names
+from outrider.platform.models.repository import WEIGHT_FILES, Repository
+from outrider.platform.models.source import ModelSource
 from outrider.platform.models.tokenizer_files import read_tokenizer
+from outrider.platform.models.weight_files import Headers
+from outrider.platform.models.window import model_window
+from outrider.platform.models.wrapper_prefixes import unwrapped_names
 
 _DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_UNLIMITED = 1 << 20  # the window of a model that states none
 
 
 class Checkpoint:
     """Whatever its family, it shows a stock config and stock names for its tensors, with any adapter merged in."""
 
-    def __init__(self, name: str) -> None:
-        named = Repository(name)
-        self._lora = lora.Lora(named) if named.has(lora.CONFIG) and not named.has("config.json") else None
+    def __init__(self, source: ModelSource | str) -> None:
+        self.source = source = ModelSource.of(source)
+        name = source.name
+        self._named = named = Repository(source)
+        self._lora = lora.adapter_in(named)
         self._files = self._lora.base if self._lora else named
         self.name, self.revision, self.folder = name, named.revision, self._files.folder
 
@@ -47,9 +52,13 @@ class Checkpoint:
                 f"{name} is an adapter for {self._files.name}, and only D2F adapters for diffusion decoders are "
                 "supported. Merge it into its base."
             )
-        stated = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
         self.first_position: int = (text.pad_token_id or 0) + 1 if text.model_type == "roberta" else 0
-        self.window: int = stated - self.first_position if stated else _UNLIMITED
+        self.window = model_window(source, text, self.first_position)
+
+    @cached_property
+    def identity(self) -> str:
+        """The hub commit, or a hash of the folder's files."""
+        return repository_identity(self._named)
 
     @property
     def is_fp8(self) -> bool:
@@ -61,13 +70,17 @@ class Checkpoint:
         return read_tokenizer(self._files, self.config)
 
     @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """What generation_config.json holds, or nothing if the checkpoint has no such file."""
+        return self._files.read_json("generation_config.json") if self._files.has("generation_config.json") else {}
+
+    @cached_property
     def end_ids(self) -> frozenset[int]:
         """Every end token that the config, the generation config or the family declares."""
         if self.denoising and self.denoising.infills:
             return frozenset()
         declared = [getattr(self.config.get_text_config(), "eos_token_id", None)]
-        if self._files.has("generation_config.json"):
-            declared.append(self._files.read_json("generation_config.json").get("eos_token_id"))
+        declared.append(self.generation_config.get("eos_token_id"))
         if self._family and self._family.stop_tokens and self.stock_tokenizer is not None:
             added = self.stock_tokenizer.get_added_vocab().items()  # its class may add some that the model lacks
             declared += [id for token, id in added if token in self._family.stop_tokens and id < self.vocabulary]
@@ -75,19 +88,24 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Headers:
-        """Each tensor's file, shape and type. This fetches the weights, and checks that their files are whole."""
+        """Each tensor's location, shape and type. This fetches the weights, and checks that their files are whole."""
         if self.is_oracle:
             return {}
-        stored = self._files.headers("model.safetensors")
+        headers = self._files.headers()
+        stored = {usual: headers[name] for name, usual in self._unwrapped(headers).items()}
         if self._lora:
             self._lora.check(stored)
         return self._match(stored) if self.denoising and not self.denoising.infills else stored
 
     def stored_names(self) -> Collection[str]:
         """Of its tensors. If they are in shards, this fetches none."""
-        files, index = self._files, "model.safetensors.index.json"
-        is_sharded = files.weight_files("model.safetensors") != ["model.safetensors"]
-        return files.read_json(index)["weight_map"] if is_sharded else self.tensors
+        weight_map = next(filter(None, map(self._files.weight_map, WEIGHT_FILES)), None)
+        return set(self._unwrapped(weight_map).values()) if weight_map else self.tensors
+
+    @property
+    def has_stock_files(self) -> bool:
+        """Whether transformers finds every tensor in the folder by itself: in no wrapper's name, and not in FP8."""
+        return not self.is_fp8 and all(stored.key == key for key, (stored, _, _) in self.tensors.items())
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -135,7 +153,7 @@ class Checkpoint:
         return whole[rows.start : rows.stop, columns.start : columns.stop].contiguous(), scales
 
     def widened(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """Every tensor of an FP8 checkpoint, as the unquantised model would have it."""
+        """Every tensor under its stock name, with those in FP8 as the unquantised model would have them."""
         scaled = {key: shape for key, (_, shape, _) in self.tensors.items() if self.is_scaled(key)}
         wide = {key: self.read(key, *shape).to(dtype) for key, shape in scaled.items()}
         scales = {self._scales_of(key)[0] for key in scaled}
@@ -150,10 +168,11 @@ class Checkpoint:
         return name, block
 
     def _view(self, key: str) -> torch.Tensor:
-        """Of the file, which is mapped anew for each tensor so that none stays resident once it is dropped."""
-        with safe_open(self.tensors[key][0], "pt") as file:
-            tensor = file.get_tensor(stored := self._stored_name(key))
-        return self._lora.merge(stored, tensor) if self._lora else tensor
+        tensor = self.tensors[key][0].read()
+        return self._lora.merge(self._stored_name(key), tensor) if self._lora else tensor
+
+    def _unwrapped(self, stored: Collection[str]) -> dict[str, str]:
+        return unwrapped_names(stored, is_native=self.config.model_type in NATIVE_TYPES)
 
     def _read_config(self, settings: dict[str, Any]) -> Any:
         try:

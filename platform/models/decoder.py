@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.inventory import NATIVE_TYPES
 from outrider.platform.models.ops import (
     Attend,
     Buffer,
@@ -26,7 +27,6 @@ from outrider.platform.models.ops import (
 from outrider.platform.models.shard import WHOLE, Shard, rank_counts
 from outrider.platform.models.weights import Axis, Weights
 
-_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 _STATIC_ROPE = {"default", "linear", "llama3", "yarn", "dynamic"}  # "dynamic" changes only beyond the window
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -38,7 +38,7 @@ class _Configured(Protocol):
 
 def is_native(config: Any) -> bool:
     return (
-        config.model_type in _FAMILIES
+        config.model_type in NATIVE_TYPES
         and config.hidden_act == "silu"
         and config.rope_parameters["rope_type"] in _STATIC_ROPE
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1

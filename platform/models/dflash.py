@@ -22,8 +22,8 @@ from outrider.platform.models.head_reader import Linear, token_ids
 from outrider.platform.models.inventory import tensor_names
 from outrider.platform.models.ops import Buffer, Matmul, Norm, Op, Program, RopeStore
 from outrider.platform.models.products import Product
-from outrider.platform.models.repository import Headers
 from outrider.platform.models.spliced import HEAD, TABLE, Spliced
+from outrider.platform.models.weight_files import Headers
 from outrider.platform.models.weights import Axis, Weights
 from outrider.platform.models.wrapper import Wrapper
 from outrider.platform.segments import Ids, Readout, Segment, Want
@@ -64,7 +64,7 @@ class DFlashWeights(Spliced):
 
     def _headers(self) -> Headers:
         """Its own code never runs, so a spare tensor may be the only sign of a variant."""
-        stored = self._repository.headers("model.safetensors")
+        stored = self._repository.headers()
         stock = [*tensor_names(self.config), _FC, _NORM, _OFFSETS, f"{TABLE}weight"]
         spare = stored.keys() - set(map(self._stored_name, stock)) - {"t2d"}
         if unused := [key for key in spare if not key.startswith("verifier_")]:  # copies that only training reads

@@ -28,7 +28,6 @@ _ONLY = {  # flags of which just this value is implemented
     "pard_token": None,
     "quantization_config": None,
     "use_aux_norm": False,
-    "use_sliding_window": False,
 }
 
 
@@ -62,7 +61,8 @@ class EagleFile:
         self.switches = {name for name in _SWITCHES if settings.get(name)}
         self.config = self._layer_config(layer)
         self._check_sizes(settings.get("target_hidden_size") or self.config.hidden_size)
-        self.anchors = self._anchors(settings.get(ANCHORS_KEY)) if version == 3 else (target.layers,)
+        self.sliding_windows = self._sliding_windows()
+        self.anchors = self._anchors(layer | files.config) if version == 3 else (target.layers,)
 
         self.reader = HeadReader(files, target, method, files.tensors(), _usual_name)
         self.token_ids = self._token_ids(settings.get("draft_vocab_size") or target.vocabulary)
@@ -109,15 +109,33 @@ class EagleFile:
                     f"{found}. Use a head that was trained for this model."
                 )
 
-    def _anchors(self, stated: Any) -> tuple[int, ...]:
-        last = self.target.layers
-        anchors = stated or [2, last // 2, last - 3]
-        if not isinstance(anchors, list) or not all(type(layer) is int and 0 <= layer <= last for layer in anchors):
+    def _sliding_windows(self) -> list[int | None]:
+        """For each of the head's layers, how many positions it attends to, or None for all of them."""
+        config, depth = self.config, self.config.num_hidden_layers
+        default = "sliding_attention" if getattr(config, "use_sliding_window", False) else "full_attention"
+        kinds, size = getattr(config, "layer_types", None) or [default] * depth, getattr(config, "sliding_window", None)
+        if len(kinds) != depth or set(kinds) - {"full_attention", "sliding_attention"}:
             raise InputError(
-                f"{self.name} reads the layers {anchors} ({ANCHORS_KEY}), and {self.target.name} has 0 to {last}. "
+                f"layer_types of {self.name} must give its {depth} layers full_attention or sliding_attention."
+            )
+        if "sliding_attention" in kinds and not (type(size) is int and size > 0):
+            raise InputError(f"{self.name} has sliding layers, so its sliding_window must be above 0, not {size!r}.")
+        return [size if kind == "sliding_attention" else None for kind in kinds]
+
+    def _anchors(self, settings: dict[str, Any]) -> tuple[int, ...]:
+        """The target's layers whose inputs the head reads.
+
+        Under `eagle_config`, SpecForge and SGLang list the layers whose outputs it reads, so those ids are one lower.
+        """
+        outputs, depth = self._section(settings, "eagle_config").get(ANCHORS_KEY), self.target.layers
+        stated, shift = (outputs, 1) if outputs else (settings.get(ANCHORS_KEY) or [2, depth // 2, depth - 3], 0)
+        last = depth - shift
+        if not isinstance(stated, list) or not all(type(layer) is int and 0 <= layer <= last for layer in stated):
+            raise InputError(
+                f"{self.name} reads the layers {stated} ({ANCHORS_KEY}), and {self.target.name} has 0 to {last}. "
                 "Use a head that was trained for this model."
             )
-        return tuple(anchors)
+        return tuple(layer + shift for layer in stated)
 
     def _token_ids(self, size: Any) -> Tensor | None:
         """The target's id for each logit, or None if they are the same."""

@@ -98,7 +98,7 @@ class EagleWeights:
                 yield from self._paired(*joined(attention, 2 * self.width, **qkv))
             head_norms = ("q_norm", "k_norm") if file.config.model_type == "qwen3" else ()
             yield RopeStore(layer, *(reader.take(f"{attention}{name}.weight", dim) for name in head_norms))
-            yield Attend(layer)
+            yield Attend(layer, file.sliding_windows[layer])
             if layer == self.layers - 1:
                 yield Narrow(unless_tapped=self.layers)
             yield Matmul(Buffer.ATTENDED, Buffer.HIDDEN, *joined(attention, qkv["q_proj"], o_proj=self.width), True)

@@ -25,24 +25,24 @@ _CONFIGS = ["config.json", "adapter_config.json"]
 _DECISIVE = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The folder of a snapshot that holds the files. A model that is already cached costs no request."""
+def download_snapshot(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The folder of a snapshot that holds the files. A revision that is already cached costs no request."""
     try:
         validate_repo_id(name)
     except errors.HFValidationError:
         raise InputError(f"There is no folder {name!r}, and it is not a hub id such as owner/model.") from None
-    configs = [try_to_load_from_cache(name, file) for file in _CONFIGS] if revision is None else []
+    configs = [try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS]
     cached = next((Path(config).parent for config in configs if isinstance(config, str)), None)
     if cached and not _lacking(name, cached, patterns):
         return cached
-    log.info("Downloading %s of %s", "the weights" if revision else "the config and tokenizer", name)
+    log.info("Downloading the config and tokenizer of %s", name)
     try:
         folder = _fetch(name, patterns, revision)
     except Exception as error:  # the hub's client lets its transport's own errors through
         if cached is None:
-            raise InputError(_explain(name, error)) from None
+            raise InputError(_explain(name, revision, error)) from None
         folder = cached
-    if revision is None and (lacking := _lacking(name, folder, patterns)):
+    if lacking := _lacking(name, folder, patterns):
         log.warning(
             "The hub could not complete the cached copy of %s, which is used without %s. "
             "If the model has them, its chat template or end tokens may be wrong.",
@@ -50,6 +50,15 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
             ", ".join(lacking),
         )
     return folder
+
+
+def download_weights(name: str, files: list[str], commit: str) -> None:
+    """Adds to a snapshot those of the files that the repository has."""
+    log.info("Downloading the weights of %s", name)
+    try:
+        _fetch(name, files, commit)
+    except Exception as error:  # the hub's client lets its transport's own errors through
+        raise InputError(_explain(name, None, error)) from None
 
 
 def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
@@ -105,14 +114,17 @@ def _lacking(name: str, folder: Path, patterns: list[str]) -> list[str]:
     return [file for file in _wanted(listed, patterns) if not (folder / file).exists()]
 
 
-def _explain(name: str, error: BaseException) -> str:
+def _explain(name: str, revision: str | None, error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     if isinstance(cause, errors.GatedRepoError):
         return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if revision and isinstance(cause, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision} on the hub. Give one of its commits, branches or tags."
+    at = f" at revision {revision}" if revision else ""
     if (status := _status(cause)) in (401, 403, 404):
         return (
-            f"There is no folder {name!r}, and the hub has no such model that you may read "
+            f"There is no folder {name!r}, and the hub has no such model{at} that you may read "
             f"(HTTP {status}). Check the name; for a private or gated model, run `hf auth login`."
         )
     reason = first_line(cause)
-    return f"{name} is not in the cache and could not be downloaded ({reason}). Try again, or give a folder."
+    return f"{name}{at} is not in the cache and could not be downloaded ({reason}). Try again, or give a folder."

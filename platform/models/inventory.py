@@ -2,6 +2,7 @@
 
 from typing import Any
 
+NATIVE_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
 TIED = ("model.embed_tokens.weight", "lm_head.weight")  # where they are tied, a file may hold either
 
 

@@ -4,15 +4,20 @@ import math
 from functools import cached_property
 
 import torch
-from safetensors import safe_open
 
 from outrider.platform.errors import InputError
-from outrider.platform.models.repository import Headers, Repository
+from outrider.platform.models.repository import Repository
+from outrider.platform.models.weight_files import Headers
 
 CONFIG = "adapter_config.json"
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 # Variants that a plain merge would get wrong. Any other has tensors of its own, and is refused for those.
 _VARIANTS = ("use_dora", "fan_in_fan_out", "rank_pattern", "alpha_pattern", "layer_replication")
+
+
+def adapter_in(files: Repository) -> "Lora | None":
+    """None unless the files are an adapter's, which name a base model."""
+    return Lora(files) if files.has(CONFIG) and not files.has("config.json") else None
 
 
 class Lora:
@@ -54,11 +59,10 @@ class Lora:
 
     @cached_property
     def _headers(self) -> Headers:
-        return self._files.headers("adapter_model.safetensors")
+        return self._files.headers("adapter_model.safetensors", "adapter_model.bin")
 
     def _read(self, key: str) -> torch.Tensor:
-        with safe_open(self._headers[key][0], "pt") as file:
-            return file.get_tensor(key).float()
+        return self._headers[key][0].read().float()
 
 
 def _factors(key: str) -> tuple[str, str]:

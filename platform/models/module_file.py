@@ -12,8 +12,8 @@ from torch import Tensor
 from outrider.platform.errors import InputError
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import check_native
-from outrider.platform.models.head_files import load_plain
 from outrider.platform.models.module_weights import ModuleWeights
+from outrider.platform.models.weight_files import load_plain
 from outrider.platform.schema import Checked, build, option
 
 FILE_NAME = "module.pt"

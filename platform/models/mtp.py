@@ -13,8 +13,8 @@ from outrider.platform.models.feedback import FeedbackModel, Rows
 from outrider.platform.models.head_reader import Linear
 from outrider.platform.models.mtp_layouts import layer_config, require_layout
 from outrider.platform.models.products import Product, rms_norm
-from outrider.platform.models.repository import Headers
 from outrider.platform.models.spliced import Spliced
+from outrider.platform.models.weight_files import Headers
 from outrider.platform.segments import Readout, Segment
 
 _NORMS, _JOIN = ("token_norm.weight", "state_norm.weight"), "join.weight"

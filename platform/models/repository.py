@@ -5,31 +5,43 @@ import os
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from outrider.platform.errors import InputError
+from outrider.platform.models.source import ModelSource
+from outrider.platform.models.weight_files import Headers, WeightFile
 
-Headers = dict[str, tuple[Path, tuple[int, ...], str]]  # each tensor's file, shape and type
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
+def local_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
 class Repository:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
-        if path.is_file():
-            raise InputError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
-        self.folder = path.resolve() if path.is_dir() else _download(name, _SMALL_FILES)
-        self.revision = None if path.is_dir() else self.folder.name
+    """It imports the hub's client only for a hub id, so that a folder loads under any version of huggingface_hub."""
+
+    def __init__(self, source: ModelSource | str) -> None:
+        source = ModelSource.of(source)
+        self.name = name = source.name
+        self.revision: str | None = None  # the hub commit, whichever way the source names it
+        if (path := local_path(name)).is_file():
+            raise InputError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+        if path.is_dir():
+            if source.revision:
+                raise InputError(
+                    f"{name} is a folder, so it has no revision {source.revision}. "
+                    "Leave the revision out, or give the model's hub id."
+                )
+            self.folder = path.resolve()
+        else:
+            from outrider.platform.models.hub import download_snapshot
+
+            self.folder = download_snapshot(name, _SMALL_FILES, source.revision)
+            self.revision = self.folder.name
 
     def has(self, file: str) -> bool:
         return (self.folder / file).exists()
-
-    def fetch(self, files: list[str]) -> None:
-        """Downloads those of the files that a hub repository has and the cache lacks."""
-        if self.revision and not all(map(self.has, files)):
-            _download(self.name, files, self.revision)
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -42,40 +54,44 @@ class Repository:
             raise InputError(f"{file} of {self.name} must hold a JSON object.")
         return values
 
-    def headers(self, single: str) -> Headers:
-        """Of the weights in `single`, or in its shards. This fetches them, and checks that their files are whole."""
-        names = self.weight_files(single)
-        self.fetch(names)
-        headers = {}
-        for path in (self.folder / name for name in names):
-            if not path.exists():
-                fix = "Only safetensors weights are read: convert it with transformers' save_pretrained."
-                raise InputError(f"{self.name} has no {path.name}. {fix if path.name == single else 'Download it.'}")
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is not a dict)
-                        part = file.get_slice(key)
-                        headers[key] = (path, tuple(part.get_shape()), part.get_dtype())
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{path.name} of {self.name} is cut short or damaged ({error}). "
-                    f"Delete {path.resolve()} and download it again."
-                ) from None
+    def headers(self, *choices: str) -> Headers:
+        """The tensors in `weight_paths`. This checks that their files are whole."""
+        headers = Headers()
+        for path in self.weight_paths(*choices):
+            headers |= WeightFile(path, self.name).headers()
         if not headers:
             raise InputError(f"The weights of {self.name} hold no tensors. Download them again.")
         return headers
 
-    def weight_files(self, single: str) -> list[str]:
-        index = f"{single}.index.json"
-        if self.has(single) or not self.has(index):
-            return [single]
+    def weight_paths(self, *choices: str) -> list[Path]:
+        """The first of these weight files that the model has, or else that file's shards. This fetches them."""
+        choices = choices or WEIGHT_FILES
+        for choice in choices:
+            if all(map(self.has, names := self._shards(choice))):  # so a cached model costs no request
+                return [self.folder / name for name in names]
+        for choice in choices:
+            self._fetch(names := self._shards(choice))
+            if not (missing := [name for name in names if not self.has(name)]):
+                return [self.folder / name for name in names]
+            if names != [choice]:
+                raise InputError(f"{self.name} has no {missing[0]}. Download it.")
+        raise InputError(f"{self.name} has no {' or '.join(choices)}. Download or train it again.")
+
+    def weight_map(self, file: str) -> dict[str, str]:
+        """The shard that holds each tensor of a weight file. It is empty unless the file is stored in shards."""
+        index = f"{file}.index.json"
+        if self.has(file) or not self.has(index):
+            return {}
         places = self.read_json(index).get("weight_map")
         if not places or not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
             raise InputError(f"{index} of {self.name} does not say which files hold the weights. Download it again.")
-        return sorted(set(places.values()))
+        return places
 
+    def _shards(self, file: str) -> list[str]:
+        return sorted(set(self.weight_map(file).values())) or [file]
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from outrider.platform.models.hub import download  # a local folder must load under any version of huggingface_hub
+    def _fetch(self, files: list[str]) -> None:
+        if self.revision:
+            from outrider.platform.models.hub import download_weights
 
-    return download(name, patterns, revision)
+            download_weights(self.name, files, self.revision)

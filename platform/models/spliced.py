@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.platform.errors import InputError
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.embedding import Embedding
-from outrider.platform.models.repository import Headers
+from outrider.platform.models.weight_files import Headers
 
 TABLE, HEAD = "table.", "lm_head."
 

@@ -12,7 +12,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.methods import self_speculative
 from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
-from outrider.platform.cost import CostCurve, stored_curve
+from outrider.platform.cost import CostCurve, CurveKey, stored_curve
 from outrider.platform.errors import InputError
 from outrider.platform.loading import load_model, plan_model
 from outrider.platform.model import Model
@@ -129,9 +129,9 @@ def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
 
 
 def _choose(options: Options, config: DecoderConfig, texts: list[Text], out: Path, progress: Progress) -> Chosen:
-    checkpoint = Checkpoint(config.model)
+    checkpoint = Checkpoint(config.model_source)
     model = load_model(checkpoint, plan := plan_model(checkpoint, config, "target"))
-    cost = stored_curve(model, machine.device_name(plan.device))
+    cost = stored_curve(model, CurveKey(machine.device_name(plan.device), checkpoint.identity))
     skipped = search(Rehearsal(model, cost, texts[1::2], options), checkpoint.layers, options.trials, progress)
     score = Rehearsal(model, cost, texts[::2], options)(skipped)
     settings = {

@@ -12,6 +12,7 @@ from outrider.tuning.choosing import CHOICES
 from outrider.tuning.choosing.choice import Choice
 from outrider.tuning.measure import Progress, no_progress
 from outrider.tuning.training.experiment import Experiment, claimed
+from outrider.tuning.training.migration import upgrade_folder
 from outrider.tuning.training.teacher import Teacher
 from outrider.tuning.training.texts import append_text, read_texts
 from outrider.tuning.training.train import Outcome, distinct_jobs, shared_settings
@@ -32,6 +33,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
 
     fingerprints = experiment.fingerprints(name, target.checkpoint)
     del fingerprints["kind"]
+    upgrade_folder(out, config, target.checkpoint)
     with claimed(out, fingerprints, (file := f"{name}.yaml",)):
         texts = {key: text for key, text in read_texts(out / "text.jsonl").items() if key in jobs}
         unanswered = {key: job for key, job in jobs.items() if key not in texts}

@@ -63,9 +63,9 @@ def _counts(replies: list[list[int]], vocabulary: int) -> NDArray[np.intp]:
 
 def _drafter(config: DecoderConfig) -> tuple[Checkpoint, float]:
     """A model with a head of the drafter's shape, and the arithmetic of a draft step."""
-    if head := open_head(str(config.draft), target := Checkpoint(config.model)):
+    if head := open_head(config.draft_source, target := Checkpoint(config.model_source)):
         return (head.shape if isinstance(head, PardHead) else target), head.flops_per_token
-    return (draft := Checkpoint(str(config.draft))), flops_per_token(draft)
+    return (draft := Checkpoint(config.draft_source)), flops_per_token(draft)
 
 
 def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:

@@ -2,13 +2,15 @@
 
 import random
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
+from outrider.platform.backends.adapter_network import load_module
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.denoising import Denoising
 from outrider.tuning.denoiser.course import Course, noise_level
@@ -25,8 +27,8 @@ class Conversion(Course):
         self._source, self._size = source, options.block_size
         held_out = max(1, min(options.held_out, len(texts) // 5))
         self._held_out, self._texts = texts[:held_out], texts[held_out:]
-        self._tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        self.network = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False)
+        self._tokenizer = deepcopy(source.stock_tokenizer)  # it gains a mask token
+        self.network = load_module(AutoModelForCausalLM, source, torch.float32)
         self._mask_id = self._add_mask()
         denoising = Denoising(
             mask_id=self._mask_id, attention="block", shifted=True, grid="absolute", block_size=self._size

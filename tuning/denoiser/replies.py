@@ -19,7 +19,7 @@ class Replies:
     def __init__(self, experiment: Experiment) -> None:
         """Makes every refusal that needs no model loaded."""
         self._config = replace(experiment.decoder, method="plain", options={})
-        self.checkpoint = _convertible(Checkpoint(self._config.model))
+        self.checkpoint = _convertible(Checkpoint(self._config.model_source))
         if experiment.params.stops:
             raise InputError("Training text ends only at an end token or --max-tokens. Leave --stop out.")
         if self._config.draft or self._config.placement != "local":

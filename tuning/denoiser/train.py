@@ -28,6 +28,7 @@ from outrider.tuning.measure import Progress, no_progress
 from outrider.tuning.tracking import TrainingTracker
 from outrider.tuning.training.experiment import Experiment, claimed
 from outrider.tuning.training.journal import Journal
+from outrider.tuning.training.migration import upgrade_folder
 
 _REPORT_SECONDS = 5.0  # a write to MLflow takes longer than a step
 
@@ -53,7 +54,8 @@ def train_from_scratch(
 def convert(experiment: Experiment, out: Path, progress: Progress = no_progress) -> Outcome:
     options = build(ConversionOptions, experiment.options, "conversion option")
     replies, device = Replies(experiment), _take_device(experiment.decoder)
-    with _claimed(out := out.resolve(), experiment.fingerprints("denoiser", replies.checkpoint)):
+    upgrade_folder(out := out.resolve(), experiment.decoder, replies.checkpoint)
+    with _claimed(out, experiment.fingerprints("denoiser", replies.checkpoint)):
         texts = replies.write(out / "text.jsonl", progress)
         course, keys = Conversion(options, replies.checkpoint, texts), [text.key for text in texts]
         run = _Run(course, options, experiment.params.seed or 0, out, device, keys)

@@ -42,7 +42,7 @@ class Denoiser:
         model, timeline = load_model(checkpoint, plan_model(checkpoint, config, "target")), Timeline(False)
         replicas = [LocalHandle(Replica(model, timeline))]
         self._cast = Cast(Role(LocalHandle(model), "run"), (), checkpoint, config.prefill_chunk, timeline, replicas)
-        self._room = Room(config.model, model.vocabulary, model.window, model.capacity)
+        self._room = Room(config.model_source, model.vocabulary, model.window, model.capacity)
         self._config, self._tokenizer = config, tokenizer
 
     def replies(self, recipe: Recipe, requests: Sequence[Request]) -> Iterator[tuple[int, list[int]]]:

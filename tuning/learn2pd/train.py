@@ -23,6 +23,7 @@ from outrider.tuning.learn2pd.rehearsal import Denoiser, Lesson, Rehearsal
 from outrider.tuning.measure import Progress, no_progress
 from outrider.tuning.training.example import Text
 from outrider.tuning.training.experiment import Experiment, claimed
+from outrider.tuning.training.migration import upgrade_folder
 from outrider.tuning.training.texts import append_text, read_texts
 from outrider.tuning.training.train import Outcome, distinct_jobs, shared_settings
 
@@ -48,6 +49,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     source.check_weights(with_draft=False)
 
     reading = ", ".join(f"{key}={value}" for key, value in sorted(given.items()))
+    upgrade_folder(out, config, checkpoint)
     with claimed(out, experiment.fingerprints("learn2pd", checkpoint) | {"options": reading}):
         denoiser = Denoiser(config, checkpoint, source.tokenizer)
         texts = _slow_texts(denoiser, plain, dict(zip(keys, requests, strict=True)), out / "text.jsonl", progress)

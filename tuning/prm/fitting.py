@@ -80,7 +80,7 @@ def _taps(options: Options, backbone: Checkpoint) -> tuple[int, ...]:
 
 
 def _learner(options: Options, config: DecoderConfig, corpus: Corpus) -> Learner:
-    backbone = Checkpoint(config.model)
+    backbone = Checkpoint(config.model_source)
     return RewardLearner(backbone, options.trained(backbone), options.separator, islice(corpus, _SAMPLE))
 
 

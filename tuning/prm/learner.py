@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForCausalLM
 
+from outrider.platform.backends.adapter_network import load_module
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.rewards.own_format import save_process_model
 from outrider.platform.segments import tree_mask
@@ -64,7 +65,7 @@ class RewardLearner(Learner):
 
     def _shortened(self) -> Any:
         backbone, depth = self._backbone, self._layers.stop
-        model = AutoModelForCausalLM.from_pretrained(backbone.folder, dtype=backbone.dtype, trust_remote_code=False)
+        model = load_module(AutoModelForCausalLM, backbone, backbone.dtype)
         model.base_model.layers, model.config.num_hidden_layers = model.base_model.layers[:depth], depth
         if kinds := getattr(model.config, "layer_types", None):
             model.config.layer_types = kinds[:depth]

@@ -38,7 +38,7 @@ class Backbone(Teacher):
 
     @cached_property
     def _model(self) -> Model:
-        checkpoint = Checkpoint(self._config.model)
+        checkpoint = Checkpoint(self._config.model_source)
         return load_model(checkpoint, plan_model(checkpoint, self._config, "target"), range(max(1, *self._taps)))
 
     def features(self, text: Text) -> Features:

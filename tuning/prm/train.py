@@ -21,7 +21,8 @@ from outrider.tuning.prm.record import Record, append_record, read_records
 from outrider.tuning.prm.rollouts import Labeller, Question
 from outrider.tuning.scoring import Scoring
 from outrider.tuning.training.example import prompt_key
-from outrider.tuning.training.experiment import Experiment, claimed
+from outrider.tuning.training.experiment import Experiment, claimed, model_fingerprint, recorded_name
+from outrider.tuning.training.migration import upgrade_folder
 from outrider.tuning.training.train import Outcome, fit, open_tracker, shared_settings
 
 _WRITTEN = ("labels.jsonl", "config.json", "model.safetensors", "tokenizer.json")
@@ -34,8 +35,10 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
         raise InputError("train prm takes no --placement or --reward. Leave them out.")
     options = cast(Options, KIND.configure(experiment.options))
     source = Decoder(replace(config, method="plain", options={}, draft=None))
-    frozen = replace(config, model=config.draft or config.model, quantization={})
-    taps = KIND.taps(options, backbone := Checkpoint(frozen.model))
+    frozen = replace(config, quantization={})
+    if config.draft:
+        frozen = replace(frozen, model=config.draft, revision=config.draft_revision, max_model_len=None)
+    taps = KIND.taps(options, backbone := Checkpoint(frozen.model_source))
     window = min(backbone.window, plan_model(backbone, frozen, "target").capacity)
     questions, labeller = (
         pose(experiment, source),
@@ -44,10 +47,11 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     source.check_weights(with_draft=False)
 
     labelling = {name: repr(getattr(options, name)).encode().hex() for name in ("solutions", "rollouts", "separator")}
+    upgrade_folder(out, config, source.checkpoint)
     with claimed(out, experiment.fingerprints("prm", source.checkpoint) | labelling, _WRITTEN):
         with source:
             records = label(labeller, questions, out / "labels.jsonl", progress)
-        name = replace(experiment, decoder=frozen).fingerprints("prm", backbone)["model"]
+        name = recorded_name(out, model_fingerprint(frozen, backbone))
         texts = [lesson for record in records for lesson in lessons(record, backbone.stock_tokenizer, window, name)]
         _check_lessons(texts, backbone, window)
         run = RewardRun(KIND, options, frozen, taps, texts, experiment.params.seed or 0, out)
@@ -61,7 +65,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
             if (auc := run.held_out_auc(trainer.learner)) is not None:
                 metrics["held_out/auc"] = auc
             tracker.curves({run.steps: metrics})
-            settings = shared_settings(replace(config, draft=None))
+            settings = shared_settings(replace(config, draft=None, draft_revision=None))
             DecoderConfig.from_values(settings, trainer.learner.export(out)).write(out / "decoder.yaml")
             status = "FINISHED"
         finally:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,40 +13,41 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.heads.finding import method_for
 from outrider.pipelines.heads.pipeline_module import PipelineHead
 from outrider.pipelines.plugins import package_digests
+from outrider.platform.config import REVISION_KEYS, DecoderConfig
 from outrider.platform.functions import FunctionFile, names_function
-from outrider.platform.models.repository import Repository
+from outrider.platform.models.identity import model_identity
+from outrider.platform.models.repository import Repository, local_path
+from outrider.platform.models.source import ModelSource
 from outrider.platform.prompts import fingerprint
+from outrider.platform.sampling import SamplingParams
 from outrider.tuning.sweep.file import Sweep
 from outrider.tuning.sweep.space import Spread
 
 _MOST_NAMED = 6
-_FILES = (
-    "model",
-    "draft",
-    "draft_vocabulary",
-    "reward",
-    "predictor",
-    "filter",
-    "corpus",
-)  # which are known by what they hold, since a job's folder moves
-_WEIGHTS = (".safetensors", ".pt", ".bin")
-_SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each file
+# Settings that may name a file or a folder, which is known by its contents, since a job's folder moves.
+_FILES = ("model", "draft", "draft_vocabulary", "reward", "predictor", "filter", "corpus")
+_VERSION_1_DEFAULTS = {"decoder.batch_invariant": "false", "decoder.prefill_chunk": "256"}
 
 
 def identity(sweep: Sweep, decoder: Decoder) -> dict[str, str]:
-    """Keyed as in the sweep file. The budget, the workers and where things are logged are no part of it."""
+    """Keyed as in the sweep file. The budget, the workers and where things are logged are no part of it.
+
+    Nor are decoder and sampling settings at their defaults, so that a later release may add settings.
+    """
     settings, config = sweep.settings, sweep.decoder
-    models = {"model": config.model, "draft": None if isinstance(decoder.head, PipelineHead) else config.draft}
+    models: dict[str, ModelSource | str | None] = {"model": config.model_source}
+    models["draft"] = config.draft_source if config.draft and not isinstance(decoder.head, PipelineHead) else None
     models["reward"] = config.reward if sweep.is_guided and not names_function(config.reward or "") else None
     tasks = settings.lm_eval and asdict(settings.lm_eval) | {"include_path": None}
     parts = {
         "decoder": asdict(config)
         | {"reward": _with_source(config.reward) if sweep.is_guided else None, "plugins": None}
+        | dict.fromkeys(REVISION_KEYS.values())  # however a revision is named, its commit counts
         | {f"{role} revision": name and Repository(name).revision for role, name in models.items()},
         "the hash of the plug-ins": sorted(plugin.digest for plugin in config.plugins) or None,
         "the hash of the installed plug-in": package_digests(_names(sweep, decoder)),
         "methods": list(sweep.space),
-        "space": {method: {key: _range(spread) for key, spread in own.items()} for method, own in sweep.space.items()},
+        "space": _space(sweep),
         "the hash of the chosen prompts": fingerprint(sweep.search_prompts),
         "sampling": asdict(sweep.params) | {"speculate": None, "trace": None},  # which a sweep cannot change
         "objective": sweep.goal.objectives,
@@ -57,7 +58,16 @@ def identity(sweep: Sweep, decoder: Decoder) -> dict[str, str]:
         **asdict(sweep.load),
         **{name: getattr(settings, name) for name in ("raw", "replay", "engine")},
     }
-    return dict(_flat(parts))
+    return dict(_without_defaults(_flat(parts, _by_identity)))
+
+
+def upgrade_identity(stored: Mapping[str, str], sweep: Sweep, ours: Mapping[str, str]) -> dict[str, str]:
+    """An identity that version 1 stored, as `identity` would now give it. What really differs from `ours` stays."""
+    with_files = {"decoder": asdict(sweep.decoder), "space": _space(sweep)}
+    unchanged = stored.items() & set(_flat(with_files, _by_samples))
+    upgraded = {key: ours.get(key, value) if (key, value) in unchanged else value for key, value in stored.items()}
+    old_defaults = {key for key, value in stored.items() & _VERSION_1_DEFAULTS.items() if ours.get(key) != value}
+    return {key: value for key, value in _without_defaults(upgraded.items()) if key not in old_defaults}
 
 
 def differences(stored: Mapping[str, str], ours: Mapping[str, str]) -> str:
@@ -66,15 +76,30 @@ def differences(stored: Mapping[str, str], ours: Mapping[str, str]) -> str:
     return "; ".join(list(named)[:_MOST_NAMED]) + ("; and more" if len(changed) > _MOST_NAMED else "")
 
 
-def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Without those that are unset, so that a later release may add settings."""
+def _flat(
+    values: Mapping[Any, Any], describe_files: Callable[[Any], Any] = lambda value: value, prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Each setting that is not None, as its dotted key and its value in JSON."""
     for key, value in values.items():
-        if key in _FILES and (own := value[0] if isinstance(value, list) and len(value) == 1 else value):
-            value = _contents(Path(own)) if isinstance(own, str) and Path(own).exists() else value
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flat(value, describe_files, f"{prefix}{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", json.dumps(value, default=str)
+            yield f"{prefix}{key}", json.dumps(describe_files(value) if key in _FILES else value, default=str)
+
+
+def _without_defaults(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    defaults = set(_flat({"decoder": asdict(DecoderConfig(model="")), "sampling": asdict(SamplingParams())}))
+    return (setting for setting in settings if setting not in defaults)
+
+
+def _space(sweep: Sweep) -> dict[str, Any]:
+    return {method: {key: _range(spread) for key, spread in own.items()} for method, own in sweep.space.items()}
+
+
+def _by_identity(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_by_identity, value))
+    return model_identity(value) if isinstance(value, str) and value and local_path(value).exists() else value
 
 
 def _names(sweep: Sweep, decoder: Decoder) -> set[str]:
@@ -92,14 +117,18 @@ def _with_source(name: str | None) -> str | None:
     return f"{function.attribute} in a file with the hash {_hash(function.source)}"
 
 
-def _contents(path: Path) -> str:
+def _by_samples(value: Any) -> Any:
+    """How version 1 knew a file or a folder: by a hash of 16 samples of 4 kB from each file."""
+    name = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if not isinstance(name, str) or not (path := Path(name)).exists():
+        return value
     digest = hashlib.sha256()
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if file == path or file.suffix in _WEIGHTS or file.name == "config.json":
+        if file == path or file.suffix in (".safetensors", ".pt", ".bin") or file.name == "config.json":
             with file.open("rb") as data:
-                for index in range(_SAMPLES):
-                    data.seek(index * file.stat().st_size // _SAMPLES)
-                    digest.update(data.read(_SAMPLE_BYTES))
+                for index in range(16):
+                    data.seek(index * file.stat().st_size // 16)
+                    digest.update(data.read(4096))
     return f"files with the hash {digest.hexdigest()[:16]}"
 
 

@@ -23,7 +23,7 @@ class Branch(NamedTuple):
 class BranchReader:
     def __init__(self, config: DecoderConfig, role: Literal["target", "draft"]) -> None:
         self._config, self._role = config, role
-        self.checkpoint = Checkpoint(config.model if role == "target" else str(config.draft))
+        self.checkpoint = Checkpoint(config.model_source if role == "target" else config.draft_source)
 
     @cached_property
     def _model(self) -> Model:

@@ -30,7 +30,7 @@ class CriticLearner(Learner):
     ) -> None:
         super().__init__()
         self._method, self._caution = method, options.caution
-        self._target, self._reads = Checkpoint(config.model), reads
+        self._target, self._reads = Checkpoint(config.model_source), reads
         self._width = reads.config.get_text_config().hidden_size
         self._lessons: dict[str, tuple[Tensor, Tensor]] = {}  # by text, in bfloat16
         self.network = CriticNetwork(self._width, blocks)

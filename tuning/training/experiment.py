@@ -11,12 +11,19 @@ from filelock import FileLock, Timeout
 
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
-from outrider.platform.files import read_settings, write_atomically
+from outrider.platform.files import dump_yaml, read_settings, write_atomically
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.prompts import Prompt, fingerprint
 from outrider.platform.sampling import SamplingParams
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FILE_NAME = "experiment.yaml"
+VERSION_1_NAMES = "version_1_names"
+_VERSION_1_SAMPLING = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "n", "logprobs"),
+    *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "grammar", "prompt_logprobs"),
+    *("cache_salt", "speculate", "trace"),
+)
 _WRITTEN = (
     "text.jsonl",
     "features",
@@ -45,17 +52,40 @@ class Experiment:
 
     def fingerprints(self, kind: str, target: Checkpoint) -> dict[str, str]:
         """Of each thing that decides the text, and of what is made from it."""
-        decoder = self.decoder
-        weights = target.revision or sorted(
-            {(path.name, path.stat().st_size) for path, _, _ in target.tensors.values()}
-        )
-        parts = {
-            "kind": kind,
-            "model": (target.revision or target.folder, weights, decoder.dtype, decoder.quantization.get("target")),
-            "prompts": (fingerprint(self.prompts), self.raw, decoder.chat_template_kwargs),
-            "sampling": replace(self.params, seed=(self.params.seed or 0) if self.params.temperature else 0),
+        params = replace(self.params, seed=(self.params.seed or 0) if self.params.temperature else 0)
+        return {
+            "kind": short_hash(kind),
+            "model": model_fingerprint(self.decoder, target),
+            "prompts": short_hash((fingerprint(self.prompts), self.raw, self.decoder.chat_template_kwargs)),
+            "sampling": _sampling_fingerprint(params),
         }
-        return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+
+
+def model_fingerprint(config: DecoderConfig, model: Checkpoint) -> str:
+    """A hash of the model's identity, and of the settings that change what it writes."""
+    return short_hash((model.identity, model.source.max_model_len, config.dtype, config.quantization.get("target")))
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _sampling_fingerprint(params: SamplingParams) -> str:
+    """A field that is newer than version 1 counts only when it is set, so that adding one changes no stored hash."""
+    values, defaults = vars(params), vars(SamplingParams())
+    newer = sorted(name for name in values if name not in _VERSION_1_SAMPLING and values[name] != defaults[name])
+    text = ", ".join(f"{name}={values[name]!r}" for name in (*_VERSION_1_SAMPLING, *newer))
+    return hashlib.sha256(f"SamplingParams({text})".encode()).hexdigest()[:16]
+
+
+def recorded_name(out: Path, identity: str) -> str:
+    """What the runs in this folder call a model: its identity, unless version 1 had already named it."""
+    stored = read_settings(out / FILE_NAME, FORMAT_VERSION) if (out / FILE_NAME).exists() else {}
+    return str(stored.get(VERSION_1_NAMES, {}).get(identity, identity))
+
+
+def write_fingerprints(out: Path, fingerprints: Mapping[str, Any]) -> None:
+    write_atomically(out / FILE_NAME, dump_yaml({"version": FORMAT_VERSION, **fingerprints}))
 
 
 @contextmanager
@@ -69,7 +99,7 @@ def claimed(out: Path, fingerprints: dict[str, str], files: tuple[str, ...] = ()
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
     with lock:
-        if (path := out / "experiment.yaml").exists():
+        if (path := out / FILE_NAME).exists():
             theirs = read_settings(path, FORMAT_VERSION)
             if changed := [part for part, hash in fingerprints.items() if theirs.get(part) != hash]:
                 raise InputError(
@@ -78,6 +108,5 @@ def claimed(out: Path, fingerprints: dict[str, str], files: tuple[str, ...] = ()
         elif taken := [name for name in (*_WRITTEN, *files) if (out / name).exists()]:
             raise InputError(f"{out} already has {taken[0]}, which training would replace. Give another --out.")
         else:
-            lines = [f'{part}: "{hash}"\n' for part, hash in fingerprints.items()]  # quoted, as 12e3 reads as a number
-            write_atomically(path, "".join([f"version: {FORMAT_VERSION}\n", *lines]))
+            write_fingerprints(out, fingerprints)
         yield

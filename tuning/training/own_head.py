@@ -24,7 +24,7 @@ class OwnLearner(Learner):
         super().__init__()
         head = resolve(replace(config, method=name, options={}))[0].head_type
         assert head and issubclass(head, OwnHead)
-        self._head, self._plugins, self._target = head, config.plugins, Checkpoint(config.model)
+        self._head, self._plugins, self._target = head, config.plugins, Checkpoint(config.model_source)
         self.network: Any = head.network(Frozen(self._target, corpus.device))
 
     def loss(self, example: Example) -> tuple[Tensor, int]:

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from outrider.platform.config import DecoderConfig
 from outrider.platform.loading import chosen_device
+from outrider.platform.models.identity import model_identity
 from outrider.tuning.training.corpus import Corpus
 from outrider.tuning.training.example import Text
+from outrider.tuning.training.experiment import recorded_name
 from outrider.tuning.training.journal import Journal
 from outrider.tuning.training.kind import Kind, TrainingOptions
 from outrider.tuning.training.store import FeatureStore
@@ -30,7 +32,8 @@ class Run:
     @cached_property
     def folder(self) -> Path:
         """Named for all that decides the weights, so that other options neither resume this run nor replace it."""
-        recipe = (asdict(self.options), self.decoder.draft, self.seed, [text.key for text in self.texts])
+        draft = self.decoder.draft and recorded_name(self.out, model_identity(self.decoder.draft_source))
+        recipe = (asdict(self.options), draft, self.seed, [text.key for text in self.texts])
         code = b"".join(plugin.source for plugin in self.decoder.plugins)
         return self.out / "runs" / hashlib.sha256(repr(recipe).encode() + code).hexdigest()[:12]
 

@@ -42,7 +42,7 @@ class Teacher:
     @cached_property
     def _model(self) -> Model:
         """Loaded at first need, which never comes if everything is on disk."""
-        checkpoint = Checkpoint(self._config.model)
+        checkpoint = Checkpoint(self._config.model_source)
         return load_model(checkpoint, plan_model(checkpoint, self._config, "target"))
 
     def write(self, jobs: Mapping[str, Job], end_ids: frozenset[int]) -> Iterator[Example]:

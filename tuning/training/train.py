@@ -16,6 +16,7 @@ from outrider.platform.errors import InputError
 from outrider.platform.files import write_atomically
 from outrider.platform.loading import chosen_device
 from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.revisions import pin_revisions
 from outrider.platform.prompts import sample
 from outrider.platform.tokenizer import Tokenizer
 from outrider.tuning.measure import Progress, no_progress
@@ -23,6 +24,7 @@ from outrider.tuning.tracking import TrainingTracker
 from outrider.tuning.training.example import Text, prompt_key
 from outrider.tuning.training.experiment import Experiment, claimed
 from outrider.tuning.training.kind import Kind, find_kind
+from outrider.tuning.training.migration import upgrade_folder
 from outrider.tuning.training.run import Run
 from outrider.tuning.training.store import FeatureStore
 from outrider.tuning.training.teacher import Teacher
@@ -32,6 +34,7 @@ from outrider.tuning.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _EXPORTED = ("model.safetensors", "pytorch_model.bin", "hydra_lm_head.pt", "tokenizer.json")
+_SHARED_SETTINGS = ("model", "revision", "max_model_len", "draft", "draft_revision", "chat_template_kwargs")
 _REPORT_SECONDS = 1.0  # a write to MLflow can take longer than a step
 
 
@@ -60,6 +63,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
         torch.set_num_threads(config.threads)
 
     out, fingerprints = out.resolve(), experiment.fingerprints(kind.name, target.checkpoint)
+    upgrade_folder(out, config, target.checkpoint)
     with _cluster(experiment), claimed(out, fingerprints, _EXPORTED):
         texts = _prepare(experiment, jobs, taps, target.tokenizer.end_ids, out, progress)
         run = Run(kind, options, config, taps, texts, experiment.params.seed or 0, out)
@@ -95,7 +99,9 @@ def _check_draft(kind: Kind, config: DecoderConfig, target: Decoder) -> None:
     if config.draft and not kind.needs_draft:
         raise InputError(f"Training {kind.name} uses no draft model. Leave it out.")
     if config.draft:
-        target.tokenizer.check_drafter(Tokenizer(open_model(config.draft, target.checkpoint, f"training {kind.name}")))
+        target.tokenizer.check_drafter(
+            Tokenizer(open_model(config.draft_source, target.checkpoint, f"training {kind.name}"))
+        )
 
 
 def _cluster(experiment: Experiment) -> AbstractContextManager[None]:
@@ -125,7 +131,7 @@ def _prepare(
         texts[example.text.key] = example.text
         progress("writing the training text", len(texts), len(jobs))
 
-    width = Checkpoint(experiment.decoder.model).config.get_text_config().hidden_size
+    width = Checkpoint(experiment.decoder.model_source).config.get_text_config().hidden_size
     missing = [text for key, text in texts.items() if key not in store]
     for done, text in enumerate(missing):
         if store.has_room(text, width):
@@ -173,4 +179,5 @@ def fit(run: Run, workers: int, tracker: TrainingTracker, progress: Progress) ->
 
 def shared_settings(config: DecoderConfig) -> dict[str, object]:
     """What a decoder must share with the training for the module to see the states that it learnt from."""
-    return {key: value for key, value in config.values().items() if key in ("model", "draft", "chat_template_kwargs")}
+    pinned = pin_revisions(config, with_draft=False)
+    return {key: value for key, value in pinned.values().items() if key in _SHARED_SETTINGS}

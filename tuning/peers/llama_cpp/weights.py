@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from outrider.platform.models.identity import model_identity
 from outrider.platform.paths import cache_dir
 from outrider.tuning.peers.llama_cpp.checkout import Checkout, run
 
@@ -28,9 +29,5 @@ def gguf(checkout: Checkout, folder: Path, weight_type: str) -> Path:
 
 
 def _fingerprint(checkout: Checkout, folder: Path) -> str:
-    """Changes with the checkpoint or the converter, without reading gigabytes of weights."""
-    digest = hashlib.sha256(checkout.converter.read_bytes())
-    for file in sorted(filter(Path.is_file, folder.resolve().iterdir())):
-        status = file.stat()
-        digest.update(f"{file} {status.st_size} {status.st_mtime_ns}\n".encode())
-    return digest.hexdigest()[:16]
+    """Changes with the model's identity or the converter."""
+    return hashlib.sha256(checkout.converter.read_bytes() + model_identity(str(folder)).encode()).hexdigest()[:16]

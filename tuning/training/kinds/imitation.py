@@ -39,7 +39,7 @@ class Imitator(Learner):
 
     def __init__(self, options: ImitationOptions, config: DecoderConfig, corpus: Corpus) -> None:
         super().__init__()
-        self.target = target = Checkpoint(config.model)
+        self.target = target = Checkpoint(config.model_source)
         self.width, self._sharpness = target.config.hidden_size, options.sharpness
         ranked = commonest_first((text.reply for text in corpus.texts), target.vocabulary)
         self.register_buffer("common", ranked[: options.candidates], persistent=False)

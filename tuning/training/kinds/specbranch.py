@@ -65,7 +65,7 @@ class Labeller:
     def _model(self) -> Model:
         """Held as it will be when it drafts, since quantisation changes which of its guesses are right."""
         assert self._config.draft
-        checkpoint = Checkpoint(self._config.draft)
+        checkpoint = Checkpoint(self._config.draft_source)
         return load_model(checkpoint, plan_model(checkpoint, self._config, "draft"))
 
     def _matches(self, text: Text) -> list[bool]:
@@ -89,7 +89,7 @@ class Labeller:
 class ForkLearner(Learner):
     def __init__(self, options: Options, config: DecoderConfig, corpus: Corpus) -> None:
         super().__init__()
-        self._target, self._draft_length, self._corpus = Checkpoint(config.model), options.draft_length, corpus
+        self._target, self._draft_length, self._corpus = Checkpoint(config.model_source), options.draft_length, corpus
         self._features = Features(self._target)
         self._label = Labeller(config, self._target.vocabulary, options.draft_length)
         self.network = ForkNetwork(self._features.width)

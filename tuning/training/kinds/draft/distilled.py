@@ -39,7 +39,7 @@ class Distilled(Student):
 
     def __init__(self, options: Options, config: DecoderConfig, corpus: Corpus) -> None:
         super().__init__(options, config, corpus)
-        self._loss, self._config, target = options.loss, config, Checkpoint(config.model)
+        self._loss, self._config, target = options.loss, config, Checkpoint(config.model_source)
         if options.loss != "ce":
             head = target.read(head_name(target), target.vocabulary, target.config.hidden_size)
             dtype = torch.bfloat16 if self._autocasts else torch.float32

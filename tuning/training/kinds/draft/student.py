@@ -31,17 +31,17 @@ class Student(Learner):
     def __init__(self, options: StudentOptions, config: DecoderConfig, corpus: Corpus) -> None:
         from transformers import AutoModelForCausalLM  # which takes seconds to import
 
+        from outrider.platform.backends.adapter_network import load_module
+
         super().__init__()
-        self.source = source = Checkpoint(str(config.draft))
+        self.source = source = Checkpoint(config.draft_source)
         plan_model(source, config, "draft")  # refuses what could not draft
         if source.is_fp8:
             raise InputError(f"{source.name} is stored in FP8, which cannot be trained. Use the 16-bit checkpoint.")
         self.device, self._stored = corpus.device, source.dtype
         fast = machine.computes_bfloat16(corpus.device)
         self._autocasts = options.precision == "bfloat16" or (options.precision == "auto" and fast)
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            source.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
+        self.model: Any = load_module(AutoModelForCausalLM, source, torch.float32)
 
     def readable(self, text: Text) -> Tensor:
         """As far as its window reaches, and one more. As when it drafts, an id that it lacks is read as 0."""

@@ -31,7 +31,7 @@ class EagleLearner(Learner):
 
     def __init__(self, kind: type[Network], options: EagleOptions, config: DecoderConfig, corpus: Corpus) -> None:
         super().__init__()
-        self._options, target = options, Checkpoint(config.model)
+        self._options, target = options, Checkpoint(config.model_source)
         self._opening = len(common_opening([text.tokens[: text.prompt_length] for text in corpus.texts]))
         ranked = commonest_first((text.tokens[self._opening :] for text in corpus.texts), target.vocabulary)
         self.register_buffer("ranked", ranked, persistent=False)

@@ -27,7 +27,7 @@ class SpdLearner(Learner):
 
     def __init__(self, options: SpdOptions, config: DecoderConfig, corpus: Corpus) -> None:
         super().__init__()
-        self._options, self._target = options, Checkpoint(config.model)
+        self._options, self._target = options, Checkpoint(config.model_source)
         ranked = commonest_first((text.reply for text in corpus.texts), self._target.vocabulary)
         self.register_buffer("guessable", ranked[: options.vocabulary], persistent=False)
         self.network = Network(options, self._target, corpus, ranked)

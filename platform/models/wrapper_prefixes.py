@@ -1,0 +1,28 @@
+"""Tensor names as the model itself has them, without what a wrapper added while the model was saved."""
+
+import re
+from collections.abc import Collection
+
+# torch.compile, FSDP and activation checkpointing wrap any submodule. DDP, PEFT and TRL wrap the whole model.
+_INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
+_FIRST_NORM = re.compile(r"(.*\.)?layers\.0\.input_layernorm\.weight")
+_DECODER_PARTS = ("embed_tokens.", "layers.", "norm.")
+
+
+def unwrapped_names(stored: Collection[str], is_native: bool) -> dict[str, str]:
+    """Each stored name's usual one. A native decoder's names are known, so any prefix of theirs is recognised."""
+    names = {name: _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)) for name in stored}
+    prefixes = {found[1] or "" for name in names.values() if (found := _FIRST_NORM.fullmatch(name))}
+    if is_native and len(prefixes) == 1:
+        prefix = prefixes.pop()
+        names = {name: _under_model(bare, prefix) for name, bare in names.items()}
+    # If two tensors would share a name, the file holds two models, and neither is taken for the other.
+    return names if len(set(names.values())) == len(names) else {name: name for name in stored}
+
+
+def _under_model(name: str, prefix: str) -> str:
+    """`prefix` stands before the decoder's layers, where `model.` is usual."""
+    if name.startswith(prefix) and (inner := name.removeprefix(prefix)).startswith(_DECODER_PARTS):
+        return f"model.{inner}"
+    return name.removeprefix(prefix.removesuffix("model."))
