@@ -5,7 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from outrider.platform.cancellation import raise_if_cancelled
 from outrider.platform.errors import InputError
+from outrider.platform.long_text import WINDOW, encode_in_windows
 from outrider.platform.models.checkpoint import Checkpoint
 
 _STOCK_WRAPPERS = {"PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"}
@@ -56,6 +58,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
+        raise_if_cancelled()  # a request may bring a thousand prompts
+        if len(text) > WINDOW and (backend := getattr(self._inner, "backend_tokenizer", None)):
+            return encode_in_windows(backend, text, special_tokens)
         return self._inner.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, Any]) -> list[int]:
