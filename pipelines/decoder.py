@@ -32,7 +32,8 @@ from outrider.platform.models.decoder import check_ranks, check_shareable
 from outrider.platform.models.revisions import pin_revisions
 from outrider.platform.prices import Prices
 from outrider.platform.prompts import Prompt
-from outrider.platform.prompts.worded import Worded
+from outrider.platform.requests import ChatRequest, CompletionRequest, read_request
+from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
 from outrider.platform.sampling import SamplingParams
 from outrider.platform.tokenizer import Tokenizer
 
@@ -55,6 +56,7 @@ class Decoder:
             self.window = min(self.window, plan.capacity)
         self._budget = Budget(self.rigging.sparing)
         self.tokenizer = Tokenizer(self.checkpoint)
+        self.requests = RequestProcessor(self.checkpoint, self.tokenizer, config.chat_template_kwargs)
         self._crew, self._layout = Crew(Voice(self.checkpoint, self.tokenizer, self.window)), Layout()
         self._shares_tokenizer = {config.model}  # and the draft model, once that has been checked
         self.check(config)
@@ -136,21 +138,37 @@ class Decoder:
         """The draft model, if it was trained for this target and cannot run without it."""
         return self._open_draft(self.config)[0]
 
-    def job(self, prompt: Prompt, params: SamplingParams, raw: bool = False) -> Job:
-        """A file's row as token ids. Text becomes a user's turn, unless it is `raw` or there is no chat template."""
+    def prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
+        """An OpenAI request as the engine's jobs. It loads no weights. An error's first key is the field at fault."""
+        prepared = self.requests.prepare(request, self.window)
         try:
-            params = prompt.params(params)
-            ids = self._encode(prompt, raw or prompt.raw or not self.tokenizer.has_chat_template)
-            check_request(ids, params, self.checkpoint.vocabulary, self.window)
-            if reading := self.checkpoint.denoising:
-                recipe.check_request(
-                    ids, params, replace(reading, mask_id=self.config.options.get("mask_id", reading.mask_id))
-                )
-            if params.grammar is not None:
-                compiled(self.config.model_source, params.grammar)
+            for ids, params in prepared.jobs:
+                self._check_job(ids, params)
         except InputError as error:
-            raise InputError(f"{prompt.where}: {error}" if prompt.where else str(error), key=error.key) from None
-        return ids, params
+            if error.key == ("grammar",):
+                error.key = ("tools" if prepared.offer else "response_format",)
+            error.key = error.key or (request.prompt_field,)
+            raise
+        self._check_search(prepared.jobs[0][1])
+        return prepared
+
+    def job(self, prompt: Prompt, params: SamplingParams, raw: bool = False) -> Job:
+        """A file's row as token ids. Text becomes a user's turn, unless it is `raw` or there is no chat template.
+
+        A row that is a request is prepared as the server would prepare it.
+        """
+        raw = raw or prompt.raw or not self.tokenizer.has_chat_template
+        try:
+            if (body := prompt.request_body(params, raw)) is not None:
+                [job] = self.prepare(read_request(body)).jobs
+            else:
+                job = self._encode(prompt, raw), prompt.params(params)
+                self._check_job(*job)
+        except InputError as error:
+            if prompt.where:
+                error.args = (f"{prompt.where}: {error}",)
+            raise
+        return job
 
     def start(self, **changes: Any) -> None:
         """Loads what is missing and begins afresh. `changes` are to `method`, `options`, `max_batch` or `devices`."""
@@ -264,7 +282,22 @@ class Decoder:
         if prompt.token_ids is not None:
             return prompt.token_ids
         if prompt.text is not None and raw:
-            return self.tokenizer.encode(prompt.text)
+            return self.requests.encode_text(prompt.text, self.window)
         messages = prompt.messages or [{"role": "user", "content": prompt.text or ""}]
-        switches = self.config.chat_template_kwargs
-        return Worded(self.tokenizer.encode_chat(messages, switches), messages, switches)
+        return self.requests.encode_chat(messages, self.window)
+
+    def _check_job(self, ids: list[int], params: SamplingParams) -> None:
+        check_request(ids, params, self.checkpoint.vocabulary, self.window)
+        if reading := self.checkpoint.denoising:
+            mask_id = self.config.options.get("mask_id", reading.mask_id)
+            recipe.check_request(ids, params, replace(reading, mask_id=mask_id))
+        if params.grammar is not None:
+            compiled(self.config.model_source, params.grammar)
+
+    def _check_search(self, params: SamplingParams) -> None:
+        """A search's engine would refuse these log-probabilities too, but only once a stream had its status."""
+        if params.logprobs is None or not params.speculate or not (method := resolve(self.config)[0]).search:
+            return
+        if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.writes else None:
+            problem = f"{method.name} cannot give these log-probabilities. Drop {name}, or set speculate to false."
+            raise InputError(problem, key=(name,))

@@ -53,6 +53,8 @@ class Mailroom:
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._unfinished: dict[int, _Unfinished] = {}
         self._abandoned: deque[int] = deque()
+        # Samples that the engine is given only once the first sample has scored their prompt, by that sample's id.
+        self._deferred: dict[int, list[int]] = {}
         self.load = Load(0, 0, 0, works.slots)  # as of the last step
         self.loss: RoleLost | None = None  # of a host that could not be replaced
 
@@ -90,22 +92,28 @@ class Mailroom:
 
     def submit(self, jobs: Sequence[Job], inbox: deque[Piece], delays: Sequence[float] | None = None) -> dict[int, int]:
         """Returns the index of each request's job, by the request's id."""
-        requests, indices, delays = [], {}, delays or [0.0] * len(jobs)
+        requests, indices, deferred, delays = [], {}, {}, delays or [0.0] * len(jobs)
         for index in sorted(range(len(jobs)), key=delays.__getitem__):
             prompt, params = jobs[index]
             seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive JSON
             for sample in range(params.n):
                 requests.append(request := Request(new_id(), prompt, params, seed, sample, delays[index]))
                 indices[request.id] = index
-        self.post(requests, inbox)
+            if params.n > 1 and params.prompt_logprobs is not None:
+                first, *others = (request.id for request in requests[-params.n :])
+                deferred[first] = others
+        self.post(requests, inbox, deferred)
         return indices
 
-    def post(self, requests: list[Request], inbox: deque[Piece]) -> None:
+    def post(self, requests: list[Request], inbox: deque[Piece], deferred: dict[int, list[int]] | None = None) -> None:
+        """`deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities."""
+        waiting = {id for ids in (deferred or {}).values() for id in ids}
         with self._turn(), self._engine() as works:
+            self._deferred |= deferred or {}
             for request in requests:
                 progress = Progress(list(request.resumes.tokens if request.resumes else ()))
                 self._unfinished[request.id] = _Unfinished(request, inbox, progress)
-            works.submit(requests)
+            works.submit([request for request in requests if request.id not in waiting])
 
     def stats(self, id: int) -> Stats:
         """Of an unfinished request, as of its last piece."""
@@ -120,6 +128,7 @@ class Mailroom:
                 abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
                 if unfinished := [id for id in abandoned if self._unfinished.pop(id, None)]:
                     works.cancel(unfinished)
+                self._submit_deferred(works)
                 self._deliver(works.advance(seconds))
 
     def inspect(self) -> None:
@@ -128,9 +137,20 @@ class Mailroom:
             works.inspect()
             self._deliver(works.advance(0))
 
+    def _submit_deferred(self, works: Works) -> None:
+        """Starts the samples whose first sample has scored the prompt, or has failed."""
+        for first in list(self._deferred):
+            if first in self._unfinished and not self._unfinished[first].progress.tokens:
+                continue
+            if samples := [self._unfinished[id] for id in self._deferred.pop(first) if id in self._unfinished]:
+                works.submit([replace(own.request, delay=0, resumes=own.progress) for own in samples])
+
     def _deliver(self, report: Report) -> None:
         self.load = report.load
         for piece in report.pieces:
+            for id in self._deferred.get(piece.request, ()) if piece.prompt_logprobs else ():
+                if sample := self._unfinished.get(id):
+                    sample.progress.prompt_logprobs = piece.prompt_logprobs or []
             if own := self._unfinished.get(piece.request):
                 own.inbox.append(piece)
                 own.progress.tokens += piece.token_ids
@@ -157,6 +177,7 @@ class Mailroom:
     def _resume(self, works: Works, lost: RoleLost) -> None:
         try:
             works.recover(lost)
+            self._deferred.clear()
             requests = [replace(own.request, delay=0, resumes=own.progress) for own in self._unfinished.values()]
             works.submit(requests)
         except RoleLost as again:  # the fleet limits how often

@@ -8,6 +8,7 @@ from outrider.pipelines.pause import Pacer, Pause
 from outrider.platform.cache import SlotTable, Span
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.models.source import ModelSource
+from outrider.platform.requests.limits import context_overflow
 from outrider.platform.sampling import Sampler, SamplingParams
 from outrider.platform.text import TextStream
 
@@ -53,13 +54,11 @@ def check_request(prompt: list[int], params: SamplingParams, vocabulary: int, wi
     if not prompt:
         raise InputError("The prompt is empty. Give at least one token.")
     if len(prompt) >= window:
-        raise InputError(
-            f"The prompt has {len(prompt):,} tokens, and prompt and reply together must fit in {window:,} "
-            "(the model's window, or cache_tokens if that is less). Shorten the prompt."
-        )
+        raise context_overflow(window, len(prompt))
     for where, ids in (("The prompt", prompt), ("logit_bias", params.logit_bias or ())):
         if (stray := next((id for id in ids if not 0 <= id < vocabulary), None)) is not None:
-            raise InputError(f"{where} has the token id {stray}, but this model's ids run from 0 to {vocabulary - 1}.")
+            problem = f"{where} has the token id {stray}, but this model's ids run from 0 to {vocabulary - 1}."
+            raise InputError(problem, key=() if ids is prompt else (where,))
 
 
 class Sequence:
@@ -78,7 +77,7 @@ class Sequence:
         self.window, self._rewrites = window, rewrites
         self.limit = 2 * len(request.prompt) if rewrites else min(window, len(request.prompt) + params.max_tokens)
         self.end_ids = frozenset() if params.ignore_eos or rewrites else tokenizer.end_ids
-        self._text = TextStream(tokenizer.decode, [] if rewrites else request.prompt, params.stops)
+        self._text = TextStream.for_reply(tokenizer, [] if rewrites else request.prompt, params.stops)
         pause = request.pause or Pause()
         self._step = len(request.prompt) + pause.start  # where it starts
         self.limit = min(self.limit, self._step + (pause.max_tokens or self.limit))
@@ -87,6 +86,7 @@ class Sequence:
         self._pieces = [self._text.extend(earlier), *map(self._append, progress.tokens[pause.start :])]
         self._logprobs = list(progress.logprobs)
         self.prompt_logprobs = list(progress.prompt_logprobs)
+        self._has_prompt_logprobs = bool(progress.prompt_logprobs)  # from another sample of the same prompt
         self.due = 0.0  # when it arrives, and from then on when it last committed
         self.widest = 0  # slots held since then
         self._admitted_at: float | None = None
@@ -103,7 +103,11 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether the prompt's log-probabilities are still owed."""
+        """Whether the prompt's log-probabilities must still be computed."""
+        return self._owes_prompt_logprobs and not self._has_prompt_logprobs
+
+    @property
+    def _owes_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and not self.generated
 
     def admit(self, now: float) -> None:
@@ -126,7 +130,8 @@ class Sequence:
 
     def commit(self, action: "Commit", now: float) -> Piece:
         """Takes tokens up to the first that ends the reply."""
-        stats, start, scored = self.stats, len(self.tokens), self.prompt_logprobs if self.scores_prompt else None
+        stats, start = self.stats, len(self.tokens)
+        scored = self.prompt_logprobs if self._owes_prompt_logprobs else None
         if self._first_token_at is None:
             self._first_token_at = now - stats.decode_s
         if not self.generated and self._admitted_at is not None:

@@ -1,10 +1,10 @@
 """Which tokens a grammar allows next, after committed text and after any draft of it. llguidance does the parsing."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from outrider.platform.models.source import ModelSource
 from outrider.platform.segments import Allowed
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+T = TypeVar("T")
 
 # llguidance follows a chain of references by recursion, and an overflow ends the process. Untouched pages are free.
 _STACK_BYTES, _RESIZING = 1 << 29, threading.Lock()
@@ -88,19 +90,48 @@ def compiled(model: ModelSource | str, grammar: str) -> "LLMatcher":
     """At the grammar's start, to be copied. Refuses a grammar that is invalid, too complex or matches nothing."""
     from llguidance import LLMatcher
 
-    lexicon = _lexicon(model)
-    with ThreadPoolExecutor(1) as deep, _RESIZING:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            compiling = deep.submit(LLMatcher, lexicon, LLMatcher.grammar_from_lark(grammar), log_level=0)
-        finally:
-            threading.stack_size(usual)
-    matcher = compiling.result()
+    matcher = _on_deep_stack(
+        LLMatcher, _lexicon(model), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_parser_limits()
+    )
     if not matcher.is_error():
         matcher.compute_bitmask()
     if matcher.is_error():
-        raise InputError(f"The grammar cannot be used: {matcher.get_error().splitlines()[0][:500]}", key=("grammar",))
+        raise InputError(f"The grammar cannot be used: {_one_line(matcher.get_error())}", key=("grammar",))
     return matcher
+
+
+def grammar_error(grammar: str) -> str:
+    """Why no model could follow the grammar, or "" if it is valid. It needs no tokenizer."""
+    from llguidance import LLMatcher
+
+    lark = LLMatcher.grammar_from_lark(grammar)
+    is_error, messages = _on_deep_stack(LLMatcher.validate_grammar_with_warnings, lark, limits=_parser_limits())
+    return _one_line(messages[0]) if is_error else ""
+
+
+def _on_deep_stack(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    with ThreadPoolExecutor(1) as deep:
+        with _RESIZING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                running = deep.submit(function, *args, **kwargs)
+            finally:
+                threading.stack_size(usual)
+        return running.result()
+
+
+def _parser_limits() -> "LLParserLimits":
+    """Wide enough for an object with 2,000 optional properties, each of which takes four items of a parser's row."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+
+
+def _one_line(error: str) -> str:
+    """llguidance's message without the grammar that it quotes. The cause of an error in a regex is on a later line."""
+    first, *others = error.splitlines()
+    causes = [line for line in others if line.startswith("error: ")]
+    return " ".join([first[:500], *causes[:1]])
 
 
 @lru_cache(maxsize=16)

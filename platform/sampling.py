@@ -24,14 +24,14 @@ _WORD = (1 << 64) - 1
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Checked):
-    """How to choose tokens and when to stop. A checkpoint's own generation settings supply only its end tokens."""
+    """How to choose tokens and when to stop. A checkpoint's generation_config.json fills none of these defaults."""
 
     max_tokens: int = option(256, "The most tokens in a reply", low=1)
     temperature: float = option(0.0, "0 is greedy", low=0, high=1000)
     top_p: float = option(1.0, "Keep the likeliest tokens that hold this share of the probability", low=0, high=1)
     top_k: int = option(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all", low=-1)
     min_p: float = option(0.0, "Drop tokens less likely than this share of the likeliest", low=0, high=1)
-    seed: int | None = option(None, "Drawn afresh for each request if not given", low=-(1 << 63), high=_WORD)
+    seed: int | None = option(None, "Drawn afresh for each request if not given, or -1", low=-(1 << 63), high=_WORD)
     stop: str | Sequence[str] | None = option((), "Text that ends the reply, and is left out of it")
     ignore_eos: bool = option(False, "Go on past the model's end tokens")
     n: int = option(1, "Samples for each prompt", low=1, high=4096)
@@ -47,13 +47,16 @@ class SamplingParams(Checked):
     trace: bool = option(False, "Stream a diffusion model's canvas after every round")
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, list | tuple) and len(self.stop) > MAX_STOPS:  # before each item is checked
+            raise InputError(f"stop takes at most {MAX_STOPS} strings, not {len(self.stop):,}.", key=("stop",))
         super().__post_init__()
-        if "" in self.stops:
-            raise InputError("A stop string cannot be empty.")
-        if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
-            raise InputError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each.")
+        if self.seed == -1:  # as in vLLM and llama.cpp
+            object.__setattr__(self, "seed", None)
+        if any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
+            raise InputError(f"A stop string may have at most {MAX_STOP_LENGTH:,} characters.", key=("stop",))
         if any(abs(bias) > MAX_BIAS for bias in (self.logit_bias or {}).values()):
-            raise InputError("logit_bias values must lie between -1e9 and 1e9; 100 is enough to force a token.")
+            problem = "logit_bias values must lie between -1e9 and 1e9; 100 is enough to force a token."
+            raise InputError(problem, key=("logit_bias",))
         for name, limit in (("grammar", MAX_GRAMMAR_LENGTH), ("cache_salt", MAX_SALT_LENGTH)):
             if len(getattr(self, name) or "") > limit:
                 raise InputError(f"{name} may have at most {limit:,} characters.", key=(name,))
@@ -62,7 +65,8 @@ class SamplingParams(Checked):
 
     @property
     def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        """The stop strings. An empty one, as a form's blank field gives, stops nothing."""
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
 
     @property
     def is_penalised(self) -> bool:

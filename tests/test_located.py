@@ -58,7 +58,7 @@ def check(path):
         ("seed: 2", "sead: 2", "line 7: Unknown sampling setting 'sead'. Did you mean 'seed'"),
         ("prompt-lookup", "prompt-lokup", "line 5: Unknown method .* Did you mean 'prompt-lookup'"),
         ("prompt-lookup", "7", "line 5: Each item of methods must be text"),
-        ("[a]", "['']", "line 6: A stop string cannot be empty"),
+        ("[a]", f"[{'a' * 2000}]", "line 8: A stop string may have at most"),
         ("[a]", "[[a]]", "line 8: Each item of stop"),
         ("[a]", "&loop [*loop]", "line 8: an alias stands inside the value that it names"),
         ("model: m", "seed: 1", "line 10: Unknown decoder setting 'seed'"),

@@ -250,7 +250,7 @@ def test_limits(load, monkeypatch, limit, value, name, content, message):
 def test_conversation_normalises_and_keeps_the_last_turn():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts, "name": "n"}, ASSISTANT]
-    assert conversation(given) == [SYSTEM, {"role": "user", "content": "a\nb"}, ASSISTANT]
+    assert conversation(given) == [SYSTEM, {"role": "user", "content": "a\nb", "name": "n"}, ASSISTANT]
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_conversation_normalises_and_keeps_the_last_turn():
         ([{"role": "user", "content": " "}], "empty"),
         ([{"role": "user", "content": "\udc00"}], "surrogate"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "'image_url'"),
-        ([USER, {"role": "assistant", "content": None, "tool_calls": [{}]}], "Message 2 is a tool call"),
+        ([USER, {"role": "assistant", "content": None, "tool_calls": [{}]}], "Message 2 has the tool call"),
     ],
 )
 def test_bad_conversations(messages, message):

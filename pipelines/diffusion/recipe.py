@@ -123,7 +123,8 @@ def check_request(prompt: list[int], params: SamplingParams, reading: Denoising)
             problem = f"{name} is defined from left to right, and a diffusion model has no such order. Drop it."
             raise InputError(problem, key=(name,))
     if reading.infills and params.stops:
-        raise InputError("This model's reply is the whole text, so a stop string would cut the prompt. Drop stop.")
+        problem = "This model's reply is the whole text, so a stop string would cut the prompt. Drop stop."
+        raise InputError(problem, key=("stop",))
     if reading.infills and reading.mask_id not in prompt:
         raise InputError(
             "This model fills the masks in a text, and the prompt has none. Add [MASK], or RoBERTa's <mask>."

@@ -34,7 +34,7 @@ class Voice:
 
     def spell(self, prompt: Sequence[int], reply: Sequence[int], params: SamplingParams) -> tuple[str, bool]:
         """A reply's text, and whether it has stopped. Until it has, half a character at its end is left out."""
-        stream = TextStream(self.tokenizer.decode, prompt, params.stops)
+        stream = TextStream.for_reply(self.tokenizer, prompt, params.stops)
         closed = not params.ignore_eos and reply[-1] in self.tokenizer.end_ids
         text = stream.extend(reply[:-1] if closed else reply) + stream.flush()
         return (text, True) if closed or stream.stopped else (text.rstrip(_BROKEN), False)

@@ -68,7 +68,7 @@ BOTH = {
     "seed": [1 << 64],
     "max_tokens": [0, -1, "9"],
     "max_completion_tokens": [0],
-    "stop": [[""], [1], ["a"] * 300, {}],
+    "stop": [["a" * 2000], [1], ["a"] * 300, {}],
     "logit_bias": [{"a": 1}, {"257": 1}, {"-1": 1}, {"1": 1e30}, {"9" * 5000: 1}, [1]],
     "stream": ["yes"],
     "stream_options": [{"include_usage": 3}],
@@ -90,7 +90,7 @@ BOTH = {
 }
 OWN = {
     TEXT: {
-        "prompt": [None, "", [], [[]], [257], [-1], [True], [1.0], [1, "a"], [[[1]]], "x" * 1024, ["a"] * 1025, {}],
+        "prompt": [None, "", [], [[]], [257], [-1], [True], [1.5], [1, "a"], [[[1]]], "x" * 1024, ["a"] * 1025, {}],
         "logprobs": [True, 21],
         "tools": [[tool()]],
         "tool_choice": ["required", tool()],
@@ -100,7 +100,7 @@ OWN = {
             *(None, [], "hi", [3], [{"role": "king", "content": "a"}], [{"role": "user"}]),
             [{"role": "user", "content": "x" * 900_000}],
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
-            *([*HELLO, {"role": "assistant", "tool_calls": calls}] for calls in (3, [3], [tool(arguments="{")])),
+            *([*HELLO, {"role": "assistant", "tool_calls": calls}] for calls in (3, [3], [tool(arguments=3)])),
         ],
         "logprobs": [2],
         "top_logprobs": [2],
@@ -133,7 +133,7 @@ def test_a_server_sets_its_own_limits(models):
     with hosting(create_app(models, limits)) as url, Client(url) as client:
         for name, fields in over.items():
             assert f"(limits.{name})" in client.http.post(TEXT, json=GOOD[TEXT] | fields).json()["error"]["message"]
-        assert "1,025 characters" in client.http.post(TEXT, json=GOOD[TEXT] | {"prompt": "a" * 1025}).text
+        assert "1025 characters" in client.http.post(TEXT, json=GOOD[TEXT] | {"prompt": "a" * 1025}).text
         assert client.http.post(TEXT, json=GOOD[TEXT] | {"n": 2, "logit_bias": {"1": 1}}).status_code == 200
 
 
@@ -177,7 +177,7 @@ def test_no_value_of_any_field_is_a_server_error(client, path, fields):
 def test_other_refusals_have_openais_body_too(client):
     with pytest.raises(openai.NotFoundError, match="real, script"):
         client.say("gpt-4")
-    with pytest.raises(openai.BadRequestError, match=r"2,017 tokens.*1,024") as refusal:
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 1024 tokens.*2017") as refusal:
         client.say("real", [{"role": "user", "content": "x" * 2000}])
     assert refusal.value.code == "context_length_exceeded"
     large = b" " * (2 << 20)

@@ -12,7 +12,6 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.mailroom import Job
-from outrider.pipelines.outputs import Output
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.prompts import Prompt
 from outrider.platform.sampling import SamplingParams
@@ -35,7 +34,6 @@ class DecoderLM(LM):
         self._tokenizer = decoder.checkpoint.stock_tokenizer
         if self._tokenizer is None:
             raise InputError(f"{decoder.config.model} has no tokenizer files, and tasks are text. Add them.")
-        self._special = {own.content: id for id, own in self._tokenizer.added_tokens_decoder.items() if own.special}
         self.tokens, self.passes = Counter[str](), Counter[str]()
         self.costs = defaultdict[str, list[Cost]](list)
 
@@ -60,13 +58,13 @@ class DecoderLM(LM):
             log.warning("%d of %d prompts lose their start, to leave room for the reply.", cut, len(jobs))
         replies: list[str] = []
         with closing(self._decoder.results(jobs)) as results:
-            for request, (_, params), result in zip(requests, jobs, results, strict=True):
+            for request, result in zip(requests, results, strict=True):
                 if isinstance(result, OutriderError):
                     raise result
                 self.tokens[request.task_name] += len(result.token_ids)
                 self.passes[request.task_name] += result.stats.target_passes
                 self.costs[request.task_name].append(cost_of(result.stats, self._decoder.loaded))
-                replies.append(self._text(result, params))
+                replies.append(result.text)
                 self.cache_hook.add_partial("generate_until", request.args, replies[-1])
                 if self._progress:
                     self._progress(len(replies), len(jobs))
@@ -97,12 +95,6 @@ class DecoderLM(LM):
                 f"prompt in a window of {window:,}. Set a lower max_tokens."
             )
         return self._decoder.job(Prompt(request.doc_id, where, token_ids=prompt[params.max_tokens - window :]), params)
-
-    def _text(self, output: Output, params: SamplingParams) -> str:
-        """The engine looks for stops in text that has no special tokens, and a task may stop at one."""
-        stops = {self._special[stop] for stop in params.stops if stop in self._special}
-        end = next((at for at, token in enumerate(output.token_ids[:-1]) if token in stops), None)
-        return output.text if end is None else self._decoder.tokenizer.decode(output.token_ids[:end])
 
 
 def _sampling(generation: Mapping[str, Any], max_tokens: int | None, seed: int) -> SamplingParams:

@@ -12,12 +12,12 @@ from starlette.routing import Route
 
 from outrider.dashboards.playground import PLAYGROUND_HEADERS, playground_page
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.requests import Limits
 from outrider.serve.api.body import Body, parse_object, receive_body
 from outrider.serve.api.chat import chat
 from outrider.serve.api.completions import complete
 from outrider.serve.api.errors import Json, error_response
 from outrider.serve.api.keys import Keys
-from outrider.serve.api.limits import Limits
 from outrider.serve.api.model import Model, find_model
 from outrider.serve.api.tokens import detokenize, tokenize, tokenizer_info
 from outrider.serve.backend import Served, Unavailable

@@ -1,18 +1,16 @@
-"""A request's bytes, as JSON that is safe to work on, and that as checked fields."""
+"""A request's bytes, as JSON that is safe to work on."""
 
-import dataclasses
 import reprlib
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from outrider.platform.errors import InputError
 from outrider.platform.prompts.json_rows import nesting
+from outrider.platform.requests import Limits
 from outrider.serve.api.errors import Refusal
-from outrider.serve.api.limits import Limits
 
-T = TypeVar("T")
 Body = dict[str, Any]
 
 
@@ -44,16 +42,3 @@ def parse_object(data: bytes, limits: Limits, what: str = "The request") -> Body
     for name, field in value.items():
         limits.check("nesting", 1 + nesting(field), f"{what} has {{}} levels of JSON", name)
     return value
-
-
-def read(kind: type[T], values: object, what: str) -> T:
-    """Makes a checked dataclass of a JSON object. A null is as good as nothing, and other keys are passed over."""
-    if not isinstance(values, dict):
-        raise InputError(f"{what} must be an object, not {reprlib.repr(values)}.")
-    given = {}
-    for field in dataclasses.fields(cast(Any, kind)):
-        if values.get(field.name) is not None:
-            given[field.name] = values[field.name]
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise InputError(f"{what} needs {field.name!r}.", key=(field.name,))
-    return kind(**given)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from outrider.pipelines.outputs import Beat, Piece
-from outrider.serve.api.fields import Fields
+from outrider.platform.requests.protocol import BaseRequest
 from outrider.serve.api.logprobs import TokenTexts
 from outrider.serve.api.model import Model
 
@@ -12,7 +12,7 @@ from outrider.serve.api.model import Model
 class Choice(ABC):
     """It is shown its pieces in order. A reply that is not streamed is one piece."""
 
-    def __init__(self, model: Model, fields: Fields) -> None:
+    def __init__(self, model: Model, fields: BaseRequest) -> None:
         self.tokens = self.cached_tokens = 0
         self._model, self._fields = model, fields
         self._traced = TokenTexts(model.tokenizer)

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.requests import ContextOverflow
 from outrider.serve.backend import Overloaded, Unavailable
 
 _LONGEST_MESSAGE = 1000  # characters. A message may quote the request
@@ -46,6 +47,8 @@ def _classify(error: Exception) -> tuple[int, str | None, str]:
     match error:
         case Refusal():
             return error.status, error.code, str(error)
+        case ContextOverflow():
+            return 400, "context_length_exceeded", str(error)
         case InputError():
             return 400, None, str(error)
         case HTTPException():

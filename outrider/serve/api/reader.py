@@ -5,7 +5,7 @@ import string
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from outrider.serve.api.dialect import END_THINK, THINK, CallFormat, Thinking
+from outrider.platform.requests.dialect import END_THINK, THINK, CallFormat, Thinking
 
 Delta = dict[str, Any]
 

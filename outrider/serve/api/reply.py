@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Output, Piece
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.requests.protocol import BaseRequest
 from outrider.serve.api.choice import Choice
 from outrider.serve.api.errors import Json, error_response, to_json
-from outrider.serve.api.fields import Fields
 from outrider.serve.api.model import Model
 from outrider.serve.backend import Update
 
@@ -37,7 +37,7 @@ class Kind(NamedTuple):
 
 class Reply(Response):
     def __init__(
-        self, kind: Kind, model: Model, fields: Fields, jobs: Sequence[Job], choice: Callable[[Job, int], Choice]
+        self, kind: Kind, model: Model, fields: BaseRequest, jobs: Sequence[Job], choice: Callable[[Job, int], Choice]
     ) -> None:
         """`choice` makes one for a job, which it is given with its index."""
         self._backend, self._jobs, self._n = model.backend, jobs, jobs[0][1].n
@@ -45,7 +45,7 @@ class Reply(Response):
         self._choices = [choice(job, index) for index, job in enumerate(jobs) for _ in range(self._n)]
         self._prompt_tokens = sum(len(ids) for ids, _ in jobs)
         self._head = {
-            "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{kind.id_prefix}-{fields.request_id or secrets.token_hex(12)}",
             "object": kind.chunk if fields.stream else kind.whole,
             "created": int(time.time()),
             "model": model.name,

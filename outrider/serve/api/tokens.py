@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from outrider.platform.errors import InputError
+from outrider.platform.requests import ChatRequest
+from outrider.platform.requests.fields import read_fields, refuse_unsupported
 from outrider.platform.schema import Checked
-from outrider.serve.api.body import Body, read
-from outrider.serve.api.chat import Chat
-from outrider.serve.api.completions import is_ids
+from outrider.serve.api.body import Body
 from outrider.serve.api.errors import Json
-from outrider.serve.api.fields import refuse_unsupported
 from outrider.serve.api.model import Model
 
 
@@ -22,19 +21,21 @@ def tokenize(model: Model, body: Body, tenant: str) -> Json:
     """It takes more than the window holds, so that a client can find where to cut."""
     refuse_unsupported(body)
     if body.get("messages") is None:
-        text = read(_Text, body, "The request")
+        text = read_fields(_Text, body, "The request")
         ids = model.tokenizer.encode(text.prompt, text.add_special_tokens)
     else:
-        chat = read(Chat, body, "The request")
-        ids = model.tokenizer.encode(chat.prompt(model)[0], chat.add_special_tokens)
+        chat = ChatRequest.read(body | {"prompt": None}, model.limits)
+        ids = model.tokenizer.encode(model.decoder.requests.render(chat), chat.add_special_tokens)
     return Json({"tokens": ids, "count": len(ids), "max_model_len": model.decoder.window})
 
 
 def detokenize(model: Model, body: Body, tenant: str) -> Json:
     ids, vocabulary = body.get("tokens", 0), model.checkpoint.vocabulary
-    if not is_ids(ids) or not all(0 <= id < vocabulary for id in ids):
+    if not isinstance(ids, list) or not all(
+        type(id) in (int, float) and 0 <= id < vocabulary and not id % 1 for id in ids
+    ):
         raise InputError(f"tokens must be a list of ids from 0 to {vocabulary - 1}.", key=("tokens",))
-    return Json({"prompt": model.tokenizer.spell(ids)})
+    return Json({"prompt": model.tokenizer.spell(list(map(int, ids)))})
 
 
 def tokenizer_info(model: Model) -> Json:

@@ -3,14 +3,12 @@
 import json
 
 from outrider.platform.errors import InputError
-from outrider.serve.api.dialect import END_THINK, PYTHON_TAG, THINK, Dialect, Thinking
-from outrider.serve.api.limits import Limits
-from outrider.serve.api.schemas import Schema, without_base
-from outrider.serve.api.tools import Offer
+from outrider.platform.requests.dialect import END_THINK, PYTHON_TAG, THINK, Dialect, Thinking
+from outrider.platform.requests.json_grammar import json_grammar
+from outrider.platform.requests.limits import Limits
+from outrider.platform.requests.schemas import Schema, without_base
+from outrider.platform.requests.tools import Function, Offer
 
-# With one layout a model cannot loop on whitespace, and all between two values is forced, and so drafted for free.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LENIENT = {"lenient": True, "coerce_one_of": True}
 _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
@@ -19,9 +17,14 @@ def reply_grammar(
 ) -> str | None:
     if schema is None and offer is None:
         return None
-    grammar = _Grammar(dialect).write(thinking, schema, offer)
-    limits.check("schema_bytes", len(grammar), "The schemas take {} bytes", "tools" if offer else "response_format")
-    return grammar
+    schemas = [function.parameters for function in (offer.functions if offer else ())] + [schema or {}]
+    size = sum(len(_compact(each).encode(errors="replace")) for each in schemas if each)
+    limits.check("schema_bytes", size, "The schemas take {} bytes", "tools" if offer else "response_format")
+    return _Grammar(dialect).write(thinking, schema, offer)
+
+
+def _compact(schema: Schema) -> str:
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
 class _Grammar:
@@ -48,7 +51,7 @@ class _Grammar:
 
     def _answer(self, schema: Schema | None, offer: Offer | None, gap: str) -> str:
         if offer is None:
-            return gap + self._json(schema or {})
+            return gap + self._response(schema or {})
         style = self._dialect.calls
         tag = self._dialect.added_ids.get(PYTHON_TAG) if not style.follows_text else None
         before = "" if tag is None else f"<[{tag}]>? "
@@ -63,22 +66,37 @@ class _Grammar:
                 "Drop one of them, or set tool_choice to none or required.",
                 key=("response_format",),
             )
-        return f"{gap}({self._json(schema)} | {self._literal(style.opener)} {self._calls(offer)})"
+        return f"{gap}({self._response(schema)} | {self._literal(style.opener)} {self._calls(offer)})"
 
     def _calls(self, offer: Offer) -> str:
         """From after the opener."""
         style = self._dialect.calls
         each = (
-            f"{self._literal(style.head % function.name)} {self._json(function.schema, not function.strict)}"
-            for function in offer.functions
+            f"{self._literal(style.head % function.name)} {self._arguments(function)}" for function in offer.functions
         )
         call = self._rule(f"({' | '.join(each)}) {self._literal(style.tail)}")
         more = f"({self._literal(style.between)} {call})*" if offer.parallel and style.between else ""
         return f"{self._literal(style.lead)} {call} {more} {self._literal(style.closer)}"
 
-    def _json(self, schema: Schema, lenient: bool = False) -> str:
-        options = {"x-guidance": _LAYOUT | (_LENIENT if lenient else {})}
-        return self._rule(f"%json {json.dumps(without_base(schema) | options)}")
+    def _response(self, schema: Schema) -> str:
+        """Its keys come in the schema's order, as OpenAI promises."""
+        try:
+            return self._json(schema, strict=True, any_key_order=False)
+        except InputError as error:
+            raise InputError(f"The schema cannot be used: {error}", key=("response_format",)) from None
+
+    def _arguments(self, function: Function) -> str:
+        try:
+            return self._json(function.schema, function.strict, any_key_order=True)
+        except InputError as error:
+            problem = f"The parameters of the function {function.name} cannot be used: {error}"
+            raise InputError(problem, key=("tools",)) from None
+
+    def _json(self, schema: Schema, strict: bool, any_key_order: bool) -> str:
+        grammar = json_grammar(_compact(without_base(schema)), strict, any_key_order)
+        if grammar.rules not in self._rules:
+            self._rules.append(grammar.rules)
+        return grammar.start
 
     def _up_to(self, before: str, marker: str) -> str:
         body = f"{before} {self._literal(marker)}"

@@ -4,12 +4,14 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from outrider.pipelines.decoder import Decoder
 from outrider.platform.errors import InputError
+from outrider.platform.requests.messages import Message
 
-Message = dict[str, Any]
+if TYPE_CHECKING:
+    from outrider.platform.tokenizer import Tokenizer
+
 Thinking = Literal["no", "maybe", "begun"]  # at the start of a reply
 
 THINK, END_THINK = "<think>", "</think>"
@@ -33,7 +35,9 @@ class CallFormat:
         return self.opener + self.lead + self.head % name
 
     def spell(self, name: str, arguments: object) -> str:
-        return self.first_head(name) + json.dumps(arguments, ensure_ascii=False) + self.tail + self.closer
+        """`arguments` are an object, or the text of one that was cut off."""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return self.first_head(name) + text + self.tail + self.closer
 
 
 _OBJECT = '{"name": "%s", "arguments": '
@@ -50,14 +54,15 @@ _ASKING = {"role": "user", "content": "?"}
 
 
 class Dialect:
-    def __init__(self, decoder: Decoder) -> None:
-        self._tokenizer, self._switches = decoder.tokenizer, decoder.config.chat_template_kwargs
+    def __init__(self, tokenizer: "Tokenizer", template: str, switches: dict[str, Any]) -> None:
+        """`template` is the chat template's source, and `switches` are the decoder's `chat_template_kwargs`."""
+        self._tokenizer, self._switches = tokenizer, switches
         self.added_ids = self._tokenizer.added_ids
-        template = str(getattr(decoder.checkpoint.stock_tokenizer, "chat_template", ""))
         self.thinks = THINK in template or END_THINK in template or END_THINK in self.added_ids
         self.takes_system = "SYSTEM TEXT" in self._try([{"role": "system", "content": "SYSTEM TEXT"}, _ASKING])
         native = self._native_format()
         self.knows_tools, self.calls = native is not None, native or HERMES
+        self.shows_text_arguments = "ARGUMENT TEXT" in self._try_call("ARGUMENT TEXT")
 
     def thinking(self, prompt: str) -> Thinking:
         """A template may open the reasoning for the model, or close it to switch it off."""
@@ -81,16 +86,19 @@ class Dialect:
 
     def _native_format(self) -> CallFormat | None:
         """Has the template write a tool and a call to it, and looks at what comes out."""
+        text = self._try_call({"a": 1})
+        fitting = (each for each in _FORMATS if each.first_head("probe") + '{"a": 1}' in text)
+        return next(fitting, None) if "TOOL TEXT" in text else None
+
+    def _try_call(self, arguments: object) -> str:
         tool = {"name": "probe", "description": "TOOL TEXT", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
+        call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
         messages: list[Message] = [
             _ASKING,
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "!", "tool_call_id": call["id"]},
         ]
-        text = self._try(messages, tools=[{"type": "function", "function": tool}])
-        fitting = (each for each in _FORMATS if each.first_head("probe") + '{"a": 1}' in text)
-        return next(fitting, None) if "TOOL TEXT" in text else None
+        return self._try(messages, tools=[{"type": "function", "function": tool}])
 
     def _try(self, messages: list[Message], **switches: Any) -> str:
         with suppress(InputError):

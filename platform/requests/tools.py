@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outrider.platform.errors import InputError, under
+from outrider.platform.requests.fields import read_fields
+from outrider.platform.requests.limits import Limits
+from outrider.platform.requests.schemas import check_schemas
 from outrider.platform.schema import Checked
-from outrider.serve.api.body import read
-from outrider.serve.api.limits import Limits
-from outrider.serve.api.schemas import check_schemas
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,16 @@ class Function(Checked):
 
 @dataclass(frozen=True)
 class Tool(Checked):
-    """Also the shape of a `tool_choice` that names one, and of a call."""
+    """Also the shape of a `tool_choice` that names one."""
 
     type: Literal["function"] = "function"
     function: dict[str, Any] = field(default_factory=dict)
-    id: str | None = None
+
+
+@dataclass(frozen=True)
+class _AllowedTools(Checked):
+    mode: Literal["auto", "required"]
+    tools: list[Any]
 
 
 @dataclass(frozen=True)
@@ -50,21 +55,29 @@ class Offer:
 
 def read_offer(tools: list[Any], choice: str | dict[str, Any], parallel: bool, limits: Limits) -> Offer | None:
     """None if the reply may call nothing."""
-    limits.check("tools", len(tools), "There are {} tools", "tools")
     with under("tools"):
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
             raise InputError("Two of the tools have the same name. Rename one.")
     check_schemas([function.parameters for function in functions.values()], limits, "tools")
     with under("tool_choice"):
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            allowed = read_fields(_AllowedTools, choice.get("allowed_tools"), "tool_choice.allowed_tools")
+            functions, choice = _chosen(allowed.tools, functions), allowed.mode
         if isinstance(choice, dict):
-            if (name := _function(choice).name) not in functions:
-                raise InputError(f"tool_choice names {name}, which is not among the tools.")
-            return Offer([functions[name]], required=True, parallel=False)
+            return Offer(list(_chosen([choice], functions).values()), required=True, parallel=False)
         if choice == "required" and not functions:
             raise InputError("tool_choice requires a call, and there are no tools. Add one.")
     return Offer(list(functions.values()), choice == "required", parallel) if functions and choice != "none" else None
 
 
+def _chosen(choices: list[Any], functions: dict[str, Function]) -> dict[str, Function]:
+    """The functions that `tool_choice` names."""
+    names = [_function(choice).name for choice in choices]
+    if unknown := [name for name in names if name not in functions]:
+        raise InputError(f"tool_choice names {unknown[0]}, which is not among the tools.")
+    return {name: functions[name] for name in names}
+
+
 def _function(tool: object) -> Function:
-    return read(Function, read(Tool, tool, "A tool").function, "A tool's function")
+    return read_fields(Function, read_fields(Tool, tool, "A tool").function, "A tool's function")

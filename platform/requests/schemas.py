@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outrider.platform.errors import InputError, under
+from outrider.platform.requests.fields import read_fields
+from outrider.platform.requests.limits import Limits
 from outrider.platform.schema import Checked
-from outrider.serve.api.body import read
-from outrider.serve.api.limits import Limits
 
 Schema = dict[str, Any]
 
@@ -30,9 +30,9 @@ def read_schema(response_format: dict[str, Any] | None, limits: Limits) -> Schem
     if response_format is None:
         return None
     with under("response_format"):
-        given = read(_ResponseFormat, response_format, "response_format")
+        given = read_fields(_ResponseFormat, response_format, "response_format")
         if given.type == "json_schema":
-            schema = read(_JsonSchema, given.json_schema, "response_format.json_schema").schema
+            schema = read_fields(_JsonSchema, given.json_schema, "response_format.json_schema").schema
             check_schemas([schema], limits, "response_format")
             return schema
         if given.json_schema or response_format.get("schema"):
@@ -47,7 +47,7 @@ def check_schemas(schemas: Sequence[Schema], limits: Limits, param: str) -> None
     for schema in schemas:
         depths: dict[str, int] = {}  # at which each reference is met, at the most
         has_inner_base = False
-        for depth, node in _objects(schema):
+        for depth, node in objects_in(schema):
             properties += len(node["properties"]) if isinstance(node.get("properties"), dict) else 0
             has_inner_base |= depth > 1 and any(isinstance(node.get(key), str) for key in _BASES)
             if isinstance(reference := node.get("$ref"), str):
@@ -64,7 +64,8 @@ def without_base(schema: Schema) -> Schema:
     return {key: value for key, value in schema.items() if key not in _BASES}
 
 
-def _objects(root: object) -> Iterator[tuple[int, dict[str, Any]]]:
+def objects_in(root: object) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each JSON object in a value, with its depth."""
     pending = [(1, root)]
     while pending:
         depth, node = pending.pop()

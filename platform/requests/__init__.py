@@ -1,0 +1,19 @@
+"""The one path from the body of an OpenAI request to engine requests. The server, `bench` and `tune` all take it.
+
+`protocol` checks a body without any model. `processor` then applies one model's chat template, tool-call format and
+sampling defaults, for which it needs the tokenizer and the config, and no weights. Nothing here knows of HTTP.
+"""
+
+from outrider.platform.requests.fields import unsupported_fields
+from outrider.platform.requests.limits import ContextOverflow, Limits
+from outrider.platform.requests.protocol import ChatRequest, CompletionRequest, read_request, request_fields
+
+__all__ = [
+    "ChatRequest",
+    "CompletionRequest",
+    "ContextOverflow",
+    "Limits",
+    "read_request",
+    "request_fields",
+    "unsupported_fields",
+]

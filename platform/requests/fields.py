@@ -1,0 +1,83 @@
+"""Reads the fields of a JSON object, and refuses by name those that ask for something that is not built."""
+
+import dataclasses
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar, cast
+
+from outrider.platform.errors import InputError
+
+T = TypeVar("T")
+Body = dict[str, Any]
+
+MAX_ITEMS = 256  # in a list or an object that has no limit of its own, such as stop or chat_template_kwargs
+
+_SCHEMA = "Use response_format."
+_TEMPLATE = "Use chat_template_kwargs."
+# What OpenAI or another server would act on: the value that asks for nothing, and what to do in its place.
+UNSUPPORTED_FIELDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("functions", "function_call"), ("none", "Use tools and tool_choice.")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), (None, _SCHEMA)),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "grammar", "json_schema", "regex"), (None, _SCHEMA)),
+    **dict.fromkeys(("reasoning_effort", "enable_thinking", "thinking_token_budget", "documents"), (None, _TEMPLATE)),
+    **dict.fromkeys(("audio", "web_search_options", "moderation", "suffix", "chat_template"), (None, "")),
+    **dict.fromkeys(("allowed_token_ids", "bad_words"), (None, "Use logit_bias.")),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds", "logits_processors"), (None, "")),
+    **dict.fromkeys(("use_beam_search", "early_stopping", "include_stop_str_in_output", "watermarking"), (False, "")),
+    **dict.fromkeys(("skip_special_tokens", "include_reasoning", "return_mm_kwargs"), (True, "")),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False, "Use /tokenize.")),
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), (None, "Use max_tokens.")),
+    **dict.fromkeys(("min_tokens", "no_repeat_ngram_size", "mirostat", "top_a"), (0, "")),
+    **dict.fromkeys(("length_penalty", "num_beams", "typical_p"), (1, "")),
+    **dict.fromkeys(("guided_decoding_backend", "guided_whitespace_pattern"), (None, "")),
+    **dict.fromkeys(("reasoning", "thinking", "thinking_budget"), (None, _TEMPLATE)),
+    **dict.fromkeys(("return_prompt_text", "return_token_offsets"), (False, "Use /tokenize.")),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"), ({}, "")),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "repetition_detection"), ({}, "")),
+    **dict.fromkeys(("routed_experts_prompt_start", "xtc_probability", "dry_multiplier", "top_n_sigma"), (0, "")),
+    **dict.fromkeys(("prediction", "lora"), (None, "")),
+    "priority": (0, "Requests are served in the order of their arrival. Leave it out."),
+    "stream_interval": (1, ""),
+    "logprob_token_ids": (None, "Use logprobs."),
+    "repeat_penalty": (1, "Use repetition_penalty."),
+    "stop_token_ids": (None, "Use stop."),
+    "prompt_logprobs": (None, "Use echo and logprobs, on /v1/completions."),
+    "modalities": (["text"], ""),
+    "verbosity": ("medium", ""),
+}
+
+
+def unsupported_fields(body: Body) -> list[str]:
+    """The fields of a body whose values ask for something that is not built."""
+    return [name for name, (neutral, _) in UNSUPPORTED_FIELDS.items() if _is_set(body.get(name), neutral)]
+
+
+def refuse_unsupported(body: Body, *others: str) -> None:
+    """`others` are fields that only the other route takes."""
+    if names := unsupported_fields(body) + [name for name in others if _is_set(body.get(name), False)]:
+        _, advice = UNSUPPORTED_FIELDS.get(names[0], (None, ""))
+        raise InputError(f"{names[0]} is not supported here. {advice or 'Leave it out.'}", key=(names[0],))
+
+
+def _is_set(value: object, neutral: object) -> bool:
+    return value not in (None, neutral, "", [])
+
+
+def read_fields(kind: type[T], values: object, what: str, counted: Collection[str] = ()) -> T:
+    """Makes a checked dataclass of a JSON object. A null is as good as nothing, and other keys are passed over.
+
+    Checking each item of a list or an object is slow, so a long one is refused first, unless it is among those that
+    the caller has `counted`.
+    """
+    if not isinstance(values, Mapping):
+        raise InputError(f"{what} must be an object, not {reprlib.repr(values)}.")
+    given = {}
+    for field in dataclasses.fields(cast(Any, kind)):
+        name, value = field.name, values.get(field.name)
+        if isinstance(value, list | dict) and len(value) > MAX_ITEMS and name not in counted:
+            raise InputError(f"{name} has {len(value):,} items, over the limit of {MAX_ITEMS}.", key=(name,))
+        if value is not None:
+            given[name] = value
+        elif field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"{what} needs {name!r}.", key=(name,))
+    return kind(**given)

@@ -1,0 +1,194 @@
+"""One JSON schema, as rules in llguidance's Lark."""
+
+import hashlib
+import itertools
+import json
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from outrider.platform.errors import InputError
+from outrider.platform.grammar import grammar_error
+from outrider.platform.requests.patterns import without_unenforceable_patterns
+from outrider.platform.requests.schemas import Schema, objects_in
+
+# With one layout a model cannot loop on whitespace, and all between two values is forced, and so drafted for free.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+
+# The keywords that constrain an object or an array: those that llguidance enforces, and those that it cannot.
+_ENFORCED = {
+    *("$ref", "allOf", "anyOf", "oneOf", "enum", "const", "type"),
+    *("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+    *("items", "additionalItems", "prefixItems", "minItems", "maxItems"),
+}
+_NOT_ENFORCED = {
+    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
+    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
+_PARAMETER_BITS = 64  # in the parameter of a Lark rule
+_ANY_KEY = r'/"[^"\\\x00-\x1f]*": /'
+
+
+class JsonGrammar(NamedTuple):
+    start: str  # the name of the rule that matches the whole value
+    rules: str  # their names are unique to the schema, so that the rules of several schemas can be joined
+
+
+@lru_cache(maxsize=256)
+def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGrammar:
+    """Unless it is `strict`, keywords that cannot be enforced are passed over. Otherwise they are refused.
+
+    llguidance holds an object's keys to the schema's order, so a model that writes a later key first can never add
+    an optional one before it. With `any_key_order`, an object that has an optional key takes its keys in any order.
+    """
+    name = "json_" + hashlib.sha256(f"{strict} {any_key_order} {schema_text}".encode()).hexdigest()[:10]
+    schema = json.loads(schema_text)
+    grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
+    if error := _error_in(grammar):
+        schema = without_unenforceable_patterns(schema, strict)
+        grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
+        error = _error_in(grammar)
+    if error:
+        raise InputError(error.rpartition("failed to compile JSON schema: ")[2])
+    if any_key_order and any(map(_has_optional_key, (node for _, node in objects_in(schema)))):
+        with suppress(_KeepsOrder):
+            unordered = _UnorderedWriter(schema, strict, name).write()
+            return grammar if _error_in(unordered) else unordered  # as when an optional value can match nothing
+    return grammar
+
+
+def _error_in(grammar: JsonGrammar) -> str:
+    return grammar_error(f"start: {grammar.start}\n{grammar.rules}")
+
+
+def _ordered(schema: Schema, strict: bool) -> str:
+    """llguidance's own grammar for the schema."""
+    options = {"x-guidance": _LAYOUT if strict else _LAYOUT | _LENIENT}
+    return f"%json {json.dumps(schema | options, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def _has_optional_key(schema: Schema) -> bool:
+    properties, required = schema.get("properties"), schema.get("required")
+    listed = required if isinstance(required, list) else []
+    return isinstance(properties, dict) and len(properties) > max(1, len(set(map(str, listed)) & properties.keys()))
+
+
+class _KeepsOrder(Exception):
+    """The schema has a reference in a place where only llguidance can follow it, so llguidance must have all of it."""
+
+
+class _UnorderedWriter:
+    """Spells out the objects of a valid schema, and the arrays, unions and references that lead to them.
+
+    Every other value is left to llguidance.
+    """
+
+    def __init__(self, root: Schema, strict: bool, name: str) -> None:
+        self._root, self._strict, self._name = root, strict, name
+        self._keywords = _ENFORCED | _NOT_ENFORCED if strict else _ENFORCED
+        self._rules: list[str] = []
+        self._numbers = itertools.count()
+        self._names: dict[str, str] = {}  # of rules, by their bodies or by the references that they stand for
+        self._unwritten: list[str] = []  # references. They are queued, since a chain of them may be long
+
+    def write(self) -> JsonGrammar:
+        start = self._reference("#")
+        while self._unwritten:
+            reference = self._unwritten.pop()
+            self._rules.append(f"{self._names[reference]}: {self._value(self._resolve(reference))}")
+        return JsonGrammar(start, "\n".join(self._rules))
+
+    def _value(self, schema: Any) -> str:
+        if schema is False:
+            raise _KeepsOrder
+        schema = {} if schema is True else schema
+        nodes = [node for _, node in objects_in(schema)]
+        has_reference = any(isinstance(node.get("$ref"), str) for node in nodes)
+        if (has_reference or any(map(_has_optional_key, nodes))) and (body := self._spell_out(schema)):
+            return self._rule(body)
+        if has_reference:
+            raise _KeepsOrder
+        return self._rule(_ordered({key: schema[key] for key in schema if key != "description"}, self._strict))
+
+    def _spell_out(self, schema: Schema) -> str | None:
+        """None if the schema has a keyword that this class does not enforce."""
+        keywords, kind = schema.keys() & self._keywords, schema.get("type")
+        if keywords - {"type"} == {"$ref"}:
+            target = self._resolve(schema["$ref"])
+            adds_nothing = kind is None or (isinstance(target, dict) and target.get("type") == kind)
+            return self._reference(schema["$ref"]) if adds_nothing else None
+        if keywords == {"anyOf"} or (keywords == {"oneOf"} and not self._strict):
+            return " | ".join(map(self._value, schema[keywords.pop()]))
+        if keywords == {"allOf"} and len(schema["allOf"]) == 1:
+            return self._value(schema["allOf"][0])
+        if kind in (["object", "null"], ["null", "object"], ["array", "null"], ["null", "array"]):
+            body = self._spell_out(schema | {"type": next(each for each in kind if each != "null")})
+            return body and f'{self._rule(body)} | "null"'
+        if kind == "array" and keywords <= _ARRAY_KEYWORDS and isinstance(schema.get("items"), dict):
+            return self._array(schema)
+        if kind == "object" and keywords <= _OBJECT_KEYWORDS:
+            return self._object(schema)
+        return None
+
+    def _array(self, schema: Schema) -> str:
+        item, least, most = self._value(schema["items"]), int(schema.get("minItems", 0)), schema.get("maxItems")
+        if most == 0:
+            return '"[]"'
+        more = "" if most == 1 else f'(", " {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _object(self, schema: Schema) -> str | None:
+        """A rule's parameter has a bit for each key that has been written. Optional keys beyond its bits may repeat."""
+        others, required = schema.get("additionalProperties", True), dict.fromkeys(schema.get("required", ()))
+        listed = schema.get("properties", {})
+        properties = {key: listed.get(key, others) for key in (*required, *listed)}
+        if len(required) > _PARAMETER_BITS:
+            return None
+        keys = [json.dumps(json.dumps(key, ensure_ascii=False) + ": ", ensure_ascii=False) for key in properties]
+        entries = [f"{key} {self._value(value)}" for key, value in zip(keys, properties.values(), strict=True)]
+        if others is not False:
+            other_key = self._rule(f"{_ANY_KEY} & ~({' | '.join(keys)})" if keys else _ANY_KEY, is_terminal=True)
+            entries.append(f"{other_key} {self._value(others)}")
+        if not entries:
+            return '"{}"'
+        entry, rest = self._new_name(), self._new_name()
+        bits = min(len(properties), _PARAMETER_BITS)
+        choices = [f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(entries[:bits])]
+        choices += [f"{each} {rest}::_" for each in entries[bits:]]
+        ending = f'"}}" %if is_ones([0:{len(required)}])' if required else '"}"'
+        comma = "" if len(entries) > bits else f" %if not(is_ones([0:{bits}]))"
+        self._rules += [f"{entry}::_: {' | '.join(choices)}", f'{rest}::_: {ending} | ", " {entry}::_{comma}']
+        return f'"{{" {entry}::0x0' + ("" if required else ' | "{" "}"')
+
+    def _reference(self, reference: str) -> str:
+        if reference not in self._names:
+            self._names[reference] = self._new_name()
+            self._unwritten.append(reference)
+        return self._names[reference]
+
+    def _resolve(self, reference: str) -> Any:
+        """Follows a JSON pointer."""
+        anchor, *steps = unquote(reference).split("/")
+        node: Any = self._root
+        try:
+            for step in steps:
+                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            raise _KeepsOrder from None
+        if anchor != "#" or not isinstance(node, dict | bool):
+            raise _KeepsOrder
+        return node
+
+    def _rule(self, body: str, is_terminal: bool = False) -> str:
+        if body not in self._names:
+            self._names[body] = self._new_name().upper() if is_terminal else self._new_name()
+            self._rules.append(f"{self._names[body]}: {body}")
+        return self._names[body]
+
+    def _new_name(self) -> str:
+        return f"{self._name}_{next(self._numbers)}"

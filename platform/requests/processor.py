@@ -1,0 +1,152 @@
+"""Turns a checked request into token ids and SamplingParams for one model."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from outrider.platform.errors import InputError, under
+from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.prompts.worded import Worded
+from outrider.platform.requests.chat_template import template_input
+from outrider.platform.requests.dialect import END_THINK, THINK, Dialect, Thinking
+from outrider.platform.requests.grammar import reply_grammar
+from outrider.platform.requests.limits import DEFAULT_LIMITS, Limits, context_overflow
+from outrider.platform.requests.messages import Message, text_length
+from outrider.platform.requests.protocol import BaseRequest, ChatRequest, CompletionRequest
+from outrider.platform.requests.tools import Offer
+from outrider.platform.sampling import SamplingParams
+from outrider.platform.schema import check_value
+from outrider.platform.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+# What vLLM takes from generation_config.json.
+_GENERATION_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """What the engine runs for a request, and what is needed to parse its replies."""
+
+    jobs: list[tuple[list[int], SamplingParams]]  # one for each prompt
+    thinking: Thinking = "no"
+    offer: Offer | None = None
+
+
+class RequestProcessor:
+    """Applies one model's chat template, tool-call format and sampling defaults. Threads may share it."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, chat_template_kwargs: dict[str, Any]) -> None:
+        self._checkpoint, self._tokenizer, self._switches = checkpoint, tokenizer, chat_template_kwargs
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        template = str(getattr(self._checkpoint.stock_tokenizer, "chat_template", ""))
+        return Dialect(self._tokenizer, template, self._switches)
+
+    @cached_property
+    def checkpoint_sampling(self) -> dict[str, Any]:
+        """The sampling settings in the checkpoint's generation_config.json, by the names of SamplingParams."""
+        settings = {}
+        for key in _GENERATION_SETTINGS:
+            name = "max_tokens" if key == "max_new_tokens" else key
+            value = self._checkpoint.generation_config.get(key)
+            if value is None or (key == "repetition_penalty" and self._checkpoint.denoising):  # which diffusion lacks
+                continue
+            try:
+                settings[name] = check_value(SamplingParams, name, value)
+            except InputError as error:
+                log.warning("%s in the generation_config.json of %s is not used: %s", key, self._checkpoint.name, error)
+        return settings
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What fills the sampling fields that a request leaves out, where that differs from SamplingParams."""
+        return {"temperature": 1.0} | self.checkpoint_sampling
+
+    def prepare(self, request: ChatRequest | CompletionRequest, window: int) -> PreparedRequest:
+        """`window` is the most tokens that a prompt and its reply may have together."""
+        if isinstance(request, CompletionRequest):
+            with under("prompt"):
+                prompts = [self._encode(each, request, window) for each in request.prompts]
+            grammar = reply_grammar(self.dialect, "no", request.schema, None, request.limits)
+            params = self._params(request, _COMPLETION_MAX_TOKENS, grammar, window)
+            return PreparedRequest([(ids, params) for ids in prompts])
+        with under("messages"):
+            _check_characters(text_length(request.chat), window, request.limits)
+        text = self.render(request)
+        with under("messages"):
+            ids = _worded(self._encode(text, request, window), request.chat, self._template_kwargs(request))
+        thinking = self._thinking(request, text)
+        grammar = reply_grammar(self.dialect, thinking, request.schema, request.offer, request.limits)
+        # A diffusion model pays for its whole canvas, however early the reply ends.
+        longest = SamplingParams().max_tokens if self._checkpoint.denoising else window
+        params = self._params(request, self.checkpoint_sampling.get("max_tokens", longest), grammar, window)
+        return PreparedRequest([(ids, params)], thinking, request.offer)
+
+    def render(self, request: ChatRequest) -> str:
+        """The text of a chat request's prompt."""
+        switches = self._template_kwargs(request)
+        if request.continue_final_message:
+            switches |= {"continue_final_message": True, "add_generation_prompt": False}
+        elif request.add_generation_prompt is False:
+            switches |= {"add_generation_prompt": False}
+        with under("messages"):
+            return self._render(request.chat, request.tools if request.offer else [], switches)
+
+    def encode_text(self, text: str, window: int) -> list[int]:
+        """The prompt of a completion request with only this text."""
+        _check_characters(len(text), window)
+        return self._tokenizer.encode(text)
+
+    def encode_chat(self, chat: list[Message], window: int) -> list[int]:
+        """The prompt of a chat request with only these messages."""
+        _check_characters(text_length(chat), window)
+        text = self._render(chat, [], self._switches)
+        return _worded(self._tokenizer.encode(text, special_tokens=False), chat, self._switches)
+
+    def _template_kwargs(self, request: ChatRequest) -> dict[str, Any]:
+        return self._switches | request.chat_template_kwargs
+
+    def _render(self, chat: list[Message], tools: list[Any], switches: dict[str, Any]) -> str:
+        messages, shown_tools = template_input(self.dialect, chat, tools)
+        return self._tokenizer.render_chat(messages, switches | shown_tools)
+
+    def _thinking(self, request: ChatRequest, prompt: str) -> Thinking:
+        """A continued message is inside its reasoning only if it has opened one and not closed it."""
+        begun = request.chat[-1]["content"] if request.continue_final_message else ""
+        if not begun.strip():
+            return self.dialect.thinking(prompt)
+        return "begun" if self.dialect.thinks and begun.rfind(THINK) > begun.rfind(END_THINK) else "no"
+
+    def _encode(self, prompt: str | list[Any], request: ChatRequest | CompletionRequest, window: int) -> list[int]:
+        if isinstance(prompt, str):
+            _check_characters(len(prompt), window, request.limits)
+            prompt = self._tokenizer.encode(prompt, request.add_special_tokens)
+        if len(prompt) >= window:
+            raise context_overflow(window, len(prompt))
+        if (fraction := next((id for id in prompt if id % 1), None)) is not None:
+            raise InputError(f"The prompt has the token id {fraction}, which is not a whole number.")
+        return list(map(int, prompt))
+
+    def _params(self, request: BaseRequest, max_tokens: int, grammar: str | None, window: int) -> SamplingParams:
+        """`max_tokens` applies if the request has none."""
+        settings = self.sampling_defaults | {"max_tokens": max_tokens} | request.sampling
+        # JSON's integers have no bound, and the kernels' have.
+        settings["max_tokens"] = min(settings["max_tokens"], window)
+        if settings.get("top_k", 0) >= self._checkpoint.vocabulary:
+            settings["top_k"] = 0
+        return SamplingParams(**settings, grammar=grammar)
+
+
+def _check_characters(characters: int, window: int, limits: Limits = DEFAULT_LIMITS) -> None:
+    """Refuses a text that cannot fit, before any time is spent on it."""
+    if characters > window * limits.characters_per_token:
+        raise context_overflow(window, characters, "characters")
+
+
+def _worded(ids: list[int], chat: list[Message], switches: dict[str, Any]) -> Worded:
+    """A search's other models have templates of their own, and are given only the roles and the texts."""
+    return Worded(ids, [{"role": message["role"], "content": message["content"]} for message in chat], switches)

@@ -1,0 +1,255 @@
+"""The bodies of chat and completion requests, with every check that needs no model."""
+
+import dataclasses
+import re
+import reprlib
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, ClassVar, Literal, Self
+
+from outrider.platform.errors import InputError, under
+from outrider.platform.requests.chat_template import check_template_kwargs
+from outrider.platform.requests.fields import UNSUPPORTED_FIELDS, Body, read_fields, refuse_unsupported
+from outrider.platform.requests.limits import DEFAULT_LIMITS, Limits
+from outrider.platform.requests.messages import Message, read_messages
+from outrider.platform.requests.schemas import Schema, read_schema
+from outrider.platform.requests.tools import Offer, read_offer
+from outrider.platform.sampling import SamplingParams
+from outrider.platform.schema import Checked, option
+
+MOST_LOGPROBS = 20
+
+# These fields go to SamplingParams under the same names, which checks their bounds.
+_SAMPLING_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "n", "stop", "ignore_eos", "speculate", "cache_salt", "trace"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True)
+class StreamOptions(Checked):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.include_obfuscation:
+            raise InputError("stream_options.include_obfuscation is not supported here. Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _IgnoredFields(Checked):
+    """Labels and hints that change neither the prompt nor the reply. Only their types are checked."""
+
+    user: str = ""
+    safety_identifier: str = ""
+    session_id: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    store: bool = False
+    service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] = "auto"
+    prompt_cache_key: str = ""
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"
+    prompt_cache_options: dict[str, Any] = field(default_factory=dict)
+    spaces_between_special_tokens: bool = True  # a reply shows no special tokens
+    truncation_side: Literal["left", "right"] = "left"  # a prompt is never truncated
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseRequest(_IgnoredFields):
+    """The fields that both routes take. Make a request with `read`. A sampling field is None if it was left out."""
+
+    prompt_field: ClassVar[str]  # which errors about the prompt name
+    other_routes_fields: ClassVar[tuple[str, ...]]
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    n: int = 1
+    best_of: int | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[str, float] = field(default_factory=dict)
+    response_format: dict[str, Any] | None = None
+    stream: bool = False
+    stream_options: dict[str, Any] = field(default_factory=dict)
+    cache_salt: str | None = None
+    request_id: str | None = None
+    speculate: bool = True
+    stats: bool = False
+    trace: bool = False
+    limits: Limits = DEFAULT_LIMITS  # under which the request was read. It is not a field of the body
+
+    @classmethod
+    def read(cls, body: Body, limits: Limits = DEFAULT_LIMITS) -> Self:
+        """Refuses all that can be refused without a model. An error's first key is the field at fault."""
+        refuse_unsupported(body, *cls.other_routes_fields)
+        given = {name: body[name] for name in _field_names(cls) if name in body}
+        for name, value in given.items():
+            if name in ("tools", "logit_bias") and isinstance(value, list | dict):
+                limits.check(name, len(value), f"{name} has {{}} items", name)
+            if name != "prompt":  # whose limit is the model's window
+                limits.check_json(name, value)
+        counted = ("prompt", "messages", "tools", "logit_bias")
+        request = read_fields(cls, given | {"limits": limits}, "The request", counted)
+        request._check()
+        return request
+
+    @property
+    def length(self) -> int | None:
+        """The most tokens in a reply, if the request says."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @cached_property
+    def streaming(self) -> StreamOptions:
+        with under("stream_options"):
+            return read_fields(StreamOptions, self.stream_options, "stream_options")
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        """The JSON schema that `response_format` asks for."""
+        return read_schema(self.response_format, self.limits)
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        """What the request itself sets, by the names of SamplingParams."""
+        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | {"max_tokens": self.length}
+        given |= {"logit_bias": _by_token_id(self.logit_bias) or None} | self._route_sampling()
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _route_sampling(self) -> dict[str, Any]:
+        """The SamplingParams that the two routes spell differently."""
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        if self.sampling.get("max_tokens", 1) < 1:
+            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+            raise InputError(f"{name} must allow a reply at least 1 token.", key=(name,))
+        SamplingParams(**self.sampling)  # which checks the bounds
+        self.limits.check("n", self.n, "n is {}", "n")
+        if self.best_of not in (None, self.n):
+            problem = "best_of can only equal n. Ask for n choices with logprobs, and pick one."
+            raise InputError(problem, key=("best_of",))
+        if self.trace and not self.stream:
+            raise InputError("trace describes the chunks of a stream. Set stream too.", key=("trace",))
+        if len(self.request_id or "") > 256:
+            raise InputError("request_id may have at most 256 characters.", key=("request_id",))
+        _ = self.streaming, self.schema  # reading them checks them
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest(BaseRequest):
+    """The body of POST /v1/chat/completions."""
+
+    prompt_field = "messages"
+    other_routes_fields = ("prompt", "echo")
+
+    messages: Any
+    tools: list[Any] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False  # the template places them
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
+    logprobs: bool = False
+    top_logprobs: int = option(0, "How many of the likeliest tokens to report", low=0, high=MOST_LOGPROBS)
+
+    @cached_property
+    def chat(self) -> list[Message]:
+        """The messages, checked and in one layout."""
+        with under("messages"):
+            return read_messages(self.messages)
+
+    @cached_property
+    def offer(self) -> Offer | None:
+        """The tool calls that the reply may make, if any."""
+        return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls, self.limits)
+
+    def _route_sampling(self) -> dict[str, Any]:
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
+
+    def _check(self) -> None:
+        super()._check()
+        self.limits.check("choices", self.n, "n is {}", "n")
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true.", key=("top_logprobs",))
+        check_template_kwargs(self.chat_template_kwargs)
+        last, _ = self.chat[-1], self.offer  # reading them checks them
+        if self.continue_final_message and self.add_generation_prompt:
+            problem = "continue_final_message and add_generation_prompt cannot both be true. Drop one."
+            raise InputError(problem, key=("continue_final_message",))
+        if self.continue_final_message and "tool_calls" in last:
+            problem = "continue_final_message continues text, and the last message has tool calls."
+            raise InputError(problem, key=("continue_final_message",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionRequest(BaseRequest):
+    """The body of POST /v1/completions."""
+
+    prompt_field = "prompt"
+    other_routes_fields = ("messages", "tools", "top_logprobs")
+
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = option(None, "How many of the likeliest tokens to report", low=0, high=MOST_LOGPROBS)
+    add_special_tokens: bool = True
+    tool_choice: Any = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.length == 0
+
+    @cached_property
+    def prompts(self) -> list[Any]:
+        """Each is a text, or a list of numbers. Those are checked as token ids once they are known to fit."""
+        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_batch else [self.prompt]
+        self.limits.check("choices", len(prompts) * self.n, "The prompts times n make {} choices", "prompt")
+        for each in prompts:
+            if not isinstance(each, str) and not (isinstance(each, list) and set(map(type, each)) <= {int, float}):
+                found = "an object" if isinstance(each, dict) else reprlib.repr(each)
+                problem = f"prompt must be a text, a list of token ids, or a list of either, not {found}."
+                raise InputError(problem, key=("prompt",))
+        return prompts
+
+    def _route_sampling(self) -> dict[str, Any]:
+        scored = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+        return scored | ({"max_tokens": 1} if self.only_echoes else {})  # the engine cannot do less
+
+    def _check(self) -> None:
+        if self.tool_choice not in (None, "none", "auto"):
+            raise InputError("tool_choice asks for a call, which needs /v1/chat/completions.", key=("tool_choice",))
+        super()._check()
+        _ = self.prompts  # reading them checks them
+
+
+def read_request(body: Body, limits: Limits = DEFAULT_LIMITS) -> ChatRequest | CompletionRequest:
+    """Reads a body whose route is not known, such as a logged one. It is a chat request if it has `messages`."""
+    return CompletionRequest.read(body, limits) if body.get("messages") is None else ChatRequest.read(body, limits)
+
+
+def request_fields() -> frozenset[str]:
+    """The name of every field of a body that is read or refused. Any other is passed over."""
+    return frozenset({*_field_names(ChatRequest), *_field_names(CompletionRequest), *UNSUPPORTED_FIELDS})
+
+
+@cache
+def _field_names(kind: type[BaseRequest]) -> list[str]:
+    return [each.name for each in dataclasses.fields(kind) if each.name != "limits"]
+
+
+def _by_token_id(biases: dict[str, float]) -> dict[int, float]:
+    for key in biases:
+        if not re.fullmatch("[0-9]{1,9}", key):
+            problem = f"The keys of logit_bias are token ids, such as '42', not {reprlib.repr(key)}."
+            raise InputError(problem, key=("logit_bias",))
+    return {int(key): bias for key, bias in biases.items()}
