@@ -83,11 +83,6 @@ class Samples:
         draws = Draws.of(rows, [size, size, size, 2100], self.device)
         yield 2 * self.normal(4, size, dtype=torch.float32), draws, Drawn.zeros(4, self.device, 3, 2, spread=True)
 
-    def accept(self) -> Calls:
-        tokens, parents = [9, 4, 5, 6, 6, 7, 9, 0], [-1, 0, 0, 1, 2, 4, -1, 0]
-        drawn, trees = [5, 6, 6, 1, 8, 2, 3, 0], [[0, 6], [6, 1], [0, 0]]
-        yield tuple(map(self._integers, (tokens, parents, drawn, trees, [-1] * 8, [[-1, -1]] * 3)))
-
     def _qkv_and_cache(self, batch: Batch) -> tuple[Tensor, Tensor]:
         qkv = self.normal(len(batch.slots), (self.heads + 2 * self.kv_heads) * self.dim)
         return qkv, self.normal(2, _SLOTS, self.kv_heads, self.dim)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.platform.kernels.accept import accept, accept_twin
 from outrider.platform.kernels.attention import attend, attend_twin
 from outrider.platform.kernels.matmul import matmul, matmul_twin
 from outrider.platform.kernels.norm import norm, norm_twin
@@ -48,7 +47,6 @@ KERNELS = {
     "attend": Kernel(attend, attend_twin, Samples.attend, twin_waits=True),
     "swiglu": Kernel(swiglu, swiglu_twin, Samples.swiglu, twin_waits=False),
     "sample": Kernel(sample, sample_twin, Samples.sample, twin_waits=True),
-    "accept": Kernel(accept, accept_twin, Samples.accept, twin_waits=True),
 }
 
 

@@ -81,7 +81,6 @@ def calls(model, dtype=torch.bfloat16, variants=True):
         draws = Draws(empty(rows, INTEGERS), reals, empty(64), amounts, empty(1 << 16))
         drawn = Drawn.zeros(rows, "meta", segments, rows, spread=True)
         yield "sample", (real(rows, vocabulary), draws, drawn)
-        yield "accept", (empty(rows), empty(rows), drawn.tokens[:, 0], table.segments, empty(rows), empty(segments, 2))
 
 
 @triton.jit

@@ -14,8 +14,6 @@ from outrider.platform.kernels.table import KERNELS
 
 log = logging.getLogger(__name__)
 
-USED = ("norm", "matmul", "rope_store", "attend", "swiglu", "sample")
-
 
 class Kernels:
     def __init__(self, replaced: Iterable[str] = ()) -> None:
@@ -56,9 +54,9 @@ class Kernels:
 def checked_kernels(device: str, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> Kernels:
     """Models of one kind share them, so that a fault is found and reported once."""
     kernels = Kernels()
-    for name in USED:
+    for name, kernel in KERNELS.items():
         try:
-            KERNELS[name].check(Samples(device, dtype, heads, kv_heads, head_dim))
+            kernel.check(Samples(device, dtype, heads, kv_heads, head_dim))
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
