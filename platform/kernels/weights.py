@@ -9,6 +9,7 @@ from outrider.platform.backends.quantization import GROUP, quantize
 
 FP8_BLOCK = 128
 STRIP = 64  # outputs that share a ticket
+_QUANTIZED_AT_ONCE = 1 << 24  # weights. Quantising takes about 10 bytes for each, which no memory plan counts
 
 
 @dataclass(frozen=True)
@@ -56,23 +57,21 @@ class Weight:
             packed = cls("fp8", weight.contiguous().view(torch.int8), scales, bias, inputs, group, tickets)
             if not quantization:
                 return packed
-            weight = packed.dense()
-        if not quantization:
+        elif not quantization:
             return cls("dense", weight.to(dtype).contiguous(), None, bias, inputs, GROUP, tickets)
-        integers, scales = quantize(weight, quantization)
-        values = integers.flatten(1)
-        if quantization == "int4":
-            nibbles = (values + 8).to(torch.uint8)
-            values = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-        return cls(quantization, values.contiguous(), scales, bias, inputs, GROUP, tickets)
+        rows = max(_QUANTIZED_AT_ONCE // inputs, 1)
+        chunks = (slice(start, start + rows) for start in range(0, outputs, rows))
+        parts = [_quantized(weight[own] if scales is None else packed.dense(own), quantization) for own in chunks]
+        values, scales = map(torch.cat, zip(*parts, strict=True))
+        return cls(quantization, values, scales, bias, inputs, GROUP, tickets)
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
-    def dense(self) -> Tensor:
-        """The values that it stands for, [outputs, inputs]."""
-        values = self.values
+    def dense(self, outputs: slice = slice(None)) -> Tensor:
+        """The values that the weight stands for, [outputs, inputs]."""
+        values = self.values[outputs]
         if self.scales is None:
             return values
         if self.kind == "int4":
@@ -80,4 +79,14 @@ class Weight:
         elif self.kind == "fp8":
             values = values.view(torch.float8_e4m3fn)
         groups = values.float().unflatten(1, (self.scales.shape[1], -1))
-        return (groups * self.scales.float()[..., None]).flatten(1)[:, : self.inputs]
+        return (groups * self.scales[outputs].float()[..., None]).flatten(1)[:, : self.inputs]
+
+
+def _quantized(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """The values and scales of an int8 or int4 `Weight`."""
+    integers, scales = quantize(weight, kind)
+    values = integers.flatten(1)
+    if kind == "int4":
+        nibbles = (values + 8).to(torch.uint8)
+        values = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return values, scales

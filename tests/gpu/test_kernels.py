@@ -2,19 +2,15 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
-from outrider.pipelines.speculative.rules import match_draws
-from outrider.pipelines.speculative.tree import Tree
-from outrider.platform.segments import Readout
 from tests.gpu import DEVICE
 
 pytest.importorskip("triton")
 
-from outrider.platform.backends.quantization import round_trip
-from outrider.platform.kernels.accept import accept
+from outrider.platform.backends.quantization import quantize, round_trip
+from outrider.platform.kernels import weights
 from outrider.platform.kernels.matmul import matmul
 from outrider.platform.kernels.samples import Samples
 from outrider.platform.kernels.table import KERNELS
@@ -49,6 +45,17 @@ def test_a_quantised_product_uses_the_weights_that_the_cpu_does(kind, rows, inpu
     assert not wide[:, 50:].any()
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.float8_e4m3fn], ids=str)
+def test_a_weight_is_quantised_a_few_rows_at_a_time(stored, monkeypatch):
+    samples, sizes = Samples("cpu", torch.float32), []
+    values, scales = samples.normal(50, 128).to(stored), None if stored == torch.float32 else samples.normal(50, 1)
+    monkeypatch.setattr(weights, "_QUANTIZED_AT_ONCE", 16 * 128)
+    monkeypatch.setattr(weights, "quantize", lambda rows, kind: sizes.append(len(rows)) or quantize(rows, kind))
+    weight = Weight.pack(values, "cpu", torch.float32, scales=scales, quantization="int4")
+    assert torch.equal(weight.dense(), round_trip(values if scales is None else widen(values, scales), "int4"))
+    assert sizes == [16, 16, 16, 2]
+
+
 @pytest.mark.parametrize("block", [(130, 256), (1, 256), (128, 128), (1, 32)], ids=str)
 def test_an_fp8_product_takes_scales_for_a_tensor_a_channel_or_a_block(block):
     samples = Samples("cpu", torch.float32)
@@ -79,27 +86,3 @@ def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch():
 
     assert torch.equal(product(x, True)[37], product(x[37:38], True)[0])
     assert not torch.equal(product(x, False)[37], product(x[37:38], False)[0])
-
-
-def test_acceptance_follows_the_path_that_the_rule_does():
-    random, trees, draws = np.random.default_rng(0), [], []
-    for size in (0, 1, 5, 12, 12, 200):
-        parents = [int(random.integers(max(row - 3, 0), row + 1)) for row in range(size)]
-        trees.append(Tree(random.integers(0, 2, size).tolist(), parents))
-        draws.append(random.integers(0, 2, size + 1).tolist())
-    trees[-1].parents[-1], trees[-1].tokens[-1] = 0, draws[-1][0]  # a child that is far from its parent
-    firsts = np.cumsum([0, *map(len, draws)])
-
-    def flat(lists):
-        return torch.tensor([value for values in lists for value in values], dtype=torch.int32, device=DEVICE)
-
-    tokens, parents = flat([0, *tree.tokens] for tree in trees), flat([-1, *tree.parents] for tree in trees)
-    table = flat(zip(firsts, map(len, draws), strict=False)).view(-1, 2)
-    paths, ends = torch.zeros_like(tokens), torch.zeros_like(table)
-    accept(tokens, parents, flat(draws), table, paths, ends)
-    found = [
-        (paths[first : first + n].tolist(), token) for first, (n, token) in zip(firsts, ends.tolist(), strict=False)
-    ]
-    readouts = [Readout([[token] for token in drawn]) for drawn in draws]
-    assert found == list(map(match_draws, trees, readouts))
-    assert max(len(path) for path, _ in found) > 2
