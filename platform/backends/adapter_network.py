@@ -114,7 +114,7 @@ def load_module(auto_class: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> 
     transformers.logging.set_verbosity_error()  # its table of unused tensors alarms, and what matters is refused below
     source: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.folder}
     # transformers' own FP8 layers would fetch kernels from the hub, and read only some layouts.
-    if by_hand := checkpoint.is_fp8 or isinstance(checkpoint, Spliced):
+    if by_hand := isinstance(checkpoint, Spliced) or not checkpoint.has_stock_files:
         config = copy(checkpoint.config)
         vars(config).pop("quantization_config", None)
         source = {"pretrained_model_name_or_path": None, "config": config, "state_dict": checkpoint.widened(dtype)}
@@ -123,7 +123,7 @@ def load_module(auto_class: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> 
         module, report = loader.from_pretrained(
             **source,
             dtype=dtype,
-            use_safetensors=True,
+            weights_only=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
