@@ -91,6 +91,83 @@ def test_encoding_and_line_ends_do_not_matter(load, encoding, newline):
         assert as_rows(load(name, text.replace("\n", newline).encode(encoding))) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        ("Czy możesz pomóc? Zażółć", "cp1250", "1250"),
+        ("Почему небо голубое?", "cp1251", "1251"),
+        ("Wie groß ist die Fläche von Österreich?", "cp1252", "1252"),
+        ("天空为什么是蓝色的", "gbk", "gb"),
+    ],
+)
+def test_one_line_names_an_encoding_that_is_not_utf8(load, caplog, text, encoding, named):
+    assert load("a.csv", f"prompt\n{text}\n")[0].text == text and not caplog.messages
+    assert load("a.csv", f"prompt\n{text}\n".encode(encoding))[0].text == text
+    [message] = caplog.messages
+    assert named in message and "--encoding" in message
+
+
+def test_an_encoding_is_found_far_down_a_file(load):
+    text = "Czy możesz pomóc? Zażółć gęślą jaźń"
+    assert load("a.txt", ("a" * 300_000 + f"\n{text}").encode("cp1250"))[1].text == text
+
+
+def test_a_given_encoding_decides(load, caplog):
+    assert load("a.txt", "naïve".encode("mac_roman"), encoding="mac_roman")[0].text == "naïve" and not caplog.messages
+    for name in ("klingon", "zip", "utf\0"):
+        with pytest.raises(InputError, match="is not a text encoding"):
+            load("a.txt", "a", encoding=name)
+
+
+def test_a_damaged_row_does_not_garble_the_others(load):
+    data = '{"prompt": "zażółć"}\n{"prompt": "ż'.encode()[:-1] + '"}\n{"prompt": "é"}'.encode()
+    assert [p.text for p in load("a.jsonl", data, skip_bad_rows=True)] == ["zażółć", "é"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "texts", "said"),
+    [
+        ("a.txt", "Why?\nTell a joke\nfix,text\nlast,ok", {}, ["Why?", "Tell a joke", "fix,text", "last,ok"], "line 3"),
+        ("a.csv", "query,type\nWhy?,question\nHi,chat", {"column": "query"}, ["Why?", "Hi"], ""),
+        ("a.csv", "Your name?,prompt\nAl,a", {"column": "prompt"}, ["a"], ""),
+        ("a.csv", "Our prompts\nprompt,topic\na,b", {}, ["a"], "1 line(s) of titles"),
+        ("a.csv", "Our prompts\nMay\n\nprompt\na", {}, ["a"], "2 line(s) of titles"),
+        ("-", "Our prompts\nMade,today\nid,prompt,topic\n1,a,b", {}, ["a"], "2 line(s) of titles"),
+        ("a.csv", "prompt\na\nprompt\nb", {}, ["a", "b"], "1 repeat(s) of the header, from line 3"),
+    ],
+)
+def test_no_line_is_left_out_in_silence(load, caplog, name, content, options, texts, said):
+    assert [p.text for p in load(name, content, **options)] == texts
+    assert said in caplog.text and bool(said) == bool(caplog.text)
+
+
+BROKEN = {
+    "a.jsonl": (
+        '{"prompt": "a"}\n{"prompt": "cut\n{"prompt": ""}\n[INFO] restarted\n{"prompt": "b", "x":\n{"prompt": "b"}\n'
+        '"role": "user"}]}\n{"prompt": "x", "top_p": 7}\n{"prompt": "c"}\n{"prom',
+        [2, 3, 4, 5, 7, 8, 10],
+    ),
+    "pretty.json": ('{\n "prompt": "a"\n}\n{\n "prompt": x\n}\n{\n "prompt": "b"\n}\n{"prompt": "c"}', [4]),
+    "a.csv": ('id,prompt\n1,a\n2,x,y\n3,\n4,b\n5,"x"y\n6,c', [3, 4, 6]),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_every_bad_row_is_listed_or_skipped(load, caplog, name):
+    content, lines = BROKEN[name]
+    with pytest.raises(InputError, match=f"has {len(lines)} bad row.*--skip-bad-rows") as raised:
+        load(name, content)
+    assert [p.text for p in load(name, content, skip_bad_rows=True)] == ["a", "b", "c"]
+    for message in (str(raised.value), caplog.messages[-1]):
+        assert [row.partition(":")[0] for row in message.split("\n")[:-1]] == [f"{name}, line {n}" for n in lines]
+    assert f"Skipped {len(lines)} bad row" in caplog.text
+
+
+def test_a_fault_that_hides_later_rows_is_never_skipped(load):
+    with pytest.raises(InputError, match=r"(?s)line 2: The prompt is empty.*line 4: the quotes do not pair up"):
+        load("a.csv", 'id,prompt\n1,\n2,a\n3,"b\n4,c\n5,d', skip_bad_rows=True)
+
+
 def test_text_lines_keep_indentation_and_unicode_separators(load):
     prompts = load("a.txt", "Question, if I may\n\n    b\u2028c\x0cd\x85e  \n[INST] f")
     assert [(p.id, p.where, p.text) for p in prompts] == [
@@ -162,7 +239,9 @@ def test_where_is_the_line_on_which_a_row_starts(load):
     ],
 )
 def test_row_layouts(load, row, expected):
-    assert load("a.jsonl", json.dumps(row)) == [Prompt(**{"id": 0, "where": "a.jsonl, line 1", **expected})]
+    [prompt] = load("a.jsonl", json.dumps(row))  # test_traffic.py checks the request, and the fields that are unused
+    found = replace(prompt, body=None, server_defaults=False, unused_fields=())
+    assert found == Prompt(**{"id": 0, "where": "a.jsonl, line 1", **expected})
 
 
 def test_a_batched_request_gives_each_of_its_prompts(load):
@@ -207,8 +286,13 @@ def test_column_picks_the_prompt(load):
         ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c', "line 3: the quotes do not pair up"),
         ("a.csv", "prompt,Prompt\na,b", "two columns are named 'prompt'"),
         ("a.txt", b"one\ntwo\0", "line 2: a NUL"),
-        ("a.txt", "é\n".encode() + b"\xe9", "line 2: byte 0xe9 is not valid utf-8"),
-        ("a.txt", "Привет".encode("cp1251"), "line 1: .*Save the file as UTF-8"),
+        ("a.txt", "éé\n".encode() + b"\xe9", "line 2: byte 0xe9 is not valid"),
+        ("a.csv", "query,type\nWhy?,question\nSing,instruction\nHi,chat", "unclear whether line 1 or line 2 is"),
+        ("a.csv", "Why is it?\nTell a joke\ntext\nThe last", "unclear whether line 1 or line 3 is"),
+        ("a.csv", "query\ntext\nThe last", "unclear whether line 1 or line 2 is"),
+        ("a.csv", "1,Sing\n2,Dance\nid,prompt\n3,Run", "unclear whether line 1 or line 3 is"),
+        ("a.csv", "Why is it blue?,question\nHi,chat", "unclear whether line 1 is the header or a row"),
+        ("a.csv", "Sing,instruction\nWhy?,question", "unclear whether line 1 is the header or a row"),
         ("a.xlsx", b"PK\x03\x04", "Excel workbook"),
         ("a.yaml", "- a\n- b", "not read as prompts"),
         ("a.parquet", b"PAR1", "not a readable Parquet file"),

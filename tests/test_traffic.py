@@ -104,6 +104,10 @@ def test_a_row_beats_the_defaults_and_yields_to_the_user(load, tiny):
     assert len({fingerprint([variant]) for variant in variants}) == 3
 
 
+def test_a_row_that_asks_for_any_seed_takes_the_commands(load):
+    assert load({"prompt": "a", "seed": -1}).params(SamplingParams(seed=4)).seed == 4
+
+
 def test_a_gzipped_log_is_read_from_a_bucket(s3):
     s3.write("log.csv.gz", gzip.compress(b"prompt,ts\n" + b"".join(b"p,%d\n" % n for n in range(10_000))))
     prompts = load_prompts(s3.address("log.csv.gz", login="me:hush@"))

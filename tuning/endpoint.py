@@ -33,7 +33,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 class Served:
     """One reply. Times are seconds since the run began."""
 
-    text: str  # with any reasoning, which is decoded too
+    text: str  # with any reasoning and tool calls, which are decoded too
     tokens: int | None  # as the server counts them, if it says
     prompt_tokens: int | None
     arrived_s: float  # when it was due or, under a closed load, sent
@@ -174,7 +174,9 @@ class _Reply:
         self._ended |= bool(reason)
         delta = choice.get("delta") or {}
         reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-        if piece := "".join([reasoning, delta.get("content") or choice.get("text") or ""]):
+        functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        calls = (function.get(key) or "" for function in functions for key in ("name", "arguments"))
+        if piece := "".join([reasoning, delta.get("content") or choice.get("text") or "", *calls]):
             self._pieces.append(piece)
             self._times.append(at_s)
             self._length += len(piece)
@@ -221,6 +223,8 @@ def _choose(model: str | None, served: list[str], url: str) -> str:
 def _body(model: str, prompt: Prompt, params: SamplingParams, raw: bool) -> dict[str, Any]:
     """Other settings go only if they are set, since a strict server refuses those that OpenAI lacks."""
     body = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    if (logged := prompt.request_body(params, raw or prompt.raw)) is not None:
+        return body | _logged_body(logged, params)
     for name, value in vars(params).items():
         if name in _ALWAYS_SENT or (name not in _NEVER_SENT and value not in (None, getattr(_DEFAULTS, name))):
             if name in _REFUSED:
@@ -231,6 +235,16 @@ def _body(model: str, prompt: Prompt, params: SamplingParams, raw: bool) -> dict
     if prompt.text is not None and (raw or prompt.raw):
         return body | {"prompt": prompt.text}
     return body | {"messages": prompt.messages or [{"role": "user", "content": prompt.text or ""}]}
+
+
+def _logged_body(logged: dict[str, Any], params: SamplingParams) -> dict[str, Any]:
+    """A row's own request, with the sampling that it had here. With no token limit, the server's default applies."""
+    sent = {name: value for name, value in logged.items() if name not in vars(params) or name == "logprobs"}
+    for name, value in vars(params).items():
+        is_set = name in _ALWAYS_SENT or value not in (None, getattr(_DEFAULTS, name))
+        if is_set and name not in (*_NEVER_SENT, *_REFUSED) and (name != "max_tokens" or name in logged):
+            sent[name] = value
+    return sent
 
 
 async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:

@@ -56,7 +56,9 @@ def restrict(methods: Sequence[str], space: Mapping[str, Any]) -> tuple[list[str
     return [method.name for method in kept], cut
 
 
-def speculative_config(method: str, options: Mapping[str, Any], draft: str | None) -> dict[str, Any] | None:
+def speculative_config(
+    method: str, options: Mapping[str, Any], draft: str | None, draft_revision: str | None = None
+) -> dict[str, Any] | None:
     """What vLLM's `--speculative-config` takes. Plain decoding has none."""
     ours = find_method(method)
     if ours.name == "plain":
@@ -71,7 +73,7 @@ def speculative_config(method: str, options: Mapping[str, Any], draft: str | Non
     if ours.draft_model == "required":
         if not draft:
             raise InputError(f"{ours.name} needs a draft model. Name one with --draft.")
-        config["model"] = draft
+        config |= {"model": draft} | ({"revision": draft_revision} if draft_revision else {})
     return config
 
 

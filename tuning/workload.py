@@ -20,6 +20,7 @@ class Workload:
     load: Load = ONE_AT_A_TIME
     raw: bool = False
     whole: bool = False  # whether a lone reply's prefill is timed too, as it must be beside a guided method's
+    skipped_rows: int = 0  # the bad rows of the prompt file
 
     @classmethod
     def of(
@@ -29,11 +30,13 @@ class Workload:
         params: SamplingParams,
         load: Load = ONE_AT_A_TIME,
         raw: bool = False,
+        skipped_rows: int = 0,
     ) -> Self:
         """Refuses prompts that the model cannot take, or that lack the arrival times which the load asks for."""
         params = repeatable(params)
         load.due(prompts)
-        return cls(prompts, [decoder.job(prompt, params, raw) for prompt in prompts], params, load, raw)
+        jobs = [decoder.job(prompt, params, raw) for prompt in prompts]
+        return cls(prompts, jobs, params, load, raw, skipped_rows=skipped_rows)
 
     def __len__(self) -> int:
         return len(self.jobs)

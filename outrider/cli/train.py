@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.cli.flags import DecoderFlags, Json, PromptFlags, SamplingFlags
+from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.cli.train_denoiser import train_denoiser
 from outrider.cli.train_prm import train_prm
 from outrider.platform.errors import InputError
@@ -40,7 +41,7 @@ def train(
     if not source.prompts:
         raise InputError("Name a file of prompts with --prompts. The model's replies to them are the training text.")
     config, params = replace(decoding, set=None).resolve(max_batch=concurrency), sampling.resolve()
-    prompts = replace(source, limit=None).resolve(sampling)  # all of them, so that a later run may raise the limit
+    prompts = source.for_training(sampling, config)
     from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
 
     from outrider.tuning.choosing import CHOICES

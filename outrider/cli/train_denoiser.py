@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from outrider.cli.flags import DecoderFlags, PromptFlags, SamplingFlags, given
+from outrider.cli.flags import DecoderFlags, SamplingFlags, given
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform.errors import InputError
 
 _FROM_SCRATCH = {"set", "seed", "device", "threads", "tracking"}  # the flags that it reads
@@ -28,7 +29,7 @@ def train_denoiser(
         return
     if converting := bool(decoding.model or decoding.config):
         config = replace(decoding, set=None).resolve(max_batch=concurrency)
-        prompts = replace(source, limit=None).resolve(sampling)  # all of them, so that a later run may raise the limit
+        prompts = source.for_training(sampling, config)
     else:
         _refuse(set(flags) - _FROM_SCRATCH, "{} is for converting a model. Name one with --model, or leave it out.")
         config = replace(decoding, model=str(out)).resolve()

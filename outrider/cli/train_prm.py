@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from outrider.cli.flags import DecoderFlags, PromptFlags, SamplingFlags
+from outrider.cli.flags import DecoderFlags, SamplingFlags
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform.errors import InputError
 
 _TEMPERATURE = 0.8
@@ -27,9 +28,12 @@ def train_prm(
     config, options, limit = replace(decoding, set=None).resolve(max_batch=concurrency), decoding.options, source.limit
     if source.prompts:
         params = sampling.resolve(temperature=_TEMPERATURE)
-        prompts = replace(source, limit=None).resolve(sampling)  # all of them, so that a later run may raise the limit
-    elif source.raw or source.column:
-        raise InputError("--raw and --column are for a prompt file. Name one with --prompts, or leave them out.")
+        prompts = source.for_training(sampling, config)
+    elif source.raw or source.column or source.encoding or source.skip_bad_rows:
+        raise InputError(
+            "--raw, --column, --encoding and --skip-bad-rows are for a prompt file. "
+            "Name one with --prompts, or leave them out."
+        )
     else:
         params = sampling.resolve(temperature=_TEMPERATURE, max_tokens=_MAX_TOKENS)
         prompts, limit, options = word_problems("train", _PROBLEMS), limit or _LIMIT, {"separator": SEPARATOR} | options

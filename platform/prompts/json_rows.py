@@ -7,10 +7,13 @@ from collections.abc import Generator, Iterator
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import limits
 from outrider.platform.prompts.chat import is_message
-from outrider.platform.prompts.rows import Row, column_name, wanted_columns
+from outrider.platform.prompts.rows import Row, column_name, holds_prompts
 
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{"])')
 _GAP = re.compile(r"[\s,]*")
+_AFTER_ROW = re.compile(r'[ \t,]*(\n|[\[\]{"]|\Z)')
+_LOG_PREFIX = re.compile(r"\[(?![\s\[\]{\"])")  # such as "[INFO]", or token ids
+_INDENT = re.compile(r"[ \t]*")
 _DECODER = json.JSONDecoder()
 # Strings under any other name, beside other fields, are more likely one row's tags or choices than prompts.
 _LIST_NAMES = ("prompts", "questions", "instructions", "texts", "inputs", "data", "items", "rows")
@@ -28,14 +31,14 @@ def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
     if scanner.opens_list_of_rows(start):
         yield from scanner.lists(start)
         return
-    first, end = scanner.value(start)
+    first, end = scanner.row(start)
     if _skip(text, end) == len(text) and (wrapped := _wrapped_list(first.value, column)):
         key, items = wrapped
         yield from (Row(f"{name}, item {number} of {key!r}", item) for number, item in enumerate(items, 1))
         return
     yield first
     while (start := _skip(text, end)) < len(text):
-        row, end = scanner.value(start)
+        row, end = scanner.row(start)
         yield row
 
 
@@ -47,15 +50,18 @@ class _Scanner:
         self._name = name
         self._line = 1
         self._counted = 0
+        self._met_bad_row = False
 
     def opens_list_of_rows(self, start: int) -> bool:
         """Whether a list starts here that is not itself one prompt, made of messages or token ids."""
         if self._text[start] != "[":
             return False
+        if _LOG_PREFIX.match(self._text, start):
+            return False
         try:
             item, _ = _DECODER.raw_decode(self._text, _skip(self._text, start + 1))
         except (ValueError, RecursionError):
-            return True  # the list is empty, or `value` will report the fault with its line
+            return True  # the list is empty, or `_value` will report the fault with its line
         return not (is_message(item) or isinstance(item, int))
 
     def lists(self, start: int) -> Iterator[Row]:
@@ -71,25 +77,47 @@ class _Scanner:
         while (start := _skip(self._text, end)) < len(self._text):
             if self._text[start] == "]":
                 return start + 1
-            row, end = self.value(start)
+            row, end = self._value(start, len(self._text))
+            if row.error:  # in a list, nothing shows where the next row starts
+                raise InputError(f"{row.where}: {row.error}")
             yield row
         raise InputError(f"{self._where(end)}: the JSON list has no closing ']'. Check that the file is complete.")
 
-    def value(self, start: int) -> tuple[Row, int]:
-        """The value at `start`, and where it ends."""
+    def row(self, start: int) -> tuple[Row, int]:
+        """The row at `start`, outside any list, and where it ends. A bad row ends where a line starts another."""
+        # The decoder counts lines from the top for each error, so after the first it is given only the row's own text.
+        stop = self._next_row(start) if self._met_bad_row else len(self._text)
+        row, end = self._value(start, stop)
+        if not row.error and not _AFTER_ROW.match(self._text, end):
+            row = Row(row.where, None, "not valid JSON (other text follows the value). Correct or remove the row.")
+        if not row.error:
+            return row, end
+        self._met_bad_row = True
+        return row, self._next_row(start)
+
+    def _next_row(self, start: int) -> int:
+        """The start of the next line that is not indented further, and has no key or closing bracket at its start."""
+        line_start = self._text.rfind("\n", 0, start) + 1
+        indent = _INDENT.match(self._text, line_start, start)
+        depth = len(indent[0]) if indent else 0
+        found = re.compile(rf'\n[ \t]{{0,{depth}}}(?![\s\]}}]|"[^"\n]*"\s*:)').search(self._text, start)
+        return found.start() if found else len(self._text)
+
+    def _value(self, start: int, stop: int) -> tuple[Row, int]:
+        """The value at `start`, which ends by `stop`, and where it ends."""
         where = self._where(start)
+        text, offset = (self._text, 0) if stop == len(self._text) else (self._text[start:stop], start)
         try:
-            value, end = _DECODER.raw_decode(self._text, start)
+            value, end = _DECODER.raw_decode(text, start - offset)
         except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
-            raise InputError(f"{where}: not valid JSON ({cause}). Correct or remove the row.") from None
+            line = self._line + text.count("\n", start - offset, error.pos)
+            cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+            return Row(where, None, f"not valid JSON ({cause}). Correct or remove the row."), start
         except ValueError:
-            raise InputError(f"{where}: a number has too many digits. Put it in quotes.") from None
+            return Row(where, None, "a number has too many digits. Put it in quotes."), start
         except RecursionError:
-            raise _too_deep(where) from None
-        if nesting(value) > limits.MAX_NESTING:
-            raise _too_deep(where)
-        return Row(where, value), end
+            return _too_deep(where), start
+        return _too_deep(where) if nesting(value) > limits.MAX_NESTING else Row(where, value), offset + end
 
     def _where(self, position: int) -> str:
         self._line += self._text.count("\n", self._counted, position)
@@ -111,13 +139,13 @@ def nesting(value: object) -> int:
     return depth
 
 
-def _too_deep(where: str) -> InputError:
-    return InputError(f"{where}: JSON nested more than {limits.MAX_NESTING} levels deep. Flatten or remove the row.")
+def _too_deep(where: str) -> Row:
+    return Row(where, None, f"JSON nested more than {limits.MAX_NESTING} levels deep. Flatten or remove the row.")
 
 
 def _wrapped_list(value: object, column: str | None) -> tuple[str, list[object]] | None:
     """The one list of rows in an object such as {"version": 1, "data": [...]}, with its name."""
-    if not isinstance(value, dict) or wanted_columns(column) & set(map(column_name, value)):
+    if not isinstance(value, dict) or holds_prompts(set(map(column_name, value)), column) or "input" in value:
         return None
     found = [
         (key, items)

@@ -3,74 +3,164 @@
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from outrider.platform.errors import InputError
-from outrider.platform.prompts import traffic
+from outrider.platform.prompts import bodies, traces, traffic
 from outrider.platform.prompts.chat import check_length, checked_text, conversation
+from outrider.platform.prompts.conversions import chat_messages, from_responses, is_responses_request
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.prompt import Prompt
 from outrider.platform.prompts.rows import (
     CHAT_COLUMNS,
     ID_COLUMNS,
+    LIMIT_COLUMNS,
     PROMPT_COLUMNS,
     REQUEST_COLUMNS,
+    Fields,
     Row,
-    column_name,
+    as_fields,
+    length_columns,
     no_prompt_column,
 )
-
-Fields = dict[str, object]
+from outrider.platform.requests import read_request
+from outrider.platform.sampling import SamplingParams
 
 _REFERENCE_COLUMNS = ("reference", "answer", "canonical_solution", "output", "response", "completion")
-_LIMIT_COLUMNS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-_SETTINGS_COLUMNS = ("sampling_params", "extra_body", "parameters")  # as vLLM, OpenAI's client and TGI nest them
+# The nested settings that `Prompt.sampling` holds. Saved sweeps hash it, so others are read only into `Prompt.body`.
+_SETTINGS_COLUMNS = ("sampling_params", "extra_body", "parameters")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_JOINED_COLUMNS = ("input", "context")  # to an instruction
 # Spreadsheets save 64 as 64.0, 64,00 or 6.4E+01. Three decimals could be a thousands group, and are refused.
 _NUMBER = re.compile(r"[0-9]{1,15}([.,][0-9]{1,2}|([.,][0-9]{1,15})?[eE]\+?[0-9]{1,2})?")
 _FIX_REQUEST = "Fix the bug in this function. Reply with the whole corrected function.\n\n```\n{code}\n```"
 
 
-def prompts_in(row: Row, index: int, column: str | None, doubt: Callable[[str], None]) -> Iterator[Prompt]:
-    """The prompts in a row: one, or several for a batched request. `index` counts the prompts before it.
+@dataclass(frozen=True)
+class Layout:
+    """How the rows of one file are read."""
 
-    `doubt` is told of a time that cannot be read, which is no error until a load needs it.
+    column: str | None = None
+    raw: bool = False
+    is_request_log: bool = False  # whether a row with bare `messages` is a logged request, or a data set's chat
+
+    @classmethod
+    def of(cls, first_rows: Iterable[Row], column: str | None, raw: bool) -> "Layout":
+        """In a request log some chat has a request's settings or time, and not every chat ends in its reply."""
+        has_settings = awaits_reply = False
+        for row in first_rows:
+            if isinstance(row.value, dict):
+                fields = {name: own for name, own in as_fields(row.value).items() if not traffic.is_gap(own, name)}
+                with suppress(InputError):
+                    last = conversation(embedded_json(fields.get("messages")))[-1]
+                    awaits_reply |= last["role"] != "assistant"
+                    has_settings |= bodies.has_request_fields(fields) or bool(traffic.logged_time(fields))
+        return cls(column, raw, has_settings and awaits_reply)
+
+
+def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None]) -> Iterator[Prompt]:
+    """The prompts in a row: one, several for a batched request, or none for a trace's failed request.
+
+    `index` counts the prompts before it. `doubt` is told of a time that cannot be read, which is no error until a load
+    needs it.
     """
-    fields, logged = _unwrap(_fields(row.value), column)
+    column, unused = layout.column, set[str]()
+    fields, wrapped = _unwrap(_fields(row.value), column)
+    if column is None and is_responses_request(fields, _route(fields), wrapped):
+        (fields, dropped), wrapped = from_responses(fields), True
+        unused.update(dropped)
+    if (lengths := length_columns(fields)) and not fields.keys() & PROMPT_COLUMNS:
+        if column is None:
+            blank = _blank(traces.with_time_unit(fields, lengths), row, index, doubt)
+            yield from filter(None, [traces.trace_prompt(blank, fields, lengths)])
+            return
+        if column in (*lengths, "hash_ids", "timestamp"):
+            raise InputError(f"The row is from a length trace, whose {column!r} is no prompt. Leave --column out.")
     key = column or next((key for key in PROMPT_COLUMNS if fields.get(key) is not None), None)
     if key is None or key not in fields:
         if column is None and fields.keys() & PROMPT_COLUMNS:
             raise _empty()
         raise InputError(no_prompt_column(list(fields), column))
     if column is None:
+        unused |= _unjoined(fields, key)
         fields = _compose(fields, key)
-    own_id, settings = _id(fields), _settings(fields, key)
-    blank = Prompt(
-        id=index,
-        where=row.where,
-        raw=key == "prompt" and (logged or _sent_to_completions(fields)),
-        category=(_text(fields, "category") or "").strip() or None,
+    settings = _settings(fields, key)
+    blank = replace(
+        _blank(fields, row, index, doubt),
+        raw=key == "prompt" and (wrapped or _is_completions_route(_route(fields))),
         reference=_reference(fields, key),
         max_tokens=_max_tokens(settings),
         scorer=(_text(fields, "scorer") or "").strip().lower() or None,
         sampling=traffic.sampling(settings),
-        arrival=_arrival(fields, row.where, doubt),
     )
-    values = _batch(fields[key], key)
+    is_request = blank.raw or _is_request(fields, key, wrapped, layout)
+    body, left_out = _body(fields, key, is_request)
+    values, system, has_id = _batch(fields[key], key), _system(fields), _id(fields) is not None
     for offset, value in enumerate(values):
-        prompt = _fill(blank, value, _text(fields, "system", "system_prompt"))
-        if own_id is None:
-            yield replace(prompt, id=index + offset)
-        else:
-            yield replace(prompt, id=own_id if len(values) == 1 else f"{own_id}:{offset}")
+        prompt = _as_request(blank, body or {}, value, system) if is_request else _fill(blank, value, system)
+        if body is not None and not is_request:
+            prompt = replace(prompt, body=body)
+        if whole := prompt.request_body(SamplingParams(), layout.raw) if prompt.body is not None else None:
+            read_request(whole)  # which refuses all that the server would, but for what needs a model
+        if system and (prompt.messages or [{}])[0].get("content") != system:
+            unused.add("system")
+        id = index + offset if not has_id else blank.id if len(values) == 1 else f"{blank.id}:{offset}"
+        yield replace(prompt, id=id, unused_fields=tuple(sorted(unused | left_out)))
 
 
 def _fields(value: object) -> Fields:
     if isinstance(value, dict):
-        return {column_name(key): item for key, item in value.items()}
+        return as_fields(value)
     if isinstance(value, list) and value and isinstance(value[0], str):
         raise InputError('The row is a list of strings. Name its parts, as in {"prompt": ...} or {"turns": [...]}.')
     return {"prompt": value}
+
+
+def _blank(fields: Fields, row: Row, index: int, doubt: Callable[[str], None]) -> Prompt:
+    """A prompt with only what every layout has: an id, a category and a time."""
+    own_id, category = _id(fields), (_text(fields, "category") or "").strip() or None
+    arrival = _arrival(fields, row.where, doubt)
+    return Prompt(index if own_id is None else own_id, row.where, category=category, arrival=arrival)
+
+
+def _is_request(fields: Fields, key: str, wrapped: bool, layout: Layout) -> bool:
+    """Whether the row is a request that was sent to a server, and not a data set's prompt."""
+    if key == "prompt":  # data sets have a `model` column too, so it takes more to show a completions request
+        return bool(_text(fields, "model")) and (layout.is_request_log or layout.raw)
+    signs = ("model_parameters", "continue_final_message", "add_generation_prompt")
+    is_sent = wrapped or _route(fields).endswith("/completions") or any(fields.get(sign) is not None for sign in signs)
+    return key == "messages" and (is_sent or layout.is_request_log)
+
+
+def _body(fields: Fields, key: str, is_request: bool) -> tuple[Fields | None, set[str]]:
+    """The row's request but for its prompt, if it is more than sampling settings, and the fields that are unused."""
+    if len(fields) == 1 and not is_request:
+        return None, set()
+    settings, nested = bodies.request_settings({name: value for name, value in fields.items() if name != key})
+    body = bodies.request_body(settings, _max_tokens(settings), is_request)
+    unused = bodies.unused_fields(settings, nested, body, is_request)
+    if (
+        key == "prompt"
+        and not is_request
+        and "model" in settings
+        and bodies.has_request_fields(settings.keys() - {"model"})
+    ):
+        unused.add("model (give --raw if these are /v1/completions requests)")
+    adds = body.keys() - {*traffic.SAMPLING_COLUMNS, "max_tokens"} or fields.get("model_parameters")
+    return body if is_request or adds else None, unused
+
+
+def _as_request(prompt: Prompt, body: Fields, value: object, system: str | None) -> Prompt:
+    """`prompt` as a logged request. The server continues or answers any chat, whoever spoke last."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        chat = _with_system(conversation(value), system)
+        return replace(prompt, messages=chat, raw=False, body=body | {"messages": chat}, server_defaults=True)
+    prompt = replace(prompt, raw=True, body=body | {"prompt": value}, server_defaults=True)
+    if isinstance(value, str) and value:
+        return replace(prompt, text=checked_text(value, "The prompt"))
+    return _fill(prompt, value, None)
 
 
 def _unwrap(fields: Fields, column: str | None) -> tuple[Fields, bool]:
@@ -102,9 +192,27 @@ def _arrival(fields: Fields, where: str, doubt: Callable[[str], None]) -> float 
     return seconds
 
 
-def _sent_to_completions(fields: Fields) -> bool:
-    path = (_text(fields, "url") or "").partition("?")[0].rstrip("/")
-    return path.endswith("/completions") and not path.endswith("/chat/completions")
+def _route(fields: Fields) -> str:
+    return (_text(fields, "url") or "").partition("?")[0].rstrip("/")
+
+
+def _is_completions_route(route: str) -> bool:
+    return route.endswith("/completions") and not route.endswith("/chat/completions")
+
+
+def _system(fields: Fields) -> str | None:
+    if isinstance(parts := fields.get("system"), list) and parts:
+        return str(conversation([{"role": "system", "content": parts}])[0]["content"])
+    return _text(fields, *_SYSTEM_COLUMNS)
+
+
+def _unjoined(fields: Fields, key: str) -> set[str]:
+    """The fields that look like a part of the prompt, and that `_compose` and `_batch` leave out of it."""
+    extras = [name for name in _JOINED_COLUMNS if not traffic.is_gap(fields.get(name), name) and fields[name]]
+    if key == "instruction" and _text(fields, *extras):
+        extras.remove(next(name for name in extras if _text(fields, name)))
+    turns = embedded_json(fields[key]) if key == "turns" else None
+    return {*extras, *["turns after the first"] * (isinstance(turns, list) and len(turns) > 1)}
 
 
 def _compose(fields: Fields, key: str) -> Fields:
@@ -116,7 +224,7 @@ def _compose(fields: Fields, key: str) -> Fields:
         fixed = _text(fields, "canonical_solution")
         request = _FIX_REQUEST.format(code=(text + buggy).strip("\n"))
         return fields | {key: request, "reference": text + fixed if fixed else None}
-    if key == "instruction" and (extra := _text(fields, "input", "context")):
+    if key == "instruction" and (extra := _text(fields, *_JOINED_COLUMNS)):
         return fields | {key: f"{text}\n\n{extra}"}
     return fields
 
@@ -126,7 +234,7 @@ def _batch(value: object, key: str) -> list[object]:
     if key in (*CHAT_COLUMNS, "turns"):
         value = embedded_json(value)
     if key in CHAT_COLUMNS:
-        return [conversation(value)]
+        return [conversation(chat_messages(value))]
     if isinstance(value, list) and value and isinstance(value[0], (str, list)):
         return value[:1] if key == "turns" else value
     return [value]
@@ -152,15 +260,16 @@ def _fill(prompt: Prompt, value: object, system: str | None) -> Prompt:
     return replace(prompt, token_ids=value)
 
 
-def _with_chat(prompt: Prompt, messages: list[dict[str, str]], system: str | None) -> Prompt:
-    answer = None
-    while messages and messages[-1]["role"] == "assistant":
-        answer = messages.pop()["content"]
+def _with_chat(prompt: Prompt, messages: list[Fields], system: str | None) -> Prompt:
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise InputError("The conversation has no user message to answer. Add one, or remove the row.")
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return replace(prompt, messages=messages, raw=False, reference=prompt.reference or answer or None)
+    return replace(prompt, messages=_with_system(messages, system), raw=False).with_reply_as_reference()
+
+
+def _with_system(messages: list[Fields], system: str | None) -> list[Fields]:
+    return (
+        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
+    )
 
 
 def _empty() -> InputError:
@@ -199,9 +308,11 @@ def _reference(fields: Fields, prompt_key: str) -> str | None:
 
 
 def _max_tokens(fields: Fields) -> int | None:
-    text = _text(fields, *_LIMIT_COLUMNS)
+    text = _text(fields, *LIMIT_COLUMNS)
     if text is None:
         return None
+    if text == "0" and fields.get("echo") is True:  # a request that only scores its prompt, and takes one pass
+        return 1
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text.strip()) else 0.0
     if number < 1 or not number.is_integer():
         raise InputError(f"The token limit is {reprlib.repr(text)}. Give 1 or more in plain digits, or leave it empty.")

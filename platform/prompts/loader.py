@@ -1,62 +1,178 @@
 """From a path to prompts: tell the format, then read its rows."""
 
+import itertools
+import json
 import logging
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from outrider.platform.addresses import is_remote, redacted
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import limits
 from outrider.platform.prompts.json_rows import json_rows, looks_like_json
-from outrider.platform.prompts.layouts import prompts_in
+from outrider.platform.prompts.layouts import Layout, prompts_in
 from outrider.platform.prompts.prompt import Prompt, sample
 from outrider.platform.prompts.rows import Row, column_name
-from outrider.platform.prompts.source import decode, lines, read_bytes
+from outrider.platform.prompts.source import BAD_BYTE, bad_byte, decode, lines, read_bytes
 from outrider.platform.prompts.tables import looks_like_table, parquet_rows, table_rows
 from outrider.platform.prompts.traffic import may_be_serial_date
 
 log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("demo.jsonl")
+_LAYOUT_ROWS = 1000  # the first rows, from which a file's layout is told
+_LISTED_ROWS, _LISTED_IF_ALL_ARE_BAD = 1000, 10
+
+
+class BadRow(NamedTuple):
+    where: str
+    cause: str
+
+    @property
+    def number(self) -> int:
+        found = re.search(r", (?:line|row|item) (\d+)(?: of .*)?$", self.where)
+        return int(found[1]) if found else 0
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.cause}"
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    """A file's prompts and its bad rows. Those are reported later, together with the rows that a model cannot take."""
+
+    name: str
+    prompts: list[Prompt]
+    bad_rows: list[BadRow]
+    skip_bad_rows: bool = False
+
+    @property
+    def is_trace(self) -> bool:
+        return any(prompt.lengths for prompt in self.prompts)
+
+    def changed(self, change: Callable[[Prompt], Prompt]) -> "PromptFile":
+        return replace(self, prompts=list(map(change, self.prompts)))
+
+    def report_bad_rows(self, more: Iterable[BadRow] = (), *, none_left: bool = False) -> int:
+        """Lists the file's bad rows and `more`, in an error or, if they are to be skipped, a warning. Counts them."""
+        rows = sorted({*self.bad_rows, *more}, key=lambda row: (row.number, row.cause))
+        if not rows:
+            return 0
+        count, most = len({row.where for row in rows}), _LISTED_IF_ALL_ARE_BAD if none_left else _LISTED_ROWS
+        listing = "\n".join([*map(str, rows[:most]), *[f"... and {len(rows) - most:,} more."] * (len(rows) > most)])
+        counted = f"{count:,} bad row{'s' * (count != 1)}"
+        if none_left:
+            raise InputError(listing if count == 1 else f"{listing}\n{self.name} has {counted}, and no good one.")
+        if not self.skip_bad_rows:
+            raise InputError(f"{listing}\n{self.name} has {counted}. To run the others, give --skip-bad-rows.")
+        log.warning("%s\nSkipped %s of %s.", listing, counted, self.name)
+        return count
+
+    def require_text(self) -> None:
+        if self.is_trace:
+            raise InputError(f"{self.name} is a length trace, and has no text to learn from. Give a file of prompts.")
 
 
 def load_prompts(
-    path: str | Path, *, column: str | None = None, limit: int | None = None, seed: int = 0
+    path: str | Path,
+    *,
+    column: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
 ) -> list[Prompt]:
-    """The prompts at a path or an address, or on standard input for "-". Every row is checked, and none is skipped.
+    """The prompts of a file, for a caller that has no model to check them against. `limit` and `seed` draw a sample."""
+    file = read_prompt_file(path, column=column, encoding=encoding, skip_bad_rows=skip_bad_rows)
+    file.require_text()
+    file.report_bad_rows()
+    return sample(file.prompts, limit, seed)
 
-    `column` names the field that holds the prompt. `limit` and `seed` draw a `sample`.
+
+def read_prompt_file(
+    path: str | Path,
+    *,
+    column: str | None = None,
+    encoding: str | None = None,
+    raw: bool = False,
+    skip_bad_rows: bool = False,
+) -> PromptFile:
+    """Reads and checks every row at a path or an address, or on standard input for "-". Some row must be good.
+
+    `column` names the field that holds the prompt.
     """
     name = "standard input" if str(path) == "-" else redacted(path)
     column = column_name(column) if column else None
-    prompts: list[Prompt] = []
-    doubts: list[str] = []
-    for row in _rows(read_bytes(path, name), name, column):
+    file, doubts, failed_requests = PromptFile(name, [], [], skip_bad_rows), list[str](), 0
+    rows = _until_unreadable(_rows(read_bytes(path, name), name, column, encoding), faults := list[InputError]())
+    first_rows = list(itertools.islice(rows, _LAYOUT_ROWS))
+    layout = Layout.of(first_rows, column, raw)
+    for row in itertools.chain(first_rows, rows):
         try:
-            for prompt in prompts_in(row, len(prompts), column, doubts.append):
-                if len(prompts) == limits.MAX_PROMPTS:
-                    raise InputError(f"There are more than {limits.MAX_PROMPTS:,} prompts. Split the file.")
-                prompts.append(prompt)
+            if row.error:
+                raise InputError(row.error)
+            prompts = list(prompts_in(row, len(file.prompts) + len(file.bad_rows), layout, doubts.append))
+            file.prompts.extend(prompts)
+            failed_requests += not prompts
         except InputError as error:
-            raise InputError(f"{row.where}: {error}") from None
-    if not prompts:
+            file.bad_rows.append(BadRow(row.where, str(error)))
+        if len(file.prompts) + len(file.bad_rows) > limits.MAX_PROMPTS:
+            raise InputError(f"{row.where}: There are more than {limits.MAX_PROMPTS:,} prompts. Split the file.")
+    if faults:
+        raise InputError("\n".join(map(str, [*file.bad_rows[:_LISTED_ROWS], *faults])))
+    if not file.prompts:
+        file.report_bad_rows(none_left=True)
         raise InputError(f"{name}: no prompts found. Add one to a line, or give another file.")
-    if all(may_be_serial_date(prompt.arrival) for prompt in prompts):
+
+    if failed_requests:
+        log.warning("%s: left out %d row(s) with a length of 0, which record failed requests.", name, failed_requests)
+    if unused := describe_unused_fields(file.prompts):
+        log.warning("%s: %s", name, unused)
+    if all(may_be_serial_date(prompt.arrival) for prompt in file.prompts):
         doubts.append(f"{name}: the times look like a spreadsheet's serial dates, but are read as seconds.")
     if doubts:
         log.warning("%s To replay arrivals, write times like 2025-01-31T12:00:00 or as Unix time.", doubts[0])
-    return sample(prompts, limit, seed)
+    return file
 
 
-def _rows(data: bytes, name: str, column: str | None) -> Iterator[Row]:
+def describe_unused_fields(prompts: Sequence[Prompt]) -> str | None:
+    counts = Counter(name for prompt in prompts for name in prompt.unused_fields)
+    listed = ", ".join(f"{name[:80]!r} in {count:,}" for name, count in counts.most_common(30))
+    counted = f"{len(prompts):,} prompt{'s' * (len(prompts) != 1)}"
+    return f"Fields that may change the prompt or the reply are not used: {listed} of {counted}." if counts else None
+
+
+def _until_unreadable(rows: Iterator[Row], faults: list[InputError]) -> Iterator[Row]:
+    """The rows before a fault that hides where the next row starts. The fault is added to `faults`."""
+    try:
+        yield from rows
+    except InputError as error:
+        faults.append(error)
+
+
+def _rows(data: bytes, name: str, column: str | None, encoding: str | None) -> Iterator[Row]:
     file = name.partition("?")[0] if is_remote(name) else name
     suffix = Path(file.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return parquet_rows(data, name)
-    text = decode(data, name)
+    text = decode(data, name, encoding, keep_bad_bytes=True)
+    rows = _text_rows(text, name, suffix, column)
+    return map(_without_bad_bytes, rows) if BAD_BYTE.search(text) else rows
+
+
+def _without_bad_bytes(row: Row) -> Row:
+    found = BAD_BYTE.search(json.dumps(row.value, ensure_ascii=False))
+    return Row(row.where, None, bad_byte(ord(found[0]) & 0xFF)) if found else row
+
+
+def _text_rows(text: str, name: str, suffix: str, column: str | None) -> Iterator[Row]:
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json(text):
         return json_rows(text, name, column)
-    if suffix in (".csv", ".tsv") or column or looks_like_table(text):
+    if suffix in (".csv", ".tsv") or column or looks_like_table(text, name):
         return table_rows(text, name, column)
     if suffix in (".yaml", ".yml", ".toml", ".xml", ".html"):
         raise InputError(f"{name}: {suffix} files are not read as prompts. Give text, CSV, JSON, JSONL or Parquet.")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # The fields of SamplingParams that a request body spells in another way, or that choose no token.
 NOT_IN_BODY = ("grammar", "logprobs", "prompt_logprobs", "trace")
+ANY_SEED = -1  # A row that asks for it takes the command's seed, since replies can be compared only under one.
 
 
 class TraceLengths(NamedTuple):
@@ -91,6 +92,8 @@ class Prompt:
     def params(self, base: "SamplingParams") -> "SamplingParams":
         """The row's own settings, over `base`."""
         own: dict[str, Any] = (self.sampling or {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
+        if own.get("seed") == ANY_SEED:
+            del own["seed"]
         return replace(base, **own) if own else base
 
     def request_body(self, params: "SamplingParams", raw: bool) -> dict[str, Any] | None:
@@ -108,6 +111,8 @@ class Prompt:
 def _as_body(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Fields of SamplingParams, as JSON would carry them in a request."""
     kept = {name: value for name, value in settings.items() if value not in (None, ()) and name not in NOT_IN_BODY}
+    if kept.get("seed") == ANY_SEED:
+        del kept["seed"]
     return dict(json.loads(json.dumps(kept)))
 
 

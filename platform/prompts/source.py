@@ -1,8 +1,8 @@
 """From a path or an address to bytes, and from bytes to text."""
 
-import codecs
 import gzip
 import io
+import logging
 import re
 import sys
 import zlib
@@ -14,6 +14,10 @@ from outrider.platform.addresses import file_system, is_remote, local_path, reac
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import limits
 
+log = logging.getLogger(__name__)
+
+BAD_BYTE = re.compile("[\udc80-\udcff]")  # how Python's "surrogateescape" keeps a byte that it cannot decode
+_DETECTED_BYTES = 1 << 16
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -24,15 +28,6 @@ _OTHER_FORMATS = {
     b"{\\rtf": "a rich text document",
     b"version https://git-lfs": "a Git LFS pointer to a file that was not downloaded",
 }
-# Each is known by its byte-order mark, or by the zeros around a first character that is ASCII.
-_WIDE_ENCODINGS = {
-    "utf-32-le": rb"\xff\xfe\0\0|[^\0]\0\0\0",
-    "utf-32-be": rb"\0\0\xfe\xff|\0\0\0[^\0]",
-    "utf-16-le": rb"\xff\xfe|[^\0]\0[^\0]",
-    "utf-16-be": rb"\xfe\xff|\0[^\0]",
-}
-# Almost any bytes decode as Windows-1252. UTF-8 accents or a run of non-ASCII bytes show that they are not that.
-_NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}|[\xc0-\xff]{4}|[\x80-\xff]{6}")
 
 
 def read_bytes(path: str | Path, name: str) -> bytes:
@@ -78,35 +73,46 @@ def too_large(name: str) -> InputError:
     return InputError(f"{name}: more than {limits.MAX_FILE_BYTES >> 20:,} MiB of data. Split the file and give a part.")
 
 
-def decode(data: bytes, name: str) -> str:
-    """The text in `data`, with "\\n" line ends and no byte-order marks."""
+def decode(data: bytes, name: str, encoding: str | None = None, *, keep_bad_bytes: bool = False) -> str:
+    """The text in `data`, with "\\n" line ends and no byte-order marks.
+
+    With `keep_bad_bytes`, a byte that is not valid in the encoding is no error, and stays in the text as a `BAD_BYTE`.
+    """
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{name}: this is {kind}. Give the prompts as text, CSV, JSON, JSONL or Parquet.")
-    encoding = _encoding(data)
+    used = encoding or _encoding(data)
     try:
-        text = _tidy(data.decode(encoding))
+        text = _tidy(data.decode(used, "surrogateescape" if keep_bad_bytes else "strict"))
     except UnicodeDecodeError as error:
-        line = _tidy(data[: error.start].decode(encoding)).count("\n") + 1
-        raise InputError(
-            f"{name}, line {line}: byte {data[error.start]:#04x} is not valid {encoding}. Save the file as UTF-8."
-        ) from None
+        line = _tidy(data[: error.start].decode(used, "replace")).count("\n") + 1
+        raise InputError(f"{name}, line {line}: {bad_byte(data[error.start], used)}") from None
+    except (LookupError, ValueError):
+        raise InputError(f"{name}: {used!r} is not a text encoding. Give one such as utf-8 or cp1250.") from None
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
         raise InputError(f"{name}, line {line}: a NUL byte, so the file is binary or damaged. Save it as UTF-8 text.")
+    if used != "utf-8" and not encoding:
+        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, name the right --encoding.", name, used)
     return text
 
 
+def bad_byte(byte: int, encoding: str = "in the file's encoding") -> str:
+    return f"byte {byte:#04x} is not valid {encoding}. Save the file as UTF-8, or name its --encoding."
+
+
 def _encoding(data: bytes) -> str:
-    for encoding, start in _WIDE_ENCODINGS.items():
-        if re.match(start, data):
-            return encoding
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        if not data.startswith(codecs.BOM_UTF8) and not _NOT_WESTERN.search(data):
-            return "cp1252"
-    return "utf-8"
+    """UTF-8, or else the encoding that chardet finds."""
+    text = data.decode("utf-8", "ignore")
+    invalid, accented = len(data) - len(text.encode()), len(text) - len(text.encode("ascii", "ignore"))
+    is_wide = "\0" in text  # UTF-16 and UTF-32 of plain letters are valid UTF-8 too
+    if not is_wide and (not invalid or invalid < accented):  # a few damaged rows must not garble all the others
+        return "utf-8"
+    import chardet  # which a machine that reads only UTF-8 need not have
+
+    telling = data if is_wide else b"\n".join(line for line in data.splitlines() if not line.isascii())
+    found = chardet.detect(telling[:_DETECTED_BYTES], encoding_era=chardet.EncodingEra.MODERN_WEB)
+    return (found["encoding"] or "utf-8").lower()
 
 
 def _tidy(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,14 +10,25 @@ from typing import Any, NamedTuple
 
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import limits
-from outrider.platform.prompts.rows import ID_COLUMNS, Row, column_name, no_prompt_column, wanted_columns
+from outrider.platform.prompts.rows import (
+    ID_COLUMNS,
+    PROMPT_COLUMNS,
+    Row,
+    column_name,
+    holds_prompts,
+    length_columns,
+    no_prompt_column,
+)
 from outrider.platform.prompts.source import lines, too_large
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # how far down a header may be, under titles and empty rows
 _HEADER_LENGTH = 100_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)', re.IGNORECASE)
 _NAME = re.compile(r"([\w.-]{1,40}( [\w.-]{1,40}){0,2})?")
+_SENTENCE = re.compile(r"\w \w.*[.?!]\s*$")
 _INTEGER = re.compile(r"(0|[1-9][0-9]{0,17})([.,]0)?")
 
 
@@ -34,15 +46,29 @@ class _Header(NamedTuple):
         """False for prose, which has punctuation, long phrases or a space after each comma."""
         return all(_NAME.fullmatch(cell) for cell in self.cells)
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether it has names that no row of data would: a prompt's column beside another of ours, or a trace's."""
+        return bool(length_columns(self.names)) or any(
+            name in (*ID_COLUMNS, "category", "max_tokens") for name in self.names
+        )
 
-def looks_like_table(text: str) -> bool:
+
+def looks_like_table(text: str, name: str) -> bool:
     """Whether text that has no telling file name starts with a header, and is not just a prompt to a line."""
     header = _find_header(text, None)
-    if header is None:
+    if header is None or not (header.only_names or header.is_certain):
         return False
-    if len(header.cells) == 1:
-        return header.line == 1 or _EXCEL_HINT.match(text) is not None
-    return header.only_names or any(name in (*ID_COLUMNS, "category") for name in header.names)
+    above = _lines_above(text, header)
+    is_padded = len(header.cells) > 1 and all(len(cells) == len(header.cells) for _, cells in above)
+    if _EXCEL_HINT.match(text) or header.is_certain or is_padded or not above:
+        if len(header.cells) == 1 or not header.is_certain:
+            log.info("%s is read as a table, with line %d as its header.", name, header.line)
+        return True
+    log.warning(
+        "%s is read as one prompt to a line. If line %d is the header of a table, give --column.", name, header.line
+    )
+    return False
 
 
 def table_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
@@ -55,18 +81,82 @@ def table_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
             return
         problem = no_prompt_column([cell for cell in likeliest.cells if cell], column)
         raise InputError(f"{name}, line {likeliest.line}: {problem} If there is no header, add one.")
-    names = header.names
+    _check_lines_above(text, name, header)
+    if not column:
+        _check_is_not_data(text, name, header)
+    names, repeats = header.names, []
     if repeated := [key for key, count in Counter(names).items() if key and count > 1]:
         raise InputError(f"{name}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
-    for where, cells in _records(text, name, header):
-        if not any(cell.strip() for cell in cells) or cells == header.cells:  # joined files repeat the header
-            continue
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise InputError(
-                f"{where}: {len(cells)} cells under a header of {len(names)}. "
-                f"Put double quotes around text that contains {header.delimiter!r}."
-            )
-        yield Row(where, {key: _cell(key, cell) for key, cell in itertools.zip_longest(names, cells) if key})
+    for line, cells in _records(text, name, header):
+        where = f"{name}, line {line}"
+        if isinstance(cells, str):
+            yield Row(where, None, cells)
+        elif cells == header.cells:  # joined files repeat the header
+            repeats.append(line)
+        elif _filled(cells[len(names) :]):
+            fix = f"Put double quotes around text that contains {header.delimiter!r}."
+            yield Row(where, None, f"{len(cells)} cells under a header of {len(names)}. {fix}")
+        elif _filled(cells):
+            yield Row(where, {key: _cell(key, cell) for key, cell in itertools.zip_longest(names, cells) if key})
+    if repeats:
+        log.warning("%s: left out %d repeat(s) of the header, from line %d on.", name, len(repeats), repeats[0])
+
+
+def _check_lines_above(text: str, name: str, header: _Header) -> None:
+    """Titles above the header are named in a warning. Lines there that may be rows, or the real header, are refused."""
+    above = _lines_above(text, header)
+    if not above:
+        return
+    width = _filled(header.cells)
+    if width > 1:
+        least = width if header.is_certain else 2
+        unclear = [line for line, cells in above if _filled(cells) >= least]
+    else:  # a title looks like a row, unless a blank line sets it apart or it is one phrase over the header
+        last_line, last_cells = above[-1]
+        is_title = last_line < header.line - 1 or (len(above) == 1 and " " in last_cells[0].strip())
+        unclear = [] if is_title and _filled(last_cells) == 1 else [above[0][0]]
+    if unclear:
+        raise InputError(
+            f"{name}: it is unclear whether line {unclear[0]} or line {header.line} is the header. If it is line "
+            f"{unclear[0]}, name its prompt column with --column NAME. If it is line {header.line}, delete the lines "
+            "above it. If there is no header, add one."
+        )
+    log.warning("%s: the header is line %d. Left out %d line(s) of titles above it.", name, header.line, len(above))
+
+
+def _check_is_not_data(text: str, name: str, header: _Header) -> None:
+    """Refuses a first row such as `Why is the sky blue?,question`, which names a prompt column by accident."""
+    if header.is_certain or _filled(header.cells) == 1:
+        return
+    places = [place for place, key in enumerate(header.names) if key in PROMPT_COLUMNS]
+    below = (cells for _, cells in itertools.islice(_records(text, name, header), _HEADER_LINES))
+    labels = (
+        column_name(cells[place])
+        for cells in below
+        if isinstance(cells, list) and cells != header.cells
+        for place in places
+        if place < len(cells)
+    )
+    if places and (any(map(_SENTENCE.search, header.cells)) or any(label in PROMPT_COLUMNS for label in labels)):
+        raise InputError(
+            f"{name}: it is unclear whether line {header.line} is the header or a row. If it is the header, give "
+            f"--column {header.names[places[0]]}. If there is no header, add one."
+        )
+
+
+def _lines_above(text: str, header: _Header) -> list[tuple[int, list[str]]]:
+    """The number and cells of each line over the header, but for empty ones and Excel's `sep=`."""
+    numbered = enumerate(itertools.islice(lines(text), header.line - 1), 1)
+    rows = (
+        (number, next(csv.reader([line[:_HEADER_LENGTH]], delimiter=header.delimiter), []))
+        for number, line in numbered
+        if not (number == 1 and _EXCEL_HINT.match(line))
+    )
+    return [(number, cells) for number, cells in rows if _filled(cells)]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
 
 
 def _cell(key: str, cell: str | None) -> str | int | None:
@@ -85,13 +175,12 @@ def _possible_headers(text: str) -> Iterator[_Header]:
 
 def _find_header(text: str, column: str | None) -> _Header | None:
     """The first line that names a prompt column, split by the delimiter that finds the most cells in it."""
-    wanted = wanted_columns(column)
-    headers = (row for row in _possible_headers(text) if wanted.intersection(row.names))
+    headers = (row for row in _possible_headers(text) if holds_prompts(row.names, column))
     return min(headers, key=lambda row: (row.line, -len(row.cells)), default=None)
 
 
-def _records(text: str, name: str, header: _Header) -> Iterator[tuple[str, list[str]]]:
-    """The records under the header, each with the line on which it starts."""
+def _records(text: str, name: str, header: _Header) -> Iterator[tuple[int, list[str] | str]]:
+    """The records under the header, each as the line on which it starts and its cells, or else its fault."""
     reader = csv.reader(
         itertools.islice(lines(text), header.line, None),
         # With one column nothing separates cells, and spreadsheets leave other locales' delimiters unquoted.
@@ -100,19 +189,23 @@ def _records(text: str, name: str, header: _Header) -> Iterator[tuple[str, list[
         skipinitialspace=len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]),
         strict=True,
     )
-    line = header.line + 1
-    previous_limit = csv.field_size_limit(limits.MAX_FILE_BYTES)
-    try:
-        for cells in reader:
-            yield f"{name}, line {line}", cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{name}, line {line}: the quotes do not pair up ({error}). "
-            'Put the whole cell in double quotes, and write each quote inside it as "".'
-        ) from None
-    finally:
-        csv.field_size_limit(previous_limit)
+    while True:
+        line = header.line + reader.line_num + 1
+        previous_limit = csv.field_size_limit(limits.MAX_FILE_BYTES)
+        try:
+            record: list[str] | str = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            record = (
+                f"the quotes do not pair up ({error}). "
+                'Put the whole cell in double quotes, and write each quote inside it as "".'
+            )
+            if header.line + reader.line_num > line:  # it took in later lines, which may be rows of their own
+                raise InputError(f"{name}, line {line}: {record}") from None
+        finally:
+            csv.field_size_limit(previous_limit)
+        yield line, record
 
 
 def parquet_rows(data: bytes, name: str) -> Iterator[Row]:
@@ -131,11 +224,18 @@ def parquet_rows(data: bytes, name: str) -> Iterator[Row]:
                 raise too_large(name)
             for value in _in_microseconds(batch).to_pylist():
                 number += 1
-                yield Row(f"{name}, row {number}", value)
+                yield Row(f"{name}, row {number}", {key: _without_nulls(item) for key, item in value.items()})
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{name}: not a readable Parquet file ({error}). Copy or export it again.") from None
+
+
+def _without_nulls(value: object) -> object:
+    """A Parquet struct has a null for each key that only another row has, which would change a tool or a schema."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _in_microseconds(batch: Any) -> Any:

@@ -11,16 +11,21 @@ from typing import Any
 
 from outrider.platform.errors import InputError
 from outrider.platform.prompts.json_rows import embedded_json
+from outrider.platform.sampling import SamplingParams
 
 _NUMBERS = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING_COLUMNS = (*_NUMBERS, *_PENALTIES, "stop", "logit_bias", "ignore_eos")
 _INTEGER = re.compile(r"([-+]?[0-9]{1,20})([.,]0{1,2})?")
 # 1,500 could hold a thousands group. A large exponent after few digits is a spreadsheet's rounding.
 _EXPONENT = r"[eE](-[0-9]+|\+?0*[0-3])|(?<=[0-9]{9})[eE]\+?[0-9]+"
 _DECIMAL = re.compile(rf"(?![-+]?[1-9][0-9]{{0,2}},[0-9]{{3}}$)[-+]?[0-9]*[.,]?[0-9]+({_EXPONENT})?")
 
 _UNITS = {"_s": 1, "_ms": 10**3, "_us": 10**6, "_ns": 10**9}  # in a second
-_TIMES = ("arrival", "arrival_time", "timestamp", "@timestamp", "start_time", "created_at", "created", "time", "ts")
+_TIMES = (
+    *("arrival", "arrival_time", "timestamp", "@timestamp", "start_time"),
+    *("created_at", "created", "time", "ts", "arrived_at"),
+)
 _TIME_COLUMNS = {name + suffix: unit for name in _TIMES for suffix, unit in {"": None, **_UNITS}.items()}
 _LATEST_S = 10**11  # the year 5138, or 1973 in the next smaller unit
 _SERIAL_DAYS = (43_831, 54_789)  # 2020 and 2050, as spreadsheets count
@@ -28,27 +33,30 @@ _SERIAL_DAYS = (43_831, 54_789)  # 2020 and 2050, as spreadsheets count
 
 def sampling(fields: Mapping[str, object]) -> dict[str, Any] | None:
     """The row's settings, checked, by the names of SamplingParams."""
-    readers = dict.fromkeys(_NUMBERS + _PENALTIES, _number) | {"stop": _stops, "logit_bias": _bias, "ignore_eos": _flag}
-    given = {name: read(fields[name]) for name, read in readers.items() if not _is_gap(fields.get(name), name)}
+    readers = dict.fromkeys(_NUMBERS + _PENALTIES, as_number) | {
+        "stop": _stops,
+        "logit_bias": _bias,
+        "ignore_eos": as_flag,
+    }
+    given = {name: read(fields[name]) for name, read in readers.items() if not is_gap(fields.get(name), name)}
     if not given:
         return None
-    from outrider.platform.sampling import SamplingParams
-
     try:
         checked = SamplingParams(**given)
     except InputError as error:
         raise InputError(f"{error} Correct it, or rename the column if it is not a sampling setting.") from None
-    return {name: getattr(checked, name) for name, value in given.items() if value not in ([], {})} or None
+    read = {name: getattr(checked, name) for name, value in given.items() if value not in ([], {})}
+    return read | ({"seed": given["seed"]} if "seed" in given else {}) or None  # SamplingParams drops a seed of -1
 
 
 def logged_time(fields: Mapping[str, object]) -> tuple[str, object] | None:
     """The row's first time column that is filled in, and its value."""
-    return next(((key, fields[key]) for key in _TIME_COLUMNS if key in fields and not _is_gap(fields[key], key)), None)
+    return next(((key, fields[key]) for key in _TIME_COLUMNS if key in fields and not is_gap(fields[key], key)), None)
 
 
 def seconds(column: str, value: object) -> float | None:
     """A logged time, or None if it cannot be read without guessing. One with no zone is taken as UTC."""
-    value = _number(value)
+    value = as_number(value)
     if isinstance(value, str):
         value = _date(value.strip())
     if isinstance(value, datetime):
@@ -76,13 +84,13 @@ def _date(text: str) -> datetime | None:
     return None
 
 
-def _is_gap(value: object, name: str) -> bool:
+def is_gap(value: object, name: str) -> bool:
     if isinstance(value, str):
         return not (value if name == "stop" else value.strip())
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _number(value: object) -> Any:
+def as_number(value: object) -> Any:
     """The number that a cell spells, whole if it can be, as pandas writes 7 as 7.0. Anything else is unchanged."""
     if isinstance(value, str) and (whole := _INTEGER.fullmatch(value.strip())):
         return int(whole[1])
@@ -91,7 +99,7 @@ def _number(value: object) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _flag(value: object) -> Any:
+def as_flag(value: object) -> Any:
     return {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower(), value)
 
 
@@ -107,5 +115,5 @@ def _bias(value: object) -> Any:
     if isinstance(value, list) and all(isinstance(pair, tuple) for pair in value):
         value = dict(value)
     if isinstance(value, dict):
-        return {_number(token): _number(bias) for token, bias in value.items() if bias is not None}
+        return {as_number(token): as_number(bias) for token, bias in value.items() if bias is not None}
     return value

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.method import find_method, install
 from outrider.platform.addresses import beside
 from outrider.platform.config import DecoderConfig, anchored
 from outrider.platform.errors import InputError, under
 from outrider.platform.files import located, read_settings
-from outrider.platform.prompts import BUILT_IN, Prompt, load_prompts
+from outrider.platform.prompts import BUILT_IN, Prompt, PromptFile, read_prompt_file
+from outrider.platform.prompts.prompt import NOT_IN_BODY
 from outrider.platform.sampling import SamplingParams
 from outrider.platform.schema import Checked, build, option
 from outrider.tuning import vllm
@@ -23,6 +25,7 @@ from outrider.tuning.profile import Profile, read_profile
 from outrider.tuning.quality import MAX_SCORE_LOSS
 from outrider.tuning.results import Basis
 from outrider.tuning.scoring import Scoring
+from outrider.tuning.selection import choose_prompts
 from outrider.tuning.sweep.goal import Goal
 from outrider.tuning.sweep.halves import halves
 from outrider.tuning.sweep.space import DEVICES, Space, fixed_values, search_space
@@ -44,7 +47,10 @@ class Settings(Checked):
     name: str | None = None
     prompts: str | None = None
     column: str | None = None
+    encoding: str | None = None
     raw: bool = False
+    skip_bad_rows: bool = False
+    trace_text: str | None = None
     limit: int = option(128, "Prompts to use, half for the search and half for the finalists", low=1)
     sampling: dict[str, Any] = field(default_factory=dict)
     space: dict[str, Any] = field(default_factory=dict)
@@ -82,6 +88,28 @@ class Sweep:
     search_prompts: list[Prompt]
     final_prompts: list[Prompt]
     profile: Profile | None
+    unchecked: PromptFile | None = None  # the whole prompt file, until `for_model` has checked its rows
+    skipped_rows: int = 0
+
+    def for_model(self, decoder: Decoder) -> "Sweep":
+        """The sweep with prompts that the model can take. It lists the bad rows, and loads no weights."""
+        if (file := self.unchecked) is None:
+            return self
+        settings = self.settings
+        (search, final), skipped = choose_prompts(
+            file,
+            lambda usable: halves(file.prompts, settings.limit, self.load, settings.seed, usable),
+            decoder,
+            self.params,
+            raw=settings.raw,
+            trace_text=settings.trace_text,
+        )
+        return replace(self, search_prompts=search, final_prompts=final, unchecked=None, skipped_rows=skipped)
+
+    def without_bodies(self) -> "Sweep":
+        """The sweep with its rows as outrider 0.1.0 ran them, to go on with the trials that that version stored."""
+        search, final = ([own.without_body() for own in half] for half in (self.search_prompts, self.final_prompts))
+        return replace(self, search_prompts=search, final_prompts=final)
 
     @property
     def trials(self) -> int:
@@ -121,13 +149,15 @@ def read_sweep(path: Path, overrides: Mapping[str, Any] | None = None, *decoder_
             with under("lm_eval"):
                 settings.lm_eval.check()
 
-    rows = load_prompts(settings.prompts or BUILT_IN, column=settings.column)
+    file = _read_prompts(settings).changed(
+        lambda prompt: prompt.capped(sampling.get("max_tokens")).overridden(**typed).with_defaults(**sampling)
+    )
+    rows = file.prompts
+    if (unmet := [name for name in NOT_IN_BODY if sampling.get(name)]) and any(row.body is not None for row in rows):
+        raise InputError(f"{path}: the rows of {file.name} are requests, which set their own {unmet[0]}. Leave it out.")
     if load.arrivals:
         logged_times(rows)  # every row needs a time, whichever are chosen
-    search, final = (
-        [prompt.capped(sampling.get("max_tokens")).overridden(**typed) for prompt in half]
-        for half in halves(rows, settings.limit, load, settings.seed)
-    )
+    search, final = halves(rows, settings.limit, load, settings.seed)
     if len(rows) > settings.limit:
         log.info("Using %d of the %d prompts. `limit` sets how many.", settings.limit, len(rows))
     scoring.check([*search, *final])
@@ -138,12 +168,24 @@ def read_sweep(path: Path, overrides: Mapping[str, Any] | None = None, *decoder_
     ):
         raise InputError(f"{path} asks for a score, and too few prompts have references. Add some, or give lm_eval.")
     profile = read_profile(Path(settings.profile)) if settings.profile else None
-    return Sweep(settings.name or path.stem, settings, decoder, params, space, goal, load, search, final, profile)
+    name = settings.name or path.stem
+    return Sweep(name, settings, decoder, params, space, goal, load, search, final, profile, unchecked=file)
+
+
+def _read_prompts(settings: Settings) -> PromptFile:
+    return read_prompt_file(
+        settings.prompts or BUILT_IN,
+        column=settings.column,
+        encoding=settings.encoding,
+        raw=settings.raw,
+        skip_bad_rows=settings.skip_bad_rows,
+    )
 
 
 def _anchored(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     values = {key: value for key, value in values.items() if value is not None}
-    values |= {key: beside(path, values[key]) for key in ("prompts", "profile") if isinstance(values.get(key), str)}
+    paths = (key for key in ("prompts", "profile", "trace_text") if isinstance(values.get(key), str))
+    values |= {key: beside(path, values[key]) for key in paths}
     if isinstance(scorer := values.get("scorer"), str) and ".py:" in scorer:
         values["scorer"] = portable(str(path.parent.resolve() / scorer))
     if isinstance(tasks := values.get("lm_eval"), dict) and isinstance(tasks.get("include_path"), str):

@@ -1,26 +1,35 @@
 """The prompts that the search uses, and those that are kept for the finalists."""
 
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from outrider.platform.prompts import Prompt, sample
 from outrider.tuning.load import Load
 
 
-def halves(prompts: Sequence[Prompt], limit: int, load: Load, seed: int) -> tuple[list[Prompt], list[Prompt]]:
-    """They share no prompt, unless there is only one."""
-    if load.arrivals:
-        return _stretches(prompts, limit, seed)
-    chosen = sample(list({_content(prompt): prompt for prompt in reversed(prompts)}.values())[::-1], limit, seed)
-    search = sample(chosen, (len(chosen) + 1) // 2, seed)
+def halves(
+    prompts: Sequence[Prompt], limit: int, load: Load, seed: int, usable: Callable[[Prompt], bool] = lambda _: True
+) -> tuple[list[Prompt], list[Prompt]]:
+    """The two halves share no prompt, unless there is only one. `usable` is asked only about the prompts drawn."""
+    if load.arrivals or prompts[0].lengths:  # a trace's neighbouring rows share their prefixes
+        return _stretches(prompts, limit, seed, usable)
+    distinct = list({_content(prompt): prompt for prompt in reversed(prompts)}.values())[::-1]
+    chosen = sample(distinct, limit, seed, usable)
+    search = sample(chosen, (len(chosen) + 1) // 2 or 1, seed)
     final = _unseen(chosen, search) or search
     return _mixed(search, seed), _mixed(final, seed)
 
 
-def _stretches(prompts: Sequence[Prompt], limit: int, seed: int) -> tuple[list[Prompt], list[Prompt]]:
+def _stretches(
+    prompts: Sequence[Prompt], limit: int, seed: int, usable: Callable[[Prompt], bool]
+) -> tuple[list[Prompt], list[Prompt]]:
     """Two stretches of a log, one after the other, so that each keeps its rhythm."""
     start = random.Random(seed).randrange(max(1, len(prompts) - limit + 1))
-    stretch = sorted(prompts, key=lambda prompt: prompt.arrival or 0)[start : start + limit]
+    in_order = sorted(prompts, key=lambda prompt: prompt.arrival or 0)
+    later = list(itertools.islice(filter(usable, in_order[start:]), limit))
+    earlier = list(itertools.islice(filter(usable, reversed(in_order[:start])), limit - len(later)))
+    stretch = earlier[::-1] + later
     search = stretch[: (len(stretch) + 1) // 2]
     return search, _unseen(stretch, search) or search
 
@@ -42,4 +51,7 @@ def _unseen(prompts: Sequence[Prompt], seen: Sequence[Prompt]) -> list[Prompt]:
 
 
 def _content(prompt: Prompt) -> str:
+    if prompt.lengths:
+        return prompt.where
+    prompt = prompt.without_body()  # which keeps the choice that a saved sweep made
     return repr(prompt.token_ids or prompt.messages or [{"role": "user", "content": prompt.text}])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -18,12 +19,15 @@ from outrider.platform.functions import FunctionFile, names_function
 from outrider.platform.models.identity import model_identity
 from outrider.platform.models.repository import Repository, local_path
 from outrider.platform.models.source import ModelSource
-from outrider.platform.prompts import fingerprint
+from outrider.platform.prompts import fingerprint, requests_fingerprint
 from outrider.platform.sampling import SamplingParams
 from outrider.tuning.sweep.file import Sweep
 from outrider.tuning.sweep.space import Spread
 
+log = logging.getLogger(__name__)
+
 _MOST_NAMED = 6
+_PROMPTS, _REQUESTS = "the hash of the chosen prompts", "the hash of their tools, schemas and settings"
 # Settings that may name a file or a folder, which is known by its contents, since a job's folder moves.
 _FILES = ("model", "draft", "draft_vocabulary", "reward", "predictor", "filter", "corpus")
 _VERSION_1_DEFAULTS = {"decoder.batch_invariant": "false", "decoder.prefill_chunk": "256"}
@@ -48,7 +52,8 @@ def identity(sweep: Sweep, decoder: Decoder) -> dict[str, str]:
         "the hash of the installed plug-in": package_digests(_names(sweep, decoder)),
         "methods": list(sweep.space),
         "space": _space(sweep),
-        "the hash of the chosen prompts": fingerprint(sweep.search_prompts),
+        _PROMPTS: fingerprint(sweep.search_prompts),
+        _REQUESTS: requests_fingerprint(sweep.search_prompts),
         "sampling": asdict(sweep.params) | {"speculate": None, "trace": None},  # which a sweep cannot change
         "objective": sweep.goal.objectives,
         "constraints": sweep.goal.constraints,
@@ -68,6 +73,18 @@ def upgrade_identity(stored: Mapping[str, str], sweep: Sweep, ours: Mapping[str,
     upgraded = {key: ours.get(key, value) if (key, value) in unchanged else value for key, value in stored.items()}
     old_defaults = {key for key, value in stored.items() & _VERSION_1_DEFAULTS.items() if ours.get(key) != value}
     return {key: value for key, value in _without_defaults(upgraded.items()) if key not in old_defaults}
+
+
+def as_begun(sweep: Sweep, stored: Mapping[str, str]) -> Sweep:
+    """The sweep with its rows run as they were for the `stored` identity's trials, so that new ones are comparable."""
+    same_prompts = stored.get(_PROMPTS) == json.dumps(fingerprint(sweep.search_prompts))
+    if not same_prompts or _REQUESTS in stored or not requests_fingerprint(sweep.search_prompts):
+        return sweep
+    log.warning(
+        "This sweep's earlier trials ran its rows without their tools, schemas or the server's defaults, and it goes "
+        "on in the same way. To tune for the requests as the server runs them, give a new --out."
+    )
+    return sweep.without_bodies()
 
 
 def differences(stored: Mapping[str, str], ours: Mapping[str, str]) -> str:

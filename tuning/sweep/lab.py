@@ -37,7 +37,7 @@ class Lab:
 
     def workload(self, prompts: list[Prompt]) -> Workload:
         work = Workload.of(self.decoder, prompts, self.sweep.params, self.sweep.load, self.sweep.settings.raw)
-        return replace(work, whole=self.sweep.is_guided)
+        return replace(work, whole=self.sweep.is_guided, skipped_rows=self.sweep.skipped_rows)
 
     def basis(self, setup: Setup) -> Basis:
         """Curves that were timed one model at a time do not tell how models on one machine slow each other."""
