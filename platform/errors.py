@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 PLUGIN_MODULE = "_outrider_plugin_"  # how the names of their modules begin
 _MOST_LISTED = 12
+_LONGEST_NAME = 256  # that is compared with the choices, since a request may bring megabytes
 
 
 class OutriderError(Exception):
@@ -55,7 +56,7 @@ def unknown(kind: str, name: Hashable, known: Iterable[str], *, value: object = 
 def suggestion(name: object, choices: Iterable[str]) -> str:
     """A sentence to append that offers the nearest choice, if one is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower(), list(by_lower_case), n=1)
+    nearest = difflib.get_close_matches(str(name)[:_LONGEST_NAME].lower(), list(by_lower_case), n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 

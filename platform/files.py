@@ -19,6 +19,11 @@ MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 64
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _DECIMAL, _EXPONENT = re.compile(r"^[-+]?[0-9]+$"), re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
+_PASTED = {
+    r"^\ufeff?```": "Remove the ``` lines around the settings.",
+    r"(^ *|:)\xa0": "The text has non-breaking spaces, as text copied from a web page may. Type ordinary ones.",
+    r"(^ *|:)\t": "YAML allows no tabs in indentation or after a colon. Use spaces.",
+}
 
 
 class _LimitError(yaml.MarkedYAMLError):
@@ -95,11 +100,17 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fault = ":" if isinstance(error, _LimitError) else " is not valid YAML:"
-        raise InputError(f"{source}{line}{fault} {error.problem}.") from None
+        raise InputError(f"{source}{line}{fault} {error.problem}.{_likely_cause(error)}") from None
     except yaml.YAMLError:
         raise InputError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (RecursionError, ValueError, LookupError, TypeError, AttributeError) as error:  # a value unfit for its tag
         raise InputError(f"{source} is not valid YAML: {error}.") from None
+
+
+def _likely_cause(error: yaml.MarkedYAMLError) -> str:
+    """A sentence to append about what editors and web pages put in a file, which PyYAML's messages do not name."""
+    text = (error.problem_mark.buffer or "") if error.problem_mark else ""
+    return next((f" {advice}" for pattern, advice in _PASTED.items() if re.search(pattern, text, re.MULTILINE)), "")
 
 
 def read_settings(path: Path, version: int) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import numbers
+import re
 import sys
 import types
 import typing
 from collections.abc import Hashable, Mapping, Sequence
+from datetime import date
 from functools import cache
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
@@ -82,8 +84,20 @@ def _convert(name: str, value: Any, hint: Any, *key: Hashable) -> Any:
             with under(*key):
                 return build(typing.cast(type, hint), value, f"{key[0]} setting")
         return hint(value) if hint in (int, float, str) else value
-    nearest = suggestion(value, _words(hint)) if isinstance(value, str) else ""
-    raise InputError(f"{name} must be {_describe(hint)}, not {brief(value)}.{nearest}", key=key, value=value)
+    raise InputError(
+        f"{name} must be {_describe(hint)}, not {brief(value)}.{_advice(value, hint)}", key=key, value=value
+    )
+
+
+def _advice(value: Any, hint: Any) -> str:
+    """A sentence to append to the refusal of a value that is nearly right."""
+    types_allowed = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    if not isinstance(value, str):
+        return " Put it in quotes." if str in types_allowed and isinstance(value, int | float | date) else ""
+    is_number = (int in types_allowed or float in types_allowed) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
+    if is_number or (bool in types_allowed and value.lower() in ("true", "false")):
+        return " Remove the quotes."
+    return suggestion(value, _words(hint))
 
 
 def _convert_entry(name: str, key: Any, item: Any, key_hint: Any, item_hint: Any) -> tuple[Any, Any]:
