@@ -6,11 +6,14 @@ that the command works, and its figures mean nothing.
 
 import argparse
 import gc
+import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +25,14 @@ if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
 from common import save  # noqa: E402
-from gpu_decode import decode  # noqa: E402
+from gpu_decode import auto, decode  # noqa: E402
 from gpu_kernels import kernels, passes  # noqa: E402
 from gpu_shapes import SHAPES, Bench, bandwidth, write_checkpoint  # noqa: E402
 
 from outrider.dashboards import terminal  # noqa: E402
 from outrider.platform import machine  # noqa: E402
 
-PARTS = {"kernels": kernels, "passes": passes, "decode": decode}
+PARTS = {"kernels": kernels, "passes": passes, "decode": decode, "auto": auto}
 ROOT = Path(__file__).parents[1]
 
 
@@ -43,9 +46,12 @@ def main() -> str | None:
     if DEVICE == "cpu" and args.shapes != ["tiny"]:
         flags.error("torch finds no GPU here. Only --shapes tiny runs without one.")
 
-    results: dict[str, Any] = {"device": machine.device_name(DEVICE), "torch": torch.__version__, "failed": []}
+    results: dict[str, Any] = {"device": machine.device_name(DEVICE), "failed": []}
+    results |= {name: version(name) for name in ("torch", "triton", "transformers")}
     if "tests" in args.parts:  # first, while this process holds next to none of the card's memory
-        command = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/gpu"]
+        command = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/gpu", "--ignore", "tests/gpu/test_compile.py"]
+        if importlib.util.find_spec("xdist"):  # nearly all their time is Triton's compiler's, on the host
+            command += ["-n", "auto", "--maxprocesses", "8"]
         if subprocess.run(command, cwd=ROOT).returncode:
             results["failed"].append("tests")
     results["batch_invariant"] = args.batch_invariant
@@ -54,18 +60,19 @@ def main() -> str | None:
     for name in args.shapes:
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(SHAPES[name], folder, DEVICE, peak, args.batch_invariant)
-            if {"passes", "decode"} & set(args.parts):
+            if set(args.parts) - {"tests", "kernels"}:
                 write_checkpoint(bench)
             for part in (part for part in PARTS if part in args.parts):
                 gc.collect()
                 torch.cuda.empty_cache()
+                start = time.monotonic()
                 try:
                     rows = results[f"{name} {part}"] = PARTS[part](bench)
                 except Exception:  # time on a card is dear, so the other parts still run
                     traceback.print_exc()
                     results["failed"].append(f"{name} {part}")
                     continue
-                print(f"\n{name}: {part}")
+                print(f"\n{name}: {part}, in {time.monotonic() - start:.0f} s")
                 terminal.show_table(list(rows[0]), ([_cell(value) for value in row.values()] for row in rows))
                 save(args.out, results)
     save(args.out, results)

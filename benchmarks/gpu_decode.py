@@ -1,6 +1,7 @@
-"""The GPU benchmark's plain decoding, through each engine's own API: outrider, transformers, and vLLM if it is there.
+"""The GPU benchmark's decoding, through each engine's own API: outrider, transformers, and vLLM if it is there.
 
-A rate is that of the tokens by which a long reply exceeds a short one, which leaves out the prompt for all alike.
+Every rate leaves out the prompt. It is that of the tokens by which a long reply exceeds a short one, or, for
+transformers, which has no prefix cache, that of its steps after the first few.
 """
 
 import gc
@@ -10,22 +11,26 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
 from common import report_progress
-from gpu_shapes import Bench, Rows
-from transformers import AutoModelForCausalLM
+from gpu_shapes import Bench, Rows, Shape
+from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.loaded import Loaded
 from outrider.platform.config import DecoderConfig
 from outrider.platform.sampling import SamplingParams
 
-Generate = Callable[[list[list[int]], int], object]
+Prompts = list[list[int]]
+Generate = Callable[[Prompts, int], object]
 Rates = list[float | None]  # for each load, in tokens a second. None if it does not fit
 
 _SHORT = 2
+_TRANSFORMERS_ROOM = 1 << 17  # tokens. It reads all the prompts in one pass
+_AUTO_ROOM = 1 << 16  # tokens, so that the prompts are soon read
 # vLLM would report its use, and look for this machine's address by way of a public one.
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -57,27 +62,50 @@ def decode(bench: Bench) -> Rows:
     return rows
 
 
+def auto(bench: Bench) -> Rows:
+    """What `auto` costs when no draft can be right: random weights sample almost uniformly from the vocabulary."""
+    with Decoder(DecoderConfig(bench.folder, **bench.settings)) as decoder:
+        rates = {}
+        for method in ("plain", "auto"):
+            decoder.start(method=method)
+            rates[method] = _rates(bench, method, partial(_rate, partial(_generate, decoder, 1.0)), _AUTO_ROOM)
+    return [
+        {"requests": requests, "context": context, "plain": plain, "auto": own, "x plain": _ratio(own, plain)}
+        for (requests, context), plain, own in zip(bench.shape.loads, *rates.values(), strict=True)
+        if plain
+    ]
+
+
+def _generate(decoder: Decoder, temperature: float, prompts: Prompts, count: int) -> object:
+    params = SamplingParams(max_tokens=count, temperature=temperature, ignore_eos=True)
+    return decoder.outputs([(prompt, params) for prompt in prompts])
+
+
 def _outrider(bench: Bench) -> tuple[Rates, Loaded]:
     with Decoder(DecoderConfig(bench.folder, "plain", **bench.settings)) as decoder:
         decoder.start()
         print((loaded := decoder.loaded["target"]).description)
-
-        def generate(prompts: list[list[int]], count: int) -> object:
-            return decoder.outputs([(prompt, SamplingParams(max_tokens=count, ignore_eos=True)) for prompt in prompts])
-
-        return _rates(bench, "outrider", generate, loaded.cache_tokens), loaded
+        rate = partial(_rate, partial(_generate, decoder, 0.0))
+        return _rates(bench, "outrider", rate, loaded.cache_tokens), loaded
 
 
 def _transformers(bench: Bench) -> Rates:
     model = AutoModelForCausalLM.from_pretrained(bench.folder, dtype=bench.dtype).to(bench.device)
 
-    def generate(prompts: list[list[int]], count: int) -> object:
-        ids, lengths = torch.tensor(prompts, device=bench.device), {"min_new_tokens": count, "max_new_tokens": count}
-        return model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-        ).cpu()
+    def rate(prompts: Prompts, shape: Shape) -> float:
+        ids, count, times = torch.tensor(prompts, device=bench.device), _SHORT + 1 + max(shape.tokens // 4, 1), []
 
-    return _rates(bench, "transformers", generate)
+        def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            times.append(time.perf_counter())  # `generate` itself waits for the device in each step
+            return scores
+
+        greedy = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([note_time]), **greedy
+        )
+        return len(prompts) / float(np.median(np.diff(times[_SHORT:])))
+
+    return _rates(bench, "transformers", rate, _TRANSFORMERS_ROOM)
 
 
 def _vllm(bench: Bench, room: int) -> Rates:
@@ -87,35 +115,35 @@ def _vllm(bench: Bench, room: int) -> Rates:
     settings = {"max_model_len": bench.window, "max_num_seqs": bench.settings["max_batch"]}
     engine = vllm.LLM(bench.folder, skip_tokenizer_init=True, enable_prefix_caching=True, **settings)
 
-    def generate(prompts: list[list[int]], count: int) -> object:
+    def generate(prompts: Prompts, count: int) -> object:
         params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
         return engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
 
-    return _rates(bench, "vLLM", generate, room)
+    return _rates(bench, "vLLM", partial(_rate, generate), room)
 
 
-def _rates(bench: Bench, engine: str, generate: Generate, room: float = float("inf")) -> Rates:
+def _rates(bench: Bench, engine: str, rate: Callable[[Prompts, Shape], float | None], room: int) -> Rates:
     shape, rates = bench.shape, Rates()
     for index, (requests, context) in enumerate(shape.loads):
         report_progress(f"{engine}: {requests} requests of {context} tokens", index + 1, len(shape.loads))
         prompts = np.random.default_rng(index).integers(shape.vocabulary, size=(requests, context)).tolist()
         fits = requests * (context + _SHORT + shape.tokens) <= room
         try:
-            rates.append(_rate(generate, prompts, shape.tokens, shape.repeats) if fits else None)
+            rates.append(rate(prompts, shape) if fits else None)
         except torch.OutOfMemoryError:
             rates.append(None)
     return rates
 
 
-def _rate(generate: Generate, prompts: list[list[int]], tokens: int, repeats: int) -> float | None:
+def _rate(generate: Generate, prompts: Prompts, shape: Shape) -> float | None:
     def seconds(count: int) -> float:
         start = time.perf_counter()
         generate(prompts, count)
         return time.perf_counter() - start
 
-    rounds = [(seconds(_SHORT), seconds(_SHORT + tokens)) for _ in range(1 + repeats)]
+    rounds = [(seconds(_SHORT), seconds(_SHORT + shape.tokens)) for _ in range(1 + shape.repeats)]
     short, long = np.median(rounds[1:], 0).tolist()  # the first round captures graphs, and fills any prefix cache
-    return len(prompts) * tokens / (long - short) if long > short else None
+    return len(prompts) * shape.tokens / (long - short) if long > short else None
 
 
 def _ratio(ours: float | None, theirs: float | None) -> float | None:
