@@ -5,13 +5,11 @@ import itertools
 import json
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 from outrider.platform.errors import InputError
-
-if TYPE_CHECKING:
-    from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling import SamplingParams
 
 # The fields of SamplingParams that a request body spells in another way, or that choose no token.
 NOT_IN_BODY = ("grammar", "logprobs", "prompt_logprobs", "trace")
@@ -71,9 +69,9 @@ class Prompt:
         body = self.body and {name: value for name, value in self.body.items() if name not in replaced}
         return replace(self, sampling=kept or None, body=body).capped(given.get("max_tokens")).with_defaults(**given)
 
-    def without_sampling(self, params: "SamplingParams") -> "Prompt":
-        """The prompt with `params` in place of its sampling settings. It keeps its token limit, tools and schema."""
-        replaced = vars(params).keys() - {"max_tokens", *NOT_IN_BODY}
+    def without_sampling(self) -> "Prompt":
+        """The prompt with the command's sampling in place of its own. It keeps its token limit, tools and schema."""
+        replaced = {each.name for each in fields(SamplingParams)} - {"max_tokens", *NOT_IN_BODY}
         body = self.body and {name: value for name, value in self.body.items() if name not in replaced}
         return replace(self, sampling=None, body=body, server_defaults=False)
 
@@ -89,14 +87,14 @@ class Prompt:
             reply = messages.pop()["content"]
         return self if reply is None else replace(self, messages=messages, reference=self.reference or reply or None)
 
-    def params(self, base: "SamplingParams") -> "SamplingParams":
+    def params(self, base: SamplingParams) -> SamplingParams:
         """The row's own settings, over `base`."""
         own: dict[str, Any] = (self.sampling or {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
         if own.get("seed") == ANY_SEED:
             del own["seed"]
         return replace(base, **own) if own else base
 
-    def request_body(self, params: "SamplingParams", raw: bool) -> dict[str, Any] | None:
+    def request_body(self, params: SamplingParams, raw: bool) -> dict[str, Any] | None:
         """The whole OpenAI request that runs this row, or None if the row has no `body`."""
         if self.body is None:
             return None
