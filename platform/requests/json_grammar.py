@@ -3,11 +3,13 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from outrider.platform.cancellation import raise_if_cancelled
 from outrider.platform.errors import InputError
 from outrider.platform.grammar import grammar_error
 from outrider.platform.requests.patterns import without_unenforceable_patterns
@@ -46,6 +48,7 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
     llguidance holds an object's keys to the schema's order, so a model that writes a later key first can never add
     an optional one before it. With `any_key_order`, an object that has an optional key takes its keys in any order.
     """
+    raise_if_cancelled()
     name = "json_" + hashlib.sha256(f"{strict} {any_key_order} {schema_text}".encode()).hexdigest()[:10]
     schema = json.loads(schema_text)
     grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
@@ -73,9 +76,24 @@ def _ordered(schema: Schema, strict: bool) -> str:
 
 
 def _has_optional_key(schema: Schema) -> bool:
+    """Whether the schema lists an optional key that another key could be written ahead of."""
     properties, required = schema.get("properties"), schema.get("required")
-    listed = required if isinstance(required, list) else []
-    return isinstance(properties, dict) and len(properties) > max(1, len(set(map(str, listed)) & properties.keys()))
+    if not isinstance(properties, dict) or (len(properties) < 2 and schema.get("additionalProperties") is False):
+        return False
+    return bool(properties.keys() - map(str, required if isinstance(required, list) else ()))
+
+
+def _has_reference(schema: Schema) -> bool:
+    return isinstance(schema.get("$ref"), str)
+
+
+def _holders(node: Any, test: Callable[[Schema], bool], found: set[int]) -> set[int]:
+    """Adds to `found` the id of each list or object that is, or holds, an object that passes the test."""
+    children = node.values() if isinstance(node, dict) else node
+    inner = [child for child in children if isinstance(child, dict | list) and id(child) in _holders(child, test, found)]
+    if inner or (isinstance(node, dict) and test(node)):
+        found.add(id(node))
+    return found
 
 
 class _KeepsOrder(Exception):
@@ -91,6 +109,8 @@ class _UnorderedWriter:
     def __init__(self, root: Schema, strict: bool, name: str) -> None:
         self._root, self._strict, self._name = root, strict, name
         self._keywords = _ENFORCED | _NOT_ENFORCED if strict else _ENFORCED
+        self._with_reference = _holders(root, _has_reference, set())
+        self._with_optional_key = _holders(root, _has_optional_key, set())
         self._rules: list[str] = []
         self._numbers = itertools.count()
         self._names: dict[str, str] = {}  # of rules, by their bodies or by the references that they stand for
@@ -104,12 +124,12 @@ class _UnorderedWriter:
         return JsonGrammar(start, "\n".join(self._rules))
 
     def _value(self, schema: Any) -> str:
+        raise_if_cancelled()
         if schema is False:
             raise _KeepsOrder
         schema = {} if schema is True else schema
-        nodes = [node for _, node in objects_in(schema)]
-        has_reference = any(isinstance(node.get("$ref"), str) for node in nodes)
-        if (has_reference or any(map(_has_optional_key, nodes))) and (body := self._spell_out(schema)):
+        has_reference = id(schema) in self._with_reference
+        if (has_reference or id(schema) in self._with_optional_key) and (body := self._spell_out(schema)):
             return self._rule(body)
         if has_reference:
             raise _KeepsOrder
@@ -147,17 +167,17 @@ class _UnorderedWriter:
         others, required = schema.get("additionalProperties", True), dict.fromkeys(schema.get("required", ()))
         listed = schema.get("properties", {})
         properties = {key: listed.get(key, others) for key in (*required, *listed)}
-        if len(required) > _PARAMETER_BITS:
+        if len(required) > _PARAMETER_BITS or any(properties[key] is False for key in required):
             return None
-        keys = [json.dumps(json.dumps(key, ensure_ascii=False) + ": ", ensure_ascii=False) for key in properties]
-        entries = [f"{key} {self._value(value)}" for key, value in zip(keys, properties.values(), strict=True)]
+        keys = {key: json.dumps(json.dumps(key, ensure_ascii=False) + ": ", ensure_ascii=False) for key in properties}
+        entries = [f"{keys[key]} {self._value(value)}" for key, value in properties.items() if value is not False]
+        bits = min(len(entries), _PARAMETER_BITS)
         if others is not False:
-            other_key = self._rule(f"{_ANY_KEY} & ~({' | '.join(keys)})" if keys else _ANY_KEY, is_terminal=True)
+            other_key = self._rule(f"{_ANY_KEY} & ~({' | '.join(keys.values())})" if keys else _ANY_KEY, is_terminal=True)
             entries.append(f"{other_key} {self._value(others)}")
         if not entries:
             return '"{}"'
         entry, rest = self._new_name(), self._new_name()
-        bits = min(len(properties), _PARAMETER_BITS)
         choices = [f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(entries[:bits])]
         choices += [f"{each} {rest}::_" for each in entries[bits:]]
         ending = f'"}}" %if is_ones([0:{len(required)}])' if required else '"}"'

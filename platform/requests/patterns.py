@@ -4,6 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from outrider.platform.cancellation import raise_if_cancelled
 from outrider.platform.errors import InputError
 from outrider.platform.grammar import grammar_error
 from outrider.platform.requests.schemas import Schema
@@ -56,6 +57,7 @@ def _enforceable_branches(branches: list[Any], strict: bool) -> list[Any]:
 
 
 def _is_kept(pattern: str, strict: bool) -> bool:
+    raise_if_cancelled()
     if (error := _pattern_error(pattern)) and strict:
         raise InputError(
             f"The pattern {pattern[:200]!r} cannot be enforced. Patterns may have no look-ahead, look-behind, "

@@ -91,9 +91,9 @@ def test_lengths_around_the_window(method, tiny):
     made = decoder(method.name, model, model, max_batch=1)
     assert replies(run(made, prompts, **SAMPLING)) == replies(expected)
     for length in (32, 33):
-        with pytest.raises(InputError, match=f"{length} tokens.* 32"):
+        with pytest.raises(InputError, match=f"maximum context length is 32 tokens.* {length} tokens"):
             made.job(Prompt(0, "", token_ids=PROMPT[:length]), params())
-        with pytest.raises(InputError, match=f"{length} tokens.* 32"):
+        with pytest.raises(InputError, match=f"maximum context length is 32 tokens.* {length} tokens"):
             run(made, [PROMPT[:length]])
     assert_nothing_held(made)
 
