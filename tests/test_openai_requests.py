@@ -247,9 +247,10 @@ def test_a_tools_arguments_come_in_any_order_and_are_still_checked(decoder, stri
         (obj({"a": INTEGER, "b": {"$ref": "#"}}), [{"b": {"b": {}, "a": 1}, "a": 2}], [{"b": {"a": "x"}}]),
         (obj({"a": INTEGER, "b": INTEGER}, additionalProperties=STRING), [{"x": "y", "b": 1, "a": 2}], [{"x": 1}]),
         (obj({f"p{at}": INTEGER for at in range(70)}, "p69"), [{"p68": 1, "p69": 1, "p0": 1}], [{"p68": 1}]),
-        (obj({"a": INTEGER, "b": {"enum": []}, "c": False}), [{"a": 1}], [{"b": 1}, {"c": 1}]),
+        (obj({"a": INTEGER, "b": {"enum": []}}), [{"a": 1}], [{"b": 1}]),
+        (obj({"a": INTEGER, "b": False, "c": True}, additionalProperties=True), [{"c": [], "a": 1}], [{"b": 1}]),
     ],
-    ids=["nested", "array", "union", "nullable", "recursive", "other keys", "many keys", "impossible value"],
+    ids=["nested", "array", "union", "nullable", "recursive", "other keys", "many keys", "impossible value", "boolean"],
 )
 def test_objects_within_a_tools_arguments_come_in_any_order_too(decoder, parameters, good, bad):
     assert [value for value in good + bad if allows(decoder, calling(parameters), value)] == good
@@ -301,6 +302,13 @@ def test_the_most_properties_allowed_can_be_used(decoder, request_with, required
         assert allows(roomy, request_with(schema), dict.fromkeys(names if required else [*names[:3], names[-1]], 1))
     schema["properties"]["one more"] = INTEGER
     assert "limits.schema_properties" in refusal(decoder, request_with(schema))[1]
+
+
+def test_required_keys_and_pattern_properties_are_counted_before_compiling(decoder):
+    names = [f"^p{index}$" for index in range(2001)]
+    assert "limits.schema_properties" in refusal(decoder, formatted({"required": names}))[1]
+    by_pattern = {"patternProperties": dict.fromkeys(names[:129], INTEGER)}
+    assert "limits.schema_pattern_properties" in refusal(decoder, formatted(by_pattern))[1]
 
 
 def test_a_checkpoints_sampling_settings_fill_what_a_request_leaves_out(tiny, tmp_path, caplog):

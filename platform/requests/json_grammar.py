@@ -90,7 +90,9 @@ def _has_reference(schema: Schema) -> bool:
 def _holders(node: Any, test: Callable[[Schema], bool], found: set[int]) -> set[int]:
     """Adds to `found` the id of each list or object that is, or holds, an object that passes the test."""
     children = node.values() if isinstance(node, dict) else node
-    inner = [child for child in children if isinstance(child, dict | list) and id(child) in _holders(child, test, found)]
+    inner = [
+        child for child in children if isinstance(child, dict | list) and id(child) in _holders(child, test, found)
+    ]
     if inner or (isinstance(node, dict) and test(node)):
         found.add(id(node))
     return found
@@ -143,7 +145,7 @@ class _UnorderedWriter:
             adds_nothing = kind is None or (isinstance(target, dict) and target.get("type") == kind)
             return self._reference(schema["$ref"]) if adds_nothing else None
         if keywords == {"anyOf"} or (keywords == {"oneOf"} and not self._strict):
-            return " | ".join(map(self._value, schema[keywords.pop()]))
+            return self._union(schema[keywords.pop()])
         if keywords == {"allOf"} and len(schema["allOf"]) == 1:
             return self._value(schema["allOf"][0])
         if kind in (["object", "null"], ["null", "object"], ["array", "null"], ["null", "array"]):
@@ -154,6 +156,13 @@ class _UnorderedWriter:
         if kind == "object" and keywords <= _OBJECT_KEYWORDS:
             return self._object(schema)
         return None
+
+    def _union(self, branches: list[Any]) -> str:
+        """The branches that need no spelling out go to llguidance together."""
+        spelt = [each for each in branches if id(each) in self._with_reference or id(each) in self._with_optional_key]
+        ids = set(map(id, spelt))
+        others = [each for each in branches if id(each) not in ids]
+        return " | ".join(map(self._value, [*spelt, {"anyOf": others}] if others else spelt))
 
     def _array(self, schema: Schema) -> str:
         item, least, most = self._value(schema["items"]), int(schema.get("minItems", 0)), schema.get("maxItems")
@@ -173,7 +182,9 @@ class _UnorderedWriter:
         entries = [f"{keys[key]} {self._value(value)}" for key, value in properties.items() if value is not False]
         bits = min(len(entries), _PARAMETER_BITS)
         if others is not False:
-            other_key = self._rule(f"{_ANY_KEY} & ~({' | '.join(keys.values())})" if keys else _ANY_KEY, is_terminal=True)
+            other_key = self._rule(
+                f"{_ANY_KEY} & ~({' | '.join(keys.values())})" if keys else _ANY_KEY, is_terminal=True
+            )
             entries.append(f"{other_key} {self._value(others)}")
         if not entries:
             return '"{}"'

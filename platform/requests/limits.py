@@ -18,6 +18,7 @@ class Limits(Checked):
     tools: int = option(128, "Functions on offer", low=1)
     schema_bytes: int = option(256 << 10, "The schemas of a request together", low=1)
     schema_properties: int = option(2000, "Properties in those schemas", low=1)
+    schema_pattern_properties: int = option(128, "patternProperties in those schemas", low=1)
     schema_depth: int = option(1000, "The levels at which a schema's distinct references lie, added up", low=1)
 
     def check(self, limit: str, amount: int, what: str, param: str) -> None:

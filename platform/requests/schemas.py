@@ -41,14 +41,15 @@ def read_schema(response_format: dict[str, Any] | None, limits: Limits) -> Schem
 
 
 def check_schemas(schemas: Sequence[Schema], limits: Limits, param: str) -> None:
-    """llguidance takes time that grows with the square of an object's properties. It also follows references by
-    recursion, each one once, and a long chain of them would overflow the stack and end the process."""
-    properties = 0
+    """llguidance takes time that grows with the square of an object's properties, and of its patternProperties. It
+    also follows references by recursion, each one once, and a long chain would overflow the stack and end the process."""
+    properties = patterns = 0
     for schema in schemas:
         depths: dict[str, int] = {}  # at which each reference is met, at the most
         has_inner_base = False
         for depth, node in objects_in(schema):
-            properties += len(node["properties"]) if isinstance(node.get("properties"), dict) else 0
+            properties += _property_count(node)
+            patterns += len(node["patternProperties"]) if isinstance(node.get("patternProperties"), dict) else 0
             has_inner_base |= depth > 1 and any(isinstance(node.get(key), str) for key in _BASES)
             if isinstance(reference := node.get("$ref"), str):
                 depths[reference] = max(depth, depths.get(reference, 0))
@@ -57,6 +58,14 @@ def check_schemas(schemas: Sequence[Schema], limits: Limits, param: str) -> None
             raise InputError(problem, key=(param,))
         limits.check("schema_depth", sum(depths.values()), "A schema's references could nest {} levels deep", param)
     limits.check("schema_properties", properties, "The schemas have {} properties", param)
+    limits.check("schema_pattern_properties", patterns, "The schemas have {} patternProperties", param)
+
+
+def _property_count(schema: Schema) -> int:
+    """A required key counts even if it is not listed in `properties`."""
+    listed, required = schema.get("properties"), schema.get("required")
+    keys = {key for key in required if isinstance(key, str)} if isinstance(required, list) else set()
+    return len(keys.union(listed if isinstance(listed, dict) else ()))
 
 
 def without_base(schema: Schema) -> Schema:

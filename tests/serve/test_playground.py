@@ -179,7 +179,7 @@ def test_stopping_cancels_the_request_and_markup_stays_text(page, models):
 
 def test_a_refusal_is_shown_and_the_next_run_clears_it(page, models):
     ask(page, "drafting", prompt="long " * models["drafting"].decoder.window)
-    expect(page.get_by_role("alert")).to_contain_text("The prompt has")
+    expect(page.get_by_role("alert")).to_contain_text("the prompt has")
     ask(page, "drafting")
     expect(page.locator("#sameness")).to_contain_text("identical")
     expect(page.get_by_role("alert")).to_be_hidden()
