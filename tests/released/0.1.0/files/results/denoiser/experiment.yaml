@@ -1,0 +1,2 @@
+version: 1
+kind: "denoiser from scratch"

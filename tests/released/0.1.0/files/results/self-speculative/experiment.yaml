@@ -1,0 +1,4 @@
+version: 1
+model: "9e7f1e64d16efca4"
+prompts: "0997f7586c7efa8a"
+sampling: "5594be754f7dd8fb"

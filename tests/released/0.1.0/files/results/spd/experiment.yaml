@@ -1,0 +1,5 @@
+version: 1
+kind: "616e6da274424c89"
+model: "9e7f1e64d16efca4"
+prompts: "0997f7586c7efa8a"
+sampling: "5594be754f7dd8fb"

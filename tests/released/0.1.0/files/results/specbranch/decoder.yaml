@@ -1,0 +1,6 @@
+version: 1
+model: example/target
+method: specbranch
+draft: example/draft
+options:
+  predictor: __WORKING_FOLDER__/results/specbranch
