@@ -45,6 +45,13 @@ class Reserve:
 
 
 @dataclass(frozen=True)
+class Chunk:
+    """Answers with how many of the `remaining` prompt tokens the next pass may prefill."""
+
+    remaining: int
+
+
+@dataclass(frozen=True)
 class Commit:
     """Makes tokens final. If they end the reply, the coroutine is closed."""
 
@@ -65,7 +72,7 @@ class Show:
     canvas: list[int]  # as in a Piece
 
 
-Action = Call | Wait | Reserve | Commit | Show
+Action = Call | Wait | Reserve | Chunk | Commit | Show
 Steps = Generator[Action, Any, T]
 
 

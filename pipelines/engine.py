@@ -3,20 +3,31 @@
 import logging
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outrider.actors.handle import Future, RoleLost
-from outrider.pipelines.actions import Action, Call, Commit, Reserve, Role, Schedule, Show, Steps, Wait
+from outrider.pipelines.actions import Action, Call, Chunk, Commit, Reserve, Role, Schedule, Show, Steps, Wait
 from outrider.pipelines.outputs import Load, Piece, Stats
+from outrider.pipelines.prefill_budget import PrefillBudget
 from outrider.pipelines.sequence import Request, Room, Sequence, check_request
-from outrider.platform.cache import CacheFull, SlotTable
+from outrider.platform.cache import CacheFull, SlotTable, Span
 from outrider.platform.clock import Clock
 from outrider.platform.errors import InputError, OutriderError, as_failure
+from outrider.platform.isolation import ANONYMOUS_KIND, block_hashes, is_anonymous
 
 if TYPE_CHECKING:
     from outrider.platform.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+_ADMITTED_TOKENS = 1 << 16  # of the prompts that one step looks up in the prefix cache
+
+
+class _Queued(NamedTuple):
+    """A request that has no sequence yet, since each sample's sequence holds its own copy of the prompt."""
+
+    request: Request
+    due: float
 
 
 @dataclass(eq=False)
@@ -50,13 +61,21 @@ class _Task:
 
 class Engine:
     def __init__(
-        self, room: Room, tokenizer: "Tokenizer", schedule: Schedule, max_batch: int, chunk: int, clock: Clock
+        self,
+        room: Room,
+        tokenizer: "Tokenizer",
+        schedule: Schedule,
+        max_batch: int,
+        chunk: int,
+        clock: Clock,
+        max_step_s: float | None = None,
     ) -> None:
-        """`chunk` is how many prompt tokens the schedule feeds at a time."""
+        """`chunk` is the most prompt tokens in a pass. With `max_step_s`, chunks shrink to keep a step that short."""
         self.table, self._room = SlotTable(room.slots), room._replace(window=min(room.window, room.slots))
         self._tokenizer, self._schedule = tokenizer, schedule
-        self._max_batch, self._chunk, self._clock = max_batch, chunk, clock
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._max_batch, self._budget, self._clock = max_batch, PrefillBudget(chunk, max_step_s), clock
+        self._chunked = 0  # prompt tokens in the calls that the next step sends
+        self._waiting: OrderedDict[int, Sequence | _Queued] = OrderedDict()
         self._running: dict[int, _Task] = {}  # oldest first
         self._pieces: list[Piece] = []
 
@@ -71,18 +90,17 @@ class Engine:
 
     def submit(self, *requests: Request) -> None:
         """They are admitted in this order, so any delays must rise."""
-        sequences = []
+        valid: list[Request] = []
         for request in requests:
             try:
-                check_request(request.prompt, request.params, self._room.vocabulary, self._room.window)
+                if not (valid and _are_samples_of_one_job(valid[-1], request)):
+                    check_request(request.prompt, request.params, self._room.vocabulary, self._room.window)
             except InputError as error:
                 self._pieces.append(Piece(request.id, sample=request.sample, error=error))
             else:
-                sequences.append(Sequence(request, self.table, self._tokenizer, self._room))
+                valid.append(request)
         now = self._clock.now()
-        for sequence in sequences:
-            sequence.due = now + sequence.request.delay
-            self._waiting[sequence.request.id] = sequence
+        self._waiting |= {request.id: _Queued(request, now + request.delay) for request in valid}
 
     def cancel(self, id: int) -> None:
         self._waiting.pop(id, None)
@@ -105,19 +123,24 @@ class Engine:
     def step(self) -> list[Piece]:
         """If a role is lost, that is raised, and the engine must be rescheduled or replaced."""
         self._admit()
+        started, prefilled, self._chunked = self._clock.now(), self._chunked, 0
         for phase in self._schedule.phases:
             for role in phase:
                 self._send(role)
             for task in list(self._running.values()):
                 if task.awaited and task.awaited.role in phase:
                     self._advance(task)
+        self._budget.record(prefilled, self._clock.now() - started)
         pieces, self._pieces = self._pieces, []
         return pieces
 
     def _admit(self) -> None:
         """Starts requests in order, while the batch, the cache and about one chunk of prompt work have room."""
-        while self._waiting and len(self._running) < self._max_batch:
-            sequence = next(iter(self._waiting.values()))
+        admitted = 0
+        while self._waiting and len(self._running) < self._max_batch and admitted < _ADMITTED_TOKENS:
+            id, sequence = next(iter(self._waiting.items()))
+            if isinstance(sequence, _Queued):
+                sequence = self._waiting[id] = self._new_sequence(sequence)
             if (early := sequence.due - self._clock.now()) > 0:
                 if self._running or self._pieces:
                     return
@@ -126,13 +149,22 @@ class Engine:
             backlog = sum(map(_backlog, behind))
             needed = backlog + max(len(sequence.tokens), sequence.least_slots) + len(self._running)
             fits = needed <= self.table.available or not self._running
-            if not fits or backlog >= self._chunk or any(other.tokens == sequence.tokens for other in behind):
+            if not fits or backlog >= self._budget.tokens or any(other.tokens == sequence.tokens for other in behind):
                 return  # a twin's prompt will soon be in the prefix cache
-            del self._waiting[sequence.request.id]
+            del self._waiting[id]
+            admitted += len(sequence.tokens)
             sequence.admit(self._clock.now())
             schedule = self._schedule if sequence.request.params.speculate else self._schedule.plainly
-            self._running[sequence.request.id] = task = _Task(sequence, schedule(sequence))
+            self._running[id] = task = _Task(sequence, schedule(sequence))
             self._advance(task)
+
+    def _new_sequence(self, queued: _Queued) -> Sequence:
+        request = queued.request
+        sequence = Sequence(request, self.table, self._tokenizer, self._room)
+        sequence.due = queued.due
+        if is_anonymous(request.params.cache_salt):
+            sequence.cache = Span(self.table, ANONYMOUS_KIND, block_hashes(request.prompt, self._tokenizer))
+        return sequence
 
     def _send(self, role: Role) -> None:
         calls = [(task, call) for task in self._running.values() for call in task.unsent if call.role is role]
@@ -171,6 +203,10 @@ class Engine:
                 task.awaited, task.since = call, self._clock.now()
             case Reserve(count):
                 return self._reserve(task, count)
+            case Chunk(remaining):
+                prefilling = sum(_backlog(other.sequence) > 0 for other in self._running.values())
+                self._chunked += (size := min(remaining, self._budget.chunk_size(len(self._running), prefilling)))
+                return size
             case Show(canvas):
                 request = task.sequence.request
                 self._pieces.append(Piece(request.id, sample=request.sample, canvas=canvas))
@@ -207,6 +243,10 @@ class Engine:
         del self._running[task.sequence.request.id]
         task.steps.close()
         task.sequence.release()
+
+
+def _are_samples_of_one_job(first: Request, second: Request) -> bool:
+    return first.prompt is second.prompt and first.params.logit_bias == second.params.logit_bias
 
 
 def _backlog(sequence: Sequence) -> int:

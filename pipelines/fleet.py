@@ -35,13 +35,14 @@ MAX_REPLACEMENTS, REPLACEMENT_WINDOW_S = 3, 600  # for each host. One that keeps
 
 @dataclass(frozen=True)
 class Rigging:
-    """What measurements and tests may change about a fleet."""
+    """What a server, measurements and tests may change about a fleet."""
 
     loaders: Mapping[str, Loader] = field(default_factory=dict)  # by role
     traced: bool = False
     placement: Callable[[], Placement] | None = None
     clock: Clock = field(default_factory=Clock)
     sparing: bool = False  # of a GPU's memory, which another engine will use too
+    max_step_s: float | None = None  # the time that prefill should keep a step under, while other sequences run
 
 
 class _Recruit(NamedTuple):
@@ -188,7 +189,7 @@ class Fleet:
         log.info("Loading %s%s%s", model, part, f", rank {seat.rank}" if seat.ranks > 1 else "")
         arguments: tuple[Any, ...] = (self.rigging.loaders.get(seat.role), self.rigging.traced)
         if name == "target":
-            arguments += (self._tokenizer, self.rigging.clock)
+            arguments += (self._tokenizer, self.rigging.clock, self.rigging.max_step_s)
         kind = {"target": TargetHost, "draft": DraftHost}.get(
             name, StageHost if seat.layers or seat.rank else DenoiserHost
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Layers
 from itertools import islice
 
-from outrider.pipelines.actions import Commit, Reserve, Role, Steps, ask
+from outrider.pipelines.actions import Chunk, Commit, Reserve, Role, Steps, ask
 from outrider.pipelines.outputs import TokenLogprob
 from outrider.pipelines.pause import Odds
 from outrider.pipelines.sequence import Sequence
@@ -16,14 +16,14 @@ from outrider.platform.segments import Readout, Segment, Want, tree_mask
 def prefill(
     sequence: Sequence,
     target: Role,
-    chunk: int,
     taps: Layers[int] = (),
     note: Callable[[int, Readout], Steps[None]] | None = None,
 ) -> Steps[None]:
     """Brings the cache up to date a chunk at a time, so that other requests go on decoding, and commits a token."""
     tokens, cache = sequence.tokens, sequence.cache
     while len(cache) < len(tokens):
-        start, end = len(cache), min(len(cache) + chunk, len(tokens))
+        start = len(cache)
+        end = start + (yield Chunk(len(tokens) - start))
         draws = [forcing(token) for token in tokens[start + 1 : end + 1]] if sequence.scores_prompt else []
         scored, top = len(draws), sequence.request.params.prompt_logprobs
         if end == len(tokens):

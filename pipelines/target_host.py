@@ -41,9 +41,11 @@ class TargetHost(StageHost):
 
     _is_last = True
 
-    def __init__(self, loader: Loader | None, traced: bool, tokenizer: Tokenizer | None, clock: Clock) -> None:
+    def __init__(
+        self, loader: Loader | None, traced: bool, tokenizer: Tokenizer | None, clock: Clock, max_step_s: float | None
+    ) -> None:
         super().__init__(loader, traced)
-        self._given_tokenizer, self._clock = tokenizer, clock
+        self._given_tokenizer, self._clock, self._max_step_s = tokenizer, clock, max_step_s
         self._run: _Run | None = None
 
     @property
@@ -74,9 +76,11 @@ class TargetHost(StageHost):
         resources = Resources(model.vocabulary, target_cost=cost, config=config, layers=len(whole))
         slots = min(loaded.cache_tokens for name, (_, loaded) in hosts.items() if name != "draft")
         denoising = self._checkpoint.denoising
-        room = Room(config.model, model.vocabulary, model.window, slots, bool(denoising and denoising.infills))
+        room = Room(config.model_source, model.vocabulary, model.window, slots, bool(denoising and denoising.infills))
         schedule = InTurn(cast) if method.drafter else method.schedule(options, cast)
-        engine = Engine(room, self._tokenizer, schedule, config.max_batch, config.prefill_chunk, self._clock)
+        engine = Engine(
+            room, self._tokenizer, schedule, config.max_batch, config.prefill_chunk, self._clock, self._max_step_s
+        )
         self._run = _Run(config, engine, cast, resources, model)
         if "draft" in others:
             self.join(others["draft"][0])
@@ -98,6 +102,7 @@ class TargetHost(StageHost):
             cast,
             drafter=drafter,
             apart=bool(draft_host) and config.placement == "ray",
+            drafter_prefills_in_step=bool(draft_host) and self._max_step_s is not None and not needs.anchors,
             needs=needs,
             rule=method.rule,
             logits=method.logits,

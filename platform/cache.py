@@ -3,13 +3,14 @@
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from outrider.platform.segments import Ids
 
-_Link = tuple[int | str, int]  # (the slot before, or the kind of mask at a sequence's start; the token)
+_Key = int | tuple[int, bytes]  # a token, with its block's hash if it starts a block
+_Link = tuple[int | str, _Key]  # (the slot before, or the kind of mask at a sequence's start; the token's key)
 
 
 class CacheFull(Exception):
@@ -95,8 +96,9 @@ class SlotTable:
 class Span:
     """One sequence's slots: those of its settled tokens, in order, and those reserved for rows still on trial."""
 
-    def __init__(self, table: SlotTable, kind: str = "causal") -> None:
-        self._table = table
+    def __init__(self, table: SlotTable, kind: str = "causal", block_hashes: Mapping[int, bytes] | None = None) -> None:
+        """With `block_hashes`, by first position, each block is shared only with spans that have all of it."""
+        self._table, self.block_hashes = table, block_hashes or {}
         self._kind = kind  # a prefix is reused only under the kind of mask that computed it
         self._sealed = 0
         self._reserved: list[int] = []
@@ -112,8 +114,8 @@ class Span:
     def reuse(self, tokens: Sequence[int]) -> None:
         """Starts an empty span with the longest sealed prefix of `tokens`."""
         found: list[int] = []
-        for token in tokens:
-            slot = self._table.find((found[-1] if found else self._kind, token))
+        for position, token in enumerate(tokens):
+            slot = self._table.find((found[-1] if found else self._kind, self._key(position, token)))
             if slot is None:
                 break
             self._table.hold(slot)
@@ -140,7 +142,7 @@ class Span:
 
     def fork(self) -> "Span":
         """A span that shares the settled slots, which neither may overwrite from now on."""
-        twin = Span(self._table, self._kind)
+        twin = Span(self._table, self._kind, self.block_hashes)
         twin.slots, twin._sealed = self.slots, self._sealed
         for slot in self.slots.tolist():
             self._table.hold(slot)
@@ -151,6 +153,9 @@ class Span:
         slots = self.slots.copy()
         for position in range(self._sealed, min(len(slots), len(tokens))):
             before = int(slots[position - 1]) if position else self._kind
-            slots[position] = self._table.seal((before, tokens[position]), int(slots[position]))
+            slots[position] = self._table.seal((before, self._key(position, tokens[position])), int(slots[position]))
             self._sealed = position + 1
         self.slots = slots
+
+    def _key(self, position: int, token: int) -> _Key:
+        return (token, self.block_hashes[position]) if position in self.block_hashes else token

@@ -24,6 +24,7 @@ _LEAST_VALUE = 0.04  # a node is not worth its bookkeeping below this, even when
 _CHOICES = 4
 _PASS_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # that a draft step may take
 _TYPICAL_REPLY = 64  # tokens still to come, until replies have been seen to end
+_CATCH_UP_TOKENS = 64  # that the draft model reads in one round, where a long prompt must not stall the batch
 _MODEL_SHARE = 0.6  # of a draft model's saving, since copying alone would have made the rest
 
 _Ranked = list[tuple[Node, MergedTree]]
@@ -57,7 +58,8 @@ class Auto(Drafter):
         floor = max(_LEAST_VALUE, pricing.cheapest_node)
         grown = {tree: tree.grow(floor, self._max_depth(tree)) for tree in trees}
 
-        eligible, seconds = self._worth_catching_up(trees, pricing), 0.0
+        eligible = [tree for tree in self._worth_catching_up(trees, pricing) if self._catch_up(tree.history)]
+        seconds = 0.0
         while self.model and self._draft_cost and (frontier := self._worth_expanding(_rank(grown), eligible, pricing)):
             batch = defaultdict(list)
             for node, tree in frontier:
@@ -117,6 +119,15 @@ class Auto(Drafter):
             if self._draft_cost(self.model.backlog(tree.history), 1, len(tree.history.tokens) / 2)
             < saving * self._tokens_to_come(tree.history)
         ]
+
+    def _catch_up(self, history: History) -> bool:
+        """Whether the draft model may guess this round. If its prompt is read in chunks, it may first need another."""
+        assert self.model
+        if history.read_to is None or (backlog := self.model.backlog(history)) <= _CATCH_UP_TOKENS:
+            return True
+        history.read_to = len(history.tokens) - backlog + _CATCH_UP_TOKENS
+        self.model.read_ahead(history)
+        return self.model.backlog(history) == backlog  # then it cannot read ahead, and reads when it guesses
 
     def _tokens_to_come(self, history: History) -> float:
         done = len(history.tokens) - history.sampler.prompt_length

@@ -85,7 +85,7 @@ class Survey:
 
 
 def drafter(options: Options, resources: Resources) -> Drafter:
-    surveys = PerTenant(partial(Survey, partial(choose_plan, options, resources)))
+    surveys = PerTenant(partial(Survey, partial(choose_plan, options, resources)), holds_text=False)
     last = WeakKeyDictionary[History, tuple[Node, int]]()  # each sequence's root, and its length at the time
 
     def shape(root: Node, history: History) -> Growth:

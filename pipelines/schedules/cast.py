@@ -25,6 +25,7 @@ class Cast:
     replicas: Sequence[Handle] = ()  # of a denoiser, the one in this process first
     drafter: Handle | None = None
     apart: bool = False  # whether the drafter has a process of its own
+    drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks
     rule: Rule = match_draws
     logits: bool = False  # whether the rule reads them
     hidden: bool = False  # whether it reads the final states

@@ -20,7 +20,7 @@ class Feed:
     def __init__(self, sequence: Sequence, cast: Cast) -> None:
         self.states: list[States] = []
         self._sequence, self._cast = sequence, cast
-        self._heard = 0
+        self._heard, self._has_sent_prompt = 0, False
         self._news: dict[str, Any] = {}  # fields of the next Sync, from the last pass
 
     def __enter__(self) -> Self:
@@ -39,8 +39,11 @@ class Feed:
             sequence.cache.crop(0)
             sequence.stats.cached_tokens = 0
         elif cast.drafter and cast.apart and sequence.remaining > 2:
-            yield from self._tell()
-        yield from prefill(sequence, cast.target, cast.chunk, needs.anchors, self._note_chunk)
+            if cast.drafter_prefills_in_step:
+                yield from self._read_to(len(sequence.cache) + cast.chunk)
+            else:
+                yield from self._tell()
+        yield from prefill(sequence, cast.target, needs.anchors, self._note_chunk)
 
     def draft(self) -> Steps[Tree]:
         """Asks for a draft and waits for it."""
@@ -88,6 +91,17 @@ class Feed:
                 self.states.append(States(layer, start + len(tapped) - 1, as_rows(tapped[-1:])))
         if self.states and not is_last:  # a whole prompt's would not fit a message
             yield from self._tell()
+        elif (
+            self._cast.drafter and self._cast.drafter_prefills_in_step and not is_last and self._sequence.remaining > 2
+        ):
+            yield from self._read_to(len(self._sequence.cache))
+
+    def _read_to(self, position: int) -> Steps[None]:
+        sync = replace(self._sync(), read_to=position)
+        if self._has_sent_prompt:
+            sync = replace(sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, block_hashes={})
+        self._has_sent_prompt = True
+        yield Call(self._cast.drafting["read"], sync, awaited=False)
 
     def _tell(self) -> Steps[None]:
         sync, self.states = self._sync(), []
@@ -105,5 +119,6 @@ class Feed:
             max_nodes=max_nodes,
             ahead=ahead,
             states=self.states,
+            block_hashes={} if self._heard else sequence.cache.block_hashes,
             **self._news,
         )

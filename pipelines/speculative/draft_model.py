@@ -10,6 +10,7 @@ from outrider.pipelines.speculative.drafter import History, Resources
 from outrider.pipelines.speculative.guesser import Guesser, as_guesses, forced_guesses
 from outrider.pipelines.speculative.tree import Guesses, Node
 from outrider.platform.cache import CacheFull, SlotTable, Span
+from outrider.platform.isolation import ANONYMOUS_KIND
 from outrider.platform.model import Model
 from outrider.platform.rollouts import Pending, Rollout
 from outrider.platform.segments import Draw, Ids, Mask, Readout, Segment, Want
@@ -66,7 +67,7 @@ class DraftModel(Guesser):
     def read_ahead(self, history: History) -> None:
         if len(history.tokens) < self._model.window:
             with suppress(CacheFull):
-                self._read_backlog(history)
+                self._read_backlog(history, history.read_to)
 
     def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, Guesses]:
         """One pass over the nodes, parents first, and any ancestors not yet run. What does not fit gets no guesses."""
@@ -144,7 +145,8 @@ class DraftModel(Guesser):
 
     def _lane(self, history: History) -> _Lane:
         if history not in self._lanes:
-            self._lanes[history] = _Lane(Span(self.table, history.sampler.params.cache_kind))
+            kind = ANONYMOUS_KIND if history.block_hashes else history.sampler.params.cache_kind
+            self._lanes[history] = _Lane(Span(self.table, kind, history.block_hashes))
             self._lanes[history].span.reuse(history.tokens[:-1])
         return self._lanes[history]
 
@@ -175,11 +177,12 @@ class DraftModel(Guesser):
             sees=_mask(len(backlog), list(lane.slots), list(rows.values())),
         )
 
-    def _read_backlog(self, history: History) -> list[int]:
-        """Prefills a long backlog. Returns what is left of it before the root."""
+    def _read_backlog(self, history: History, stop: int | None = None) -> list[int]:
+        """Prefills a long backlog, or its part before position `stop`. Returns what is left of it before the root."""
         span, tokens = self._lane(history).span, history.tokens
-        while len(tokens) - len(span) > _RIDE_ALONG:
-            rows = range(len(span), min(len(span) + _CHUNK, len(tokens) - 1))
+        stop = len(tokens) - 1 if stop is None else min(stop, len(tokens) - 1)
+        while len(tokens) - len(span) > _RIDE_ALONG and len(span) < stop:
+            rows = range(len(span), min(len(span) + _CHUNK, stop))
             slots = span.reserve(len(rows))
             self._model.run([Segment(self._known(tokens[rows.start : rows.stop]), rows, slots, span.slots)])
             history.computed += len(slots)

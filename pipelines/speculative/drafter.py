@@ -68,6 +68,8 @@ class Sync:
     odds: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
     attention: NDArray[np.float32] | None = None  # that the last token with a state paid to itself and each before it
     lease: Lease | None = None
+    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
+    read_to: int | None = None  # how much of the prompt to read ahead, if not all of it
 
 
 @dataclass(eq=False)
@@ -82,6 +84,8 @@ class History:
     supposed: int = 0  # how many of the last tokens are there only for the length of one draft
     computed: int = 0  # rows that a draft model has run for it since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # to add to the request's stats, with the next draft
+    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # if the prompt is shared only in whole blocks
+    read_to: int | None = None  # the position at which `read_ahead` stops, if the prompt is read in chunks
 
     @property
     def reply(self) -> list[int]:
@@ -112,9 +116,11 @@ class Drafter(ABC):
         return [_billed(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
 
     def read(self, syncs: list[Sync]) -> None:
-        """The target has begun on these prompts, on another device. It is a chance to do the same."""
+        """The target has begun on these prompts. It is a chance to do the same."""
         for sync in syncs:
-            self.read_ahead(self.catch_up(sync))
+            history = self.catch_up(sync)
+            history.read_to = sync.read_to
+            self.read_ahead(history)
 
     def release(self, sync: Sync, finished: bool) -> None:
         """The sequence ended, or else it was cancelled or preempted."""
@@ -126,7 +132,7 @@ class Drafter(ABC):
 
     def catch_up(self, sync: Sync) -> History:
         if sync.sampler and sync.sequence not in self._histories:
-            self._histories[sync.sequence] = History(sync.sampler)
+            self._histories[sync.sequence] = History(sync.sampler, block_hashes=sync.block_hashes)
         history = self._histories[sync.sequence]
         history.tokens[sync.keep_length :] = sync.new_tokens
         history.max_depth, history.max_nodes, history.ahead = sync.max_depth, sync.max_nodes, sync.ahead

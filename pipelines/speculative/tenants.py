@@ -2,22 +2,48 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from outrider.pipelines.speculative.drafter import History
+from outrider.platform.isolation import is_single_use
 
 T = TypeVar("T")
 MAX_TENANTS = 64
 
 
-class PerTenant(Generic[T]):
-    """The one that has gone unused for longest is forgotten first, which costs it only speed."""
+@dataclass
+class _RequestState(Generic[T]):
+    """Lets a value of any type be referred to weakly."""
 
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make, self._held = make, OrderedDict[str | None, T]()
+    value: T
+
+
+class PerTenant(Generic[T]):
+    """A value for each `cache_salt`. The salt unused for longest is forgotten first, which costs it only speed.
+
+    A salt that the server made for one request displaces no tenant, and its value goes with the request's sequences.
+    """
+
+    def __init__(self, make: Callable[[], T], *, holds_text: bool = True) -> None:
+        """If the values hold no text, requests that have no tenant share one value."""
+        self._make, self._holds_text, self._held = make, holds_text, OrderedDict[str | None, T]()
+        self._by_request = WeakValueDictionary[str | None, _RequestState[T]]()
+        self._by_sequence = WeakKeyDictionary[History, _RequestState[T]]()
 
     def __getitem__(self, history: History) -> T:
         salt = history.sampler.params.cache_salt
+        if not is_single_use(salt):
+            return self._of_tenant(salt)
+        if not self._holds_text:
+            return self._of_tenant(None)
+        if history not in self._by_sequence:
+            state = self._by_request.get(salt) or _RequestState(self._make())
+            self._by_request[salt] = self._by_sequence[history] = state
+        return self._by_sequence[history].value
+
+    def _of_tenant(self, salt: str | None) -> T:
         if salt not in self._held:
             self._held[salt] = self._make()
             if len(self._held) > MAX_TENANTS:

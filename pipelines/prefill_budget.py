@@ -1,0 +1,33 @@
+"""How many prompt tokens one step may prefill, so that a long prompt does not stall the replies beside it."""
+
+_MIN_TOKENS = 16  # a pass over fewer is hardly quicker
+
+
+class PrefillBudget:
+    """Follows the measured time of a step, which grows with the context and differs between machines."""
+
+    def __init__(self, chunk: int, max_step_s: float | None) -> None:
+        """With no `max_step_s`, every chunk has `chunk` tokens, and no decision depends on the clock."""
+        self._chunk, self._max_step_s = chunk, max_step_s
+        self._decode_s = 0.0  # of the latest step that prefilled nothing
+        self._min_tokens = min(chunk, _MIN_TOKENS)
+        self.tokens = chunk if max_step_s is None else self._min_tokens
+
+    def chunk_size(self, running: int, prefilling: int) -> int:
+        """For one of the `prefilling` sequences among those `running`."""
+        if self._max_step_s is None or running == 1:
+            return self._chunk
+        return max(self._min_tokens, self.tokens // max(1, prefilling))
+
+    def record(self, prefilled: int, seconds: float) -> None:
+        """Takes the time of a step. Where decoding alone is over the limit, prefill may take as long again."""
+        if self._max_step_s is None or seconds <= 0:
+            return
+        if not prefilled:
+            self._decode_s = seconds
+            return
+        allowed_s = max(self._max_step_s, 2 * self._decode_s)
+        fitting = int(prefilled * allowed_s / seconds)
+        # A short step is mostly fixed cost, so it says only that at least so many tokens fit.
+        tokens = fitting if seconds > allowed_s else max(fitting, self.tokens)
+        self.tokens = min(self._chunk, max(self._min_tokens, tokens))
