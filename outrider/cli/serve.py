@@ -22,6 +22,13 @@ def serve(
     api_key: Annotated[list[str] | None, Option(help="A key to ask for. OUTRIDER_API_KEY keeps it out of ps.")] = None,
     api_key_file: Annotated[Path | None, Option(help="A file of keys, one on each line.")] = None,
     limit: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A limit on requests.")] = None,
+    single_tenant: Annotated[
+        bool,
+        Option(
+            "--single-tenant",
+            help="Share all cached prefixes and learned drafts between callers, who can then infer each other's text.",
+        ),
+    ] = False,
 ) -> None:
     """Serve a decoder behind the OpenAI API, on Ray Serve."""
     config = decoding.resolve()
@@ -34,7 +41,7 @@ def serve(
 
         size = given({"replicas": replicas, "max_queue": max_queue, "stream_interval_s": stream_interval})
         offer = Offer(config.model if name is None else name, config, **size)
-        settings = Settings([offer], pairs("--limit", limit))  # type: ignore[arg-type]
+        settings = Settings([offer], pairs("--limit", limit), single_tenant=single_tenant)  # type: ignore[arg-type]
         address, port = listener.getsockname()[:2]
         if not keys and not ip_address(address).is_loopback:
             print(f"Anyone who can reach {address} can use this server. Set {VARIABLE} to stop that.", file=sys.stderr)

@@ -9,15 +9,17 @@ import ray
 from ray import serve
 
 from outrider.actors import capacity
-from outrider.actors.host import Surroundings
 from outrider.actors.placement import Device
 from outrider.actors.ray_placement import thread_variables
 from outrider.actors.reservations import bundle_of
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.layout import needed_devices
+from outrider.pipelines.method import install, resolve
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.loading import chosen_device
+from outrider.platform.models.revisions import pin_revisions
+from outrider.serve.environment import DeploymentEnvironment
 from outrider.serve.gateway import Gateway, unplaced
 from outrider.serve.keys import VARIABLE
 from outrider.serve.replica import Replica
@@ -30,10 +32,10 @@ QUIET_SERVE = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000", "RAY_SERVE_EVENT
 
 
 def application(settings: Settings) -> Any:
-    offers = [on_its_device(offer) for offer in settings.offers]
-    devices: dict[str, Device] = {}
-    for offer in offers:
+    offers, devices = [on_its_device(offer) for offer in settings.offers], dict[str, Device]()
+    for at, offer in enumerate(offers):
         try:
+            offers[at] = offer = pinned(offer)
             devices |= devices_of(offer, unplaced(offer.decoder))
         except InputError as error:
             raise InputError(f"Decoder {offer.name!r}: {error}") from None
@@ -50,11 +52,11 @@ def application(settings: Settings) -> Any:
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         **_common(settings),
     )
-    settings = replace(settings, offers=offers)
-    return gateway.bind(settings, engines(settings), VARIABLE in os.environ, Surroundings.here())
+    settings, environment = replace(settings, offers=offers), DeploymentEnvironment.without_secrets()
+    return gateway.bind(settings, engines(settings, environment), VARIABLE in os.environ, environment)
 
 
-def engines(settings: Settings, **options: Any) -> list[Any]:
+def engines(settings: Settings, environment: DeploymentEnvironment, **options: Any) -> list[Any]:
     """A deployment for each decoder. `options` are Serve's."""
     sharers = sum(offer.most * _unsized_devices(offer.decoder) for offer in settings.offers)
     names = [re.sub(r"[^\w.-]+", "-", offer.name).strip("-") for offer in settings.offers]
@@ -77,8 +79,16 @@ def engines(settings: Settings, **options: Any) -> list[Any]:
             **_common(settings) | options,
         )
         own = sharers if _unsized_devices(config) else 0
-        bound.append(deployment.bind(config, offer.max_queue, offer.stream_interval_s, own, Surroundings.here()))
+        bound.append(deployment.bind(config, offer.max_queue, offer.stream_interval_s, own, environment))
     return bound
+
+
+def pinned(offer: Offer) -> Offer:
+    """Fixes the hub commits, so that a replica that starts later loads what the first did."""
+    install(offer.decoder.plugins)
+    method = resolve(offer.decoder)[0]
+    with_draft = method.draft_model != "unused" and not method.own_draft
+    return replace(offer, decoder=pin_revisions(offer.decoder, with_draft=with_draft))
 
 
 def on_its_device(offer: Offer) -> Offer:

@@ -3,12 +3,14 @@
 Serve's proxy would add a hop to every token, and on a shared cluster its address is not this command's to choose.
 """
 
+import asyncio
 import gc
 import logging
 import os
 import re
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,7 +26,8 @@ from outrider.actors.placement import Patience, open_placement
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.errors import InputError, OutriderError
 from outrider.serve.api import create_app
-from outrider.serve.application import QUIET_SERVE, devices_of, engines, on_its_device
+from outrider.serve.application import QUIET_SERVE, devices_of, engines, on_its_device, pinned
+from outrider.serve.environment import DeploymentEnvironment
 from outrider.serve.gateway import following, unplaced
 from outrider.serve.settings import Settings
 
@@ -36,7 +39,7 @@ _KEEP_ALIVE_S = 90  # longer than clients and load balancers keep theirs, or the
 
 def run(settings: Settings, listener: socket.socket, keys: Sequence[str], announce: Callable[[], None]) -> None:
     """Serves one decoder until SIGTERM or Ctrl-C."""
-    [offer] = settings.offers
+    [offer] = map(pinned, settings.offers)
     config, is_private = offer.decoder, (os.environ.get("RAY_ADDRESS") or "local") == "local"
     decoder = Decoder(config) if is_private else unplaced(config)
     decoder.check_weights("draft" in decoder.check(config))  # a download shows its progress here, and not in a replica
@@ -44,6 +47,8 @@ def run(settings: Settings, listener: socket.socket, keys: Sequence[str], announ
     # Ray would keep the command line, with any --api-key in it, as the job's name, and show it to the whole cluster.
     ray._private.utils.get_entrypoint_name = lambda: "outrider serve"
     with ExitStack() as stack:
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, _interrupt_once)
         stack.enter_context(hushed_ray(**QUIET_SERVE) if is_private else open_placement("ray"))
         offer = on_its_device(offer)
         with open_placement("ray", patience) as trial:  # Serve would wait for ever for devices that are not there
@@ -56,9 +61,17 @@ def run(settings: Settings, listener: socket.socket, keys: Sequence[str], announ
         uvloop.run(_answer(settings, decoder, handle, listener, keys, announce))
 
 
+def _interrupt_once(*_: object) -> None:
+    """Ends the start-up. Further signals are ignored, since they would break off the stopping of Ray."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def _deploy(settings: Settings, name: str) -> Any:
     logging.getLogger("ray.serve").disabled = True
-    [replicas] = engines(settings, logging_config=_SILENT, max_constructor_retry_count=1)
+    environment = DeploymentEnvironment.with_secrets_by_reference()
+    [replicas] = engines(settings, environment, logging_config=_SILENT, max_constructor_retry_count=1)
     own = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}  # Ray warns of its own calls
     serve.start(proxy_location="Disabled", logging_config=_SILENT, controller_options=own)
     ray._private.worker.global_worker._filter_logs_by_job = True  # Serve asks for the output of the whole cluster
@@ -84,6 +97,26 @@ def _withdraw(name: str, started_serve: bool) -> None:
             serve.shutdown()
 
 
+class _DrainingServer(uvicorn.Server):
+    """After `drain_s` or a second Ctrl-C it closes the connections, so their handlers end as at any disconnect.
+
+    uvicorn itself would cancel the handlers, and log a traceback for each.
+    """
+
+    def __init__(self, config: uvicorn.Config, drain_s: float) -> None:
+        super().__init__(config)
+        self._drain_s = drain_s
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining, deadline = asyncio.create_task(super().shutdown(sockets)), time.monotonic() + self._drain_s
+        while not draining.done() or self.server_state.tasks:
+            if self.force_exit or time.monotonic() >= deadline:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+            await asyncio.sleep(0.05)
+        await draining
+
+
 async def _answer(
     settings: Settings,
     decoder: Decoder,
@@ -94,19 +127,21 @@ async def _answer(
 ) -> None:
     async with following({settings.offers[0].name: decoder}, [handle]) as served:
         config = uvicorn.Config(
-            create_app(served, settings.limits, keys),
+            create_app(served, settings.limits, keys, settings.single_tenant),
+            lifespan="off",
             log_config=None,
             log_level="error",
             access_log=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=round(settings.drain_s),
         )
-        server = uvicorn.Server(config)
+        server = _DrainingServer(config, settings.drain_s)
         # uvicorn stops gracefully on either signal, and then raises it again for the handler that it found.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)
         gc.freeze()  # a full collection of all that torch imported would stall every stream
+        # Connections inherit this option. Without it, those that the server closes block the port for a minute.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         announce()
         await server.serve([listener])

@@ -1,6 +1,7 @@
 """The HTTP side: the OpenAI application, over whichever replicas Ray Serve is running."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -10,12 +11,12 @@ from typing import Any
 from ray import serve
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 
-from outrider.actors.host import Surroundings
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.serve.api import create_app
 from outrider.serve.backend import Served
+from outrider.serve.environment import DeploymentEnvironment
 from outrider.serve.keys import VARIABLE, read_keys
 from outrider.serve.replica import confine_grpc
 from outrider.serve.router import Router
@@ -30,7 +31,7 @@ def unplaced(config: DecoderConfig) -> Decoder:
 @asynccontextmanager
 async def following(decoders: Mapping[str, Decoder], handles: Sequence[Any]) -> AsyncIterator[list[Served]]:
     """Follows the replicas of each decoder's deployment. The block starts once every one has a replica."""
-    routers = [Router(decoder.config.actor_timeout_s) for decoder in decoders.values()]
+    routers = [Router(decoder.config.actor_timeout_s, decoder.tokenizer) for decoder in decoders.values()]
     listeners = {
         (LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): partial(_update, router, decoder)
         for handle, router, decoder in zip(handles, routers, decoders.values(), strict=True)
@@ -50,7 +51,7 @@ async def following(decoders: Mapping[str, Decoder], handles: Sequence[Any]) -> 
 def _update(router: Router, decoder: Decoder, targets: Any) -> None:
     """During an update some replicas may hold another model, to which this gateway's token ids mean nothing."""
     everyone = {replica.replica_id.unique_id: replica.replica_metadata for replica in targets.running_replicas}
-    own = {name: facts for name, facts in everyone.items() if facts.get("model") == decoder.config.model}
+    own = {name: facts for name, facts in everyone.items() if facts.get("model") == decoder.config.model_source}
     decoder.window = min((facts["window"] for facts in own.values()), default=decoder.window)
     router.update({name: facts["door"] for name, facts in own.items()})
 
@@ -59,18 +60,19 @@ class Gateway:
     """As a deployment, behind Serve's proxy."""
 
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, handles: list[Any], keyed: bool, surroundings: Surroundings
+        self, settings: Settings, handles: list[Any], keyed: bool, environment: DeploymentEnvironment
     ) -> None:
         """It is `keyed` if the application was built where there were keys."""
         self._stack = AsyncExitStack()
-        surroundings.adopt()
+        await environment.adopt()
         confine_grpc()
         keys = read_keys(settings.api_key_file)
         if keyed and not keys:
             raise InputError(f"{VARIABLE} is not set on the gateway's node. Set it there, or name an api_key_file.")
         decoders = {offer.name: unplaced(offer.decoder) for offer in settings.offers}
         served = await self._stack.enter_async_context(following(decoders, handles))
-        self._api = create_app(served, settings.limits, keys)
+        self._api = create_app(served, settings.limits, keys, settings.single_tenant)
+        gc.freeze()  # a full collection of all that torch imported would stall every stream
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._api

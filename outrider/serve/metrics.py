@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 from outrider.pipelines.mailroom import Job
 from outrider.pipelines.method import find_method
 from outrider.pipelines.outputs import Beat, Load, Output
+from outrider.platform.isolation import is_anonymous
 from outrider.serve.backend import Backend, Overloaded, Served, Update
 
 POSITIONS = 16  # of a draft, that have a series of their own
@@ -65,8 +66,8 @@ class _Series:
         self.gaps = seconds("vllm:inter_token_latency", "Between a reply's rounds, each of one or more tokens.")
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens that were read, from the cache or not.")
         self.tokens = counter("vllm:generation_tokens", "Tokens that were generated.")
-        self.queries = counter("vllm:prefix_cache_queries", "Prompt tokens of finished requests.")
-        self.hits = counter("vllm:prefix_cache_hits", "Prompt tokens of finished requests that were in the cache.")
+        self.queries = counter("vllm:prefix_cache_queries", "Prompt tokens of tenants' finished requests.")
+        self.hits = counter("vllm:prefix_cache_hits", "Those of them that were in the prefix cache.")
         self.preemptions = counter("vllm:num_preemptions", "Times that finished requests gave way to older ones.")
         self.drafts = counter("vllm:spec_decode_num_drafts", "Rounds that checked a draft.")
         self.drafted = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens that were checked.")
@@ -98,7 +99,7 @@ class _Series:
             for counter in self.accepted_at[: beat.accepted]:
                 counter.inc()
 
-    def count_reply(self, output: Output, first_token_s: float) -> None:
+    def count_reply(self, output: Output, first_token_s: float, salt: str | None) -> None:
         """Times after the first token are the engine's, so a client that reads slowly does not stretch them."""
         stats = output.stats
         self.finished[output.finish_reason].inc()
@@ -106,8 +107,9 @@ class _Series:
         self.whole.observe(first_token_s + stats.decode_s)
         if len(output.token_ids) > 1:
             self.per_token.observe(stats.decode_s / (len(output.token_ids) - 1))
-        self.queries.inc(output.prompt_tokens)
-        self.hits.inc(stats.cached_tokens)
+        if not is_anonymous(salt):  # its hits may be on another caller's prompt, and anyone can read these counters
+            self.queries.inc(output.prompt_tokens)
+            self.hits.inc(stats.cached_tokens)
         self.preemptions.inc(stats.preemptions)
 
     def show(self, loads: dict[str, Load]) -> None:
@@ -149,7 +151,7 @@ class _Watched:
                             if not self.searches:
                                 series.count_draft(piece.beat)
                         if piece.output:
-                            series.count_reply(piece.output, first_token_s[piece.request])
+                            series.count_reply(piece.output, first_token_s[piece.request], jobs[job][1].cache_salt)
                         elif piece.error:
                             series.failed.inc()
                         unfinished -= piece.is_last

@@ -5,16 +5,25 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from outrider.pipelines.mailroom import Job
+from outrider.platform.isolation import ANONYMOUS_KIND, block_hashes, is_anonymous
+from outrider.platform.tokenizer import Tokenizer
 
 BLOCK = 32  # tokens. Less than this is quicker to compute again than to wait for
 
 
-def blocks(job: Job) -> list[int]:
-    """A hash for each whole block of the prompt, which covers its salt and all the blocks before it."""
+def blocks(job: Job, tokenizer: Tokenizer) -> list[int]:
+    """A hash for each whole block of the prompt, which covers its salt and all the blocks before it.
+
+    An anonymous prompt matches only as far as the engine would share it, since the choice of a replica can be seen.
+    """
     prompt, params = job
-    hashes = [hash(params.cache_salt)]
-    for start in range(0, len(prompt) - BLOCK + 1, BLOCK):
-        hashes.append(hash((hashes[-1], *prompt[start : start + BLOCK])))
+    keys: list[object] = list(prompt)
+    hashes = [hash(ANONYMOUS_KIND if is_anonymous(params.cache_salt) else params.cache_kind)]
+    if is_anonymous(params.cache_salt):
+        for position, sentences in block_hashes(prompt, tokenizer).items():
+            keys[position] = sentences
+    for start in range(0, len(keys) - BLOCK + 1, BLOCK):
+        hashes.append(hash((hashes[-1], *keys[start : start + BLOCK])))
     return hashes[1:]
 
 

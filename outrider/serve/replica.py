@@ -1,6 +1,7 @@
 """One engine, as Ray Serve runs it. Nothing here imports torch or the hub until it has its caller's environment."""
 
 import asyncio
+import gc
 import math
 from contextlib import suppress
 from dataclasses import replace
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.serve._private import replica as serve_replica
 
-from outrider.actors.host import Surroundings
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
+from outrider.serve.environment import DeploymentEnvironment
 from outrider.serve.scaling import METRIC
 
 if TYPE_CHECKING:
@@ -19,21 +20,23 @@ if TYPE_CHECKING:
     from outrider.serve.station import Station
 
 _WARM_UP_TOKENS = 8
+_MAX_STEP_S = 0.2  # so that another request's prompt holds up a stream for well under half a second
 
 
 class Replica:
     _station: "Station | None" = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: DecoderConfig, max_queue: int, interval_s: float, sharers: int, surroundings: Surroundings
+        self, config: DecoderConfig, max_queue: int, interval_s: float, sharers: int, environment: DeploymentEnvironment
     ) -> None:
         """`sharers` devices divide the cluster's cores, unless the decoder says how many threads it wants."""
-        surroundings.adopt()
+        await environment.adopt()
         confine_grpc()
         from outrider.serve.station import Station
 
-        self._model = config.model
+        self._model = config.model_source
         runner, self._window = await asyncio.to_thread(_load, config, max_queue, interval_s, sharers)
+        gc.freeze()  # a full collection of all that torch imported would stall every stream
         self._station = Station(runner, ray.util.get_node_ip_address())
 
     async def record_replica_metadata(self) -> dict[str, Any]:
@@ -64,6 +67,7 @@ def confine_grpc() -> None:
 
 def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int) -> tuple["Runner", int]:
     from outrider.pipelines.decoder import Decoder
+    from outrider.pipelines.fleet import Rigging
     from outrider.pipelines.method import find_method
     from outrider.platform.machine import default_threads
     from outrider.platform.prompts import Prompt
@@ -73,7 +77,7 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     if sharers > max(nodes, 1):  # Serve spreads replicas over the nodes
         config = replace(config, threads=max(1, default_threads() // math.ceil(sharers / max(nodes, 1))))
-    decoder = Decoder(config)
+    decoder = Decoder(config, Rigging(max_step_s=_MAX_STEP_S))
     try:
         decoder.start()
         # The window may be too short even for this, and a scorer may know only its own kind of question.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Load
 from outrider.platform.errors import OutriderError
+from outrider.platform.tokenizer import Tokenizer
 from outrider.serve.backend import Overloaded, Unavailable, Update
 from outrider.serve.channel import Door, connect
 from outrider.serve.prefixes import Prefixes, blocks
@@ -17,6 +18,7 @@ from outrider.serve.remote import Remote
 log = logging.getLogger(__name__)
 
 _RECONNECT_S = 1
+_INLINE_TOKENS = 8192  # more are hashed on a thread, or the streams would wait
 _SLACK = 2  # sequences. A replica with more than this over twice the least busy one's is much busier
 
 
@@ -27,9 +29,9 @@ class _Member:
 
 
 class Router:
-    def __init__(self, silence_s: float) -> None:
+    def __init__(self, silence_s: float, tokenizer: Tokenizer) -> None:
         self.ready = asyncio.Event()  # once a replica has answered
-        self._silence_s = silence_s
+        self._silence_s, self._tokenizer = silence_s, tokenizer
         self._doors: Mapping[str, Door] = {}
         self._members: dict[str, _Member] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
@@ -41,7 +43,7 @@ class Router:
             self._keepers[name] = asyncio.create_task(self._keep(name))
 
     async def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[Update, None]:
-        prompts = [blocks(job) for job in jobs]
+        prompts = await self._hash_prompts(jobs)
         refusal: OutriderError = Unavailable("No replica of this model is running. Try again soon.")
         for member in self._by_preference(prompts):
             async with aclosing(member.remote.stream(jobs)) as updates:
@@ -68,6 +70,12 @@ class Router:
         for keeper in self._keepers.values():
             keeper.cancel()
         await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+
+    async def _hash_prompts(self, jobs: Sequence[Job]) -> list[list[int]]:
+        def hash_all() -> list[list[int]]:
+            return [blocks(job, self._tokenizer) for job in jobs]
+
+        return await asyncio.to_thread(hash_all) if sum(len(ids) for ids, _ in jobs) > _INLINE_TOKENS else hash_all()
 
     def _taking(self) -> dict[str, _Member]:
         return {name: member for name, member in self._members.items() if name in self._doors}

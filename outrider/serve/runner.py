@@ -57,7 +57,7 @@ class Runner:
         caller = self._admit(sum(params.n for _, params in jobs))
         try:
             for grammar in {params.grammar for _, params in jobs} - {None}:  # or the engine would stop to compile it
-                await asyncio.to_thread(compiled, self._decoder.config.model, grammar)
+                await asyncio.to_thread(compiled, self._decoder.config.model_source, grammar)
             self._errands.put(partial(self._submit, caller, jobs))
             yield []
             while caller.unread or caller.unfinished:

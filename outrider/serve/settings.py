@@ -61,6 +61,7 @@ class Settings(Checked):
     offers: list[Offer]
     limits: Limits = field(default_factory=Limits)
     api_key_file: str | None = None
+    single_tenant: bool = option(False, "Whether all callers share cached prefixes and learned drafts, as one tenant")
     drain_s: float = option(300.0, "How long replies in flight may take to finish, at a stop", low=0, high=86400)
 
     @classmethod

@@ -8,10 +8,11 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NamedTuple
 
 from outrider.pipelines.mailroom import Job
-from outrider.pipelines.outputs import Load
+from outrider.pipelines.outputs import Load, Piece
 from outrider.platform.errors import OutriderError, first_line
 from outrider.serve.backend import Unavailable, Update
 from outrider.serve.channel import Channel, Listener
@@ -81,10 +82,11 @@ class _Caller(Channel):
         self._transport.close()
 
     async def _relay(self, number: int, jobs: Sequence[Job]) -> None:
+        scored: set[int] = set()
         try:
             async with aclosing(self._station.runner.stream(jobs)) as updates:
                 async for update in updates:
-                    self._post(number, update)
+                    self._post(number, [(job, _score_once(job, piece, scored)) for job, piece in update])
             self._post(number, None)
         except OutriderError as error:
             self._post(number, error)
@@ -110,3 +112,14 @@ class _Caller(Channel):
         if not self._transport.is_closing():
             self.send(0, Report(self._station.runner.load, news))
             self._report_in(_BEAT_S)
+
+
+def _score_once(job: int, piece: Piece, scored: set[int]) -> Piece:
+    """Keeps a prompt's log-probabilities only in the first piece that has them, and adds its job to `scored`."""
+    if piece.output and piece.output.prompt_logprobs:
+        piece = replace(piece, output=replace(piece.output, prompt_logprobs=None))
+    if piece.prompt_logprobs and job in scored:
+        return replace(piece, prompt_logprobs=None)
+    if piece.prompt_logprobs:
+        scored.add(job)
+    return piece

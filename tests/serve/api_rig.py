@@ -8,7 +8,8 @@ from functools import cache
 import httpx2
 import pytest
 from jsonschema import Draft202012Validator
-from openai import OpenAI
+from openai import OpenAI, types
+from openai.types import chat
 
 from outrider.pipelines.outputs import Load, Output, Piece, Stats
 from outrider.platform.text import TextStream
@@ -21,6 +22,11 @@ SCHEMAS = {
     "text_completion": "CreateCompletionResponse",
     "list": "ListModelsResponse",
     "model": "Model",
+}
+CLIENT_TYPES = {
+    "chat.completion": chat.ChatCompletion,
+    "chat.completion.chunk": chat.ChatCompletionChunk,
+    "model": types.Model,
 }
 
 
@@ -39,15 +45,42 @@ def validator(name):
         return None
     components = json.loads(path.read_text())["components"]
     # OpenAI's own replies have nulls here, which its schema forgets: mid-stream, and for a prompt's first token.
-    choice = components["schemas"]["CreateCompletionResponse"]["properties"]["choices"]["items"]["properties"]
+    completion = components["schemas"]["CreateCompletionResponse"]["properties"]
+    choice, completion["usage"]["nullable"] = completion["choices"]["items"]["properties"], True
     lists = choice["logprobs"]["anyOf"][0]["properties"]
     for node in (choice["finish_reason"], lists["token_logprobs"]["items"], lists["top_logprobs"]["items"]):
         node["nullable"] = True
     return Draft202012Validator({"$ref": f"#/components/schemas/{name}", "components": nullable(components)})
 
 
+def without_documented_nulls(completion):
+    """As in `validator`: the client's types forget them too."""
+
+    def filled(choice):
+        scores = choice["logprobs"]
+        lists = scores and {name: [each for each in scores[name] if each is not None] for name in scores}
+        return choice | {"finish_reason": choice["finish_reason"] or "stop", "logprobs": lists}
+
+    return completion | {"choices": list(map(filled, completion["choices"]))}
+
+
+def check_with_client_types(reply):
+    """The official client's types are generated from OpenAI's schema, though the client itself validates nothing."""
+    match reply.get("object"):
+        case _ if "error" in reply:
+            types.ErrorObject.model_validate(reply["error"], strict=True)
+        case "list":
+            for model in reply["data"]:
+                types.Model.model_validate(model, strict=True)
+        case "text_completion":
+            types.Completion.model_validate(without_documented_nulls(reply), strict=True)
+        case str(kind):
+            CLIENT_TYPES[kind].model_validate(reply, strict=True)
+
+
 def conforming(reply):
-    """Without the schema's file the tests still run, and `needs_schema` marks the one that says so."""
+    """Checks a reply against the client's types, and also against the stricter schema where its file is at hand."""
+    check_with_client_types(reply)
     name = "ErrorResponse" if "error" in reply else SCHEMAS.get(reply.get("object"))
     if name and validator(name):
         validator(name).validate(reply)

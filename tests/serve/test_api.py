@@ -164,8 +164,8 @@ def test_what_guidellm_sends_gets_exactly_its_length_with_running_usage(client):
     options = {"include_usage": True, "continuous_usage_stats": True}
     fields = {"stop": None, "logit_bias": {str(END_ID): 4}, "max_completion_tokens": 40, "extra_body": LONG}
     *chunks, last = client.say("org/drafted", stream=True, stream_options=options, **fields)
-    counts = [chunk.usage.completion_tokens for chunk in chunks]
-    assert counts == sorted(set(counts)) and counts[0] == 1 and counts[-1] == last.usage.completion_tokens == 40
+    *counts, at_finish = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(set(counts)) and counts[:2] == [0, 1] and at_finish == last.usage.completion_tokens == 40
     assert last.choices == [] and [chunk.choices[0].finish_reason for chunk in chunks if chunk.choices][-1] == "length"
 
 
@@ -184,10 +184,10 @@ def test_a_trace_says_where_each_token_came_from(client, stock, model, source):
 
     drafted, plain = choices(), choices(speculate=False)
     tokens = [token for choice in drafted for token in choice.trace["tokens"]]
-    assert "".join(token["text"] for token in tokens) == "".join(choice.delta.content for choice in plain)
+    assert "".join(token["text"] for token in tokens) == "".join(choice.delta.content for choice in plain[1:-1])
     assert {token["source"] for token in tokens} == {"target", source}
     assert sum(token["source"] == source for token in tokens) == drafted[-1].stats["accepted"]
-    assert (plain[-1].stats["drafted"], len(plain)) == (0, 40)
+    assert (plain[-1].stats["drafted"], len(plain[1:-1])) == (0, 40)
 
 
 def test_a_diffusion_model_shows_its_canvas_and_refuses_by_name(tmp_path):

@@ -4,6 +4,7 @@ import json
 import socket
 
 import openai
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
 from outrider.serve.api import Limits, create_app
 from outrider.serve.backend import Overloaded, Served, Unavailable
-from tests.serve.api_rig import HELLO, Client, Scripted, events
+from tests.serve.api_rig import HELLO, Client, Scripted, check_with_client_types, events
 from tests.serve.rig import hosting, running
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -186,6 +187,43 @@ def test_other_refusals_have_openais_body_too(client):
     assert [reply.status_code for reply in replies if "error" in reply.json()] == [404, 405, 413, 413]
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "message"),
+    [
+        ("POST", "/v1/chat/completion", "has no route /v1/chat/completion. Did you mean POST /v1/chat/completions?"),
+        ("POST", "/chat/completions", "has no route /chat/completions. Did you mean POST /v1/chat/completions?"),
+        ("GET", "/v1/v1/models", "has no route /v1/v1/models. Did you mean GET /v1/models?"),
+        ("POST", "/v1/tokenize", "has no route /v1/tokenize. Did you mean POST /tokenize?"),
+        ("POST", "/v1/embeddings", "has no route /v1/embeddings. It has POST /v1/chat/completions, POST /v1/comp"),
+        ("GET", CHAT, "/v1/chat/completions takes POST, not GET."),
+        ("POST", "/v1/models", "/v1/models takes GET, not POST."),
+    ],
+)
+def test_a_wrong_route_gets_its_cause_and_the_nearest_route(client, method, path, message):
+    assert message in client.http.request(method, path).json()["error"]["message"]
+
+
+def test_a_reply_of_the_wrong_shape_fails_the_check_even_without_the_schemas_file(client):
+    for path in (CHAT, TEXT):
+        reply = client.http.post(path, json=GOOD[path]).json()
+        for change in (
+            {"created": "now"},
+            {"usage": {}},
+            {"choices": [reply["choices"][0] | {"finish_reason": "end"}]},
+        ):
+            with pytest.raises(pydantic.ValidationError):
+                check_with_client_types(reply | change)
+
+
+def test_a_chat_stream_has_no_text_beside_its_role_or_its_finish_reason(client):
+    fields = {"stream": True, "n": 2, "max_tokens": 3, "logit_bias": {"64": 100}, "stats": True}
+    choices = [chunk["choices"][0] for chunk in events(client.http.post(CHAT, json=GOOD[CHAT] | fields).text)[:-1]]
+    for index in range(2):
+        seen = [(each["delta"], each["finish_reason"], "stats" in each) for each in choices if each["index"] == index]
+        role, text = {"role": "assistant", "content": None}, {"content": "a"}
+        assert seen == [(role, None, False), *[(text, None, False)] * 3, ({}, "length", True)]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("error", "status"), [(Overloaded("full"), 429), (Unavailable("gone"), 503)])
 def test_a_backends_refusal_is_a_status(client, script, stream, error, status):
@@ -203,7 +241,7 @@ def test_a_backends_refusal_is_a_status(client, script, stream, error, status):
 def test_a_failure_midway_is_never_a_normal_finish(client, script, fate, status):
     script.play("ab", fate=fate)
     *chunks, last = events(client.http.post(CHAT, json=GOOD[CHAT] | {"model": "script", "stream": True}).text)
-    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None]
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None, None]
     assert ("lost" if status else "Its log") in last["error"]["message"]
     with pytest.raises(openai.APIError):
         list(client.say("script", stream=True))

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from outrider import LLM, SamplingParams
+from outrider.cli.serve import _bound
 from tests.serve.deployed import descendants, is_alive, listening_hosts, outrider_serve, until
 
 KEY = "sk-not-for-the-logs"
@@ -68,7 +69,7 @@ def test_it_listens_only_on_loopback_and_keeps_its_key_to_itself(server):
 def test_a_prompt_goes_to_the_replica_that_has_its_prefix(server):
     def cached(prompt):
         before = sum(server.metric("vllm:prefix_cache_hits_total"))
-        server.client().completions.create(model="tiny", prompt=prompt, max_tokens=1)
+        server.client().completions.create(model="tiny", prompt=prompt, max_tokens=1, extra_body={"cache_salt": "s"})
         return sum(server.metric("vllm:prefix_cache_hits_total")) - before
 
     with ExitStack() as stack:
@@ -77,6 +78,14 @@ def test_a_prompt_goes_to_the_replica_that_has_its_prefix(server):
     until(lambda: is_idle(server))
     assert cached("a" * 100) == 0
     assert [cached(letter * 100 + " and more") for letter in "baba"] == [100, 100, 108, 108]
+
+
+def test_every_sample_gets_the_scores_of_a_prompt_that_the_replica_sends_once(server):
+    fields = {"model": "tiny", "prompt": "one two", "echo": True, "logprobs": 1, "max_tokens": 1, "n": 3}
+    create = server.client().completions.create
+    choices = [*create(**fields).choices, *(chunk.choices[0] for chunk in create(**fields, stream=True))]
+    [scores] = {tuple(choice.logprobs.token_logprobs[:-1]) for choice in choices}
+    assert len(choices) == 6 and scores[0] is None and len(scores) == len("one two") and max(scores[1:]) < 0
 
 
 def test_excess_load_is_shed_and_disconnects_free_everything(server):
@@ -127,6 +136,7 @@ def test_a_signal_to_the_group_lets_replies_finish_and_leaves_nothing(server):
     assert server.process.wait(60) == 0
     until(lambda: not any(map(is_alive, processes)), 10)
     assert not folder.exists() and KEY not in server.stderr() and "Traceback" not in server.stderr()
+    _bound("127.0.0.1", server.port).close()  # though the server was the first to close its connections
 
 
 def test_a_port_in_use_is_one_line(model):

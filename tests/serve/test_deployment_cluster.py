@@ -9,14 +9,21 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
+import ray
 import yaml
 
 from outrider import LLM, SamplingParams
+from outrider.cli.serve import _bound
 from tests.serve.deployed import BIN, Endpoint, descendants, free_port, listening_hosts, outrider_serve, until
-from tests.two_nodes import HEAD, client_variables, node
+from tests.two_nodes import HEAD, as_client, client_variables, node
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "serve.yaml"
-KEY = "sk-not-for-the-dashboard"
+KEY, HUB_TOKEN = "sk-not-for-the-dashboard", "hf_not-for-the-store"
+NOTE_TOKEN = """
+import os
+with open(f"{os.environ['OUTRIDER_TEST_DIR']}/token-{os.getpid()}", "w") as file:
+    file.write(os.environ.get("HF_TOKEN", ""))
+"""
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -37,6 +44,12 @@ class Cluster:
 
     def applications(self):
         return self.get("/api/serve/applications/")["applications"]
+
+    def serve_store(self):
+        """All that Serve keeps in the cluster's key-value store."""
+        with as_client(self.environment):
+            store = ray._raylet.GcsClient(address=self.environment["RAY_ADDRESS"])
+            return b"".join(store.internal_kv_get(key, b"serve") for key in store.internal_kv_keys(b"", b"serve"))
 
     def held_groups(self):
         groups = self.get("/api/v0/placement_groups")["data"]["result"]["result"]
@@ -77,16 +90,32 @@ def deployed(cluster, model, tiny, tmp_path_factory):
     return endpoint
 
 
-def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model):
-    flags = "--model", model, "--method", "plain", "--api-key", KEY
-    with outrider_serve(*flags, environment=cluster.environment) as server:
+def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model, tmp_path):
+    """Its replica gets the caller's hub token, and a second Ctrl-C cuts off a reply that would never end."""
+    (plugin := tmp_path / "note.py").write_text(NOTE_TOKEN)
+    flags = "--model", model, "--method", "plain", "--api-key", KEY, "--plugin", plugin
+    variables = {"HF_TOKEN": HUB_TOKEN, "OUTRIDER_TEST_DIR": str(tmp_path)}
+    with outrider_serve(*flags, environment=cluster.environment | variables) as server:
         assert server.client(KEY).completions.create(model=model, prompt="on", max_tokens=2).choices
         jobs = json.dumps(cluster.get("/api/jobs/"))
         assert KEY not in jobs and "outrider serve" in jobs
         [replica] = descendants(os.getpid(), "ServeReplica")
         assert not descendants(server.process.pid, "raylet") and replica.environ().get("OMP_NUM_THREADS") != "1"
-        os.killpg(server.process.pid, signal.SIGINT)
-        assert server.process.wait(60) == 0 and server.stderr() == f"Loading {model}\n"
+        assert (tmp_path / f"token-{replica.pid}").read_text() == HUB_TOKEN
+        stored = cluster.serve_store()
+        assert model.encode() in stored and HUB_TOKEN.encode() not in stored and KEY.encode() not in stored
+
+        server.key, endless = KEY, {"prompt": "on", "max_tokens": 30_000, "ignore_eos": True}
+        with closing(server.send("/v1/completions", endless | {"stream": True})) as stream:
+            stream.getresponse()
+            with closing(server.send("/v1/completions", endless)):
+                until(lambda: server.metric("vllm:num_requests_running") == [2])
+                os.killpg(server.process.pid, signal.SIGINT)
+                until(lambda: server.status("/health") is None)
+                assert server.process.poll() is None
+                os.killpg(server.process.pid, signal.SIGINT)
+                assert server.process.wait(60) == 0 and server.stderr() == f"Loading {model}\n"
+        _bound("127.0.0.1", server.port).close()
     until(lambda: not descendants(os.getpid(), "ray::Serve"), 10)
 
 

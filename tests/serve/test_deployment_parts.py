@@ -5,13 +5,17 @@ import subprocess
 import sys
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from ray import cloudpickle
 
 from outrider import InputError, OutriderError, SamplingParams
 from outrider.actors.host import Surroundings
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
+from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.tokenizer import Tokenizer
 from outrider.serve import build
 from outrider.serve.backend import Overloaded, Unavailable
 from outrider.serve.channel import connect
@@ -86,19 +90,34 @@ def test_an_unusable_key_is_refused_unquoted(monkeypatch, value):
         read_keys()
 
 
-def test_prefixes_are_kept_by_salt_and_forgotten_from_the_end():
+def test_no_secret_is_among_the_arguments_that_serve_stores(model, monkeypatch):
+    secrets = ("HF_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_URI", "OUTRIDER_API_KEY", "OUTRIDER_DB_PASS")
+    variables = dict.fromkeys(secrets, "s3cret") | {"HF_HOME": "/models/me@work", "NO_PROXY": "example.test"}
+    variables |= {"HTTPS_PROXY": "http://me:s3cret@127.0.0.1:1", "http_proxy": "me:s3cret@127.0.0.1:1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    gateway = build({"model": model})._bound_deployment
+    [engine] = [each._bound_deployment for each in gateway.init_args[1]]
+    for deployment in (gateway, engine):
+        stored = cloudpickle.dumps(deployment)
+        assert b"s3cret" not in stored and b"/models/me@work" in stored and b"example.test" in stored
+
+
+def test_prefixes_are_kept_by_salt_and_forgotten_from_the_end(model):
     prefixes, prompt = Prefixes(), list(range(3 * BLOCK))
-    prefixes.add(first := blocks((prompt, ENDLESS)), slots=4 * BLOCK)
-    assert prefixes.held(blocks(([*prompt[:-1], 0], ENDLESS))) == 2
-    assert prefixes.held(blocks((prompt, SamplingParams(cache_salt="other")))) == 0
-    prefixes.add(blocks((prompt[BLOCK:], ENDLESS)), slots=4 * BLOCK)
+    hashes = partial(blocks, tokenizer=Tokenizer(Checkpoint(model)))
+    prefixes.add(first := hashes((prompt, ENDLESS)), slots=4 * BLOCK)
+    assert prefixes.held(hashes(([*prompt[:-1], 0], ENDLESS))) == 2
+    assert prefixes.held(hashes((prompt, SamplingParams(cache_salt="other")))) == 0
+    prefixes.add(hashes((prompt[BLOCK:], ENDLESS)), slots=4 * BLOCK)
     assert prefixes.held(first) == 2
 
 
 @asynccontextmanager
 async def routed(model, count, max_batch=8):
     config = DecoderConfig(model, "plain", max_batch=max_batch, threads=1)
-    stations, router = [Station(Runner(Decoder(config), 0), "127.0.0.1") for _ in range(count)], Router(15)
+    stations = [Station(Runner(Decoder(config), 0), "127.0.0.1") for _ in range(count)]
+    router = Router(15, stations[0].runner._decoder.tokenizer)
     router.update({str(n): station.door for n, station in enumerate(stations)})
     async with asyncio.timeout(60), AsyncExitStack() as stack:
         for part in (*stations, router):

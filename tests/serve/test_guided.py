@@ -69,9 +69,9 @@ def test_a_stream_holds_only_the_steps_that_the_search_keeps(client, tiny, metho
     body = {"model": method, "messages": HELLO, "stream": True, "trace": True, "stats": True} | LINES
     *chunks, done = events(client.http.post(CHAT, json=body).text)
     choices, after = [chunk["choices"][0] for chunk in chunks], counts(client, method)
-    assert done == "[DONE]" and "".join(each["delta"].get("content", "") for each in choices) == expected.text
+    assert done == "[DONE]" and "".join(each["delta"].get("content") or "" for each in choices) == expected.text
     assert "".join(token["text"] for each in choices for token in each["trace"]["tokens"]) == expected.text
-    assert choices[-1]["stats"]["discarded_tokens"] > 0 and (len(choices) > 1) == (method == "rsd")
+    assert choices[-1]["stats"]["discarded_tokens"] > 0 and (len(choices[1:-1]) > 1) == (method == "rsd")
     assert client.say(method, **LINES).choices[0].message.content == expected.text
     for name, rise in {"vllm:generation_tokens_total": 24, "vllm:time_to_first_token_seconds_count": 1}.items():
         assert after[name] - before[name] == rise

@@ -1,6 +1,8 @@
 """The routes."""
 
 import asyncio
+import difflib
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,12 +21,17 @@ from outrider.serve.api.completions import complete
 from outrider.serve.api.errors import Json, error_response
 from outrider.serve.api.keys import Keys
 from outrider.serve.api.model import Model, find_model
+from outrider.serve.api.threads import on_thread, while_connected
 from outrider.serve.api.tokens import detokenize, tokenize, tokenizer_info
 from outrider.serve.backend import Served, Unavailable
 from outrider.serve.metrics import Metrics
 
-Handler = Callable[[Model, Body, str], Response]  # the last is the tenant
+log = logging.getLogger(__name__)
 
+Handler = Callable[[Model, Body, str | None], Response]  # the last is the tenant
+
+_CLIENT_CLOSED = 499  # nginx's status for a reply that nobody is left to read
+_LONGEST_PATH = 200  # characters, that a message quotes
 _POSTS: dict[str, Handler] = {
     "/v1/chat/completions": chat,
     "/v1/completions": complete,
@@ -34,11 +41,22 @@ _POSTS: dict[str, Handler] = {
 _USUAL_LIMITS = Limits()
 
 
-def create_app(models: Sequence[Served], limits: Limits = _USUAL_LIMITS, api_keys: Sequence[str] = ()) -> Starlette:
-    """With `api_keys`, every route but `/`, `/health` and `/metrics` needs one of them."""
+def create_app(
+    models: Sequence[Served], limits: Limits = _USUAL_LIMITS, api_keys: Sequence[str] = (), single_tenant: bool = False
+) -> Starlette:
+    """With `api_keys`, every route but `/`, `/health` and `/metrics` needs one of them.
+
+    With `single_tenant`, all callers share cached prefixes and learned drafts, and replies report that.
+    """
     if not models or len({served.name for served in models}) < len(models):
         raise InputError("A server needs at least one model, and each needs a name of its own.")
-    api = _Api(models, limits, Keys(api_keys))
+    for served in models:
+        if sampling := served.decoder.requests.checkpoint_sampling:
+            values = ", ".join(f"{name}={value}" for name, value in sampling.items())
+            log.warning(
+                "%s: its generation_config.json sets the defaults %s. A request's own values win.", served.name, values
+            )
+    api = _Api(models, limits, Keys(api_keys, single_tenant))
     routes = [
         *(Route(path, partial(api.post, handler), methods=["POST"]) for path, handler in _POSTS.items()),
         Route("/v1/models", api.list_models),
@@ -48,10 +66,25 @@ def create_app(models: Sequence[Served], limits: Limits = _USUAL_LIMITS, api_key
         Route("/metrics", api.metrics),
         Route("/", api.playground),
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys((OutriderError, HTTPException, Exception), _fail))
+    handlers = {OutriderError: _fail, Exception: _fail, HTTPException: partial(_refuse_route, routes)}
+    return Starlette(routes=routes, exception_handlers=handlers)  # type: ignore[arg-type]
 
 
 async def _fail(request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+async def _refuse_route(routes: Sequence[Route], request: Request, error: HTTPException) -> Response:
+    """Names the method that a route takes, or else the route with the nearest path."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))[:_LONGEST_PATH]
+    shown = {route.path_format: f"{min(route.methods or ())} {route.path_format}" for route in routes}
+    if error.status_code == 405:
+        allowed = min((error.headers or {})["Allow"].split(", "))
+        error.detail = f"{path} takes {allowed}, not {request.method}."
+    elif nearest := difflib.get_close_matches(path, shown, 1, cutoff=0.75):
+        error.detail = f"This server has no route {path}. Did you mean {shown[nearest[0]]}?"
+    else:
+        error.detail = f"This server has no route {path}. It has {', '.join(shown.values())}."
     return error_response(error)
 
 
@@ -68,7 +101,8 @@ class _Api:
             body = parse_object(data, self._limits)
             return handler(find_model(self._models, body.get("model")), body, tenant)
 
-        return await asyncio.to_thread(prepare)  # a long prompt or a large schema must not stall the streams
+        response = await while_connected(on_thread(prepare, len(data)), request.receive)
+        return response or Response(status_code=_CLIENT_CLOSED)
 
     async def list_models(self, request: Request) -> Response:
         self._admit(request)
@@ -94,5 +128,5 @@ class _Api:
     async def playground(self, request: Request) -> Response:
         return HTMLResponse(self._page, headers=PLAYGROUND_HEADERS)
 
-    def _admit(self, request: Request) -> str:
+    def _admit(self, request: Request) -> str | None:
         return self._keys.tenant(request.headers.get("authorization", ""))

@@ -3,15 +3,17 @@
 import reprlib
 from typing import Any
 
+import numpy as np
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from outrider.platform.errors import InputError
-from outrider.platform.prompts.json_rows import nesting
 from outrider.platform.requests import Limits
 from outrider.serve.api.errors import Refusal
 
 Body = dict[str, Any]
+
+_NODES_PER_VALUE = 3  # a value may be a container under a key, and the request has other fields
 
 
 async def receive_body(request: Request, limits: Limits) -> bytes:
@@ -31,14 +33,27 @@ async def receive_body(request: Request, limits: Limits) -> bytes:
     raise Refusal(problem, 413, "request_too_large")
 
 
-def parse_object(data: bytes, limits: Limits, what: str = "The request") -> Body:
+def parse_object(data: bytes, limits: Limits) -> Body:
     """Unlike the standard parser, this one refuses NaN and half of a surrogate pair."""
+    _check_structure(data, limits)
     try:
         value = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
-        raise InputError(f"{what} is not valid JSON in UTF-8: {error}.") from None
+        raise InputError(f"The request is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(value, dict):
-        raise InputError(f"{what} must be a JSON object, not {reprlib.repr(value)}.")
-    for name, field in value.items():
-        limits.check("nesting", 1 + nesting(field), f"{what} has {{}} levels of JSON", name)
+        raise InputError(f"The request must be a JSON object, not {reprlib.repr(value)}.")
     return value
+
+
+def _check_structure(data: bytes, limits: Limits) -> None:
+    """Counts objects, arrays and keys in the bytes. Parsing millions of them would hold the GIL for seconds."""
+    most = _NODES_PER_VALUE * limits.json_values
+    if sum(map(data.count, b"{[:")) <= most:
+        return
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    if (nodes := sum(map(outside_strings.count, b"{[:"))) > most:
+        raise InputError(
+            f"The request has {nodes:,} JSON objects, arrays and keys, "
+            f"and this server takes {limits.json_values:,} values in a field (limits.json_values)."
+        )

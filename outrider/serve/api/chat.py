@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from outrider.pipelines.outputs import Piece
@@ -16,7 +17,7 @@ from outrider.serve.api.reply import Kind, Reply
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def chat(model: Model, body: Body, tenant: str) -> Reply:
+def chat(model: Model, body: Body, tenant: str | None) -> Reply:
     request = ChatRequest.read(body, model.limits)
     prepared = model.prepare(request, tenant)
     return Reply(_KIND, model, request, prepared.jobs, lambda *_: _ChatChoice(model, request, prepared))
@@ -27,10 +28,27 @@ class _ChatChoice(Choice):
         super().__init__(model, fields)
         [(ids, self._params)], thinking, offer = prepared.jobs, prepared.thinking, prepared.offer
         self._reader = Reader(thinking, model.dialect.calls, [each.name for each in offer.functions] if offer else [])
-        self._opening = {"role": "assistant", "content": ""}
+        self._has_sent_role = False
         self._marked: TextStream | None = None  # the text over again, where the engine's lacks the markers
         if (offer or thinking != "no") and (hidden := model.dialect.hidden_ids()):
             self._marked = TextStream.for_reply(model.tokenizer, ids, self._params.stops, hidden)
+
+    def chunks(self, piece: Piece, index: int) -> Iterator[dict[str, Any]]:
+        """As at OpenAI, the role comes in a first chunk and the finish reason in a last one, and neither has text."""
+        if not self._has_sent_role:
+            self._has_sent_role = True
+            yield self._textless_chunk(index) | {"delta": {"role": "assistant", "content": None}}
+        for shown in super().chunks(piece, index):
+            ending = {name: shown.pop(name) for name in ("finish_reason", "stats") if name in shown}
+            if shown["delta"] or shown["logprobs"] or self._fields.trace:
+                yield shown | {"delta": shown["delta"] or {"content": ""}, "finish_reason": None}
+            if piece.output:
+                yield self._textless_chunk(index) | {"delta": {}} | ending
+
+    def _textless_chunk(self, index: int) -> dict[str, Any]:
+        logprobs = None if self._params.logprobs is None else chat_logprobs(self._model.tokenizer, [], [])
+        trace: dict[str, Any] = {"trace": {"tokens": []}} if self._fields.trace else {}
+        return {"index": index, "logprobs": logprobs, "finish_reason": None, **trace}
 
     def _fill(self, shown: dict[str, Any], piece: Piece) -> bool:
         delta = self._reader.read(self._text(piece), piece.is_last)
@@ -39,8 +57,8 @@ class _ChatChoice(Choice):
         if self._params.logprobs is not None:
             shown["logprobs"] = chat_logprobs(self._model.tokenizer, piece.token_ids, piece.logprobs)
         if self._fields.stream:
-            shown["delta"], self._opening = self._opening | delta, {}
-            return bool(shown["delta"])
+            shown["delta"] = delta
+            return bool(delta)
         for call in delta.get("tool_calls", ()):
             del call["index"]
         shown["message"] = {"role": "assistant", "content": None if self._reader.calls else "", "refusal": None} | delta

@@ -1,6 +1,7 @@
 """One sample of one prompt, as the API shows it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from outrider.pipelines.outputs import Beat, Piece
@@ -16,6 +17,15 @@ class Choice(ABC):
         self.tokens = self.cached_tokens = 0
         self._model, self._fields = model, fields
         self._traced = TokenTexts(model.tokenizer)
+
+    def tokens_in(self, piece: Piece) -> int:
+        """How many tokens the piece makes this choice show."""
+        return len(piece.token_ids)
+
+    def chunks(self, piece: Piece, index: int) -> Iterator[dict[str, Any]]:
+        """The choice in each of the stream's chunks for this piece."""
+        if (shown := self.show(piece, index)) is not None:
+            yield shown
 
     def show(self, piece: Piece, index: int) -> dict[str, Any] | None:
         """None if there is nothing to tell yet."""

@@ -14,7 +14,7 @@ from outrider.serve.api.reply import Kind, Reply
 _KIND = Kind("cmpl", "text_completion", "text_completion")
 
 
-def complete(model: Model, body: Body, tenant: str) -> Reply:
+def complete(model: Model, body: Body, tenant: str | None) -> Reply:
     request = CompletionRequest.read(body, model.limits)
     jobs = model.prepare(request, tenant).jobs
     return Reply(_KIND, model, request, jobs, lambda job, at: _TextChoice(model, request, job, request.prompts[at]))
@@ -27,6 +27,9 @@ class _TextChoice(Choice):
         super().__init__(model, fields)
         self._prompt, self._prompt_ids, self._owes_echo = prompt, job[0], fields.echo
         self._texts, self._offset = TokenTexts(model.tokenizer), 0
+
+    def tokens_in(self, piece: Piece) -> int:
+        return len(piece.token_ids) + self._owes_echo * len(self._prompt_ids)
 
     def _fill(self, shown: dict[str, Any], piece: Piece) -> bool:
         text, ids, tokenizer = piece.text, piece.token_ids, self._model.tokenizer

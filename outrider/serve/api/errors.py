@@ -52,7 +52,7 @@ def _classify(error: Exception) -> tuple[int, str | None, str]:
         case InputError():
             return 400, None, str(error)
         case HTTPException():
-            return error.status_code, None, f"{error.detail}. The OpenAI routes are under /v1, such as GET /v1/models."
+            return error.status_code, None, error.detail
         case Overloaded():
             return 429, "overloaded", str(error)
         case Unavailable():

@@ -11,7 +11,7 @@ from outrider.platform.errors import InputError
 from outrider.platform.requests import ChatRequest, CompletionRequest, Limits
 from outrider.platform.requests.processor import PreparedRequest
 from outrider.serve.api.errors import Refusal
-from outrider.serve.api.keys import salted
+from outrider.serve.api.keys import request_salt
 from outrider.serve.backend import Served
 
 
@@ -40,16 +40,17 @@ class Model:
             "infills": bool(denoising and denoising.infills),
         }
 
-    def prepare(self, request: ChatRequest | CompletionRequest, tenant: str) -> PreparedRequest:
+    def prepare(self, request: ChatRequest | CompletionRequest, tenant: str | None) -> PreparedRequest:
         """The request's jobs, with a cache salt that keeps them apart from other tenants'."""
         prepared = self.decoder.prepare(request)
-        params = replace(prepared.jobs[0][1], cache_salt=salted(tenant, request.cache_salt))
+        salt = request_salt(tenant, request.cache_salt, reports_counts=request.stats or request.trace)
+        params = replace(prepared.jobs[0][1], cache_salt=salt)
         return replace(prepared, jobs=[(ids, params) for ids, _ in prepared.jobs])
 
 
 def find_model(models: Sequence[Model], name: object) -> Model:
     """With no name it is the first, provided that they all decode one checkpoint."""
-    if name is None and len({model.decoder.config.model for model in models}) == 1:
+    if name is None and len({model.decoder.config.model_source for model in models}) == 1:
         return models[0]
     if found := next((model for model in models if model.name == name), None):
         return found

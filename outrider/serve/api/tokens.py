@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from outrider.platform.errors import InputError
+from outrider.platform.long_text import decode_in_slices
 from outrider.platform.requests import ChatRequest
 from outrider.platform.requests.fields import read_fields, refuse_unsupported
 from outrider.platform.schema import Checked
 from outrider.serve.api.body import Body
 from outrider.serve.api.errors import Json
+from outrider.serve.api.large_json import LargeJson, TextInParts
 from outrider.serve.api.model import Model
 
 
@@ -17,7 +19,7 @@ class _Text(Checked):
     add_special_tokens: bool = True
 
 
-def tokenize(model: Model, body: Body, tenant: str) -> Json:
+def tokenize(model: Model, body: Body, tenant: str | None) -> LargeJson:
     """It takes more than the window holds, so that a client can find where to cut."""
     refuse_unsupported(body)
     if body.get("messages") is None:
@@ -26,16 +28,17 @@ def tokenize(model: Model, body: Body, tenant: str) -> Json:
     else:
         chat = ChatRequest.read(body | {"prompt": None}, model.limits)
         ids = model.tokenizer.encode(model.decoder.requests.render(chat), chat.add_special_tokens)
-    return Json({"tokens": ids, "count": len(ids), "max_model_len": model.decoder.window})
+    return LargeJson({"tokens": ids, "count": len(ids), "max_model_len": model.decoder.window})
 
 
-def detokenize(model: Model, body: Body, tenant: str) -> Json:
+def detokenize(model: Model, body: Body, tenant: str | None) -> LargeJson:
     ids, vocabulary = body.get("tokens", 0), model.checkpoint.vocabulary
     if not isinstance(ids, list) or not all(
         type(id) in (int, float) and 0 <= id < vocabulary and not id % 1 for id in ids
     ):
         raise InputError(f"tokens must be a list of ids from 0 to {vocabulary - 1}.", key=("tokens",))
-    return Json({"prompt": model.tokenizer.spell(list(map(int, ids)))})
+    slices = decode_in_slices(lambda some: model.tokenizer.spell(list(map(int, some))), ids)
+    return LargeJson({"prompt": TextInParts(slices)})
 
 
 def tokenizer_info(model: Model) -> Json:
