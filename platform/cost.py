@@ -94,7 +94,7 @@ class _Timing:
     timed_at: float
 
 
-_trusted: dict[Path, _Timing] = {}  # a process checks each curve once, so that all its runs plan alike
+_trusted: dict[Path, _Timing] = {}  # the curves that this process has checked, which it does not check again
 
 
 class _Stopwatch:

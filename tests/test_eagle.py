@@ -50,6 +50,7 @@ VARIANTS = {
         RandomHead(3, **{ANCHORS: [1, 5, 6]}),
         {"config": LAYER | {"eagle_config": {ANCHORS: [0, 4, 5]}}},  # the outputs of these layers
     ),
+    "saved through wrappers": (RandomHead(3), {"renamed": {"": "module._orig_mod."}}),
     "narrow": (RandomHead(3, ["embed_tokens.weight"], hidden_size=40, target_hidden_size=WIDTH), {}),
     "speculators": (
         RandomHead(3, norm_before_residual=True, draft_vocab_size=99),

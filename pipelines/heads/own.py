@@ -63,7 +63,7 @@ class OwnHead(Head):
         prepare_torch(plan, "float32")
         network = type(self).network(target := Frozen(self.target, plan.device))
         try:
-            network.load_state_dict(self.files.tensors())
+            network.load_state_dict(self.files.stored_tensors())  # its own names may look like a wrapper's
         except RuntimeError as error:
             misfit = str(error).splitlines()[1].strip()
             raise InputError(f"{self.name} does not fit the module of {self.method}. {misfit} Train again.") from None

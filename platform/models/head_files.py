@@ -12,6 +12,7 @@ from outrider.platform.errors import InputError
 from outrider.platform.models.repository import Repository, local_path
 from outrider.platform.models.source import ModelSource
 from outrider.platform.models.weight_files import load_state_dict
+from outrider.platform.models.wrapper_prefixes import unwrapped_names
 
 
 class HeadFiles:
@@ -37,6 +38,11 @@ class HeadFiles:
         return {} if is_file or not self.repository.has("config.json") else self.repository.read_json("config.json")
 
     def tensors(self, *files: str) -> dict[str, Tensor]:
+        """`stored_tensors`, without what a wrapper such as DDP added to their names."""
+        stored = self.stored_tensors(*files)
+        return {usual: stored[name] for name, usual in unwrapped_names(stored, is_native=False).items()}
+
+    def stored_tensors(self, *files: str) -> dict[str, Tensor]:
         """Of the first of these files that there is, whole or in shards. They are mapped into memory, not copied."""
         paths = self.repository.weight_paths(*files)
         return {key: tensor for path in paths for key, tensor in self._read(path).items()}

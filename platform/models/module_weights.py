@@ -10,6 +10,7 @@ from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import decoder_program, head_dim
 from outrider.platform.models.head_files import HeadFiles
 from outrider.platform.models.head_reader import HeadReader
+from outrider.platform.models.weight_files import StoredTensor, WeightFile
 
 _FINAL_NORM, _LAYERS, _STORED_LAYERS = "model.norm.weight", "model.layers.", "spec_layers."
 LAYER_SETTINGS = (  # that a trained decoder layer takes from its target's config
@@ -38,8 +39,9 @@ class ModuleWeights(Checkpoint):
             tie_word_embeddings=True,  # it has no embedding, and this keeps the decoder from asking for one
         )
         self._reader = HeadReader(HeadFiles(name), target, "spd", {str(key): own for key, own in tensors.items()})
+        file = WeightFile(Path(name), name)  # never opened, since `read` takes the tensors that are already here
         self.tensors = {
-            key.replace(_STORED_LAYERS, _LAYERS, 1): (Path(), tuple(own.shape), str(own.dtype))
+            key.replace(_STORED_LAYERS, _LAYERS, 1): (StoredTensor(file, key), tuple(own.shape), str(own.dtype))
             for key, own in self._reader.tensors.items()
         }
 
