@@ -243,6 +243,11 @@ def test_a_tools_arguments_come_in_any_order_and_are_still_checked(decoder, stri
             [{"a": BACKWARDS}, {"a": None}, {"a": "x"}],
             [{"a": 1}],
         ),
+        (
+            obj({"a": {"anyOf": [RANGE, obj({"end": STRING}, "end", additionalProperties=False)]}}),
+            [{"a": BACKWARDS}, {"a": {"end": "x"}}],
+            [{"a": {"end": "x", "start": 1}}],
+        ),
         (obj({"a": RANGE | {"type": ["object", "null"]}}), [{"a": BACKWARDS}, {"a": None}], [{"a": []}]),
         (obj({"a": INTEGER, "b": {"$ref": "#"}}), [{"b": {"b": {}, "a": 1}, "a": 2}], [{"b": {"a": "x"}}]),
         (obj({"a": INTEGER, "b": INTEGER}, additionalProperties=STRING), [{"x": "y", "b": 1, "a": 2}], [{"x": 1}]),
@@ -250,7 +255,18 @@ def test_a_tools_arguments_come_in_any_order_and_are_still_checked(decoder, stri
         (obj({"a": INTEGER, "b": {"enum": []}}), [{"a": 1}], [{"b": 1}]),
         (obj({"a": INTEGER, "b": False, "c": True}, additionalProperties=True), [{"c": [], "a": 1}], [{"b": 1}]),
     ],
-    ids=["nested", "array", "union", "nullable", "recursive", "other keys", "many keys", "impossible value", "boolean"],
+    ids=[
+        "nested",
+        "array",
+        "union",
+        "union of objects",
+        "nullable",
+        "recursive",
+        "other keys",
+        "many keys",
+        "impossible value",
+        "boolean",
+    ],
 )
 def test_objects_within_a_tools_arguments_come_in_any_order_too(decoder, parameters, good, bad):
     assert [value for value in good + bad if allows(decoder, calling(parameters), value)] == good

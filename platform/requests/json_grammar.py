@@ -33,7 +33,7 @@ _NOT_ENFORCED = {
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _PARAMETER_BITS = 64  # in the parameter of a Lark rule
-_ANY_KEY = r'/"[^"\\\x00-\x1f]*": /'
+_ANY_KEY = r'/"[^"\\\x00-\x1f]*"/'
 
 
 class JsonGrammar(NamedTuple):
@@ -105,7 +105,8 @@ class _KeepsOrder(Exception):
 class _UnorderedWriter:
     """Spells out the objects of a valid schema, and the arrays, unions and references that lead to them.
 
-    Every other value is left to llguidance.
+    Every other value is left to llguidance. Text is cut into the same terminals as llguidance cuts it: the lexer takes
+    the longest match, so a longer terminal in one branch of a union would shut out the other branches.
     """
 
     def __init__(self, root: Schema, strict: bool, name: str) -> None:
@@ -167,7 +168,7 @@ class _UnorderedWriter:
     def _array(self, schema: Schema) -> str:
         item, least, most = self._value(schema["items"]), int(schema.get("minItems", 0)), schema.get("maxItems")
         if most == 0:
-            return '"[]"'
+            return '"[" "]"'
         more = "" if most == 1 else f'(", " {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
@@ -178,16 +179,16 @@ class _UnorderedWriter:
         properties = {key: listed.get(key, others) for key in (*required, *listed)}
         if len(required) > _PARAMETER_BITS or any(properties[key] is False for key in required):
             return None
-        keys = {key: json.dumps(json.dumps(key, ensure_ascii=False) + ": ", ensure_ascii=False) for key in properties}
-        entries = [f"{keys[key]} {self._value(value)}" for key, value in properties.items() if value is not False]
+        keys = {key: json.dumps(json.dumps(key, ensure_ascii=False), ensure_ascii=False) for key in properties}
+        entries = [f'{keys[key]} ": " {self._value(value)}' for key, value in properties.items() if value is not False]
         bits = min(len(entries), _PARAMETER_BITS)
         if others is not False:
             other_key = self._rule(
                 f"{_ANY_KEY} & ~({' | '.join(keys.values())})" if keys else _ANY_KEY, is_terminal=True
             )
-            entries.append(f"{other_key} {self._value(others)}")
+            entries.append(f'{other_key} ": " {self._value(others)}')
         if not entries:
-            return '"{}"'
+            return '"{" "}"'
         entry, rest = self._new_name(), self._new_name()
         choices = [f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(entries[:bits])]
         choices += [f"{each} {rest}::_" for each in entries[bits:]]

@@ -42,7 +42,7 @@ def read_schema(response_format: dict[str, Any] | None, limits: Limits) -> Schem
 
 def check_schemas(schemas: Sequence[Schema], limits: Limits, param: str) -> None:
     """llguidance takes time that grows with the square of an object's properties, and of its patternProperties. It
-    also follows references by recursion, each one once, and a long chain would overflow the stack and end the process."""
+    also follows references by recursion, and a long chain of them would overflow the stack and end the process."""
     properties = patterns = 0
     for schema in schemas:
         depths: dict[str, int] = {}  # at which each reference is met, at the most
