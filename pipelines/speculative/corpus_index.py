@@ -16,6 +16,7 @@ from outrider.pipelines.speculative.corpus import GAP
 from outrider.pipelines.speculative.suffix_automaton import Automaton, FrozenAutomaton
 from outrider.platform.errors import InputError, first_line
 from outrider.platform.files import write_atomically
+from outrider.platform.format_version import refuse_newer_version
 
 if TYPE_CHECKING:
     from outrider.platform.models.checkpoint import Checkpoint
@@ -76,13 +77,10 @@ def _opened(name: str) -> Iterator[tuple[dict[str, Any], Any]]:
     try:
         with safe_open(path, "np") as file:
             about = json.loads((file.metadata() or {}).get(_FORMAT, "null"))
-            if not isinstance(about, dict):
+            version = about.get("version") if isinstance(about, dict) else None
+            refuse_newer_version(name, version, _VERSION)
+            if version != _VERSION:
                 raise InputError(f"{name} is not a corpus index. {_REMEDY}")
-            if about.get("version") != _VERSION:
-                raise InputError(
-                    f"{name} has format version {about.get('version')}, and this outrider reads {_VERSION}. "
-                    "Upgrade it, or index the corpus again."
-                )
             yield about, file
     except (SafetensorError, OSError, TypeError, RecursionError, json.JSONDecodeError) as error:
         raise InputError(f"{name} is not a corpus index, or is cut short ({first_line(error)}). {_REMEDY}") from None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.models.checkpoint import Checkpoint
 
 KEY, VERSION = "outrider_reward", 1
@@ -33,8 +34,7 @@ def trained_separator(checkpoint: Checkpoint) -> str | None:
         return None
     where = f"{KEY} in config.json of {checkpoint.name}"
     version, separator = (stated.get(key) if isinstance(stated, dict) else None for key in ("version", "separator"))
-    if type(version) is int and version > VERSION:
-        raise InputError(f"{where} has version {version}, and this outrider reads up to {VERSION}. Upgrade it.")
+    refuse_newer_version(where, version, VERSION)
     if version != VERSION or not separator or not isinstance(separator, str):
         raise InputError(f'{where} must be an object such as {{"version": {VERSION}, "separator": "\\n\\n"}}.')
     return separator

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.tuning.denoiser.course import Course
 from outrider.tuning.denoiser.muon import Muon
 from outrider.tuning.denoiser.options import Options
@@ -69,8 +70,7 @@ class Trainer:
         fix = "Delete it to train again from the start."
         try:
             state = torch.load(self._path, map_location="cpu", weights_only=True)
-            if (found := state["version"]) != FORMAT_VERSION:
-                raise InputError(f"{self._path} has format version {found}, not {FORMAT_VERSION}. {fix}")
+            refuse_newer_version(self._path, state["version"], FORMAT_VERSION)
             self._course.network.load_state_dict(state["network"])
             for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
                 optimizer.load_state_dict(saved)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from outrider.platform.format_version import refuse_newer_version
 from outrider.tuning.training.saving import whole_lines
 
 FORMAT_VERSION = 1
@@ -30,4 +31,7 @@ class Journal:
             file.seek(self._read)
             lines = [line for line in file if line.endswith(b"\n")]
         self._read += sum(map(len, lines))
-        return {row["step"]: row["metrics"] for row in map(json.loads, lines)}
+        rows = [json.loads(line) for line in lines]
+        for row in rows:
+            refuse_newer_version(self._path, row["version"], FORMAT_VERSION)
+        return {row["step"]: row["metrics"] for row in rows}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.sampling import derive
 from outrider.tuning.training.example import Example, Text
 from outrider.tuning.training.kind import Mean
@@ -115,8 +116,7 @@ class Trainer:
         fix = "Delete it to train again from the start, on the same text."
         try:
             state = torch.load(self._path, map_location="cpu", weights_only=True)
-            if (found := state["version"]) != FORMAT_VERSION:
-                raise InputError(f"{self._path} has format version {found}, not {FORMAT_VERSION}. {fix}")
+            refuse_newer_version(self._path, state["version"], FORMAT_VERSION)
             self.learner.load_state_dict(state["learner"])
             self._optimizer.load_state_dict(state["optimizer"])
         except (RuntimeError, OSError, EOFError, KeyError, pickle.UnpicklingError):
