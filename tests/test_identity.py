@@ -10,7 +10,9 @@ import pytest
 from huggingface_hub import constants
 
 from outrider import LLM, SamplingParams
+from outrider.actors.placement import LocalPlacement
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.fleet import Rigging
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
 from outrider.platform.files import read_settings
@@ -23,6 +25,7 @@ from outrider.tuning.sweep.file import read_sweep
 from outrider.tuning.sweep.identity import _by_samples, differences, identity, upgrade_identity
 from outrider.tuning.training.experiment import Experiment, short_hash
 from outrider.tuning.training.train import train
+from tests.contract.rig import host
 
 PINNED, LATEST = "a" * 40, "b" * 40
 
@@ -152,6 +155,13 @@ def test_every_role_loads_its_revision(cached, tiny, method):
     with LLM(**cached, method=method, threads=1) as ours, LLM(tiny(), draft=tiny(blur=0.03), method=method) as local:
         assert ours.generate("abc", params)[0].token_ids == local.generate("abc", params)[0].token_ids
         assert {loaded.revision for loaded in ours._decoder.loaded.values()} == {PINNED}
+
+
+def test_actors_are_sent_commits_since_their_caches_may_differ(cached):
+    config = DecoderConfig(**cached | {"draft_revision": "v1"}, method="speculative", placement="ray", threads=1)
+    with Decoder(config, Rigging(placement=LocalPlacement)) as decoder:
+        decoder.start()
+        assert [host(decoder, role)._checkpoint.source.revision for role in ("target", "draft")] == [PINNED] * 2
 
 
 def test_pinning_gives_commits_and_leaves_folders_alone(cached, tiny):
