@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.schema import brief, is_whole_number
 
 MAX_YAML_BYTES = 1 << 20
@@ -128,8 +129,7 @@ def read_settings(path: Path, version: int) -> dict[str, Any]:
     found = values.pop("version", 1)
     if not is_whole_number(found) or found < 1:
         raise InputError(f"{path}: version must be a whole number such as {version}, not {brief(found)}.")
-    if found > version:
-        raise InputError(f"{path} has format version {found}, and this outrider reads up to {version}. Upgrade it.")
+    refuse_newer_version(path, int(found), version)
     return values
 
 

@@ -17,6 +17,7 @@ from outrider.pipelines.speculative.tree import Guesses, Node
 from outrider.platform.backends.readout import read_out
 from outrider.platform.errors import InputError
 from outrider.platform.files import write_atomically
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.loading import ModelPlan, prepare_torch
 from outrider.platform.model import Model
 from outrider.platform.models.checkpoint import Checkpoint
@@ -39,8 +40,7 @@ class OwnHead(Head):
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         super().__init__(files, target)
-        if (version := files.config.get("version")) != FORMAT_VERSION:
-            raise InputError(f"{self.name} has format version {version}, and this outrider reads {FORMAT_VERSION}.")
+        refuse_newer_version(self.name, files.config.get("version"), FORMAT_VERSION)
         if files.config.get("target") != _shape(native(target)):
             raise InputError(f"{self.name} was trained for a target of another shape than {target.name}. Train again.")
         count = sum(tensor.numel() for tensor in files.tensors().values()) + target.vocabulary * Frozen(target).width

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from transformers import AutoConfig
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.models import llada
 from outrider.platform.models.denoising import Attention, Denoising, Grid
 
@@ -83,6 +84,8 @@ _EXPERTS = {"lladamoemodellm", "llada2moemodellm", "sdarmoeforcausallm", "llada2
 
 def recognise(name: str, settings: dict[str, Any]) -> Family | None:
     """The family of a config.json, with what that file adds to it. None for a causal model."""
+    if isinstance(oracle := settings.get(ORACLE_KEY), dict):
+        refuse_newer_version(f"{ORACLE_KEY} in config.json of {name}", oracle.get("version"), OWN_VERSION)
     if OWN_KEY in settings:
         return Family(denoising=_own_format(name, settings[OWN_KEY]))
     architectures = settings.get("architectures")
@@ -112,8 +115,7 @@ def _own_format(name: str, stated: Any) -> Denoising:
     if not isinstance(stated, dict) or not _is_count(stated.get("version")):
         raise InputError(f"{where} must be an object with a version, such as {OWN_VERSION}.")
     values: dict[str, Any] = {"mask_id": None, "attention": None} | stated
-    if (version := values.pop("version")) > OWN_VERSION:
-        raise InputError(f"{where} has version {version}, and this outrider reads up to {OWN_VERSION}. Upgrade it.")
+    refuse_newer_version(where, values.pop("version"), OWN_VERSION)
     if strange := values.keys() - {field.name for field in fields(Denoising)}:
         raise InputError(f"{where} has an unknown setting, {min(strange)}. Remove it.")
     denoising = Denoising(**values)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.decoder import check_native
 from outrider.platform.models.module_weights import ModuleWeights
@@ -17,7 +18,8 @@ from outrider.platform.models.weight_files import load_plain
 from outrider.platform.schema import Checked, build, option
 
 FILE_NAME = "module.pt"
-_VERSIONS = (11, 12)
+FORMAT_VERSION = 1  # `outrider_format` in the config of a module that was trained here
+_VERSIONS = (11, 12)  # of the published layout
 
 
 def is_module(name: str) -> bool:
@@ -81,6 +83,7 @@ class ModuleFile:
         raise InputError(f"{self.name} is not a pipeline module, which holds a `config` and a `state_dict` of tensors.")
 
     def _check_config(self, settings: dict[str, Any]) -> _Config:
+        refuse_newer_version(self.name, settings.get("outrider_format"), FORMAT_VERSION)
         version = settings.get("version")
         if type(version) is not int or version not in _VERSIONS:
             raise InputError(

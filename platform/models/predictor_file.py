@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from outrider.platform.errors import InputError, first_line
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.models.perceptron import Floats
 
 
@@ -43,5 +44,6 @@ class PredictorFile:
     def _check(self, marks: Mapping[str, str], what: str) -> None:
         if any(self.metadata.get(key) != mark for key, mark in marks.items() if key != "version"):
             raise self.refusal(f"{self._path} is not a {what} for {self._kind}")
-        if (version := self.metadata.get("version")) != marks["version"]:
+        refuse_newer_version(self._path, version := self.metadata.get("version"), int(marks["version"]))
+        if version != marks["version"]:
             raise self.refusal(f"{self._path} has format version {version}, and this outrider reads {marks['version']}")

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 from outrider.platform.model import Model
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.ops import Buffer, Matmul, Op, Program
@@ -37,6 +38,7 @@ class Trim:
                 version, kept = (file.metadata() or {}).get("outrider_format"), file.get_tensor("kept")
         except (OSError, SafetensorError):
             raise InputError(f"draft_vocabulary: {path} is missing, or is not a draft vocabulary. {_FIX}") from None
+        refuse_newer_version(path, version, FORMAT_VERSION)
         if version != str(FORMAT_VERSION):
             raise InputError(f"{path} has format version {version}, and this outrider reads {FORMAT_VERSION}. {_FIX}")
         if kept.shape != (drafter.vocabulary,):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from outrider.platform.config import DecoderConfig
 from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.module_file import FILE_NAME
+from outrider.platform.models.module_file import FILE_NAME, FORMAT_VERSION
 from outrider.tuning.training.corpus import Corpus
 from outrider.tuning.training.example import Example, commonest_first
 from outrider.tuning.training.kind import Learner, Mean
@@ -18,7 +18,6 @@ from outrider.tuning.training.kinds.spd.network import Network
 from outrider.tuning.training.kinds.spd.options import SpdOptions
 from outrider.tuning.training.saving import save_atomically
 
-FORMAT_VERSION = 1
 _NEGATIVES = 256  # random tokens in each softmax, which keep the rare ones' logits in check
 
 
