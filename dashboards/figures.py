@@ -1,7 +1,7 @@
 """How figures are written, the same in a terminal and on a page."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -48,6 +48,12 @@ def speedup(row: "Row") -> str:
 
 def settings(options: Mapping[str, Any] | None) -> str:
     return " ".join(f"{key}={str(value).lower()}" for key, value in (options or {}).items())
+
+
+def looping(rows: Iterable["Row"]) -> str | None:
+    """The warning for methods whose replies loop, if there are any."""
+    counts = ", ".join(f"{row.looping} of {row.method}'s" for row in rows if row.looping)
+    return f"Some replies mostly repeat themselves, which flatters every drafter: {counts}." if counts else None
 
 
 def verdict(comparison: "Comparison") -> str:

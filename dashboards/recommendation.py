@@ -51,7 +51,8 @@ def _headline(results: Results, own: Row) -> str:
         return f"{who} ties with {own.method}" if own in ties(final) else f"{who} wins"
     if own is plain:
         return "Keep plain decoding"
-    method = (results.best or {}).get("method", own.method) if " (" in own.method else own.method  # not "auto (second)"
+    is_variant = results.kind == "sweep" and " (" in own.method  # such as "auto (second)"
+    method = (results.best or {}).get("method", own.method) if is_variant else own.method
     return f"{method} ties with plain decoding" if plain in ties(final) else f"Use {method}"
 
 
@@ -87,8 +88,8 @@ def _cautions(results: Results) -> Iterator[str]:
     for row in final.rows:
         if row.failed and row.method not in final.faults:
             yield f"{row.failed} of {row.method}'s requests failed, and are left out of its figures."
-    if looping := [f"{row.looping} of {row.method}'s" for row in final.rows if row.looping]:
-        yield f"Some replies mostly repeat themselves, which flatters every drafter: {', '.join(looping)}."
+    if warning := figures.looping(final.rows):
+        yield warning
     if errors := Counter(trial.error for trial in results.trials if trial.state == "FAIL"):
         commonest = str(errors.most_common(1)[0][0])[:300]
         yield f"{errors.total():,} of {len(results.trials):,} trials failed. The commonest cause: {commonest}"

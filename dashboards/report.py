@@ -15,35 +15,26 @@ from outrider.platform.files import write_atomically
 from outrider.tuning.comparison import TARGET, Sample
 from outrider.tuning.cost import ROLES
 from outrider.tuning.measure import BASELINE
+from outrider.tuning.output.names import PAGE
 from outrider.tuning.results import Results
-from outrider.tuning.saved import without_credentials, without_text
+from outrider.tuning.saved import has_text, without_credentials, without_text
 from outrider.tuning.standing import ties
 
-PAGE = "report.html"
-
 _MOST_ROWS, _MOST_SAMPLES, _MOST_TOKENS, _LONGEST_PROMPT = 1000, 24, 1024, 2000
-# What an earlier report may have left, which this one removes if it has nothing to put there.
-_TABLES = ("methods", "cost", "latency", "tasks", "concurrency", "time", "acceptance", "trials", "importance")
-_FIGURES = ("speedup", "tasks", "quality", "concurrency", "acceptance", "time", "search", "importance", "front")
-_PRICES = ("flops", "seconds")
-_EXPORTS = [f"tables/{name}.{kind}" for name in _TABLES for kind in ("csv", "tex")]
-_EXPORTS += [f"figures/{name}.{kind}" for name in (*_FIGURES, *_PRICES) for kind in ("pdf", "png")]
 
 
 def write_report(results: Results, folder: Path, with_text: bool = True) -> list[str]:
-    """Returns the names written. Of those, only the page can hold a prompt or a reply."""
+    """Writes into an empty folder, as `Output.replacing` gives, and returns the names of the files."""
     results = results if with_text else without_text(results)
     drawn, shown = charts.Charts(results), tables(results)
     pictures = drawn.pictures()
-    files = {PAGE: _encoded(_page(results, with_text, shown, drawn, pictures))}
+    files = {PAGE: _encoded(_page(results, has_text(results), shown, drawn, pictures))}
     for name, table in shown.items():
         files |= {f"tables/{name}.csv": _encoded(table.csv()), f"tables/{name}.tex": _encoded(table.latex())}
     for name, picture in pictures.items():
         files |= {f"figures/{name}.pdf": picture.pdf, f"figures/{name}.png": picture.png}
     for name, data in files.items():
         write_atomically(folder / name, data)
-    for name in set(_EXPORTS) - files.keys():
-        (folder / name).unlink(missing_ok=True)
     return list(files)
 
 

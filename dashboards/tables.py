@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from outrider.dashboards.escaping import printable
 from outrider.dashboards.figures import label, number, settings
 from outrider.tuning.cost import ROLES
 from outrider.tuning.results import Results, Trial
@@ -22,6 +23,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "[": "{[}",  # after the end of a row, these two would be read as part of it
     "*": "{*}",
 }
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # Excel also takes the full-width forms
 _FORMS = {"tokens_per_s": ".1f", "tokens_per_s_per_device": ".1f", "identical": ".0%", "agreement": ".1%"}
 _FORMS |= {"score": ".3f", "score_loss": ".3f", "gflops_per_reply": ",.2f"}
 
@@ -196,9 +198,11 @@ def _trimmed(table: Table) -> Table:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet runs text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+    if not isinstance(value, str):
+        return value
+    return "'" * bool(_FORMULA.match(value)) + printable(value)
 
 
 def _latex_row(cells: Iterable[str]) -> str:
-    texts = (re.sub(r"[\s\x00-\x1f\x7f]+", " ", cell) for cell in cells)
+    texts = (printable(re.sub(r"\s+", " ", cell)) for cell in cells)
     return " & ".join("".join(_LATEX.get(char, char) for char in text) for text in texts) + r" \\"

@@ -1,4 +1,4 @@
-"""Tables for the terminal. Cells are plain text, so nothing in a name or a prompt is read as markup."""
+"""Tables for the terminal. Nothing in a name or a prompt is read as markup or as an escape code."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from outrider.dashboards.figures import amount, number, score, settings, speedup, verdict
+from outrider.dashboards.escaping import printable
+from outrider.dashboards.figures import amount, looping, number, score, settings, speedup, verdict
 from outrider.tuning.cost import ROLES
 
 if TYPE_CHECKING:
@@ -47,12 +48,16 @@ _ROUNDS: dict[str, Callable[["Row"], str]] = {
 }
 
 
+def show(line: str) -> None:
+    print(printable(line))
+
+
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, header in enumerate(headers):
-        table.add_column(Text(header), justify="left" if index < text_columns else "right", overflow="fold")
+        table.add_column(Text(printable(header)), justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=160)).print(table)
 
@@ -72,9 +77,9 @@ def show_rows(rows: Sequence["Row"]) -> None:
         _show_categories("score", {row.method: row.score_by_category for row in rows})
     for row in rows:
         if counters := {name: n for name, n in row.counters.items() if not (denoised and name in _WORK)}:
-            print(f"{row.method} counted {settings(counters)}")
-    if plain.looping:
-        print(f"{plain.looping} of plain's replies mostly repeat themselves, which flatters every other method.")
+            show(f"{row.method} counted {settings(counters)}")
+    if warning := looping(rows):
+        show(warning)
 
 
 def _show_costs(rows: Sequence["Row"]) -> None:
@@ -105,57 +110,56 @@ def show_comparison(comparison: "Comparison") -> None:
     conditions = comparison.conditions
     for role, model in conditions["models"].items():
         changed = "; quantising changes the model" if role == "target" and model["quantization"] else ""
-        print(
-            f"{role}: {model['name']}{',' if model['backend'] == 'python' else ' on'} {model['description']}{changed}"
-        )
+        show(f"{role}: {model['name']}{',' if model['backend'] == 'python' else ' on'} {model['description']}{changed}")
     whole = conditions["denoiser"] or conditions["timed_whole"]
     alone = "from admission to the last token" if whole else "decode only"
     loaded = "as each request sees it, from its arrival" if conditions["open_load"] else "of all, prefill included"
     timed = loaded if conditions["open_load"] or conditions["concurrency"] > 1 else alone
     runs = f"{conditions['prompts']['count']} prompts, {conditions['repeats']} repeat(s), {conditions['load']}"
-    print(f"{runs}; tokens/s is {timed}")
+    show(f"{runs}; tokens/s is {timed}")
     if scorers := conditions["scorers"]:
-        print("Scored by " + ", ".join(f"{name} ({count} prompts)" for name, count in scorers.items()))
+        show("Scored by " + ", ".join(f"{name} ({count} prompts)" for name, count in scorers.items()))
     usual = {role: model["description"] for role, model in conditions["models"].items()}
     usual |= {"writer": usual.get("draft"), "reward 1": usual.get("reward")}
     for name, hosts in conditions["hosts"].items():
         if any(usual.get(host) != own for host, own in hosts.items()):
-            print(f"{name}: " + "; ".join(f"{host} on {own}" for host, own in hosts.items()))
+            show(f"{name}: " + "; ".join(f"{host} on {own}" for host, own in hosts.items()))
     if conditions["stand_ins"]:
-        print("Speeds are predicted: stand-ins took the real models' place, at stated times for a pass.")
+        show("Speeds are predicted: stand-ins took the real models' place, at stated times for a pass.")
     show_rows(comparison.rows)
     for name, options in conditions["options"].items():
         if options:
-            print(f"{name}: {settings(options)}")
+            show(f"{name}: {settings(options)}")
     for variant, note in conditions["peers"].items():
-        print(f"{variant}: {note}")
-    print(verdict(comparison))
+        show(f"{variant}: {note}")
+    show(verdict(comparison))
 
 
 def show_checks(checks: Sequence["Check"]) -> None:
     show_table(
-        ["check", "result", "prompts", "tokens", "drafted", "accepted"],
+        ["check", "compared with", "result", "prompts", "tokens", "drafted", "accepted"],
         (
             [
                 check.name,
+                check.compared_with,
                 _result(check),
                 *map(str, (check.prompts, check.tokens, check.drafted, check.accepted)),
             ]
             for check in checks
         ),
-        text_columns=2,
+        text_columns=3,
     )
     for check in checks:
         if (found := check.verdict) and found.symptom:
-            print(f"Wrong distribution ({check.name}): {found.symptom}; p < {max(found.p_value, 1e-99):.1g}")
+            show(f"Wrong distribution ({check.name}): {found.symptom}; p < {max(found.p_value, 1e-99):.1g}")
         elif found:
-            print(f"No bias found ({check.name}): {check.tokens:,} tokens look like plain's; p = {found.p_value:.2g}")
+            show(f"No bias found ({check.name}): {check.tokens:,} tokens look like plain's; p = {found.p_value:.2g}")
         for each in sorted(check.differences, key=lambda difference: not difference.is_fault)[:5]:
             tokens = [
                 "the end of the reply" if id is None else f"{id} {text!r}"
                 for id, text in ((each.expected, each.expected_text), (each.found, each.found_text))
             ]
-            print(
+            show(
                 f"{'Wrong token' if each.is_fault else 'Near-tie'} ({check.name}): prompt {each.prompt}, "
                 f"position {each.position}: expected {tokens[0]}, got {tokens[1]}; logit gap {number(each.gap, '.2g')}"
             )
@@ -164,7 +168,9 @@ def show_checks(checks: Sequence["Check"]) -> None:
 def _result(check: "Check") -> str:
     if not check.passed:
         return "FAILED"
-    return "same distribution" if check.verdict else "near-ties only" if check.differences else "identical"
+    if check.verdict:
+        return "same distribution"
+    return "near-ties only" if check.differences else "repeatable" if check.is_against_itself else "identical"
 
 
 def show_methods(methods: Sequence["Method"]) -> None:
@@ -188,7 +194,7 @@ def show_methods(methods: Sequence["Method"]) -> None:
 
 def show_profile(profile: "Profile") -> None:
     widths = (1, 2, 4, 8, 16)
-    print(f"{profile.hardware}, in milliseconds")
+    show(f"{profile.hardware}, in milliseconds")
     show_table(
         ["model", "back end", *(f"{width} row(s)" for width in widths), "reading 256"],
         (
@@ -221,4 +227,4 @@ def show_fits(fits: Sequence["Fit"]) -> None:
     show_table(["", *(fit.role for fit in fits)], zip(labels, *columns, strict=True), text_columns=3)
     for fit in fits:
         if fit.note:
-            print(f"The {fit.role}: {fit.note}")
+            show(f"The {fit.role}: {fit.note}")

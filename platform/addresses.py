@@ -1,5 +1,7 @@
 """Where files are: a local path, or an address that pyarrow can open, such as s3://bucket/key."""
 
+import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _FILE_URL = re.compile(r"file://(localhost)?(?=/)")
 # A pasted secret may hold a bare "/", "?" or "@". In Azure's addresses, a lone name before the "@" is the container.
 _LOGIN = re.compile(r"(?<=://)([^/?:]*:.*|(?<!abfs://)(?<!abfss://)[^/?]*)@")
+_URL_AS_PATH = re.compile(r"(s3|gs|gcs|abfss?|hdfs|https?|file):/")  # Path has dropped the second slash
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PUBLIC_OPTIONS = ("endpoint_override", "region", "scheme")
 
 
@@ -27,7 +31,13 @@ def local_path(address: str | Path) -> Path:
     """The path that a local address names: it may start with ~ or file://."""
     if isinstance(address, str) and (scheme := _FILE_URL.match(address)):
         return Path(unquote(address[scheme.end() :]))
-    return Path(address).expanduser()
+    return Path(os.path.expanduser(address))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def check_local(address: str | Path, flag: str) -> None:
+    """Refuses an address that was given to a flag that takes a path, where it would name a folder called `s3:`."""
+    if isinstance(address, Path) and (scheme := _URL_AS_PATH.match(address.as_posix())):
+        raise InputError(f"{flag} takes a path on this machine here, not an address that starts with {scheme[1]}://.")
 
 
 def beside(file: Path, address: str) -> str:
@@ -72,3 +82,26 @@ def reaching(address: str | Path, action: str, failure: type[OutriderError] = Ou
         yield
     except OSError as error:
         raise failure(f"Cannot {action} {redacted(address)}: {error.strerror or first_line(error)}") from None
+
+
+def full_disk_reason(error: BaseException | None) -> str | None:
+    """The system's words for a full disk or quota, if that caused the error. Libraries wrap it in their own types."""
+    while error:
+        code, text = getattr(error, "errno", None), "" if isinstance(error, OutriderError) else str(error)
+        if found := next((each for each in _NO_ROOM if each == code or f"(os error {each})" in text), None):
+            return os.strerror(found)
+        if "database or disk is full" in text:  # SQLite
+            return os.strerror(errno.ENOSPC)
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """Reports a full disk in the block as one line, which names `path` if the error names no file of its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OutriderError) or not (reason := full_disk_reason(error)):
+            raise
+        raise OutriderError(f"Cannot write to {getattr(error, 'filename', None) or path}: {reason}") from None

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,8 @@ def test_bench_predicts_with_stand_ins_and_writes_a_timeline(cli, pair, prompts,
 def test_verify_takes_diffusion_methods(cli, prompts, method, monkeypatch):
     command = ["verify", "--method", method, "--prompts", prompts, "--max-tokens", 8, "--set", "block_size=4"]
     code, out, err = cli(*command)
-    assert code == 0 and out.count("identical") == 3 and ("lossy" in err) == (method == "d2f")
+    row = r"itself, in other batches +repeatable" if method == "d2f" else r"plain's tokens +identical"
+    assert code == 0 and len(re.findall(row, out)) == 3 and ("lossy" in err) == ("identical" not in out)
     monkeypatch.setattr("outrider.pipelines.methods.dllm_self_speculative.SelfSpeculative.select", lambda *_: -1)
     assert cli(*command)[0] == (method != "d2f")
 
@@ -271,3 +273,59 @@ def test_a_piped_prompt_is_read_in_any_encoding(cli, tiny, monkeypatch, encoding
     expected = json.loads(cli("generate", "un café noir", *flags)[1])["token_ids"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("un café noir\r\n".encode(encoding))))
     assert json.loads(cli("generate", *flags, terminal=False)[1])["token_ids"] == expected
+
+
+def test_bench_gives_each_variant_of_a_method_its_own_row(cli, pair, prompts):
+    methods = "speculative,speculative:draft_length=3:min_confidence=0, multi-candidate-sd:candidates=[2,1]"
+    flags = ["--methods", methods, "--set", "draft_length=1", "--max-tokens", 12, "--repeats", 1, "--json"]
+    result = json.loads(cli("bench", *pair, "--prompts", prompts, *flags)[1])
+    assert result["conditions"]["options"] == {
+        "plain": {},
+        "speculative": {"draft_length": 1},
+        "speculative:draft_length=3:min_confidence=0": {"draft_length": 3, "min_confidence": 0},
+        "multi-candidate-sd:candidates=[2,1]": {"candidates": [2, 1]},
+    }
+    assert result["rows"][1]["drafted"] < result["rows"][2]["drafted"]
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ("ssd,saguaro", "lists saguaro twice"),
+        ("speculative:draft_length=1:draft_length=3", "sets draft_length twice"),
+        ("speculative:draft_length=1,min_confidence=0", "METHOD:KEY=1:OTHER=2"),
+        ("speculative:3", "METHOD:KEY=VALUE"),
+        ("speculative:draft_lenght=3", "Did you mean 'draft_length'"),
+        ("speculative:draft_length=many", "whole number"),
+        ("dllm-self-speculative:block_size=4", "another canvas"),
+        ("speculative:draft_length=1 --set draft_length=2", "has no effect"),
+    ],
+)
+def test_a_variant_that_would_be_misread_is_refused(cli, pair, methods, message):
+    code, out, err = cli("bench", *pair, "--methods", *methods.split())
+    assert (code, out) == (2, "") and message in err
+
+
+def test_escape_codes_in_a_prompt_file_are_spelled_out(cli, tiny, tmp_path):
+    codes = "\x1b]0;title\x07\x9b2J\r\u202e"
+    rows = [{"id": f"{n}{codes}", "category": f"{n}{codes}", "prompt": "one two"} for n in "ab"]
+    (path := tmp_path / "a\x1b[2J.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--model", tiny(), "--prompts", path, "--max-tokens", 3]
+    tables = cli("bench", *flags, "--methods", "prompt-lookup", "--repeats", 1)[1]
+    headings = "".join(re.findall("^## .*", cli("generate", *flags)[1], re.MULTILINE))
+    for shown in (tables, headings, cli("generate", *flags, "--column", "none")[2]):
+        assert "\\x1b" in shown and not set(shown) & set("\x1b\x07\x9b\r\u202e")
+
+
+def test_a_reply_is_escaped_only_for_a_terminal(cli, tiny, monkeypatch):
+    monkeypatch.setattr("outrider.platform.text.TextStream.push", lambda *_: "\x1b")
+    command = ["generate", "hi", "--model", tiny(), "--max-tokens", 1]
+    assert cli(*command)[1].startswith("\x1b")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert cli(*command)[1].startswith("\\x1b")
+
+
+def test_a_full_disk_under_redirected_output_is_one_line():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        run = subprocess.run([sys.executable, "-m", "outrider", "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (1, b"Error: Cannot write to standard output: No space left on device\n")

@@ -14,6 +14,7 @@ from outrider.dashboards.report import write_report
 from outrider.dashboards.tables import tables
 from outrider.tuning import saved
 from outrider.tuning.comparison import Comparison
+from outrider.tuning.output.names import REPORT_FILES
 from tests import results as made
 from tests.results import row
 from tests.test_canvas_page import MARKUP, NO_NETWORK
@@ -85,6 +86,7 @@ def test_the_page_in_a_browser(written, tmp_path):
 def test_tables_and_figures_are_exported(written):
     folder, names = written
     assert sorted(names) == sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+    assert set(names) <= set(REPORT_FILES["sweep"])
     assert all((folder / name).read_bytes().startswith(b"%PDF") for name in names if name.endswith(".pdf"))
     with (folder / "tables/methods.csv").open(newline="") as file:
         best = list(csv.DictReader(file))[1]
@@ -142,11 +144,8 @@ def test_predictions_are_labelled_and_credentials_left_out(tmp_path):
     assert "http://127.0.0.1:9/v1" in page and "hunter2" not in page
 
 
-def test_results_with_nothing_in_them_make_a_page_and_clear_the_last_ones_files(written, tmp_path):
-    shutil.copytree(written[0], tmp_path, dirs_exist_ok=True)
-    (tmp_path / "figures/mine.pdf").touch()
+def test_results_with_nothing_in_them_make_a_page(tmp_path):
     assert write_report(made.empty(), tmp_path) == ["report.html"]
-    assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["mine.pdf", "report.html"]
 
     unknown = dict.fromkeys(("tokens_per_s", "speedup", "speedup_interval", "tokens_per_pass"))
     rows = [replace(each, **unknown, tokens=0) for each in two(row("a")).final.rows]

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from outrider import OutriderError, SamplingParams
+from outrider.dashboards.terminal import show_rows
 from outrider.tuning.measure import Reply, race
+from outrider.tuning.quality import agreement
 from outrider.tuning.summary import summarize
 from outrider.tuning.workload import Workload
 
@@ -47,3 +51,16 @@ def test_contenders_warm_up_and_then_take_turns():
     replies = race({name: contender(name) for name in "ab"}, work, turn=2)
     assert calls == [("a", [0]), ("b", [0]), ("a", [0, 1]), ("b", [0, 1]), ("b", [2]), ("a", [2])]
     assert [each.token_ids for each in replies["b"][0]] == [[0], [1], [2]]
+
+
+def test_the_terminal_flags_a_method_that_loops_where_plain_does_not(capsys):
+    show_rows(summarize({"plain": [[reply(list(range(60)), 1)]], "lossy": [[reply([1, 2, 3] * 20, 1)]]}))
+    assert "mostly repeat themselves, which flatters every drafter: 1 of lossy's." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("ids", "text", "identical", "agreed"), [([7], "abcd", 1, 1), ([1, 2], "abcx", 0, 0.75)])
+def test_a_servers_reply_is_compared_as_text(ids, text, identical, agreed):
+    plain = [[replace(reply([1, 2], 1), text="abcd")]]
+    served = [[replace(reply(ids, 1), text=text, reported_tokens=2)]]
+    assert summarize({"plain": plain, "endpoint": served})[1].identical == identical
+    assert agreement(served, plain, [0]) == agreed

@@ -81,7 +81,7 @@ def test_a_sweep_is_one_tree_however_often_it_is_concluded(folder, tmp_path, war
     for _ in range(2):
         with Tracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
             tracker.trial(SWEEP.trials[0])
-            tracker.conclude(SWEEP, log_text=False)
+            tracker.conclude(SWEEP, files=["report.html", "results.json", "trials.parquet", "requests.parquet"])
     assert not warnings and not [file for file in psutil.Process().open_files() if str(folder) in file.path]
     assert [path.name for path in tmp_path.iterdir()] == [folder.name]
 
@@ -129,7 +129,7 @@ def test_a_sweep_that_is_carried_on_may_change_its_mind(folder, warnings):
     final = made.comparison([made.row("plain")], prompts=3, samples=[made.sample("plain")])
     for results in (SWEEP, replace(SWEEP, final=final, best={"method": "plain"})):
         with Tracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
-            tracker.conclude(results, log_text=False)
+            tracker.conclude(results)
     seen = Seen(tracker.address)
     data = seen.parent.data
     assert not warnings and (data.metrics["speedup"], data.tags["now.prompts.count"]) == (1, "3")
@@ -143,7 +143,7 @@ def test_a_bench_has_a_child_for_each_method_whatever_its_names(folder, warnings
         "options": {odd.method: {"k=": "v" * 7000}},
     }
     with Tracker(None, folder, "nightly", "it's") as tracker:
-        tracker.conclude(made.bench([made.row("plain"), odd], conditions=conditions, samples=[]), log_text=False)
+        tracker.conclude(made.bench([made.row("plain"), odd], conditions=conditions, samples=[]))
     seen = Seen(tracker.address)
     assert not warnings and seen.states == [(odd.method, "FINISHED"), ("plain", "FINISHED")]
     assert seen.children[0].data.metrics["speedup_by_task/_/c__ 100_"] == 2
@@ -151,7 +151,9 @@ def test_a_bench_has_a_child_for_each_method_whatever_its_names(folder, warnings
     assert b"hunter2" not in (folder / "mlflow.db").read_bytes()
 
 
-@pytest.mark.parametrize(("error", "status"), [(ValueError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+@pytest.mark.parametrize(
+    ("error", "status"), [(ValueError, "FAILED"), (KeyboardInterrupt, "KILLED"), (SystemExit, "KILLED")]
+)
 def test_an_exception_ends_the_parent_and_goes_on_its_way(folder, error, status):
     with pytest.raises(error), Tracker(None, folder, "nightly", "1") as tracker:
         raise error
@@ -160,7 +162,7 @@ def test_an_exception_ends_the_parent_and_goes_on_its_way(folder, error, status)
 
 def test_a_store_that_is_moved_finds_its_artifacts(folder, tmp_path):
     with Tracker(None, folder, "nightly", "1") as tracker:
-        tracker.conclude(replace(made.empty(), name="nightly"), log_text=False)
+        tracker.conclude(replace(made.empty(), name="nightly", best={"method": "plain"}))
     relocate(moved := folder.rename(tmp_path / "moved"))
     seen = Seen(f"sqlite:///{moved}/mlflow.db")
     assert seen.parent.info.artifact_uri.startswith(moved.as_uri())
@@ -171,7 +173,7 @@ def test_another_file_is_a_store_like_any_other(folder, tmp_path):
     with Tracker(None, tmp_path / "other", "made beforehand", "0") as other:
         pass
     with Tracker(other.address, folder, SWEEP.name, SWEEP.id) as tracker:
-        tracker.conclude(SWEEP, log_text=False)
+        tracker.conclude(SWEEP)
     uploaded = {path.name: path.read_bytes() for path in (tmp_path / "other").rglob("*.*")}
     assert "best.yaml" in uploaded and "report.html" not in uploaded and b"zebra" not in b"".join(uploaded.values())
 
@@ -180,17 +182,18 @@ def test_a_damaged_store_costs_one_warning(folder, warnings):
     (folder / "mlflow.db").write_text("not a database " * 100)
     with Tracker(None, folder, "nightly", "1") as tracker:
         tracker.trial(SWEEP.trials[0])
-        tracker.conclude(SWEEP, log_text=False)
+        tracker.conclude(SWEEP)
     assert tracker.address is None and len(warnings) == 1
 
 
 def test_a_server_that_never_answers_holds_nothing_up(folder, warnings):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        with Tracker(f"http://127.0.0.1:{silent.getsockname()[1]}", folder, "nightly", "1", patience=0.1) as tracker:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with Tracker(address, folder, "nightly", "1", log_text=True, patience=0.1) as tracker:
             for number in range(500):
                 tracker.trial(made.trial(number))
             assert not warnings  # so the first request is still waiting
-            tracker.conclude(SWEEP, log_text=True)
+            tracker.conclude(SWEEP)
         assert tracker.address is None and len(warnings) == 1 and warnings[0].endswith("--log-text")
     for thread in threading.enumerate():
         if thread.name == "mlflow":
@@ -204,7 +207,7 @@ def test_the_end_makes_up_for_a_failure_on_the_way(folder, warnings, monkeypatch
             outage.setattr(Store, "log", None)
             tracker.catch_up(SWEEP.trials)
         assert tracker.address is None
-        tracker.conclude(SWEEP, log_text=False)
+        tracker.conclude(SWEEP)
     assert len(warnings) == 1 and Seen(tracker.address).states == STATES
 
 
@@ -238,7 +241,7 @@ def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_aske
         port = free.getsockname()[1]
     with Tracker(f"http://me:hunter2@127.0.0.1:{port}", folder, results.name, results.id) as tracker:
         tracker.trial(results.trials[0])
-        tracker.conclude(results, log_text=False)
+        tracker.conclude(results)
     [warning] = warnings
     _, *command = shlex.split(warning.partition("uploads them: ")[2])
     assert tracker.address is None and "refused" in warning and "hunter2" not in warning

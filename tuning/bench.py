@@ -23,6 +23,7 @@ from outrider.tuning.rivals import ask_endpoint, peer_contenders
 from outrider.tuning.samples import request_rows, samples
 from outrider.tuning.scoring import Scoring
 from outrider.tuning.summary import Row, summarize
+from outrider.tuning.variants import parse_variant
 from outrider.tuning.workload import Workload
 
 if TYPE_CHECKING:
@@ -33,19 +34,30 @@ ENDPOINT = "endpoint"  # the name of its row
 
 
 def setups_for(methods: Sequence[str], options: Mapping[str, Any], saved: Setup | None = None) -> dict[str, Setup]:
-    """Plain first, then each method with those of `options` that it has.
+    """Plain first, then each method by its label, with those of `options` that it has.
 
-    `saved` is a decoder file's. Its options lie under the others for its own method, and its canvas for every method.
+    A method may carry options of its own, as in `speculative:draft_length=2`, which override `options`. `saved` is a
+    decoder file's. Its options lie under the others for its own method, and its canvas for every method.
     """
-    setups, known = {}, set[str]()
-    for method in map(find_method, [BASELINE, *methods]):
+    variants = [parse_variant(text) for text in methods]
+    if repeated := [label for label, count in Counter(own.label for own in variants).items() if count > 1]:
+        raise InputError(f"--methods lists {repeated[0]} twice. Give each its own options, as in METHOD:KEY=VALUE.")
+    setups, known, used = {}, set[str](), set[str]()
+    for label, method, own in [parse_variant(BASELINE), *variants]:
         under = {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
-        declared = method.describe_options(values := {**under, **options})
-        setups[method.name] = Setup(method.name, {key: value for key, value in values.items() if key in declared})
+        declared = method.describe_options(values := {**under, **options, **own})
+        if strays := [key for key in own if key not in declared]:
+            raise unknown(f"{method.name} option", strays[0], declared)
+        setups[label] = Setup(method.name, {key: value for key, value in values.items() if key in declared})
         known |= declared.keys()
+        used |= declared.keys() - own.keys()
+        if own and setups[label].exactness != "lossy" and setups[label].baseline != setups[BASELINE]:
+            raise InputError(f"{label} has another canvas than plain, so it cannot match plain. Use --set for that.")
     for name in options:
         if name not in known:
             raise unknown("option", name, known)
+        if name not in used:
+            raise InputError(f"--set {name} has no effect, since every method that has it sets its own. Drop one.")
     return setups
 
 

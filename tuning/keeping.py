@@ -1,36 +1,64 @@
 """The end of a bench or a sweep: its results go to files first, and only then to MLflow."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from outrider.platform.errors import OutriderError
+from outrider.platform.errors import InputError, OutriderError
 from outrider.tuning import saved
-from outrider.tuning.output import Output
+from outrider.tuning.output import Output, names
+from outrider.tuning.output.unrecorded import is_sweep_journal
 from outrider.tuning.results import Results
-from outrider.tuning.tracking import Tracker, local
+from outrider.tuning.tracking import Tracker, check_store, local
 
 WriteReport = Callable[[Results, Path, bool], list[str]]  # into a folder, with text or without. Returns the names
+
+
+def check_bench_folder(out: Output, *, inputs: Iterable[Path], tracking: str | None) -> None:
+    if is_sweep_journal(out.folder / names.JOURNAL):
+        raise InputError(f"{out.address} holds a sweep, whose report this would replace. Give another --out.")
+    out.check(names.RESULT_FILES["bench"], inputs)
+    check_store(out, tracking)
+
+
+def check_sweep_folder(out: Output, *, more: Iterable[str], inputs: Iterable[Path], tracking: str | None) -> None:
+    """`more` are the files that this sweep writes and others do not."""
+    if os.path.lexists(journal := out.folder / names.JOURNAL) and not is_sweep_journal(journal):
+        raise out.taken(names.JOURNAL)
+    out.check([*names.RESULT_FILES["sweep"], *more], inputs)
+    check_store(out, tracking)
+
+
+def gets_text(out: Output, log_text: bool) -> bool:
+    """Whether prompts and replies may be written to the output. They leave this machine only with `log_text`."""
+    return log_text or not out.is_remote
 
 
 @dataclass(frozen=True)
 class Keeper:
     out: Output
     tracker: Tracker
+    log_text: bool = False
 
-    def keep(self, results: Results, write_report: WriteReport, log_text: bool) -> None:
-        self.out.publish(*saved.save(results, self.out.folder))
-        self.out.publish(*write_report(results, self.out.folder, True))
-        self.tracker.conclude(results, log_text, write_report)
+    def keep(self, results: Results, write_report: WriteReport, add: Callable[[Path], None] | None = None) -> None:
+        """Saves the results and their report as one set of files, with any that `add` writes into the same folder."""
+        with_text = gets_text(self.out, self.log_text)
+        with self.out.replacing([*names.RESULT_FILES["sweep"], names.VLLM], keep_previous=True) as staged:
+            written = saved.save(results if with_text else saved.without_text(results), staged)
+            written += write_report(results, staged, with_text)
+            if add:
+                add(staged)
+        self.tracker.conclude(results, write_report, written if with_text else ())
 
 
 @contextmanager
-def keeping(out: Output, name: str, id: str, tracking: str | None) -> Iterator[Keeper]:
+def keeping(out: Output, name: str, id: str, tracking: str | None, log_text: bool) -> Iterator[Keeper]:
     """The folder's own MLflow store is published once it is closed. After a kill it is rebuilt from the trials."""
     try:
-        with Tracker(tracking, out.folder, name, id, home=out.address) as tracker:
-            yield Keeper(out, tracker)
+        with Tracker(tracking, out.folder, name, id, home=out.address, log_text=log_text) as tracker:
+            yield Keeper(out, tracker, log_text)
     except BaseException:
         with suppress(OutriderError):
             out.publish(local.DATABASE, local.ARTIFACTS)

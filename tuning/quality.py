@@ -7,6 +7,7 @@ from functools import cache
 from statistics import fmean
 from typing import Literal
 
+from outrider.platform.errors import OutriderError
 from outrider.platform.prompts import Prompt
 from outrider.tuning.measure import Replies, Reply
 from outrider.tuning.scoring import Scoring
@@ -97,11 +98,28 @@ def asked(prompt: Prompt, decode: Callable[[Sequence[int]], str]) -> str:
     return turns[-1] if turns else prompt.text or decode(prompt.token_ids or [])
 
 
+def is_identical(own: Reply | OutriderError, plain: Reply | OutriderError) -> bool:
+    if not (isinstance(own, Reply) and isinstance(plain, Reply)):
+        return False
+    return own.text == plain.text if _is_served(own) else own.token_ids == plain.token_ids
+
+
 def agreement(own: Replies, plain: Replies, prompts: Sequence[int]) -> float:
+    """The share of positions at which the replies agree: of tokens, or for a server of characters."""
+    as_text = any(_is_served(reply) for repeat in own for reply in repeat)
+
+    def sequence(reply: Reply | OutriderError) -> Sequence[object]:
+        return () if not isinstance(reply, Reply) else (reply.text or "") if as_text else reply.token_ids
+
     same = positions = 0
     for repeats in zip(own, plain, strict=True):
         for index in prompts:
-            ours, theirs = (reply.token_ids if isinstance(reply := side[index], Reply) else [] for side in repeats)
+            ours, theirs = (sequence(side[index]) for side in repeats)
             same += sum(a == b for a, b in zip(ours, theirs, strict=False))
             positions += max(len(ours), len(theirs))
     return same / positions if positions else 1.0
+
+
+def _is_served(reply: Reply | OutriderError) -> bool:
+    """A server sends only text. Encoding that again need not give the tokens that the model chose."""
+    return isinstance(reply, Reply) and reply.reported_tokens is not None

@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 from outrider.platform.errors import InputError, first_line
 from outrider.platform.files import write_atomically
 from outrider.tuning.cost import COSTS
+from outrider.tuning.output.names import REQUESTS, RESULTS, TRIALS
 from outrider.tuning.results import FORMAT_VERSION, Results, Trial
 from outrider.tuning.summary import FIGURES
-
-RESULTS, REQUESTS, TRIALS = "results.json", "requests.parquet", "trials.parquet"
 
 _REQUEST_COLUMNS = {
     **dict.fromkeys(("method", "prompt", "category", "error", "text"), pa.string()),
@@ -88,7 +87,18 @@ def without_text(results: Results) -> Results:
         for sample in results.final.samples
     ]
     requests = [row | {"text": None, "error": "failed" if row.get("error") else None} for row in results.final.requests]
-    return replace(results, final=replace(results.final, samples=samples, requests=requests))
+    final = replace(results.final, samples=samples, requests=requests)
+    return replace(results, final=final, trials=list(map(trial_without_text, results.trials)))
+
+
+def trial_without_text(trial: Trial) -> Trial:
+    """Cuts the trial's error at its first colon. A scorer's or a plug-in's own words follow, and may quote a reply."""
+    return replace(trial, error=trial.error and trial.error.partition(": ")[0])
+
+
+def has_text(results: Results) -> bool:
+    """False for results that were saved without their prompts and replies."""
+    return any(sample.prompt for sample in results.final.samples) or any(r.get("text") for r in results.final.requests)
 
 
 def without_credentials(text: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from outrider.tuning.cost import Cost, gflops, mean_cost
 from outrider.tuning.measure import BASELINE, Replies, Reply
-from outrider.tuning.quality import Judge, Quality
+from outrider.tuning.quality import Judge, Quality, is_identical
 
 T = TypeVar("T", int, float)
 _RESAMPLES = 1000
@@ -34,7 +34,7 @@ class Row(Quality):
     speedup: float | None
     speedup_interval: tuple[float, float] | None  # 95%, resampling prompts and repeats
     tokens_per_pass: float | None  # the target's own token and the prompt's pass included
-    identical: float  # share of prompts whose ids equal plain's in every repeat
+    identical: float  # share of prompts whose ids, or for a server whose text, equal plain's in every repeat
     prefill_tokens_per_s: float | None
     tokens: int  # up to the stop
     target_passes: int | None  # a denoiser's rounds, however many branches each has
@@ -83,10 +83,7 @@ def row(name: str, own: Replies, baseline: Replies, categories: Sequence[str | N
     done = [reply for repeat in own for reply in repeat if isinstance(reply, Reply)]
     ours, plain = _timings(own), _timings(baseline)
     tokens, passes = sum(reply.tokens for reply in done), _total(reply.target_passes for reply in done)
-    same = [
-        all(isinstance(a, Reply) and isinstance(b, Reply) and a.token_ids == b.token_ids for a, b in pairs)
-        for pairs in zip(*map(zip, own, baseline), strict=True)
-    ]
+    same = [all(is_identical(*pair) for pair in pairs) for pairs in zip(*map(zip, own, baseline), strict=True)]
     common = {kind for kind, _ in Counter(filter(None, categories)).most_common(_CATEGORIES)}
     members = {
         kind: [own == kind for own in categories] for kind in dict.fromkeys(categories) if kind and kind in common

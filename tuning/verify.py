@@ -16,6 +16,7 @@ from outrider.tuning.measure import Progress, Setup, no_progress
 
 _NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}  # the largest gap in logits that rounding explains
 _LARGEST_GAP = 128.0
+_PLAIN, _ITSELF = "plain's tokens", "itself, in other batches"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Check:
     accepted: int
     differences: list[Difference]
     verdict: distribution.Verdict | None = None  # in place of differences, where only the distribution is promised
+    compared_with: str = _PLAIN
+
+    @property
+    def is_against_itself(self) -> bool:
+        """Such a check shows only that a reply does not depend on its batch."""
+        return self.compared_with == _ITSELF
 
     @property
     def passed(self) -> bool:
@@ -85,12 +92,16 @@ def verify(
         decoder.start(method=method, options=options, max_batch=concurrency)
         if statistical and cases[name].temperature >= GREEDY_BELOW:
             samples, verdict = distribution.examine(decoder, jobs, sample_tokens)
-            checks.append(replace(_check(name, samples, []), prompts=len(jobs), verdict=verdict))
+            checks.append(
+                replace(_check(name, "plain's distribution", samples, []), prompts=len(jobs), verdict=verdict)
+            )
             continue
         found = decoder.outputs(jobs)
         decoder.start(method=other.method, options=other.options, max_batch=16 if concurrency == 1 else 1)
         pairs = zip(prompts, jobs, decoder.outputs(jobs), found, strict=True)
-        checks.append(_check(name, found, [_compare(decoder, *pair) for pair in pairs]))
+        checks.append(
+            _check(name, _ITSELF if other == own else _PLAIN, found, [_compare(decoder, *pair) for pair in pairs])
+        )
     if reference:
         progress("transformers", len(checks), len(work) + 1)
         decoder.start(method=own.baseline.method, options=own.baseline.options)
@@ -121,13 +132,15 @@ def against_transformers(
             expected, gap = int(logits[position].argmax()), float(gaps[position])
             found = output.token_ids[position]
             differences.append(_difference(decoder, prompt, position, expected, found, gap, _near_tie(decoder)))
-    return _check("plain against transformers", outputs, differences)
+    return _check("plain against transformers", "transformers in float32", outputs, differences)
 
 
-def _check(name: str, outputs: Sequence[Output], differences: Sequence[Difference | None]) -> Check:
+def _check(name: str, compared_with: str, outputs: Sequence[Output], differences: Sequence[Difference | None]) -> Check:
     tokens = sum(len(output.token_ids) for output in outputs)
     drafted, accepted = (sum(output.stats[count] for output in outputs) for count in ("drafted", "accepted"))
-    return Check(name, len(outputs), tokens, drafted, accepted, [each for each in differences if each])
+    return Check(
+        name, len(outputs), tokens, drafted, accepted, [each for each in differences if each], None, compared_with
+    )
 
 
 def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: Output) -> Difference | None:

@@ -2,7 +2,11 @@
 
 import logging
 import os
+import shutil
 import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,7 +26,10 @@ from outrider.cli.serve import serve
 from outrider.cli.train import train
 from outrider.cli.tune import tune
 from outrider.cli.verify import verify
+from outrider.dashboards.escaping import printable
+from outrider.platform.addresses import full_disk_reason
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.paths import cache_dir
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (generate, bench, verify, tune, serve, profile, report, train, index, check, methods, new):
@@ -47,7 +54,7 @@ class _ToStderr(logging.Handler):
     """Looks the stream up for each message, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+        print(printable(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:
@@ -57,7 +64,44 @@ def main() -> None:
     log.handlers, log.propagate = [_ToStderr()], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="outrider")
-    except (OutriderError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        try:
+            app(prog_name="outrider")
+        finally:
+            _flush_output()
+    except Exception as error:
+        if not (message := _message(error)):
+            raise
+        print(f"Error: {printable(message)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _flush_output() -> None:
+    """Reports a full disk under redirected output, which Python would otherwise meet, with a traceback, as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise OutriderError(f"Cannot write to standard output: {error.strerror}") from None
+
+
+def _message(error: Exception) -> str | None:
+    """None for a bug, whose traceback is what there is to report."""
+    if isinstance(error, OutriderError):
+        return str(error)
+    path = getattr(error, "filename", None)
+    if reason := full_disk_reason(error):
+        return f"Cannot write to {path or _fullest_folder()}: {reason}"
+    if isinstance(error, OSError):
+        return f"{path}: {error.strerror}" if path and error.strerror else str(error)
+    return None
+
+
+def _fullest_folder() -> str:
+    """Of the folders that libraries write to, whose errors name no path, the one with the least room."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    room = {}
+    for folder in (tempfile.tempdir or os.environ.get("TMPDIR", "/tmp"), cache_dir(), HF_HUB_CACHE, Path.cwd()):
+        with suppress(OSError):
+            room[str(folder)] = shutil.disk_usage(folder).free
+    return min(room, key=room.__getitem__)

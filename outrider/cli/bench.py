@@ -3,12 +3,13 @@ import math
 import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from outrider.cli.destination import check_destination
+from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, Json, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, listed, pairs
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from outrider.tuning.measure import Setup
     from outrider.tuning.output import Output
 
+METHODS_HELP = "Methods to compare, each with any options of its own. By default, the decoder's method."
+
 
 def bench(
     decoding: DecoderFlags,
@@ -27,7 +30,7 @@ def bench(
     source: PromptFlags,
     load: LoadFlags,
     tracking: TrackingFlags,
-    methods: Annotated[str | None, Option(metavar="A,B", help="By default, the decoder's own method.")] = None,
+    methods: Annotated[str | None, Option(metavar="A,B:KEY=VALUE", help=METHODS_HELP)] = None,
     peers: Annotated[str, Option(metavar="A,B", help="Other engines: transformers, llama.cpp.")] = "",
     endpoint: Annotated[str | None, Option(metavar="URL", help="Also measure this OpenAI-compatible server.")] = None,
     endpoint_model: Annotated[str | None, Option(metavar="NAME", help="Its model, if it serves several.")] = None,
@@ -49,8 +52,6 @@ def bench(
     """Compare methods with plain decoding, and with other engines."""
     config = replace(decoding, set=None).resolve()
     prompts, params = source.resolve(sampling, built_in=8), sampling.resolve(max_tokens=128)
-    if timeline:
-        check_destination("--timeline", timeline)
     if math.isnan(max_score_loss):
         raise InputError("--max-score-loss must be a number from 0 to 1.")
     if stand_in and (peers or endpoint):
@@ -65,20 +66,30 @@ def bench(
     from outrider.pipelines.method import find_method
     from outrider.tuning import bench, stand_ins
     from outrider.tuning.endpoint import Endpoint
+    from outrider.tuning.keeping import check_bench_folder
     from outrider.tuning.load import Load
     from outrider.tuning.measure import BASELINE, Setup
+    from outrider.tuning.output import OutputFile, open_output
     from outrider.tuning.scoring import Scoring
+    from outrider.tuning.variants import split_methods
     from outrider.tuning.workload import Workload
 
-    setups = bench.setups_for(listed(methods or config.method), decoding.options, Setup(config.method, config.options))
+    inputs = input_files(config, decoding.config, source.prompts, *decoding.options.values())
+    timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
+    setups = bench.setups_for(
+        split_methods(methods or config.method), decoding.options, Setup(config.method, config.options)
+    )
     if stand_in and (guided := [name for name, setup in setups.items() if setup.is_guided]):
         raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
-    if stand_in and (foreign := [name for name in setups if find_method(name).any_tokenizer]):
+    if stand_in and (foreign := [name for name, own in setups.items() if find_method(own.method).any_tokenizer]):
         raise InputError(f"{foreign[0]} drafts in other tokens than a recording holds. Drop --stand-in.")
     scoring, server = Scoring.named(scorer), Endpoint(endpoint, endpoint_model) if endpoint else None
     config = replace(config, method=BASELINE, options=setups[BASELINE].options)
     with ExitStack() as stack:
-        output = _open(stack, out) if out else None
+        check = partial(
+            check_bench_folder, inputs=[*inputs, timeline] if timeline else inputs, tracking=tracking.tracking
+        )
+        output = stack.enter_context(open_output(out, check)) if out else None
         rigging = Rigging(traced=bool(timeline), sparing=bool(peers))
         with Decoder(config, rigging) as decoder, progress_bar() as progress:
             work = Workload.of(decoder, source.fitting(prompts, decoder), params, Load(**vars(load)), source.raw)
@@ -99,8 +110,6 @@ def bench(
                 max_score_loss=max_score_loss,
                 progress=progress,
             )
-        if timeline:
-            trace.write_trace(timeline, comparison.timelines)
         if as_json:
             rows = [{"method": row.method} | asdict(row) for row in comparison.rows]
             print(json.dumps({"version": bench.FORMAT_VERSION, "rows": rows, "conditions": comparison.conditions}))
@@ -109,15 +118,9 @@ def bench(
         if output:
             for line in _keep(output, comparison, config, setups, tracking):
                 echo(line, err=as_json)
-
-
-def _open(stack: ExitStack, address: str) -> "Output":
-    from outrider.tuning.output import open_output
-
-    output = stack.enter_context(open_output(address))
-    if (output.folder / "study.journal").exists():
-        raise InputError(f"{output.address} holds a sweep, whose report this would replace. Give another --out.")
-    return output
+        if timeline_file:
+            with timeline_file.replacing() as path:
+                trace.write_trace(path, comparison.timelines)
 
 
 def _keep(
@@ -131,6 +134,6 @@ def _keep(
     ours = own_winner(comparison).method
     basis: Basis = "predicted" if comparison.conditions["stand_ins"] else "measured"
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, setups[ours].of(config).values())
-    with keeping(out, results.name, results.id, flags.tracking) as keeper:
-        keeper.keep(results, write_report, flags.log_text)
+    with keeping(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
+        keeper.keep(results, write_report)
     return kept_at(keeper)

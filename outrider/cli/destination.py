@@ -1,12 +1,16 @@
-import os
+"""The files that a command reads, which none of its outputs may replace."""
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from outrider.platform.errors import InputError
+from outrider.platform.addresses import is_remote, local_path
+
+if TYPE_CHECKING:
+    from outrider.platform.config import DecoderConfig
 
 
-def check_destination(flag: str, path: Path) -> None:
-    """Refuses a file that could not be written, before the work that would fill it."""
-    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-        raise InputError(f"{flag} needs a file name in a folder that exists, not {path}.")
-    if not os.access(path.parent, os.W_OK | os.X_OK):
-        raise InputError(f"{flag} cannot write to the folder {path.parent}. Choose another.")
+def input_files(config: "DecoderConfig", *others: str | Path | None) -> list[Path]:
+    """The local files that the decoder and `others` name. A model's folder is represented by its config.json."""
+    names = [config.model, config.draft, config.reward, config.draft_vocabulary, *config.options.values(), *others]
+    paths = [local_path(name) for name in names if isinstance(name, str | Path) and not is_remote(name)]
+    return [*paths, *(path / "config.json" for path in paths)]

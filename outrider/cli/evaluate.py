@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from outrider.cli.bench import METHODS_HELP
 from outrider.cli.flags import DecoderFlags, Json, listed
 from outrider.cli.progress import progress_bar
 
@@ -19,7 +20,7 @@ FORMAT_VERSION = 1
 def evaluate(
     decoding: DecoderFlags,
     tasks: Annotated[str, Option(metavar="A,B", help="lm-eval's generative tasks, such as gsm8k.")],
-    methods: Annotated[str | None, Option(metavar="A,B", help="By default, the decoder's own method.")] = None,
+    methods: Annotated[str | None, Option(metavar="A,B:KEY=VALUE", help=METHODS_HELP)] = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first so many rows of each task.")] = None,
     fewshot: Annotated[int | None, Option(min=0, help="Examples in each prompt. By default, the task's.")] = None,
     metric: Annotated[str | None, Option(metavar="NAME[,FILTER]", help="By default, each task's first.")] = None,
@@ -33,12 +34,13 @@ def evaluate(
 
     config = replace(decoding, set=None).resolve()
     chosen = Tasks(listed(tasks), limit, fewshot, metric, include_path, max_tokens, raw)
+    from outrider.dashboards.terminal import show
     from outrider.pipelines.decoder import Decoder
-    from outrider.pipelines.method import find_method
     from outrider.tuning.bench import check_setups, setups_for
     from outrider.tuning.measure import BASELINE, Setup
+    from outrider.tuning.variants import parse_variant, split_methods
 
-    names = [find_method(name).name for name in listed(methods or "") or [config.method]]
+    names = [parse_variant(text).label for text in split_methods(methods or "") or [config.method]]
     known = setups_for(names, decoding.options, Setup(config.method, config.options))
     setups, scores = {name: known[name] for name in names}, {}
     with Decoder(replace(config, method=BASELINE, options=known[BASELINE].options)) as decoder:
@@ -56,7 +58,7 @@ def evaluate(
         conditions = {**models, **asdict(chosen), "chat_template": chat, "lm_eval": version("lm_eval")}
         print(json.dumps({"version": FORMAT_VERSION, "rows": rows, "conditions": conditions}))
     else:
-        print(f"{config.model}, {'with its' if chat else 'with no'} chat template; lm-eval {version('lm_eval')}")
+        show(f"{config.model}, {'with its' if chat else 'with no'} chat template; lm-eval {version('lm_eval')}")
         _show(scores)
 
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outrider.cli.destination import check_destination
+from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, Json, PromptFlags, SamplingFlags
 from outrider.cli.progress import progress_bar
+from outrider.dashboards.escaping import printable
 from outrider.platform.errors import InputError, OutriderError
 
 if TYPE_CHECKING:
@@ -35,9 +36,11 @@ def generate(
     if config.method != "auto":  # whose options depend on the kind of model
         find_method(config.method).configure(config.options)
     if trace:
-        check_destination("--trace", trace)
+        from outrider.tuning.output import OutputFile
+
         if trace.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--trace writes a page, so give it a name that ends in .html, not {trace}.")
+        page = OutputFile(trace, "--trace", "canvas page", input_files(config, decoding.config, source.prompts))
     prompts = _prompts(text, source, sampling)
     from outrider.pipelines.decoder import Decoder  # after the checks that need no torch
     from outrider.pipelines.fleet import Rigging
@@ -55,7 +58,9 @@ def generate(
         else:
             _stream(decoder, jobs[0])
         if trace:
-            _write_page(trace, decoder, prompts, jobs)
+            with page.replacing() as path:
+                _write_page(path, decoder, prompts, jobs)
+            print(f"Trace: {trace}", file=sys.stderr)
 
 
 def _prompts(text: str | None, source: PromptFlags, sampling: SamplingFlags) -> list["Prompt"]:
@@ -73,6 +78,11 @@ def _prompts(text: str | None, source: PromptFlags, sampling: SamplingFlags) -> 
     return [Prompt(0, "", text=text)]
 
 
+def _shown(reply: str) -> str:
+    """A reply is escaped for a terminal. A file or another program gets it exactly as the model wrote it."""
+    return printable(reply) if sys.stdout.isatty() else reply
+
+
 def _stream(decoder: "Decoder", job: "Job") -> None:
     from outrider.dashboards.figures import amount
     from outrider.tuning.cost import cost_of, gflops
@@ -82,7 +92,7 @@ def _stream(decoder: "Decoder", job: "Job") -> None:
     for _, piece in decoder.stream([job]):
         if piece.error:
             raise piece.error
-        print(piece.text, end="\n" if piece.is_last else "", flush=True)
+        print(_shown(piece.text), end="\n" if piece.is_last else "", flush=True)
         output = piece.output and generated(piece.output, job[0], decoder)
         if output and (count := len(output.token_ids)) > 1:
             tokens, seconds = timed(output, decoder)
@@ -102,7 +112,6 @@ def _write_page(path: Path, decoder: "Decoder", prompts: list["Prompt"], jobs: l
     title = f"{config.method} {settings(config.options)} on {decoder.checkpoint.name}"
     texts = [(f"prompt {p.id}", p.text or tokenizer.decode(ids)) for p, (ids, _) in zip(prompts, jobs, strict=True)]
     write_atomically(path, canvas_page(title, decoder.timeline()["target"], texts, tokenizer.decode, tokenizer.end_ids))
-    print(f"Trace: {path}", file=sys.stderr)
 
 
 def _answer_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], as_json: bool) -> None:
@@ -113,10 +122,11 @@ def _answer_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], 
             if isinstance(result, OutriderError):
                 failures.append(f"prompt {prompt.id}: {result}")
                 fields: dict[str, Any] = {"error": str(result)}
-                text = f"(failed: {result})"
+                text = printable(f"(failed: {result})")
             else:
-                fields, text = asdict(result) | {"stats": dict(result.stats)}, result.text
-            print(json.dumps({"id": prompt.id} | fields) if as_json else f"## {prompt.id}\n{text}\n", flush=True)
+                fields, text = asdict(result) | {"stats": dict(result.stats)}, _shown(result.text)
+            name = printable(str(prompt.id))
+            print(json.dumps({"id": prompt.id} | fields) if as_json else f"## {name}\n{text}\n", flush=True)
             progress("generating", done, len(jobs))
     if failures:
         raise OutriderError(f"{len(failures)} of {len(jobs)} prompts failed. The first is {failures[0]}")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from outrider.cli.destination import check_destination
 from outrider.cli.flags import Json
 from outrider.cli.progress import progress_bar
+from outrider.platform.addresses import local_path
 from outrider.platform.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,11 +23,12 @@ def index(
     as_json: Json = False,
 ) -> None:
     """Index a corpus for sam-decoding and aded to draft from."""
-    check_destination("--out", out)
     if whole and column:
         raise InputError("--whole reads a file as one text, which has no columns. Drop it, or --column.")
-    if any(out.resolve() == Path(file).resolve() for file in files):
-        raise InputError(f"--out would replace {out}, which is part of the corpus. Give another name.")
+    from outrider.tuning.output import OutputFile
+
+    out = local_path(out)
+    destination = OutputFile(out, "--out", "corpus index", map(local_path, files))
     from outrider.pipelines.speculative.corpus_index import write_index
     from outrider.platform.models.checkpoint import Checkpoint
 
@@ -40,7 +41,8 @@ def index(
                 yield from _encoded(_whole(file) if whole else _fields(file, column), checkpoint)
             progress("indexing", len(files), len(files))
 
-        sizes = write_index(out, documents(), checkpoint)
+        with destination.replacing() as path:
+            sizes = write_index(path, documents(), checkpoint)
     if as_json:
         print(json.dumps(sizes | {"bytes": out.stat().st_size}))
     else:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from outrider.platform.addresses import check_local
 from outrider.platform.errors import InputError, unknown
 
 _VERIFY = "outrider verify {flags}"
@@ -30,7 +31,9 @@ def new(
     from outrider.parts import NAME
     from outrider.pipelines.diffusion.parts import PARTS
     from outrider.pipelines.method import all_methods
+    from outrider.tuning.output import create_file
 
+    check_local(out, "--out")
     if kind not in _NEXT:
         raise unknown("kind", kind, _NEXT)
     if not NAME.fullmatch(name):
@@ -41,9 +44,7 @@ def new(
     template = (resources.files("outrider.templates") / f"{kind}.py").read_text(encoding="utf-8")
     path = out / f"{name.replace('-', '_')}.py"
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(template.replace("my-method", name))
+        create_file(path, template.replace("my-method", name))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another name, or another --out.") from None
     print(path)

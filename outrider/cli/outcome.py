@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 def kept_at(keeper: "Keeper") -> list[str]:
     address, tracking = keeper.out.address, keeper.tracker.address
     lines = [f"Report:  {within(address, 'report.html')}"]
+    if keeper.out.is_remote and not keeper.log_text:
+        lines.append("Prompts and replies were left out of the upload. --log-text includes them.")
     if tracking and not tracking.startswith("sqlite:"):
         lines.append(f"MLflow:  {tracking}")
     elif tracking and not is_remote(address):

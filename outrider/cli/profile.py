@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider.cli.destination import check_destination
+from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags
 from outrider.cli.progress import progress_bar
 from outrider.platform.errors import InputError
@@ -13,7 +13,9 @@ from outrider.platform.errors import InputError
 def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], decoding: DecoderFlags) -> None:
     """Time the models on one device of this machine, so that a sweep elsewhere can predict for it."""
     config = replace(decoding.resolve().on_one_device(), method="plain", options={}, pipeline_parallel=1)
-    check_destination("--out", out)
+    from outrider.tuning.output import OutputFile
+
+    file = OutputFile(out, "--out", "profile", input_files(config, decoding.config))
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
     from outrider.tuning.profile import measure_profile
@@ -25,6 +27,7 @@ def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], d
             )
         progress("timing passes", 0, 1)
         measured = measure_profile(decoder)
-    measured.write(out)
+    with file.replacing() as path:
+        measured.write(path)
     terminal.show_profile(measured)
     print(f"Predict with it:  outrider tune SWEEP.yaml --profile {out} --out DIR")

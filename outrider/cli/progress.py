@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from outrider.dashboards.escaping import printable
+
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
@@ -17,6 +19,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     task = bar.add_task("starting", total=None)
 
     def update(doing: str, done: int, total: int) -> None:
+        doing = printable(doing)
         if not console.is_terminal and doing != bar.tasks[0].description:
             print(f"[{done}/{total}] {doing}", file=sys.stderr)
         bar.update(task, description=doing, completed=done, total=total)

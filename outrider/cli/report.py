@@ -1,51 +1,67 @@
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from outrider.platform.addresses import is_remote, redacted
+from outrider.platform.addresses import is_remote, redacted, within
 from outrider.platform.errors import InputError, OutriderError
 
 if TYPE_CHECKING:
+    from outrider.tuning.output import Output
     from outrider.tuning.results import Results
 
 
 def report(
     source: Annotated[str, Argument(metavar="DIR", help="The --out of a bench or a sweep: a folder or an address.")],
-    out: Annotated[Path | None, Option(metavar="DIR2", help="Where the report goes. By default, into DIR.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR2", help="Where the report goes. By default, into DIR.")] = None,
     no_text: Annotated[bool, Option("--no-text", help="Leave prompts and replies out of the report.")] = False,
     tracking: Annotated[str | None, Option(metavar="URI", help="Upload the results to this MLflow address.")] = None,
     log_text: Annotated[bool, Option("--log-text", help="Upload prompts and replies too.")] = False,
 ) -> None:
     """Make the report again from saved results, and upload them to MLflow."""
-    if log_text and (no_text or not tracking):
-        raise InputError("--log-text goes with --tracking, and not with --no-text.")
+    if log_text and (no_text or not (tracking or is_remote(out or ""))):
+        raise InputError("--log-text goes with --tracking or a remote --out, and not with --no-text.")
     if is_remote(source) and not (out or tracking):
         raise InputError("The results are not on this machine. Give --out, a folder for the report.")
-    from outrider.dashboards.report import PAGE, write_report
+    from outrider.dashboards.report import write_report
     from outrider.tuning import saved
-    from outrider.tuning.output import fetched
+    from outrider.tuning.keeping import gets_text
+    from outrider.tuning.output import fetched, names, open_output
     from outrider.tuning.tracking import relocate
 
     with fetched(source) as folder:
         results = saved.load(folder)
-        relocate(folder)
         if out or not is_remote(source):
-            try:
-                write_report(results, out or folder, with_text=not no_text)
-            except OSError as error:
-                raise InputError(f"Cannot write to {out or folder}: {error.strerror}. Give another --out.") from None
-            print(f"Report:  {(out or folder) / PAGE}")
+            check = partial(_check_destination, source=folder, kind=results.kind, no_text=no_text)
+            with open_output(out or folder, check) as output:
+                with output.replacing(names.REPORT_FILES["sweep"], keep_previous=False) as staged:
+                    write_report(results, staged, with_text=not no_text and gets_text(output, log_text))
+                print(f"Report:  {within(output.address, names.PAGE)}")
+        relocate(folder)
         if tracking:
             print(f"MLflow:  {_upload(results, folder, redacted(source), tracking, log_text)}")
+
+
+def _check_destination(out: "Output", *, source: Path, kind: str, no_text: bool) -> None:
+    from outrider.tuning.output.names import PAGE, REPORT_FILES, RESULTS
+
+    out.check(REPORT_FILES[kind])
+    manifest = {name: digest for name, digest in out.manifest.items() if (out.folder / name).is_file()}
+    if RESULTS in manifest:
+        if (out.folder / RESULTS).read_bytes() != (source / RESULTS).read_bytes():
+            raise InputError(f"{out.address} holds other results, whose report this would replace. Give another --out.")
+    elif no_text and manifest.get(PAGE, "") is None and b"<blockquote" in (out.folder / PAGE).read_bytes():
+        # A page with no recorded hash is kept under previous/, where it would be shared along with the new one.
+        raise InputError(f"{out.address} holds an earlier report with prompts in it. Delete it, or give another --out.")
 
 
 def _upload(results: "Results", folder: Path, home: str, address: str, log_text: bool) -> str:
     from outrider.dashboards.report import write_report
     from outrider.tuning.tracking import Tracker
 
-    with Tracker(address, folder, results.name, results.id, home=home, patience=None) as tracker:
-        tracker.conclude(results, log_text, write_report)
+    with Tracker(address, folder, results.name, results.id, home=home, log_text=log_text, patience=None) as tracker:
+        tracker.conclude(results, write_report)
     if not tracker.address:
         raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")
     return tracker.address

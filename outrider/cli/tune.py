@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, given
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
@@ -42,15 +43,17 @@ def tune(
     sweep = read_sweep(file, given(overrides), models, decoding.overrides)
     from outrider.dashboards import terminal
     from outrider.dashboards.report import write_report
+    from outrider.tuning.output.names import BEST
     from outrider.tuning.sweep import run
 
+    inputs = input_files(sweep.decoder, file, decoding.config, sweep.settings.prompts, sweep.settings.profile)
     with progress_bar() as progress:
-        results, keeper = run.tune(sweep, out, write_report, progress)
+        results, keeper = run.tune(sweep, out, write_report, progress, inputs)
     terminal.show_comparison(results.final)
     print(*results.advice, *kept_at(keeper), sep="\n")
     if not results.best:
         raise OutriderError("Nothing met the constraints, so there is no best.yaml. The report has the nearest.")
     if results.vllm:
         print(f"vLLM:    --speculative-config {shlex.quote(json.dumps(results.vllm))}")
-    best = shlex.quote(within(keeper.out.address, run.BEST))
+    best = shlex.quote(within(keeper.out.address, BEST))
     print(f"Best:    {best}" if "://" in best else f'Run it:  outrider generate --config {best} "Why is the sky blue?"')

@@ -1,8 +1,11 @@
-"""Where results go: a local folder, or any address that pyarrow can write to.
+"""The one owner of output folders and output files. Every command writes its results through this package.
 
-Work is always done in a local folder. For a remote address that is a `mirror` of the `store`, held under a `lease`.
+A command changes only files that it wrote and that are as it left them, which a folder's `manifest` tells. Work is
+always done in a local folder. For a remote address that is a `mirror` of the `store`, held under a `lease`.
 """
 
-from outrider.tuning.output.opening import Output, fetched, open_output
+from outrider.tuning.output.file import OutputFile, create_file
+from outrider.tuning.output.folder import Output
+from outrider.tuning.output.opening import fetched, open_output
 
-__all__ = ["Output", "fetched", "open_output"]
+__all__ = ["Output", "OutputFile", "create_file", "fetched", "open_output"]

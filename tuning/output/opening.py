@@ -7,59 +7,38 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from outrider.platform.addresses import is_remote, local_path, reaching
+from outrider.platform.addresses import check_local, is_remote, local_path, naming_full_disk, reaching
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.files import write_atomically
 from outrider.platform.paths import cache_dir
 from outrider.tuning.jobs import upload_of
+from outrider.tuning.output.folder import Output
 from outrider.tuning.output.lease import Lease, in_use
-from outrider.tuning.output.mirror import JOURNAL, Mirror, download
+from outrider.tuning.output.mirror import Mirror, download
+from outrider.tuning.output.renames import STAGING, finish_interrupted, is_interrupted
 from outrider.tuning.output.store import Store
-
-if TYPE_CHECKING:
-    from outrider.tuning.output.journal import Journal
 
 log = logging.getLogger(__name__)
 
-
-class Output:
-    def __init__(self, address: str, folder: Path, mirror: Mirror | None = None) -> None:
-        self.address = address  # durable, and fit to print
-        self.folder = folder  # local, to work in
-        self._mirror = mirror
-        self._journal: Journal | None = None
-
-    def publish(self, *names: str) -> None:
-        """Makes these files or subfolders of `folder` durable as they now are, each file whole. Hidden ones stay."""
-        if self._mirror:
-            for name in names:
-                self._mirror.publish(Path(name).as_posix())
-
-    def journal(self) -> "Journal":
-        """Optuna's back end for `study.journal`, which needs no publishing."""
-        from outrider.tuning.output.journal import Journal
-
-        self._journal = self._journal or Journal(self.folder / JOURNAL, self._mirror.append if self._mirror else None)
-        return self._journal
+_LOCK = ".lock"
 
 
 @contextmanager
-def open_output(address: str | Path) -> Iterator[Output]:
-    """Refuses an address that another run is writing to."""
-    if is_remote(address):
-        with _open_remote(Store(str(address))) as output:
-            yield output
-    else:
-        folder = _durable(local_path(address))
-        with _locked(folder, str(folder)):
-            yield Output(str(folder), folder)
+def open_output(address: str | Path, check: Callable[[Output], None] = lambda out: None) -> Iterator[Output]:
+    """Refuses an address that another run is writing to, or that has no room. `check` may refuse it for its files."""
+    with _open_remote(Store(str(address))) if is_remote(address) else _open_local(address, check) as output:
+        with reaching(output.address, "write to", InputError):
+            finish_interrupted(output.folder)
+            check(output)
+            write_atomically(output.folder / STAGING / "probe", "room")
+            shutil.rmtree(output.folder / STAGING)
+        yield output
 
 
 @contextmanager
@@ -77,7 +56,24 @@ def fetched(address: str | Path) -> Iterator[Path]:
         folder = local_path(address)
         if not folder.is_dir() and not (folder := _durable(folder)).is_dir():
             raise InputError(f"{folder} is not a folder. Give the --out of an earlier run.")
+        if is_interrupted(folder):
+            with _locked(folder, str(folder)), reaching(folder, "write to"):
+                finish_interrupted(folder)
         yield folder
+
+
+@contextmanager
+def _open_local(address: str | Path, check: Callable[[Output], None]) -> Iterator[Output]:
+    check_local(address, "--out")
+    folder = _durable(local_path(address))
+    output = Output(str(folder), folder)
+    with reaching(folder, "write to", InputError):
+        if not os.path.lexists(lock := folder / _LOCK):
+            check(output)  # before the lock is made, so that a folder that is refused is left as it was found
+        elif lock.is_symlink() or lock.stat().st_size:  # locking would empty it
+            raise output.taken(_LOCK)
+    with _locked(folder, output.address), naming_full_disk(folder):
+        yield output
 
 
 @contextmanager
@@ -107,7 +103,7 @@ def _open_remote(store: Store) -> Iterator[Output]:
 
 @contextmanager
 def _locked(folder: Path, address: str) -> Iterator[None]:
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / _LOCK)
     with reaching(folder, "write to", InputError):
         folder.mkdir(parents=True, exist_ok=True)
         try:

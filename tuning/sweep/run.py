@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -18,9 +19,10 @@ from outrider.platform.plugins import Plugin
 from outrider.tuning import saved, vllm
 from outrider.tuning.bench import check_setups
 from outrider.tuning.jobs import upload_of
-from outrider.tuning.keeping import Keeper, WriteReport, keeping
+from outrider.tuning.keeping import Keeper, WriteReport, check_sweep_folder, gets_text, keeping
 from outrider.tuning.measure import BASELINE, Progress, Setup, no_progress
 from outrider.tuning.output import Output, open_output
+from outrider.tuning.output.names import BEST, RESULTS, VLLM, plugin_copy
 from outrider.tuning.results import Results
 from outrider.tuning.sweep.advice import advice, tie_note
 from outrider.tuning.sweep.dispatch import Dispatcher
@@ -36,40 +38,56 @@ from outrider.tuning.workload import Workload
 
 log = logging.getLogger(__name__)
 
-BEST, VLLM = "best.yaml", "vllm.json"
-
 
 def tune(
-    sweep: Sweep, address: str, write_report: WriteReport, progress: Progress = no_progress
+    sweep: Sweep, address: str, write_report: WriteReport, progress: Progress = no_progress, inputs: Sequence[Path] = ()
 ) -> tuple[Results, Keeper]:
-    """If nothing meets the constraints, the results have no `best`, and there is no best.yaml."""
-    decoder = check(sweep)
-    with open_output(address) as out:
+    """If nothing meets the constraints, the results have no `best`, and there is no best.yaml.
+
+    `inputs` are the files that the sweep was read from, which its results may not replace.
+    """
+    decoder, settings = check(sweep), sweep.settings
+    more = [plugin_copy(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (settings.engine == "vllm")
+    with open_output(address, partial(check_sweep_folder, more=more, inputs=inputs, tracking=settings.tracking)) as out:
         log.info("Results go to %s", out.address)
         study = Study(sweep, identity(sweep, decoder), out)
-        with keeping(out, sweep.name, study.id, sweep.settings.tracking) as keeper:
+        with keeping(out, sweep.name, study.id, settings.tracking, settings.log_text) as keeper:
             keeper.tracker.catch_up(study.trials)
             search = Search(sweep, study.stored, partial(_on_needed_devices, decoder))
-            # The placement closes first, which ends any call that a thread is waiting for.
-            with ThreadPoolExecutor(1024) as threads, open_placement("ray") as placement:
-                seats = take_seats(placement, sweep, most=max(1, sweep.trials - len(study.trials)))
-                dispatcher = Dispatcher(sweep, search, study, seats, threads)
-                try:
-                    dispatcher.run(keeper.tracker.trial, progress)
-                except BaseException:
-                    for seat in seats:
-                        seat.abandoned = True
-                    raise
-                finally:
-                    with suppress(OSError, OutriderError):  # the study has them all, and the first error is the cause
-                        saved.write_trials(study.trials, out.folder)
-                        out.publish(saved.TRIALS)
-                for seat in dispatcher.idle[1:]:
-                    seat.vacate()
-                results, best = _conclude(sweep, search, study, dispatcher.idle[0], progress)
-            _write_best(keeper, results, best)
-            keeper.keep(results, write_report, sweep.settings.log_text)
+            try:
+                results, best = _search_and_conclude(sweep, search, study, keeper, progress)
+            except BaseException:
+                with suppress(OutriderError):  # the study has every trial, and the first error is the one to show
+                    _save_trials_so_far(study, out, settings.log_text)
+                raise
+            keeper.keep(results, write_report, partial(_write_best, results, best))
     return results, keeper
+
+
+def _search_and_conclude(
+    sweep: Sweep, search: Search, study: Study, keeper: Keeper, progress: Progress
+) -> tuple[Results, DecoderConfig | None]:
+    # The placement closes first, which ends any call that a thread is waiting for.
+    with ThreadPoolExecutor(1024) as threads, open_placement("ray") as placement:
+        seats = take_seats(placement, sweep, most=max(1, sweep.trials - len(study.trials)))
+        dispatcher = Dispatcher(sweep, search, study, seats, threads)
+        try:
+            dispatcher.run(keeper.tracker.trial, progress)
+        except BaseException:
+            for seat in seats:
+                seat.abandoned = True
+            raise
+        for seat in dispatcher.idle[1:]:
+            seat.vacate()
+        return _conclude(sweep, search, study, dispatcher.idle[0], progress)
+
+
+def _save_trials_so_far(study: Study, out: Output, log_text: bool) -> None:
+    """Writes trials.parquet for a sweep that did not finish, unless that file belongs to earlier, complete results."""
+    if study.trials and not (out.folder / RESULTS).exists():
+        trials = study.trials if gets_text(out, log_text) else list(map(saved.trial_without_text, study.trials))
+        with out.replacing(keep_previous=False) as staged:
+            saved.write_trials(trials, staged)
 
 
 def check(sweep: Sweep) -> Decoder:
@@ -134,24 +152,16 @@ def _conclude(
     return results, best
 
 
-def _write_best(keeper: Keeper, results: Results, best: DecoderConfig | None) -> None:
-    """What an earlier run left must not pass for this one's answer."""
-    out, in_job = keeper.out, upload_of(Path.cwd())
-    for name in (BEST, VLLM):
-        (out.folder / name).unlink(missing_ok=True)
+def _write_best(results: Results, best: DecoderConfig | None, folder: Path) -> None:
     if best:
-        best = replace(best, plugins=tuple(_kept(plugin, out) for plugin in best.plugins))
-        best.write(out.folder / BEST, notes=[*results.advice, *tie_note(results.final)], in_full=not in_job)
+        best = replace(best, plugins=tuple(_copied(plugin, folder) for plugin in best.plugins))
+        best.write(folder / BEST, notes=[*results.advice, *tie_note(results.final)], in_full=not upload_of(Path.cwd()))
     if results.vllm:
-        write_atomically(
-            out.folder / VLLM, json.dumps({"version": 1, "basis": "predicted", "speculative_config": results.vllm})
-        )
-    out.publish(BEST, VLLM)
+        values = {"version": 1, "basis": "predicted", "speculative_config": results.vllm}
+        write_atomically(folder / VLLM, json.dumps(values))
 
 
-def _kept(plugin: Plugin, out: Output) -> Plugin:
+def _copied(plugin: Plugin, folder: Path) -> Plugin:
     """A copy beside best.yaml, which then runs the code that was tuned, wherever the folder goes."""
-    name = f"plugin-{plugin.digest}.py"
-    write_atomically(out.folder / name, plugin.source)
-    out.publish(name)
+    write_atomically(folder / (name := plugin_copy(plugin.digest)), plugin.source)
     return replace(plugin, path=name)

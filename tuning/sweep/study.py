@@ -3,7 +3,8 @@
 import logging
 import secrets
 from collections.abc import Mapping
-from dataclasses import fields
+from copy import copy
+from dataclasses import fields, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from outrider.platform.addresses import redacted
 from outrider.platform.errors import InputError, first_line
+from outrider.tuning import saved
+from outrider.tuning.keeping import gets_text
 from outrider.tuning.output import Output
 from outrider.tuning.results import Trial
 from outrider.tuning.sweep.file import Sweep
@@ -35,6 +38,7 @@ class Study:
     def __init__(self, sweep: Sweep, identity: Mapping[str, str], out: Output) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
+        self._stores_text = gets_text(out, sweep.settings.log_text)
         if optuna.get_all_study_names(storage) and not _carries_on(storage, identity, out.address):
             optuna.delete_study(study_name=_NAME, storage=storage)
         self._study = self._open(storage, _NAME)
@@ -53,7 +57,10 @@ class Study:
     def add(self, point: Point, attempt: Attempt, spent_s: float) -> FrozenTrial:
         (trial, rungs), goal = attempt, self._sweep.goal
         complete, sign = trial.state == "COMPLETE", -1 if directions(self._sweep)[0] == "minimize" else 1
-        own = {name: value for name, value in vars(trial).items() if name not in ("number", "state")}
+        stored = trial if self._stores_text else saved.trial_without_text(trial)
+        if stored.error != trial.error:
+            log.warning("Trial %d failed: %s", len(self.trials), trial.error)
+        own = {name: value for name, value in vars(stored).items() if name not in ("number", "state")}
         frozen = optuna.trial.create_trial(
             state=TrialState[trial.state],
             values=[trial.figures[name] for name in goal.objectives] if complete else None,
@@ -67,13 +74,20 @@ class Study:
         frozen.datetime_complete = frozen.datetime_start + timedelta(seconds=trial.seconds)
         self._study.add_trial(frozen)
         self.stored.append(frozen)
-        self.trials.append(_trial(frozen, len(self.trials)))
+        self.trials.append(replace(_trial(frozen, len(self.trials)), error=trial.error))
         try:
             if self._copy:
-                self._copy.add_trial(frozen)
+                self._copy.add_trial(self._for_database(frozen))
         except Exception as error:  # each database has errors of its own
             self._copy = None
             log.warning("The study's database failed (%s). Running again will bring it up to date.", first_line(error))
+        return frozen
+
+    def _for_database(self, frozen: FrozenTrial) -> FrozenTrial:
+        """The `storage` database is off this machine, so without `log_text` it gets no error that may quote a reply."""
+        if not self._sweep.settings.log_text:
+            frozen = copy(frozen)
+            frozen.user_attrs = frozen.user_attrs | {"error": saved.trial_without_text(_trial(frozen, 0)).error}
         return frozen
 
     def _open(self, storage: optuna.storages.BaseStorage, name: str) -> optuna.Study:
@@ -85,8 +99,8 @@ class Study:
         """A bad address stops a new sweep, but not one that has trials to carry on from."""
         try:
             storage = optuna.storages.RDBStorage(address, engine_kwargs={"pool_pre_ping": True})
-            copy = self._open(storage, f"{self._sweep.name}-{self.id}")
-            copy.add_trials(self.stored[len(copy.get_trials(deepcopy=False)) :])
+            study = self._open(storage, f"{self._sweep.name}-{self.id}")
+            study.add_trials(map(self._for_database, self.stored[len(study.get_trials(deepcopy=False)) :]))
         except Exception as error:
             cause = first_line(error.__cause__ or error).replace(address, redacted(address))
             fix = "Install its driver, as outrider[postgres] does" if isinstance(error, ImportError) else "Check it"
@@ -95,7 +109,7 @@ class Study:
                 raise InputError(problem) from None
             log.warning(problem)
             return None
-        return copy
+        return study
 
 
 def _carries_on(storage: optuna.storages.BaseStorage, identity: Mapping[str, str], address: str) -> bool:

@@ -1,5 +1,6 @@
 """The store that lives in the output folder: mlflow.db, with its artifacts beside it."""
 
+import os
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -12,7 +13,9 @@ from outrider.platform.files import write_atomically
 from outrider.platform.paths import cache_dir
 
 DATABASE, ARTIFACTS = "mlflow.db", "artifacts"
+SOURCE_TAG, SOURCE = "mlflow.source.name", "outrider"  # on each of outrider's runs
 
+_OWN_RUNS = f"select run_uuid from tags where key = '{SOURCE_TAG}' and value = '{SOURCE}'"
 _ADDRESSES = {"experiments": "artifact_location", "runs": "artifact_uri", "trace_tags": "value"}
 
 
@@ -32,6 +35,18 @@ def artifacts_of(folder: Path) -> str:
     return (folder.resolve() / ARTIFACTS).as_uri()
 
 
+def is_foreign(folder: Path) -> bool:
+    """Whether mlflow.db is there and is neither empty nor a store with a run of outrider's."""
+    if not (file := folder / DATABASE).is_file():
+        return os.path.lexists(file)
+    query = f"select exists(select * from runs) and not exists({_OWN_RUNS})"
+    try:
+        with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)) as store:
+            return bool(store.execute(query).fetchone()[0])
+    except sqlite3.Error as error:  # a store that is only damaged or busy costs a warning later, and not the run
+        return "no such" in str(error) and file.stat().st_size > 0
+
+
 def create(folder: Path, make_tables: Callable[[str], None]) -> None:
     """Copies an empty store in. MLflow takes seconds to make one, and a kill meanwhile leaves it unusable."""
     if (folder / DATABASE).exists():
@@ -49,12 +64,15 @@ def create(folder: Path, make_tables: Callable[[str], None]) -> None:
 
 
 def relocate(folder: Path) -> None:
-    """Points a store that was moved or copied at the artifacts beside it. MLflow holds their addresses in full."""
+    """Points outrider's experiments in a moved or copied store at the artifacts beside it. MLflow holds full paths."""
     if not (folder / DATABASE).is_file():
         return
     new = artifacts_of(folder)
     with suppress(sqlite3.Error), closing(sqlite3.connect(folder / DATABASE)) as store, store:
-        query = f"select artifact_location from experiments where artifact_location like 'file:%/{ARTIFACTS}'"
+        query = (
+            f"select artifact_location from experiments where artifact_location like 'file:%/{ARTIFACTS}'"
+            f" and experiment_id in (select experiment_id from runs where run_uuid in ({_OWN_RUNS}))"
+        )
         for old in {found for (found,) in store.execute(query)} - {new}:
             for table, column in _ADDRESSES.items():
                 store.execute(

@@ -51,8 +51,7 @@ class Runs:
 
     def attach(self, folder: Path, names: Sequence[str]) -> None:
         for name in names:
-            if (folder / name).exists():
-                self.store.client.log_artifact(self.parent, str(folder / name))
+            self.store.client.log_artifact(self.parent, str(folder / name), name.rpartition("/")[0] or None)
 
     def _update(self, run: Any, entry: Entry) -> None:
         """A parameter cannot be changed, so a new value for one becomes a tag."""

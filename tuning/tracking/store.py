@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from outrider.platform.addresses import full_disk_reason
 from outrider.platform.errors import first_line
+from outrider.tuning.output import Output
 from outrider.tuning.saved import without_credentials
 from outrider.tuning.tracking import local
 
@@ -38,8 +40,16 @@ def chosen_address(address: str | None, folder: Path) -> str:
     return address if address and not local.is_in(address, folder) else local.address_of(folder)
 
 
+def check_store(out: Output, address: str | None) -> None:
+    """Refuses a folder whose mlflow.db is the user's own, unless the user has said which store to write to."""
+    if not (address or os.environ.get("MLFLOW_TRACKING_URI")) and local.is_foreign(out.folder):
+        raise out.taken(local.DATABASE)
+
+
 def explain(error: BaseException) -> str:
     """Its first cause says most: the errors wrapped around that repeat the address."""
+    if reason := full_disk_reason(error):
+        return reason
     while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         error = cause
     return without_credentials(first_line(error))[:200].rstrip(".")
@@ -70,7 +80,7 @@ class Store:
             yield from (page := self.client.search_runs([self.experiment], condition, page_token=page.token))
 
     def start(self, name: str, tags: Mapping[str, Any], started: float | None = None) -> str:
-        tags = {"mlflow.source.name": "outrider", "mlflow.source.type": "LOCAL", **tags}
+        tags = {local.SOURCE_TAG: local.SOURCE, "mlflow.source.type": "LOCAL", **tags}
         return self.client.create_run(self.experiment, _ms(started), flat(tags), name[:_LONGEST_KEY]).info.run_id
 
     def end(self, run: str, status: str, ended: float | None = None) -> None:

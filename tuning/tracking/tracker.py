@@ -2,13 +2,14 @@
 
 import logging
 import shlex
-import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
+from outrider.platform.addresses import is_remote
 from outrider.tuning import saved
+from outrider.tuning.output.names import BEST
 from outrider.tuning.results import Results, Trial
 from outrider.tuning.tracking import local
 from outrider.tuning.tracking.courier import Courier
@@ -19,28 +20,36 @@ from outrider.tuning.tracking.traces import log_traces
 
 log = logging.getLogger(__name__)
 
-WriteReport = Callable[[Results, Path, bool], object]  # the results, a folder, and whether to include text
+WriteReport = Callable[[Results, Path, bool], list[str]]  # into a folder, with text or without. Returns the names
 
-_DECODER_FILE = "best.yaml"
-_ARTIFACTS = (_DECODER_FILE, "report.html", saved.RESULTS, saved.TRIALS, saved.REQUESTS, "figures", "tables")
 _TRIAL_S, _PARTING_S = 0.1, 3.0
 
 
 class Tracker:
     def __init__(
-        self, address: str | None, folder: Path, name: str, id: str, *, home: str = "", patience: float | None = 60
+        self,
+        address: str | None,
+        folder: Path,
+        name: str,
+        id: str,
+        *,
+        home: str = "",
+        log_text: bool = False,
+        patience: float | None = 60,
     ) -> None:
         """Without an address, here or in MLFLOW_TRACKING_URI, the store is in `folder`.
 
-        `home` is where the user will find the results, if `folder` is only a working copy. `patience` is how many
-        seconds `conclude` waits for any other store.
+        `home` is where the user will find the results, if `folder` is only a working copy. Without `log_text`, prompts
+        and replies go only to a store in `folder` that stays on this machine. `patience` is how many seconds
+        `conclude` waits for any other store.
         """
         self._address, self._folder, self._name, self._id = chosen_address(address, folder), folder, name, id
         self._is_local = local.is_in(self._address, folder)
         self._home, self._patience = home or str(folder), None if self._is_local else patience
         self._runs: Runs | None = None
         self._courier: Courier
-        self._failed = self._warned = self._log_text = False
+        self._log_text, self._with_text = log_text, log_text or (self._is_local and not is_remote(home))
+        self._failed = self._warned = False
 
     @property
     def address(self) -> str | None:
@@ -55,34 +64,39 @@ class Tracker:
     def trial(self, trial: Trial) -> None:
         """A store that keeps up is written before this returns, and so not while the next trial is being timed."""
         keeps_up = self._courier.idle
-        self._add(trial_entry(trial))
+        self._add_trial(trial)
         self._courier.wait(_TRIAL_S if keeps_up else 0)
 
     def catch_up(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
-            self._add(trial_entry(trial))
+            self._add_trial(trial)
         self._send(Runs.close_strays)
         self._courier.wait(None if self._is_local else _TRIAL_S)
 
-    def conclude(self, results: Results, log_text: bool = False, write_report: WriteReport | None = None) -> None:
-        """`write_report` makes a report where the folder's will not do. Without it none is then uploaded."""
+    def conclude(self, results: Results, write_report: WriteReport | None = None, files: Sequence[str] = ()) -> None:
+        """`files` names the results and the report in the folder, if those were just written and hold the text.
+
+        Otherwise, or if this store gets no text, both are written again for the upload.
+        """
         if self._failed:  # the server may be back
             self._courier.stop()
             self._connect()
-        self._log_text, with_text = log_text, log_text or self._is_local
-        results = results if with_text else saved.without_text(results)
+        results = results if self._with_text else saved.without_text(results)
         try:
             with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                 self._send_figures(results)
-                folder = self._artifacts(results, with_text, write_report, Path(scratch))
-                self._send(lambda runs: runs.attach(folder, _ARTIFACTS))
+                folder = self._folder if files and self._with_text else Path(scratch)
+                names = files if folder == self._folder else self._write_artifacts(results, write_report, folder)
+                self._send(lambda runs: runs.attach(folder, names))
+                if results.kind == "sweep" and results.best and (self._folder / BEST).is_file():
+                    self._send(lambda runs: runs.attach(self._folder, [BEST]))
                 self._send(lambda runs: log_traces(runs.store, runs.parent, results.final.samples))
                 self._wait(self._patience)
         except Exception as error:
             self._fail(error)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        status = "FINISHED" if kind is None else "KILLED" if issubclass(kind, KeyboardInterrupt) else "FAILED"
+        status = "FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
         if not self._failed:
             self._wait(_PARTING_S if status == "KILLED" else self._patience)
         self._courier.stop()
@@ -108,22 +122,18 @@ class Tracker:
     def _add(self, entry: Entry) -> None:
         self._send(lambda runs: runs.add(entry))
 
+    def _add_trial(self, trial: Trial) -> None:
+        self._add(trial_entry(trial if self._with_text else saved.trial_without_text(trial)))
+
     def _send_figures(self, results: Results) -> None:
         self._send(lambda runs: runs.describe(parent_entry(results)))
         for row in results.final.rows if results.kind == "bench" else ():
             self._add(method_entry(results, row))
         self.catch_up(results.trials)
 
-    def _artifacts(self, results: Results, with_text: bool, write_report: WriteReport | None, scratch: Path) -> Path:
-        """The folder to upload from."""
-        if with_text and (not write_report or (self._folder / "report.html").exists()):
-            return self._folder
-        saved.save(results, scratch)
-        if (self._folder / _DECODER_FILE).exists():
-            shutil.copy(self._folder / _DECODER_FILE, scratch)
-        if write_report and not self._failed:
-            write_report(results, scratch, with_text)
-        return scratch
+    def _write_artifacts(self, results: Results, write_report: WriteReport | None, folder: Path) -> list[str]:
+        names = saved.save(results, folder)
+        return names + (write_report(results, folder, self._with_text) if write_report and not self._failed else [])
 
     def _wait(self, seconds: float | None) -> None:
         if not self._courier.wait(seconds):
@@ -137,7 +147,10 @@ class Tracker:
             command = shlex.join(
                 ["outrider", "report", self._home, "--tracking", address, *["--log-text"] * self._log_text]
             )
-            log.warning("MLflow failed: %s. The results are kept, and this uploads them: %s", explain(error), command)
+            where = f" at {self._folder / local.DATABASE}" if self._is_local else ""
+            log.warning(
+                "MLflow failed%s: %s. Once the results are saved, this uploads them: %s", where, explain(error), command
+            )
 
 
 def _close(runs: Runs, status: str) -> None:

@@ -1,0 +1,97 @@
+"""An output that is a single file, such as a profile, an index or a trace.
+
+Its folder is the user's and gets no manifest. The file's format tells whether outrider wrote it, and a hash in the
+cache folder tells whether it has been edited since.
+"""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from outrider.platform.addresses import check_local, local_path, reaching
+from outrider.platform.errors import InputError
+from outrider.platform.files import write_atomically
+from outrider.platform.paths import cache_dir
+from outrider.tuning.output.manifest import file_hash
+from outrider.tuning.output.unrecorded import head
+
+log = logging.getLogger(__name__)
+
+Format = Literal["profile", "corpus index", "timeline", "canvas page"]
+_STARTS: dict[Format, bytes] = {
+    "profile": rb'\{\n "version": \d+,\n "hardware": ',
+    "corpus index": rb'.{8}\{"__metadata__":\{"outrider-corpus-index":',
+    "timeline": rb'\{"traceEvents": \[(\]|\{"ph": "M", "name": "process_name", "pid": 1,)',
+    "canvas page": rb"<!doctype html>.*script-src 'unsafe-inline'\">\n<title>[^<]* outrider</title>",
+}
+
+
+class OutputFile:
+    def __init__(self, path: Path, flag: str, format: Format, inputs: Iterable[Path] = ()) -> None:
+        """Refuses, before any work, a path that cannot be written or that holds anything but an earlier such file."""
+        check_local(path, flag)
+        self._path = real = Path(os.path.realpath(local_path(path)))
+        self._record = cache_dir() / "output-files" / hashlib.sha256(os.fsencode(real)).hexdigest()
+        if (real.exists() and not real.is_file()) or not real.parent.is_dir():
+            raise InputError(f"{flag} needs a file name in a folder that exists, not {path}.")
+        if str(real) in map(os.path.realpath, inputs):
+            raise InputError(f"{flag} would replace {path}, which this command reads. Give another name.")
+        with reaching(path, "write to", InputError):
+            if real.exists() and real.stat().st_size and not re.match(_STARTS[format], head(real), re.DOTALL):
+                raise InputError(f"{flag} would replace {path}, which is not outrider's {format}. Give another name.")
+            if real.exists() and real.stat().st_size and self._was_edited():
+                raise InputError(
+                    f"{flag} would replace {path}, which has changed since outrider wrote it. Give another name."
+                )
+            with self._partial() as probe:
+                write_atomically(probe, "room")
+
+    @contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """Yields a path to write to, which then becomes the file. An earlier file is kept as NAME.previous-N.EXT."""
+        with reaching(self._path, "write to"), self._partial() as partial:
+            yield partial
+            digest = file_hash(partial)
+            if self._path.exists() and self._path.stat().st_size and file_hash(self._path) != digest:
+                self._replace_keeping(partial)
+            else:
+                partial.replace(self._path)
+        with suppress(OSError):  # without the record, an edited file is still kept when it is replaced
+            self._record.unlink(missing_ok=True)
+            write_atomically(self._record, str(digest))
+
+    def _replace_keeping(self, partial: Path) -> None:
+        names = (self._path.with_stem(f"{self._path.stem}.previous-{n}") for n in count(1))
+        previous = self._path.rename(next(name for name in names if not os.path.lexists(name)))
+        try:
+            partial.replace(self._path)
+        except OSError:
+            previous.rename(self._path)
+            raise
+        log.info("Moved the earlier %s to %s", self._path.name, previous)
+
+    def _was_edited(self) -> bool:
+        return self._record.is_file() and self._record.read_text() != file_hash(self._path)
+
+    @contextmanager
+    def _partial(self) -> Iterator[Path]:
+        with TemporaryDirectory(prefix=".outrider-", dir=self._path.parent) as folder:
+            yield Path(folder) / "partial"
+
+
+def create_file(path: Path, text: str) -> None:
+    """Writes a file that is the user's from then on, so it never replaces one. After an error nothing is left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(exist_ok=False)
+    try:
+        write_atomically(path, text)
+    except BaseException:
+        path.unlink()
+        raise

@@ -1,0 +1,40 @@
+"""A folder's manifest: the name and the SHA-256 of each file that outrider wrote there."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from outrider.platform.errors import InputError
+from outrider.platform.files import write_atomically
+from outrider.tuning.output.unrecorded import unrecorded_files
+
+MANIFEST, FORMAT_VERSION = ".outrider-manifest.json", 1
+
+# A hash of None marks a file from before the folder had a manifest, which the user may or may not have edited.
+Manifest = dict[str, str | None]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists():
+        return dict.fromkeys(unrecorded_files(folder))
+    try:
+        values = json.loads(path.read_bytes())
+        version, files = int(values["version"]), dict(values["files"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path} is damaged. Delete it, which loses no results.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}; this outrider reads {FORMAT_VERSION}. Upgrade it.")
+    return files
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "files": dict(sorted(manifest.items()))}, indent=1))
+
+
+def file_hash(path: Path) -> str | None:
+    """None for anything but a regular file. A link is the user's, whatever it points to."""
+    if path.is_symlink() or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,44 @@
+"""The names of the files that each kind of run may write into its output folder."""
+
+from collections.abc import Iterable
+
+RESULTS, REQUESTS, TRIALS = "results.json", "requests.parquet", "trials.parquet"
+BEST, VLLM, PAGE, JOURNAL = "best.yaml", "vllm.json", "report.html", "study.journal"
+EXPERIMENT, DECODER = "experiment.yaml", "decoder.yaml"
+
+
+def _report(tables: Iterable[str], figures: Iterable[str]) -> tuple[str, ...]:
+    return (
+        *(f"tables/{name}.{kind}" for name in tables for kind in ("csv", "tex")),
+        *(f"figures/{name}.{kind}" for name in figures for kind in ("pdf", "png")),
+    )
+
+
+_COMPARISON = _report(
+    ("methods", "cost", "latency", "tasks", "time", "acceptance"),
+    ("speedup", "tasks", "quality", "acceptance", "time", "flops", "seconds"),
+)
+_SEARCH = _report(("concurrency", "trials", "importance"), ("concurrency", "search", "importance", "front"))
+
+# By the kind of the results. Only a sweep for vLLM adds VLLM, and only one with plug-ins adds copies of them.
+REPORT_FILES = {"bench": (PAGE, *_COMPARISON), "sweep": (PAGE, *_COMPARISON, *_SEARCH)}
+RESULT_FILES = {
+    "bench": (RESULTS, REQUESTS, *REPORT_FILES["bench"]),
+    "sweep": (RESULTS, REQUESTS, TRIALS, BEST, *REPORT_FILES["sweep"]),
+}
+
+# What any kind of training exports, and then what `train self-speculative` and `train draft-vocab-trimming` add.
+EXPORTED_FILES = (
+    *("config.json", "generation_config.json", "head/config.json", DECODER, "prompts.jsonl"),
+    *("model.safetensors", "head/model.safetensors", "pytorch_model.bin", "hydra_lm_head.pt", "module.pt"),
+    *("predictor.safetensors", "critic.safetensors", "filter.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+CHOICE_FILES = {
+    "self-speculative": ("self-speculative.yaml",),
+    "draft-vocab-trimming": ("draft-vocab-trimming.yaml", "vocabulary.safetensors"),
+}
+
+
+def plugin_copy(digest: str) -> str:
+    return f"plugin-{digest}.py"

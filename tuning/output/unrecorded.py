@@ -1,0 +1,57 @@
+"""Which files outrider wrote in a folder that has no manifest, as those of the first release have none.
+
+The answer is inferred from the folder's contents, so these files are moved aside when they are replaced, never deleted.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from outrider.tuning.output import names
+
+_HEAD_BYTES = 1 << 16
+_JOURNAL_START = b'{"op_code":0,"worker_id":'
+_SWEEP_STUDY = re.compile(rb'[^\n]*"study_name":"sweep"[^\n]*\n([^\n]*\Z|[^\n]*"user_attr":\{"sweep":)')
+
+
+def unrecorded_files(folder: Path) -> list[str]:
+    found: list[str] = []
+    if results := _saved_results(folder / names.RESULTS):
+        found += [name for name in names.RESULT_FILES[results["kind"]] if name != names.BEST or results.get("best")]
+        found += [names.VLLM] if results.get("vllm") else []
+    elif " · outrider</title>".encode() in head(folder / names.PAGE):
+        found += names.REPORT_FILES["sweep"]
+    if head(folder / names.JOURNAL) and is_sweep_journal(folder / names.JOURNAL):
+        found += [names.TRIALS, *(path.name for path in folder.glob(names.plugin_copy("*")))]
+    if re.match(rb"version: \d+\r?\n(kind|model): ", head(folder / names.EXPERIMENT)):
+        found += [*names.EXPORTED_FILES, *(name for files in names.CHOICE_FILES.values() for name in files)]
+    elif b'"outrider_oracle"' in head(folder / "config.json"):
+        found += names.EXPORTED_FILES
+    return [name for name in found if (folder / name).is_file() and not (folder / name).is_symlink()]
+
+
+def is_sweep_journal(path: Path) -> bool:
+    """Whether the file is the Optuna journal of a sweep, even one that was killed in its first write."""
+    start = head(path)
+    if b"\n" not in start:
+        return path.is_file() and _JOURNAL_START.startswith(start[: len(_JOURNAL_START)])
+    return bool(_SWEEP_STUDY.match(start))
+
+
+def head(path: Path) -> bytes:
+    """The start of a file, which is enough to tell its format. It is empty if there is no such file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _saved_results(path: Path) -> dict[str, Any] | None:
+    if b'"requests_sha256"' not in head(path):
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    return values if isinstance(values, dict) and values.get("kind") in ("bench", "sweep") else None
