@@ -117,7 +117,7 @@ def failing_at(step, error, patch):
 def test_a_failure_at_any_step_leaves_the_old_set_or_the_new_one(tmp_path, monkeypatch, killed):
     write(tmp_path / "first", OLD)
     outcomes = []
-    for step in range(80):
+    for step in count():
         folder, failed = shutil.copytree(tmp_path / "first", tmp_path / str(step)), True
         with monkeypatch.context() as patch, suppress(OutriderError, KeyboardInterrupt):
             if killed:  # so nothing is undone
@@ -129,7 +129,9 @@ def test_a_failure_at_any_step_leaves_the_old_set_or_the_new_one(tmp_path, monke
         outcomes.append((failed, visible(folder) == BOTH))
         write(folder, OLD)  # which a manifest that disagreed with the files would refuse
         assert not (folder / renames.STAGING).exists()
-    assert not outcomes[-1][0] and ((True, True) in outcomes) == killed
+        if step > 30 and not any(failed for failed, _ in outcomes[-5:]):  # the last step has been passed
+            break
+    assert ((True, True) in outcomes) == killed
 
 
 @pytest.mark.parametrize("failing", ["pending-v1.zip", "best.yaml", "results.json", MANIFEST])
