@@ -76,7 +76,7 @@ def test_help_and_methods_import_no_heavy_library():
         "print(sorted({'torch', 'transformers', 'ray', 'mlflow', 'optuna'} & set(sys.modules)))"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "--max-tokens" in output
+    assert "--max-tokens" in output and "<bool>" not in output
     assert output.splitlines()[-1] == "[]"
 
 
@@ -327,5 +327,5 @@ def test_a_reply_is_escaped_only_for_a_terminal(cli, tiny, monkeypatch):
 
 def test_a_full_disk_under_redirected_output_is_one_line():
     with open("/dev/full", "w") as full:  # noqa: PTH123
-        run = subprocess.run([sys.executable, "-m", "outrider", "--version"], stdout=full, stderr=subprocess.PIPE)
+        run = subprocess.run([sys.executable, "-Em", "outrider", "--version"], stdout=full, stderr=subprocess.PIPE)
     assert (run.returncode, run.stderr) == (1, b"Error: Cannot write to standard output: No space left on device\n")

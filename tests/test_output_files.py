@@ -8,9 +8,11 @@ import sqlite3
 from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
 from outrider.tuning import saved
 from outrider.tuning.output import OutputFile, fetched, open_output, renames
@@ -276,10 +278,49 @@ def test_a_full_disk_leaves_a_single_file_as_it_was(cli, tmp_path):  # noqa: F81
     put(tmp_path, {"trace.json": '{"traceEvents": []}'})
     before, file = everything(tmp_path), OutputFile(tmp_path / "trace.json", "--timeline", "timeline")
     with (
-        room_for(100), pytest.raises(OutriderError, match=r"Cannot write to .*/trace\.json: File too large"),
+        room_for(100),
+        pytest.raises(OutriderError, match=r"Cannot write to .*/trace\.json: File too large"),
         file.replacing() as path,
     ):
         path.write_text("x" * 200)
     with room_for(400):
         code, _, error = cli("new", "idea", "--out", tmp_path)
     assert code and "idea.py: File too large" in error and everything(tmp_path) == before
+
+
+def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
+
+    def train(epochs, *flags):
+        data = ["--model", tiny(), "--prompts", prompts, "--max-tokens", 8, "--ignore-eos"]
+        return cli("train", "draft", "--draft", tiny(seed=1), *data, "--set", f"epochs={epochs}", "--out", out, *flags)
+
+    def exported():
+        return {name: data for name, data in everything(out).items() if not name.startswith("runs/")}
+
+    out, mine = tmp_path / "out", {"features/notes.safetensors": "mine", "prompts.jsonl": "mine"}
+    assert train(1)[0] == 0 and DecoderConfig.read(out / "decoder.yaml").draft == str(out)
+    put(out, mine)
+    first = exported()
+    with monkeypatch.context() as patch:
+        patch.setattr(DecoderConfig, "write", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        assert train(2)[2].endswith(f"Error: Cannot write to {out}: No space left on device\n")
+    assert "both uses" in train(2, "--draft", out)[2] and exported() == first
+
+    put(out, {"decoder.yaml": "edited"})
+    assert "decoder.yaml has changed" in train(2)[2]
+    (out / MANIFEST).unlink()  # as in a folder of the first release
+    assert train(2)[0] == 0 and (out / "previous/1/decoder.yaml").read_text() == "edited"
+    assert (out / "previous/1/model.safetensors").read_bytes() == first["model.safetensors"]
+    assert all((out / name).read_text() == "mine" for name in mine)
+
+
+def untracked(run):
+    run.folder.mkdir(parents=True, exist_ok=True)
+    return Mock(run=None)
+
+
+def test_an_oracle_replaces_no_file_of_the_users(cli, tmp_path):  # noqa: F811
+    put(tmp_path, {"prompts.jsonl": "mine"})
+    assert "already has prompts.jsonl" in cli("train", "oracle", "--out", tmp_path)[2]
+    assert [cli("train", "oracle", "--out", tmp_path / "own")[0] for _ in range(2)] == [0, 0]

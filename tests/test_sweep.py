@@ -26,6 +26,7 @@ from outrider.tuning import own_runs, replay, saved
 from outrider.tuning.denoiser.oracle import write_oracle
 from outrider.tuning.keeping import Keeper
 from outrider.tuning.measure import Setup
+from outrider.tuning.output import fetched
 from outrider.tuning.profile import measure_profile
 from outrider.tuning.sweep import pool, run
 from outrider.tuning.sweep.file import read_sweep
@@ -33,6 +34,7 @@ from outrider.tuning.sweep.worker import Worker
 from tests.contract.rig import LETTERS
 from tests.modules import random_module
 from tests.postgres import postgres
+from tests.test_identity import PINNED, cached  # noqa: F401
 
 REPETITIVE = {"max_tokens": 24, "logit_bias": LETTERS, "ignore_eos": True}
 
@@ -157,6 +159,52 @@ def test_a_full_disk_loses_no_stored_trial(tune, monkeypatch):
         tune(trials=4)
     after = tune(trials=4).trials
     assert after[:2] == before and len(after) == 4
+
+
+def test_a_resumed_sweep_keeps_its_earlier_results_and_replaces_no_edit(tune, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    first = tune(trials=1)
+    (out / "vllm.json").write_text("mine")
+    tune(trials=2)
+    assert saved.load(out / "previous/1") == first and (out / "previous/1/best.yaml").exists()
+    assert (out / "vllm.json").read_text() == "mine"
+
+    monkeypatch.setattr(run, "open_placement", None)
+    with pytest.raises(InputError, match=r"already has vllm\.json"):
+        tune(engine="vllm")
+    (out / "best.yaml").write_text("edited")
+    with pytest.raises(InputError, match=r"best\.yaml has changed"):
+        tune(trials=3)
+
+
+@pytest.mark.parametrize("text", ["notes", "notes\n", '{"op_code":0,"worker_id":"w","study_name":"mine"}\n'])
+def test_a_journal_of_the_users_is_left_alone(tune, tmp_path, text):
+    (tmp_path / "study.journal").write_text(text)
+    with pytest.raises(InputError, match=r"already has study\.journal"):
+        tune(".")
+    assert (tmp_path / "study.journal").read_text() == text
+
+
+def test_an_error_that_quotes_a_prompt_stays_on_this_machine(sweep_file, s3, tmp_path, monkeypatch):
+    real = own_runs.run
+
+    def quoting(decoder, setup, *rest):
+        return int("say a") if setup.method == "speculative" else real(decoder, setup, *rest)
+
+    monkeypatch.setattr(own_runs, "run", quoting)
+    sweep = read_sweep(sweep_file(workers=1, trials=2, storage=f"sqlite:///{tmp_path}/study.db"))
+    results, _ = run.tune(sweep, s3.address("a"), lambda *_: [])
+    with fetched(s3.address("a")) as folder:
+        uploaded = [path.read_bytes() for path in (*folder.rglob("*.*"), tmp_path / "study.db")]
+        stored = saved.load(folder)
+    assert "say a" in results.trials[0].error and stored.trials[0].error == "ValueError"
+    assert not saved.has_text(stored) and not any(b"say " in data for data in uploaded)
+
+
+def test_best_yaml_pins_the_hub_commits(tune, cached, tmp_path):  # noqa: F811
+    tune(decoder=cached | {"threads": 1}, trials=1)
+    best = yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())
+    assert best["revision"] == best["draft_revision"] == PINNED
 
 
 def test_a_time_budget_counts_every_run(tune):

@@ -170,6 +170,12 @@ def _check_peers(peers: Sequence[str], decoder: Decoder, work: Workload) -> None
         check_peer(peer)
     if peers and decoder.checkpoint.denoising:
         raise InputError(f"Peers decode left to right, and {decoder.config.model} is a diffusion model. Drop --peers.")
+    for model in filter(None, (decoder.checkpoint, decoder.draft_checkpoint) if peers else ()):
+        if not model.is_fp8 and not model.has_stock_files:  # transformers would fill such tensors with random ones
+            raise InputError(
+                f"The tensor names of {model.name} have a wrapper's prefix, which peers cannot read. "
+                "Save it again with save_pretrained, or drop --peers."
+            )
     usual = vars(SamplingParams())
     changed = {name for _, params in work.jobs for name, value in vars(params).items() if value != usual[name]}
     unmet = sorted(changed - {"max_tokens", "seed"}) + ([] if work.load.is_lone else ["the load's flags"])

@@ -1,12 +1,13 @@
 """A machine's cost curves for a pair of models, as a file that a sweep on another machine can read."""
 
 import json
-from dataclasses import asdict, dataclass
+import logging
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from outrider.pipelines.decoder import Decoder
-from outrider.platform.cost import CostCurve
+from outrider.platform.cost import parse_curve
 from outrider.platform.errors import InputError
 from outrider.platform.files import read_settings, write_atomically
 from outrider.platform.models.checkpoint import Checkpoint
@@ -14,7 +15,9 @@ from outrider.platform.prices import Prices
 from outrider.platform.schema import check_value
 from outrider.platform.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
 _CURVES = ("planning", "drawing", "reading")
 
 
@@ -25,6 +28,8 @@ class Profile:
     models: dict[str, str]  # by role, as are the others
     shapes: dict[str, list[int]]  # which tell whether another checkpoint costs the same
     prices: dict[str, Prices]
+    # Of the models that were timed. Version 1 has none, and its sweeps know a profile by its repr.
+    identities: dict[str, str] = field(default_factory=dict, repr=False)
 
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps({"version": FORMAT_VERSION} | asdict(self), indent=1))
@@ -37,6 +42,9 @@ class Profile:
                 has = f"is of {self.models[role]}, which has another shape" if role in self.models else "has none"
                 name = decoder.config.draft if role == "draft" else decoder.config.model
                 raise InputError(f"The {role} is {name}, and the profile {has}. Run `outrider profile` with it.")
+        for role, own in _checkpoints(decoder).items():
+            if role in self.identities and self.identities[role] != own.identity:
+                log.warning("The profile timed other weights than those of %s, so its times may not apply.", own.name)
 
 
 def measure_profile(decoder: Decoder) -> Profile:
@@ -46,7 +54,8 @@ def measure_profile(decoder: Decoder) -> Profile:
         method = "heterogeneous-vocab-sd" if decoder.tokenizer.clashes(Tokenizer(draft)) else "speculative"
     decoder.start(method=method, options={})
     target, models = decoder.loaded["target"], {role: own.name for role, own in decoder.loaded.items()}
-    return Profile(target.hardware, target.backend, models, _shapes(decoder), decoder.prices())
+    identities = {role: own.identity for role, own in _checkpoints(decoder).items()}
+    return Profile(target.hardware, target.backend, models, _shapes(decoder), decoder.prices(), identities)
 
 
 def read_profile(path: Path) -> Profile:
@@ -59,23 +68,20 @@ def read_profile(path: Path) -> Profile:
 
 
 def _prices(values: dict[str, Any]) -> Prices:
-    return _checked(Prices, values | {name: _curve(values[name]) for name in _CURVES})
-
-
-def _curve(values: dict[str, Any]) -> CostCurve:
-    curve = _checked(CostCurve, values)
-    if not 1 < len(curve.widths) == len(curve.seconds) or min(curve.seconds) <= 0 or curve.widths[-1] > 65536:
-        raise ValueError("a curve needs a positive time for each of its widths")
-    return curve
+    return _checked(Prices, values | {name: parse_curve(values[name]) for name in _CURVES})
 
 
 def _checked(kind: Any, values: dict[str, Any]) -> Any:
     return kind(**{name: check_value(kind, name, value) for name, value in values.items()})
 
 
-def _shapes(decoder: Decoder) -> dict[str, list[int]]:
+def _checkpoints(decoder: Decoder) -> dict[str, Checkpoint]:
     checkpoints = {"target": decoder.checkpoint, "draft": decoder.draft_checkpoint}
-    return {role: _shape(own) for role, own in checkpoints.items() if own}
+    return {role: own for role, own in checkpoints.items() if own}
+
+
+def _shapes(decoder: Decoder) -> dict[str, list[int]]:
+    return {role: _shape(own) for role, own in _checkpoints(decoder).items()}
 
 
 def _shape(checkpoint: Checkpoint) -> list[int]:

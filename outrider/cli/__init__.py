@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from contextlib import suppress
@@ -17,6 +18,7 @@ from outrider.cli.check import check
 from outrider.cli.evaluate import evaluate
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.generate import generate
+from outrider.cli.help import Command, Group
 from outrider.cli.index import index
 from outrider.cli.methods import methods
 from outrider.cli.new import new
@@ -31,10 +33,10 @@ from outrider.platform.addresses import full_disk_reason
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.paths import cache_dir
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (generate, bench, verify, tune, serve, profile, report, train, index, check, methods, new):
-    app.command()(with_flag_groups(command))
-app.command("eval")(with_flag_groups(evaluate))
+    app.command(cls=Command)(with_flag_groups(command))
+app.command("eval", cls=Command)(with_flag_groups(evaluate))
 
 
 def _print_version(asked: bool) -> None:
@@ -90,17 +92,20 @@ def _message(error: Exception) -> str | None:
         return str(error)
     path = getattr(error, "filename", None)
     if reason := full_disk_reason(error):
-        return f"Cannot write to {path or _fullest_folder()}: {reason}"
+        return f"Cannot write to {path or _fullest_place()}: {reason}"
     if isinstance(error, OSError):
         return f"{path}: {error.strerror}" if path and error.strerror else str(error)
     return None
 
 
-def _fullest_folder() -> str:
-    """Of the folders that libraries write to, whose errors name no path, the one with the least room."""
+def _fullest_place() -> str:
+    """For an error that names no path: of the places that a command writes to unasked, the one with least room."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     room = {}
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG(os.fstat(output := sys.stdout.fileno()).st_mode):
+            room["standard output"] = (disk := os.fstatvfs(output)).f_bavail * disk.f_frsize
     for folder in (tempfile.tempdir or os.environ.get("TMPDIR", "/tmp"), cache_dir(), HF_HUB_CACHE, Path.cwd()):
         with suppress(OSError):
             room[str(folder)] = shutil.disk_usage(folder).free

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, Json, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, listed, pairs
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
@@ -69,7 +68,7 @@ def bench(
     from outrider.tuning.keeping import check_bench_folder
     from outrider.tuning.load import Load
     from outrider.tuning.measure import BASELINE, Setup
-    from outrider.tuning.output import OutputFile, open_output
+    from outrider.tuning.output import OutputFile, input_files, open_output
     from outrider.tuning.scoring import Scoring
     from outrider.tuning.variants import split_methods
     from outrider.tuning.workload import Workload
@@ -127,13 +126,15 @@ def _keep(
     out: "Output", comparison: "Comparison", config: "DecoderConfig", setups: "dict[str, Setup]", flags: TrackingFlags
 ) -> list[str]:
     from outrider.dashboards.report import write_report
+    from outrider.platform.models.revisions import pin_revisions
     from outrider.tuning.keeping import keeping
     from outrider.tuning.results import Basis, Results
     from outrider.tuning.standing import own_winner
 
     ours = own_winner(comparison).method
     basis: Basis = "predicted" if comparison.conditions["stand_ins"] else "measured"
-    results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, setups[ours].of(config).values())
+    best = pin_revisions(setups[ours].of(config), with_draft="draft" in comparison.conditions["models"])
+    results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
     with keeping(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
         keeper.keep(results, write_report)
     return kept_at(keeper)

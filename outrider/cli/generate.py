@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, Json, PromptFlags, SamplingFlags
 from outrider.cli.progress import progress_bar
 from outrider.dashboards.escaping import printable
@@ -36,7 +35,7 @@ def generate(
     if config.method != "auto":  # whose options depend on the kind of model
         find_method(config.method).configure(config.options)
     if trace:
-        from outrider.tuning.output import OutputFile
+        from outrider.tuning.output import OutputFile, input_files
 
         if trace.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--trace writes a page, so give it a name that ends in .html, not {trace}.")

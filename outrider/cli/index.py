@@ -18,6 +18,7 @@ def index(
     files: Annotated[list[str], Argument(metavar="FILES", help="Text, JSON, JSONL, CSV or Parquet.")],
     model: Annotated[str, Option(help="Whose tokenizer to use: a hub id, or a folder.")],
     out: Annotated[Path, Option(metavar="FILE", help="The index to write.")],
+    revision: Annotated[str | None, Option(help="The hub commit, branch or tag of the model.")] = None,
     column: Annotated[str | None, Option(help="Index only this field of each row.")] = None,
     whole: Annotated[bool, Option("--whole", help="Each file is one text, such as a source file.")] = False,
     as_json: Json = False,
@@ -31,9 +32,10 @@ def index(
     destination = OutputFile(out, "--out", "corpus index", map(local_path, files))
     from outrider.pipelines.speculative.corpus_index import write_index
     from outrider.platform.models.checkpoint import Checkpoint
+    from outrider.platform.models.source import ModelSource
 
     with progress_bar() as progress:
-        checkpoint = Checkpoint(model)
+        checkpoint = Checkpoint(ModelSource(model, revision))
 
         def documents() -> Iterator[list[int]]:
             for done, file in enumerate(files):

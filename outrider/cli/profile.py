@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags
 from outrider.cli.progress import progress_bar
 from outrider.platform.errors import InputError
@@ -13,7 +12,7 @@ from outrider.platform.errors import InputError
 def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], decoding: DecoderFlags) -> None:
     """Time the models on one device of this machine, so that a sweep elsewhere can predict for it."""
     config = replace(decoding.resolve().on_one_device(), method="plain", options={}, pipeline_parallel=1)
-    from outrider.tuning.output import OutputFile
+    from outrider.tuning.output import OutputFile, input_files
 
     file = OutputFile(out, "--out", "profile", input_files(config, decoding.config))
     from outrider.dashboards import terminal

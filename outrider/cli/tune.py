@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.cli.destination import input_files
 from outrider.cli.flags import DecoderFlags, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, given
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
@@ -43,6 +42,7 @@ def tune(
     sweep = read_sweep(file, given(overrides), models, decoding.overrides)
     from outrider.dashboards import terminal
     from outrider.dashboards.report import write_report
+    from outrider.tuning.output import input_files
     from outrider.tuning.output.names import BEST
     from outrider.tuning.sweep import run
 

@@ -1,10 +1,8 @@
 """What tells the engine that a stock checkpoint is a denoiser."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from outrider.platform.config import DecoderConfig
 from outrider.platform.models.denoising import Denoising
 from outrider.platform.models.families import OWN_KEY, OWN_VERSION
 
@@ -13,9 +11,3 @@ def denoiser_mark(denoising: Denoising) -> dict[str, Any]:
     """The entry for config.json."""
     stated = {name: value for name, value in asdict(denoising).items() if name != "infills" and value is not None}
     return {OWN_KEY: {"version": OWN_VERSION} | stated}
-
-
-def write_decoder_file(folder: Path) -> Path:
-    path = folder / "decoder.yaml"
-    DecoderConfig.from_values({"model": str(folder.resolve()), "method": "plain"}).write(path)
-    return path

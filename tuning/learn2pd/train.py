@@ -1,6 +1,7 @@
 """A whole fit: decode slowly, rehearse those replies, and teach the filter which proposals were final."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,8 @@ from outrider.platform.schema import build, option
 from outrider.tuning.learn2pd.rehearsal import Denoiser, Lesson, Rehearsal
 from outrider.tuning.measure import Progress, no_progress
 from outrider.tuning.training.example import Text
-from outrider.tuning.training.experiment import Experiment, claimed
-from outrider.tuning.training.migration import upgrade_folder
+from outrider.tuning.training.experiment import Experiment
+from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.texts import append_text, read_texts
 from outrider.tuning.training.train import Outcome, distinct_jobs, shared_settings
 
@@ -49,8 +50,8 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     source.check_weights(with_draft=False)
 
     reading = ", ".join(f"{key}={value}" for key, value in sorted(given.items()))
-    upgrade_folder(out, config, checkpoint)
-    with claimed(out, experiment.fingerprints("learn2pd", checkpoint) | {"options": reading}):
+    fingerprints = experiment.fingerprints("learn2pd", checkpoint) | {"options": reading}
+    with open_training_folder(out, fingerprints, (experiment, checkpoint), is_tracked=False) as output:
         denoiser = Denoiser(config, checkpoint, source.tokenizer)
         texts = _slow_texts(denoiser, plain, dict(zip(keys, requests, strict=True)), out / "text.jsonl", progress)
         rehearsal = Rehearsal(options, checkpoint, {id: text.tokens for id, text in enumerate(texts)})
@@ -59,9 +60,10 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
         lessons, held = [rehearsal.lessons[id] for id in range(len(keys))], min(options.held_out, len(keys) // 5) or 1
         network = fit([each for own in lessons[held:] for each in own], options, seed, progress)
         metrics = scores(network, [each for own in lessons[:held] for each in own])
-        _export(network, config, given | ({} if plain.reading.attention == "full" else {"blocks": "sequential"}), out)
+        given |= {} if plain.reading.attention == "full" else {"blocks": "sequential"}
+        decoder_file = export(output, partial(_write_filter, network, config.model, given), shared_settings(config))
     tokens = sum(len(text.reply) for text in texts)
-    return Outcome("learn2pd", len(texts), tokens, options.steps, metrics, str(out / "decoder.yaml"), None)
+    return Outcome("learn2pd", len(texts), tokens, options.steps, metrics, decoder_file, None)
 
 
 def fit(lessons: list[Lesson], options: Options, seed: int, progress: Progress = no_progress) -> nn.Module:
@@ -121,8 +123,7 @@ def _stacked(lessons: list[Lesson]) -> list[Tensor]:
     return [torch.from_numpy(np.stack(column)) for column in zip(*lessons, strict=True)]
 
 
-def _export(network: nn.Module, config: DecoderConfig, options: dict[str, object], out: Path) -> None:
+def _write_filter(network: nn.Module, model: str, options: dict[str, object], out: Path) -> dict[str, object]:
     weights = {key: own.numpy() for key, own in network.state_dict().items()}
-    write_atomically(out / FILE_NAME, filter_bytes(weights, config.model))
-    settings = {"method": "learn2pd", "options": options | {"filter": str(out)}}
-    DecoderConfig.from_values(shared_settings(config), settings).write(out / "decoder.yaml")
+    write_atomically(out / FILE_NAME, filter_bytes(weights, model))
+    return {"method": "learn2pd", "options": options | {"filter": str(out)}}

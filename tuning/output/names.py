@@ -29,11 +29,12 @@ RESULT_FILES = {
 
 # What any kind of training exports, and then what `train self-speculative` and `train draft-vocab-trimming` add.
 EXPORTED_FILES = (
-    *("config.json", "generation_config.json", "head/config.json", DECODER, "prompts.jsonl"),
+    *("config.json", "generation_config.json", "head/config.json", DECODER),
     *("model.safetensors", "head/model.safetensors", "pytorch_model.bin", "hydra_lm_head.pt", "module.pt"),
     *("predictor.safetensors", "critic.safetensors", "filter.safetensors"),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
+DENOISER_FILES = (*EXPORTED_FILES, "prompts.jsonl")  # of an oracle, or a denoiser from scratch
 CHOICE_FILES = {
     "self-speculative": ("self-speculative.yaml",),
     "draft-vocab-trimming": ("draft-vocab-trimming.yaml", "vocabulary.safetensors"),

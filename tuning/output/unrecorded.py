@@ -25,9 +25,9 @@ def unrecorded_files(folder: Path) -> list[str]:
     if head(folder / names.JOURNAL) and is_sweep_journal(folder / names.JOURNAL):
         found += [names.TRIALS, *(path.name for path in folder.glob(names.plugin_copy("*")))]
     if re.match(rb"version: \d+\r?\n(kind|model): ", head(folder / names.EXPERIMENT)):
-        found += [*names.EXPORTED_FILES, *(name for files in names.CHOICE_FILES.values() for name in files)]
+        found += [*names.DENOISER_FILES, *(name for files in names.CHOICE_FILES.values() for name in files)]
     elif b'"outrider_oracle"' in head(folder / "config.json"):
-        found += names.EXPORTED_FILES
+        found += names.DENOISER_FILES
     return [name for name in found if (folder / name).is_file() and not (folder / name).is_symlink()]
 
 

@@ -21,11 +21,8 @@ from outrider.tuning.prm.record import Record, append_record, read_records
 from outrider.tuning.prm.rollouts import Labeller, Question
 from outrider.tuning.scoring import Scoring
 from outrider.tuning.training.example import prompt_key
-from outrider.tuning.training.experiment import Experiment, claimed, model_fingerprint, recorded_name
-from outrider.tuning.training.migration import upgrade_folder
+from outrider.tuning.training.experiment import Experiment, model_fingerprint, recorded_name
 from outrider.tuning.training.train import Outcome, fit, open_tracker, shared_settings
-
-_WRITTEN = ("labels.jsonl", "config.json", "model.safetensors", "tokenizer.json")
 
 
 def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -> Outcome:

@@ -15,6 +15,7 @@ from outrider.pipelines.layout import device_count
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
 from outrider.platform.files import write_atomically
+from outrider.platform.models.revisions import pin_revisions
 from outrider.platform.plugins import Plugin
 from outrider.tuning import saved, vllm
 from outrider.tuning.bench import check_setups
@@ -47,6 +48,7 @@ def tune(
     `inputs` are the files that the sweep was read from, which its results may not replace.
     """
     decoder, settings = check(sweep), sweep.settings
+    sweep = replace(sweep, decoder=pin_revisions(sweep.decoder))  # for the workers, and for best.yaml
     more = [plugin_copy(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (settings.engine == "vllm")
     with open_output(address, partial(check_sweep_folder, more=more, inputs=inputs, tracking=settings.tracking)) as out:
         log.info("Results go to %s", out.address)

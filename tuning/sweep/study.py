@@ -18,12 +18,12 @@ from outrider.tuning.keeping import gets_text
 from outrider.tuning.output import Output
 from outrider.tuning.results import Trial
 from outrider.tuning.sweep.file import Sweep
-from outrider.tuning.sweep.identity import differences
+from outrider.tuning.sweep.identity import differences, upgrade_identity
 from outrider.tuning.sweep.search import Bars, Point, directions
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAME = "sweep"
 
 
@@ -39,7 +39,7 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
         self._stores_text = gets_text(out, sweep.settings.log_text)
-        if optuna.get_all_study_names(storage) and not _carries_on(storage, identity, out.address):
+        if optuna.get_all_study_names(storage) and not _carries_on(storage, sweep, identity, out.address):
             optuna.delete_study(study_name=_NAME, storage=storage)
         self._study = self._open(storage, _NAME)
         if "sweep" not in self._study.user_attrs:
@@ -112,16 +112,20 @@ class Study:
         return study
 
 
-def _carries_on(storage: optuna.storages.BaseStorage, identity: Mapping[str, str], address: str) -> bool:
+def _carries_on(storage: optuna.storages.BaseStorage, sweep: Sweep, identity: Mapping[str, str], address: str) -> bool:
     """One that measured nothing does not: it is this sweep before it was put right, and its failures are retried."""
     study = optuna.load_study(study_name=_NAME, storage=storage)
     if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
         return not study.trials and study.user_attrs.get("sweep", {}).get("is") == identity
     stored: dict[str, Any] = study.user_attrs.get("sweep", {})
+    if is_version_1 := stored.get("version") == 1:
+        stored = stored | {"version": FORMAT_VERSION, "is": upgrade_identity(stored["is"], sweep, identity)}
     if stored.get("version") != FORMAT_VERSION:
         raise InputError(f"{address} holds a sweep of another version of outrider. Use that one, or another --out.")
     if changed := differences(stored["is"], identity):
         raise InputError(f"{address} holds a sweep whose trials are not comparable: {changed}. Give another --out.")
+    if is_version_1:  # from now on, every byte of its models counts
+        study.set_user_attr("sweep", stored)
     return True
 
 

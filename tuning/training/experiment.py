@@ -1,38 +1,24 @@
-"""What is asked for, and the folder that belongs to it."""
+"""What a training is asked for, and the fingerprints that tie a folder to it."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError
 from outrider.platform.files import dump_yaml, read_settings, write_atomically
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.prompts import Prompt, fingerprint
 from outrider.platform.sampling import SamplingParams
+from outrider.tuning.output.names import EXPERIMENT
 
 FORMAT_VERSION = 2
-FILE_NAME = "experiment.yaml"
 VERSION_1_NAMES = "version_1_names"
 _VERSION_1_SAMPLING = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "n", "logprobs"),
     *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "grammar", "prompt_logprobs"),
     *("cache_salt", "speculate", "trace"),
-)
-_WRITTEN = (
-    "text.jsonl",
-    "features",
-    "runs",
-    "head",
-    "module.pt",
-    "predictor.safetensors",
-    "config.json",
-    "decoder.yaml",
 )
 
 
@@ -80,33 +66,9 @@ def _sampling_fingerprint(params: SamplingParams) -> str:
 
 def recorded_name(out: Path, identity: str) -> str:
     """What the runs in this folder call a model: its identity, unless version 1 had already named it."""
-    stored = read_settings(out / FILE_NAME, FORMAT_VERSION) if (out / FILE_NAME).exists() else {}
+    stored = read_settings(out / EXPERIMENT, FORMAT_VERSION) if (out / EXPERIMENT).exists() else {}
     return str(stored.get(VERSION_1_NAMES, {}).get(identity, identity))
 
 
 def write_fingerprints(out: Path, fingerprints: Mapping[str, Any]) -> None:
-    write_atomically(out / FILE_NAME, dump_yaml({"version": FORMAT_VERSION, **fingerprints}))
-
-
-@contextmanager
-def claimed(out: Path, fingerprints: dict[str, str], files: tuple[str, ...] = ()) -> Iterator[None]:
-    """Holds the folder, if it is free and is either new or this experiment's. `files` are those that its kind adds."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another run is writing to {out}. Wait for it, or give another --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
-    with lock:
-        if (path := out / FILE_NAME).exists():
-            theirs = read_settings(path, FORMAT_VERSION)
-            if changed := [part for part, hash in fingerprints.items() if theirs.get(part) != hash]:
-                raise InputError(
-                    f"{out} holds an experiment that differs in its {', '.join(changed)}. Give another --out."
-                )
-        elif taken := [name for name in (*_WRITTEN, *files) if (out / name).exists()]:
-            raise InputError(f"{out} already has {taken[0]}, which training would replace. Give another --out.")
-        else:
-            write_fingerprints(out, fingerprints)
-        yield
+    write_atomically(out / EXPERIMENT, dump_yaml({"version": FORMAT_VERSION, **fingerprints}))

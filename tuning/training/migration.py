@@ -8,8 +8,8 @@ from outrider.platform.files import read_settings
 from outrider.platform.loading import chosen_device
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.platform.models.identity import model_identity
+from outrider.tuning.output.names import EXPERIMENT
 from outrider.tuning.training.experiment import (
-    FILE_NAME,
     FORMAT_VERSION,
     VERSION_1_NAMES,
     model_fingerprint,
@@ -26,7 +26,7 @@ _FLOAT32_TOLERANCE, _16_BIT_TOLERANCE = 0.01, 0.05
 
 def upgrade_folder(out: Path, config: DecoderConfig, target: Checkpoint) -> None:
     """Records the target's identity in a folder of version 1. Any other folder, or another model's, is left alone."""
-    if not (path := out / FILE_NAME).exists():
+    if not (path := out / EXPERIMENT).exists():
         return
     stored = read_settings(path, FORMAT_VERSION)
     if stored.get("model") != _version_1_fingerprint(config, target) or not _features_match(out, config, target):

@@ -1,5 +1,6 @@
 """Features on disk, a file for each text, within a budget. Any file may be missing: it is only a cache."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from outrider.tuning.training.example import Features, Text
 
 FORMAT_VERSION = 1
 _METADATA = {"outrider_format": str(FORMAT_VERSION)}
+_OWN_NAME = re.compile(r"[0-9a-f]{16}\.(safetensors|partial)")  # any other file in the folder is the user's
 _HEADER_BYTES = 128  # at most, for each entry of a file's header
 
 
@@ -22,7 +24,8 @@ class FeatureStore:
         """Becomes the one writer. Drops what is of no use, and then what is over budget, keeping `keys` first."""
         self._folder.mkdir(exist_ok=True)
         self._room = budget
-        for path in sorted(self._folder.iterdir(), key=lambda path: (path.stem not in keys, path.name)):
+        ours = (path for path in self._folder.iterdir() if _OWN_NAME.fullmatch(path.name))
+        for path in sorted(ours, key=lambda path: (path.stem not in keys, path.name)):
             if path == self._path(path.stem) and path.stem in self and path.stat().st_size <= self._room:
                 self._room -= path.stat().st_size
             else:

@@ -22,9 +22,9 @@ from outrider.platform.tokenizer import Tokenizer
 from outrider.tuning.measure import Progress, no_progress
 from outrider.tuning.tracking import TrainingTracker
 from outrider.tuning.training.example import Text, prompt_key
-from outrider.tuning.training.experiment import Experiment, claimed
+from outrider.tuning.training.experiment import Experiment
+from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.kind import Kind, find_kind
-from outrider.tuning.training.migration import upgrade_folder
 from outrider.tuning.training.run import Run
 from outrider.tuning.training.store import FeatureStore
 from outrider.tuning.training.teacher import Teacher
@@ -33,7 +33,6 @@ from outrider.tuning.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_EXPORTED = ("model.safetensors", "pytorch_model.bin", "hydra_lm_head.pt", "tokenizer.json")
 _SHARED_SETTINGS = ("model", "revision", "max_model_len", "draft", "draft_revision", "chat_template_kwargs")
 _REPORT_SECONDS = 1.0  # a write to MLflow can take longer than a step
 
@@ -63,20 +62,19 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
         torch.set_num_threads(config.threads)
 
     out, fingerprints = out.resolve(), experiment.fingerprints(kind.name, target.checkpoint)
-    upgrade_folder(out, config, target.checkpoint)
-    with _cluster(experiment), claimed(out, fingerprints, _EXPORTED):
+    folder = open_training_folder(out, fingerprints, (experiment, target.checkpoint), tracking=experiment.tracking)
+    with folder as output, _cluster(experiment):
         texts = _prepare(experiment, jobs, taps, target.tokenizer.end_ids, out, progress)
         run = Run(kind, options, config, taps, texts, experiment.params.seed or 0, out)
         tracker, status = open_tracker(run, experiment.tracking), "FAILED"
         try:
             trainer = fit(run, experiment.workers, tracker, progress)
-            settings = trainer.learner.export(out)
-            DecoderConfig.from_values(shared_settings(config), settings).write(out / "decoder.yaml")
+            decoder_file = export(output, trainer.learner.export, shared_settings(config))
             status = "FINISHED"
         finally:
             tracker.close(status)
     tokens, address = sum(len(text.reply) for text in texts), tracker.address if tracker.run else None
-    return Outcome(kind.name, len(texts), tokens, run.steps, trainer.metrics, str(out / "decoder.yaml"), address)
+    return Outcome(kind.name, len(texts), tokens, run.steps, trainer.metrics, decoder_file, address)
 
 
 def distinct_jobs(experiment: Experiment, target: Decoder) -> dict[str, Job]:

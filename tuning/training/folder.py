@@ -1,0 +1,81 @@
+"""The output folder of a training: holding it for one experiment, and exporting a trained model into it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from outrider.platform.config import DecoderConfig
+from outrider.platform.errors import InputError
+from outrider.platform.files import read_settings
+from outrider.platform.models.checkpoint import Checkpoint
+from outrider.tuning.output import Output, input_files, open_output
+from outrider.tuning.output.names import DECODER, EXPERIMENT, EXPORTED_FILES
+from outrider.tuning.tracking import check_store
+from outrider.tuning.training.experiment import FORMAT_VERSION, Experiment, write_fingerprints
+from outrider.tuning.training.migration import upgrade_folder
+
+_WORKING_FILES = ("text.jsonl", "labels.jsonl", "features", "runs")  # a run adds to these as it goes
+
+Settings = Mapping[str, Any]  # of a decoder
+
+
+@contextmanager
+def open_training_folder(
+    out: Path,
+    fingerprints: Mapping[str, str],
+    source: tuple[Experiment, Checkpoint] | None,
+    *,
+    exports: Sequence[str] = EXPORTED_FILES,
+    tracking: str | None = None,
+    is_tracked: bool = True,
+) -> Iterator[Output]:
+    """Holds the folder if it is new or is this experiment's, and if no file of the user's is among the `exports`.
+
+    `source` is the experiment and its target model, for any training but one from scratch.
+    """
+
+    def check(output: Output) -> None:
+        if not (out / EXPERIMENT).exists() and (
+            taken := [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(out / name)]
+        ):
+            raise InputError(f"{out} already has {taken[0]}, which training would replace. Give another --out.")
+        manifest = output.manifest
+        # Once this training has exported, the manifest tells which of the names its kind uses.
+        names = [name for name in exports if name in manifest or DECODER not in manifest or DECODER not in exports]
+        output.check(names, input_files(source[0].decoder) if source else ())
+        if is_tracked:
+            check_store(output, tracking)
+
+    with open_output(out, check) as output:
+        if source:
+            upgrade_folder(out, source[0].decoder, source[1])
+        if (out / EXPERIMENT).exists():
+            stored = read_settings(out / EXPERIMENT, FORMAT_VERSION)
+            if changed := [part for part, hash in fingerprints.items() if stored.get(part) != hash]:
+                raise InputError(
+                    f"{out} holds an experiment that differs in its {', '.join(changed)}. Give another --out."
+                )
+        else:
+            with output.replacing(keep_previous=False) as staged:
+                write_fingerprints(staged, fingerprints)
+        yield output
+
+
+def export(output: Output, write: Callable[[Path], Settings], shared: Settings, name: str = DECODER) -> str:
+    """Exports what `write` puts in a folder together with a decoder file, and returns that file's path.
+
+    `write` returns the settings that use its files, which override `shared`. An earlier export is not kept, since its
+    run is, and exports it again.
+    """
+    with output.replacing(keep_previous=False) as staged:
+        settings = _relocated(write(staged), str(staged), str(output.folder))
+        DecoderConfig.from_values(shared, settings).write(staged / name)
+    return str(output.folder / name)
+
+
+def _relocated(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _relocated(item, old, new) for key, item in value.items()}
+    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
