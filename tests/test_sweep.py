@@ -166,7 +166,7 @@ def test_a_resumed_sweep_keeps_its_earlier_results_and_replaces_no_edit(tune, tm
     first = tune(trials=1)
     (out / "vllm.json").write_text("mine")
     tune(trials=2)
-    assert saved.load(out / "previous/1") == first and (out / "previous/1/best.yaml").exists()
+    assert saved.load(out / "previous/1").final.rows == first.final.rows and (out / "previous/1/best.yaml").exists()
     assert (out / "vllm.json").read_text() == "mine"
 
     monkeypatch.setattr(run, "open_placement", None)

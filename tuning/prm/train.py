@@ -8,7 +8,7 @@ from typing import cast
 import torch
 
 from outrider.pipelines.decoder import Decoder
-from outrider.platform.config import DecoderConfig, anchored
+from outrider.platform.config import anchored
 from outrider.platform.errors import InputError
 from outrider.platform.loading import plan_model
 from outrider.platform.models.checkpoint import Checkpoint
@@ -22,6 +22,7 @@ from outrider.tuning.prm.rollouts import Labeller, Question
 from outrider.tuning.scoring import Scoring
 from outrider.tuning.training.example import prompt_key
 from outrider.tuning.training.experiment import Experiment, model_fingerprint, recorded_name
+from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.train import Outcome, fit, open_tracker, shared_settings
 
 
@@ -44,8 +45,8 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     source.check_weights(with_draft=False)
 
     labelling = {name: repr(getattr(options, name)).encode().hex() for name in ("solutions", "rollouts", "separator")}
-    upgrade_folder(out, config, source.checkpoint)
-    with claimed(out, experiment.fingerprints("prm", source.checkpoint) | labelling, _WRITTEN):
+    fingerprints, target = experiment.fingerprints("prm", source.checkpoint) | labelling, source.checkpoint
+    with open_training_folder(out, fingerprints, (experiment, target), tracking=experiment.tracking) as output:
         with source:
             records = label(labeller, questions, out / "labels.jsonl", progress)
         name = recorded_name(out, model_fingerprint(frozen, backbone))
@@ -63,12 +64,12 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
                 metrics["held_out/auc"] = auc
             tracker.curves({run.steps: metrics})
             settings = shared_settings(replace(config, draft=None, draft_revision=None))
-            DecoderConfig.from_values(settings, trainer.learner.export(out)).write(out / "decoder.yaml")
+            decoder_file = export(output, trainer.learner.export, settings)
             status = "FINISHED"
         finally:
             tracker.close(status)
     tokens, address = sum(len(text.tokens) for text in texts), tracker.address if tracker.run else None
-    return Outcome("prm", len(records), tokens, run.steps, metrics, str(out / "decoder.yaml"), address)
+    return Outcome("prm", len(records), tokens, run.steps, metrics, decoder_file, address)
 
 
 def pose(experiment: Experiment, source: Decoder) -> list[Question]:
