@@ -148,6 +148,12 @@ def test_a_whole_float_is_a_whole_number(decoder):
         assert refusal(decoder, whole | {name: [1.5] if name == "prompt" else 4.5})[0] == name
 
 
+def test_a_whole_float_is_a_whole_number_in_a_schema(decoder):
+    schema = obj({"a": {"type": "array", "items": STRING | {"maxLength": 2.0}, "minItems": 1.0}}, "a")
+    for body in (formatted(schema), calling(schema)):
+        assert [allows(decoder, body, {"a": items}) for items in (["xy"], [], ["xyz"])] == [True, False, False]
+
+
 def test_a_seed_of_minus_one_is_drawn_afresh_and_an_empty_stop_stops_nothing(decoder):
     job = prepare(decoder, TEXT | {"seed": -1, "stop": [""], "max_tokens": 8, "ignore_eos": True})
     replies = [output.token_ids for output in decoder.outputs([job, job])]

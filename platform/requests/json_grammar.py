@@ -32,6 +32,7 @@ _NOT_ENFORCED = {
 }
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
+_COUNT_KEYWORDS = {"minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"}
 _PARAMETER_BITS = 64  # in the parameter of a Lark rule
 _ANY_KEY = r'/"[^"\\\x00-\x1f]*"/'
 
@@ -50,7 +51,7 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
     """
     raise_if_cancelled()
     name = "json_" + hashlib.sha256(f"{strict} {any_key_order} {schema_text}".encode()).hexdigest()[:10]
-    schema = json.loads(schema_text)
+    schema = json.loads(schema_text, object_hook=_with_whole_counts)
     grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
     if error := _error_in(grammar):
         schema = without_unenforceable_patterns(schema, strict)
@@ -63,6 +64,14 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
             unordered = _UnorderedWriter(schema, strict, name).write()
             return grammar if _error_in(unordered) else unordered  # as when an optional value can match nothing
     return grammar
+
+
+def _with_whole_counts(node: Schema) -> Schema:
+    """A schema that has been through protobuf has counts such as 1.0, which llguidance refuses."""
+    for keyword in node.keys() & _COUNT_KEYWORDS:
+        if isinstance(count := node[keyword], float) and count.is_integer():
+            node[keyword] = int(count)
+    return node
 
 
 def _error_in(grammar: JsonGrammar) -> str:
@@ -166,10 +175,10 @@ class _UnorderedWriter:
         return " | ".join(map(self._value, [*spelt, {"anyOf": others}] if others else spelt))
 
     def _array(self, schema: Schema) -> str:
-        item, least, most = self._value(schema["items"]), int(schema.get("minItems", 0)), schema.get("maxItems")
+        item, least, most = self._value(schema["items"]), schema.get("minItems", 0), schema.get("maxItems")
         if most == 0:
             return '"[" "]"'
-        more = "" if most == 1 else f'(", " {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
+        more = "" if most == 1 else f'(", " {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _object(self, schema: Schema) -> str | None:

@@ -133,7 +133,7 @@ class RequestProcessor:
 
     def _params(self, request: BaseRequest, max_tokens: int, grammar: str | None, window: int) -> SamplingParams:
         """`max_tokens` applies if the request has none."""
-        settings = self.sampling_defaults | {"max_tokens": max_tokens} | request.sampling
+        settings: dict[str, Any] = self.sampling_defaults | {"max_tokens": max_tokens} | request.sampling
         # JSON's integers have no bound, and the kernels' have.
         settings["max_tokens"] = min(settings["max_tokens"], window)
         if settings.get("top_k", 0) >= self._checkpoint.vocabulary:

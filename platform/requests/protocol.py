@@ -4,7 +4,7 @@ import dataclasses
 import re
 import reprlib
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from outrider.platform.errors import InputError, under
@@ -242,7 +242,6 @@ def request_fields() -> frozenset[str]:
     return frozenset({*_field_names(ChatRequest), *_field_names(CompletionRequest), *UNSUPPORTED_FIELDS})
 
 
-@cache
 def _field_names(kind: type[BaseRequest]) -> list[str]:
     return [each.name for each in dataclasses.fields(kind) if each.name != "limits"]
 
