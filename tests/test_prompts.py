@@ -133,6 +133,8 @@ def test_a_damaged_row_does_not_garble_the_others(load):
         ("a.csv", "Our prompts\nprompt,topic\na,b", {}, ["a"], "1 line(s) of titles"),
         ("a.csv", "Our prompts\nMay\n\nprompt\na", {}, ["a"], "2 line(s) of titles"),
         ("-", "Our prompts\nMade,today\nid,prompt,topic\n1,a,b", {}, ["a"], "2 line(s) of titles"),
+        ("a.csv", "```csv\nquestion,answer\na,b\n```\n", {}, ["a"], "the ``` lines"),
+        ("a.json", '// ours\n[\n {"prompt": "a"}\n]', {"skip_bad_rows": True}, ["a"], "Skipped 1 bad row"),
         ("a.csv", "prompt\na\nprompt\nb", {}, ["a", "b"], "1 repeat(s) of the header, from line 3"),
     ],
 )
@@ -292,6 +294,7 @@ def test_column_picks_the_prompt(load):
         ("a.csv", "query\ntext\nThe last", "unclear whether line 1 or line 2 is"),
         ("a.csv", "1,Sing\n2,Dance\nid,prompt\n3,Run", "unclear whether line 1 or line 3 is"),
         ("a.csv", "Why is it blue?,question\nHi,chat", "unclear whether line 1 is the header or a row"),
+        ("a.csv", "Question\nid,prompt\n1,Sing", "unclear whether line 1 or line 2 is"),
         ("a.csv", "Sing,instruction\nWhy?,question", "unclear whether line 1 is the header or a row"),
         ("a.xlsx", b"PK\x03\x04", "Excel workbook"),
         ("a.yaml", "- a\n- b", "not read as prompts"),

@@ -1,5 +1,6 @@
 """From a row's fields to the body of an OpenAI request, and the fields that such a body cannot carry."""
 
+import functools
 import json
 from collections.abc import Iterable
 
@@ -8,11 +9,12 @@ from outrider.platform.prompts.conversions import chat_tool
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.prompt import ANY_SEED
 from outrider.platform.prompts.rows import LIMIT_COLUMNS, Fields, as_fields
-from outrider.platform.requests import request_fields, unsupported_fields
+from outrider.platform.requests import read_request, request_fields, unsupported_fields
 from outrider.platform.requests.fields import UNSUPPORTED_FIELDS
 
 # Where vLLM, OpenAI's client, TGI and LiteLLM nest a request's settings.
 NESTED_SETTINGS = ("sampling_params", "extra_body", "parameters", "model_parameters")
+_REQUEST_FIELDS = request_fields()
 # What a data set's row may set besides its sampling. A column such as `n` or `priority` means something else there.
 _DATA_SET_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs")
 # Fields that say how a reply is delivered, billed or labelled, and choose none of its tokens.
@@ -48,18 +50,18 @@ def request_settings(fields: Fields) -> tuple[Fields, set[str]]:
 
 def has_request_fields(names: Iterable[str]) -> bool:
     """Whether a row with these fields was sent to a server, as a data set's row is not."""
-    telling = (request_fields() | {"model", *NESTED_SETTINGS}) - {"messages", "prompt", "metadata", "user"}
+    telling = (_REQUEST_FIELDS | {"model", *NESTED_SETTINGS}) - {"messages", "prompt", "metadata", "user"}
     return not telling.isdisjoint(names)
 
 
 def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> Fields:
     """What the server reads of `settings`, but for the prompt. It asks for one reply, with no streaming."""
-    names = request_fields() if is_request else _DATA_SET_FIELDS
+    names = _REQUEST_FIELDS if is_request else _DATA_SET_FIELDS
     passed_over = {*_DELIVERY_FIELDS, *LIMIT_COLUMNS, *traffic.SAMPLING_COLUMNS, "messages", "prompt", "n", "best_of"}
     body = {name: _json_value(value) for name, value in settings.items() if name in names and name not in passed_over}
     if "cache_salt" in body:  # which is text, even if it spells a number
         body["cache_salt"] = str(settings["cache_salt"])
-    for name in unsupported_fields(body):
+    for name in unsupported_fields(body) if body else ():
         del body[name]
     if isinstance(tools := body.get("tools"), list):
         body["tools"] = list(map(chat_tool, tools))
@@ -75,11 +77,24 @@ def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> 
     return dict(json.loads(json.dumps(body, default=str)))
 
 
+def check_body(body: Fields, is_chat: bool) -> None:
+    """Refuses what the server would, but for the prompt and what needs a model. The sampling is already checked."""
+    rest = {name: value for name, value in body.items() if name not in (*traffic.SAMPLING_COLUMNS, "max_tokens")}
+    _check_json(json.dumps(rest | ({"messages": [{"role": "user", "content": "?"}]} if is_chat else {"prompt": "?"})))
+
+
+@functools.lru_cache(maxsize=256)  # most rows of a log have the same few tools and schemas
+def _check_json(body: str) -> None:
+    read_request(json.loads(body))
+
+
 def unused_fields(settings: Fields, nested: set[str], body: Fields, is_request: bool) -> set[str]:
     """The settings that would change the prompt or the reply, and are not in `body`."""
     used = {*body, *_DELIVERY_FIELDS, *LIMIT_COLUMNS, *traffic.SAMPLING_COLUMNS, "messages", "prompt"}
-    known = request_fields() | _FOREIGN_FIELDS | nested
-    values = {name: _json_value(value) for name, value in settings.items() if name in known and name not in used}
+    known = (name for name in settings if name in _REQUEST_FIELDS or name in _FOREIGN_FIELDS or name in nested)
+    values = {name: _json_value(settings[name]) for name in known if name not in used}
+    if not values:
+        return set()
     if is_request:  # whose log may hold the reply beside it
         values.pop("choices", None)
     neutral = {"n": 1, "best_of": 1, "tool_choice": "auto", "logprobs": False, "echo": False}

@@ -24,14 +24,17 @@ def looks_like_json(text: str) -> bool:
 
 
 def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
-    start = _skip(text, 0)
-    if start == len(text):
-        return
-    scanner = _Scanner(text, name)
-    if scanner.opens_list_of_rows(start):
-        yield from scanner.lists(start)
-        return
-    first, end = scanner.row(start)
+    scanner, end = _Scanner(text, name), 0
+    while True:  # to the first value, past bad rows such as a comment
+        if (start := _skip(text, end)) == len(text):
+            return
+        if scanner.opens_list_of_rows(start):
+            yield from scanner.lists(start)
+            return
+        first, end = scanner.row(start)
+        if not first.error:
+            break
+        yield first
     if _skip(text, end) == len(text) and (wrapped := _wrapped_list(first.value, column)):
         key, items = wrapped
         yield from (Row(f"{name}, item {number} of {key!r}", item) for number, item in enumerate(items, 1))

@@ -25,8 +25,6 @@ from outrider.platform.prompts.rows import (
     length_columns,
     no_prompt_column,
 )
-from outrider.platform.requests import read_request
-from outrider.platform.sampling import SamplingParams
 
 _REFERENCE_COLUMNS = ("reference", "answer", "canonical_solution", "output", "response", "completion")
 # The nested settings that `Prompt.sampling` holds. Saved sweeps hash it, so others are read only into `Prompt.body`.
@@ -102,8 +100,8 @@ def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None
         prompt = _as_request(blank, body or {}, value, system) if is_request else _fill(blank, value, system)
         if body is not None and not is_request:
             prompt = replace(prompt, body=body)
-        if whole := prompt.request_body(SamplingParams(), layout.raw) if prompt.body is not None else None:
-            read_request(whole)  # which refuses all that the server would, but for what needs a model
+        if body is not None:
+            bodies.check_body(body, is_chat=not prompt.raw)
         if system and (prompt.messages or [{}])[0].get("content") != system:
             unused.add("system")
         id = index + offset if not has_id else blank.id if len(values) == 1 else f"{blank.id}:{offset}"

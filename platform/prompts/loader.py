@@ -159,9 +159,18 @@ def _rows(data: bytes, name: str, column: str | None, encoding: str | None) -> I
     suffix = Path(file.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
         return parquet_rows(data, name)
-    text = decode(data, name, encoding, keep_bad_bytes=True)
+    text = _without_code_fence(decode(data, name, encoding, keep_bad_bytes=True), name)
     rows = _text_rows(text, name, suffix, column)
     return map(_without_bad_bytes, rows) if BAD_BYTE.search(text) else rows
+
+
+def _without_code_fence(text: str, name: str) -> str:
+    """Blanks the two ``` lines around a file that was copied from a chat or a page."""
+    opening = re.match(r"```\w*[ \t]*(?=\n)", text)
+    if not opening or not (inside := text[opening.end() :].rstrip()).endswith("\n```") or "\n```" in inside[:-3]:
+        return text
+    log.warning("%s: left out the ``` lines around the rows.", name)
+    return inside.removesuffix("```")
 
 
 def _without_bad_bytes(row: Row) -> Row:

@@ -83,6 +83,7 @@ def table_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
         raise InputError(f"{name}, line {likeliest.line}: {problem} If there is no header, add one.")
     _check_lines_above(text, name, header)
     if not column:
+        _check_is_not_title(text, name, header)
         _check_is_not_data(text, name, header)
     names, repeats = header.names, []
     if repeated := [key for key, count in Counter(names).items() if key and count > 1]:
@@ -122,6 +123,19 @@ def _check_lines_above(text: str, name: str, header: _Header) -> None:
             "above it. If there is no header, add one."
         )
     log.warning("%s: the header is line %d. Left out %d line(s) of titles above it.", name, header.line, len(above))
+
+
+def _check_is_not_title(text: str, name: str, header: _Header) -> None:
+    """Refuses a title such as `Question` over a header such as `id,prompt`."""
+    if _filled(header.cells) > 1:
+        return
+    for other in _possible_headers(text):
+        if other.line > header.line and other.is_certain and holds_prompts(other.names, None):
+            raise InputError(
+                f"{name}: it is unclear whether line {header.line} or line {other.line} is the header. If it is line "
+                f"{header.line}, give --column {header.names[0]}. If it is line {other.line}, delete the lines "
+                "above it."
+            )
 
 
 def _check_is_not_data(text: str, name: str, header: _Header) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from outrider.platform.errors import InputError
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.sampling import SamplingParams
+from outrider.platform.schema import check_value
 
 _NUMBERS = ("temperature", "top_p", "top_k", "min_p", "seed")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -39,14 +40,11 @@ def sampling(fields: Mapping[str, object]) -> dict[str, Any] | None:
         "ignore_eos": as_flag,
     }
     given = {name: read(fields[name]) for name, read in readers.items() if not is_gap(fields.get(name), name)}
-    if not given:
-        return None
     try:
-        checked = SamplingParams(**given)
+        checked = {name: check_value(SamplingParams, name, value) for name, value in given.items()}
     except InputError as error:
         raise InputError(f"{error} Correct it, or rename the column if it is not a sampling setting.") from None
-    read = {name: getattr(checked, name) for name, value in given.items() if value not in ([], {})}
-    return read | ({"seed": given["seed"]} if "seed" in given else {}) or None  # SamplingParams drops a seed of -1
+    return {name: checked[name] for name, value in given.items() if value not in ([], {})} or None
 
 
 def logged_time(fields: Mapping[str, object]) -> tuple[str, object] | None:
