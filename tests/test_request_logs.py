@@ -14,6 +14,7 @@ from outrider.platform.requests import read_request
 from outrider.platform.sampling import SamplingParams
 from outrider.tuning.endpoint import _body
 from outrider.tuning.sweep.file import read_sweep
+from outrider.tuning.sweep.identity import as_begun, differences, identity
 from tests.test_cli import cli  # noqa: F401
 
 COMMAND = SamplingParams(max_tokens=128, seed=0)  # as bench has them
@@ -165,6 +166,22 @@ def test_a_saved_hash_still_fits_and_a_second_one_follows_the_request(write):
     changed = load_prompts(write({"body": row | {"tools": []}}, as_litellm(row)))
     assert requests_fingerprint(prompts) != requests_fingerprint(changed)
     assert requests_fingerprint([prompt.without_body() for prompt in prompts]) is None
+
+
+def test_a_sweep_that_began_without_the_requests_goes_on_so(decoder, write, sweep_file, model, caplog):
+    def read(tools):
+        path = write(*({"messages": [{"role": "user", "content": text}], "tools": tools} for text in "ab"))
+        changes = {"prompts": str(path), "decoder": {"model": model}, "methods": ["prompt-lookup"]}
+        return read_sweep(sweep_file(**changes)).for_model(decoder)
+
+    sweep = read(TOOLS)
+    now = identity(sweep, decoder)
+    assert as_begun(sweep, now) is as_begun(sweep, {}) is sweep and not caplog.text
+    assert "tools" in differences(now, identity(as_begun(read([]), now), decoder))
+    stored = {key: value for key, value in now.items() if "tools" not in key}
+    resumed = as_begun(sweep, stored)
+    assert identity(resumed, decoder) == stored and "give a new --out" in caplog.text
+    assert decoder.job(resumed.search_prompts[0], resumed.params)[1] == resumed.params
 
 
 def test_an_endpoint_is_sent_the_logged_request(decoder, write):

@@ -10,7 +10,8 @@ import pytest
 import triton
 
 from outrider.cli.check import check
-from outrider.cli.flags import DecoderFlags, PromptFlags, SamplingFlags
+from outrider.cli.flags import DecoderFlags, SamplingFlags
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform import loading
 from outrider.platform.backends.gpu import checked, model
 from outrider.platform.config import DecoderConfig
