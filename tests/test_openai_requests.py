@@ -287,6 +287,13 @@ def test_a_random_model_writes_valid_arguments_in_several_orders(decoder):
     assert any(list(arguments) != sorted(arguments) for arguments in calls)
 
 
+@pytest.mark.parametrize("role", ["system", "user"])
+def test_preparing_a_request_leaves_it_unchanged(decoder, role):
+    request = read_request(calling({}) | {"messages": [{"role": role, "content": "hello"}]})
+    assert decoder.prepare(request) == decoder.prepare(request)
+    assert request.chat == [{"role": role, "content": "hello"}]
+
+
 def test_allowed_tools_narrows_the_calls_and_not_the_prompt(decoder):
     f, g = ({"type": "function", "function": {"name": name}} for name in "fg")
     for allowed in (f, g):

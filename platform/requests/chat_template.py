@@ -46,12 +46,12 @@ def _reserved_names() -> set[str]:
 
 
 def _with_parsed_calls(message: Message, dialect: Dialect) -> Message:
-    """A copy of the message. Templates take a call's arguments as an object, and the API holds them as JSON text."""
+    """Templates take a call's arguments as an object, and the API holds them as JSON text."""
     calls = [
         call | {"function": call["function"] | {"arguments": _parse_arguments(call["function"]["arguments"], dialect)}}
         for call in message.get("tool_calls", ())
     ]
-    return message | ({"tool_calls": calls} if calls else {})
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _parse_arguments(text: str, dialect: Dialect) -> dict[str, Any] | str:
@@ -73,15 +73,19 @@ def _in_plain_words(chat: list[Message], tools: list[Any], takes_system: bool) -
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
             plain.append({"role": "user", "content": "\n".join(results)})
             continue
-        for message in run:
-            calls = [HERMES.spell(**call["function"]) for call in message.pop("tool_calls", ())]
-            plain.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+        plain += (_with_calls_as_text(message) if "tool_calls" in message else message for message in run)
     if tools:
         text = TOOLS_PROMPT.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
         if plain[0]["role"] == "system":
-            plain[0]["content"] += f"\n\n{text}"
+            plain[0] = plain[0] | {"content": f"{plain[0]['content']}\n\n{text}"}
         elif takes_system:
             plain.insert(0, {"role": "system", "content": text})
         else:
-            plain[0]["content"] = f"{text}\n\n{plain[0]['content']}"
+            plain[0] = plain[0] | {"content": f"{text}\n\n{plain[0]['content']}"}
     return plain
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [HERMES.spell(**call["function"]) for call in message["tool_calls"]]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], *calls]))}

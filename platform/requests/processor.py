@@ -149,4 +149,5 @@ def _check_characters(characters: int, window: int, limits: Limits = DEFAULT_LIM
 
 def _worded(ids: list[int], chat: list[Message], switches: dict[str, Any]) -> Worded:
     """A search's other models have templates of their own, and are given only the roles and the texts."""
-    return Worded(ids, [{"role": message["role"], "content": message["content"]} for message in chat], switches)
+    plain = [each if len(each) == 2 else {"role": each["role"], "content": each["content"]} for each in chat]
+    return Worded(ids, plain, switches)
