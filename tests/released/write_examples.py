@@ -74,7 +74,8 @@ DECODERS = {  # the flags of `generate`, beside those for the decoder file of ea
     "my-rule": f"{_TARGET} --plugin plugins/my_rule.py --method my-rule --draft models/draft --set margin=4",
     "my-search": f"{_TARGET} --plugin plugins/my_search.py --method my-search --set speculation=plain --seed 1",
     "my-diffusion": f"{_ORACLE} --plugin plugins/my_diffusion.py --method my-diffusion",
-    "denoiser": "--config results/denoiser/decoder.yaml --prompts denoise.jsonl",
+    "denoiser": "--config results/denoiser/decoder.yaml --method fast-dllm --set confidence=leftmost"
+    " --prompts denoise.jsonl",
     "prm": "--config results/prm/decoder.yaml --method best-of-n --set speculation=plain --seed 1"
     " --prompts decode.jsonl",
 }
