@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from outrider.platform.config import DecoderConfig
+from outrider.platform.config import DecoderConfig, anchored
 from outrider.platform.files import read_settings
 from outrider.platform.loading import chosen_device
 from outrider.platform.models.checkpoint import Checkpoint
@@ -31,7 +31,8 @@ def upgrade_folder(out: Path, config: DecoderConfig, target: Checkpoint) -> None
     stored = read_settings(path, FORMAT_VERSION)
     if stored.get("model") != _version_1_fingerprint(config, target) or not _features_match(out, config, target):
         return
-    # The runs in the folder are named after these models, and keep their names.
+    # The runs in the folder are named after these models, a local one by its absolute path, and keep their names.
+    config = replace(config, **anchored({"draft": config.draft}, Path()))
     names = {model_identity(config.draft_source): config.draft} if config.draft else {}
     if stored.get("kind") == short_hash("prm"):
         backbone, unquantised = (
