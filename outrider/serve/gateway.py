@@ -20,6 +20,7 @@ from outrider.serve.environment import DeploymentEnvironment
 from outrider.serve.keys import VARIABLE, read_keys
 from outrider.serve.replica import confine_grpc
 from outrider.serve.router import Router
+from outrider.serve.runner import warm_up_grammars
 from outrider.serve.settings import Settings
 
 
@@ -39,6 +40,8 @@ async def following(decoders: Mapping[str, Decoder], handles: Sequence[Any]) -> 
     controller = serve.context._get_global_client()._controller
     poll = LongPollClient(controller, listeners, asyncio.get_running_loop(), "outrider-gateway")
     try:
+        for decoder in decoders.values():
+            await asyncio.to_thread(warm_up_grammars, decoder)
         for router in routers:
             await router.ready.wait()
         yield [Served(*named, router) for named, router in zip(decoders.items(), routers, strict=True)]

@@ -72,7 +72,7 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
     from outrider.platform.machine import default_threads
     from outrider.platform.prompts import Prompt
     from outrider.platform.sampling import SamplingParams
-    from outrider.serve.runner import Runner
+    from outrider.serve.runner import Runner, warm_up_grammars
 
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     if sharers > max(nodes, 1):  # Serve spreads replicas over the nodes
@@ -84,6 +84,7 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
         with suppress(OutriderError if find_method(config.method).search else InputError):
             decoder.outputs([decoder.job(Prompt(0, "", text="Hello."), SamplingParams(max_tokens=_WARM_UP_TOKENS))])
         decoder.start()  # afresh, so that no cache or drafter remembers that
+        warm_up_grammars(decoder)
         return Runner(decoder, max_queue, interval_s=interval_s), decoder.window
     except BaseException:
         decoder.close()

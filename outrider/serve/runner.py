@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.mailroom import Job
 from outrider.pipelines.outputs import Load, Piece
-from outrider.platform.errors import first_line
+from outrider.platform.errors import InputError, first_line
 from outrider.platform.grammar import compiled
 from outrider.serve.backend import Overloaded, Unavailable, Update
 
@@ -155,6 +155,12 @@ class Runner:
         self.failure = self.failure or reason
         for caller in list(self._callers):
             _call(caller.loop, caller.woken.set)
+
+
+def warm_up_grammars(decoder: Decoder) -> None:
+    """The first grammar builds a table of the vocabulary, and holds the GIL for long enough to stall the streams."""
+    with suppress(InputError):  # this model cannot follow a grammar
+        compiled(decoder.config.model_source, 'start: "a"')
 
 
 def _call(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:

@@ -87,7 +87,7 @@ def test_a_body_of_very_many_containers_is_refused_unparsed_but_brackets_in_text
     body = b'{"a": "\\\\", "b": [%s[]]}' % (b"[]," * count)
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=r"100,005 JSON objects, arrays and keys.*limits\.json_values"):
+        with pytest.raises(InputError, match=r"100,003 JSON containers or keys.*limits\.json_values"):
             parse_object(body, limits)
         assert tracemalloc.get_traced_memory()[1] < 10 * len(body)
     finally:

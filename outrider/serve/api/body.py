@@ -13,7 +13,7 @@ from outrider.serve.api.errors import Refusal
 
 Body = dict[str, Any]
 
-_NODES_PER_VALUE = 3  # a value may be a container under a key, and the request has other fields
+_OTHER_FIELDS = 1.5  # the whole request may have this many times the values of one field
 
 
 async def receive_body(request: Request, limits: Limits) -> bytes:
@@ -47,13 +47,17 @@ def parse_object(data: bytes, limits: Limits) -> Body:
 
 def _check_structure(data: bytes, limits: Limits) -> None:
     """Counts objects, arrays and keys in the bytes. Parsing millions of them would hold the GIL for seconds."""
-    most = _NODES_PER_VALUE * limits.json_values
-    if sum(map(data.count, b"{[:")) <= most:
+    most = _OTHER_FIELDS * limits.json_values
+    if _containers_or_keys(data) <= most:
         return
     codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
-    if (nodes := sum(map(outside_strings.count, b"{[:"))) > most:
+    if (nodes := _containers_or_keys(outside_strings)) > most:
         raise InputError(
-            f"The request has {nodes:,} JSON objects, arrays and keys, "
+            f"The request has {nodes:,} JSON containers or keys, "
             f"and this server takes {limits.json_values:,} values in a field (limits.json_values)."
         )
+
+
+def _containers_or_keys(data: bytes) -> int:
+    return max(data.count(b"{") + data.count(b"["), data.count(b":"))
