@@ -9,6 +9,7 @@ from typer import Option
 
 from outrider.cli.flags import DecoderFlags, given, pairs
 from outrider.platform.errors import InputError
+from outrider.serve.imports import collector_paused
 
 
 def serve(
@@ -31,9 +32,10 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a decoder behind the OpenAI API, on Ray Serve."""
-    config = decoding.resolve()
     with _bound(host, port) as listener:
-        from outrider.serve.keys import VARIABLE, read_keys
+        with collector_paused():
+            config = decoding.resolve()
+            from outrider.serve.keys import VARIABLE, read_keys
 
         keys = read_keys(api_key_file, api_key or ())
         os.environ.pop(VARIABLE, None)  # or Ray's processes would inherit it
@@ -46,7 +48,8 @@ def serve(
         if not keys and not ip_address(address).is_loopback:
             print(f"Anyone who can reach {address} can use this server. Set {VARIABLE} to stop that.", file=sys.stderr)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        from outrider.serve.foreground import run
+        with collector_paused():
+            from outrider.serve.foreground import run
 
         run(settings, listener, keys, lambda: print(f"Serving {offer.name} at {url}", flush=True))
 

@@ -47,8 +47,7 @@ def run(settings: Settings, listener: socket.socket, keys: Sequence[str], announ
     # Ray would keep the command line, with any --api-key in it, as the job's name, and show it to the whole cluster.
     ray._private.utils.get_entrypoint_name = lambda: "outrider serve"
     with ExitStack() as stack:
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, _interrupt_once)
+        signal.signal(signal.SIGINT, _interrupt_once)
         stack.enter_context(hushed_ray(**QUIET_SERVE) if is_private else open_placement("ray"))
         offer = on_its_device(offer)
         with open_placement("ray", patience) as trial:  # Serve would wait for ever for devices that are not there
@@ -62,9 +61,8 @@ def run(settings: Settings, listener: socket.socket, keys: Sequence[str], announ
 
 
 def _interrupt_once(*_: object) -> None:
-    """Ends the start-up. Further signals are ignored, since they would break off the stopping of Ray."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: None)
+    """Ends the start-up. A further Ctrl-C is ignored, since it would break off the stopping of Ray."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
@@ -145,3 +143,4 @@ async def _answer(
         listener.listen(config.backlog)
         announce()
         await server.serve([listener])
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # or a late Ctrl-C would kill the interpreter as it exits

@@ -13,6 +13,7 @@ from ray.serve._private import replica as serve_replica
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, OutriderError
 from outrider.serve.environment import DeploymentEnvironment
+from outrider.serve.imports import collector_paused
 from outrider.serve.scaling import METRIC
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class Replica:
         """`sharers` devices divide the cluster's cores, unless the decoder says how many threads it wants."""
         await environment.adopt()
         confine_grpc()
-        from outrider.serve.station import Station
+        with collector_paused():
+            from outrider.serve.station import Station
 
         self._model = config.model_source
         runner, self._window = await asyncio.to_thread(_load, config, max_queue, interval_s, sharers)

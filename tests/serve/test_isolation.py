@@ -70,7 +70,7 @@ def cached(seen):
 def test_a_caller_sees_the_same_before_and_after_another_sends_the_text(models, model, keys):
     """The guess is the whole secret and has the same seed, so the other's prompt and reply would both be of use."""
     prompt = f"{keys}{SECRET}"
-    with caller(models, api_keys=keys) as http:
+    with caller([models[METHODS.index(model)]], api_keys=keys) as http:
         for fields in ({}, {"stats": True}, {"trace": True}, {"cache_salt": ""}):
             first = observe(http, model, prompt, **fields)
             observe(http, model, prompt)
