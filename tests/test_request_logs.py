@@ -199,3 +199,12 @@ def test_a_sweep_replaces_the_rows_that_it_skips(decoder, write, sweep_file, loa
     assert [prompt.id % 2 for prompt in sweep.search_prompts + sweep.final_prompts] == [0] * 8 and sweep.skipped_rows
     with pytest.raises(InputError, match="2 bad rows, and no good one"):
         read_sweep(sweep_file(prompts=str(write(rows[1], rows[3])), skip_bad_rows=True, **load)).for_model(decoder)
+
+
+def test_rows_that_cannot_be_timed_or_scored_are_bad_rows(decoder, write, sweep_file):
+    rows = [{}, {"ts": 1}, {"ts": 2, "scorer": "kind"}, {"ts": 3}]
+    changes = {"prompts": str(write(*(row | {"prompt": f"p{n}"} for n, row in enumerate(rows))))}
+    with pytest.raises(InputError, match=r"(?s)line 1: there is no arrival time.*line 3: the scorer is"):
+        read_sweep(sweep_file(**changes, arrivals="logged")).for_model(decoder)
+    sweep = read_sweep(sweep_file(**changes, arrivals="logged", skip_bad_rows=True)).for_model(decoder)
+    assert ([own.arrival for own in sweep.search_prompts + sweep.final_prompts], sweep.skipped_rows) == ([1, 3], 2)

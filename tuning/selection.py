@@ -10,12 +10,26 @@ from outrider.platform.prompts import Prompt, PromptFile, load_prompts, traces
 from outrider.platform.prompts.loader import BadRow
 from outrider.platform.prompts.source import decode, read_bytes
 from outrider.platform.sampling import SamplingParams
+from outrider.tuning.load import Load, logged_times
+from outrider.tuning.scoring import Scoring
 
 Usable = Callable[[Prompt], bool]
 
 _CHECKED_FOR_AN_ERROR = 20_000  # of the rows that were not chosen
 _TRACE_TEXT_CHARACTERS = 4_000_000  # that are tokenised: about a million tokens
 _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+
+
+def measurable(file: PromptFile, load: Load, scoring: Scoring) -> PromptFile:
+    """The file with two more kinds of bad row: those that lack a time that the load needs, or a usable scorer."""
+
+    def check(prompt: Prompt) -> None:
+        if load.arrivals:
+            logged_times([prompt])
+        if scoring.name or prompt.scorer:
+            scoring.scorer_for(prompt)
+
+    return file.checked(check)
 
 
 def choose_prompts(
@@ -66,7 +80,7 @@ def _fault(prompt: Prompt, decoder: Decoder, params: SamplingParams, raw: bool) 
     try:
         decoder.job(prompt, params, raw)
     except InputError as error:
-        return BadRow(prompt.where, str(error).removeprefix(f"{prompt.where}: "))
+        return BadRow.of(prompt, error)
     return None
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from outrider.platform.prompts import Prompt, PromptFile
     from outrider.platform.sampling import SamplingParams
     from outrider.tuning.load import Load
+    from outrider.tuning.scoring import Scoring
     from outrider.tuning.selection import Usable
     from outrider.tuning.workload import Workload
 
@@ -60,14 +61,22 @@ class PromptFlags:
         return self._choose(file, decoder, params)[0]
 
     def workload(
-        self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams", load: "Load | None" = None
+        self,
+        file: "PromptFile",
+        decoder: "Decoder",
+        params: "SamplingParams",
+        load: "Load | None" = None,
+        scoring: "Scoring | None" = None,
     ) -> "Workload":
-        """The prompts of `fitting`, as a workload."""
+        """The prompts of `fitting` as a workload, for a command that times and scores them."""
         from outrider.tuning.load import ONE_AT_A_TIME
+        from outrider.tuning.scoring import Scoring
+        from outrider.tuning.selection import measurable
         from outrider.tuning.workload import Workload
 
-        prompts, skipped = self._choose(file, decoder, params)
-        return Workload.of(decoder, prompts, params, load or ONE_AT_A_TIME, self.raw, skipped)
+        load = load or ONE_AT_A_TIME
+        prompts, skipped = self._choose(measurable(file, load, scoring or Scoring()), decoder, params)
+        return Workload.of(decoder, prompts, params, load, self.raw, skipped)
 
     def for_training(self, sampling: SamplingFlags, config: "DecoderConfig") -> list["Prompt"]:
         """Every good prompt, so that a later run may raise the limit. A logged request takes the command's defaults."""

@@ -32,7 +32,7 @@ def chat_messages(messages: object) -> object:
 
 def _sharegpt_calls(value: object, number: int) -> list[dict[str, Any]]:
     value = embedded_json(value)
-    calls = value if isinstance(value, list) else [value]
+    calls: list[Any] = value if isinstance(value, list) else [value]
     if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
         raise InputError(
             f'Message {number} is a tool call, but holds {reprlib.repr(value)}. Write it as {{"name": ..., '

@@ -32,6 +32,10 @@ class BadRow(NamedTuple):
     where: str
     cause: str
 
+    @classmethod
+    def of(cls, prompt: Prompt, error: InputError) -> "BadRow":
+        return cls(prompt.where, str(error).removeprefix(f"{prompt.where}: "))
+
     @property
     def number(self) -> int:
         found = re.search(r", (?:line|row|item) (\d+)(?: of .*)?$", self.where)
@@ -56,6 +60,19 @@ class PromptFile:
 
     def changed(self, change: Callable[[Prompt], Prompt]) -> "PromptFile":
         return replace(self, prompts=list(map(change, self.prompts)))
+
+    def checked(self, check: Callable[[Prompt], object]) -> "PromptFile":
+        """The file with each prompt for which `check` raises an InputError as a bad row. Some row must be good."""
+        file = replace(self, prompts=[], bad_rows=list(self.bad_rows))
+        for prompt in self.prompts:
+            try:
+                check(prompt)
+                file.prompts.append(prompt)
+            except InputError as error:
+                file.bad_rows.append(BadRow.of(prompt, error))
+        if not file.prompts:
+            file.report_bad_rows(none_left=True)
+        return file
 
     def report_bad_rows(self, more: Iterable[BadRow] = (), *, none_left: bool = False) -> int:
         """Lists the file's bad rows and `more`, in an error or, if they are to be skipped, a warning. Counts them."""

@@ -19,13 +19,13 @@ from outrider.platform.schema import Checked, build, option
 from outrider.tuning import vllm
 from outrider.tuning.evaluation import Tasks
 from outrider.tuning.jobs import portable
-from outrider.tuning.load import Load, logged_times
+from outrider.tuning.load import Load
 from outrider.tuning.measure import BASELINE, Setup
 from outrider.tuning.profile import Profile, read_profile
 from outrider.tuning.quality import MAX_SCORE_LOSS
 from outrider.tuning.results import Basis
 from outrider.tuning.scoring import Scoring
-from outrider.tuning.selection import choose_prompts
+from outrider.tuning.selection import choose_prompts, measurable
 from outrider.tuning.sweep.goal import Goal
 from outrider.tuning.sweep.halves import halves
 from outrider.tuning.sweep.space import DEVICES, Space, fixed_values, search_space
@@ -152,11 +152,10 @@ def read_sweep(path: Path, overrides: Mapping[str, Any] | None = None, *decoder_
     file = _read_prompts(settings).changed(
         lambda prompt: prompt.capped(sampling.get("max_tokens")).overridden(**typed).with_defaults(**sampling)
     )
+    file = measurable(file, load, scoring)
     rows = file.prompts
     if (unmet := [name for name in NOT_IN_BODY if sampling.get(name)]) and any(row.body is not None for row in rows):
         raise InputError(f"{path}: the rows of {file.name} are requests, which set their own {unmet[0]}. Leave it out.")
-    if load.arrivals:
-        logged_times(rows)  # every row needs a time, whichever are chosen
     search, final = halves(rows, settings.limit, load, settings.seed)
     if len(rows) > settings.limit:
         log.info("Using %d of the %d prompts. `limit` sets how many.", settings.limit, len(rows))
