@@ -69,7 +69,7 @@ def main() -> None:
     warm_up, work = [next(supply)], [(load, [next(supply) for _ in range(max(4, load))]) for load in turns]
 
     runs = defaultdict(lambda: defaultdict(list))
-    with outrider_server("--model", args.model, "--draft", args.draft) as (url, _):
+    with outrider_server("--model", args.model, "--draft", args.draft, "--single-tenant") as (url, _):
         ours = {"plain": replace(params, speculate=False, cache_salt="plain"), "auto": params}
         for own in ours.values():
             run(endpoint := Endpoint(url), warm_up, own, 1)

@@ -19,10 +19,10 @@ from tests.two_nodes import HEAD, as_client, client_variables, node
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "serve.yaml"
 KEY, HUB_TOKEN = "sk-not-for-the-dashboard", "hf_not-for-the-store"
-NOTE_TOKEN = """
-import os
-with open(f"{os.environ['OUTRIDER_TEST_DIR']}/token-{os.getpid()}", "w") as file:
-    file.write(os.environ.get("HF_TOKEN", ""))
+NOTE_VARIABLES = """
+import json, os
+with open(f"{os.environ['OUTRIDER_TEST_DIR']}/{os.getpid()}.json", "w") as file:
+    json.dump({name: os.environ.get(name) for name in ("HF_TOKEN", "OMP_NUM_THREADS")}, file)
 """
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -92,7 +92,7 @@ def deployed(cluster, model, tiny, tmp_path_factory):
 
 def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model, tmp_path):
     """Its replica gets the caller's hub token, and a second Ctrl-C cuts off a reply that would never end."""
-    (plugin := tmp_path / "note.py").write_text(NOTE_TOKEN)
+    (plugin := tmp_path / "note.py").write_text(NOTE_VARIABLES)
     flags = "--model", model, "--method", "plain", "--api-key", KEY, "--plugin", plugin
     variables = {"HF_TOKEN": HUB_TOKEN, "OUTRIDER_TEST_DIR": str(tmp_path)}
     with outrider_serve(*flags, environment=cluster.environment | variables) as server:
@@ -100,8 +100,9 @@ def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model, t
         jobs = json.dumps(cluster.get("/api/jobs/"))
         assert KEY not in jobs and "outrider serve" in jobs
         [replica] = descendants(os.getpid(), "ServeReplica")
-        assert not descendants(server.process.pid, "raylet") and replica.environ().get("OMP_NUM_THREADS") != "1"
-        assert (tmp_path / f"token-{replica.pid}").read_text() == HUB_TOKEN
+        seen = json.loads((tmp_path / f"{replica.pid}.json").read_text())
+        assert not descendants(server.process.pid, "raylet") and seen["OMP_NUM_THREADS"] != "1"
+        assert seen["HF_TOKEN"] == HUB_TOKEN
         stored = cluster.serve_store()
         assert model.encode() in stored and HUB_TOKEN.encode() not in stored and KEY.encode() not in stored
 
