@@ -1,6 +1,7 @@
 """The one connection to Ray that a process can have, shared by all who need it."""
 
 import atexit
+import logging
 import os
 import signal
 import sys
@@ -19,6 +20,10 @@ from outrider.actors.cluster import joined_cluster
 from outrider.actors.embedded import private_ray
 from outrider.platform.errors import OutriderError
 
+log = logging.getLogger(__name__)
+
+_START_ATTEMPTS = 3
+
 _lock = threading.RLock()
 _users = 0
 _keeper: "_Keeper | None" = None
@@ -29,7 +34,7 @@ def acquire() -> None:
     global _users, _keeper
     with _lock:
         if _keeper is None and not ray.is_initialized():
-            _keeper = _Keeper()
+            _keeper = _connect()
         _users += 1
 
 
@@ -41,6 +46,20 @@ def release() -> None:
         if _users == 0 and _keeper is not None:
             keeper, _keeper = _keeper, None
             keeper.close()
+
+
+class _StartFailed(OutriderError):
+    """Ray failed for a reason that is not in the user's input."""
+
+
+def _connect() -> "_Keeper":
+    """Ray has time limits of its own that cannot be raised, so a failed start is tried again."""
+    for _ in range(_START_ATTEMPTS - 1):
+        try:
+            return _Keeper()
+        except _StartFailed as error:
+            log.warning("%s Trying again.", error)
+    return _Keeper()
 
 
 class _Keeper:
@@ -79,8 +98,8 @@ class _Keeper:
         except Exception as error:
             if self._started.done():
                 raise
-            known = isinstance(error, OutriderError)
-            self._started.set_exception(error if known else OutriderError(f"Ray could not start: {error}"))
+            failed = _StartFailed(f"Ray could not start: {str(error).rstrip('.')}.")
+            self._started.set_exception(error if isinstance(error, OutriderError) else failed)
         finally:
             self._closed.set()
 

@@ -14,7 +14,8 @@ from ray._private import ray_constants
 
 from outrider.actors import overrides
 from outrider.actors.janitor import Janitor
-from outrider.actors.priority import INHERITED_PRIORITY
+from outrider.actors.node import minimal_node
+from outrider.actors.worker_logs import forwarding_worker_logs
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # roles exchange tokens, not weights
 _LONGEST_TEMP_PATH = 20  # a socket's path may have 103 bytes, and about 80 come after this
@@ -34,8 +35,10 @@ def private_ray() -> Iterator[None]:
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown, wait_for_processes=True)
         _start(folder)
-        [raylet] = ray._private.worker.global_worker.node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+        node = ray._private.worker.global_worker.node
+        [raylet] = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
         janitor.watch_children_of(raylet.process.pid)
+        stack.enter_context(forwarding_worker_logs(Path(node.get_logs_dir_path())))
         yield
 
 
@@ -51,10 +54,8 @@ def _start(folder: Path) -> None:
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes the node's address 127.0.0.1, on Linux too
             RAY_IGNORE_UNHANDLED_ERRORS="1",
-            RAY_enable_worker_prestart="0",
-            RAY_prestart_worker_first_driver="0",  # every role needs a worker with an environment of its own
-            **INHERITED_PRIORITY,
         ),
+        minimal_node(),
         # These two were read from the environment when Ray was imported, perhaps by the user.
         overrides.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),
         overrides.attribute(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # would install packages
@@ -66,6 +67,7 @@ def _start(folder: Path) -> None:
             resources={"TPU": 0},  # a node that finds TPUs asks the metadata address about them
             runtime_env={"env_vars": {"HOME": home}},
             logging_level=logging.CRITICAL,
+            log_to_driver=False,
             _temp_dir=str(folder / "r"),
         )
 

@@ -15,6 +15,7 @@ from outrider.pipelines import mailroom
 from outrider.platform import machine
 from outrider.platform.backends.library import Unavailable, library
 from outrider.tuning.tiny import tiny_checkpoint
+from tests.fork_server import forked_workers
 from tests.s3 import s3, s3_server  # noqa: F401
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,6 +84,17 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="module")
+def embedded_ray():
+    """One embedded Ray for all of a file's tests, whose actors start from the fork server."""
+    from outrider.actors import connection, overrides
+
+    with overrides.environment(RAY_ADDRESS=None), forked_workers():
+        connection.acquire()
+    yield
+    connection.release()
 
 
 @pytest.fixture

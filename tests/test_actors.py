@@ -276,6 +276,36 @@ class TestOnRay:
         assert inside(drafter, abs, -1) == 1
 
 
+SLOW_AGENTS = """
+import os, sys, time
+while any("agent" in word for word in sys.orig_argv[:3]) and not os.path.exists({go!r}):
+    time.sleep(0.05)
+"""
+
+
+def test_embedded_ray_starts_after_a_failure_and_however_slow_its_agents_are(monkeypatch, tmp_path, caplog):
+    """Left to itself, the raylet gives up on an agent after 15 s, as happens on a busy machine."""
+    from ray._private.node import Node
+
+    (tmp_path / "sitecustomize.py").write_text(SLOW_AGENTS.format(go=str(tmp_path / "go")))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    start_processes, abandoned = Node.start_ray_processes, []
+
+    def fail_once(node):
+        monkeypatch.setattr(Node, "start_ray_processes", start_processes)
+        abandoned.extend(psutil.Process(process.pid) for _, process in node.live_processes())
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr(Node, "start_ray_processes", fail_once)
+    with open_placement("ray") as placement:
+        reply = placement.host("target", Role).call("note", 1)
+        assert not list(ray_folder().rglob("runtime_env_agent.log"))
+        (tmp_path / "go").touch()
+        assert reply.result() == [1]
+    assert caplog.messages == ["Ray could not start: The current node timed out during startup. Trying again."]
+    assert abandoned and not running(abandoned)
+
+
 def use_ray_twice():
     import ray
 

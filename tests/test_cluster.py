@@ -114,6 +114,7 @@ class TestOnTwoNodes:
 
         frozen = process_of(stage)
         frozen.suspend()
+        wait_until(lambda: frozen.status() == psutil.STATUS_STOPPED)
         with pytest.raises(RoleLost, match="frozen") as caught:
             target.call("ask_peer", "note", 1).result()
         assert caught.value.role == "stage 1"
@@ -180,7 +181,7 @@ class TestOnTwoNodes:
 
     def test_a_role_whose_node_has_gone_fails_by_name(self, placement, cluster):
         """Last, since Ray goes on counting the third node for a while."""
-        with node(cluster, SECOND, cpus=2):
+        with node(cluster, SECOND, cpus=2, minimal=True):
             wait_until(lambda: len(placement.free_cores()) == 3)
             placement.reserve({"large": Device(cpus=2)})
         started = time.monotonic()
@@ -195,7 +196,7 @@ def growing():
     """A head that looks as an autoscaler's does. No node comes unless a test adds one."""
     environment = client_variables()
     launched = {"RAY_NODE_TYPE_NAME": "head", "RAY_CLOUD_INSTANCE_ID": "i-0", "RAY_enable_autoscaler_v2": "1"}
-    with node(environment | launched, HEAD, no_monitor=True) as address:
+    with node(environment | launched, HEAD, minimal=True) as address:
         environment["RAY_ADDRESS"] = address
         with as_client(environment), open_placement("ray"):
             yield environment
@@ -238,5 +239,5 @@ class TestWithAnAutoscaler:
         with ThreadPoolExecutor(1) as pool, open_placement("ray") as placement:
             waiting = pool.submit(placement.reserve, {"target": Device(gpus=1)})
             wait_until(groups)
-            with node(growing, SECOND, gpus=1):
+            with node(growing, SECOND, gpus=1, minimal=True):
                 waiting.result(30)

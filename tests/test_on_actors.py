@@ -22,6 +22,7 @@ from outrider.platform.prompts import Prompt
 from tests.conftest import SMOL
 from tests.contract.rig import PROMPTS, decoder, params, replies, total
 from tests.denoisers import family_denoiser
+from tests.test_actors import wait_until
 from tests.two_nodes import as_client, two_nodes
 
 OPTIONS = {
@@ -57,7 +58,7 @@ def delayed(folder, longest, **more):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with two_nodes() as environment, as_client(environment):
+    with two_nodes(minimal=True) as environment, as_client(environment):
         yield
 
 
@@ -180,14 +181,14 @@ class TestFaults:
         self.check(by_request, expected)
         made._fleet._recruit.loaded.result(timeout=120)
         assert total(made.outputs([(PROMPTS[0], self.SAMPLING)]), "accepted") > 20
-        assert not psutil.pid_exists(victim)
+        wait_until(lambda: not psutil.pid_exists(victim))
 
     @pytest.mark.parametrize(("first_layer", "signum"), [("0", signal.SIGSTOP), ("1", signal.SIGKILL)])
     def test_requests_are_resumed_when_a_stage_or_the_target_is_lost(self, made, folder, expected, first_layer, signum):
         made.start(method="spd")
         victim, by_request = self.suffer(made, folder / "target" / first_layer, signum)
         self.check(by_request, expected)
-        assert not psutil.pid_exists(victim)
+        wait_until(lambda: not psutil.pid_exists(victim))
 
     def test_a_host_that_keeps_dying_fails_its_requests_by_name(self, made, folder, monkeypatch):
         monkeypatch.setattr(fleet, "MAX_REPLACEMENTS", 0)

@@ -437,8 +437,7 @@ def test_a_server_runs_its_own_plugin_and_none_that_a_request_names(new, tiny):
     assert not Path("ran").exists()
 
 
-def test_actors_run_a_plugin_whose_file_they_lack(trained, monkeypatch):
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+def test_actors_run_a_plugin_whose_file_they_lack(trained, embedded_ray):
     trained("--set", "epochs=1")
     config = DecoderConfig.read("out/decoder.yaml", {"placement": "ray", "threads": 1})
     Path("my_idea.py").unlink()

@@ -3,10 +3,12 @@
 import gzip
 import json
 import os
+import signal
 import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from outrider.tuning import saved
 from outrider.tuning.output import fetched
 from outrider.tuning.sweep import pool, run
 from outrider.tuning.sweep.file import read_sweep
+from tests.fork_server import forked_workers
 from tests.s3 import ENVIRONMENT, s3, s3_server  # noqa: F401 (fixtures)
 from tests.test_actors import ROOT, wait_until
 from tests.two_nodes import HEAD, as_client, client_variables, node
@@ -60,6 +63,24 @@ def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(sweep_fi
     with closing(sqlite3.connect(out / "mlflow.db")) as store:
         statuses = store.execute("select status from runs where lifecycle_stage = 'active'").fetchall()
     assert statuses == [("FINISHED",)] * (len(rows) + 1)
+
+
+def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path, monkeypatch):
+    driver = os.getpid()
+
+    class Endless(pool.Worker):
+        def trial(self, setup, bars):
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(3600)
+
+    monkeypatch.setattr(pool, "Worker", Endless)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with forked_workers(), pytest.raises(SystemExit, match="143"):
+        run.tune(read_sweep(sweep_file(workers=1)), str(tmp_path / "out"), lambda *_: [])
+    wait_until(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
+    with closing(sqlite3.connect(tmp_path / "out" / "mlflow.db")) as store:
+        assert store.execute("select status from runs").fetchall() == [("KILLED",)]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ import psutil
 import pytest
 import torch
 
-from outrider.actors import connection
 from outrider.actors.peers import TorchPeers
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.fleet import Rigging
@@ -160,19 +159,12 @@ class Faulty:
 
 
 @pytest.fixture(scope="module")
-def ray():
-    connection.acquire()
-    yield
-    connection.release()
-
-
-@pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
     return Faulty(tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.fixture(scope="module")
-def split(ray, tiny, faulty):
+def split(embedded_ray, tiny, faulty):
     config = DecoderConfig(tiny(), "plain", tiny(blur=0.03), placement="ray", devices=3, tensor_parallel=2)
     with Decoder(config, Rigging({"target": faulty})) as made:
         made.start(method="speculative")
@@ -225,7 +217,7 @@ def test_a_lost_rank_is_named_in_time_and_its_group_replaced(split, faulty, tiny
     assert not psutil.wait_procs([psutil.Process(pid) for pid in before if psutil.pid_exists(pid)], 10)[1]
 
 
-def test_ranks_within_stages(ray, tiny):
+def test_ranks_within_stages(embedded_ray, tiny):
     config = DecoderConfig(tiny(), "prompt-lookup", placement="ray", tensor_parallel=2, pipeline_parallel=2)
     with Decoder(replace(config, backend="torch")) as made:
         assert replies(run(made, max_tokens=12)) == replies(run(decoder("plain", tiny()), max_tokens=12))

@@ -48,8 +48,14 @@ def command(model, tmp_path_factory):
     prompts = tmp_path_factory.mktemp("prompts") / "prompts.txt"
     prompts.write_text("".join(f"Say {number * 37} twice.\n" for number in range(30)))
     shared = ["--model", model, "--prompts", prompts, "--max-tokens", 24, "--threads", 1, "--device", "cpu", "--json"]
-    options = ["--set", "epochs=4", "--set", "batch=4", "--set", "learning_rate=0.01", "--concurrency", 7]
-    return lambda out, *more, kind="spd": list(map(str, ["train", kind, *shared, *options, "--out", out, *more]))
+
+    def arguments(out, *more, kind="spd"):
+        given = {str(each).partition("=")[0] for each in more}  # an option may be set only once
+        defaults = {"epochs": 4, "batch": 4, "learning_rate": 0.01}
+        options = [f"--set={key}={value}" for key, value in defaults.items() if key not in given]
+        return list(map(str, ["train", kind, *shared, *options, "--concurrency", 7, "--out", out, *more]))
+
+    return arguments
 
 
 def run_here(arguments):

@@ -11,13 +11,14 @@ import site
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 
 from outrider.actors import overrides
 from outrider.actors.priority import INHERITED_PRIORITY
+from tests.fork_server import worker_scripts
 
 HEAD = "127.0.0.1"
 # A node at any other address listens on every interface, so it gets its own only where loopback is all there is.
@@ -26,12 +27,12 @@ SECOND = "127.0.0.2" if _ADDRESSES.issubset({HEAD, "::1"}) else HEAD
 
 
 @contextmanager
-def two_nodes(cpus=1, gpus=0, **variables):
+def two_nodes(cpus=1, gpus=0, minimal=False, **variables):
     """Yields the variables that a client needs. Each node has `cpus`, and `gpus` that only Ray believes in."""
     environment = client_variables() | variables
-    with node(environment, HEAD, cpus, gpus) as address:
+    with node(environment, HEAD, cpus, gpus, minimal=minimal) as address:
         environment["RAY_ADDRESS"] = address
-        with node(environment, SECOND, cpus, gpus):
+        with node(environment, SECOND, cpus, gpus, minimal=minimal):
             yield environment
 
 
@@ -42,7 +43,10 @@ def client_variables():
 
 @contextmanager
 def node(environment, host, cpus=1, gpus=0, **settings):
-    """A node that joins `environment`'s cluster, or else heads one, whose address it yields. It ends as in a crash."""
+    """A node that joins `environment`'s cluster, or else heads one, whose address it yields. It ends as in a crash.
+
+    With `minimal=True` it has only the processes that the embedded Ray has, and starts in a fraction of the time.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nodes", dir="/tmp")))
         # Without this file in its home, a head asks the clouds' metadata addresses where it is running.
@@ -62,6 +66,7 @@ def node(environment, host, cpus=1, gpus=0, **settings):
             "num_cpus": cpus,
             "num_gpus": gpus,
             "temp_dir": str(folder),
+            **worker_scripts(),
         }
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps(settings)],
@@ -111,6 +116,9 @@ def _run_node(settings):
     from ray._private.parameter import RayParams
     from ray._private.utils import write_ray_address
 
+    from outrider.actors.node import minimal_node
+
+    processes = minimal_node() if settings.pop("minimal", False) else nullcontext()
     params = RayParams(
         object_store_memory=100 * 2**20,
         resources={"TPU": 0},  # a node that finds TPUs asks the metadata address about them
@@ -121,7 +129,8 @@ def _run_node(settings):
     )
     # A head that `ray.init` did not start posts a report even with usage statistics off. This one claims that it did.
     head = settings["gcs_address"] is None
-    address = Node(params, head=head, ray_init_cluster=head).gcs_address
+    with processes:
+        address = Node(params, head=head, ray_init_cluster=head).gcs_address
     write_ray_address(address, settings["temp_dir"])  # as `ray start` does, or a job joins any cluster on this machine
     print(address, flush=True)
     sys.stdin.read()  # which ends if the tests are killed, and the node with it

@@ -116,7 +116,7 @@ def test_a_scorer_that_died_while_idle_is_replaced(script):
     assert "has been closed" in score(scorers, "1")[0] and placement.dismissed == 2
 
 
-def test_killed_and_frozen_actors_are_replaced_and_their_batch_retried(script, tmp_path):
+def test_killed_and_frozen_actors_are_replaced_and_their_batch_retried(embedded_ray, script, tmp_path):
     reward = script("import os\ndef grade(prompt, reply):\n    return [float(reply), os.getpid()]")
     with open_placement("ray", Patience(frozen_s=3)) as placement, pool(reward, placement, 2) as scorers:
         (tmp_path / "own.py").unlink()  # as on a node that never had it

@@ -84,7 +84,7 @@ def test_two_tokenizers_keep_characters_whole_and_find_a_stop_across_steps(tiny,
         assert (output.text, output.finish_reason) == (text, "stop")
 
 
-def test_rsd_on_actors_overlaps_and_gives_the_same_reply(tiny):
+def test_rsd_on_actors_overlaps_and_gives_the_same_reply(embedded_ray, tiny):
     asked, options = params(logit_bias=STEPS, temperature=2, max_tokens=40), {"separator": "\n", "speculation": "plain"}
     [local] = guided("rsd", tiny(), tiny(seed=1), "last_line_starts_with_a").outputs([(PROMPTS[0], asked)])
     settings = {"draft": tiny(seed=1), "reward": f"{REWARDS}:slow", "placement": "ray", "devices": 3}
