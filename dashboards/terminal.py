@@ -117,6 +117,8 @@ def show_comparison(comparison: "Comparison") -> None:
     timed = loaded if conditions["open_load"] or conditions["concurrency"] > 1 else alone
     runs = f"{conditions['prompts']['count']} prompts, {conditions['repeats']} repeat(s), {conditions['load']}"
     show(f"{runs}; tokens/s is {timed}")
+    for note in conditions.get("workload_notes", ()):
+        show(note)
     if scorers := conditions["scorers"]:
         show("Scored by " + ", ".join(f"{name} ({count} prompts)" for name, count in scorers.items()))
     usual = {role: model["description"] for role, model in conditions["models"].items()}

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from outrider.platform.files import write_atomically
 from outrider.platform.model import Model
@@ -74,6 +73,8 @@ def stored_curve(model: Model, key: CurveKey) -> CostCurve:
     """
     if model.stated_cost:
         return model.stated_cost
+    import torch  # not at the top, since `outrider methods` imports this module and must stay quick
+
     subject = [*key, torch.__version__, model.description, model.weight_bytes, model.slot_bytes, *_limits(model)]
     path = cache_dir() / "curves" / f"{hashlib.sha256(repr(subject).encode()).hexdigest()[:16]}.json"
     timing = _read_timing(path)

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from outrider.platform.errors import InputError, first_line
 from outrider.platform.files import write_atomically
+from outrider.platform.format_version import refuse_newer_version
 from outrider.tuning.cost import COSTS
 from outrider.tuning.output.names import REQUESTS, RESULTS, TRIALS
 from outrider.tuning.results import FORMAT_VERSION, Results, Trial
@@ -132,8 +133,7 @@ def _read_values(path: Path) -> dict[str, Any]:
         raise _damaged(path, first_line(error)) from None
     if not isinstance(values, dict) or type(found := values.get("version")) is not int:
         raise _damaged(path, "it has no format version")
-    if found > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {found}; this outrider reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_version(path, found, FORMAT_VERSION)
     return values
 
 

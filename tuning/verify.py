@@ -82,7 +82,8 @@ def verify(
         raise InputError("A quantised target is another model, so it cannot equal transformers. Drop its quantization.")
     if reference and decoder.checkpoint.denoising:
         raise InputError("transformers cannot decode a diffusion model, so there is no reference. Drop --reference.")
-    prompts = [replace(prompt, sampling=None) for prompt in prompts]  # a log's own would stand in for every case
+    # A log's own sampling settings would stand in for every case.
+    prompts = [prompt.without_sampling() for prompt in prompts]
     work = {name: [decoder.job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
     checks: list[Check] = []
     own = Setup(method, options)

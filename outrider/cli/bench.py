@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from outrider.cli.flags import DecoderFlags, Json, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, listed, pairs
+from outrider.cli.flags import DecoderFlags, Json, LoadFlags, SamplingFlags, TrackingFlags, listed, pairs
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform.errors import InputError
 
 if TYPE_CHECKING:
@@ -71,9 +72,8 @@ def bench(
     from outrider.tuning.output import OutputFile, input_files, open_output
     from outrider.tuning.scoring import Scoring
     from outrider.tuning.variants import split_methods
-    from outrider.tuning.workload import Workload
 
-    inputs = input_files(config, decoding.config, source.prompts, *decoding.options.values())
+    inputs = input_files(config, decoding.config, source.prompts, source.trace_text, *decoding.options.values())
     timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
     setups = bench.setups_for(
         split_methods(methods or config.method), decoding.options, Setup(config.method, config.options)
@@ -91,7 +91,7 @@ def bench(
         output = stack.enter_context(open_output(out, check)) if out else None
         rigging = Rigging(traced=bool(timeline), sparing=bool(peers))
         with Decoder(config, rigging) as decoder, progress_bar() as progress:
-            work = Workload.of(decoder, source.fitting(prompts, decoder), params, Load(**vars(load)), source.raw)
+            work = source.workload(prompts, decoder, params, Load(**vars(load)), scoring)
             if stand_in:
                 seconds = stand_ins.check_times(pairs("--stand-in", stand_in), decoder)
                 bench.check_setups(decoder, setups.values())

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outrider.cli.flags import DecoderFlags, Json, PromptFlags, SamplingFlags
+from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.dashboards.escaping import printable
 from outrider.platform.errors import InputError, OutriderError
 
@@ -40,7 +41,10 @@ def generate(
         if trace.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--trace writes a page, so give it a name that ends in .html, not {trace}.")
         page = OutputFile(trace, "--trace", "canvas page", input_files(config, decoding.config, source.prompts))
-    prompts = _prompts(text, source, sampling)
+    if source.prompts and text is not None:
+        raise InputError("Give a prompt or --prompts, not both.")
+    file = source.resolve(sampling) if source.prompts else None
+    typed = [] if file else [_typed_prompt(text, source.encoding)]
     from outrider.pipelines.decoder import Decoder  # after the checks that need no torch
     from outrider.pipelines.fleet import Rigging
 
@@ -50,6 +54,7 @@ def generate(
                 f"--trace plays a diffusion model's canvas, and {config.model} decodes left to right. "
                 "For a trace of its passes, use `outrider bench --timeline`."
             )
+        prompts = source.fitting(file, decoder, params) if file else typed
         jobs = [decoder.job(prompt, params, source.raw) for prompt in prompts]
         decoder.start()
         if source.prompts or as_json:
@@ -62,19 +67,16 @@ def generate(
             print(f"Trace: {trace}", file=sys.stderr)
 
 
-def _prompts(text: str | None, source: PromptFlags, sampling: SamplingFlags) -> list["Prompt"]:
+def _typed_prompt(text: str | None, encoding: str | None) -> "Prompt":
+    """The prompt that is an argument, or else piped in."""
     from outrider.platform.prompts import Prompt
     from outrider.platform.prompts.source import decode
 
-    if source.prompts:
-        if text is not None:
-            raise InputError("Give a prompt or --prompts, not both.")
-        return source.resolve(sampling)
     if text is None and not sys.stdin.isatty():
-        text = decode(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+        text = decode(sys.stdin.buffer.read(), "standard input", encoding).removesuffix("\n")
     if not text:
         raise InputError("There is no prompt. Give one as an argument, or a file of them with --prompts.")
-    return [Prompt(0, "", text=text)]
+    return Prompt(0, "", text=text)
 
 
 def _shown(reply: str) -> str:

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from outrider.cli.flags import Json
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import Encoding, SkipBadRows
 from outrider.platform.addresses import local_path
 from outrider.platform.errors import InputError
 
@@ -21,6 +22,8 @@ def index(
     revision: Annotated[str | None, Option(help="The hub commit, branch or tag of the model.")] = None,
     column: Annotated[str | None, Option(help="Index only this field of each row.")] = None,
     whole: Annotated[bool, Option("--whole", help="Each file is one text, such as a source file.")] = False,
+    encoding: Encoding = None,
+    skip_bad_rows: SkipBadRows = False,
     as_json: Json = False,
 ) -> None:
     """Index a corpus for sam-decoding and aded to draft from."""
@@ -40,7 +43,8 @@ def index(
         def documents() -> Iterator[list[int]]:
             for done, file in enumerate(files):
                 progress("reading", done, len(files))
-                yield from _encoded(_whole(file) if whole else _fields(file, column), checkpoint)
+                texts = _whole(file, encoding) if whole else _fields(file, column, encoding, skip_bad_rows)
+                yield from _encoded(texts, checkpoint)
             progress("indexing", len(files), len(files))
 
         with destination.replacing() as path:
@@ -55,20 +59,20 @@ def index(
 Documents = Iterator[tuple[str, str | list[int]]]  # each with where it is from
 
 
-def _whole(file: str) -> Documents:
+def _whole(file: str, encoding: str | None) -> Documents:
     from outrider.platform.addresses import redacted
     from outrider.platform.prompts.chat import checked_text
     from outrider.platform.prompts.source import decode, read_bytes
 
     name = redacted(file)
-    yield name, checked_text(decode(read_bytes(file, name), name), name)
+    yield name, checked_text(decode(read_bytes(file, name), name, encoding), name)
 
 
-def _fields(file: str, column: str | None) -> Documents:
+def _fields(file: str, column: str | None, encoding: str | None, skip_bad_rows: bool) -> Documents:
     """Each row's prompt or messages, and its reply if it has one."""
     from outrider.platform.prompts import load_prompts
 
-    for row in load_prompts(file, column=column):
+    for row in load_prompts(file, column=column, encoding=encoding, skip_bad_rows=skip_bad_rows):
         reply = row.reference if row.messages or not column else None
         parts = (row.token_ids, row.text, *(message["content"] for message in row.messages or ()), reply)
         yield from ((row.where, part) for part in parts if part)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.cli.flags import DecoderFlags, LoadFlags, PromptFlags, SamplingFlags, TrackingFlags, given
+from outrider.cli.flags import DecoderFlags, LoadFlags, SamplingFlags, TrackingFlags, given
 from outrider.cli.outcome import kept_at
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform.addresses import within
 from outrider.platform.errors import OutriderError
 
@@ -46,7 +47,8 @@ def tune(
     from outrider.tuning.output.names import BEST
     from outrider.tuning.sweep import run
 
-    inputs = input_files(sweep.decoder, file, decoding.config, sweep.settings.prompts, sweep.settings.profile)
+    named = (sweep.settings.prompts, sweep.settings.trace_text, sweep.settings.profile)
+    inputs = input_files(sweep.decoder, file, decoding.config, *named)
     with progress_bar() as progress:
         results, keeper = run.tune(sweep, out, write_report, progress, inputs)
     terminal.show_comparison(results.final)

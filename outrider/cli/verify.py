@@ -7,8 +7,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from outrider.cli.flags import Concurrency, DecoderFlags, Json, PromptFlags, SamplingFlags
+from outrider.cli.flags import Concurrency, DecoderFlags, Json, SamplingFlags
 from outrider.cli.progress import progress_bar
+from outrider.cli.prompt_flags import PromptFlags
 
 _ANY_REWARD = "def reward(prompt, reply):\n    return sum(reply.encode()) % 101 / 100\n"
 
@@ -40,7 +41,7 @@ def verify(
             causal, own = not decoder.checkpoint.denoising, Setup(decoder.config.method, config.options)
             checks = verify.verify(
                 decoder,
-                source.fitting(prompts, decoder),
+                source.fitting(prompts, decoder, params),
                 verify.scenarios(params, every_kind=sampling.temperature is None, penalties=causal),
                 raw=source.raw,
                 concurrency=concurrency,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from outrider.platform.errors import InputError
 from outrider.platform.files import write_atomically
+from outrider.platform.format_version import refuse_newer_version
 from outrider.tuning.output.unrecorded import unrecorded_files
 
 MANIFEST, FORMAT_VERSION = ".outrider-manifest.json", 1
@@ -23,8 +24,7 @@ def read_manifest(folder: Path) -> Manifest:
         version, files = int(values["version"]), dict(values["files"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged. Delete it, which loses no results.") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}; this outrider reads {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_version(path, version, FORMAT_VERSION)
     return files
 
 

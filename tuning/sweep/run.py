@@ -30,11 +30,11 @@ from outrider.tuning.sweep.dispatch import Dispatcher
 from outrider.tuning.sweep.file import Sweep
 from outrider.tuning.sweep.finalists import choose_finalists
 from outrider.tuning.sweep.finals import Final
-from outrider.tuning.sweep.identity import identity
+from outrider.tuning.sweep.identity import as_begun, identity
 from outrider.tuning.sweep.pool import Seat, take_seats
 from outrider.tuning.sweep.search import Search
 from outrider.tuning.sweep.space import device_choices, fixed_setups
-from outrider.tuning.sweep.study import Study
+from outrider.tuning.sweep.study import Study, stored_identity
 from outrider.tuning.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -47,11 +47,13 @@ def tune(
 
     `inputs` are the files that the sweep was read from, which its results may not replace.
     """
+    sweep = sweep.for_model(Decoder(replace(sweep.decoder, placement="ray")))
     decoder, settings = check(sweep), sweep.settings
     sweep = replace(sweep, decoder=pin_revisions(sweep.decoder))  # for the workers, and for best.yaml
     more = [plugin_copy(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (settings.engine == "vllm")
     with open_output(address, partial(check_sweep_folder, more=more, inputs=inputs, tracking=settings.tracking)) as out:
         log.info("Results go to %s", out.address)
+        sweep = as_begun(sweep, stored_identity(out))
         study = Study(sweep, identity(sweep, decoder), out)
         with keeping(out, sweep.name, study.id, settings.tracking, settings.log_text) as keeper:
             keeper.tracker.catch_up(study.trials)
@@ -133,7 +135,9 @@ def _conclude(
         except OutriderError as error:  # such as a batch that does not fit, which the user's own load may never reach
             log.warning("Higher loads could not be measured: %s", error)
     for_vllm = (
-        best and sweep.settings.engine == "vllm" and vllm.speculative_config(best.method, best.options, best.draft)
+        best
+        and sweep.settings.engine == "vllm"
+        and vllm.speculative_config(best.method, best.options, best.draft, best.draft_revision)
     )
     results = Results(
         id=study.id,

@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from outrider.platform.addresses import redacted
 from outrider.platform.errors import InputError, first_line
+from outrider.platform.format_version import refuse_newer_version
 from outrider.tuning import saved
 from outrider.tuning.keeping import gets_text
 from outrider.tuning.output import Output
@@ -112,9 +113,26 @@ class Study:
         return study
 
 
+def stored_identity(out: Output) -> dict[str, str]:
+    """The identity of the sweep in this folder. It is empty if no trial there was completed."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    storage = optuna.storages.JournalStorage(out.journal())
+    if not optuna.get_all_study_names(storage):
+        return {}
+    study = _load(storage, out.address)
+    completed = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+    return dict(study.user_attrs.get("sweep", {}).get("is", {})) if completed else {}
+
+
+def _load(storage: optuna.storages.BaseStorage, address: str) -> optuna.Study:
+    study = optuna.load_study(study_name=_NAME, storage=storage)
+    refuse_newer_version(f"The sweep in {address}", study.user_attrs.get("sweep", {}).get("version"), FORMAT_VERSION)
+    return study
+
+
 def _carries_on(storage: optuna.storages.BaseStorage, sweep: Sweep, identity: Mapping[str, str], address: str) -> bool:
     """One that measured nothing does not: it is this sweep before it was put right, and its failures are retried."""
-    study = optuna.load_study(study_name=_NAME, storage=storage)
+    study = _load(storage, address)
     if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
         return not study.trials and study.user_attrs.get("sweep", {}).get("is") == identity
     stored: dict[str, Any] = study.user_attrs.get("sweep", {})

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from outrider.platform.errors import InputError
+from outrider.platform.format_version import refuse_newer_version
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ def read_rows(path: Path, version: int, parse: Callable[[Any], T]) -> Iterator[T
             parsed = parse(row) if row["version"] == version else None
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{where} is damaged. Delete that line, and the target will write it again.") from None
+        refuse_newer_version(where, row["version"], version)
         if parsed is None:
             raise InputError(f"{where} has format version {row['version']}, and this outrider reads {version}.")
         yield parsed
