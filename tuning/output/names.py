@@ -35,7 +35,7 @@ EXPORTED_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 DENOISER_FILES = (*EXPORTED_FILES, "prompts.jsonl")  # of an oracle, or a denoiser from scratch
-CHOICE_FILES = {
+CHOICE_FILES = {  # the decoder file comes first
     "self-speculative": ("self-speculative.yaml",),
     "draft-vocab-trimming": ("draft-vocab-trimming.yaml", "vocabulary.safetensors"),
 }
