@@ -192,6 +192,45 @@ def test_an_endpoint_is_sent_the_logged_request(decoder, write):
         assert ("max_tokens" in sent) == any(name.startswith("max_") for name in body)
 
 
+@pytest.fixture
+def broken_log(write):
+    good = [body | {"max_completion_tokens": 6} for body in BODIES]
+    bad = [
+        '{"messages": [{"role": "us',
+        {"messages": [{"role": "user", "content": "long " * 300}]},
+        {"messages": [ASKING], "temperature": "hot"},
+        {"messages": [ASKING], "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+        {"messages": [ASKING], "logit_bias": {"9999": 1}},
+    ]
+    return write(good[0], *bad, *good[1:]), good
+
+
+def listed_lines(text):
+    return [int(line.split(", line ")[1].split(":")[0]) for line in text.split("\n") if "log.jsonl, line " in line]
+
+
+@pytest.mark.parametrize("command", ["bench", "generate", "verify", "check", "train", "tune"])
+def test_one_run_lists_every_bad_row_before_weights_load(cli, model, broken_log, sweep_file, monkeypatch, command):  # noqa: F811
+    monkeypatch.setattr(Decoder, "_start", lambda *_: pytest.fail("weights were loaded"))
+    out = ["--out", broken_log[0].with_name("out")]
+    own = {"train": ["medusa", *out], "tune": [sweep_file(decoder={}, methods=["prompt-lookup"]), *out]}
+    code, _, error = cli(command, *own.get(command, []), "--model", model, "--prompts", broken_log[0], "--limit", 2)
+    assert (code, listed_lines(error)) == (2, [2, 3, 4, 5, 6]) and "5 bad rows" in error
+
+
+def test_bench_skips_bad_rows_and_states_what_the_others_used(cli, model, decoder, broken_log):  # noqa: F811
+    (path, good), flags = broken_log, ["--model", model, "--method", "plain", "--skip-bad-rows", "--seed", 3, "--json"]
+    code, out, error = cli("bench", *flags, "--prompts", path, "--repeats", 1)
+    assert code == 0 and listed_lines(error) == [2, 3, 4, 5, 6] and "Skipped 5 bad rows" in error
+    conditions = json.loads(out)["conditions"]
+    assert (conditions["prompts"]["count"], conditions["prompts"]["skipped_rows"]) == (7, 5)
+    assert conditions["sampling"]["temperature"] == {"prompts_by_value": {"0.3": 1, "1": 6}}
+    assert (conditions["sampling"]["max_tokens"], conditions["sampling"]["grammar"]) == (6, {"set_in_prompts": 2})
+    assert "temperature 0.3 in 1, 1 in 6" in conditions["workload_notes"][0]
+    replies = [json.loads(line)["token_ids"] for line in cli("generate", *flags, "--prompts", path)[1].splitlines()]
+    assert replies == [own.token_ids for own in decoder.outputs([served(decoder, b | {"seed": 3}) for b in good])]
+
+
 @pytest.mark.parametrize("load", [{}, {"arrivals": "logged"}])
 def test_a_sweep_replaces_the_rows_that_it_skips(decoder, write, sweep_file, load):
     rows = [{"prompt": f"{n} " + "long " * 300 * (n % 2), "ts": n} for n in range(20)]

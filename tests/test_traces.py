@@ -67,6 +67,17 @@ def test_prompts_share_the_blocks_that_their_hash_ids_do(tmp_path, block):
     assert first == list(range(first[0], first[0] + len(first)))  # one passage, and no repeats
 
 
+def test_bench_runs_a_trace_and_says_whose_acceptance_it_is(cli, tiny, tmp_path):  # noqa: F811
+    (path := tmp_path / "trace.jsonl").write_text(MOONCAKE + '{"input_length": 500, "output_length": 20}')
+    flags = ["--model", tiny(), "--method", "plain", "--prompts", path, "--repeats", 1]
+    code, _, error = cli("bench", *flags)
+    assert code == 2 and "line 3: The request has 520 tokens with its reply" in error
+    code, out, _ = cli("bench", *flags, "--skip-bad-rows", "--arrivals", "logged", "--json")
+    result = json.loads(out)
+    assert (code, result["rows"][0]["tokens"]) == (0, 10)
+    assert "not those of your own traffic" in result["conditions"]["workload_notes"][-1]
+
+
 def test_a_sweep_takes_neighbouring_rows(decoder, sweep_file, text, tmp_path):
     (tmp_path / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n" + "1,30,4\n" * 50)
     sweep = read_sweep(sweep_file(prompts="trace.csv", limit=6, trace_text=str(text))).for_model(decoder)

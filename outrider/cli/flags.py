@@ -13,14 +13,11 @@ from typer import Option
 from outrider.platform.errors import InputError
 
 if TYPE_CHECKING:
-    from outrider.pipelines.decoder import Decoder
     from outrider.platform.config import DecoderConfig
-    from outrider.platform.prompts import Prompt
     from outrider.platform.sampling import SamplingParams
 
 _decoder = functools.partial(Option, rich_help_panel="Decoder", show_default=False)
 _sampling = functools.partial(Option, rich_help_panel="Sampling", show_default=False)
-_prompts = functools.partial(Option, rich_help_panel="Prompts", show_default=False)
 _load = functools.partial(Option, rich_help_panel="Load", show_default=False)
 
 
@@ -117,28 +114,6 @@ class SamplingFlags:
         from outrider.platform.sampling import SamplingParams
 
         return SamplingParams(**defaults | given(vars(self)))
-
-
-@dataclass(frozen=True)
-class PromptFlags:
-    prompts: Annotated[str | None, _prompts(metavar="FILE", help="Text, JSON, JSONL, CSV or Parquet.")] = None
-    column: Annotated[str | None, _prompts(help="The field that holds the prompt.")] = None
-    limit: Annotated[int | None, _prompts(min=1, help="Use this many, spread over the categories.")] = None
-    raw: Annotated[bool, _prompts("--raw", help="Use no chat template.")] = False
-
-    def resolve(self, sampling: SamplingFlags, built_in: int | None = None) -> list["Prompt"]:
-        """Without a file, `built_in` of the package's own prompts."""
-        from outrider.platform.prompts import BUILT_IN, load_prompts
-
-        limit = self.limit or (None if self.prompts else built_in)
-        prompts = load_prompts(self.prompts or BUILT_IN, column=self.column, limit=limit)
-        return [prompt.overridden(**given(vars(sampling))) for prompt in prompts]
-
-    def fitting(self, prompts: list["Prompt"], decoder: "Decoder") -> list["Prompt"]:
-        """The package's own prompts give way to a short window. A user's are refused instead, by their line."""
-        if self.prompts:
-            return prompts
-        return [p for p in prompts if len(decoder.tokenizer.encode(p.text or "")) < decoder.window / 2] or prompts
 
 
 @dataclass(frozen=True)
