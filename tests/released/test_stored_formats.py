@@ -177,3 +177,15 @@ def test_a_report_made_again_holds_the_stored_figures(restored, release, name):
     page = (folder / "report.html").read_text()
     for method, _, _, tokens_per_pass, _ in released[0]:
         assert method in page and f"{float(tokens_per_pass):.2f}" in page
+
+
+@each_release
+def test_a_bench_folder_takes_another_bench_and_loses_no_results(restored, release):
+    restored(release, "bench")
+    folder = Path("results/bench")
+    released, mlflow_runs = contents(folder, "results.json", "*.parquet"), query(folder, "select run_uuid from runs")
+    output_of(EXPECTED[release]["bench"])
+    assert (folder / "results.json").read_bytes() not in released.values()
+    elsewhere = contents(folder, "**/results.json", "**/*.parquet")
+    assert set(released.values()) <= {data for path, data in elsewhere.items() if "artifacts" not in path.parts}
+    assert set(mlflow_runs) < set(query(folder, "select run_uuid from runs"))
