@@ -226,7 +226,7 @@ def test_bench_skips_bad_rows_and_states_what_the_others_used(cli, model, decode
     assert (conditions["prompts"]["count"], conditions["prompts"]["skipped_rows"]) == (7, 5)
     assert conditions["sampling"]["temperature"] == {"prompts_by_value": {"0.3": 1, "1": 6}}
     assert (conditions["sampling"]["max_tokens"], conditions["sampling"]["grammar"]) == (6, {"set_in_prompts": 2})
-    assert "temperature 0.3 in 1, 1 in 6" in conditions["workload_notes"][0]
+    assert "temperature 0.3 (1 prompt), 1 (6 prompts)" in conditions["workload_notes"][0]
     replies = [json.loads(line)["token_ids"] for line in cli("generate", *flags, "--prompts", path)[1].splitlines()]
     assert replies == [own.token_ids for own in decoder.outputs([served(decoder, b | {"seed": 3}) for b in good])]
 

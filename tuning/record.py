@@ -82,7 +82,8 @@ def _describe(name: str, used: Any, total: int) -> str:
         return f"{name} {_shown(used)}"
     if "min" in used:
         return f"{name} from {_shown(used['min'])} to {_shown(used['max'])}"
-    return f"{name} " + ", ".join(f"{value} in {count:,}" for value, count in used["prompts_by_value"].items())
+    counts = used["prompts_by_value"].items()
+    return f"{name} " + ", ".join(f"{value} ({count:,} prompt{'s' * (count != 1)})" for value, count in counts)
 
 
 def _shown(value: object) -> str:
