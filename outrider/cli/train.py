@@ -26,6 +26,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a module or a reward model on a model's own replies to your prompts. Or make a denoiser."""
+    from outrider.tuning.output import check_training_out
+
+    check_training_out(out, kind, decoding.config)
     if decoding.method:
         raise InputError("train takes a KIND, and no --method. Leave it out.")
     if kind in ("denoiser", "oracle", "prm") and workers > 1:
