@@ -24,11 +24,11 @@ BIN = Path(sys.executable).parent
 
 
 def until(condition, seconds=120):
-    """Its first true value."""
-    deadline = time.monotonic() + seconds
+    """Its first true value. A long wait asks less often, since answering takes time from what is awaited."""
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        assert (waited := time.monotonic() - start) < seconds, "it did not happen in time"
+        time.sleep(min(0.5, 0.05 + waited / 20))
     return value
 
 
