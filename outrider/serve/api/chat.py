@@ -6,12 +6,12 @@ from typing import Any
 from outrider.pipelines.outputs import Piece
 from outrider.platform.requests import ChatRequest
 from outrider.platform.requests.processor import PreparedRequest
+from outrider.platform.requests.reader import Reader
 from outrider.platform.text import TextStream
 from outrider.serve.api.body import Body
 from outrider.serve.api.choice import Choice
 from outrider.serve.api.logprobs import chat_logprobs
 from outrider.serve.api.model import Model
-from outrider.serve.api.reader import Reader
 from outrider.serve.api.reply import Kind, Reply
 
 _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
