@@ -20,6 +20,7 @@ from outrider.tuning.tracking.entries import parent_entry
 from outrider.tuning.tracking.store import Store, import_mlflow
 from tests import results as made
 from tests.test_cli import cli  # noqa: F401
+from tests.test_output import room_for
 from tests.test_report import two
 
 SWEEP = made.sweep(3, prompts=2)
@@ -184,6 +185,14 @@ def test_a_damaged_store_costs_one_warning(folder, warnings):
         tracker.trial(SWEEP.trials[0])
         tracker.conclude(SWEEP)
     assert tracker.address is None and len(warnings) == 1
+
+
+def test_a_full_disk_costs_one_line_that_names_the_store(folder, warnings, monkeypatch, caplog):
+    with Tracker(None, folder, "nightly", "1") as tracker:
+        monkeypatch.setattr(logging.getLogger("mlflow"), "handlers", [caplog.handler])
+        with caplog.at_level(logging.INFO, "mlflow"), room_for(10):
+            tracker.catch_up(SWEEP.trials)
+    assert len(warnings) == 1 and f"at {folder / 'mlflow.db'}: " in warnings[0] and "Traceback" not in caplog.text
 
 
 def test_a_server_that_never_answers_holds_nothing_up(folder, warnings):

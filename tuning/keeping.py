@@ -36,21 +36,27 @@ def gets_text(out: Output, log_text: bool) -> bool:
     return log_text or not out.is_remote
 
 
+def save_results(
+    out: Output, results: Results, write_report: WriteReport, log_text: bool, add: Callable[[Path], None] | None = None
+) -> list[str]:
+    """Saves the results and their report as one set of files, with any that `add` writes into the same folder.
+
+    Returns the names that `Tracker.conclude` may upload as they are, which is none if the text was left out.
+    """
+    with_text = gets_text(out, log_text)
+    with out.replacing([*names.RESULT_FILES["sweep"], names.VLLM], keep_previous=True) as staged:
+        written = saved.save(results if with_text else saved.without_text(results), staged)
+        written += write_report(results, staged, with_text)
+        if add:
+            add(staged)
+    return written if with_text else []
+
+
 @dataclass(frozen=True)
 class Keeper:
     out: Output
     tracker: Tracker
     log_text: bool = False
-
-    def keep(self, results: Results, write_report: WriteReport, add: Callable[[Path], None] | None = None) -> None:
-        """Saves the results and their report as one set of files, with any that `add` writes into the same folder."""
-        with_text = gets_text(self.out, self.log_text)
-        with self.out.replacing([*names.RESULT_FILES["sweep"], names.VLLM], keep_previous=True) as staged:
-            written = saved.save(results if with_text else saved.without_text(results), staged)
-            written += write_report(results, staged, with_text)
-            if add:
-                add(staged)
-        self.tracker.conclude(results, write_report, written if with_text else ())
 
 
 @contextmanager

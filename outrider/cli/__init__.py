@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that --help is instant."""
 
+import atexit
+import gc
 import logging
 import os
 import shutil
@@ -61,6 +63,8 @@ class _ToStderr(logging.Handler):
 
 def main() -> None:
     """Exits 2 on bad input and 1 on any other failure, with one message and no traceback."""
+    gc.set_threshold(10_000)  # at Python's 700, collections during the imports of torch and transformers take a second
+    atexit.register(_skip_final_collection)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log = logging.getLogger("outrider")
     log.handlers, log.propagate = [_ToStderr()], False
@@ -75,6 +79,12 @@ def main() -> None:
             raise
         print(f"Error: {printable(message)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _skip_final_collection() -> None:
+    """Python's last garbage collections take a second with torch loaded. Triton would call frozen objects leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _flush_output() -> None:

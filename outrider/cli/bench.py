@@ -127,7 +127,7 @@ def _keep(
 ) -> list[str]:
     from outrider.dashboards.report import write_report
     from outrider.platform.models.revisions import pin_revisions
-    from outrider.tuning.keeping import keeping
+    from outrider.tuning.keeping import keeping, save_results
     from outrider.tuning.results import Basis, Results
     from outrider.tuning.standing import own_winner
 
@@ -135,6 +135,7 @@ def _keep(
     basis: Basis = "predicted" if comparison.conditions["stand_ins"] else "measured"
     best = pin_revisions(setups[ours].of(config), with_draft="draft" in comparison.conditions["models"])
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
+    files = save_results(out, results, write_report, flags.log_text)  # before MLflow takes any of the disk
     with keeping(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
-        keeper.keep(results, write_report)
+        keeper.tracker.conclude(results, write_report, files)
     return kept_at(keeper)

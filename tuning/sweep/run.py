@@ -20,7 +20,7 @@ from outrider.platform.plugins import Plugin
 from outrider.tuning import saved, vllm
 from outrider.tuning.bench import check_setups
 from outrider.tuning.jobs import upload_of
-from outrider.tuning.keeping import Keeper, WriteReport, check_sweep_folder, gets_text, keeping
+from outrider.tuning.keeping import Keeper, WriteReport, check_sweep_folder, gets_text, keeping, save_results
 from outrider.tuning.measure import BASELINE, Progress, Setup, no_progress
 from outrider.tuning.output import Output, open_output
 from outrider.tuning.output.names import BEST, RESULTS, VLLM, plugin_copy
@@ -64,7 +64,8 @@ def tune(
                 with suppress(OutriderError):  # the study has every trial, and the first error is the one to show
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
-            keeper.keep(results, write_report, partial(_write_best, results, best))
+            files = save_results(out, results, write_report, settings.log_text, partial(_write_best, results, best))
+            keeper.tracker.conclude(results, write_report, files)
     return results, keeper
 
 

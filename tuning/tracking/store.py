@@ -1,5 +1,6 @@
 """One MLflow experiment, written within MLflow's limits. Its calls block, and raise."""
 
+import logging
 import os
 import re
 import time
@@ -22,6 +23,9 @@ _SETTINGS = {
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # what it logs it also raises, and its messages quote the address
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+# These log a traceback for each database error, which is raised too. MLflow's own level is too late to stop that if
+# something else imported it first.
+_SQL_LOGGERS = ("mlflow.store.db.utils", "sqlalchemy.pool")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 
 Point = tuple[str, int, float]  # a metric, a step and a value
@@ -32,6 +36,8 @@ def import_mlflow() -> Any:
         os.environ.setdefault(variable, value)
     import mlflow  # only now, since it reads those variables as it is imported
 
+    for name in _SQL_LOGGERS:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     return mlflow
 
 

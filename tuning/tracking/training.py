@@ -46,4 +46,4 @@ class TrainingTracker:
             yield
         except Exception as error:  # each store and transport has errors of its own
             self.run = None
-            log.warning("MLflow failed at %s: %s. The output folder has the results.", self.address, explain(error))
+            log.warning("MLflow failed at %s: %s. Training goes on without it.", self.address, explain(error))
