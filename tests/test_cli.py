@@ -7,12 +7,15 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from outrider import LLM, SamplingParams
 from outrider.cli import main
 from outrider.pipelines import method as registry
 from outrider.pipelines.method import all_methods, find_method
+from outrider.platform.config import DecoderConfig
 from tests.conftest import SMOL
+from tests.serve.rig import serving
 
 
 @pytest.fixture
@@ -273,6 +276,25 @@ def test_a_piped_prompt_is_read_in_any_encoding(cli, tiny, monkeypatch, encoding
     expected = json.loads(cli("generate", "un café noir", *flags)[1])["token_ids"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("un café noir\r\n".encode(encoding))))
     assert json.loads(cli("generate", *flags, terminal=False)[1])["token_ids"] == expected
+
+
+def test_our_own_server_is_identical_to_plain_in_text_and_in_tool_calls(cli, tiny, tmp_path):
+    function = {"name": "sky", "parameters": {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}}
+    chat = {"messages": [{"role": "user", "content": "Rain?"}], "temperature": 0, "max_tokens": 12}
+    call = {"tools": [{"type": "function", "function": function}], "tool_choice": "required", "max_tokens": 100}
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, [chat, chat | call])))
+    model = tiny(max_position_embeddings=2048)
+    with serving({"m": DecoderConfig(model, method="plain", threads=1)}) as url:
+        flags = ["--prompts", tmp_path / "log.jsonl", "--endpoint", url, "--repeats", 1, "--json"]
+        *_, served = json.loads(cli("bench", "--model", model, "--methods", "plain", *flags)[1])["rows"]
+    assert (served["method"], served["identical"], served["agreement"]) == ("endpoint", 1, 1)
+
+
+def test_bench_refuses_peers_for_tensors_that_they_would_not_find(cli, tiny, tmp_path):
+    file = shutil.copytree(tiny(), tmp_path / "model") / "model.safetensors"
+    save_file({f"module.{name}": tensor.clone() for name, tensor in load_file(file).items()}, file)
+    code, _, err = cli("bench", "--model", file.parent, "--peers", "transformers")
+    assert code == 2 and "peers cannot read" in err
 
 
 def test_bench_gives_each_variant_of_a_method_its_own_row(cli, pair, prompts):

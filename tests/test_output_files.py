@@ -306,6 +306,8 @@ def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, 
         patch.setattr(DecoderConfig, "write", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
         assert train(2)[2].endswith(f"Error: Cannot write to {out}: No space left on device\n")
     assert "both uses" in train(2, "--draft", out)[2] and exported() == first
+    assert "both uses" in train(2, "--config", out / "decoder.yaml")[2]
+    assert "not an address" in train(2, "--out", "s3://bucket/a")[2]
 
     put(out, {"decoder.yaml": "edited"})
     assert "decoder.yaml has changed" in train(2)[2]

@@ -96,6 +96,16 @@ def test_tables_and_figures_are_exported(written):
     assert len((folder / "tables/trials.csv").read_text().splitlines()) == 1201
 
 
+def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.dashboards.charts.Charts.pictures", lambda _: {})
+    task = "\uff1d1\x1b[2J\x9b\u202e\ud800"
+    results = two(row("a", 2), samples=[made.sample("a", task, task)])
+    results.final.rows[1].speedup_by_category[task] = 2.0
+    texts = {name: (tmp_path / name).read_text() for name in write_report(results, tmp_path)}
+    assert not set("".join(texts.values())) & set("\x1b\x9b\u202e")
+    assert "'\uff1d1\\x1b[2J" in texts["tables/tasks.csv"] and "\\x1b[2J" in texts["report.html"]
+
+
 def test_trials_are_ranked_by_the_objective_with_the_infeasible_last():
     figures_of = [{"latency_p95_ms": value} for value in (500, 100, 300)]
     trials = [

@@ -15,6 +15,7 @@ from outrider.platform.sampling import SamplingParams
 from outrider.tuning.endpoint import _body
 from outrider.tuning.sweep.file import read_sweep
 from outrider.tuning.sweep.identity import as_begun, differences, identity
+from outrider.tuning.training.experiment import Experiment
 from tests.test_cli import cli  # noqa: F401
 
 COMMAND = SamplingParams(max_tokens=128, seed=0)  # as bench has them
@@ -247,3 +248,11 @@ def test_rows_that_cannot_be_timed_or_scored_are_bad_rows(decoder, write, sweep_
         read_sweep(sweep_file(**changes, arrivals="logged")).for_model(decoder)
     sweep = read_sweep(sweep_file(**changes, arrivals="logged", skip_bad_rows=True)).for_model(decoder)
     assert ([own.arrival for own in sweep.search_prompts + sweep.final_prompts], sweep.skipped_rows) == ([1, 3], 2)
+
+
+def test_training_text_is_not_reused_for_another_schema(decoder, write):
+    def hashes(format):
+        prompts = load_prompts(write({"prompt": "a", "response_format": format}))
+        return Experiment("medusa", decoder.config, prompts).fingerprints("medusa", decoder.checkpoint)
+
+    assert hashes(FORMAT) == hashes(FORMAT) != hashes({"type": "json_object"})

@@ -19,7 +19,7 @@ from outrider.tuning.measure import BASELINE, Contender, Progress, Replies, Setu
 from outrider.tuning.peers import check_peer
 from outrider.tuning.quality import MAX_SCORE_LOSS, Judge
 from outrider.tuning.record import conditions
-from outrider.tuning.rivals import ask_endpoint, peer_contenders
+from outrider.tuning.rivals import ask_endpoint, peer_contenders, restore_markers
 from outrider.tuning.samples import request_rows, samples
 from outrider.tuning.scoring import Scoring
 from outrider.tuning.summary import Row, summarize
@@ -106,6 +106,8 @@ def bench(
     with peer_contenders(decoder, peers, work.jobs) as (others, notes):
         replies = race(contenders | others, work, repeats, progress)
     _check_answered({BASELINE: replies[BASELINE]} if forgiving else replies)
+    if endpoint:
+        replies[ENDPOINT] = restore_markers(replies[ENDPOINT], replies[BASELINE], decoder, work)
 
     models = {"target": hosts[BASELINE]["target"]}
     for role, host in (("draft", "writer"), ("draft", "draft"), ("reward", "reward 1")):

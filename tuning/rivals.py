@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.mailroom import Job
 from outrider.platform.errors import OutriderError
+from outrider.platform.prompts import Prompt
+from outrider.platform.requests import read_request
+from outrider.platform.requests.reader import Reader
+from outrider.platform.text import TextStream
 from outrider.platform.tokenizer import Tokenizer
-from outrider.tuning.measure import BASELINE, Contender, Reply
+from outrider.tuning.measure import BASELINE, Contender, Replies, Reply
 from outrider.tuning.peers import Peer, Setting, open_peer
 from outrider.tuning.workload import Workload
 
@@ -52,6 +57,41 @@ def ask_endpoint(endpoint: "Endpoint", tokenizer: Tokenizer, work: Workload) -> 
         return Reply(ids[id(own)], tokens, seconds, 0, 0, None, text=own.text, piece_s=piece_s, reported_tokens=count)
 
     return [own if isinstance(own, OutriderError) else reply(own) for own in results]
+
+
+def restore_markers(served: Replies, plain: Replies, decoder: Decoder, work: Workload) -> Replies:
+    """Gives plain's text to each served reply that is plain's but for the markers of reasoning and tool calls.
+
+    A server sends those parts in fields of their own, and leaves out the markers that the model wrote around them.
+    """
+
+    def restored(index: int, own: Reply | OutriderError, ours: Reply | OutriderError) -> Reply | OutriderError:
+        if isinstance(own, Reply) and isinstance(ours, Reply) and own.text != ours.text:
+            is_same = own.text == _as_served(ours, decoder, work.prompts[index], work.jobs[index], work.raw)
+            return replace(own, text=ours.text) if is_same else own
+        return own
+
+    return [
+        [restored(index, *pair) for index, pair in enumerate(zip(*repeat, strict=True))]
+        for repeat in zip(served, plain, strict=True)
+    ]
+
+
+def _as_served(reply: Reply, decoder: Decoder, prompt: Prompt, job: Job, raw: bool) -> str | None:
+    """The reply's reasoning, content and tool calls, joined as `Endpoint` joins them. None if it is not a chat's."""
+    (ids, params), tokenizer = job, decoder.tokenizer
+    if raw or prompt.raw or prompt.token_ids is not None or not tokenizer.has_chat_template:
+        return None
+    dialect, names = decoder.requests.dialect, []
+    thinking = dialect.thinking(TextStream.for_reply(tokenizer, [], (), dialect.hidden_ids()).extend(ids[-16:]))
+    if (body := prompt.request_body(params, False)) is not None:
+        prepared = decoder.prepare(read_request(body))
+        thinking, names = prepared.thinking, [each.name for each in prepared.offer.functions] if prepared.offer else []
+    marked = TextStream.for_reply(tokenizer, ids, params.stops, dialect.hidden_ids())
+    text = marked.extend([id for id in reply.token_ids if params.ignore_eos or id not in tokenizer.end_ids])
+    parts = Reader(thinking, dialect.calls, names).read(text + marked.flush(), is_last=True)
+    calls = (call["function"]["name"] + call["function"]["arguments"] for call in parts.get("tool_calls", ()))
+    return "".join([parts.get("reasoning", ""), parts.get("content", ""), *calls])
 
 
 def _ask_peer(peer: Peer, variant: str, work: Workload) -> list[Reply | OutriderError]:

@@ -52,7 +52,7 @@ def tune(
     with progress_bar() as progress:
         results, keeper = run.tune(sweep, out, write_report, progress, inputs)
     terminal.show_comparison(results.final)
-    print(*results.advice, *kept_at(keeper), sep="\n")
+    terminal.show("\n".join([*results.advice, *kept_at(keeper)]))
     if not results.best:
         raise OutriderError("Nothing met the constraints, so there is no best.yaml. The report has the nearest.")
     if results.vllm:

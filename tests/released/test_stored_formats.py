@@ -122,7 +122,9 @@ def test_other_options_start_a_run_on_the_stored_text_and_another_model_is_refus
     refused = run(command.replace("models/target", "models/draft"))
     assert refused.status == 2 and "model" in refused.stderr
 
+    (folder / "decoder.yaml").write_text(edited := (folder / "decoder.yaml").read_text() + "max_batch: 3  # mine\n")
     assert json.loads(output_of(command.replace("epochs=30", "epochs=1")))["steps"] == 2
+    assert (folder / "previous/1/decoder.yaml").read_text() == edited
     assert len(list(folder.glob("runs/*/checkpoint.pt"))) == 2
     assert kept.items() <= contents(folder, "text.jsonl", "runs/*/*").items()
 
@@ -137,7 +139,9 @@ def test_a_sweep_keeps_its_trials_and_takes_more(restored, release, name, expect
     refused = run(f"{expected} --max-tokens 9")
     assert refused.status == 2 and "max_tokens" in refused.stderr
 
+    (folder / "best.yaml").write_text(edited := (folder / "best.yaml").read_text() + "max_batch: 3  # mine\n")
     output_of(f"{expected} --trials {len(before) + 1}")
+    assert (folder / "previous/1/best.yaml").read_text() == edited
     *kept, added = trials_in(folder)
     assert kept == before
     assert added[0] == "COMPLETE" and added[1] not in [params for _, params, *_ in before]

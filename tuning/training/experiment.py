@@ -9,7 +9,7 @@ from typing import Any
 from outrider.platform.config import DecoderConfig
 from outrider.platform.files import dump_yaml, read_settings, write_atomically
 from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.prompts import Prompt, fingerprint
+from outrider.platform.prompts import Prompt, fingerprint, requests_fingerprint
 from outrider.platform.sampling import SamplingParams
 from outrider.tuning.output.names import EXPERIMENT
 
@@ -43,6 +43,7 @@ class Experiment:
             "kind": short_hash(kind),
             "model": model_fingerprint(self.decoder, target),
             "prompts": short_hash((fingerprint(self.prompts), self.raw, self.decoder.chat_template_kwargs)),
+            "requests": short_hash(requests_fingerprint(self.prompts)),  # the rows' tools, schemas and settings
             "sampling": _sampling_fingerprint(params),
         }
 

@@ -52,7 +52,8 @@ def open_training_folder(
         if source:
             upgrade_folder(out, source[0].decoder, source[1])
         if (out / EXPERIMENT).exists():
-            stored = read_settings(out / EXPERIMENT, FORMAT_VERSION)
+            # Version 1 did not use a row's tools or schema, and stored no hash of them.
+            stored = {"requests": fingerprints.get("requests")} | read_settings(out / EXPERIMENT, FORMAT_VERSION)
             if changed := [part for part, hash in fingerprints.items() if stored.get(part) != hash]:
                 raise InputError(
                     f"{out} holds an experiment that differs in its {', '.join(changed)}. Give another --out."
