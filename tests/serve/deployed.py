@@ -27,7 +27,8 @@ def until(condition, seconds=120):
     """Its first true value. A long wait asks less often, since answering takes time from what is awaited."""
     start = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - start) < seconds, "it did not happen in time"
+        waited = time.monotonic() - start
+        assert waited < seconds, "it did not happen in time"
         time.sleep(min(0.5, 0.05 + waited / 20))
     return value
 
