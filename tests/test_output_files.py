@@ -322,6 +322,15 @@ def untracked(run):
     return Mock(run=None)
 
 
+def test_training_in_a_ray_jobs_folder_keeps_all_its_files_outside(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+    (job := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    monkeypatch.chdir(job)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = ["--model", tiny(), "--draft", tiny(seed=1), "--prompts", prompts, "--max-tokens", 4, "--out", "out"]
+    assert cli("train", "draft-vocab-trimming", *flags)[0] == 0 and not any(job.iterdir())
+    assert {"text.jsonl", "experiment.yaml"} < everything(tmp_path / "outrider-results/out").keys()
+
+
 def test_an_oracle_replaces_no_file_of_the_users(cli, tmp_path):  # noqa: F811
     put(tmp_path, {"prompts.jsonl": "mine"})
     assert "already has prompts.jsonl" in cli("train", "oracle", "--out", tmp_path)[2]

@@ -139,9 +139,11 @@ def test_a_sweep_keeps_its_trials_and_takes_more(restored, release, name, expect
     refused = run(f"{expected} --max-tokens 9")
     assert refused.status == 2 and "max_tokens" in refused.stderr
 
-    (folder / "best.yaml").write_text(edited := (folder / "best.yaml").read_text() + "max_batch: 3  # mine\n")
+    edited = [path.read_text() + "max_batch: 3  # mine\n" for path in folder.glob("best.yaml")]  # a killed one has none
+    for text in edited:
+        (folder / "best.yaml").write_text(text)
     output_of(f"{expected} --trials {len(before) + 1}")
-    assert (folder / "previous/1/best.yaml").read_text() == edited
+    assert [path.read_text() for path in folder.glob("previous/1/best.yaml")] == edited
     *kept, added = trials_in(folder)
     assert kept == before
     assert added[0] == "COMPLETE" and added[1] not in [params for _, params, *_ in before]

@@ -37,6 +37,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     del fingerprints["kind"]
     source = experiment, target.checkpoint
     with open_training_folder(out, fingerprints, source, exports=CHOICE_FILES[name], is_tracked=False) as output:
+        out = output.folder
         texts = {key: text for key, text in read_texts(out / "text.jsonl").items() if key in jobs}
         unanswered = {key: job for key, job in jobs.items() if key not in texts}
         for example in Teacher(config, ()).write(unanswered, target.tokenizer.end_ids):

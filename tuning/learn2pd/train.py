@@ -52,6 +52,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     reading = ", ".join(f"{key}={value}" for key, value in sorted(given.items()))
     fingerprints = experiment.fingerprints("learn2pd", checkpoint) | {"options": reading}
     with open_training_folder(out, fingerprints, (experiment, checkpoint), is_tracked=False) as output:
+        out = output.folder
         denoiser = Denoiser(config, checkpoint, source.tokenizer)
         texts = _slow_texts(denoiser, plain, dict(zip(keys, requests, strict=True)), out / "text.jsonl", progress)
         rehearsal = Rehearsal(options, checkpoint, {id: text.tokens for id, text in enumerate(texts)})

@@ -47,6 +47,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     labelling = {name: repr(getattr(options, name)).encode().hex() for name in ("solutions", "rollouts", "separator")}
     fingerprints, target = experiment.fingerprints("prm", source.checkpoint) | labelling, source.checkpoint
     with open_training_folder(out, fingerprints, (experiment, target), tracking=experiment.tracking) as output:
+        out = output.folder
         with source:
             records = label(labeller, questions, out / "labels.jsonl", progress)
         name = recorded_name(out, model_fingerprint(frozen, backbone))

@@ -33,14 +33,17 @@ def open_training_folder(
 ) -> Iterator[Output]:
     """Holds the folder if it is new or is this experiment's, and if no file of the user's is among the `exports`.
 
-    `source` is the experiment and its target model, for any training but one from scratch.
+    `source` is the experiment and its target model, for any training but one from scratch. Work in the
+    `folder` of what this yields, which is not `out` if that lies in a Ray job's temporary folder.
     """
 
     def check(output: Output) -> None:
-        if not (out / EXPERIMENT).exists() and (
-            taken := [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(out / name)]
+        if not (output.folder / EXPERIMENT).exists() and (
+            taken := [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(output.folder / name)]
         ):
-            raise InputError(f"{out} already has {taken[0]}, which training would replace. Give another --out.")
+            raise InputError(
+                f"{output.address} already has {taken[0]}, which training would replace. Give another --out."
+            )
         manifest = output.manifest
         # Once this training has exported, the manifest tells which of the names its kind uses.
         names = [name for name in exports if name in manifest or DECODER not in manifest or DECODER not in exports]
@@ -50,13 +53,16 @@ def open_training_folder(
 
     with open_output(out, check) as output:
         if source:
-            upgrade_folder(out, source[0].decoder, source[1])
-        if (out / EXPERIMENT).exists():
+            upgrade_folder(output.folder, source[0].decoder, source[1])
+        if (output.folder / EXPERIMENT).exists():
             # Version 1 did not use a row's tools or schema, and stored no hash of them.
-            stored = {"requests": fingerprints.get("requests")} | read_settings(out / EXPERIMENT, FORMAT_VERSION)
+            stored = {"requests": fingerprints.get("requests")} | read_settings(
+                output.folder / EXPERIMENT, FORMAT_VERSION
+            )
             if changed := [part for part, hash in fingerprints.items() if stored.get(part) != hash]:
                 raise InputError(
-                    f"{out} holds an experiment that differs in its {', '.join(changed)}. Give another --out."
+                    f"{output.address} holds an experiment that differs in its {', '.join(changed)}. "
+                    "Give another --out."
                 )
         else:
             with output.replacing(keep_previous=False) as staged:

@@ -64,6 +64,7 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     out, fingerprints = out.resolve(), experiment.fingerprints(kind.name, target.checkpoint)
     folder = open_training_folder(out, fingerprints, (experiment, target.checkpoint), tracking=experiment.tracking)
     with folder as output, _cluster(experiment):
+        out = output.folder
         texts = _prepare(experiment, jobs, taps, target.tokenizer.end_ids, out, progress)
         run = Run(kind, options, config, taps, texts, experiment.params.seed or 0, out)
         tracker, status = open_tracker(run, experiment.tracking), "FAILED"
