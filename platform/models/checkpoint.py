@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from outrider.platform.errors import InputError, first_line
 from outrider.platform.models import fp8, lora
+from outrider.platform.models.config_imports import import_config_validators
 from outrider.platform.models.denoising import Denoising
 from outrider.platform.models.families import ORACLE_KEY, OWN_KEY, Family, recognise, twin_config
 from outrider.platform.models.identity import repository_identity
@@ -28,6 +29,7 @@ class Checkpoint:
     """Whatever its family, it shows a stock config and stock names for its tensors, with any adapter merged in."""
 
     def __init__(self, source: ModelSource | str) -> None:
+        import_config_validators()
         self.source = source = ModelSource.of(source)
         name = source.name
         self._named = named = Repository(source)
