@@ -6,6 +6,8 @@ import platform
 import shutil
 import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -153,6 +155,20 @@ def test_an_unknown_instruction_set_is_refused(folder, monkeypatch):
     monkeypatch.setenv("OUTRIDER_ISA", "sse9")
     with pytest.raises(InputError, match=r"OUTRIDER_ISA.*portable"):
         load(folder, "c")
+
+
+def test_workers_that_start_together_compile_the_kernels_once(tmp_path, monkeypatch):
+    compiled = []
+
+    def compile_slowly(path, flags):
+        compiled.append(path)
+        time.sleep(0.2)
+        path.touch()
+
+    monkeypatch.setattr(library, "compile_to", compile_slowly)
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(library._compile_once, [tmp_path / "kernels" / "built.so"] * 3))
+    assert compiled == [tmp_path / "kernels" / "built.so"]
 
 
 @pytest.fixture(scope="module")

@@ -119,8 +119,21 @@ def library() -> Library:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     path = cache_dir() / "kernels" / f"{platform.machine()}-{digest[:16]}.so"
     if not path.exists():
-        compile_to(path, ["-shared", "-fPIC"])
+        _compile_once(path)
     return Library(path)
+
+
+def _compile_once(path: Path) -> None:
+    """The workers of a node start together, and one build serves them all."""
+    from filelock import FileLock  # which torch brings. It is slow to import, and seldom needed
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                compile_to(path, ["-shared", "-fPIC"])
+    except OSError as error:
+        raise Unavailable(f"they could not be compiled: {error}") from None
 
 
 def compile_to(path: Path, flags: Sequence[str], compiler: str | None = None) -> None:
