@@ -9,14 +9,13 @@ CODE := .ci outrider platform actors pipelines tuning dashboards tests benchmark
 # The install compiles nothing, so without cached bytecode every process would take seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench gpu
+.PHONY: install demo test test-quick lint docs bench gpu
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml $(wildcard platform/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
-	$(INSTALL) --editable '.[dev,peers]'
+	$(INSTALL) '$(TORCH)' --editable '.[dev,peers]'
 	touch $@
 
 demo: install
@@ -24,9 +23,18 @@ demo: install
 	$(BIN)/outrider tune recipes/demo.yaml --out out/demo
 	$(BIN)/outrider generate --config out/demo/best.yaml --max-tokens 64 "Why is the sky blue?"
 
+# The test workers share the cores, so a library's idle threads must sleep and not spin.
+test test-quick: export OMP_WAIT_POLICY := PASSIVE
+test test-quick: export OPENBLAS_NUM_THREADS := 1
+test test-quick: export TOKENIZERS_PARALLELISM := false
+
 # One worker more than the two cores that CI has, since the tests on Ray spend much of their time waiting.
 test: install
-	$(BIN)/python -m pytest -q -rs --durations=10 -n 3 --dist loadfile
+	$(BIN)/python -m pytest -q -rs --durations=10 -n 3 --dist loadfile --no-loadscope-reorder
+
+# For everyday work. tests/tiers.py says which tests it takes.
+test-quick: install
+	$(BIN)/python -m pytest -q --quick --durations=10 -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check $(CODE)

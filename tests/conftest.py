@@ -18,6 +18,8 @@ from outrider.tuning.tiny import tiny_checkpoint
 from tests.fork_server import forked_workers
 from tests.s3 import s3, s3_server  # noqa: F401
 
+pytest_plugins = ["tests.tiers"]
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -32,8 +34,16 @@ def pytest_configure():
     importlib.import_module("tests.gpu")  # before a test's imports bring in Triton by way of torch
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks all that the tests imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lasts, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)
+        gc.enable()
 
 
 def pytest_unconfigure():
@@ -69,7 +79,8 @@ def library_logging():
 def repeatable(monkeypatch):
     """Requests with no seed still differ from each other, but not from run to run. Nor do torch's own draws."""
     monkeypatch.setattr(mailroom, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
-    torch.manual_seed(0)
+    # torch.manual_seed takes milliseconds, to record a traceback for each kind of device that has not started.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(scope="session")

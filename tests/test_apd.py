@@ -43,7 +43,8 @@ def test_apd_is_the_literal_loop_under_one_noise(model, tiny, family, weight, lo
     outputs = run(apd, PROMPTS, temperature=temperature, max_tokens=40)
     assert [(o.token_ids, o.stats.target_passes) for o in outputs] == [(ids, len(own)) for ids, own in expected]
     assert 3 < total(outputs, "target_passes") < 120
-    assert weight < 0.9 or max(count for _, own in expected for count in own) > 17  # several chunks were checked
+    several_chunks = max(count for _, own in expected for count in own) > 17  # were checked in one round
+    assert several_chunks == (lookahead > 17)
     assert_nothing_held(apd)
 
 

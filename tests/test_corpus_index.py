@@ -117,7 +117,7 @@ def test_the_command_indexes_prompts_replies_and_whole_files(cli, tiny, tmp_path
         ("x" * 21, [], "over 20 tokens"),
         ("", ["--whole"], "no text"),
         ("text", ["--whole", "--column", "a"], "has no columns"),
-        ("text", ["--out", "corpus.txt"], "part of the corpus"),
+        ("text", ["--out", "corpus.txt"], "which this command reads"),
     ],
 )
 def test_the_command_refuses_bad_input(cli, tiny, tmp_path, monkeypatch, text, flags, message):  # noqa: F811

@@ -140,19 +140,20 @@ def test_an_approximate_cache_is_exact_with_one_layer_and_computes_less(model, f
     assert total(cached, "positions") < 0.8 * total(uncached, "positions")
     assert replies(cached) == replies(uncached)
     cached, uncached = both(model(family))
-    assert replies(cached) != replies(uncached) or kind == "sub-block"
+    assert total(cached, "positions") < 0.8 * total(uncached, "positions")
+    assert replies(cached) != replies(uncached), "with two layers, the cache is stale"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_self_speculation_gives_plains_tokens_in_fewer_rounds(model, family, temperature):
     plain, guessed = (
-        run(decoder(method, model(family), options={"block_size": 8}), PROMPTS, temperature=temperature)
+        run(decoder(method, model(family), options={"block_size": 8}), PROMPTS, temperature=temperature, n=4)
         for method in ("plain", "dllm-self-speculative")
     )
     assert replies(guessed) == replies(plain)
     assert total(plain, "target_passes") == total(plain, "filled") == total(plain, "branches")
-    assert total(guessed, "target_passes") < total(plain, "target_passes") or temperature
+    assert total(guessed, "target_passes") < total(plain, "target_passes")
 
 
 def on_devices(name, method, options, devices, draft=None, **rigging):
@@ -233,11 +234,12 @@ def test_a_reply_is_whole_and_depends_on_its_own_request_alone(model, tiny, meth
     for output, (_, own) in zip(alone, jobs, strict=True):
         assert len(output.token_ids) == own.max_tokens and MASK_ID not in output.token_ids
         assert output.stats.target_passes <= output.stats.filled
-    made = decoder(method, name, draft, options, cache_tokens=140)
+    branching = ("lopa", "dllm-self-speculative", "explore-then-exploit")  # each holds several canvases at once
+    made = decoder(method, name, draft, options, cache_tokens=140 if method in branching else 64)
     pieces = list(made.stream(jobs))
     for index, output in enumerate(alone):
         assert [id for own, piece in pieces if own == index for id in piece.token_ids] == output.token_ids
-    assert method != "lopa" or any(piece.output.stats.preemptions for _, piece in pieces if piece.output)
+    assert any(piece.output.stats.preemptions for _, piece in pieces if piece.output)
     assert_nothing_held(made)
 
 

@@ -44,6 +44,7 @@ def ignore_the_residual(tree, readout, draws):
 
 
 @pytest.mark.parametrize(("params", "sampler_x"), [(SAMPLED, 1), (FILTERED, 0.3), (PENALISED, 1)])
+@pytest.mark.slow
 def test_a_sound_decoder_passes(check, params, sampler_x, capsys):
     result = check(params, sampler_x=sampler_x)
     assert result.passed and result.accepted and result.verdict.p_value > 0.01

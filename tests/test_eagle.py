@@ -123,6 +123,7 @@ def test_guesses_at_each_level_after_a_chunked_prompt_and_after_a_rejection(vari
     assert guesser.table.available == 512
 
 
+@pytest.mark.slow
 def test_the_triton_back_end_takes_paired_inputs(saved, target):
     pytest.importorskip("triton")
     played = Played(guesser_of(saved["authors"], target, "triton", 16), 0)

@@ -121,6 +121,7 @@ def test_an_interrupted_step_is_recovered_from(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["speculative", "auto"])
+@pytest.mark.slow
 def test_thousands_of_requests_leave_memory_and_acceptance_level(tiny, method):
     made = decoder(method, tiny(), tiny(), max_batch=4, cache_tokens=64)
     objects, accepted = [], []

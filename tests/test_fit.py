@@ -45,7 +45,7 @@ def llama(tmp_path_factory):
         folders[size], headers[folder] = str(folder), {key: (folder, tuple(own.shape), "BF16") for key, own in tensors}
     real = Repository.headers
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Repository, "headers", lambda files, single: headers.get(files.folder) or real(files, single))
+        patch.setattr(Repository, "headers", lambda files, *names: headers.get(files.folder) or real(files, *names))
         yield folders
 
 

@@ -83,6 +83,7 @@ def test_each_layout_gives_the_dequantised_models_logits(tiny, tmp_path, layout)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it loads on the CPU, in Triton's interpreter")
+@pytest.mark.slow
 def test_the_triton_back_end_keeps_fp8(tiny, tmp_path):
     narrow, wide = quantised(tiny("qwen2", **RAGGED), tmp_path, "blocks")
     model = load(narrow, "triton")

@@ -34,7 +34,18 @@ def clone(tmp_path):
 
 def install_and_check(source, folder, model, **variables):
     """Installs `source` alone into a folder, and runs `outrider check` from there with no compiler at hand."""
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "site", source, **variables)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        folder / "site",
+        source,
+        **variables,
+    )
     away = {"cwd": folder, "PYTHONPATH": str(folder / "site"), "CC": "false", "OUTRIDER_CACHE": str(folder / "cache")}
     script = (
         "import sys, outrider, jinja2\n"

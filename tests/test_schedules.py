@@ -161,6 +161,7 @@ def test_geometric_fan_out_is_the_papers_and_is_fitted_online():
     assert often.geometric(4, 24)[-1] > 12 and seldom.geometric(4, 24)[0] > 20
 
 
+@pytest.mark.slow
 def test_saguaro_sampling_trades_acceptance_for_hits(tiny):
     options = {"rule": "rejection", "fan_out": "geometric", "draft_length": 2, "branches": 9}
 

@@ -23,6 +23,7 @@ from outrider.tuning.sweep.file import read_sweep
 from tests.fork_server import forked_workers
 from tests.s3 import ENVIRONMENT, s3, s3_server  # noqa: F401 (fixtures)
 from tests.test_actors import ROOT, wait_until
+from tests.test_cli import cli  # noqa: F401 (a fixture)
 from tests.two_nodes import HEAD, as_client, client_variables, node
 
 BIN = Path(sys.executable).parent
@@ -33,7 +34,7 @@ def own_tracking(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
-def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(sweep_file, tmp_path):
+def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(cli, sweep_file, tmp_path):  # noqa: F811
     out, path = tmp_path / "out", sweep_file(trials=100_000, workers=1, replay=False)
     command = [sys.executable, "-m", "outrider", "tune", path, "--out", out]
 
@@ -44,8 +45,8 @@ def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(sweep_fi
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
         try:
             wait_until(lambda: len(stored()) >= 2, 180)
-            second = subprocess.run(command, capture_output=True, text=True)
-            assert second.returncode == 2 and "writing to" in second.stderr
+            code, _, errors = cli(*command[3:])
+            assert code == 2 and "writing to" in errors
             children = psutil.Process(driver.pid).children(recursive=True)
             [worker] = (child for child in children if child.name().startswith("ray::Host"))
             worker.kill()

@@ -52,7 +52,10 @@ def test_it_draws_as_a_whole_head_without_the_other_tokens(tiny, file, backend):
             assert ours.tokens == theirs.tokens
             assert np.allclose(ours.confidences, theirs.confidences, atol=1e-4)
             assert list(map(list, ours.alternatives)) == list(map(list, theirs.alternatives))
-            assert not more or np.allclose(ours.spreads, theirs.spreads, atol=1e-4)
+            if more:
+                assert np.allclose(ours.spreads, theirs.spreads, atol=1e-4)
+            else:
+                assert ours.spreads is theirs.spreads is None
 
 
 @pytest.mark.parametrize("method", ["auto", "speculative", "pearl"])
@@ -60,9 +63,11 @@ def test_the_text_is_unchanged_and_the_noise_still_shared(tiny, file, method):
     made = decoder(method, tiny(), tiny(), draft_vocabulary=file)
     assert f"{len(KEPT)} tokens" in made.loaded["draft"].description
     assert replies(run(made, temperature=0.8)) == replies(run(decoder("plain", tiny()), temperature=0.8))
+    outputs = run(made, temperature=5, logit_bias=dict.fromkeys(LETTERS, 500.0))
     if method == "speculative":
-        outputs = run(made, temperature=5, logit_bias=dict.fromkeys(LETTERS, 500.0))
         assert total(outputs, "accepted") == total(outputs, "drafted") > 0
+    else:  # these also draft a tree's other branches, or past the reply's end. By luck, a quarter would be right
+        assert total(outputs, "accepted") > 30
 
 
 def test_what_cannot_be_trimmed_is_refused(tiny, file, tmp_path):

@@ -52,6 +52,17 @@ def run(made, prompts=PROMPTS, **changes):
     return made.outputs([(prompt, params(**changes)) for prompt in prompts])
 
 
+_PLAIN_OUTPUTS = {}
+
+
+def plain_outputs(model, draft=None, prompts=PROMPTS, backend=None, **changes):
+    """What `run` gives with plain decoding. It is decoded once, for all the methods that are compared with it."""
+    if (key := repr((model, draft, prompts, backend, changes))) not in _PLAIN_OUTPUTS:
+        made = decoder("plain", model, draft, **{"backend": backend} if backend else {})
+        _PLAIN_OUTPUTS[key] = run(made, prompts, **changes)
+    return _PLAIN_OUTPUTS[key]
+
+
 def replies(outputs):
     return [(output.token_ids, output.text, output.finish_reason) for output in outputs]
 

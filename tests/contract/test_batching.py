@@ -1,7 +1,18 @@
 import pytest
 
 from outrider.platform.errors import OutriderError
-from tests.contract.rig import LETTERS, PROMPTS, assert_nothing_held, decoder, host, params, replies, run, total
+from tests.contract.rig import (
+    LETTERS,
+    PROMPTS,
+    assert_nothing_held,
+    decoder,
+    host,
+    params,
+    plain_outputs,
+    replies,
+    run,
+    total,
+)
 
 SAMPLING = {"temperature": 0.8, "logit_bias": LETTERS}
 JOBS = [
@@ -10,11 +21,15 @@ JOBS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def alone(tiny):
+    return [decoder("plain", tiny()).outputs([job])[0] for job in JOBS]
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"max_batch": 2}, {"prefill_chunk": 1}, {"prefill_chunk": 7}, {"cache_tokens": 64}], ids=str
 )
-def test_a_reply_depends_on_its_own_request_alone(method, tiny, settings):
-    alone = [decoder("plain", tiny()).outputs([job])[0] for job in JOBS]
+def test_a_reply_depends_on_its_own_request_alone(method, tiny, alone, settings):
     made = decoder(method.name, tiny(), tiny(blur=0.05), **settings)
     for _ in ("cold", "warm"):
         outputs = made.outputs(JOBS)
@@ -28,7 +43,7 @@ def test_a_reply_depends_on_its_own_request_alone(method, tiny, settings):
 def test_a_cache_barely_larger_than_the_prompt(method, tiny, spare):
     prompts = [PROMPTS[2], PROMPTS[2][::-1], [7], [8], PROMPTS[2]]
     size = len(PROMPTS[2]) + spare
-    expected = run(decoder("plain", tiny()), prompts, **SAMPLING)
+    expected = plain_outputs(tiny(), prompts=prompts, **SAMPLING)
     made = decoder(method.name, tiny(), tiny(), cache_tokens=size)
     for prompt, whole, output in zip(prompts, expected, run(made, prompts, **SAMPLING), strict=True):
         assert (output.token_ids, output.finish_reason) == (whole.token_ids[: size - len(prompt)], "length")
@@ -48,7 +63,7 @@ def test_a_perfect_drafter_is_right_in_every_round(model_method, tiny, temperatu
 
 
 def test_cancelling_frees_both_caches(method, tiny):
-    expected = replies(run(decoder("plain", tiny()), **SAMPLING))
+    expected = replies(plain_outputs(tiny(), **SAMPLING))
     made = decoder(method.name, tiny(), tiny(), max_batch=2, prefill_chunk=7)
     for taken in (1, 2, 5, 9):
         stream = made.stream(JOBS)
@@ -61,7 +76,7 @@ def test_cancelling_frees_both_caches(method, tiny):
 
 
 def test_a_failing_request_fails_alone(method, tiny, monkeypatch):
-    expected = replies(run(decoder("plain", tiny()), **SAMPLING))
+    expected = replies(plain_outputs(tiny(), **SAMPLING))
     made = decoder(method.name, tiny(), tiny())
     model = host(made).model
     real = model.run

@@ -9,6 +9,7 @@ from tests.contract.rig import (
     PROMPTS,
     assert_nothing_held,
     decoder,
+    plain_outputs,
     replies,
     run,
     total,
@@ -30,7 +31,7 @@ SAMPLING = [
 @pytest.mark.parametrize("drafter", [{}, {"blur": 0.05}, {"seed": 1}], ids=["perfect", "good", "useless"])
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_any_drafter_gives_the_plain_reply(model_method, tiny, drafter, temperature):
-    expected = replies(run(decoder("plain", tiny()), temperature=temperature))
+    expected = replies(plain_outputs(tiny(), temperature=temperature))
     made = decoder(model_method.name, tiny(), tiny(**drafter))
     outputs = run(made, temperature=temperature)
     assert replies(outputs) == expected
@@ -44,7 +45,7 @@ def test_any_drafter_gives_the_plain_reply(model_method, tiny, drafter, temperat
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_every_back_end_gives_the_plain_reply(method, tiny, family, backend, temperature):
     models = tiny(family, **FEW_TOKENS), tiny(family, blur=0.05, **FEW_TOKENS)
-    expected = replies(run(decoder("plain", *models, backend=backend), FEW_PROMPTS, temperature=temperature))
+    expected = replies(plain_outputs(*models, FEW_PROMPTS, backend, temperature=temperature))
     outputs = run(decoder(method.name, *models, backend=backend), FEW_PROMPTS, temperature=temperature)
     assert replies(outputs) == expected
     assert bool(total(outputs, "accepted")) == bool(method.drafter)
@@ -57,8 +58,8 @@ def test_every_back_end_gives_the_plain_reply(method, tiny, family, backend, tem
 @pytest.mark.parametrize("option", SAMPLING, ids=lambda option: next(iter(option)))
 def test_sampling_options_reach_every_verified_row(method, tiny, option):
     base = {"temperature": 0.9, "logprobs": 3, "logit_bias": option.get("logit_bias", LETTERS) and LETTERS}
-    expected = run(decoder("plain", tiny()), **base | option)
-    assert replies(expected) != replies(run(decoder("plain", tiny()), **base))
+    expected = plain_outputs(tiny(), **base | option)
+    assert replies(expected) != replies(plain_outputs(tiny(), **base))
     outputs = run(decoder(method.name, tiny(), tiny(blur=0.05)), **base | option)
     assert replies(outputs) == replies(expected)
     assert [output.logprobs for output in outputs] == [output.logprobs for output in expected]
@@ -71,7 +72,7 @@ def test_sampling_options_reach_every_verified_row(method, tiny, option):
 )
 def test_extreme_values_still_draw(method, tiny, edge):
     sampling = {"temperature": 1, "max_tokens": 8} | edge
-    expected = replies(run(decoder("plain", tiny()), **sampling))
+    expected = replies(plain_outputs(tiny(), **sampling))
     assert replies(run(decoder(method.name, tiny(), tiny()), **sampling)) == expected
 
 

@@ -8,8 +8,20 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import InputError
+from outrider.pipelines.method import find_method
 from outrider.platform.prompts import Prompt
-from tests.contract.rig import LETTERS, PROMPTS, assert_nothing_held, decoder, drafter_of, params, replies, run, total
+from tests.contract.rig import (
+    LETTERS,
+    PROMPTS,
+    assert_nothing_held,
+    decoder,
+    drafter_of,
+    params,
+    plain_outputs,
+    replies,
+    run,
+    total,
+)
 
 SCHEMA = {
     "type": "object",
@@ -21,18 +33,25 @@ SCHEMA = {
 JSON = {"grammar": f"start: %json {json.dumps(SCHEMA)}", "ignore_eos": False, "max_tokens": 64}
 
 
+def scores(outputs):
+    return [value for output in outputs for each in output.logprobs for value in (each.logprob, *each.top.values())]
+
+
 @pytest.mark.parametrize("backend", ["c", "torch"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_grammar_holds_and_stays_exact(method, tiny, backend, temperature):
     models, asked = (tiny(), tiny(blur=0.05)), JSON | {"temperature": temperature, "logprobs": 1}
-    expected = run(decoder("plain", *models, backend=backend), **asked)
+    expected = plain_outputs(*models, backend=backend, **asked)
     for output in expected:
         assert output.finish_reason == "stop" and output.stats.drafted == 0
         assert re.fullmatch(r'\{"name":"[a-d]{3,9}","count":(1|22|333)\}', output.text)
     made = decoder(method.name, *models, backend=backend)
     outputs = run(made, **asked)
     assert replies(outputs) == replies(expected)
-    assert backend == "torch" or [o.logprobs for o in outputs] == [o.logprobs for o in expected]
+    if backend == "c":
+        assert [output.logprobs for output in outputs] == [output.logprobs for output in expected]
+    else:  # torch rounds a row differently in a batch of another size
+        assert scores(outputs) == pytest.approx(scores(expected), abs=1e-3)
     assert_nothing_held(made)
 
 
@@ -43,12 +62,15 @@ def test_forced_tokens_are_drafted_even_by_a_useless_drafter(method, tiny):
     assert pieces[-1].output.text[:-1] == text
     forced = sum(len(piece.beat.forced) for piece in pieces)
     assert forced >= len(text) - 4 if method.drafter else not forced
-    assert method.overlaps or not method.drafter or len(pieces) <= 5
+    if not method.drafter or method is find_method("spd"):  # a pipeline commits one token in each cycle
+        assert len(pieces) == len(text) + 2
+    else:  # a drafter that runs ahead of the target has its tokens judged a few at a time
+        assert len(pieces) <= (len(text) if method.overlaps else 5)
 
 
 def test_a_grammar_can_start_inside_a_draft(method, tiny):
     asked = JSON | {"grammar": f'start: /[a-d]{{9,12}}/ "</t>" %json {json.dumps(SCHEMA)}', "temperature": 1}
-    expected = run(decoder("plain", tiny()), **asked)
+    expected = plain_outputs(tiny(), **asked)
     assert all(json.loads(output.text.partition("</t>")[2]).keys() == {"name", "count"} for output in expected)
     assert replies(run(decoder(method.name, tiny(), tiny()), **asked)) == replies(expected)
 
@@ -83,18 +105,17 @@ def test_a_bad_grammar_is_refused_by_its_cause(tiny, grammar, cause):
 
 @pytest.mark.parametrize("chunk", [1, 5, 256])
 def test_a_prompt_is_scored_as_transformers_scores_it(method, tiny, chunk):
-    made, reference = decoder(method.name, tiny(), tiny(), prefill_chunk=chunk), AutoModelForCausalLM
+    made = decoder(method.name, tiny(), tiny(), prefill_chunk=chunk)
+    reference = AutoModelForCausalLM.from_pretrained(tiny())
     unscored = run(made, max_tokens=3)  # and now the prompts are cached
     outputs = run(made, max_tokens=3, prompt_logprobs=2, logprobs=0)
     assert replies(outputs) == replies(unscored) and unscored[0].prompt_logprobs is None
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         with torch.no_grad():
-            rows = (
-                reference.from_pretrained(tiny())(torch.tensor([prompt + output.token_ids])).logits[0].log_softmax(-1)
-            )
+            rows = reference(torch.tensor([prompt + output.token_ids])).logits[0].log_softmax(-1)
         expected = [float(row[token]) for row, token in zip(rows, prompt[1:] + output.token_ids, strict=False)]
-        scores = [*output.prompt_logprobs, *output.logprobs]
-        assert [each.logprob for each in scores] == pytest.approx(expected, abs=1e-3)
+        scored = [*output.prompt_logprobs, *output.logprobs]
+        assert [each.logprob for each in scored] == pytest.approx(expected, abs=1e-3)
         assert [list(each.top) for each in output.prompt_logprobs] == rows[: len(prompt) - 1].topk(2).indices.tolist()
 
 

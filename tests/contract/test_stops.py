@@ -14,6 +14,7 @@ from tests.contract.rig import (
     assert_nothing_held,
     decoder,
     params,
+    plain_outputs,
     replies,
     run,
     total,
@@ -100,7 +101,7 @@ def test_lengths_around_the_window(method, tiny):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_short_draft_window_only_ends_the_drafting(model_method, tiny, family):
-    expected = replies(run(decoder("plain", tiny(family))))
+    expected = replies(plain_outputs(tiny(family)))
     made = decoder(model_method.name, tiny(family), tiny(family, max_position_embeddings=16))
     outputs = run(made)
     assert replies(outputs) == expected

@@ -125,6 +125,7 @@ def triton_itself(monkeypatch):
     ("method", "options", "changes"),
     [("plain", {}, SAMPLED), ("speculative", {"draft_length": 2}, {"temperature": 0.8}), (*TREE, {})],
 )
+@pytest.mark.slow
 def test_the_triton_kernels_decode_the_same_tokens(tiny, triton_itself, caplog, method, options, changes):
     name, draft, prompts = tiny(num_hidden_layers=1), tiny(num_hidden_layers=1, blur=0.03), [[5, 6, 7]]
     with decoder(name, method, draft, options=options) as made:
@@ -134,6 +135,7 @@ def test_the_triton_kernels_decode_the_same_tokens(tiny, triton_itself, caplog, 
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_denoise_the_same_tokens(tmp_path, triton_itself, caplog):
     name = tiny_denoiser(tmp_path, "full", num_hidden_layers=1)
     with decoder(name) as made:

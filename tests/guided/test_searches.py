@@ -162,6 +162,7 @@ TOY = {"logit_bias": dict.fromkeys([A, B, END], 60.0), "ignore_eos": False, "max
 
 
 @pytest.mark.parametrize("options", [{"resample_below": 1}, {"ramp": 2, "resample_below": 1}], ids=str)
+@pytest.mark.slow
 def test_power_smc_samples_the_sequence_power(tiny, options):
     outputs = run(guided("power-smc", tiny(), particles=24, block=1, alpha=2, **options), [[7]], **TOY)
     assert total([output for output in outputs if "resamplings" in output.stats], "resamplings")
@@ -169,6 +170,7 @@ def test_power_smc_samples_the_sequence_power(tiny, options):
     assert misfit(outputs, enumerated(tiny(), [7], 3, temperature=0.5)) > 6  # which is what it proposes from
 
 
+@pytest.mark.slow
 def test_reward_smc_samples_the_tilted_distribution(tiny):
     made = guided("reward-smc", tiny(), particles=24, block=1, strength=2, resample_below=1)
     outputs, logs = run(made, [[7]], **TOY, temperature=2), enumerated(tiny(), [7], 3, temperature=2)

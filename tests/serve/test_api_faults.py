@@ -171,6 +171,7 @@ NAMES = sorted({*BOTH, *OWN[CHAT], *OWN[TEXT], "top_k", "top_p", "cache_salt", "
 
 @settings(max_examples=200)
 @given(st.sampled_from(list(GOOD)), st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=1, max_size=2))
+@pytest.mark.slow
 def test_no_value_of_any_field_is_a_server_error(client, path, fields):
     assert client.http.post(path, content=json.dumps(GOOD[path] | fields)).status_code in (200, 400, 404)
 

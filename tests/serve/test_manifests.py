@@ -10,6 +10,7 @@ import kubernetes_validate
 import pytest
 import typer
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve.schema import ServeDeploySchema
 
 from outrider import __version__
@@ -58,6 +59,18 @@ def test_they_fit_kuberays_definitions(kind):
     manifest["spec"][CLUSTERS[kind]]["workerGroupSpecs"][0]["maxReplica"] = 1
     with pytest.raises(jsonschema.ValidationError, match="maxReplica"):
         check(manifest)
+
+
+@pytest.mark.parametrize(("kind", "replicas"), [("RayJob", (2, 2)), ("RayService", (2, 3))])
+def test_rays_autoscaler_reads_their_clusters(kind, replicas):
+    """This reader comes with Ray, so the clusters are checked even where KubeRay's definitions are not at hand."""
+    resource = {"metadata": {"name": "outrider", "namespace": "default"}, "spec": cluster(kind)}
+    config = _derive_autoscaling_config_from_ray_cr(resource)
+    groups = config["available_node_types"]
+    assert groups.pop(config["head_node_type"])["resources"]["CPU"] == 0
+    [workers] = groups.values()
+    assert (workers["min_workers"], workers["max_workers"]) == replicas
+    assert workers["resources"] == {"CPU": 8, "memory": 24 * 2**30}
 
 
 def test_pods_and_the_other_objects_fit_kubernetes_schemas():
