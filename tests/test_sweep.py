@@ -148,7 +148,7 @@ def test_a_changed_sweep_is_explained_before_a_model_loads(tune, tiny, monkeypat
         tune(sampling={"max_tokens": 13})
     with pytest.raises(InputError, match=r"speculative\.draft_length was .1 to 10., and is now \[2\]"):
         tune(space={"draft_length": 2})
-    with pytest.raises(InputError, match=r"comparable: decoder\.draft was .files with the hash"):
+    with pytest.raises(InputError, match=r"comparable: decoder\.draft was .sha256:"):
         tune(decoder={"model": tiny(), "draft": tiny(blur=0.05), "threads": 1})
 
 

@@ -122,8 +122,8 @@ class Output:
         if self._mirror:
             self._mirror.publish_together({*old, *new, *manifests, *(f"{previous}/{name}" for name in kept)})
         if kept:
-            files = kept[0] if len(kept) == 1 else f"{kept[0]} and {len(kept) - 1} more file(s)"
-            log.info("Moved the earlier %s to %s", files, within(self.address, previous))
+            moved = kept[0] if len(kept) == 1 else f"{kept[0]} and {len(kept) - 1} more file(s)"
+            log.info("Moved the earlier %s to %s", moved, within(self.address, previous))
 
     def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
         """A file with no recorded hash counts as unchanged, since replacing it only moves it aside."""
