@@ -11,7 +11,7 @@ from outrider.tuning.training.example import Features, Text
 
 FORMAT_VERSION = 1
 _METADATA = {"outrider_format": str(FORMAT_VERSION)}
-_OWN_NAME = re.compile(r"[0-9a-f]{16}\.(safetensors|partial)")  # any other file in the folder is the user's
+_OWN_NAME = re.compile(r"[0-9a-f]{16}\.safetensors|[0-9a-f]+\.partial")  # any other file is the user's
 _HEADER_BYTES = 128  # at most, for each entry of a file's header
 
 
