@@ -203,6 +203,7 @@ def test_a_bench_is_refused_before_it_loads_a_model(bench, tmp_path, name):
     assert everything(out) == before
 
 
+@pytest.mark.slow
 def test_text_reaches_a_bucket_only_with_log_text(bench, cli, s3, tmp_path):  # noqa: F811
     def holds_text(key):
         with fetched(s3.address(key)) as folder:

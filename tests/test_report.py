@@ -57,6 +57,7 @@ def written(tmp_path_factory):
     return folder, write_report(results, folder)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(written, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")

@@ -239,6 +239,7 @@ def test_the_winner_meets_the_constraints_or_there_is_none(tune, profile, tmp_pa
     assert [both.trials[number].options["draft_length"] for number in both.front] == [6, 1]
 
 
+@pytest.mark.slow
 def test_weak_trials_are_pruned_and_what_matters_is_found(tune, profile, tmp_path):
     (tmp_path / "many.txt").write_text("".join(f"say {number}\n" for number in range(16)))
     space = {"draft_length": {"low": 1, "high": 30}, "min_confidence": {"low": 0, "high": 0.01}}
