@@ -110,7 +110,7 @@ def test_rope_scaling_widens_the_window_as_in_vllm(tiny, tmp_path, scaling, wind
 
 
 @pytest.mark.parametrize("method", ["plain", "prompt-lookup"])
-@pytest.mark.parametrize("length", [12, 520])
+@pytest.mark.parametrize("length", [12, 512])
 def test_max_model_len_is_the_window(tiny, method, length):
     with LLM(tiny(), method=method, max_model_len=length, threads=1) as llm:
         [output] = llm.generate([[5] * (length - 4)], SamplingParams(max_tokens=50, ignore_eos=True))
@@ -119,10 +119,11 @@ def test_max_model_len_is_the_window(tiny, method, length):
             llm.generate([[5] * length])
 
 
-def test_learned_positions_cannot_be_widened(tiny):
-    assert Checkpoint(ModelSource(tiny("gpt2"), max_model_len=100)).window == 100
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_max_model_len_cannot_exceed_the_models_window(tiny, family):
+    assert Checkpoint(ModelSource(tiny(family), max_model_len=100)).window == 100
     with pytest.raises(InputError, match=r"max_model_len is 513, .* only 512 tokens"):
-        Checkpoint(ModelSource(tiny("gpt2"), max_model_len=513))
+        Checkpoint(ModelSource(tiny(family), max_model_len=513))
 
 
 def test_a_drafter_with_another_tokenizer_is_pointed_to_the_method_for_it(tiny, tmp_path):

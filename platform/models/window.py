@@ -1,32 +1,25 @@
 """A model's window: the most tokens that a prompt and its reply may have together."""
 
-import logging
-from functools import cache
 from typing import Any
 
 from outrider.platform.errors import InputError
 from outrider.platform.models.source import ModelSource
 
-log = logging.getLogger(__name__)
-
 _UNLIMITED = 1 << 20  # the window of a model that states none
-_EXTENSIBLE_ROPE = {"default", "linear", "llama3", "yarn"}  # whose frequencies do not depend on the text's length
 
 
 def model_window(source: ModelSource, config: Any, first_position: int = 0) -> int:
-    """`max_model_len` if the source gives it, or else the window that transformers' text `config` implies."""
+    """The window that transformers' text `config` implies, or the source's `max_model_len`, which may be no larger."""
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not stated:
         return source.max_model_len or _UNLIMITED
     rope = getattr(config, "rope_parameters", None) or {}
     own = _scaled_window(stated, rope, config.model_type) - first_position
     if source.max_model_len and source.max_model_len > own:
-        if rope.get("rope_type") not in _EXTENSIBLE_ROPE:
-            raise InputError(
-                f"max_model_len is {source.max_model_len:,}, and {source.name} has positions for only {own:,} tokens. "
-                "Lower max_model_len, or leave it out."
-            )
-        _warn_once(source, own)
+        raise InputError(
+            f"max_model_len is {source.max_model_len:,}, and the window of {source.name} holds only {own:,} tokens. "
+            "Lower max_model_len, or widen the window with RoPE scaling in the model's config.json."
+        )
     return source.max_model_len or own
 
 
@@ -38,13 +31,3 @@ def _scaled_window(stated: int, rope: dict[str, Any], model_type: str) -> int:
     if rope.get("rope_type") == "yarn":
         return int((rope.get("original_max_position_embeddings") or stated) * factor)
     return int(stated * factor) if rope.get("rope_type") == "linear" else stated
-
-
-@cache
-def _warn_once(source: ModelSource, own: int) -> None:
-    log.warning(
-        "max_model_len is %d, and %s was trained for %d tokens. Its replies may degrade beyond that length.",
-        source.max_model_len,
-        source.name,
-        own,
-    )
