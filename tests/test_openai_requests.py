@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import uuid
 
 import jsonschema
 import pytest
@@ -312,6 +313,23 @@ def test_a_pattern_that_cannot_be_enforced_is_passed_over_or_named(decoder, patt
     assert field == "tools" and "function f" in message and repr(pattern) in message
     field, message = refusal(decoder, formatted(schema))
     assert field == "response_format" and "look-ahead" in message and repr(pattern) in message
+
+
+@pytest.mark.parametrize("request_with", [formatted, lambda schema: calling(schema, strict=True)])
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (STRING | {"format": "path"}, "a/b", 1),
+        (STRING | {"format": "uuid4"}, str(uuid.UUID(int=7, version=4)), "7"),
+        (STRING | {"format": "cuid", "pattern": "^c[a-z]{2}$"}, "cab", "ab"),
+        ({"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER}, {"a": 1}, {"a": "b"}),
+        ({"anyOf": [{"not": {}}, STRING]}, "a", 1),
+        (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, -(10**15), 2**63),
+    ],
+)
+def test_what_pydantic_and_zod_write_is_enforced(decoder, request_with, schema, valid, invalid):
+    body = request_with(obj({"x": schema}, "x"))
+    assert allows(decoder, body, {"x": valid}) and not allows(decoder, body, {"x": invalid})
 
 
 def test_a_decimal_is_written_as_a_number(decoder):

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from outrider.platform.cancellation import raise_if_cancelled
 from outrider.platform.errors import InputError
 from outrider.platform.grammar import grammar_error
-from outrider.platform.requests.patterns import without_unenforceable_patterns
+from outrider.platform.requests.enforceable import enforceable
 from outrider.platform.requests.schemas import Schema, objects_in
 
 # With one layout a model cannot loop on whitespace, and all between two values is forced, and so drafted for free.
@@ -54,7 +54,7 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
     schema = json.loads(schema_text, object_hook=_with_whole_counts)
     grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
     if error := _error_in(grammar):
-        schema = without_unenforceable_patterns(schema, strict)
+        schema = enforceable(schema, strict)
         grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
         error = _error_in(grammar)
     if error:

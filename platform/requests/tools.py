@@ -34,9 +34,8 @@ class Function(Checked):
 
 @dataclass(frozen=True)
 class Tool(Checked):
-    """Also the shape of a `tool_choice` that names one."""
+    """An item of `tools`, or a `tool_choice` that names a function."""
 
-    type: Literal["function"] = "function"
     function: dict[str, Any] = field(default_factory=dict)
 
 
@@ -80,4 +79,6 @@ def _chosen(choices: list[Any], functions: dict[str, Function]) -> dict[str, Fun
 
 
 def _function(tool: object) -> Function:
+    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "function"):
+        raise InputError(f"A tool, or a choice of one, must have the type 'function', not {reprlib.repr(kind)}.")
     return read_fields(Function, read_fields(Tool, tool, "A tool").function, "A tool's function")
