@@ -35,6 +35,7 @@ from outrider.platform.prompts import Prompt
 from outrider.platform.requests import ChatRequest, CompletionRequest, read_request
 from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
 from outrider.platform.sampling import SamplingParams
+from outrider.platform.schema import unquoted
 from outrider.platform.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -289,7 +290,7 @@ class Decoder:
     def _check_job(self, ids: list[int], params: SamplingParams) -> None:
         check_request(ids, params, self.checkpoint.vocabulary, self.window)
         if reading := self.checkpoint.denoising:
-            mask_id = self.config.options.get("mask_id", reading.mask_id)
+            mask_id = unquoted(self.config.options.get("mask_id", reading.mask_id), int)
             recipe.check_request(ids, params, replace(reading, mask_id=mask_id))
         if params.grammar is not None:
             compiled(self.config.model_source, params.grammar)

@@ -14,17 +14,26 @@ import yaml
 
 from outrider.platform.errors import InputError
 from outrider.platform.format_version import refuse_newer_version
-from outrider.platform.schema import brief, is_whole_number
+from outrider.platform.schema import brief, is_whole_number, unquoted
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 64
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _DECIMAL, _EXPONENT = re.compile(r"^[-+]?[0-9]+$"), re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
-_PASTED = {
-    r"^\ufeff?```": "Remove the ``` lines around the settings.",
-    r"(^ *|:)\xa0": "The text has non-breaking spaces, as text copied from a web page may. Type ordinary ones.",
-    r"(^ *|:)\t": "YAML allows no tabs in indentation or after a colon. Use spaces.",
-}
+_CODE_FENCE = re.compile(r"(\s*)```\w*[ \t]*(\r?\n(?:.*\n)?)```\s*", re.DOTALL)
+_QUOTED_OR_SPACES = re.compile(
+    r"""(?P<quoted>'[^'\n]*'|"(?:[^"\\\n]|\\.)*+"?)"""
+    r"|(?<=:)[ \t\xa0]+|(?<![^\n,[{-])[ \xa0]+"  # after a colon, other punctuation or the start of a line
+    r"|(?<![ \xa0])[ \xa0]++(?=[#\r\n]|\Z)"  # before a comment or the end of a line
+)
+
+
+def _as_typed(text: str) -> str:
+    """Undoes what copying from a page adds: ``` lines around the text, and no-break spaces between its values."""
+    text = text.removeprefix("\ufeff")
+    if fenced := _CODE_FENCE.fullmatch(text):
+        text = fenced[1] + fenced[2]
+    return _QUOTED_OR_SPACES.sub(lambda found: found["quoted"] or " " * len(found[0]), text)
 
 
 class _LimitError(yaml.MarkedYAMLError):
@@ -35,7 +44,8 @@ class _Loader(yaml.SafeLoader):
     """Refuses repeated keys, where YAML would silently keep the last, and aliases that expand without bound."""
 
     def __init__(self, text: str | bytes) -> None:
-        super().__init__(text)
+        super().__init__(text)  # which decodes all of the text into `buffer`, and ends that with a NUL
+        self.buffer = _as_typed(self.buffer.removesuffix("\0")) + "\0"
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # each node's size and depth, with its aliases expanded
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
@@ -109,9 +119,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 
 def _likely_cause(error: yaml.MarkedYAMLError) -> str:
-    """A sentence to append about what editors and web pages put in a file, which PyYAML's messages do not name."""
-    text = (error.problem_mark.buffer or "") if error.problem_mark else ""
-    return next((f" {advice}" for pattern, advice in _PASTED.items() if re.search(pattern, text, re.MULTILINE)), "")
+    """A sentence to append, since PyYAML's message does not say what is wrong with a tab."""
+    return " YAML allows no tabs in indentation. Use spaces." if "'\\t'" in str(error.problem) else ""
 
 
 def read_settings(path: Path, version: int) -> dict[str, Any]:
@@ -126,7 +135,7 @@ def read_settings(path: Path, version: int) -> dict[str, Any]:
     values = parse_yaml(data, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings as `key: value` lines.")
-    found = values.pop("version", 1)
+    found = unquoted(values.pop("version", 1), int)
     if not is_whole_number(found) or found < 1:
         raise InputError(f"{path}: version must be a whole number such as {version}, not {brief(found)}.")
     refuse_newer_version(path, int(found), version)

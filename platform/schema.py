@@ -8,13 +8,15 @@ import types
 import typing
 from collections.abc import Hashable, Mapping, Sequence
 from datetime import date
-from functools import cache
+from functools import cache, reduce
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from outrider.platform.errors import InputError, suggestion, under, unknown
 
 T = TypeVar("T")
+# 1.000 may be a thousand.
+_NUMBER = re.compile(r"(?!-?[1-9][0-9]{0,2}\.000$)-?[0-9]{1,20}(?P<fraction>\.[0-9]+)?")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
@@ -47,8 +49,16 @@ def check_value(kind: Any, name: str, value: Any) -> Any:
     return value
 
 
+def read_value(kind: Any, name: str, value: Any) -> Any:
+    """As `check_value`, for a value from a file, where a number may be in quotes."""
+    return check_value(kind, name, unquoted(value, _hints(kind)[name]))
+
+
 def build(kind: type[T], values: object, what: str) -> T:
-    """Makes a dataclass from a mapping, refusing keys that it does not have. `what` names one key, for errors."""
+    """Makes a dataclass from a mapping, refusing keys that it does not have. `what` names one key, for errors.
+
+    A number may be in quotes, as templates and environment variables leave it.
+    """
     if not isinstance(values, Mapping):
         raise InputError(f"Expected a mapping from each {what} to its value, not {brief(values)}.", value=values)
     fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, kind))}
@@ -58,7 +68,25 @@ def build(kind: type[T], values: object, what: str) -> T:
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"The {what} {name!r} is missing.")
-    return kind(**values)
+    return kind(**{name: unquoted(value, _hints(kind)[name]) for name, value in values.items()})
+
+
+def unquoted(value: Any, hint: Any) -> Any:
+    """The number or truth value that a text spells, where the type takes no text. Anything else is unchanged."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        if isinstance(value, str) and any(_fits(value, choice) for choice in arguments):
+            return value
+        return reduce(unquoted, arguments, value)
+    if origin is dict and isinstance(value, Mapping):
+        return {key: unquoted(item, arguments[1]) for key, item in value.items()}
+    if origin in (list, tuple, Sequence) and isinstance(value, list):
+        return [unquoted(item, arguments[0]) for item in value]
+    if isinstance(value, str) and hint in (int, float) and (number := _NUMBER.fullmatch(value)):
+        return float(value) if number["fraction"] else int(value)
+    return (
+        {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) and hint is bool else value
+    )
 
 
 @cache

@@ -31,16 +31,15 @@ def test_files_are_read_as_editors_save_them(tmp_path, encoding, newline):
         (b"model: a\noptions: {x: 1, x: 2}", "given twice"),
         (b"model: a\nmetod: auto", "Did you mean 'method'"),
         (b"model: a\nversion: 2", "version 2.*Upgrade"),
-        (b"model: a\nversion: '1'", "whole number"),
+        (b"model: a\nversion: one", "whole number"),
         (b"method: auto", "'model' is missing"),
         (b"model: a\nthreads: 0", "at least 1"),
         (b"model: a\nthreads: yes", "whole number"),
         (b"model: a\ndevices: 2", "placement: ray"),
         (b"model: a\nquantization: {draft: int3}", "int8, int4"),
         (b"model: a\noptions:\n\tx: 1", "line 3.* no tabs"),
-        (b"model:\xc2\xa0a\nthreads: 1\n", "non-breaking spaces"),
-        (b"```yaml\nmodel: a\n```", "line 1.* Remove the ``` lines"),
-        (b"model: a\nthreads: '2'", "line 2.* Remove the quotes"),
+        (b"model: a\nthreads: '2.5'", "whole number"),
+        (b"```yaml\nmodel: a\nthreads: 0\n```", "line 3.* at least 1"),
         (b"model: a\nrevision: 1.0", "line 2.* Put it in quotes"),
         (b"model: !!bool a", "not valid YAML"),
         (b"model: !!map [a]", "not valid YAML"),
@@ -53,6 +52,32 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
     (tmp_path / "d.yaml").write_bytes(content)
     with pytest.raises(InputError, match=f"d.yaml.*{message}"):
         DecoderConfig.read(tmp_path / "d.yaml")
+
+
+PLAIN = "version: 1\nmodel: a # ours\nthreads: 2\nbatch_invariant: true\nquantization:\n  draft: int8\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```yaml\n{PLAIN}```\n",
+        PLAIN.replace(" ", "\xa0"),
+        PLAIN.replace(": ", ":\t"),
+        PLAIN.replace("1", "'1'").replace("2", '"2"').replace("true", "'true'"),
+    ],
+    ids=["fenced", "no-break spaces", "tabs after colons", "quoted numbers"],
+)
+def test_a_pasted_file_is_the_typed_one(tmp_path, text):
+    (tmp_path / "d.yaml").write_text(f"\ufeff{text}", "utf-8", newline="\r\n")
+    expected = DecoderConfig("a", threads=2, batch_invariant=True, quantization={"draft": "int8"})
+    assert DecoderConfig.read(tmp_path / "d.yaml") == expected
+
+
+def test_text_in_a_file_stays_as_typed(tmp_path):
+    text = "model: a\xa0b\nrevision: '12'\nchat_template_kwargs: {n: '1', user: 'Nom\xa0:\xa0A'}"
+    (tmp_path / "d.yaml").write_text(text, "utf-8")
+    expected = DecoderConfig("a\xa0b", revision="12", chat_template_kwargs={"n": "1", "user": "Nom\xa0:\xa0A"})
+    assert DecoderConfig.read(tmp_path / "d.yaml") == expected
 
 
 @pytest.mark.parametrize("name", ["missing.yaml", "."])

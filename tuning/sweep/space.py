@@ -12,7 +12,7 @@ from optuna.trial import BaseTrial
 from outrider.pipelines.method import Method, find_method
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError, under, unknown
-from outrider.platform.schema import check_value
+from outrider.platform.schema import read_value
 from outrider.tuning.measure import Setup
 
 DEVICES = "devices"  # which is searched like an option of every method
@@ -142,13 +142,13 @@ def _spread(kind: type[Any], key: str, given: Any) -> Spread:
     """A list is choices, {low, high} is a range, and anything else is fixed. So is a list that the option can take."""
     if isinstance(given, Mapping | list):
         with suppress(InputError):
-            given = [check_value(kind, key, given)]
+            given = [read_value(kind, key, given)]
     if isinstance(given, Mapping):
         if given.keys() != {"low", "high"}:
             raise InputError(f"The range of {key} must have just low and high, as in {{low: 1, high: 8}}.", key=(key,))
         given = (given["low"], given["high"])
     try:
-        values = [check_value(kind, key, value) for value in (given if isinstance(given, list | tuple) else [given])]
+        values = [read_value(kind, key, value) for value in (given if isinstance(given, list | tuple) else [given])]
     except InputError as error:  # its line is the range's, whichever value is at fault
         raise InputError(str(error), key=(key,)) from None
     with under(key):
