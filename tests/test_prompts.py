@@ -112,6 +112,15 @@ def test_an_encoding_is_found_far_down_a_file(load):
     assert load("a.txt", ("a" * 300_000 + f"\n{text}").encode("cp1250"))[1].text == text
 
 
+WESTERN = ["A naïve café", "voilà", "Ångström", "Tromsø", "Hvað er þetta? Ísland", "5 µm", "Acme™ © 2020", "a\xa0b"]
+
+
+@pytest.mark.parametrize("text", [*WESTERN, "What\u2019s 20°C in €?", "¿Qué hora es?", "Perché è così?"])
+def test_a_western_file_with_few_accents_is_not_garbled(load, text):
+    found = load("a.csv", f"prompt\nWhy is the sky blue?\n{text}\n".encode("cp1252"))
+    assert [prompt.text for prompt in found] == ["Why is the sky blue?", text]
+
+
 def test_a_given_encoding_decides(load, caplog):
     assert load("a.txt", "naïve".encode("mac_roman"), encoding="mac_roman")[0].text == "naïve" and not caplog.messages
     for name in ("klingon", "zip", "utf\0"):
@@ -122,6 +131,31 @@ def test_a_given_encoding_decides(load, caplog):
 def test_a_damaged_row_does_not_garble_the_others(load):
     data = '{"prompt": "zażółć"}\n{"prompt": "ż'.encode()[:-1] + '"}\n{"prompt": "é"}'.encode()
     assert [p.text for p in load("a.jsonl", data, skip_bad_rows=True)] == ["zażółć", "é"]
+    data = '{"prompt": "5 € à"}\n{"prompt": "6 €'.encode()[:-1]  # a character that is cut counts once
+    assert [p.text for p in load("a.jsonl", data, skip_bad_rows=True)] == ["5 € à"]
+
+
+def test_utf8_needs_no_chardet(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    assert [p.text for p in load("a.txt", "\ufffd\ufffd\né".encode())] == ["\ufffd\ufffd", "é"]
+
+
+def test_trailing_commas_and_comments_in_json_are_passed_over(load, caplog):
+    text = '// ours\n[\n {"prompt": "a, ] // b",}, // first\n {"turns": ["c\\",}", ], // last\n },\n]'
+    assert [p.text for p in load("a.json", text)] == ["a, ] // b", 'c",}']
+    assert "3 comment(s)" in caplog.text
+
+
+def test_a_chat_in_a_column_of_text_is_pointed_out(load, caplog):
+    load("a.csv", 'prompt\nHi\n"[{""role"": ""user"", ""content"": ""Hi""}]"\n')
+    assert "line 3: 1 prompt(s)" in caplog.text and "`messages`" in caplog.text
+
+
+def test_a_cell_may_hold_a_list_as_pandas_writes_it(load):
+    chat = [{"role": "user", "content": "Hi"}]
+    [prompt] = load("a.csv", 'messages,stop\n"{}","{}"\n'.format(chat, ["a", "b"]))
+    assert (prompt.messages, prompt.sampling) == (chat, {"stop": ("a", "b")})
+    assert load("a.csv", "turns\n['a' 'b']\n")[0].text == "['a' 'b']"  # which Python would join
 
 
 @pytest.mark.parametrize(
@@ -134,7 +168,7 @@ def test_a_damaged_row_does_not_garble_the_others(load):
         ("a.csv", "Our prompts\nMay\n\nprompt\na", {}, ["a"], "2 line(s) of titles"),
         ("-", "Our prompts\nMade,today\nid,prompt,topic\n1,a,b", {}, ["a"], "2 line(s) of titles"),
         ("a.csv", "```csv\nquestion,answer\na,b\n```\n", {}, ["a"], "the ``` lines"),
-        ("a.json", '// ours\n[\n {"prompt": "a"}\n]', {"skip_bad_rows": True}, ["a"], "Skipped 1 bad row"),
+        ("a.json", '# ours\n[\n {"prompt": "a"}\n]', {"skip_bad_rows": True}, ["a"], "Skipped 1 bad row"),
         ("a.csv", "prompt\na\nprompt\nb", {}, ["a", "b"], "1 repeat(s) of the header, from line 3"),
     ],
 )

@@ -80,8 +80,14 @@ def as_litellm(body):
         lambda body: {"custom_id": "r", "body": body},
         lambda body: {"request": {"body": json.dumps(body)}, "response": {}},
         lambda body: as_litellm(body) if "messages" in body else {"body": body},
+        lambda body: {"request_id": "r", "request_body": body},
+        lambda body: {"messages": {}, "proxy_server_request": body} if "messages" in body else {"body": body},
+        lambda body: (
+            {"messages": body["messages"], "proxy_server_request": body} if "messages" in body else {"body": body}
+        ),
+        lambda body: {"type": "GENERATION", "input": body} if "messages" in body else {"body": body},
     ],
-    ids=["bare", "batch", "proxy", "litellm"],
+    ids=["bare", "batch", "proxy", "litellm", "helicone", "spend log", "spend log with messages", "langfuse"],
 )
 def test_each_row_is_the_servers_job(decoder, write, logged, caplog):
     found = jobs(decoder, write(*map(logged, BODIES)))
@@ -116,6 +122,51 @@ def test_a_responses_request_runs_as_its_chat(decoder, write, caplog):
     assert "'reasoning' in 1, 'verbosity' in 1, 'built-in tools' in 1 of 2 prompts" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "dumped",
+    [
+        lambda own: own,
+        lambda own: {"type": own["type"], "data": own},
+        lambda own: {"lc": 1, "type": "constructor", "kwargs": own},
+    ],
+    ids=["model_dump", "messages_to_dict", "dumpd"],
+)
+def test_langchains_messages_are_the_same_chat(decoder, write, dumped):
+    call = {"name": "sky", "args": {"z": 1}, "id": CALL["id"], "type": "tool_call"}
+    chat = [{"type": "human", "content": "Rain?"}, {"type": "ai", "content": "", "tool_calls": [call]}]
+    chat = list(map(dumped, [*chat, {"type": "tool", "content": "wet", "tool_call_id": CALL["id"]}]))
+    path = write({"model": "m", "messages": chat}, {"inputs": {"messages": [chat]}})
+    assert jobs(decoder, path) == [served(decoder, {"messages": TURNS})] * 2
+
+
+def test_chat_messages_under_input_keep_their_tool_calls(decoder, write):
+    row = {"model": "m", "input": TURNS, "modelParameters": {"temperature": "0.5", "max_tokens": "inf"}}
+    assert jobs(decoder, write(row)) == [served(decoder, {"messages": TURNS, "temperature": 0.5})]
+
+
+def test_each_kind_of_logged_call_runs_as_itself_or_is_a_bad_row(decoder, write):
+    completion = {"call_type": "atext_completion", "messages": "Once", "model_parameters": {"max_tokens": 3}}
+    assert jobs(decoder, write(completion)) == [served(decoder, {"prompt": "Once", "max_tokens": 3})]
+    rows = [as_litellm({"messages": [ASKING]}) | {"call_type": "aembedding", "model": "e"}]
+    rows.append({"url": "/v1/images/generations", "body": {"prompt": "A cat"}})
+    rows.append({"body": {"messages": [ASKING], "tools": [{"type": "custom", "name": "sky"}]}})
+    with pytest.raises(InputError, match=r"(?s)line 1.*no text.*line 2.*no text.*line 3.*'custom'"):
+        load_prompts(write(*rows))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"messages": [ASKING], "max_tokens": 9, "answer": "It"}],
+        [{"messages": chat, "max_tokens": 9} for chat in ([ASKING, PREFILL], [ASKING, PREFILL], [ASKING])],
+    ],
+    ids=["answers", "mostly transcripts"],
+)
+def test_a_data_set_of_chats_with_a_setting_is_no_request_log(decoder, write, rows):
+    greedy = served(decoder, {"messages": [ASKING], "temperature": 0, "max_tokens": 9})
+    assert jobs(decoder, write(*rows)) == [greedy] * len(rows) and load_prompts(write(*rows))[0].reference == "It"
+
+
 def test_a_data_set_keeps_its_tools_and_takes_the_commands_defaults(decoder, write):
     turns = [("human", "Rain?"), ("function_call", '{"name": "sky", "arguments": {"z": 1}}'), ("observation", "wet")]
     chat = [{"from": speaker, "value": text} for speaker, text in [*turns, ("gpt", "Yes.")]]
@@ -137,6 +188,9 @@ def test_a_data_set_keeps_its_tools_and_takes_the_commands_defaults(decoder, wri
         ({"question": "a", "context": "b", "choices": ["c"], "topic": "d"}, ("choices", "context")),
         ({"instruction": "a", "input": "b", "context": "c"}, ("context",)),
         ({"prompt": "a", "tools": "a calculator", "parameters": {"do_sample": False}}, ("do_sample", "tools")),
+        ({"messages": [ASKING], "config": {"llm": {"topP": 0.5, "tag": 1}}}, ("config.llm.top_p",)),
+        ({"prompt": "a", "request": {"tools": TOOLS}, "run.max_tokens": 3}, ("request.tools", "run.max_tokens")),
+        ({"messages": [ASKING], "model": "m", "format": "json", "response": {"temperature": 1}}, ("format",)),
         ({"turns": ["a", "b"]}, ("turns after the first",)),
         ({"body": {"prompt": "a"}, "system": "b"}, ("system",)),
     ],

@@ -2,18 +2,19 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from outrider.platform.prompts import traffic
 from outrider.platform.prompts.conversions import chat_tool
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.prompt import ANY_SEED
-from outrider.platform.prompts.rows import LIMIT_COLUMNS, Fields, as_fields
+from outrider.platform.prompts.rows import LIMIT_COLUMNS, REFERENCE_COLUMNS, Fields, as_fields
 from outrider.platform.requests import read_request, request_fields, unsupported_fields
 from outrider.platform.requests.fields import UNSUPPORTED_FIELDS
 
+LITELLM_SETTINGS = ("model_parameters", "optional_params", "proxy_server_request")  # of its callbacks and spend logs
 # Where vLLM, OpenAI's client, TGI and LiteLLM nest a request's settings.
-NESTED_SETTINGS = ("sampling_params", "extra_body", "parameters", "model_parameters")
+NESTED_SETTINGS = ("sampling_params", "extra_body", "parameters", *LITELLM_SETTINGS)
 _REQUEST_FIELDS = request_fields()
 # What a data set's row may set besides its sampling. A column such as `n` or `priority` means something else there.
 _DATA_SET_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs")
@@ -29,11 +30,16 @@ _DELIVERY_FIELDS = frozenset(
 _FOREIGN_FIELDS = frozenset(
     {
         *("stop_sequences", "do_sample", "min_new_tokens", "num_predict", "max_gen_len", "num_return_sequences"),
-        *("options", "params", "optional_params", "invocation_parameters", "model_kwargs", "gen_kwargs"),
+        *("options", "params", "invocation_parameters", "model_kwargs", "gen_kwargs"),
         *("generation_config", "generation_kwargs", "inference_config", "output_config", "instructions"),
         *("history", "chat_history", "choices", "passage", "image", "images", "image_url", "image_data", "video"),
     }
 )
+_OLLAMA_FIELDS = ("format", "think")  # which in a data set mean something else
+# The settings that are looked for in a row's other objects, so that none is passed over in silence.
+_SOUGHT_SETTINGS = frozenset({*traffic.SAMPLING_COLUMNS, *LIMIT_COLUMNS, *_DATA_SET_FIELDS})
+_NOT_SEARCHED = frozenset({*_SOUGHT_SETTINGS, *REFERENCE_COLUMNS})
+_SEARCHED_LEVELS = 3
 
 
 def request_settings(fields: Fields) -> tuple[Fields, set[str]]:
@@ -91,15 +97,33 @@ def _check_json(body: str) -> None:
 def unused_fields(settings: Fields, nested: set[str], body: Fields, is_request: bool) -> set[str]:
     """The settings that would change the prompt or the reply, and are not in `body`."""
     used = {*body, *_DELIVERY_FIELDS, *LIMIT_COLUMNS, *traffic.SAMPLING_COLUMNS, "messages", "prompt"}
-    known = (name for name in settings if name in _REQUEST_FIELDS or name in _FOREIGN_FIELDS or name in nested)
+    others = nested.union(_OLLAMA_FIELDS) if is_request else nested
+    known = (name for name in settings if name in _REQUEST_FIELDS or name in _FOREIGN_FIELDS or name in others)
     values = {name: _json_value(settings[name]) for name in known if name not in used}
+    buried = set(_buried_settings(settings, values))
     if not values:
-        return set()
+        return buried
     if is_request:  # whose log may hold the reply beside it
         values.pop("choices", None)
-    neutral = {"n": 1, "best_of": 1, "tool_choice": "auto", "logprobs": False, "echo": False}
+    neutral = {"n": 1, "best_of": 1, "tool_choice": "auto", "logprobs": False, "echo": False, "think": False}
+    neutral["spaces_between_special_tokens"] = True
     asking = {name for name, value in values.items() if value not in ([], {}, neutral.get(name))}
-    return asking - UNSUPPORTED_FIELDS.keys() | set(unsupported_fields(values))
+    return asking - UNSUPPORTED_FIELDS.keys() | set(unsupported_fields(values)) | buried
+
+
+def _buried_settings(settings: Fields, counted: Collection[str]) -> Iterator[str]:
+    """The paths of settings that the row has only inside another object, such as `kwargs.temperature`."""
+    level = [(name, value) for name, value in settings.items() if name not in counted and name not in _NOT_SEARCHED]
+    for _ in range(_SEARCHED_LEVELS):
+        inner: list[tuple[str, object]] = []
+        for path, value in level:
+            name = path.rpartition(".")[2]  # a flattened table has such paths as the names of its columns
+            if name != path and name in _SOUGHT_SETTINGS:
+                if name not in settings and value not in (None, "", [], {}):
+                    yield path
+            elif isinstance(value := embedded_json(value), dict):
+                inner += [(f"{path}.{key}", item) for key, item in as_fields(value).items()]
+        level = inner
 
 
 def _json_value(value: object) -> object:

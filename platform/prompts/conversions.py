@@ -1,4 +1,4 @@
-"""Other layouts of a chat request, rewritten as OpenAI's Chat Completions: ShareGPT's tool turns, and Responses."""
+"""The layouts of ShareGPT, LangChain and the Responses API, rewritten as OpenAI's Chat Completions."""
 
 import json
 import reprlib
@@ -14,11 +14,11 @@ _RESPONSES_UNUSED = ("previous_response_id", "conversation", "prompt", "max_tool
 
 
 def chat_messages(messages: object) -> object:
-    """The messages with ShareGPT's `function_call` turns as tool calls, and the turns that answer them given ids."""
+    """LangChain's and ShareGPT's messages as OpenAI's. ShareGPT's tool calls and their results are given ids."""
     if not isinstance(messages, list):
         return messages
     converted, unanswered = [], list[str]()
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(map(_from_langchain, messages), 1):
         role = message.get("from") or message.get("role") if isinstance(message, dict) else None
         if role in ("function_call", "tool_call"):
             calls = _sharegpt_calls(message.get("value") or message.get("content"), number)
@@ -28,6 +28,20 @@ def chat_messages(messages: object) -> object:
             message = {"role": "tool", "content": content, "tool_call_id": unanswered.pop(0)}
         converted.append(message)
     return converted
+
+
+def _from_langchain(message: object) -> Any:
+    """Reads what `model_dump`, `messages_to_dict` and `dumpd` write. Any other message is unchanged."""
+    if not isinstance(message, dict):
+        return message
+    own = next((message[key] for key in ("data", "kwargs") if isinstance(message.get(key), dict)), message)
+    kind = message.get("role") or own.get("type") or message.get("type")
+    if "from" in message or kind not in (("ai",) if "role" in message else ("system", "human", "ai", "tool")):
+        return message
+    calls = own.get("tool_calls")
+    if isinstance(calls, list) and all(isinstance(call, dict) and "args" in call for call in calls):
+        own = own | {"tool_calls": [_call(call.get("id"), call.get("name"), call["args"]) for call in calls]}
+    return own | {"role": "assistant" if kind == "ai" else kind}
 
 
 def _sharegpt_calls(value: object, number: int) -> list[dict[str, Any]]:
@@ -50,6 +64,8 @@ def _call(id: object, name: object, arguments: object) -> dict[str, Any]:
 def chat_tool(tool: object) -> object:
     """A tool, or a choice of one, with its function nested. ShareGPT and Responses write the function flat."""
     if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
+        return tool
+    if tool.get("type") not in (None, "function", "tool") and "input_schema" not in tool:  # it is no function
         return tool
     names = {"input_schema": "parameters"}  # Anthropic's word
     return {"type": "function", "function": {names.get(key, key): own for key, own in tool.items() if key != "type"}}
@@ -91,14 +107,17 @@ def from_responses(fields: Fields) -> tuple[Fields, list[str]]:
 def _responses_messages(items: list[dict[str, Any]], unused: list[str]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
     for item in items:
-        kind = item.get("type") or "message"
+        item = _from_langchain(item)
+        kind = "message" if "role" in item else item.get("type") or "message"
         if kind == "message":
-            messages.append({"role": item.get("role"), "content": item.get("content")})
+            messages.append(dict(item))  # Langfuse's `input` holds chat messages, with their tool calls
         elif kind == "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
+            if not messages or messages[-1].get("role") != "assistant":
                 messages.append({"role": "assistant"})
             call = _call(item.get("call_id"), item.get("name"), item.get("arguments"))
-            messages[-1].setdefault("tool_calls", []).append(call)
+            if not isinstance(messages[-1].get("tool_calls"), list):
+                messages[-1]["tool_calls"] = []
+            messages[-1]["tool_calls"].append(call)
         elif kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
         else:

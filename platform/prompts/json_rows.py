@@ -1,6 +1,8 @@
 """Rows from JSON: one value a line, pretty-printed values, a list, or an object around one list."""
 
+import ast
 import json
+import logging
 import re
 from collections.abc import Generator, Iterator
 
@@ -9,11 +11,17 @@ from outrider.platform.prompts import limits
 from outrider.platform.prompts.chat import is_message
 from outrider.platform.prompts.rows import Row, column_name, holds_prompts
 
+log = logging.getLogger(__name__)
+
 _START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{"])')
 _GAP = re.compile(r"[\s,]*")
 _AFTER_ROW = re.compile(r'[ \t,]*(\n|[\[\]{"]|\Z)')
 _LOG_PREFIX = re.compile(r"\[(?![\s\[\]{\"])")  # such as "[INFO]", or token ids
 _INDENT = re.compile(r"[ \t]*")
+_PYTHON_START = re.compile(r"\[?\{'|\['")
+_PYTHON_LENGTH = 1_000_000  # Python's parser takes far more memory than its text
+_MAY_HAVE_EXTRAS = re.compile(r",\s*[]}]|(?<!\S)//")
+_STRING_OR_EXTRA = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|(?P<extra>(?<!\S)//.*|,(?=(?:\s|(?<!\S)//.*)*+[]}]))')
 _DECODER = json.JSONDecoder()
 # Strings under any other name, beside other fields, are more likely one row's tags or choices than prompts.
 _LIST_NAMES = ("prompts", "questions", "instructions", "texts", "inputs", "data", "items", "rows")
@@ -24,6 +32,7 @@ def looks_like_json(text: str) -> bool:
 
 
 def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
+    text = _without_extras(text, name)
     scanner, end = _Scanner(text, name), 0
     while True:  # to the first value, past bad rows such as a comment
         if (start := _skip(text, end)) == len(text):
@@ -43,6 +52,20 @@ def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
     while (start := _skip(text, end)) < len(text):
         row, end = scanner.row(start)
         yield row
+
+
+def _without_extras(text: str, name: str) -> str:
+    """Blanks the trailing commas and // comments of hand-written JSON. Every line and column stays where it is."""
+    if not _MAY_HAVE_EXTRAS.search(text):
+        return text
+    parts, end, comments = [], 0, 0
+    for found in _STRING_OR_EXTRA.finditer(text):
+        if extra := found["extra"]:
+            parts += [text[end : found.start()], " " * len(extra)]
+            end, comments = found.end(), comments + (extra != ",")
+    if comments:
+        log.warning("%s: left out %d comment(s).", name, comments)
+    return "".join([*parts, text[end:]])
 
 
 class _Scanner:
@@ -161,9 +184,22 @@ def _wrapped_list(value: object, column: str | None) -> tuple[str, list[object]]
 
 def embedded_json(value: object) -> object:
     """The list or object that a string spells, as in a CSV cell or a logged body; anything else unchanged."""
-    if not (isinstance(value, str) and looks_like_json(value)):
+    if not isinstance(value, str):
         return value
+    if _PYTHON_START.match(value):
+        return _python_literal(value)
     try:
-        return json.loads(value)
+        return json.loads(value) if looks_like_json(value) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _python_literal(text: str) -> object:
+    """The list or dict whose `repr` is exactly `text`, as pandas writes a cell, or else `text`."""
+    if len(text) > _PYTHON_LENGTH:
+        return text
+    try:
+        value = ast.literal_eval(text)
+        return json.loads(json.dumps(value)) if repr(value) == text else text
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import cast
 
 from outrider.platform.errors import InputError
 from outrider.platform.prompts import bodies, traces, traffic
@@ -14,10 +15,12 @@ from outrider.platform.prompts.conversions import chat_messages, from_responses,
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.prompt import Prompt
 from outrider.platform.prompts.rows import (
+    ANSWER_COLUMNS,
     CHAT_COLUMNS,
     ID_COLUMNS,
     LIMIT_COLUMNS,
     PROMPT_COLUMNS,
+    REFERENCE_COLUMNS,
     REQUEST_COLUMNS,
     Fields,
     Row,
@@ -26,9 +29,11 @@ from outrider.platform.prompts.rows import (
     no_prompt_column,
 )
 
-_REFERENCE_COLUMNS = ("reference", "answer", "canonical_solution", "output", "response", "completion")
 # The nested settings that `Prompt.sampling` holds. Saved sweeps hash it, so others are read only into `Prompt.body`.
 _SETTINGS_COLUMNS = ("sampling_params", "extra_body", "parameters")
+# Where LiteLLM, Anthropic's and Bedrock's batches, Langfuse and LangSmith keep a request that has `messages`.
+_OTHER_WRAPPERS = ("proxy_server_request", "params", "model_input", "input", "inputs", "kwargs")
+_OTHER_CALLS = re.compile("embedding|rerank|moderation|image|speech|transcription")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _JOINED_COLUMNS = ("input", "context")  # to an instruction
 # Spreadsheets save 64 as 64.0, 64,00 or 6.4E+01. Three decimals could be a thousands group, and are refused.
@@ -46,16 +51,18 @@ class Layout:
 
     @classmethod
     def of(cls, first_rows: Iterable[Row], column: str | None, raw: bool) -> "Layout":
-        """In a request log some chat has a request's settings or time, and not every chat ends in its reply."""
-        has_settings = awaits_reply = False
+        """In a request log some chat has settings or a time, half or more await a reply, and none has an answer."""
+        has_settings, has_answers, last_roles = False, False, []
         for row in first_rows:
             if isinstance(row.value, dict):
                 fields = {name: own for name, own in as_fields(row.value).items() if not traffic.is_gap(own, name)}
                 with suppress(InputError):
-                    last = conversation(embedded_json(fields.get("messages")))[-1]
-                    awaits_reply |= last["role"] != "assistant"
+                    last_roles.append(conversation(chat_messages(embedded_json(fields.get("messages"))))[-1]["role"])
                     has_settings |= bodies.has_request_fields(fields) or bool(traffic.logged_time(fields))
-        return cls(column, raw, has_settings and awaits_reply)
+                    has_answers |= "model" not in fields and not fields.keys().isdisjoint((*ANSWER_COLUMNS, "scorer"))
+        return cls(
+            column, raw, has_settings and not has_answers and 2 * last_roles.count("assistant") <= len(last_roles)
+        )
 
 
 def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None]) -> Iterator[Prompt]:
@@ -66,6 +73,10 @@ def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None
     """
     column, unused = layout.column, set[str]()
     fields, wrapped = _unwrap(_fields(row.value), column)
+    if column is None:
+        _check_generates_text(fields)
+        if "text_completion" in str(fields.get("call_type")) and isinstance(fields.get("messages"), str):
+            fields, wrapped = fields | {"messages": None, "prompt": fields["messages"]}, True  # as LiteLLM logs it
     if column is None and is_responses_request(fields, _route(fields), wrapped):
         (fields, dropped), wrapped = from_responses(fields), True
         unused.update(dropped)
@@ -127,7 +138,7 @@ def _is_request(fields: Fields, key: str, wrapped: bool, layout: Layout) -> bool
     """Whether the row is a request that was sent to a server, and not a data set's prompt."""
     if key == "prompt":  # data sets have a `model` column too, so it takes more to show a completions request
         return bool(_text(fields, "model")) and (layout.is_request_log or layout.raw)
-    signs = ("model_parameters", "continue_final_message", "add_generation_prompt")
+    signs = (*bodies.LITELLM_SETTINGS, "continue_final_message", "add_generation_prompt")
     is_sent = wrapped or _route(fields).endswith("/completions") or any(fields.get(sign) is not None for sign in signs)
     return key == "messages" and (is_sent or layout.is_request_log)
 
@@ -142,11 +153,12 @@ def _body(fields: Fields, key: str, is_request: bool) -> tuple[Fields | None, se
     if (
         key == "prompt"
         and not is_request
+        and isinstance(fields[key], str)
         and "model" in settings
         and bodies.has_request_fields(settings.keys() - {"model"})
     ):
         unused.add("model (give --raw if these are /v1/completions requests)")
-    adds = body.keys() - {*traffic.SAMPLING_COLUMNS, "max_tokens"} or fields.get("model_parameters")
+    adds = body.keys() - {*traffic.SAMPLING_COLUMNS, "max_tokens"} or any(map(fields.get, bodies.LITELLM_SETTINGS))
     return body if is_request or adds else None, unused
 
 
@@ -164,13 +176,24 @@ def _as_request(prompt: Prompt, body: Fields, value: object, system: str | None)
 def _unwrap(fields: Fields, column: str | None) -> tuple[Fields, bool]:
     """A log entry's fields merged with those of the request in it, and whether there was one."""
     logged = False
-    for key in REQUEST_COLUMNS:
+    if fields.get("messages") in ({}, "{}"):  # LiteLLM's spend log, which then has them only in the request
+        fields = fields | {"messages": None}
+    for key in (*REQUEST_COLUMNS, *_OTHER_WRAPPERS):
         if any(fields.get(name) is not None for name in ([column] if column else PROMPT_COLUMNS)):
             break
-        if isinstance(request := embedded_json(fields.get(key)), dict):
+        request = embedded_json(fields.get(key))
+        if isinstance(request, dict) and (key in REQUEST_COLUMNS or "messages" in request):
             fields = {name: item for name, item in fields.items() if name != key} | _fields(request)
             logged = True
     return fields, logged
+
+
+def _check_generates_text(fields: Fields) -> None:
+    """Gateways and batch files also log embeddings and the like, and LiteLLM puts their input under `messages`."""
+    route, call_type = _route(fields), _text(fields, "call_type") if "model" in fields else None
+    kind = call_type or (route if route.startswith("/v1/") else "")
+    if _OTHER_CALLS.search(kind):
+        raise InputError(f"The row logs a call to {reprlib.repr(kind)}, which generates no text. Remove the row.")
 
 
 def _settings(fields: Fields, prompt_key: str) -> Fields:
@@ -232,7 +255,8 @@ def _batch(value: object, key: str) -> list[object]:
     if key in (*CHAT_COLUMNS, "turns"):
         value = embedded_json(value)
     if key in CHAT_COLUMNS:
-        return [conversation(chat_messages(value))]
+        is_batch = isinstance(value, list) and value and all(isinstance(chat, list) for chat in value)  # LangChain's
+        return [conversation(chat_messages(chat)) for chat in (cast(list[object], value) if is_batch else [value])]
     if isinstance(value, list) and value and isinstance(value[0], (str, list)):
         return value[:1] if key == "turns" else value
     return [value]
@@ -296,7 +320,7 @@ def _id(fields: Fields) -> str | int | None:
 
 
 def _reference(fields: Fields, prompt_key: str) -> str | None:
-    for key in _REFERENCE_COLUMNS:
+    for key in REFERENCE_COLUMNS:
         value = embedded_json(fields.get(key)) if prompt_key == "turns" else fields.get(key)
         while isinstance(value, list) and value:  # one for each turn, or several that are acceptable
             value = value[0]
@@ -307,7 +331,7 @@ def _reference(fields: Fields, prompt_key: str) -> str | None:
 
 def _max_tokens(fields: Fields) -> int | None:
     text = _text(fields, *LIMIT_COLUMNS)
-    if text is None:
+    if text is None or text.lower() in ("inf", "infinity"):  # as Langfuse logs no limit
         return None
     if text == "0" and fields.get("echo") is True:  # a request that only scores its prompt, and takes one pass
         return 1

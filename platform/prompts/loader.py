@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("demo.jsonl")
 _LAYOUT_ROWS = 1000  # the first rows, from which a file's layout is told
+_CHAT_START = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _LISTED_ROWS, _LISTED_IF_ALL_ARE_BAD = 1000, 10
 
 
@@ -149,6 +150,14 @@ def read_prompt_file(
         log.warning("%s: left out %d row(s) with a length of 0, which record failed requests.", name, failed_requests)
     if unused := describe_unused_fields(file.prompts):
         log.warning("%s: %s", name, unused)
+    if spelt := [
+        prompt for prompt in file.prompts if prompt.text and not prompt.raw and _CHAT_START.match(prompt.text)
+    ]:
+        log.warning(
+            "%s: %d prompt(s) from here on are messages written as text, and reach the model as that text. "
+            "To run them as chats, name their column `messages`.",
+            *(spelt[0].where, len(spelt)),
+        )
     if all(may_be_serial_date(prompt.arrival) for prompt in file.prompts):
         doubts.append(f"{name}: the times look like a spreadsheet's serial dates, but are read as seconds.")
     if doubts:

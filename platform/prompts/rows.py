@@ -9,7 +9,9 @@ Fields = dict[str, Any]  # of one row, by `column_name`
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = (*CHAT_COLUMNS, "turns", "prompt", "question", "instruction", "text")  # the first present wins
-REQUEST_COLUMNS = ("request", "body")  # outermost first: a request may hold a body
+REQUEST_COLUMNS = ("request", "request_body", "body")  # outermost first: a request may hold a body
+ANSWER_COLUMNS = ("reference", "answer", "canonical_solution")  # which a data set has, and a log does not
+REFERENCE_COLUMNS = (*ANSWER_COLUMNS, "output", "response", "completion")
 LIMIT_COLUMNS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 ID_COLUMNS = ("id", "question_id", "task_id", "custom_id", "prompt_id", "request_id", "uid")
 

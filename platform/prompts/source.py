@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # how Python's "surrogateescape" keeps a byte that it cannot decode
 _DETECTED_BYTES = 1 << 16
+_WIDE_START = 1 << 10  # UTF-16 and UTF-32 of plain letters are valid UTF-8 too, but have NULs in this many characters
+_WESTERN_MARGIN = 0.08  # of confidence. chardet scores "voilà" as high in Windows-1257 as in the far commoner 1252
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -81,7 +83,7 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, keep_bad_byte
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{name}: this is {kind}. Give the prompts as text, CSV, JSON, JSONL or Parquet.")
-    used = encoding or _encoding(data)
+    used = encoding or ("utf-8" if _is_utf8(data) else _detected_encoding(data))
     try:
         text = _tidy(data.decode(used, "surrogateescape" if keep_bad_bytes else "strict"))
     except UnicodeDecodeError as error:
@@ -101,18 +103,22 @@ def bad_byte(byte: int, encoding: str = "in the file's encoding") -> str:
     return f"byte {byte:#04x} is not valid {encoding}. Save the file as UTF-8, or name its --encoding."
 
 
-def _encoding(data: bytes) -> str:
-    """UTF-8, or else the encoding that chardet finds."""
-    text = data.decode("utf-8", "ignore")
-    invalid, accented = len(data) - len(text.encode()), len(text) - len(text.encode("ascii", "ignore"))
-    is_wide = "\0" in text  # UTF-16 and UTF-32 of plain letters are valid UTF-8 too
-    if not is_wide and (not invalid or invalid < accented):  # a few damaged rows must not garble all the others
-        return "utf-8"
+def _is_utf8(data: bytes) -> bool:
+    """True too if a few rows are damaged. chardet would name another encoding, and so garble every good row."""
+    text = data.decode("utf-8", "replace")
+    damaged = text.count("\ufffd") - data.count("\ufffd".encode())
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return (not damaged or damaged < non_ascii - damaged) and "\0" not in text[:_WIDE_START]
+
+
+def _detected_encoding(data: bytes) -> str:
     import chardet  # which a machine that reads only UTF-8 need not have
 
-    telling = data if is_wide else b"\n".join(line for line in data.splitlines() if not line.isascii())
-    found = chardet.detect(telling[:_DETECTED_BYTES], encoding_era=chardet.EncodingEra.MODERN_WEB)
-    return (found["encoding"] or "utf-8").lower()
+    # Lines of plain ASCII say nothing about the encoding, and would outweigh the others.
+    sample = b"".join(line for line in data.splitlines(keepends=True) if not line.isascii() or b"\0" in line)
+    guesses = chardet.detect_all(sample[:_DETECTED_BYTES], ignore_threshold=True)
+    best = max(guesses, key=lambda guess: guess["confidence"] + _WESTERN_MARGIN * (guess["encoding"] == "WINDOWS-1252"))
+    return (best["encoding"] or "utf-8").lower()
 
 
 def _tidy(text: str) -> str:
