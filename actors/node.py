@@ -30,7 +30,8 @@ _UNUSED_PROCESSES = ("start_monitor", "start_api_server", "start_log_monitor")
 
 # The raylet insists on a dashboard agent. `cat` stands in, and ends with the raylet, which holds its input open.
 _NO_DASHBOARD_AGENT_FLAGS = [
-    '--dashboard_agent_command=sh -c "exec cat"',  # the shell takes the flags that the raylet adds
+    # The shell takes the flags that the raylet adds. A program may catch Ctrl-C and go on, so Ray must outlive it.
+    "--dashboard_agent_command=sh -c \"trap '' INT; exec cat\"",
     *(f"--{name}=-1" for name in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
 ]
 _NO_DASHBOARD_AGENT_VARIABLES = {

@@ -1,6 +1,7 @@
 """Copies what the workers of an embedded Ray print to standard error, in place of Ray's log monitor process."""
 
 import os
+import re
 import sys
 import threading
 from collections import Counter
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _INTERVAL_S = 1  # whatever wakes on one core stalls the kernels' threads on all of them
+_FOR_THE_LOG_MONITOR = re.compile(rb":[a-z_]+:")  # such as `:job_id:1`
 
 
 @contextmanager
@@ -24,7 +26,6 @@ def forwarding_worker_logs(folder: Path) -> Iterator[None]:
 
 
 def _forward(folder: Path, ended: threading.Event) -> None:
-    """Lines like `:job_id:1` are meant for the log monitor, and are left out."""
     read, is_last = Counter[str](), False
     while not is_last:
         is_last = ended.wait(_INTERVAL_S)
@@ -35,4 +36,5 @@ def _forward(folder: Path, ended: threading.Event) -> None:
                         stream.seek(read[file.name])
                         lines = [line for line in stream if line.endswith(b"\n")]
                     read[file.name] += sum(map(len, lines))
-                    sys.stderr.writelines(line.decode(errors="replace") for line in lines if not line.startswith(b":"))
+                    printed = (line for line in lines if not _FOR_THE_LOG_MONITOR.match(line))
+                    sys.stderr.writelines(line.decode(errors="replace") for line in printed)

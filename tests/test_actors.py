@@ -330,6 +330,11 @@ def use_ray_twice():
 
     left_open = open_placement("ray")
     role = left_open.host("target", Role)
+    role.call("note", 1).result()
+    for process in psutil.Process().children(recursive=True):  # as a terminal or a notebook sends Ctrl-C
+        if os.getpgid(process.pid) == os.getpgid(0):
+            process.send_signal(signal.SIGINT)
+    assert left_open.host("drafter", Role).call("note", 2).result() == [2]
     assert inside(role, os.getenv, "RAY_AUTH_TOKEN") != first_token
     psutil.Process(inside(role, os.getpid)).suspend()  # the exit must end even this
     print(ray_folder())

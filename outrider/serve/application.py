@@ -10,6 +10,7 @@ from ray import serve
 
 from outrider.actors import capacity
 from outrider.actors.placement import Device
+from outrider.actors.priority import INHERITED_PRIORITY
 from outrider.actors.ray_placement import thread_variables
 from outrider.actors.reservations import bundle_of
 from outrider.pipelines.decoder import Decoder
@@ -46,7 +47,7 @@ def application(settings: Settings) -> Any:
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         name="gateway",
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": QUIET_SERVE}},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": INHERITED_PRIORITY | QUIET_SERVE}},
         max_ongoing_requests=room + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
         backpressure_config={"status_code": 429, "retry_after_s": 1},

@@ -21,6 +21,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from torch import distributed
 
 from outrider.actors import connection, overrides
+from outrider.actors.priority import INHERITED_PRIORITY
 from outrider.platform import machine
 from outrider.platform.errors import InputError, OutriderError, first_line
 from outrider.platform.loading import chosen_device
@@ -63,7 +64,11 @@ def fit_on_workers(run: Run, workers: int, poll: Callable[[], None]) -> None:
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers, use_gpu=device == "cuda", resources_per_worker={_resource(device): 1}
         ),
-        run_config=ray.train.RunConfig(storage_path=str(scratch), logging_config=ray.train.LoggingConfig("ERROR")),
+        run_config=ray.train.RunConfig(
+            storage_path=str(scratch),
+            logging_config=ray.train.LoggingConfig("ERROR"),
+            worker_runtime_env={"env_vars": dict(INHERITED_PRIORITY)},
+        ),
     )
     fitted = _in_background(trainer.fit)
     while not wait([fitted], _POLL_SECONDS).done:
