@@ -67,7 +67,7 @@ def test_a_file_in_place_of_a_folder(refused, folder):
         ("config.json", b"[]", "JSON object"),
         ("config.json", b"{}", "cannot read the config"),
         ("model.safetensors", b"", "cut short .* download it again"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "cut short or damaged"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model.safetensors", b"\2\0\0\0\0\0\0\0{}", "no tensors"),
     ],
 )

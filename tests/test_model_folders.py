@@ -59,12 +59,20 @@ def test_pickled_weights(tiny, tmp_path, family, layout):
         ("llama", lambda key: key.removeprefix("model.")),
         ("gpt2", "_orig_mod.{}".format),
         ("gpt2", "module.{}".format),
+        ("gpt2", "model.{}".format),
+        ("gpt2", "agent.policy.{}".format),
     ],
 )
 def test_a_wrappers_prefix(tiny, tmp_path, family, rename):
     tensors = without_weights(tiny(family), tmp_path)
     save_file({rename(key): own for key, own in tensors.items()}, tmp_path / "model.safetensors")
     assert reply(tmp_path) == reply(tiny(family))
+
+
+def test_a_stored_causal_mask_is_not_taken_for_a_weight(tiny, tmp_path):
+    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 512, 512, dtype=torch.bool).tril()}
+    torch.save(without_weights(tiny("gpt2"), tmp_path) | mask, tmp_path / "pytorch_model.bin")
+    assert reply(tmp_path) == reply(tiny("gpt2"))
 
 
 def test_a_file_with_two_models_is_not_read_as_either(tiny, tmp_path):

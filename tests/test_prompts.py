@@ -151,6 +151,18 @@ def test_a_chat_in_a_column_of_text_is_pointed_out(load, caplog):
     assert "line 3: 1 prompt(s)" in caplog.text and "`messages`" in caplog.text
 
 
+@pytest.mark.parametrize("limit", ["4,096", "4.096", "4\xa0096", "4'096"])
+def test_a_token_limit_may_have_a_thousands_separator(load, limit):
+    assert load("a.csv", f"prompt;max_tokens\na;{limit}\n")[0].max_tokens == 4096
+    with pytest.raises(InputError, match="plain digits"):
+        load("a.csv", "prompt;max_tokens\na;4.000\n")
+
+
+def test_two_spellings_of_a_category_are_pointed_out(load, caplog):
+    assert [prompt.category for prompt in load("a.csv", "prompt,category\na,qa\nb,QA\n")] == ["qa", "QA"]
+    assert "'qa' and 'QA' count as two" in caplog.text
+
+
 def test_a_cell_may_hold_a_list_as_pandas_writes_it(load):
     chat = [{"role": "user", "content": "Hi"}]
     [prompt] = load("a.csv", 'messages,stop\n"{}","{}"\n'.format(chat, ["a", "b"]))

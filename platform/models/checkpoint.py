@@ -22,6 +22,7 @@ from outrider.platform.models.weight_files import Headers
 from outrider.platform.models.window import model_window
 from outrider.platform.models.wrapper_prefixes import unwrapped_names
 
+_BUFFERS = (".attn.bias", ".attention.bias", "position_ids")  # causal masks and indices, which older files hold
 _DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -114,7 +115,8 @@ class Checkpoint:
         """The type in which the largest tensor is stored, FP8 ones apart."""
         if self.is_oracle:
             return torch.float32
-        plain = [entry for key, entry in self.tensors.items() if not self.is_scaled(key)] or self.tensors.values()
+        weights = (key for key in self.tensors if not self.is_scaled(key) and not key.endswith(_BUFFERS))
+        plain = [self.tensors[key] for key in weights] or self.tensors.values()
         _, _, stored = max(plain, key=lambda entry: torch.Size(entry[1]).numel())
         return self._torch_dtype(stored)
 
@@ -174,7 +176,12 @@ class Checkpoint:
         return self._lora.merge(self._stored_name(key), tensor) if self._lora else tensor
 
     def _unwrapped(self, stored: Collection[str]) -> dict[str, str]:
-        return unwrapped_names(stored, is_native=self.config.model_type in NATIVE_TYPES)
+        if self.config.model_type in NATIVE_TYPES:
+            return unwrapped_names(stored, is_native=True)
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # which is slow to import
+
+        stock = None if self._family else MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        return unwrapped_names(stored, is_native=False, base_prefix=getattr(stock, "base_model_prefix", ""))
 
     def _read_config(self, settings: dict[str, Any]) -> Any:
         try:

@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from outrider.platform.errors import InputError, first_line
 
+_LFS_POINTER = b"version https://git-lfs"
 _DTYPE_NAMES = {  # as safetensors spells them
     torch.float64: "F64",
     torch.float32: "F32",
@@ -40,6 +42,10 @@ class WeightFile:
 
     def headers(self) -> Headers:
         """Refuses a file that is cut short or damaged."""
+        if _is_lfs_pointer(self.path):
+            raise InputError(
+                f"{self._label} is a Git LFS pointer to weights that were not downloaded. Run `git lfs pull`."
+            )
         if not self._is_safetensors:
             return {
                 key: (StoredTensor(self, key), tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
@@ -68,6 +74,12 @@ class WeightFile:
     def _state_dict(self) -> dict[str, Tensor]:
         """Kept, because torch's format cannot be read one tensor at a time."""
         return load_state_dict(self.path, self._label)
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # the file's reader reports any other fault
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
 
 
 def load_state_dict(path: Path, where: str) -> dict[str, Tensor]:

@@ -10,15 +10,32 @@ _FIRST_NORM = re.compile(r"(.*\.)?layers\.0\.input_layernorm\.weight")
 _DECODER_PARTS = ("embed_tokens.", "layers.", "norm.")
 
 
-def unwrapped_names(stored: Collection[str], is_native: bool) -> dict[str, str]:
-    """Each stored name's usual one. A native decoder's names are known, so any prefix of theirs is recognised."""
+def unwrapped_names(stored: Collection[str], is_native: bool, base_prefix: str = "") -> dict[str, str]:
+    """Each stored name's usual one.
+
+    Any prefix is recognised before a native decoder's names, or before transformers' `base_prefix` for the model.
+    """
     names = {name: _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)) for name in stored}
     prefixes = {found[1] or "" for name in names.values() if (found := _FIRST_NORM.fullmatch(name))}
     if is_native and len(prefixes) == 1:
         prefix = prefixes.pop()
         names = {name: _under_model(bare, prefix) for name, bare in names.items()}
+    elif base_prefix and (wrapper := _shared_prefix(names.values(), base_prefix)):
+        names = {name: bare.removeprefix(wrapper) for name, bare in names.items()}
     # If two tensors would share a name, the file holds two models, and neither is taken for the other.
     return names if len(set(names.values())) == len(names) else {name: name for name in stored}
+
+
+def _shared_prefix(names: Collection[str], base_prefix: str) -> str:
+    """The longest prefix that all the names have, and that `base_prefix` follows in one of them."""
+    parts = next(iter(names), "").split(".")
+    for length in range(len(parts) - 1, 0, -1):
+        prefix = ".".join([*parts[:length], ""])
+        if all(name.startswith(prefix) for name in names) and any(
+            name.startswith(f"{prefix}{base_prefix}.") for name in names
+        ):
+            return prefix
+    return ""
 
 
 def _under_model(name: str, prefix: str) -> str:

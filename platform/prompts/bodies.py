@@ -122,7 +122,7 @@ def _buried_settings(settings: Fields, counted: Collection[str]) -> Iterator[str
                 if name not in settings and value not in (None, "", [], {}):
                     yield path
             elif isinstance(value := embedded_json(value), dict):
-                inner += [(f"{path}.{key}", item) for key, item in as_fields(value).items()]
+                inner += [(f"{path[:80]}.{key}", item) for key, item in as_fields(value).items()]
         level = inner
 
 

@@ -36,8 +36,10 @@ _OTHER_WRAPPERS = ("proxy_server_request", "params", "model_input", "input", "in
 _OTHER_CALLS = re.compile("embedding|rerank|moderation|image|speech|transcription")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _JOINED_COLUMNS = ("input", "context")  # to an instruction
-# Spreadsheets save 64 as 64.0, 64,00 or 6.4E+01. Three decimals could be a thousands group, and are refused.
+# Spreadsheets save 64 as 64.0, 64,00 or 6.4E+01.
 _NUMBER = re.compile(r"[0-9]{1,15}([.,][0-9]{1,2}|([.,][0-9]{1,15})?[eE]\+?[0-9]{1,2})?")
+# 4,096 and 4.096 are whole numbers only if read as thousands. 4,000 and 4.000 could also be 4, and are refused.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(?![.,]000$)([ .,'\xa0\u202f\u2019])[0-9]{3}(\1[0-9]{3})?")
 _FIX_REQUEST = "Fix the bug in this function. Reply with the whole corrected function.\n\n```\n{code}\n```"
 
 
@@ -335,6 +337,8 @@ def _max_tokens(fields: Fields) -> int | None:
         return None
     if text == "0" and fields.get("echo") is True:  # a request that only scores its prompt, and takes one pass
         return 1
+    if _GROUPED.fullmatch(text.strip()):
+        return int(re.sub("[^0-9]", "", text))
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text.strip()) else 0.0
     if number < 1 or not number.is_integer():
         raise InputError(f"The token limit is {reprlib.repr(text)}. Give 1 or more in plain digits, or leave it empty.")

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -150,19 +151,36 @@ def read_prompt_file(
         log.warning("%s: left out %d row(s) with a length of 0, which record failed requests.", name, failed_requests)
     if unused := describe_unused_fields(file.prompts):
         log.warning("%s: %s", name, unused)
-    if spelt := [
-        prompt for prompt in file.prompts if prompt.text and not prompt.raw and _CHAT_START.match(prompt.text)
-    ]:
-        log.warning(
-            "%s: %d prompt(s) from here on are messages written as text, and reach the model as that text. "
-            "To run them as chats, name their column `messages`.",
-            *(spelt[0].where, len(spelt)),
-        )
+    _warn_of_chats_as_text(file.prompts)
+    _warn_of_respelt_categories(file.prompts, name)
     if all(may_be_serial_date(prompt.arrival) for prompt in file.prompts):
         doubts.append(f"{name}: the times look like a spreadsheet's serial dates, but are read as seconds.")
     if doubts:
         log.warning("%s To replay arrivals, write times like 2025-01-31T12:00:00 or as Unix time.", doubts[0])
     return file
+
+
+def _warn_of_chats_as_text(prompts: Sequence[Prompt]) -> None:
+    if found := [prompt for prompt in prompts if prompt.text and not prompt.raw and _CHAT_START.match(prompt.text)]:
+        log.warning(
+            "%s: %d prompt(s) from here on are messages written as text, and reach the model as that text. "
+            "To run them as chats, name their column `messages`.",
+            *(found[0].where, len(found)),
+        )
+
+
+def _warn_of_respelt_categories(prompts: Sequence[Prompt], name: str) -> None:
+    spellings: dict[str, str] = {}
+    for category in dict.fromkeys(filter(None, (prompt.category for prompt in prompts))):
+        folded = unicodedata.normalize("NFKC", category).casefold().rstrip(".")
+        if (first := spellings.setdefault(folded, category)) != category:
+            log.warning(
+                "%s: %a and %a count as two categories. If they are one, spell them alike.",
+                name,
+                first[:80],
+                category[:80],
+            )
+            return
 
 
 def describe_unused_fields(prompts: Sequence[Prompt]) -> str | None:
