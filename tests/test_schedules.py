@@ -232,6 +232,8 @@ def test_a_pipeline_takes_one_cycle_for_a_right_guess_and_a_refill_for_a_wrong_o
     assert stats.target_passes == 1 + -(-stats.cycles // stages)
     if "stages" in options:
         assert speedup == pytest.approx(stages * LENGTH / stats.cycles, rel=0.01)
+    else:  # a cycle takes no longer than the longest stage, 3 of the 8 layers, and longer than an even share
+        assert 8 / 3 < speedup * stats.cycles / LENGTH < 3
 
 
 @pytest.mark.parametrize("method", PARALLEL)

@@ -177,7 +177,11 @@ def test_two_ranks_give_one_devices_tokens(split, tiny, method):
     for temperature in (0, 1):
         outputs = run(split, temperature=temperature, max_tokens=12)
         assert replies(outputs) == replies(run(decoder("plain", tiny()), temperature=temperature, max_tokens=12))
-    if method in ("speculative", "saguaro"):
+    if method == "plain":
+        assert total(outputs, "drafted") == 0
+    elif method == "auto":  # which drafts as much as this machine's costs make worth while
+        assert total(outputs, "accepted") <= total(outputs, "drafted")
+    else:
         assert 0 < total(outputs, "accepted") < total(outputs, "drafted") and split.devices == 3
     assert not split.loaded["target"].is_bitwise and split.loaded["target"].description.endswith("2 ranks")
 

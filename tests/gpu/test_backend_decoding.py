@@ -51,7 +51,7 @@ def test_the_tokens_are_those_of_the_torch_back_end(tiny, any_card, method):
         for changes in ({}, SAMPLED, {"logit_bias": {64: 2.0}, "logprobs": 3}, {"repetition_penalty": 1.3}):
             outputs = run(made, max_tokens=10, **changes)
             assert replies(outputs) == expected(tiny(), max_tokens=10, **changes)
-            assert method == "plain" or total(outputs, "accepted")
+            assert bool(total(outputs, "accepted")) == (method != "plain")
         assert_nothing_held(made)
 
 
@@ -131,7 +131,7 @@ def test_the_triton_kernels_decode_the_same_tokens(tiny, triton_itself, caplog, 
     with decoder(name, method, draft, options=options) as made:
         outputs = run(made, prompts, max_tokens=4, **changes)
     assert replies(outputs) == expected(name, prompts, max_tokens=4, **changes)
-    assert method == "plain" or total(outputs, "accepted")
+    assert bool(total(outputs, "accepted")) == (method != "plain")
     assert not caplog.records
 
 
