@@ -68,7 +68,8 @@ def build(kind: type[T], values: object, what: str) -> T:
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"The {what} {name!r} is missing.")
-    return kind(**{name: unquoted(value, _hints(kind)[name]) for name, value in values.items()})
+    hints = _hints(typing.cast(Any, kind))
+    return kind(**{name: unquoted(value, hints[name]) for name, value in values.items()})
 
 
 def unquoted(value: Any, hint: Any) -> Any:

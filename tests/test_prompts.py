@@ -135,6 +135,12 @@ def test_a_damaged_row_does_not_garble_the_others(load):
     assert [p.text for p in load("a.jsonl", data, skip_bad_rows=True)] == ["5 € à"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_mark_may_start_with_a_line_that_has_no_nul(load, encoding):
+    texts = ["Привет", *["Why is the sky blue?"] * 3]
+    assert [p.text for p in load("a.txt", "\n".join(texts).encode(encoding))] == texts
+
+
 def test_utf8_needs_no_chardet(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "chardet", None)
     assert [p.text for p in load("a.txt", "\ufffd\ufffd\né".encode())] == ["\ufffd\ufffd", "é"]

@@ -27,7 +27,7 @@ _DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "
 
 
 class Checkpoint:
-    """Whatever its family, it shows a stock config and stock names for its tensors, with any adapter merged in."""
+    """A model of any family, with a stock config, stock tensor names, and any adapter merged in."""
 
     def __init__(self, source: ModelSource | str) -> None:
         import_config_validators()
@@ -101,7 +101,7 @@ class Checkpoint:
         return self._match(stored) if self.denoising and not self.denoising.infills else stored
 
     def stored_names(self) -> Collection[str]:
-        """Of its tensors. If they are in shards, this fetches none."""
+        """The names of the stored tensors. If those are in shards, no shard is fetched."""
         weight_map = next(filter(None, map(self._files.weight_map, WEIGHT_FILES)), None)
         return set(self._unwrapped(weight_map).values()) if weight_map else self.tensors
 

@@ -19,7 +19,7 @@ def local_path(name: str) -> Path:
 
 
 class Repository:
-    """It imports the hub's client only for a hub id, so that a folder loads under any version of huggingface_hub."""
+    """A model's files. huggingface_hub is imported only for a hub id, so that a folder loads under any version."""
 
     def __init__(self, source: ModelSource | str) -> None:
         source = ModelSource.of(source)

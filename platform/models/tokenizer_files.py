@@ -14,7 +14,7 @@ _STOCK_TWINS = {"DreamTokenizer": "Qwen2Tokenizer"}  # remote code that reads th
 
 
 def read_tokenizer(files: Repository, config: Any) -> Any:
-    """None if it has no files. `config` spares transformers a config.json that may name remote code."""
+    """The tokenizer, or None if the model has none. With `config`, transformers does not look for remote code."""
     if not any(map(files.has, _FILES)):
         return None
     try:

@@ -37,8 +37,8 @@ _FOREIGN_FIELDS = frozenset(
 )
 _OLLAMA_FIELDS = ("format", "think")  # which in a data set mean something else
 # The settings that are looked for in a row's other objects, so that none is passed over in silence.
-_SOUGHT_SETTINGS = frozenset({*traffic.SAMPLING_COLUMNS, *LIMIT_COLUMNS, *_DATA_SET_FIELDS})
-_NOT_SEARCHED = frozenset({*_SOUGHT_SETTINGS, *REFERENCE_COLUMNS})
+_SEARCHED_SETTINGS = frozenset({*traffic.SAMPLING_COLUMNS, *LIMIT_COLUMNS, *_DATA_SET_FIELDS})
+_NOT_SEARCHED = frozenset({*_SEARCHED_SETTINGS, *REFERENCE_COLUMNS})
 _SEARCHED_LEVELS = 3
 
 
@@ -56,8 +56,8 @@ def request_settings(fields: Fields) -> tuple[Fields, set[str]]:
 
 def has_request_fields(names: Iterable[str]) -> bool:
     """Whether a row with these fields was sent to a server, as a data set's row is not."""
-    telling = (_REQUEST_FIELDS | {"model", *NESTED_SETTINGS}) - {"messages", "prompt", "metadata", "user"}
-    return not telling.isdisjoint(names)
+    request_only = (_REQUEST_FIELDS | {"model", *NESTED_SETTINGS}) - {"messages", "prompt", "metadata", "user"}
+    return not request_only.isdisjoint(names)
 
 
 def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> Fields:
@@ -100,25 +100,25 @@ def unused_fields(settings: Fields, nested: set[str], body: Fields, is_request: 
     others = nested.union(_OLLAMA_FIELDS) if is_request else nested
     known = (name for name in settings if name in _REQUEST_FIELDS or name in _FOREIGN_FIELDS or name in others)
     values = {name: _json_value(settings[name]) for name in known if name not in used}
-    buried = set(_buried_settings(settings, values))
+    elsewhere = set(_settings_in_other_objects(settings, values))
     if not values:
-        return buried
+        return elsewhere
     if is_request:  # whose log may hold the reply beside it
         values.pop("choices", None)
     neutral = {"n": 1, "best_of": 1, "tool_choice": "auto", "logprobs": False, "echo": False, "think": False}
     neutral["spaces_between_special_tokens"] = True
-    asking = {name for name, value in values.items() if value not in ([], {}, neutral.get(name))}
-    return asking - UNSUPPORTED_FIELDS.keys() | set(unsupported_fields(values)) | buried
+    non_default = {name for name, value in values.items() if value not in ([], {}, neutral.get(name))}
+    return non_default - UNSUPPORTED_FIELDS.keys() | set(unsupported_fields(values)) | elsewhere
 
 
-def _buried_settings(settings: Fields, counted: Collection[str]) -> Iterator[str]:
+def _settings_in_other_objects(settings: Fields, counted: Collection[str]) -> Iterator[str]:
     """The paths of settings that the row has only inside another object, such as `kwargs.temperature`."""
     level = [(name, value) for name, value in settings.items() if name not in counted and name not in _NOT_SEARCHED]
     for _ in range(_SEARCHED_LEVELS):
         inner: list[tuple[str, object]] = []
         for path, value in level:
             name = path.rpartition(".")[2]  # a flattened table has such paths as the names of its columns
-            if name != path and name in _SOUGHT_SETTINGS:
+            if name != path and name in _SEARCHED_SETTINGS:
                 if name not in settings and value not in (None, "", [], {}):
                     yield path
             elif isinstance(value := embedded_json(value), dict):

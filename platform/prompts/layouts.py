@@ -67,10 +67,10 @@ class Layout:
         )
 
 
-def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None]) -> Iterator[Prompt]:
+def prompts_in(row: Row, index: int, layout: Layout, warn: Callable[[str], None]) -> Iterator[Prompt]:
     """The prompts in a row: one, several for a batched request, or none for a trace's failed request.
 
-    `index` counts the prompts before it. `doubt` is told of a time that cannot be read, which is no error until a load
+    `index` counts the prompts before it. `warn` is told of a time that cannot be read, which is no error until a load
     needs it.
     """
     column, unused = layout.column, set[str]()
@@ -84,8 +84,8 @@ def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None
         unused.update(dropped)
     if (lengths := length_columns(fields)) and not fields.keys() & PROMPT_COLUMNS:
         if column is None:
-            blank = _blank(traces.with_time_unit(fields, lengths), row, index, doubt)
-            yield from filter(None, [traces.trace_prompt(blank, fields, lengths)])
+            base = _base_prompt(traces.with_time_unit(fields, lengths), row, index, warn)
+            yield from filter(None, [traces.trace_prompt(base, fields, lengths)])
             return
         if column in (*lengths, "hash_ids", "timestamp"):
             raise InputError(f"The row is from a length trace, whose {column!r} is no prompt. Leave --column out.")
@@ -95,29 +95,29 @@ def prompts_in(row: Row, index: int, layout: Layout, doubt: Callable[[str], None
             raise _empty()
         raise InputError(no_prompt_column(list(fields), column))
     if column is None:
-        unused |= _unjoined(fields, key)
-        fields = _compose(fields, key)
+        unused |= _unused_prompt_parts(fields, key)
+        fields = _join_prompt_parts(fields, key)
     settings = _settings(fields, key)
-    blank = replace(
-        _blank(fields, row, index, doubt),
+    base = replace(
+        _base_prompt(fields, row, index, warn),
         raw=key == "prompt" and (wrapped or _is_completions_route(_route(fields))),
         reference=_reference(fields, key),
         max_tokens=_max_tokens(settings),
         scorer=(_text(fields, "scorer") or "").strip().lower() or None,
         sampling=traffic.sampling(settings),
     )
-    is_request = blank.raw or _is_request(fields, key, wrapped, layout)
+    is_request = base.raw or _is_request(fields, key, wrapped, layout)
     body, left_out = _body(fields, key, is_request)
     values, system, has_id = _batch(fields[key], key), _system(fields), _id(fields) is not None
     for offset, value in enumerate(values):
-        prompt = _as_request(blank, body or {}, value, system) if is_request else _fill(blank, value, system)
+        prompt = _as_request(base, body or {}, value, system) if is_request else _fill(base, value, system)
         if body is not None and not is_request:
             prompt = replace(prompt, body=body)
         if body is not None:
             bodies.check_body(body, is_chat=not prompt.raw)
         if system and (prompt.messages or [{}])[0].get("content") != system:
             unused.add("system")
-        id = index + offset if not has_id else blank.id if len(values) == 1 else f"{blank.id}:{offset}"
+        id = index + offset if not has_id else base.id if len(values) == 1 else f"{base.id}:{offset}"
         yield replace(prompt, id=id, unused_fields=tuple(sorted(unused | left_out)))
 
 
@@ -129,10 +129,10 @@ def _fields(value: object) -> Fields:
     return {"prompt": value}
 
 
-def _blank(fields: Fields, row: Row, index: int, doubt: Callable[[str], None]) -> Prompt:
+def _base_prompt(fields: Fields, row: Row, index: int, warn: Callable[[str], None]) -> Prompt:
     """A prompt with only what every layout has: an id, a category and a time."""
     own_id, category = _id(fields), (_text(fields, "category") or "").strip() or None
-    arrival = _arrival(fields, row.where, doubt)
+    arrival = _arrival(fields, row.where, warn)
     return Prompt(index if own_id is None else own_id, row.where, category=category, arrival=arrival)
 
 
@@ -207,11 +207,11 @@ def _settings(fields: Fields, prompt_key: str) -> Fields:
     return settings
 
 
-def _arrival(fields: Fields, where: str, doubt: Callable[[str], None]) -> float | None:
+def _arrival(fields: Fields, where: str, warn: Callable[[str], None]) -> float | None:
     if not (logged := traffic.logged_time(fields)):
         return None
     if (seconds := traffic.seconds(*logged)) is None:
-        doubt(f"{where}: the {logged[0]} {reprlib.repr(logged[1])} is not read as a time.")
+        warn(f"{where}: the {logged[0]} {reprlib.repr(logged[1])} is not read as a time.")
     return seconds
 
 
@@ -229,8 +229,8 @@ def _system(fields: Fields) -> str | None:
     return _text(fields, *_SYSTEM_COLUMNS)
 
 
-def _unjoined(fields: Fields, key: str) -> set[str]:
-    """The fields that look like a part of the prompt, and that `_compose` and `_batch` leave out of it."""
+def _unused_prompt_parts(fields: Fields, key: str) -> set[str]:
+    """The fields that look like a part of the prompt, and that `_join_prompt_parts` and `_batch` leave out of it."""
     extras = [name for name in _JOINED_COLUMNS if not traffic.is_gap(fields.get(name), name) and fields[name]]
     if key == "instruction" and _text(fields, *extras):
         extras.remove(next(name for name in extras if _text(fields, name)))
@@ -238,7 +238,7 @@ def _unjoined(fields: Fields, key: str) -> set[str]:
     return {*extras, *["turns after the first"] * (isinstance(turns, list) and len(turns) > 1)}
 
 
-def _compose(fields: Fields, key: str) -> Fields:
+def _join_prompt_parts(fields: Fields, key: str) -> Fields:
     """Join the layouts that spread one prompt over two fields."""
     text = fields[key]
     if not isinstance(text, str):

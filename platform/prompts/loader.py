@@ -126,7 +126,7 @@ def read_prompt_file(
     """
     name = "standard input" if str(path) == "-" else redacted(path)
     column = column_name(column) if column else None
-    file, doubts, failed_requests = PromptFile(name, [], [], skip_bad_rows), list[str](), 0
+    file, time_warnings, failed_requests = PromptFile(name, [], [], skip_bad_rows), list[str](), 0
     rows = _until_unreadable(_rows(read_bytes(path, name), name, column, encoding), faults := list[InputError]())
     first_rows = list(itertools.islice(rows, _LAYOUT_ROWS))
     layout = Layout.of(first_rows, column, raw)
@@ -134,7 +134,7 @@ def read_prompt_file(
         try:
             if row.error:
                 raise InputError(row.error)
-            prompts = list(prompts_in(row, len(file.prompts) + len(file.bad_rows), layout, doubts.append))
+            prompts = list(prompts_in(row, len(file.prompts) + len(file.bad_rows), layout, time_warnings.append))
             file.prompts.extend(prompts)
             failed_requests += not prompts
         except InputError as error:
@@ -154,9 +154,9 @@ def read_prompt_file(
     _warn_of_chats_as_text(file.prompts)
     _warn_of_respelt_categories(file.prompts, name)
     if all(may_be_serial_date(prompt.arrival) for prompt in file.prompts):
-        doubts.append(f"{name}: the times look like a spreadsheet's serial dates, but are read as seconds.")
-    if doubts:
-        log.warning("%s To replay arrivals, write times like 2025-01-31T12:00:00 or as Unix time.", doubts[0])
+        time_warnings.append(f"{name}: the times look like a spreadsheet's serial dates, but are read as seconds.")
+    if time_warnings:
+        log.warning("%s To replay arrivals, write times like 2025-01-31T12:00:00 or as Unix time.", time_warnings[0])
     return file
 
 

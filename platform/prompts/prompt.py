@@ -63,7 +63,7 @@ class Prompt:
         return replace(self, body=_as_body(given) | self.body)
 
     def overridden(self, **given: Any) -> "Prompt":
-        """Makes way for the settings that a user gave: they replace the row's, but `max_tokens` only caps it."""
+        """The prompt under a user's settings, which replace the row's own. `max_tokens` only caps the row's."""
         replaced = {name for name, value in given.items() if value is not None} - {"max_tokens"}
         kept = {name: value for name, value in (self.sampling or {}).items() if name not in replaced}
         body = self.body and {name: value for name, value in self.body.items() if name not in replaced}

@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 
 BAD_BYTE = re.compile("[\udc80-\udcff]")  # how Python's "surrogateescape" keeps a byte that it cannot decode
 _DETECTED_BYTES = 1 << 16
-_WIDE_START = 1 << 10  # UTF-16 and UTF-32 of plain letters are valid UTF-8 too, but have NULs in this many characters
 _WESTERN_MARGIN = 0.08  # of confidence. chardet scores "voilà" as high in Windows-1257 as in the far commoner 1252
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
@@ -93,7 +92,10 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, keep_bad_byte
         raise InputError(f"{name}: {used!r} is not a text encoding. Give one such as utf-8 or cp1250.") from None
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
-        raise InputError(f"{name}, line {line}: a NUL byte, so the file is binary or damaged. Save it as UTF-8 text.")
+        raise InputError(
+            f"{name}, line {line}: a NUL byte, so the file is binary or damaged. Save it as UTF-8 text, "
+            "or name its --encoding."
+        )
     if used != "utf-8" and not encoding:
         log.warning("%s is not UTF-8, and is read as %s. If that is wrong, name the right --encoding.", name, used)
     return text
@@ -108,15 +110,20 @@ def _is_utf8(data: bytes) -> bool:
     text = data.decode("utf-8", "replace")
     damaged = text.count("\ufffd") - data.count("\ufffd".encode())
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return (not damaged or damaged < non_ascii - damaged) and "\0" not in text[:_WIDE_START]
+    return (not damaged or damaged < non_ascii - damaged) and not _is_wide(data)
+
+
+def _is_wide(data: bytes) -> bool:
+    """Whether the data may be UTF-16 or UTF-32, whose plain letters are valid UTF-8 too."""
+    return b"\0" in data[:_DETECTED_BYTES]
 
 
 def _detected_encoding(data: bytes) -> str:
     import chardet  # which a machine that reads only UTF-8 need not have
 
-    # Lines of plain ASCII say nothing about the encoding, and would outweigh the others.
-    sample = b"".join(line for line in data.splitlines(keepends=True) if not line.isascii() or b"\0" in line)
-    guesses = chardet.detect_all(sample[:_DETECTED_BYTES], ignore_threshold=True)
+    if not _is_wide(data):  # lines of plain ASCII say nothing about the encoding, and would outweigh the others
+        data = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    guesses = chardet.detect_all(data[:_DETECTED_BYTES], ignore_threshold=True)
     best = max(guesses, key=lambda guess: guess["confidence"] + _WESTERN_MARGIN * (guess["encoding"] == "WINDOWS-1252"))
     return (best["encoding"] or "utf-8").lower()
 

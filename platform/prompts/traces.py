@@ -19,13 +19,13 @@ _BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024)  # Mooncake's first, and then t
 _UNIX_TIME = 1e9  # an offset is less than this
 
 
-def trace_prompt(blank: Prompt, fields: Fields, columns: tuple[str, str]) -> Prompt | None:
-    """`blank` with a trace row's lengths. None for a length of 0, which is how traces record a failed request."""
+def trace_prompt(base: Prompt, fields: Fields, columns: tuple[str, str]) -> Prompt | None:
+    """`base` with a trace row's lengths. None for a length of 0, which is how traces record a failed request."""
     input_length, output_length = (_length(fields[name], name) for name in columns)
     if not input_length or not output_length:
         return None
     lengths = TraceLengths(input_length, _hash_ids(fields.get("hash_ids")))
-    return replace(blank, lengths=lengths, max_tokens=output_length, sampling={"ignore_eos": True})
+    return replace(base, lengths=lengths, max_tokens=output_length, sampling={"ignore_eos": True})
 
 
 def with_time_unit(fields: Fields, columns: tuple[str, str]) -> Fields:

@@ -69,7 +69,7 @@ class _Grammar:
         return f"{gap}({self._response(schema)} | {self._literal(style.opener)} {self._calls(offer)})"
 
     def _calls(self, offer: Offer) -> str:
-        """From after the opener."""
+        """The grammar of the tool calls, from after their opening marker."""
         style = self._dialect.calls
         each = (
             f"{self._literal(style.head % function.name)} {self._arguments(function)}" for function in offer.functions
@@ -79,7 +79,7 @@ class _Grammar:
         return f"{self._literal(style.lead)} {call} {more} {self._literal(style.closer)}"
 
     def _response(self, schema: Schema) -> str:
-        """Its keys come in the schema's order, as OpenAI promises."""
+        """The grammar of a `response_format`, whose keys come in the schema's order, as OpenAI promises."""
         try:
             return self._json(schema, strict=True, any_key_order=False)
         except InputError as error:

@@ -44,7 +44,7 @@ class JsonGrammar(NamedTuple):
 
 @lru_cache(maxsize=256)
 def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGrammar:
-    """Unless it is `strict`, keywords that cannot be enforced are passed over. Otherwise they are refused.
+    """The schema's grammar. Keywords that cannot be enforced are refused if `strict`, and otherwise passed over.
 
     llguidance holds an object's keys to the schema's order, so a model that writes a later key first can never add
     an optional one before it. With `any_key_order`, an object that has an optional key takes its keys in any order.
@@ -96,11 +96,13 @@ def _has_reference(schema: Schema) -> bool:
     return isinstance(schema.get("$ref"), str)
 
 
-def _holders(node: Any, test: Callable[[Schema], bool], found: set[int]) -> set[int]:
+def _containers_of(node: Any, test: Callable[[Schema], bool], found: set[int]) -> set[int]:
     """Adds to `found` the id of each list or object that is, or holds, an object that passes the test."""
     children = node.values() if isinstance(node, dict) else node
     inner = [
-        child for child in children if isinstance(child, dict | list) and id(child) in _holders(child, test, found)
+        child
+        for child in children
+        if isinstance(child, dict | list) and id(child) in _containers_of(child, test, found)
     ]
     if inner or (isinstance(node, dict) and test(node)):
         found.add(id(node))
@@ -121,8 +123,8 @@ class _UnorderedWriter:
     def __init__(self, root: Schema, strict: bool, name: str) -> None:
         self._root, self._strict, self._name = root, strict, name
         self._keywords = _ENFORCED | _NOT_ENFORCED if strict else _ENFORCED
-        self._with_reference = _holders(root, _has_reference, set())
-        self._with_optional_key = _holders(root, _has_optional_key, set())
+        self._with_reference = _containers_of(root, _has_reference, set())
+        self._with_optional_key = _containers_of(root, _has_optional_key, set())
         self._rules: list[str] = []
         self._numbers = itertools.count()
         self._names: dict[str, str] = {}  # of rules, by their bodies or by the references that they stand for

@@ -22,7 +22,7 @@ class Limits(Checked):
     schema_depth: int = option(1000, "The levels at which a schema's distinct references lie, added up", low=1)
 
     def check(self, limit: str, amount: int, what: str, param: str) -> None:
-        """`what` has a place for the amount."""
+        """Refuses an amount over the named limit. `what` starts the message, with {} for the amount."""
         if amount > (most := getattr(self, limit)):
             problem = what.format(f"{amount:,}")
             raise InputError(f"{problem}, over this server's limit of {most:,} (limits.{limit}).", key=(param,))

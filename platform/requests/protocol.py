@@ -210,7 +210,7 @@ class CompletionRequest(BaseRequest):
 
     @cached_property
     def prompts(self) -> list[Any]:
-        """Each is a text, or a list of numbers. Those are checked as token ids once they are known to fit."""
+        """The prompts, each a text or a list of numbers. Numbers are checked as token ids once they fit the window."""
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if is_batch else [self.prompt]
         self.limits.check("choices", len(prompts) * self.n, "The prompts times n make {} choices", "prompt")

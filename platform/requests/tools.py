@@ -27,7 +27,7 @@ class Function(Checked):
 
     @property
     def schema(self) -> dict[str, Any]:
-        """Arguments that it does not list are not allowed, unless it says so."""
+        """The schema of the arguments, which allows no unlisted one unless `parameters` says so."""
         is_plain = not self.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
         return {"type": "object"} | ({"additionalProperties": False} if is_plain else {}) | self.parameters
 
@@ -53,7 +53,7 @@ class Offer:
 
 
 def read_offer(tools: list[Any], choice: str | dict[str, Any], parallel: bool, limits: Limits) -> Offer | None:
-    """None if the reply may call nothing."""
+    """The tool calls that the reply may make, or None if it may make none."""
     with under("tools"):
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
