@@ -410,3 +410,12 @@ def test_the_samples_of_a_prompt_share_its_log_probabilities(decoder, max_tokens
     assert sum(output.stats.target_tokens for output in outputs) < 1.5 * len(ids)
     unscored = decoder.outputs([prepare(decoder, body | {"n": 4, "echo": False})])
     assert [output.token_ids for output in outputs] == [output.token_ids for output in unscored]
+
+
+def test_a_plain_message_is_neither_copied_nor_changed(decoder):
+    chat = [{"role": "user", "content": "hello"}]
+    body = calling(obj({"a": INTEGER})) | {"messages": chat, "continue_final_message": True}
+    assert read_request(body).chat[0] is chat[0]
+    prepare(decoder, body)
+    prepare(decoder, {"messages": chat, "continue_final_message": True})
+    assert chat == HELLO

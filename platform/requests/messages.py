@@ -65,7 +65,8 @@ def _message(given: object, what: str) -> Message:
         if role != "assistant" or not isinstance(calls, list):
             raise InputError(f"{what} has tool_calls, which must be a list, in a message of the assistant.")
         message["tool_calls"] = [_tool_call(call, what) for call in calls]
-    return message
+    # A copy of each of many short messages would double their memory.
+    return given if given == message and list(given) == ["role", "content"] else message
 
 
 def _content(given: dict[str, Any], role: str, what: str) -> str:
