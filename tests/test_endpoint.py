@@ -5,8 +5,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.models.source import ModelSource
 from outrider.platform.prompts import Prompt
 from outrider.platform.sampling import SamplingParams
+from outrider.platform.tokenizer import Tokenizer
 from outrider.tuning.endpoint import Endpoint
 from outrider.tuning.load import Load
 from tests.test_cli import cli  # noqa: F401
@@ -42,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.together.wait(30)
         pieces = [{"choices": [{"delta": {"content": text}} if chat else {"text": text}]} for text in ("", "é", " b")]
         end = {"choices": [{"finish_reason": "stop"}]}
+        if fault == "say nothing":
+            return self.stream([pieces[0], end, "[DONE]"], fault)
         tails = {
             **{name: [] for name in ("end early", "drop", "hang")},
             "no usage": [end, "[DONE]"],
@@ -195,6 +200,17 @@ def test_bench_measures_a_server_under_the_same_load_and_reports_it(server, cli,
     assert found["conditions"]["load"] == "100 requests a second"
     page = (tmp_path / "out" / "report.html").read_text()
     assert "endpoint" in page and "hush" not in page and (tmp_path / "out" / "mlflow.db").exists()
+
+
+def test_an_empty_reply_is_a_reply_and_is_compared_like_any_other(server, cli, tiny, tmp_path):  # noqa: F811
+    only_the_end = {"messages": [{"role": "user", "content": "say nothing"}]}
+    only_the_end["logit_bias"] = dict.fromkeys(Tokenizer(Checkpoint(ModelSource(tiny()))).end_ids, 100)
+    rows = [only_the_end, {"messages": only_the_end["messages"], "max_tokens": 8}]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--model", tiny(), "--methods", "plain", "--prompts", tmp_path / "log.jsonl", "--repeats", 1]
+    code, out, _ = cli("bench", *flags, "--endpoint", server.url, "--json")
+    theirs = json.loads(out)["rows"][-1]
+    assert (code, theirs["failed"], theirs["tokens"], theirs["identical"]) == (0, 0, 2, 0.5)
 
 
 def test_an_open_load_has_as_many_seats_as_outrider_gives_itself(server, monkeypatch):

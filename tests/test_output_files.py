@@ -318,6 +318,33 @@ def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, 
     assert all((out / name).read_text() == "mine" for name in mine)
 
 
+def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
+    out, previous = tmp_path / "out", tmp_path / "out/previous/1"
+    data = ["--model", tiny(), "--prompts", prompts, "--max-tokens", 8, "--ignore-eos", "--out", out]
+    assert cli("train", "medusa", *data, "--set", "epochs=1")[0] == 0
+    first = (out / "model.safetensors").read_bytes()
+    assert cli("train", "medusa", *data, "--set", "epochs=1")[0] == 0 and not previous.parent.exists()
+
+    shutil.rmtree(out / "runs")  # the export is now the only copy of those weights
+    assert cli("train", "medusa", *data, "--set", "epochs=2")[0] == 0
+    assert (previous / "model.safetensors").read_bytes() == first != (out / "model.safetensors").read_bytes()
+    for folder in (out, previous):
+        assert DecoderConfig.read(folder / "decoder.yaml").draft == str(folder)
+        assert cli("generate", "hi", "--config", folder / "decoder.yaml", "--max-tokens", 4)[0] == 0
+
+
+def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):  # noqa: F811
+    out, previous = tmp_path / "out", tmp_path / "out/previous/1"
+    data = ["--model", tiny(), "--draft", tiny(seed=1), "--prompts", prompts, "--max-tokens", 8, "--out", out]
+    assert cli("train", "draft-vocab-trimming", *data, "--set", "size=100")[0] == 0
+    first = (out / "vocabulary.safetensors").read_bytes()
+    assert cli("train", "draft-vocab-trimming", *data, "--set", "size=50")[0] == 0
+    config = DecoderConfig.read(previous / "draft-vocab-trimming.yaml")
+    assert (config.draft, config.draft_vocabulary) == (str(tiny(seed=1)), str(previous / "vocabulary.safetensors"))
+    assert (previous / "vocabulary.safetensors").read_bytes() == first
+
+
 def untracked(run):
     run.folder.mkdir(parents=True, exist_ok=True)
     return Mock(run=None)

@@ -37,7 +37,7 @@ class Served:
     tokens: int | None  # as the server counts them, if it says
     prompt_tokens: int | None
     arrived_s: float  # when it was due or, under a closed load, sent
-    piece_s: list[float]  # when each piece of text came; a piece may hold several tokens
+    piece_s: list[float]  # when each piece of text came; a piece may hold several tokens. If none came, the end
 
 
 class Endpoint:
@@ -100,7 +100,7 @@ class Endpoint:
                 async for event in _events(response.content):
                     if reply.add(event, now()):
                         deadline.reschedule(loop.time() + self._timeout_s)
-        return reply.served(arrived_s)
+        return reply.served(arrived_s, now())
 
     async def _models(self) -> list[str]:
         with self._failures(_CHECK_S):
@@ -184,13 +184,13 @@ class _Reply:
             raise OutriderError(f"Too long: the reply went on past {MAX_BYTES >> 20} MiB.")
         return bool(piece)
 
-    def served(self, arrived_s: float) -> Served:
+    def served(self, arrived_s: float, ended_s: float) -> Served:
         if not self._ended:
             raise OutriderError("Cut short: the stream ended before the reply did.")
         counts = [self._usage.get(name) for name in ("completion_tokens", "prompt_tokens")]
         # Some servers fill usage with zeros.
         tokens, prompt_tokens = (count if type(count) is int and count > 0 else None for count in counts)
-        return Served("".join(self._pieces), tokens, prompt_tokens, arrived_s, self._times)
+        return Served("".join(self._pieces), tokens, prompt_tokens, arrived_s, self._times or [ended_s])
 
 
 def _base(url: str) -> str:

@@ -41,15 +41,13 @@ def peer_contenders(
 def ask_endpoint(endpoint: "Endpoint", tokenizer: Tokenizer, work: Workload) -> list[Reply | OutriderError]:
     """A server sends text, so its ids are ours for that text, and so is its count of them if it reports none."""
     results = endpoint.run(work.prompts, [params for _, params in work.jobs], work.load, work.raw)
-    served = [own for own in results if not isinstance(own, OutriderError) and own.piece_s]
+    served = [own for own in results if not isinstance(own, OutriderError)]
     ids = {id(own): tokenizer.encode(own.text, special_tokens=False) for own in served}
-    counts = {id(own): own.tokens or len(ids[id(own)]) for own in served}
+    counts = {id(own): own.tokens or max(1, len(ids[id(own)])) for own in served}  # an empty reply has an end token
     stays = [(own.arrived_s, own.piece_s[-1], counts[id(own)]) for own in served]
     charged = dict(zip(counts, work.load.charges(stays), strict=True))
 
-    def reply(own: "Served") -> Reply | OutriderError:
-        if not own.piece_s:
-            return OutriderError("The server's reply was empty.")
+    def reply(own: "Served") -> Reply:
         count, piece_s = counts[id(own)], [at - own.arrived_s for at in own.piece_s]
         # A reply that came in one piece has no time after its first token, and is charged all of its own.
         apart = work.load.is_lone and not work.whole and len(piece_s) > 1

@@ -32,6 +32,7 @@ class Output:
         self.folder = folder  # local, to work in
         self._mirror = mirror
         self._journal: Journal | None = None
+        self.moved_to: Path | None = None  # the folder that took the earlier files in the latest `replacing`, if any
 
     @property
     def is_remote(self) -> bool:
@@ -74,8 +75,8 @@ class Output:
         """Yields an empty folder. The files written there enter the output folder together, or after an error none do.
 
         They supersede outrider's earlier files of the same names, and those among `names`. With `keep_previous` the
-        earlier files move to previous/N. Without it only those that the user may have edited do, and the rest are
-        deleted, which suits files that can be made again.
+        earlier files move to previous/N, unless the new ones are all the same. Without it only those that the user may
+        have edited do, and the rest are deleted, which suits files that can be made again.
         """
         staged = self.folder / _NEW
         with naming_full_disk(self.folder), reaching(self.address, "write to"):
@@ -108,7 +109,8 @@ class Output:
         stale = {name for name in names if name in manifest and self._is_unchanged(name, manifest)}
         old = [name for name in stale | new.keys() if os.path.lexists(self.folder / name)]
         old.sort(key=lambda name: (name not in _MARKERS, name))
-        kept = [name for name in old if keep_previous or not self._is_disposable(name, manifest, new)]
+        keep_all = keep_previous and any(name not in new or file_hash(self.folder / name) != new[name] for name in old)
+        kept = [name for name in old if keep_all or not self._is_disposable(name, manifest, new)]
         previous = next(name for n in count(1) if not os.path.lexists(self.folder / (name := f"{PREVIOUS}/{n}")))
 
         renames: list[Rename] = [(name, f"{previous if name in kept else _OLD}/{name}") for name in old]
@@ -119,6 +121,7 @@ class Output:
             write_manifest(self.folder / _NEW / name, files)
             renames.append((f"{_NEW}/{name}", name))
         rename_all(self.folder, renames)
+        self.moved_to = self.folder / previous if kept else None
         if self._mirror:
             self._mirror.publish_together({*old, *new, *manifests, *(f"{previous}/{name}" for name in kept)})
         if kept:

@@ -1,16 +1,18 @@
 """The output folder of a training: holding it for one experiment, and exporting a trained model into it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from outrider.platform.config import FORMAT_VERSION as DECODER_FORMAT_VERSION
 from outrider.platform.config import DecoderConfig
 from outrider.platform.errors import InputError
-from outrider.platform.files import read_settings
+from outrider.platform.files import dump_yaml, read_settings, write_atomically
 from outrider.platform.models.checkpoint import Checkpoint
 from outrider.tuning.output import Output, input_files, open_output
+from outrider.tuning.output.manifest import file_hash, read_manifest
 from outrider.tuning.output.names import DECODER, EXPERIMENT, EXPORTED_FILES
 from outrider.tuning.tracking import check_store
 from outrider.tuning.training.experiment import FORMAT_VERSION, Experiment, write_fingerprints
@@ -73,16 +75,35 @@ def open_training_folder(
 def export(output: Output, write: Callable[[Path], Settings], shared: Settings, name: str = DECODER) -> str:
     """Exports what `write` puts in a folder together with a decoder file, and returns that file's path.
 
-    `write` returns the settings that use its files, which override `shared`. An earlier export is not kept, since its
-    run is, and exports it again.
+    `write` returns the settings that use its files, which override `shared`. An earlier export moves to previous/N.
     """
-    with output.replacing(keep_previous=False) as staged:
-        settings = _relocated(write(staged), str(staged), str(output.folder))
-        DecoderConfig.from_values(shared, settings).write(staged / name)
+    with output.replacing(keep_previous=True) as staged:
+        settings = write(staged)
+        names = {path.relative_to(staged) for path in map(Path, _strings(settings)) if path.is_relative_to(staged)}
+        DecoderConfig.from_values(shared, _relocated(settings, names, staged, output.folder)).write(staged / name)
+    if output.moved_to:
+        _relocate_decoder_file(output.moved_to, name, names, output.folder)
     return str(output.folder / name)
 
 
-def _relocated(value: Any, old: str, new: str) -> Any:
+def _relocate_decoder_file(previous: Path, name: str, names: Collection[Path], old: Path) -> None:
+    """Points an earlier export's decoder file at the files beside it, unless the user may have edited that file."""
+    if (digest := read_manifest(previous).get(name)) and digest == file_hash(previous / name):
+        values = read_settings(previous / name, DECODER_FORMAT_VERSION)
+        with Output(str(previous), previous).replacing(keep_previous=False) as staged:
+            write_atomically(staged / name, dump_yaml(_relocated(values, names, old, previous)))
+
+
+def _strings(settings: Settings) -> Iterator[str]:
+    for value in settings.values():
+        if isinstance(value, Mapping):
+            yield from _strings(value)
+        elif isinstance(value, str):
+            yield value
+
+
+def _relocated(value: Any, names: Collection[Path], old: Path, new: Path) -> Any:
+    """The settings with each of these names in the folder `old` replaced by the same name in `new`."""
     if isinstance(value, Mapping):
-        return {key: _relocated(item, old, new) for key, item in value.items()}
-    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
+        return {key: _relocated(item, names, old, new) for key, item in value.items()}
+    return next((str(new / name) for name in names if value == str(old / name)), value)
