@@ -213,6 +213,7 @@ class Engine:
             case Commit():
                 self._pieces.append(piece := task.sequence.commit(action, self._clock.now()))
                 task.sequence.spare_slots = self.table.available // len(self._running)
+                task.sequence.needs_short_steps = self._budget.limits_steps(len(self._running))
                 if piece.is_last:
                     self._stop(task)
         return None

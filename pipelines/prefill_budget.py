@@ -13,9 +13,13 @@ class PrefillBudget:
         self._min_tokens = min(chunk, _MIN_TOKENS)
         self.tokens = chunk if max_step_s is None else self._min_tokens
 
+    def limits_steps(self, running: int) -> bool:
+        """Whether steps must be kept short. A sequence that runs alone stalls no other."""
+        return self._max_step_s is not None and running > 1
+
     def chunk_size(self, running: int, prefilling: int) -> int:
-        """For one of the `prefilling` sequences among those `running`."""
-        if self._max_step_s is None or running == 1:
+        """The next chunk's tokens, for one of the `prefilling` sequences among those `running`."""
+        if not self.limits_steps(running):
             return self._chunk
         return max(self._min_tokens, self.tokens // max(1, prefilling))
 

@@ -72,6 +72,7 @@ class Sequence:
         self.stats = progress.stats
         self.finish_reason: Literal["stop", "length"] | None = None
         self.spare_slots = 0  # its share of the free cache, which bounds a draft
+        self.needs_short_steps = False  # whether a long step for this sequence would stall other callers' streams
         self.least_slots = 0  # that it was found to need, if it had to give way
         self.prefills = True  # whether its schedule reads the prompt into `cache`
         self.window, self._rewrites = window, rewrites

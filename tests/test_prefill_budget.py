@@ -7,12 +7,14 @@ import pytest
 from outrider.pipelines import engine
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.fleet import Rigging
+from outrider.pipelines.methods.auto import Auto
 from outrider.platform.clock import Clock
 from outrider.platform.config import DecoderConfig
-from tests.contract.rig import drafter_of, host, params
+from tests.contract.rig import drafter_of, fixed_costs, host, params
+from tests.eagles import LAYERS, RandomHead
 
 ROW_S, MAX_STEP_S = 0.004, 0.2
-LONG_PROMPT = [7 * at % 251 for at in range(1500)]
+LONG_PROMPT = [64 + 7 * at % 26 for at in range(1500)]  # letters, which a draft model reads as text too
 
 
 class RowClock(Clock):
@@ -47,13 +49,37 @@ def beside_a_long_prompt(tiny, method, max_step_s):
     return max(later - earlier for earlier, later in pairwise(ends)), outputs
 
 
-@pytest.mark.parametrize("method", ["plain", "speculative"])
+@pytest.mark.parametrize("method", ["plain", "speculative", "heterogeneous-vocab-sd"])
 def test_chunks_shrink_to_keep_a_step_short_and_the_text_stays(tiny, method):
     (usual_gap, usual), (gap, paced) = (beside_a_long_prompt(tiny, method, limit) for limit in (None, MAX_STEP_S))
     assert gap < 1.5 * MAX_STEP_S and usual_gap > 1
     assert [(each.token_ids, each.stats.accepted) for each in paced] == [
         (each.token_ids, each.stats.accepted) for each in usual
     ]
+
+
+@pytest.mark.parametrize("kind", ["draft model", "EAGLE head"])
+def test_auto_catches_up_on_a_long_prompt_in_chunks_only_beside_another_stream(tiny, tmp_path, monkeypatch, kind):
+    model = tiny(num_hidden_layers=LAYERS, max_position_embeddings=2048)
+    draft = model if kind == "draft model" else RandomHead(3, max_position_embeddings=2048).save(tmp_path)
+    rows_by_round, catch_up = [], Auto._catch_up
+
+    def counted(auto, history):
+        is_ready = catch_up(auto, history)
+        if history.sampler.prompt_length == 500:  # a draft model that is ready reads the rest of its backlog
+            rows_by_round.append(auto.model.backlog(history) if is_ready else 0)
+        return is_ready
+
+    monkeypatch.setattr(Auto, "_catch_up", counted)
+    monkeypatch.setattr(Auto, "_worth_catching_up", lambda auto, trees, pricing: trees)
+    long, short = (LONG_PROMPT[:500], params(max_tokens=16)), ([1, 2, 3], params(max_tokens=60))
+    with fixed_costs(), Decoder(DecoderConfig(model, "auto", draft, threads=1), Rigging(max_step_s=3600)) as made:
+        [alone] = made.outputs([long])
+        assert rows_by_round[0] >= 500
+        rows_by_round.clear()
+        made.start()
+        _, beside = made.outputs([short, long])
+    assert rows_by_round[:2] == [0, 0] and 0 < max(rows_by_round) <= 64 and beside.token_ids == alone.token_ids
 
 
 def test_a_sample_that_waits_holds_no_copy_of_the_prompt_and_is_not_checked_again(tiny, monkeypatch):

@@ -121,9 +121,9 @@ class Auto(Drafter):
         ]
 
     def _catch_up(self, history: History) -> bool:
-        """Whether the draft model may guess this round. If its prompt is read in chunks, it may first need another."""
+        """Whether the draft model may guess this round. Beside other streams, a round reads one chunk of a backlog."""
         assert self.model
-        if history.read_to is None or (backlog := self.model.backlog(history)) <= _CATCH_UP_TOKENS:
+        if not history.needs_short_steps or (backlog := self.model.backlog(history)) <= _CATCH_UP_TOKENS:
             return True
         history.read_to = len(history.tokens) - backlog + _CATCH_UP_TOKENS
         self.model.read_ahead(history)

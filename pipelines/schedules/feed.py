@@ -119,6 +119,7 @@ class Feed:
             max_nodes=max_nodes,
             ahead=ahead,
             states=self.states,
+            needs_short_steps=sequence.needs_short_steps,
             block_hashes={} if self._heard else sequence.cache.block_hashes,
             **self._news,
         )

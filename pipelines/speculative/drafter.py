@@ -70,6 +70,7 @@ class Sync:
     lease: Lease | None = None
     block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
     read_to: int | None = None  # how much of the prompt to read ahead, if not all of it
+    needs_short_steps: bool = False  # whether reading a long prompt at once would stall other callers' streams
 
 
 @dataclass(eq=False)
@@ -86,6 +87,7 @@ class History:
     counts: Counter[str] = field(default_factory=Counter)  # to add to the request's stats, with the next draft
     block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # if the prompt is shared only in whole blocks
     read_to: int | None = None  # the position at which `read_ahead` stops, if the prompt is read in chunks
+    needs_short_steps: bool = False  # as in the latest Sync
 
     @property
     def reply(self) -> list[int]:
@@ -116,11 +118,9 @@ class Drafter(ABC):
         return [_billed(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
 
     def read(self, syncs: list[Sync]) -> None:
-        """The target has begun on these prompts. It is a chance to do the same."""
+        """Lets the drafter read these prompts while the target prefills them."""
         for sync in syncs:
-            history = self.catch_up(sync)
-            history.read_to = sync.read_to
-            self.read_ahead(history)
+            self.read_ahead(self.catch_up(sync))
 
     def release(self, sync: Sync, finished: bool) -> None:
         """The sequence ended, or else it was cancelled or preempted."""
@@ -136,6 +136,7 @@ class Drafter(ABC):
         history = self._histories[sync.sequence]
         history.tokens[sync.keep_length :] = sync.new_tokens
         history.max_depth, history.max_nodes, history.ahead = sync.max_depth, sync.max_nodes, sync.ahead
+        history.read_to, history.needs_short_steps = sync.read_to, sync.needs_short_steps
         self.observe(history, sync)
         return history
 

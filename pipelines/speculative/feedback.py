@@ -81,8 +81,11 @@ class FeedbackGuesser(Guesser):
         return len(history.tokens) - 1 - len(lane.span)
 
     def read_ahead(self, history: History) -> None:
+        self._read_backlog(history, len(history.tokens) if history.read_to is None else history.read_to)
+
+    def _read_backlog(self, history: History, stop: int) -> None:
         lane = self._lanes[history]
-        stop = min(lane.known, len(history.tokens) - 2, len(lane.span) + self.table.available)
+        stop = min(stop, lane.known, len(history.tokens) - 2, len(lane.span) + self.table.available)
         while stop - len(lane.span) > _RIDE_ALONG:
             segment = self._committed(history, min(stop, len(lane.span) + _CHUNK))
             self._model.advance([segment], self._fused({history: segment}))
@@ -125,7 +128,7 @@ class FeedbackGuesser(Guesser):
     def _run_roots(self, roots: dict[History, list[Node]], choices: int) -> None:
         segments = {}
         for history, nodes in roots.items():
-            self.read_ahead(history)
+            self._read_backlog(history, len(history.tokens))
             segment = self._committed(history, len(history.tokens) - 1)
             segments[history] = replace(segment, want=self._want(history, nodes, len(segment), choices))
         results = self._model.advance(list(segments.values()), self._fused(segments))

@@ -40,6 +40,12 @@ class Heterogeneous(Drafter):
             trees.append(Tree.chain(self._translated(chain.tokens)[: history.max_depth]))
         return trees
 
+    def read_ahead(self, history: History) -> None:
+        shadow = self._shadow(history)
+        if history.read_to is not None:  # the same share of the prompt, in the draft model's tokens
+            shadow.read_to = history.read_to * len(shadow.tokens) // len(history.tokens)
+        self.model.read_ahead(shadow)
+
     def forget(self, history: History, finished: bool) -> None:
         if history in self._shadows:
             shadow, _ = self._shadows.pop(history)
