@@ -146,10 +146,12 @@ class Engine:
                     return
                 self._clock.sleep(early)
             behind = [task.sequence for task in self._running.values() if _backlog(task.sequence)]
-            backlog = sum(map(_backlog, behind))
-            needed = backlog + max(len(sequence.tokens), sequence.least_slots) + len(self._running)
+            backlogs = list(map(_backlog, behind))
+            needed = sum(backlogs) + max(len(sequence.tokens), sequence.least_slots) + len(self._running)
             fits = needed <= self.table.available or not self._running
-            if not fits or backlog >= self._budget.tokens or any(other.tokens == sequence.tokens for other in behind):
+            if not fits or not self._budget.has_room(len(sequence.tokens), backlogs):
+                return
+            if any(other.tokens == sequence.tokens for other in behind):
                 return  # a twin's prompt will soon be in the prefix cache
             del self._waiting[id]
             admitted += len(sequence.tokens)

@@ -337,7 +337,8 @@ def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prom
 def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):  # noqa: F811
     out, previous = tmp_path / "out", tmp_path / "out/previous/1"
     data = ["--model", tiny(), "--draft", tiny(seed=1), "--prompts", prompts, "--max-tokens", 8, "--out", out]
-    assert cli("train", "draft-vocab-trimming", *data, "--set", "size=100")[0] == 0
+    assert cli("train", "draft-vocab-trimming", *data, "--set", "size=100", "--out", tmp_path / "moved")[0] == 0
+    (tmp_path / "moved").rename(out)
     first = (out / "vocabulary.safetensors").read_bytes()
     assert cli("train", "draft-vocab-trimming", *data, "--set", "size=50")[0] == 0
     config = DecoderConfig.read(previous / "draft-vocab-trimming.yaml")

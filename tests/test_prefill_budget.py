@@ -58,6 +58,14 @@ def test_chunks_shrink_to_keep_a_step_short_and_the_text_stays(tiny, method):
     ]
 
 
+@pytest.mark.parametrize(("length", "first_to_start"), [(30, 1), (1400, 0)])
+def test_a_prompt_does_not_wait_for_a_much_longer_one(tiny, length, first_to_start):
+    config = DecoderConfig(tiny(max_position_embeddings=2048), "plain", threads=1)
+    with Decoder(config, Rigging(max_step_s=3600)) as made:
+        pieces = made.stream([(LONG_PROMPT, params(max_tokens=2)), ([5] * length, params(max_tokens=2))])
+        assert next(pieces)[0] == first_to_start
+
+
 @pytest.mark.parametrize("kind", ["draft model", "EAGLE head"])
 def test_auto_catches_up_on_a_long_prompt_in_chunks_only_beside_another_stream(tiny, tmp_path, monkeypatch, kind):
     model = tiny(num_hidden_layers=LAYERS, max_position_embeddings=2048)

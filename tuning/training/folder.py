@@ -1,7 +1,7 @@
 """The output folder of a training: holding it for one experiment, and exporting a trained model into it."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,31 +79,27 @@ def export(output: Output, write: Callable[[Path], Settings], shared: Settings, 
     """
     with output.replacing(keep_previous=True) as staged:
         settings = write(staged)
-        names = {path.relative_to(staged) for path in map(Path, _strings(settings)) if path.is_relative_to(staged)}
-        DecoderConfig.from_values(shared, _relocated(settings, names, staged, output.folder)).write(staged / name)
-    if output.moved_to:
-        _relocate_decoder_file(output.moved_to, name, names, output.folder)
+        in_output = _with_paths_in(output.folder, settings, settings, staged)
+        DecoderConfig.from_values(shared, in_output).write(staged / name)
+    # The earlier decoder file must name the earlier weights. One that the user may have edited is left as it is.
+    if (previous := output.moved_to) and _is_known_unedited(previous, name):
+        values = _with_paths_in(previous, read_settings(previous / name, DECODER_FORMAT_VERSION), settings, staged)
+        with Output(str(previous), previous).replacing(keep_previous=False) as rewritten:
+            write_atomically(rewritten / name, dump_yaml(values))
     return str(output.folder / name)
 
 
-def _relocate_decoder_file(previous: Path, name: str, names: Collection[Path], old: Path) -> None:
-    """Points an earlier export's decoder file at the files beside it, unless the user may have edited that file."""
-    if (digest := read_manifest(previous).get(name)) and digest == file_hash(previous / name):
-        values = read_settings(previous / name, DECODER_FORMAT_VERSION)
-        with Output(str(previous), previous).replacing(keep_previous=False) as staged:
-            write_atomically(staged / name, dump_yaml(_relocated(values, names, old, previous)))
+def _is_known_unedited(folder: Path, name: str) -> bool:
+    digest = read_manifest(folder).get(name)
+    return digest is not None and digest == file_hash(folder / name)
 
 
-def _strings(settings: Settings) -> Iterator[str]:
-    for value in settings.values():
-        if isinstance(value, Mapping):
-            yield from _strings(value)
-        elif isinstance(value, str):
-            yield value
-
-
-def _relocated(value: Any, names: Collection[Path], old: Path, new: Path) -> Any:
-    """The settings with each of these names in the folder `old` replaced by the same name in `new`."""
-    if isinstance(value, Mapping):
-        return {key: _relocated(item, names, old, new) for key, item in value.items()}
-    return next((str(new / name) for name in names if value == str(old / name)), value)
+def _with_paths_in(folder: Path, values: Settings, exported: Settings, staged: Path) -> dict[str, Any]:
+    """A copy of `values` that names a path in `folder` wherever `exported` names that path in `staged`."""
+    changed = dict(values)
+    for key in values.keys() & exported.keys():
+        if isinstance(value := exported[key], Mapping):
+            changed[key] = _with_paths_in(folder, values[key], value, staged)
+        elif isinstance(value, str) and Path(value).is_relative_to(staged):
+            changed[key] = str(folder / Path(value).relative_to(staged))
+    return changed
