@@ -9,7 +9,7 @@ _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default
 
 
 class Cancelled(BaseException):
-    """Not an `Exception`, so that no handler on the way out takes it for a failure."""
+    """Ends cancelled work. It is not an `Exception`, so that no handler takes it for a failure."""
 
 
 @contextmanager
@@ -23,6 +23,6 @@ def cancelled_by(event: threading.Event) -> Iterator[None]:
 
 
 def raise_if_cancelled() -> None:
-    """Call it between the parts of a long computation."""
+    """Raises `Cancelled` if this thread's work was cancelled. Call it between the parts of a long computation."""
     if (event := _cancelled.get()) and event.is_set():
         raise Cancelled

@@ -24,12 +24,12 @@ _ENDS_SENTENCE = re.compile("\n|\N{IDEOGRAPHIC FULL STOP}".encode())
 
 
 def anonymous_salt() -> str:
-    """For one request, which shares whole blocks of its prompt with other anonymous requests."""
+    """A salt for one request, which shares whole blocks of its prompt with other anonymous requests."""
     return _ANONYMOUS + secrets.token_hex(16)
 
 
 def private_salt() -> str:
-    """For one request, which shares nothing."""
+    """A salt for one request, which shares nothing."""
     return _PRIVATE + secrets.token_hex(16)
 
 

@@ -24,9 +24,9 @@ def check_bench_folder(out: Output, *, inputs: Iterable[Path], tracking: str | N
 
 
 def check_sweep_folder(out: Output, *, more: Iterable[str], inputs: Iterable[Path], tracking: str | None) -> None:
-    """`more` are the files that this sweep writes and others do not."""
+    """Refuses a folder that a sweep may not write to. `more` are the files that only some sweeps write."""
     if os.path.lexists(journal := out.folder / names.JOURNAL) and not is_sweep_journal(journal):
-        raise out.taken(names.JOURNAL)
+        raise out.conflict(names.JOURNAL)
     out.check([*names.RESULT_FILES["sweep"], *more], inputs)
     check_store(out, tracking)
 

@@ -24,14 +24,14 @@ class DeploymentEnvironment:
 
     @classmethod
     def without_secrets(cls) -> Self:
-        """For an application that outlives its builder. Its replicas find secrets in their nodes' own environment."""
+        """The environment for an application that outlives its builder. Replicas take secrets from their nodes."""
         here = Surroundings.here()
         public = {name: value for name, value in here.variables.items() if _is_public(name, value)}
         return cls(replace(here, variables=public))
 
     @classmethod
     def with_secrets_by_reference(cls) -> Self:
-        """For a builder that stays connected to Ray while the application runs."""
+        """The whole environment, for a builder that stays connected to Ray while the application runs."""
         environment, variables = cls.without_secrets(), Surroundings.here().variables
         secrets = {name: value for name, value in variables.items() if name not in environment.public.variables}
         return replace(environment, secrets=ray.put(secrets)) if secrets else environment

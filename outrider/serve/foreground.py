@@ -96,7 +96,7 @@ def _withdraw(name: str, started_serve: bool) -> None:
 
 
 class _DrainingServer(uvicorn.Server):
-    """After `drain_s` or a second Ctrl-C it closes the connections, so their handlers end as at any disconnect.
+    """A server that closes its connections after `drain_s` or a second Ctrl-C, so handlers end as at a disconnect.
 
     uvicorn itself would cancel the handlers, and log a traceback for each.
     """

@@ -15,7 +15,7 @@ MAX_TENANTS = 64
 
 @dataclass
 class _RequestState(Generic[T]):
-    """Lets a value of any type be referred to weakly."""
+    """One request's value, wrapped so that it can be referred to weakly whatever its type."""
 
     value: T
 

@@ -20,7 +20,7 @@ from outrider.platform.errors import InputError
 from outrider.platform.files import write_atomically
 from outrider.platform.paths import cache_dir
 from outrider.tuning.output.manifest import file_hash
-from outrider.tuning.output.unrecorded import head
+from outrider.tuning.output.unrecorded import first_bytes
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class OutputFile:
         if str(real) in map(os.path.realpath, inputs):
             raise InputError(f"{flag} would replace {path}, which this command reads. Give another name.")
         with reaching(path, "write to", InputError):
-            if real.exists() and real.stat().st_size and not re.match(_STARTS[format], head(real), re.DOTALL):
+            if real.exists() and real.stat().st_size and not re.match(_STARTS[format], first_bytes(real), re.DOTALL):
                 raise InputError(f"{flag} would replace {path}, which is not outrider's {format}. Give another name.")
             if real.exists() and real.stat().st_size and self._was_edited():
                 raise InputError(

@@ -55,7 +55,7 @@ class Output:
             for parent in Path(name).parents[:-1]:
                 self._check_subfolder(parent.as_posix())
             if os.path.lexists(path) and name not in manifest:
-                raise self.taken(name)
+                raise self.conflict(name)
             if os.path.lexists(path) and not self._is_unchanged(name, manifest):
                 raise InputError(
                     f"{within(self.address, name)} has changed since outrider wrote it, and this command would "
@@ -63,7 +63,7 @@ class Output:
                 )
         self._check_subfolder(PREVIOUS)
 
-    def taken(self, name: str) -> InputError:
+    def conflict(self, name: str) -> InputError:
         """The error for a file of the user's that is in the way."""
         return InputError(
             f"{self.address} already has {name}, which outrider did not write and this command would change. "
@@ -138,10 +138,10 @@ class Output:
         return found is not None and found in (manifest.get(name), new.get(name))
 
     def _check_subfolder(self, name: str) -> None:
-        """Files are renamed into it, which works only within one file system."""
+        """Refuses a subfolder that is a file, or is on another file system, where a rename cannot reach it."""
         path = self.folder / name
         if os.path.lexists(path) and not (path.is_dir() and path.stat().st_dev == self.folder.stat().st_dev):
-            raise self.taken(name)
+            raise self.conflict(name)
 
 
 def _synced_files(folder: Path) -> Manifest:

@@ -33,7 +33,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 
 def file_hash(path: Path) -> str | None:
-    """None for anything but a regular file. A link is the user's, whatever it points to."""
+    """The SHA-256 of a regular file, or None for anything else. A link is the user's, whatever it points to."""
     if path.is_symlink() or not path.is_file():
         return None
     with path.open("rb") as file:

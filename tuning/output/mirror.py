@@ -170,7 +170,7 @@ def _replay(appends: dict[str, bytes | None], journal: Path, address: str) -> No
 
 
 def _is_result(name: str) -> bool:
-    """False for hidden files other than a manifest, and for keys that would lead out of the folder."""
+    """Whether a key is mirrored. Hidden files other than a manifest are not, nor keys that lead out of the folder."""
     return all(part == MANIFEST or (part and not part.startswith(".")) for part in name.split("/"))
 
 

@@ -71,7 +71,7 @@ def _open_local(address: str | Path, check: Callable[[Output], None]) -> Iterato
         if not os.path.lexists(lock := folder / _LOCK):
             check(output)  # before the lock is made, so that a folder that is refused is left as it was found
         elif lock.is_symlink() or lock.stat().st_size:  # locking would empty it
-            raise output.taken(_LOCK)
+            raise output.conflict(_LOCK)
     with _locked(folder, output.address), naming_full_disk(folder):
         yield output
 

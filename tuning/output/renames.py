@@ -51,7 +51,7 @@ def _rename_the_rest(folder: Path, renames: Sequence[Rename]) -> None:
 
 
 def _undo(folder: Path, renames: Sequence[Rename]) -> None:
-    """If this fails too, the list stays, and the next command finishes it."""
+    """Reverses the renames so far. If that fails too, the list stays, and the next command finishes it."""
     with suppress(OSError):
         for source, destination in reversed(renames):
             if os.path.lexists(folder / destination) and not os.path.lexists(folder / source):
@@ -63,7 +63,7 @@ def _undo(folder: Path, renames: Sequence[Rename]) -> None:
 
 
 def _read_list(folder: Path) -> list[Rename]:
-    """A folder may come from anyone, so its list may not lead out of it."""
+    """The saved list of renames. A folder may come from anyone, so no name in the list may lead out of it."""
     with suppress(ValueError, TypeError):
         renames = [(source, destination) for source, destination in json.loads((folder / _LIST).read_bytes())]
         if not any(Path(name).is_absolute() or os.pardir in Path(name).parts for pair in renames for name in pair):

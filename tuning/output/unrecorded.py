@@ -10,7 +10,7 @@ from typing import Any
 
 from outrider.tuning.output import names
 
-_HEAD_BYTES = 1 << 16
+_FIRST_BYTES = 1 << 16
 _JOURNAL_START = b'{"op_code":0,"worker_id":'
 _SWEEP_STUDY = re.compile(rb'[^\n]*"study_name":"sweep"[^\n]*\n([^\n]*\Z|[^\n]*"user_attr":\{"sweep":)')
 
@@ -20,35 +20,35 @@ def unrecorded_files(folder: Path) -> list[str]:
     if results := _saved_results(folder / names.RESULTS):
         found += [name for name in names.RESULT_FILES[results["kind"]] if name != names.BEST or results.get("best")]
         found += [names.VLLM] if results.get("vllm") else []
-    elif " · outrider</title>".encode() in head(folder / names.PAGE):
+    elif " · outrider</title>".encode() in first_bytes(folder / names.PAGE):
         found += names.REPORT_FILES["sweep"]
-    if head(folder / names.JOURNAL) and is_sweep_journal(folder / names.JOURNAL):
+    if first_bytes(folder / names.JOURNAL) and is_sweep_journal(folder / names.JOURNAL):
         found += [names.TRIALS, *(path.name for path in folder.glob(names.plugin_copy("*")))]
-    if re.match(rb"version: \d+\r?\n(kind|model): ", head(folder / names.EXPERIMENT)):
+    if re.match(rb"version: \d+\r?\n(kind|model): ", first_bytes(folder / names.EXPERIMENT)):
         found += [*names.DENOISER_FILES, *(name for files in names.CHOICE_FILES.values() for name in files)]
-    elif b'"outrider_oracle"' in head(folder / "config.json"):
+    elif b'"outrider_oracle"' in first_bytes(folder / "config.json"):
         found += names.DENOISER_FILES
     return [name for name in found if (folder / name).is_file() and not (folder / name).is_symlink()]
 
 
 def is_sweep_journal(path: Path) -> bool:
     """Whether the file is the Optuna journal of a sweep, even one that was killed in its first write."""
-    start = head(path)
+    start = first_bytes(path)
     if b"\n" not in start:
         return path.is_file() and _JOURNAL_START.startswith(start[: len(_JOURNAL_START)])
     return bool(_SWEEP_STUDY.match(start))
 
 
-def head(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """The start of a file, which is enough to tell its format. It is empty if there is no such file."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
+        return file.read(_FIRST_BYTES)
 
 
 def _saved_results(path: Path) -> dict[str, Any] | None:
-    if b'"requests_sha256"' not in head(path):
+    if b'"requests_sha256"' not in first_bytes(path):
         return None
     try:
         values = json.loads(path.read_bytes())

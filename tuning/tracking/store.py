@@ -49,7 +49,7 @@ def chosen_address(address: str | None, folder: Path) -> str:
 def check_store(out: Output, address: str | None) -> None:
     """Refuses a folder whose mlflow.db is the user's own, unless the user has said which store to write to."""
     if not (address or os.environ.get("MLFLOW_TRACKING_URI")) and local.is_foreign(out.folder):
-        raise out.taken(local.DATABASE)
+        raise out.conflict(local.DATABASE)
 
 
 def explain(error: BaseException) -> str:

@@ -65,7 +65,7 @@ def _next_batch(parts: Iterator[str]) -> bytes:
 
 
 class LargeJson(Response):
-    """It is sent with its length if it turns out to fit one batch, and otherwise as fast as the client reads it."""
+    """A JSON response that is encoded as the client reads it. It has a Content-Length if it fits one batch."""
 
     def __init__(self, value: object) -> None:
         self._value = value

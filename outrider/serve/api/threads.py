@@ -22,7 +22,7 @@ _POOLS = {
 
 
 async def on_thread(work: Callable[[], T], size: int = 0) -> T:
-    """If this is cancelled, work that is queued never starts, and work in progress stops at its next check."""
+    """Runs `work` in the pool for a request of `size` bytes. Cancelling stops the work at its next check."""
     cancelled = threading.Event()
 
     def run() -> T:

@@ -20,7 +20,7 @@ class _Text(Checked):
 
 
 def tokenize(model: Model, body: Body, tenant: str | None) -> LargeJson:
-    """It takes more than the window holds, so that a client can find where to cut."""
+    """Tokenises a text or a chat, even one longer than the window, so that a client can find where to cut."""
     refuse_unsupported(body)
     if body.get("messages") is None:
         text = read_fields(_Text, body, "The request")
