@@ -19,6 +19,7 @@ from outrider.tuning.output import OutputFile, fetched, open_output, renames
 from outrider.tuning.output.manifest import MANIFEST
 from outrider.tuning.output.names import REPORT_FILES
 from outrider.tuning.output.store import Store
+from outrider.tuning.tracking import relocate
 from tests import results as made
 from tests.test_cli import cli, prompts  # noqa: F401
 from tests.test_output import address, room_for  # noqa: F401
@@ -331,6 +332,7 @@ def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prom
     assert (previous / "model.safetensors").read_bytes() == first != (out / "model.safetensors").read_bytes()
     for folder in (out, previous):
         assert DecoderConfig.read(folder / "decoder.yaml").draft == str(folder)
+        assert (folder / "decoder.yaml").read_text().startswith("version: ")
         assert cli("generate", "hi", "--config", folder / "decoder.yaml", "--max-tokens", 4)[0] == 0
 
 
@@ -344,6 +346,31 @@ def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, promp
     config = DecoderConfig.read(previous / "draft-vocab-trimming.yaml")
     assert (config.draft, config.draft_vocabulary) == (str(tiny(seed=1)), str(previous / "vocabulary.safetensors"))
     assert (previous / "vocabulary.safetensors").read_bytes() == first
+
+
+@pytest.mark.parametrize("text", ["epochs: 3\n", "version: 1\nmodel: org/name\n"])
+def test_a_users_own_experiment_file_is_not_taken_for_a_trainings(cli, tiny, prompts, tmp_path, text):  # noqa: F811
+    put(out := tmp_path / "out", {"experiment.yaml": text})
+    code, _, error = cli("train", "medusa", "--model", tiny(), "--prompts", prompts, "--out", out)
+    assert code == 2 and "experiment.yaml, which outrider did not write" in error
+    assert [path.name for path in out.iterdir()] == ["experiment.yaml"]
+
+
+def test_a_link_to_another_folders_store_leaves_its_artifacts_where_they_are(tmp_path):
+    with closing(sqlite3.connect(store := tmp_path / "mlflow.db")) as db, db:
+        db.executescript(
+            "create table experiments as select 1 experiment_id, 'file:///old/artifacts' artifact_location;"
+            "create table runs as select 'a' run_uuid, 1 experiment_id, 'file:///old/artifacts/a' artifact_uri;"
+            "create table tags as select 'a' run_uuid, 'mlflow.source.name' key, 'outrider' value;"
+            "create table trace_tags (value);"
+        )
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "mlflow.db").symlink_to(store)
+    before = store.read_bytes()
+    relocate(linked)
+    assert store.read_bytes() == before
+    relocate(tmp_path)
+    assert store.read_bytes() != before
 
 
 def untracked(run):

@@ -12,6 +12,7 @@ from outrider.tuning.output import names
 
 _FIRST_BYTES = 1 << 16
 _JOURNAL_START = b'{"op_code":0,"worker_id":'
+_EXPERIMENT_LINE = re.compile(rb"^(model: \W?[0-9a-f]{16}|kind: \W?denoiser from scratch)\W?\r?$", re.MULTILINE)
 _SWEEP_STUDY = re.compile(rb'[^\n]*"study_name":"sweep"[^\n]*\n([^\n]*\Z|[^\n]*"user_attr":\{"sweep":)')
 
 
@@ -24,11 +25,16 @@ def unrecorded_files(folder: Path) -> list[str]:
         found += names.REPORT_FILES["sweep"]
     if first_bytes(folder / names.JOURNAL) and is_sweep_journal(folder / names.JOURNAL):
         found += [names.TRIALS, *(path.name for path in folder.glob(names.plugin_copy("*")))]
-    if re.match(rb"version: \d+\r?\n(kind|model): ", first_bytes(folder / names.EXPERIMENT)):
+    if is_experiment(folder / names.EXPERIMENT):
         found += [*names.DENOISER_FILES, *(name for files in names.CHOICE_FILES.values() for name in files)]
     elif b'"outrider_oracle"' in first_bytes(folder / "config.json"):
         found += names.DENOISER_FILES
     return [name for name in found if (folder / name).is_file() and not (folder / name).is_symlink()]
+
+
+def is_experiment(path: Path) -> bool:
+    """Whether the file holds a training's fingerprints. A user's own settings file may well have the same name."""
+    return bool(_EXPERIMENT_LINE.search(first_bytes(path)))
 
 
 def is_sweep_journal(path: Path) -> bool:

@@ -65,7 +65,7 @@ def create(folder: Path, make_tables: Callable[[str], None]) -> None:
 
 def relocate(folder: Path) -> None:
     """Points outrider's experiments in a moved or copied store at the artifacts beside it. MLflow holds full paths."""
-    if not (folder / DATABASE).is_file():
+    if not (folder / DATABASE).is_file() or (folder / DATABASE).is_symlink():  # a link is to another folder's store
         return
     new = artifacts_of(folder)
     with suppress(sqlite3.Error), closing(sqlite3.connect(folder / DATABASE)) as store, store:

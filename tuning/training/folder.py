@@ -14,6 +14,7 @@ from outrider.platform.models.checkpoint import Checkpoint
 from outrider.tuning.output import Output, input_files, open_output
 from outrider.tuning.output.manifest import file_hash, read_manifest
 from outrider.tuning.output.names import DECODER, EXPERIMENT, EXPORTED_FILES
+from outrider.tuning.output.unrecorded import is_experiment
 from outrider.tuning.tracking import check_store
 from outrider.tuning.training.experiment import FORMAT_VERSION, Experiment, write_fingerprints
 from outrider.tuning.training.migration import upgrade_folder
@@ -46,7 +47,10 @@ def open_training_folder(
             raise InputError(
                 f"{output.address} already has {taken[0]}, which training would replace. Give another --out."
             )
-        manifest = output.manifest
+        manifest, experiment = output.manifest, output.folder / EXPERIMENT
+        if os.path.lexists(experiment) and EXPERIMENT not in manifest and not is_experiment(experiment):
+            read_settings(experiment, FORMAT_VERSION)  # refuses a newer version, whose layout may differ
+            raise output.conflict(EXPERIMENT)
         # Once this training has exported, the manifest tells which of the names its kind uses.
         names = [name for name in exports if name in manifest or DECODER not in manifest or DECODER not in exports]
         output.check(names, input_files(source[0].decoder) if source else ())
@@ -85,7 +89,7 @@ def export(output: Output, write: Callable[[Path], Settings], shared: Settings, 
     if (previous := output.moved_to) and _is_known_unedited(previous, name):
         values = _with_paths_in(previous, read_settings(previous / name, DECODER_FORMAT_VERSION), settings, staged)
         with Output(str(previous), previous).replacing(keep_previous=False) as rewritten:
-            write_atomically(rewritten / name, dump_yaml(values))
+            write_atomically(rewritten / name, dump_yaml({"version": DECODER_FORMAT_VERSION, **values}))
     return str(output.folder / name)
 
 
