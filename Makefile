@@ -19,7 +19,6 @@ $(VENV)/installed: pyproject.toml $(wildcard platform/csrc/*)
 	touch $@
 
 demo: install
-	rm -rf out/demo
 	$(BIN)/outrider tune recipes/demo.yaml --out out/demo
 	$(BIN)/outrider generate --config out/demo/best.yaml --max-tokens 64 "Why is the sky blue?"
 

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from outrider.platform import cost
 
@@ -26,7 +27,7 @@ class Machine:
         self.passes += 1
 
     def export(self, slots):
-        return cost.torch.zeros(1, 1)
+        return torch.zeros(1, 1)
 
     def restart(self, key=KEY):
         """The time for one row that a new process plans with, and whether it timed the whole curve."""
