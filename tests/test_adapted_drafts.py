@@ -99,6 +99,7 @@ def test_a_training_row_sees_what_it_will_when_it_drafts(tiny):
         assert label == tokens[anchor + depth + 1]
 
 
+@pytest.mark.slow
 def test_a_trained_pard_model_is_right_beyond_its_first_token(tiny, tmp_path):
     options = {"draft_length": 3, "epochs": 8, "batch": 4, "learning_rate": 1e-2, "precision": "float32"}
     _, settings, prompts = trained("pard", tiny(), tiny(blur=0.05), tmp_path, **options)

@@ -54,6 +54,7 @@ def test_a_sound_decoder_passes(check, params, sampler_x, capsys):
 
 
 @pytest.mark.parametrize("rule", [accept_everything, ignore_the_residual])
+@pytest.mark.slow
 def test_a_biased_rule_is_caught(check, capsys, rule):
     result = check(tokens=384, rule=rule)
     assert not result.passed

@@ -86,6 +86,7 @@ def chi_square_excess(counts, expected):
     alternatives=st.sampled_from([0, 3, 128]),
     vocabulary=st.sampled_from([None, 1, 64, 500]),
 )
+@pytest.mark.slow
 def test_c_equals_the_reference(params, seed, choices, alternatives, vocabulary):
     want = want_of(draws_of(params, 4, seed), choices=choices, alternatives=alternatives, vocabulary=vocabulary)
     actual, expected = (each(LOGITS, replace(want, spread=True)) for each in (in_c, in_torch))

@@ -111,6 +111,7 @@ def test_a_rehearsal_commits_what_agrees_with_the_slow_reply(model):
     assert ids == text and len(rehearsal.lessons[0]) < 24 and MASK_ID not in reply
 
 
+@pytest.mark.slow
 def test_a_fitted_filter_solves_the_oracles_tasks_in_fewer_rounds(cli, tmp_path):  # noqa: F811
     oracle, out = Path(write_oracle(tmp_path / "oracle")), tmp_path / "fit"
     rows = [json.loads(line) for line in (oracle / "prompts.jsonl").read_text().splitlines()]

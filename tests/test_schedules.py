@@ -109,6 +109,7 @@ def test_the_window_is_cut_where_a_wide_pass_costs_more():
     assert chosen([20, 20, 160], batch=3) == 2
 
 
+@pytest.mark.slow
 def test_specbranch_saves_the_round_after_a_rejection(script):
     (pearl, slower), (forked, faster) = script.run("pearl"), script.run("specbranch", threshold=0.5)
     assert forked.target_passes < 0.8 * pearl.target_passes and faster > 1.2 * slower

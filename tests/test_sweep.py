@@ -211,6 +211,7 @@ def test_a_time_budget_counts_every_run(tune):
     assert len(tune(trials=None, minutes=0).trials) == len(tune(trials=None, minutes=0).trials) == 1
 
 
+@pytest.mark.slow
 def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path):
     space = {"devices": [1, 2, 4], "draft_length": 4, "min_confidence": 0, "branches": 8, "fan_out": "geometric"}
     settings = {"profile": profile, "methods": ["speculative", "ssd"], "space": space, "sampling": REPETITIVE}
@@ -225,6 +226,7 @@ def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path
     assert tune("lean", trials=20, objective="tokens_per_s_per_device", **settings).best.get("devices", 1) == 1
 
 
+@pytest.mark.slow
 def test_the_winner_meets_the_constraints_or_there_is_none(tune, profile, tmp_path):
     space = {"draft_length": [1, 6], "min_confidence": 0}
     settings = {"profile": profile, "methods": ["speculative"], "space": space, "sampling": REPETITIVE}
@@ -250,6 +252,7 @@ def test_weak_trials_are_pruned_and_what_matters_is_found(tune, profile, tmp_pat
     assert max(results.importance, key=results.importance.get) == "speculative.draft_length"
 
 
+@pytest.mark.slow
 def test_a_lossy_method_wins_only_within_the_allowed_loss(tune, tmp_path):
     rows = [{"prompt": f"shuffle {items} =", "scorer": "task"} for items in ("a b c d", "e f g h")]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))

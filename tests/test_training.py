@@ -254,6 +254,7 @@ def test_a_run_killed_while_writing_and_while_training_ends_with_the_same_weight
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_the_disk_budget_holds_and_changes_nothing(train, trained, tmp_path):
     def used(out):
         return sum(path.stat().st_size for path in (out / "features").iterdir())

@@ -114,6 +114,7 @@ def guided(tiny, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_sweep_trades_score_for_flops_either_way(tune, guided, tmp_path):  # noqa: F811
     most = tune(**guided, objective="score", constraints={"flops_ratio": 4.5})
     assert {trial.options["n"]: (trial.basis, trial.feasible) for trial in most.trials} == {
