@@ -1,6 +1,6 @@
 """How many prompt tokens one step may prefill, so that a long prompt does not stall the replies beside it."""
 
-_MIN_TOKENS = 16  # a pass over fewer is hardly quicker
+_MIN_TOKENS = 8  # at a long context on a CPU, twice as many can take a whole step
 _LONGER_BY = 4  # a prompt does not wait for one that has this many times its length still to prefill
 
 

@@ -58,6 +58,10 @@ def test_chunks_shrink_to_keep_a_step_short_and_the_text_stays(tiny, method):
     ]
 
 
+def test_a_step_stays_short_where_only_a_few_tokens_fit_it(tiny):
+    assert beside_a_long_prompt(tiny, "plain", 10 * ROW_S)[0] < 12 * ROW_S
+
+
 @pytest.mark.parametrize(("length", "first_to_start"), [(30, 1), (1400, 0)])
 def test_a_prompt_does_not_wait_for_a_much_longer_one(tiny, length, first_to_start):
     config = DecoderConfig(tiny(max_position_embeddings=2048), "plain", threads=1)
