@@ -8,6 +8,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -67,18 +68,25 @@ def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(cli, swe
 
 
 def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path, monkeypatch):
-    driver = os.getpid()
+    """The signal goes to a thread other than the main one, where it interrupts none of the sweep's waits."""
 
     class Endless(pool.Worker):
         def trial(self, setup, bars):
             (tmp_path / "pid").write_text(str(os.getpid()))
-            os.kill(driver, signal.SIGTERM)
-            time.sleep(3600)
+            time.sleep(60)
+            (tmp_path / "finished").touch()
 
+    def terminate():
+        wait_until((tmp_path / "pid").exists, 180)
+        time.sleep(0.1)  # so that the process id is written, and the sweep is waiting
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    threading.Thread(target=terminate, daemon=True).start()
     monkeypatch.setattr(pool, "Worker", Endless)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with forked_workers(), pytest.raises(SystemExit, match="143"):
         run.tune(read_sweep(sweep_file(workers=1)), str(tmp_path / "out"), lambda *_: [])
+    assert not (tmp_path / "finished").exists()
     wait_until(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
     with closing(sqlite3.connect(tmp_path / "out" / "mlflow.db")) as store:
         assert store.execute("select status from runs").fetchall() == [("KILLED",)]

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import replace
+from typing import Any
 
 from outrider.actors.handle import RoleLost
 from outrider.tuning.measure import Progress, Setup
@@ -16,6 +17,8 @@ from outrider.tuning.sweep.study import Attempt, Study
 from outrider.tuning.sweep.worker import blank_trial
 
 log = logging.getLogger(__name__)
+
+_SIGNAL_CHECK_S = 0.2
 
 
 class Dispatcher:
@@ -29,7 +32,9 @@ class Dispatcher:
     def run(self, stored: Callable[[Trial], None], progress: Progress) -> None:
         trials = self._study.trials
         progress(f"loading the models on {len(self.idle)} worker(s)", len(trials), self._sweep.trials)
-        list(self._threads.map(Seat.occupy, self.idle))
+        for loading in [self._threads.submit(seat.occupy) for seat in self.idle]:
+            _wait_for_any([loading])
+            loading.result()
         while True:
             while self.idle and (point := self._next()):
                 doing = f"trial {len(trials) + len(self._running)}: {point.setup.method}"
@@ -38,7 +43,7 @@ class Dispatcher:
                 self._running[self._threads.submit(self._attempt, seat, point.setup, bars)] = seat, point
             if not self._running:
                 break
-            for done in wait(self._running, return_when=FIRST_COMPLETED).done:
+            for done in _wait_for_any(self._running):
                 if self._store(done):
                     stored(trials[-1])
         if self._has_budget:
@@ -76,3 +81,13 @@ class Dispatcher:
         self._search.tell(self._study.add(point, attempt, time.monotonic() - self._origin))
         self.idle.append(seat)
         return True
+
+
+def _wait_for_any(futures: Collection[Future[Any]]) -> set[Future[Any]]:
+    """The futures that are done, once any is.
+
+    A wait with no timeout would miss a signal that came just before it began, or that another thread received.
+    """
+    while not (done := wait(futures, _SIGNAL_CHECK_S, FIRST_COMPLETED).done):
+        pass
+    return done
