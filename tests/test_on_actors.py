@@ -179,7 +179,8 @@ class TestFaults:
         made.start(method=method)
         victim, by_request = self.suffer(made, folder / "draft" / "whole", signum)
         self.check(by_request, expected)
-        made._fleet._recruit.loaded.result(timeout=120)
+        if recruit := made._fleet._recruit:  # unless it joined before the replies ended
+            recruit.loaded.result(timeout=120)
         assert total(made.outputs([(PROMPTS[0], self.SAMPLING)]), "accepted") > 20
         wait_until(lambda: not psutil.pid_exists(victim))
 

@@ -234,6 +234,7 @@ def mlflow_server(home, port):
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 break
             time.sleep(0.1)
+        assert server.poll() is None, "MLflow's server did not start"
         yield
     finally:
         for process in (*server.children(recursive=True), server):
@@ -241,13 +242,26 @@ def mlflow_server(home, port):
         server.wait()
 
 
-def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_asked(cli, folder, tmp_path, warnings):  # noqa: F811
+@pytest.fixture
+def port():
+    """A port that refuses connections until a server binds it, and that the kernel gives to no other socket."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_asked(
+    cli,  # noqa: F811
+    folder,
+    tmp_path,
+    warnings,
+    port,
+):
     results = replace(
         SWEEP, final=two(made.row("a", 2, failed=1)).final, by_concurrency={}, objectives=[], importance={}
     )
     saved.save(results, folder)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     with Tracker(f"http://me:hunter2@127.0.0.1:{port}", folder, results.name, results.id) as tracker:
         tracker.trial(results.trials[0])
         tracker.conclude(results)
@@ -257,7 +271,8 @@ def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_aske
     assert cli(*command)[0] == 1
 
     with mlflow_server(home := tmp_path / "server", port):
-        assert cli(*command)[0] == 0
+        code, _, errors = cli(*command)
+        assert code == 0, (errors, warnings)
         seen = Seen(f"http://127.0.0.1:{port}")
         assert seen.states == STATES and seen.parent.info.status == "FINISHED"
         assert {"prefill", "draft", "verify"} < {span.name for span in seen.traces()[0].data.spans}
