@@ -382,7 +382,11 @@ def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
     command, new, forget, sweep_file, tmp_path, monkeypatch
 ):
     def fingerprints():
-        return [identity(s := read_sweep(sweep_file(methods=[m])), run.check(s)) for m in ("my-idea", "speculative")]
+        sweeps = [read_sweep(sweep_file(methods=[method])) for method in ("my-idea", "speculative")]
+        decoders = list(map(run.open_decoder, sweeps))
+        for sweep, opened in zip(sweeps, decoders, strict=True):
+            run.check(sweep, opened)
+        return list(map(identity, sweeps, decoders))
 
     file, about = new(), tmp_path / "mine-1.dist-info"
     Path("unsound.py").write_text("\n1 / 0\n")

@@ -360,7 +360,7 @@ def test_a_sweep_is_checked_and_loaded_with_the_options_that_it_fixes(sweep_file
     module = {"decoder": {"model": tiny(), "draft": random_module(tmp_path, tiny())}, "methods": ["spd"]}
     no_draft = {"decoder": {"model": tiny()}, "methods": ["ssd"], "space": {"drafter": "prompt-lookup"}}
     for changes in (module, no_draft):
-        run.check(sweep := read_sweep(sweep_file(**changes)))
+        run.check(sweep := read_sweep(sweep_file(**changes)), run.open_decoder(sweep))
         assert Worker(sweep).trial(*run.fixed_setups(sweep.space), {}).trial.figures["identical"] == 1
 
 

@@ -47,8 +47,8 @@ def tune(
 
     `inputs` are the files that the sweep was read from, which its results may not replace.
     """
-    sweep = sweep.for_model(Decoder(replace(sweep.decoder, placement="ray")))
-    decoder, settings = check(sweep), sweep.settings
+    decoder, settings = open_decoder(sweep), sweep.settings
+    check(sweep := sweep.for_model(decoder), decoder)
     sweep = replace(sweep, decoder=pin_revisions(sweep.decoder))  # for the workers, and for best.yaml
     more = [plugin_copy(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (settings.engine == "vllm")
     with open_output(address, partial(check_sweep_folder, more=more, inputs=inputs, tracking=settings.tracking)) as out:
@@ -95,9 +95,13 @@ def _save_trials_so_far(study: Study, out: Output, log_text: bool) -> None:
             saved.write_trials(trials, staged)
 
 
-def check(sweep: Sweep) -> Decoder:
-    """Refuses all that can be refused before Ray starts. The devices may be on other nodes, so they are not asked."""
-    decoder = Decoder(replace(sweep.decoder, placement="ray"))
+def open_decoder(sweep: Sweep) -> Decoder:
+    """The sweep's decoder, with no weights loaded. Its devices may be on other nodes, so they are not checked."""
+    return Decoder(replace(sweep.decoder, placement="ray"))
+
+
+def check(sweep: Sweep, decoder: Decoder) -> None:
+    """Refuses all that can be refused before Ray starts."""
     for prompts in (sweep.search_prompts, sweep.final_prompts):
         Workload.of(decoder, prompts, sweep.params, sweep.load, sweep.settings.raw)
     if decoder.checkpoint.denoising and "auto" in sweep.space:
@@ -109,7 +113,6 @@ def check(sweep: Sweep) -> Decoder:
             raise InputError("A profile prices whole devices. Give devices as numbers.")
         if sweep.decoder.tensor_parallel > 1:
             raise InputError("A profile times one device, and cannot predict tensor_parallel. Drop one of the two.")
-    return decoder
 
 
 def _on_needed_devices(decoder: Decoder, setup: Setup) -> Setup:
