@@ -3,7 +3,6 @@
 The kernels use every core and meet at barriers, so whatever wakes on one core stalls them all.
 """
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +27,7 @@ _PERIODS = {
 @contextmanager
 def hushed_ray(**variables: str) -> Iterator[None]:
     """Its processes have `variables` too. A user's own values win."""
-    unset = {name: value for name, value in (_PERIODS | variables).items() if name not in os.environ}
+    unset = overrides.unset_among(_PERIODS | variables)
     # A signal to our process group must not end Ray before replies finish. On Linux it dies with us regardless.
     apart = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     with overrides.environment(**unset), overrides.attribute(services, "ConsolePopen", apart):

@@ -4,7 +4,6 @@ Each of Ray's other processes takes a second or more of a core to start, and the
 agents only 15 s to report their ports, which a busy machine exceeds. Here the start waits for no Python process.
 """
 
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -58,8 +57,7 @@ def minimal_node() -> Iterator[None]:
         return ray_start_process([*command, *flags], *args, **settings)
 
     with ExitStack() as stack:
-        unset = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
-        stack.enter_context(overrides.environment(**unset, **_NO_DASHBOARD_AGENT_VARIABLES))
+        stack.enter_context(overrides.environment(**overrides.unset_among(_DEFAULTS), **_NO_DASHBOARD_AGENT_VARIABLES))
         for name in _UNUSED_PROCESSES:
             stack.enter_context(overrides.attribute(Node, name, _do_nothing))
         stack.enter_context(overrides.attribute(utils, "get_dashboard_dependency_error", _do_nothing))  # slow imports

@@ -16,6 +16,11 @@ def environment(**values: str | None) -> Iterator[None]:
         _assign(before)
 
 
+def unset_among(defaults: Mapping[str, str]) -> dict[str, str]:
+    """The defaults for the variables that the user has not set."""
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
 def _assign(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:

@@ -29,8 +29,8 @@ Generate = Callable[[Prompts, int], object]
 Rates = list[float | None]  # for each load, in tokens a second. None if it does not fit
 
 _SHORT = 2
-_TRANSFORMERS_ROOM = 1 << 17  # tokens. It reads all the prompts in one pass
-_AUTO_ROOM = 1 << 16  # tokens, so that the prompts are soon read
+_TRANSFORMERS_MAX_TOKENS = 1 << 17  # in a load, since transformers prefills all its prompts in one pass
+_AUTO_MAX_TOKENS = 1 << 16  # in a load, which keeps the prefill short
 # vLLM would report its use, and look for this machine's address by way of a public one.
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -68,7 +68,7 @@ def auto(bench: Bench) -> Rows:
         rates = {}
         for method in ("plain", "auto"):
             decoder.start(method=method)
-            rates[method] = _rates(bench, method, partial(_rate, partial(_generate, decoder, 1.0)), _AUTO_ROOM)
+            rates[method] = _rates(bench, method, partial(_rate, partial(_generate, decoder, 1.0)), _AUTO_MAX_TOKENS)
     return [
         {"requests": requests, "context": context, "plain": plain, "auto": own, "x plain": _ratio(own, plain)}
         for (requests, context), plain, own in zip(bench.shape.loads, *rates.values(), strict=True)
@@ -105,7 +105,7 @@ def _transformers(bench: Bench) -> Rates:
         )
         return len(prompts) / float(np.median(np.diff(times[_SHORT:])))
 
-    return _rates(bench, "transformers", rate, _TRANSFORMERS_ROOM)
+    return _rates(bench, "transformers", rate, _TRANSFORMERS_MAX_TOKENS)
 
 
 def _vllm(bench: Bench, room: int) -> Rates:

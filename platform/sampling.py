@@ -16,6 +16,7 @@ from outrider.platform.schema import Checked, option
 from outrider.platform.segments import Draw, Edits
 
 GREEDY_BELOW = 1e-5
+ANY_SEED = -1  # means no seed, as in vLLM and llama.cpp
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 MAX_GRAMMAR_LENGTH, MAX_SALT_LENGTH = 1 << 20, 1024
 MAX_BIAS = 1e9
@@ -50,7 +51,7 @@ class SamplingParams(Checked):
         if isinstance(self.stop, list | tuple) and len(self.stop) > MAX_STOPS:  # before each item is checked
             raise InputError(f"stop takes at most {MAX_STOPS} strings, not {len(self.stop):,}.", key=("stop",))
         super().__post_init__()
-        if self.seed == -1:  # as in vLLM and llama.cpp
+        if self.seed == ANY_SEED:
             object.__setattr__(self, "seed", None)
         if any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
             raise InputError(f"A stop string may have at most {MAX_STOP_LENGTH:,} characters.", key=("stop",))

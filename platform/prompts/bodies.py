@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Iterator
 from outrider.platform.prompts import traffic
 from outrider.platform.prompts.conversions import chat_tool
 from outrider.platform.prompts.json_rows import embedded_json
-from outrider.platform.prompts.prompt import ANY_SEED
 from outrider.platform.prompts.rows import LIMIT_COLUMNS, REFERENCE_COLUMNS, Fields, as_fields
 from outrider.platform.requests import read_request, request_fields, unsupported_fields
 from outrider.platform.requests.fields import UNSUPPORTED_FIELDS
+from outrider.platform.sampling import ANY_SEED
 
 LITELLM_SETTINGS = ("model_parameters", "optional_params", "proxy_server_request")  # of its callbacks and spend logs
 # Where vLLM, OpenAI's client, TGI and LiteLLM nest a request's settings.

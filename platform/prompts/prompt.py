@@ -9,11 +9,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from outrider.platform.errors import InputError
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling import ANY_SEED, SamplingParams
 
 # The fields of SamplingParams that a request body spells in another way, or that choose no token.
 NOT_IN_BODY = ("grammar", "logprobs", "prompt_logprobs", "trace")
-ANY_SEED = -1  # A row that asks for it takes the command's seed, since replies can be compared only under one.
 
 
 class TraceLengths(NamedTuple):
@@ -90,7 +89,7 @@ class Prompt:
     def params(self, base: SamplingParams) -> SamplingParams:
         """The row's own settings, over `base`."""
         own: dict[str, Any] = (self.sampling or {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
-        if own.get("seed") == ANY_SEED:
+        if own.get("seed") == ANY_SEED:  # it takes the command's seed, since replies are compared under one seed
             del own["seed"]
         return replace(base, **own) if own else base
 

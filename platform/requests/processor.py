@@ -75,7 +75,7 @@ class RequestProcessor:
             params = self._params(request, _COMPLETION_MAX_TOKENS, grammar, window)
             return PreparedRequest([(ids, params) for ids in prompts])
         with under("messages"):
-            _check_characters(text_length(request.chat), window, request.limits)
+            _check_text_length(text_length(request.chat), window, request.limits)
         text = self.render(request)
         with under("messages"):
             ids = _worded(self._encode(text, request, window), request.chat, self._template_kwargs(request))
@@ -98,12 +98,12 @@ class RequestProcessor:
 
     def encode_text(self, text: str, window: int) -> list[int]:
         """The prompt of a completion request with only this text."""
-        _check_characters(len(text), window)
+        _check_text_length(len(text), window)
         return self._tokenizer.encode(text)
 
     def encode_chat(self, chat: list[Message], window: int) -> list[int]:
         """The prompt of a chat request with only these messages."""
-        _check_characters(text_length(chat), window)
+        _check_text_length(text_length(chat), window)
         text = self._render(chat, [], self._switches)
         return _worded(self._tokenizer.encode(text, special_tokens=False), chat, self._switches)
 
@@ -123,7 +123,7 @@ class RequestProcessor:
 
     def _encode(self, prompt: str | list[Any], request: ChatRequest | CompletionRequest, window: int) -> list[int]:
         if isinstance(prompt, str):
-            _check_characters(len(prompt), window, request.limits)
+            _check_text_length(len(prompt), window, request.limits)
             prompt = self._tokenizer.encode(prompt, request.add_special_tokens)
         if len(prompt) >= window:
             raise context_overflow(window, len(prompt))
@@ -141,7 +141,7 @@ class RequestProcessor:
         return SamplingParams(**settings, grammar=grammar)
 
 
-def _check_characters(characters: int, window: int, limits: Limits = DEFAULT_LIMITS) -> None:
+def _check_text_length(characters: int, window: int, limits: Limits = DEFAULT_LIMITS) -> None:
     """Refuses a text that cannot fit, before any time is spent on it."""
     if characters > window * limits.characters_per_token:
         raise context_overflow(window, characters, "characters")
