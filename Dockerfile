@@ -1,4 +1,4 @@
-# One image for `outrider serve` and for every pod of a KubeRay cluster. See docs/kubernetes.md.
+# One image for `outrider serve` and for every pod of a KubeRay cluster. See docs/guides/kubernetes.md.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -13,7 +13,7 @@ RUN pip install torch==2.13.0 --index-url "https://download.pytorch.org/whl/${CO
 # The whole tree at once, which keeps the symlinks in outrider/ pointing at the layers.
 COPY . /src
 # pip succeeds even if the kernels did not compile, or a clone lost its symlinks. Loading the kernels finds both.
-RUN pip install /src && CC=false python -c "from outrider.platform.backends.library import library; library()"
+RUN pip install /src && CC=false python -c "from outrider.platform.backends.cpu.bindings import load_library; load_library()"
 
 FROM ${BASE}
 # KubeRay probes a serving worker with wget.

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The version that the figures in docs/performance.md were taken with. Any from 2.9 on can be installed instead.
+# The version that the figures in docs/reference/performance.md were taken with. Any from 2.9 on can be installed instead.
 TORCH ?= torch==2.13.0
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 CODE := .ci outrider platform actors pipelines tuning dashboards tests benchmarks
@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml $(wildcard platform/csrc/*)
+$(VENV)/installed: pyproject.toml $(wildcard platform/backends/cpu/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) '$(TORCH)' --editable '.[dev,peers]'
 	touch $@
@@ -31,7 +31,7 @@ test test-quick: export TOKENIZERS_PARALLELISM := false
 test: install
 	$(BIN)/python -m pytest -q -rs --durations=10 -n 3 --dist loadfile --no-loadscope-reorder
 
-# For everyday work. tests/tiers.py says which tests it takes.
+# For everyday work. tests/support/tiers.py says which tests it takes.
 test-quick: install
 	$(BIN)/python -m pytest -q --quick --durations=10 -n 2 --dist loadfile
 
@@ -42,7 +42,7 @@ lint: install
 	$(BIN)/python .ci/check_imports.py
 
 docs: install
-	$(BIN)/outrider methods --markdown > docs/methods.md
+	$(BIN)/outrider methods --markdown > docs/reference/methods.md
 
 # make bench SPEC_BENCH=question.jsonl
 bench: install

@@ -1,5 +1,5 @@
 # An autoscaling Ray cluster on AWS: a small CPU head, and GPU workers that exist only while they are used.
-# Run `ray up cluster.yaml` in the root of a clone, which it copies to every node. See docs/ray.md.
+# Run `ray up cluster.yaml` in the root of a clone, which it copies to every node. See docs/guides/ray.md.
 cluster_name: outrider
 auth_mode: token
 max_workers: 4

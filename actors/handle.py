@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from outrider.platform.errors import OutriderError
+from outrider.platform.core.errors import OutriderError
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class RoleLost(OutriderError):
+class WorkerDiedError(OutriderError):
     """A role's process died, froze, never started or was closed. `role` is the name it was hosted under."""
 
     def __init__(self, role: str, message: str) -> None:
         super().__init__(message)
-        self.role = role
+        self.worker_name = role
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.role, *self.args)
+        return type(self), (self.worker_name, *self.args)
 
 
 class Future(Protocol[T_co]):
@@ -39,17 +39,17 @@ class LocalHandle:
     traffic = 0
 
     def __init__(self, role: object) -> None:
-        self._role = role
+        self.worker = role
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         try:
-            return _Returned(getattr(self._role, method)(*args))
+            return _CompletedFuture(getattr(self.worker, method)(*args))
         except Exception as error:
-            return Raised(error)
+            return FailedFuture(error)
 
 
 @dataclass(slots=True)
-class _Returned:
+class _CompletedFuture:
     value: Any
 
     def result(self) -> Any:
@@ -57,7 +57,7 @@ class _Returned:
 
 
 @dataclass(slots=True)
-class Raised:
+class FailedFuture:
     error: Exception
 
     def result(self) -> Any:

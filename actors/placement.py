@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
 from outrider.actors.handle import Handle, LocalHandle
-from outrider.platform.errors import InputError, unknown
+from outrider.platform.core.errors import InputError, unknown_name_error
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpec:
     """What a role asks for. `gpus` and `cpus` are reserved. Without `threads` it has as many as a plain process."""
 
     gpus: float = 0
@@ -27,37 +27,39 @@ class Device:
             raise InputError(f"A role takes zero or more CPUs, not {self.cpus}.")
 
 
-ANY_DEVICE = Device()
+ANY_DEVICE = DeviceSpec()
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How long to wait before giving up."""
 
-    frozen_s: float = 15  # for any sign of life from an actor
-    growth_s: float = 300  # for an autoscaler to add nodes
+    heartbeat_s: float = 15  # for any sign of life from an actor
+    autoscale_s: float = 300  # for an autoscaler to add nodes
 
     def __post_init__(self) -> None:
-        if not (0 < self.frozen_s < math.inf and self.growth_s >= 0):
+        if not (0 < self.heartbeat_s < math.inf and self.autoscale_s >= 0):
             raise InputError(
-                f"Time limits must be positive numbers of seconds, not {self.frozen_s} and {self.growth_s}."
+                f"Time limits must be positive numbers of seconds, not {self.heartbeat_s} and {self.autoscale_s}."
             )
 
 
-USUAL_PATIENCE = Patience()
+DEFAULT_TIMEOUTS = Timeouts()
 
 
 class Placement(Protocol):
-    def reserve(self, devices: Mapping[str, Device]) -> None:
+    def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
         """Hold all of `devices`, or none, until `close`. `host` then knows them by name."""
 
-    def host(self, name: str, factory: Callable[..., object], *args: Any, device: Device | str = ANY_DEVICE) -> Handle:
+    def start_worker(
+        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
+    ) -> Handle:
         """Build `factory(*args)` and return a handle to it. `name` is what errors call the role."""
 
-    def dismiss(self, handle: Handle) -> None:
+    def stop_worker(self, handle: Handle) -> None:
         """End one role, whatever state it is in. A device from `reserve` stays reserved."""
 
-    def free_cores(self) -> list[float]:
+    def free_cpus(self) -> list[float]:
         """The CPUs that nobody has reserved, on each live node."""
 
     def free_gpus(self) -> list[float]:
@@ -76,16 +78,18 @@ class Placement(Protocol):
 class LocalPlacement(Placement):
     """Roles share this process, and so its threads and devices."""
 
-    def reserve(self, devices: Mapping[str, Device]) -> None:
+    def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
         """There is nobody to hold them against."""
 
-    def host(self, name: str, factory: Callable[..., object], *args: Any, device: Device | str = ANY_DEVICE) -> Handle:
+    def start_worker(
+        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
+    ) -> Handle:
         return LocalHandle(factory(*args))
 
-    def dismiss(self, handle: Handle) -> None:
+    def stop_worker(self, handle: Handle) -> None:
         """A local role lives as long as its handle."""
 
-    def free_cores(self) -> list[float]:
+    def free_cpus(self) -> list[float]:
         return [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
 
     def free_gpus(self) -> list[float]:
@@ -96,15 +100,15 @@ class LocalPlacement(Placement):
         """A local role lives as long as its handle."""
 
 
-def open_placement(kind: Literal["local", "ray"], patience: Patience = USUAL_PATIENCE) -> Placement:
+def open_placement(kind: Literal["local", "ray"], patience: Timeouts = DEFAULT_TIMEOUTS) -> Placement:
     if kind == "local":
         return LocalPlacement()
     if kind == "ray":
         try:
-            from outrider.actors.ray_placement import RayPlacement
+            from outrider.actors.ray.placement import RayPlacement
         except ModuleNotFoundError as error:
             if error.name != "ray":
                 raise
             raise InputError("Placement 'ray' needs Ray: pip install 'ray[default]', or use 'local'.") from None
         return RayPlacement(patience)
-    raise unknown("placement", kind, ["local", "ray"])
+    raise unknown_name_error("placement", kind, ["local", "ray"])

@@ -10,40 +10,40 @@ from common import by_task, decoder_config, parser, report_progress, save
 
 from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.mailroom import Job
-from outrider.pipelines.roles import Loaded
-from outrider.platform.backends.library import library
-from outrider.platform.backends.panels import zeroed
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning import own_runs
-from outrider.tuning.bench import setups_for
-from outrider.tuning.measure import Replies, Reply, race
-from outrider.tuning.peers import check_peer
-from outrider.tuning.record import conditions
-from outrider.tuning.rivals import peer_contenders
-from outrider.tuning.summary import summarize
-from outrider.tuning.workload import Workload
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.workers.spec import ModelInfo
+from outrider.platform.backends.cpu.bindings import load_library
+from outrider.platform.backends.cpu.weight_packing import mmap_zeros
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench import measure
+from outrider.tuning.bench.conditions import describe_conditions
+from outrider.tuning.bench.measure import RepeatedOutputs, TimedOutput, run_interleaved
+from outrider.tuning.bench.peers import check_peer
+from outrider.tuning.bench.peers.runners import peer_runners
+from outrider.tuning.bench.summary import summarize
+from outrider.tuning.bench.workload import Workload
+from outrider.tuning.method_config import resolve_method_configs
 
 
-def probe_bandwidth(target: Loaded) -> float:
+def probe_bandwidth(target: ModelInfo) -> float:
     """Bytes a second for reading as much memory as the weights take, with the best number of streams."""
-    memory = zeroed(target.weight_bytes).fill_(1)
+    memory = mmap_zeros(target.weight_bytes).fill_(1)
 
     def rate(streams: int) -> float:
         start = time.perf_counter()
-        library().read(memory.data_ptr(), len(memory), streams, target.threads)
+        load_library().read(memory.data_ptr(), len(memory), streams, target.threads)
         return len(memory) / (time.perf_counter() - start)
 
     return max(statistics.median(rate(streams) for _ in range(5)) for streams in (1, 2, 4, 8))
 
 
-def decode_bandwidth(replies: Replies, jobs: list[Job], weight_bytes: int, slot_bytes: int) -> float:
+def decode_bandwidth(replies: RepeatedOutputs, jobs: list[Job], weight_bytes: int, slot_bytes: int) -> float:
     """Bytes of weights and cache that one-token steps read in a second."""
     done = [
         (reply, len(job[0]))
         for own in replies
         for reply, job in zip(own, jobs, strict=True)
-        if isinstance(reply, Reply)
+        if isinstance(reply, TimedOutput)
     ]
     read = sum(r.timed_tokens * (weight_bytes + slot_bytes * (prompt + r.timed_tokens / 2)) for r, prompt in done)
     return read / sum(reply.seconds for reply, _ in done)
@@ -66,15 +66,15 @@ def main() -> None:
     prompts, params = by_task(args.prompts, args.each, args.seed), SamplingParams(max_tokens=args.max_tokens)
 
     with Decoder(decoder_config(args, device="cpu")) as decoder:
-        work, setups = Workload.of(decoder, prompts, params), setups_for(args.methods.split(","), {})
-        ours = {name: partial(own_runs.run, decoder, setup) for name, setup in setups.items()}
+        work, setups = Workload.build(decoder, prompts, params), resolve_method_configs(args.methods.split(","), {})
+        ours = {name: partial(measure.run_workload, decoder, setup) for name, setup in setups.items()}
         decoder.start(method="auto")  # times the cost curves before any peer takes up memory
-        target = decoder.loaded["target"]
+        target = decoder.model_info["target"]
         probes = [probe_bandwidth(target)]
-        with peer_contenders(decoder, peers, work.jobs) as (others, notes):
+        with peer_runners(decoder, peers, work.jobs) as (others, notes):
             others = {name: peer for name, peer in others.items() if name not in args.without.split(",")}
             # Short turns share the machine's drift fairly. Nothing learned outlasts a turn, which costs us a little.
-            replies = race(ours | others, work, args.repeats, report_progress, turn=3)
+            replies = run_interleaved(ours | others, work, args.repeats, report_progress, turn=3)
         probes.append(probe_bandwidth(target))
 
     rates = {"probe": max(probes)}
@@ -82,7 +82,7 @@ def main() -> None:
         if name in replies:
             rates[name] = decode_bandwidth(replies[name], work.jobs, target.weight_bytes, slot_bytes)
     rows = summarize(replies, [prompt.category for prompt in prompts])
-    record = conditions(decoder.loaded, work) | {"peers": notes}
+    record = describe_conditions(decoder.model_info, work) | {"peers": notes}
     save(args.out, {"rows": [asdict(row) for row in rows], "bandwidth": rates, "probes": probes, "conditions": record})
     terminal.show_rows(rows)
     best = max(rates.values())

@@ -12,14 +12,14 @@ from common import save
 
 from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.fleet import Rigging
+from outrider.pipelines.workers.executor import ExecutorOverrides
+from outrider.platform.backends.loader import ModelPlan, load_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.loading import ModelPlan, load_model
-from outrider.platform.model import Model
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.sampling import SamplingParams
-from outrider.platform.segments import Readout, Segment
-from outrider.tuning.tiny import tiny_denoiser
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Readout, Segment
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.verify.tiny_models import tiny_denoiser
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def main() -> None:
         for branches, devices in [(1, 1), (4, 1), (4, 2), (4, 4)]:
             options = {"branches": branches, "block_size": 32}
             config = DecoderConfig(model, "lopa", options=options, placement="ray", devices=devices)
-            with Decoder(config, Rigging({"target": Paced(args.branch_ms / 1e3)}, traced=True)) as decoder:
+            with Decoder(config, ExecutorOverrides({"target": Paced(args.branch_ms / 1e3)}, traced=True)) as decoder:
                 decoder.outputs([job])  # which records, so that four actors need not compute on fewer cores
                 [output] = decoder.outputs([job])
                 waits = [event.details["bytes"] for event in decoder.timeline()["target"] if event.kind == "wait"]

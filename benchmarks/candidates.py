@@ -12,7 +12,7 @@ from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import BUILT_IN, load_prompts
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling.params import SamplingParams
 
 
 def ours(decoder: Decoder, n: int, job: tuple[list[int], SamplingParams]) -> float:
@@ -43,7 +43,7 @@ def main() -> None:
         for dtype in args.dtypes:
             model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, dtype))
             contenders[f"transformers in {dtype}, {args.n}"] = partial(theirs, model, args.n)
-        jobs = [decoder.job(prompt, params) for prompt in load_prompts(BUILT_IN)[: args.prompts]]
+        jobs = [decoder.make_job(prompt, params) for prompt in load_prompts(BUILT_IN)[: args.prompts]]
         for run in contenders.values():
             run((jobs[0][0][:2], SamplingParams(max_tokens=2, temperature=0.8)))
         seconds = {name: [] for name in contenders}

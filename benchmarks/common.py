@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.platform.config import DecoderConfig
-from outrider.platform.prompts import Prompt, load_prompts, sample
+from outrider.platform.prompts import Prompt, load_prompts, sample_prompts
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHAT = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
@@ -37,7 +37,7 @@ def by_task(path: Path, each: int, seed: int) -> list[Prompt]:
     tasks: dict[str | None, list[Prompt]] = {}
     for prompt in load_prompts(path):
         tasks.setdefault("chat" if prompt.category in _CHAT else prompt.category, []).append(prompt)
-    chosen = {task: sample(prompts, each, seed) for task, prompts in tasks.items()}
+    chosen = {task: sample_prompts(prompts, each, seed) for task, prompts in tasks.items()}
     return [replace(own[i], category=task) for i in range(each) for task, own in chosen.items() if i < len(own)]
 
 

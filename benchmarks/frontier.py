@@ -10,17 +10,17 @@ from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import load_prompts
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning.bench import bench
-from outrider.tuning.measure import Setup
-from outrider.tuning.workload import Workload
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench.run import run_bench
+from outrider.tuning.bench.workload import Workload
+from outrider.tuning.method_config import MethodConfig
 
 THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.9)
 CURVES = {
-    "fast-dllm": Setup("fast-dllm"),
-    "lopa, 2 branches": Setup("lopa", {"branches": 2}),
-    "lopa, 4 branches": Setup("lopa", {"branches": 4}),
-    "lopa, 4, finishing freely": Setup("lopa", {"branches": 4, "finish_threshold": 0}),
+    "fast-dllm": MethodConfig("fast-dllm"),
+    "lopa, 2 branches": MethodConfig("lopa", {"branches": 2}),
+    "lopa, 4 branches": MethodConfig("lopa", {"branches": 4}),
+    "lopa, 4, finishing freely": MethodConfig("lopa", {"branches": 4, "finish_threshold": 0}),
 }
 
 
@@ -41,12 +41,12 @@ def main() -> None:
     flags.add_argument("--plot", type=Path, help="an SVG or PNG file")
     flags.add_argument("--out", type=Path, help="a JSON file for the figures")
     args = flags.parse_args()
-    setups = {name: Setup(name) for name in ("plain", "dllm-self-speculative")}
+    setups = {name: MethodConfig(name) for name in ("plain", "dllm-self-speculative")}
     for curve, setup in CURVES.items():
-        setups |= {f"{curve} at {t}": Setup(setup.method, setup.options | {"threshold": t}) for t in THRESHOLDS}
+        setups |= {f"{curve} at {t}": MethodConfig(setup.method, setup.options | {"threshold": t}) for t in THRESHOLDS}
     with Decoder(DecoderConfig(str(args.model), "plain")) as decoder:
-        work = Workload.of(decoder, load_prompts(args.model / "prompts.jsonl"), SamplingParams())
-        run = bench(decoder, setups, work, progress=report_progress)
+        work = Workload.build(decoder, load_prompts(args.model / "prompts.jsonl"), SamplingParams())
+        run = run_bench(decoder, setups, work, progress=report_progress)
     terminal.show_comparison(run)
     points = {row.method: (row.tokens_per_pass / run.rows[0].tokens_per_pass, 100 * row.score) for row in run.rows}
     save(args.out, {"points": points, "conditions": run.conditions})

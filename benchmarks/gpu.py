@@ -30,7 +30,7 @@ from gpu_kernels import kernels, passes  # noqa: E402
 from gpu_shapes import SHAPES, Bench, bandwidth, write_checkpoint  # noqa: E402
 
 from outrider.dashboards import terminal  # noqa: E402
-from outrider.platform import machine  # noqa: E402
+from outrider.platform.profiling import machine  # noqa: E402
 
 PARTS = {"kernels": kernels, "passes": passes, "decode": decode, "auto": auto}
 ROOT = Path(__file__).parents[1]
@@ -49,7 +49,16 @@ def main() -> str | None:
     results: dict[str, Any] = {"device": machine.device_name(DEVICE), "failed": []}
     results |= {name: version(name) for name in ("torch", "triton", "transformers")}
     if "tests" in args.parts:  # first, while this process holds next to none of the card's memory
-        command = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/gpu", "--ignore", "tests/gpu/test_compile.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-rs",
+            "tests/gpu",
+            "--ignore",
+            "tests/toolchain/test_triton_compilation.py",
+        ]
         if importlib.util.find_spec("xdist"):  # nearly all their time is Triton's compiler's, on the host
             command += ["-n", "auto", "--maxprocesses", "8"]
         if subprocess.run(command, cwd=ROOT).returncode:

@@ -20,9 +20,9 @@ from gpu_shapes import Bench, Rows, Shape
 from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.loaded import Loaded
+from outrider.pipelines.workers.spec import ModelInfo
 from outrider.platform.config import DecoderConfig
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling.params import SamplingParams
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], object]
@@ -81,10 +81,10 @@ def _generate(decoder: Decoder, temperature: float, prompts: Prompts, count: int
     return decoder.outputs([(prompt, params) for prompt in prompts])
 
 
-def _outrider(bench: Bench) -> tuple[Rates, Loaded]:
+def _outrider(bench: Bench) -> tuple[Rates, ModelInfo]:
     with Decoder(DecoderConfig(bench.folder, "plain", **bench.settings)) as decoder:
         decoder.start()
-        print((loaded := decoder.loaded["target"]).description)
+        print((loaded := decoder.model_info["target"]).description)
         rate = partial(_rate, partial(_generate, decoder, 0.0))
         return _rates(bench, "outrider", rate, loaded.cache_tokens), loaded
 

@@ -11,16 +11,15 @@ import torch
 from gpu_shapes import Bench, Rows
 from triton.testing import do_bench
 
-from outrider.platform.backends.gpu.network import wide_product
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.backends.triton.forward_pass import cublas_linear
+from outrider.platform.backends.triton.kernels.attention_metadata import AttentionMetadata
+from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
+from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.kernels.batch import Batch
-from outrider.platform.kernels.draws import Drawn, Draws
-from outrider.platform.kernels.table import KERNELS
-from outrider.platform.kernels.weights import Weight
-from outrider.platform.loading import load_model, plan_model
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.rollouts import Rollout
-from outrider.platform.segments import Draw, Segment, Want, tree_mask
+from outrider.platform.core.segments import DeviceChain, OutputSpec, SamplingMetadata, Segment, tree_mask
 
 Case = tuple[str, str, tuple[Any, ...], int]  # the kernel, its input in words, its arguments, the bytes that it reads
 _TREE, _LOOP = 16, 4
@@ -30,10 +29,10 @@ def kernels(bench: Bench) -> Rows:
     """A product is compared with cuBLAS on 16-bit weights. The rest are compared with their twins, the fallbacks."""
     rows, timed = [], partial(_kernel_seconds, bench.device)
     for name, what, arguments, size in (*_products(bench), *_attention(bench), *_rest(bench)):
-        rival = partial(KERNELS[name].twin, *arguments)
+        rival = partial(KERNELS[name].reference, *arguments)
         if name == "matmul":
             x, weight, out, *_ = arguments
-            rival = partial(wide_product, x, Weight.pack(weight.dense(), bench.device, bench.dtype), out, False)
+            rival = partial(cublas_linear, x, PackedWeight.pack(weight.dense(), bench.device, bench.dtype), out, False)
         ours, theirs = timed(partial(KERNELS[name].launch, *arguments)), timed(rival)
         figures = {"us": 1e6 * ours, "torch us": 1e6 * theirs, "speed-up": theirs / ours}
         rows.append({"kernel": f"{name}, {what}", **figures, "% of bandwidth": 100 * size / ours / bench.bytes_per_s})
@@ -47,12 +46,12 @@ def passes(bench: Bench) -> Rows:
     config = DecoderConfig(bench.folder, cache_tokens=len(slots), **bench.settings)
     model, context = load_model(checkpoint, plan_model(checkpoint, config, "target")), slots[: shape.context]
     print(model.description)
-    model.run([Segment((context % model.vocabulary).tolist(), context, context, slots[:0])])
+    model.run([Segment((context % model.vocab_size).tolist(), context, context, slots[:0])])
     trees = {width: _tree(slots, shape.context, width) for width in shape.widths}
-    loop = Rollout(trees[1], slots[shape.context + 1 :][: _LOOP - 1], [Draw()] * (_LOOP - 1))
+    loop = DeviceChain(trees[1], slots[shape.context + 1 :][: _LOOP - 1], [SamplingMetadata()] * (_LOOP - 1))
     works: dict[str, tuple[Callable[[], object], int]] = {
         **{f"{width} rows": (partial(model.run, [tree]), 1) for width, tree in trees.items()},
-        f"a loop of {_LOOP} steps": (lambda: list(model.roll_out([loop])[0]), _LOOP),
+        f"a loop of {_LOOP} steps": (lambda: list(model.launch_chains([loop])[0]), _LOOP),
     }
     rounds = [{name: _seconds(work) for name, (work, _) in works.items()} for _ in range(1 + shape.rounds)]
     seconds = {name: median(each[name] for each in rounds[1:]) for name in works}
@@ -73,7 +72,9 @@ def _products(bench: Bench) -> Iterator[Case]:
     }
     for name, (outputs, inputs) in sizes.items():
         for kind in (None, "int8", "int4") if name == "gate and up" else (None,):
-            weight = Weight.pack(normal(outputs, inputs) / inputs**0.5, bench.device, bench.dtype, quantization=kind)
+            weight = PackedWeight.pack(
+                normal(outputs, inputs) / inputs**0.5, bench.device, bench.dtype, quantization=kind
+            )
             for rows in (width for width in shape.widths if width in (1, _TREE, 64)):
                 arguments = normal(rows, inputs), weight, normal(rows, outputs), False, bench.invariant
                 yield "matmul", f"{name}, {weight.kind}, {rows} rows", arguments, weight.nbytes
@@ -87,7 +88,7 @@ def _attention(bench: Bench) -> Iterator[Case]:
         *((1, shape.context, rows) for rows in sorted({min(_TREE, widest), widest})),
     ):
         slots = np.arange(requests * (context + rows), dtype=np.int32).reshape(requests, -1)
-        batch = Batch.of([_tree(own, context, rows) for own in slots], bench.device)
+        batch = AttentionMetadata.of([_tree(own, context, rows) for own in slots], bench.device)
         qkv, out = (
             normal(requests * rows, shape.hidden + 2 * shape.kv_heads * dim),
             normal(requests * rows, shape.hidden),
@@ -106,13 +107,25 @@ def _rest(bench: Bench) -> Iterator[Case]:
         arguments = hidden, normal(shape.hidden), 1e-5, normal(*hidden.shape), torch.zeros_like(hidden)
         yield "norm", f"{rows} rows", arguments, 2 * hidden.nbytes
         yield "swiglu", f"{rows} rows", (gate_up, normal(rows, shape.inner)), gate_up.nbytes
-        for kind, draw in (("greedy", Draw()), ("sampled", Draw(0.8, 1)), ("top-p", Draw(0.8, 1, top_p=0.9))):
-            draws = Draws.of([draw] * rows, [shape.vocabulary] * rows, bench.device)
-            yield "sample", f"{kind}, {rows} rows", (logits, draws, Drawn.zeros(rows, bench.device)), logits.nbytes
+        for kind, draw in (
+            ("greedy", SamplingMetadata()),
+            ("sampled", SamplingMetadata(0.8, 1)),
+            ("top-p", SamplingMetadata(0.8, 1, top_p=0.9)),
+        ):
+            draws = SamplingTensors.of([draw] * rows, [shape.vocabulary] * rows, bench.device)
+            yield (
+                "sample",
+                f"{kind}, {rows} rows",
+                (logits, draws, SamplerOutput.zeros(rows, bench.device)),
+                logits.nbytes,
+            )
 
 
 def _tree(slots: np.ndarray, context: int, rows: int) -> Segment:
-    sees, want = tree_mask([(row - 1) // 2 for row in range(rows)]), Want(range(rows), [Draw()] * rows)
+    sees, want = (
+        tree_mask([(row - 1) // 2 for row in range(rows)]),
+        OutputSpec(range(rows), [SamplingMetadata()] * rows),
+    )
     return Segment(range(rows), context + sees.sum(1) - 1, slots[context:][:rows], slots[:context], want, sees)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from outrider.tuning.tiny import tiny_checkpoint
+from outrider.tuning.verify.tiny_models import tiny_checkpoint
 
 Rows = list[dict[str, Any]]
 _LOADS = ((1, 128), (1, 4096), (1, 32768), (8, 1024), (8, 32768), (32, 1024), (64, 4096), (128, 512), (256, 256))

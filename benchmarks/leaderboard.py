@@ -6,18 +6,18 @@ from pathlib import Path
 
 from common import by_task, decoder_config, parser, report_progress, save
 
-from outrider.dashboards import figures
+from outrider.dashboards import formatting
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.heads.finding import method_for, open_head
-from outrider.pipelines.method import all_methods
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning import own_runs
-from outrider.tuning.bench import setups_for
-from outrider.tuning.measure import race
-from outrider.tuning.record import conditions
-from outrider.tuning.summary import Row, summarize
-from outrider.tuning.workload import Workload
+from outrider.pipelines.registry.method import all_methods
+from outrider.pipelines.speculative.head_detection import method_for_head, open_head
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench import measure
+from outrider.tuning.bench.conditions import describe_conditions
+from outrider.tuning.bench.measure import run_interleaved
+from outrider.tuning.bench.summary import SummaryRow, summarize
+from outrider.tuning.bench.workload import Workload
+from outrider.tuning.method_config import resolve_method_configs
 
 _HEAT = 5  # methods that share a run of plain, so that the machine's drift between them stays small
 
@@ -33,7 +33,7 @@ def entrants(model: str, draft: str, heads: list[str]) -> list[tuple[str, list[s
     for name in heads:
         if not (head := open_head(name, Checkpoint(model))):
             raise SystemExit(f"{name} is not a trained head.")
-        heats.append((name, [method_for(head)]))
+        heats.append((name, [method_for_head(head)]))
     return heats
 
 
@@ -48,17 +48,27 @@ def main() -> None:
     args = flags.parse_args()
     prompts, params = by_task(args.prompts, args.each, args.seed), SamplingParams(max_tokens=args.max_tokens)
 
-    rows = list[Row]()
+    rows = list[SummaryRow]()
     for draft, methods in entrants(args.model, args.draft, args.heads):
         with Decoder(decoder_config(args, draft=draft)) as decoder:
-            work = Workload.of(decoder, prompts, params)
-            contenders = {name: partial(own_runs.run, decoder, own) for name, own in setups_for(methods, {}).items()}
-            rows += summarize(race(contenders, work, progress=report_progress, turn=args.turn), ())[1:]
-            save(args.out, {"rows": [asdict(row) for row in rows], "conditions": conditions(decoder.loaded, work)})
+            work = Workload.build(decoder, prompts, params)
+            contenders = {
+                name: partial(measure.run_workload, decoder, own)
+                for name, own in resolve_method_configs(methods, {}).items()
+            }
+            rows += summarize(run_interleaved(contenders, work, progress=report_progress, turn=args.turn), ())[1:]
+            save(
+                args.out,
+                {"rows": [asdict(row) for row in rows], "conditions": describe_conditions(decoder.model_info, work)},
+            )
 
     print("| Method | Tokens/pass | Against `plain` (95%) | Identical |\n|---|---|---|---|")
     for row in sorted(rows, key=lambda row: -(row.speedup or 0)):
-        cells = figures.number(row.tokens_per_pass), figures.speedup(row), figures.number(row.identical, ".0%")
+        cells = (
+            formatting.format_number(row.tokens_per_pass),
+            formatting.format_speedup(row),
+            formatting.format_number(row.identical, ".0%"),
+        )
         print(f"| `{row.method}` | {' | '.join(cells)} |")
 
 

@@ -10,26 +10,28 @@ from common import by_task, parser, report_progress, save
 
 from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.fleet import Rigging
-from outrider.pipelines.mailroom import Job
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.platform.config import DecoderConfig
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning.measure import Setup
-from outrider.tuning.simulation import Simulation
-from outrider.tuning.stand_ins import record_here, stand_ins
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.replay.recording import record_locally, replay_loaders
+from outrider.tuning.replay.simulation import SimulatedPlacement
 
 SETUPS = [
-    Setup("plain"),
-    *(Setup("speculative", {"draft_length": length}) for length in (3, 4, 5, 6)),
-    Setup("pearl"),
-    Setup("specbranch"),
-    Setup("saguaro"),
-    Setup("saguaro", {"fan_out": "geometric"}),
-    Setup("spd", {"stages": 4}),
+    MethodConfig("plain"),
+    *(MethodConfig("speculative", {"draft_length": length}) for length in (3, 4, 5, 6)),
+    MethodConfig("pearl"),
+    MethodConfig("specbranch"),
+    MethodConfig("saguaro"),
+    MethodConfig("saguaro", {"fan_out": "geometric"}),
+    MethodConfig("spd", {"stages": 4}),
 ]
 
 
-def measure(real: Decoder, ideal: Decoder, clock: Simulation, setup: Setup, jobs: list[Job]) -> dict[str, Any]:
+def measure(
+    real: Decoder, ideal: Decoder, clock: SimulatedPlacement, setup: MethodConfig, jobs: list[Job]
+) -> dict[str, Any]:
     """A round runs from one request for a draft to the next. All that it takes beyond the simulated one is overhead."""
     for decoder in (real, ideal):
         decoder.start(method=setup.method, options=setup.options)
@@ -57,8 +59,11 @@ def measure(real: Decoder, ideal: Decoder, clock: Simulation, setup: Setup, jobs
 
 
 def compare(config: DecoderConfig, jobs: list[Job], loaders: dict[str, Any]) -> list[dict[str, Any]]:
-    clock, rows = Simulation(), []
-    with Decoder(config, Rigging(loaders, traced=True)) as real, Decoder(config, clock.rigging(loaders)) as ideal:
+    clock, rows = SimulatedPlacement(), []
+    with (
+        Decoder(config, ExecutorOverrides(loaders, traced=True)) as real,
+        Decoder(config, clock.overrides(loaders)) as ideal,
+    ):
         for done, setup in enumerate(SETUPS):
             report_progress(setup.method, done, len(SETUPS))
             rows.append(measure(real, ideal, clock, setup, jobs))
@@ -89,8 +94,10 @@ def main() -> None:
     flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
     args = flags.parse_args()
     config, params = DecoderConfig(args.model, "plain", args.draft), SamplingParams(max_tokens=args.max_tokens, seed=0)
-    jobs = [Decoder(config).job(prompt, params) for prompt in by_task(args.prompts, args.each, args.seed)]
-    loaders = stand_ins(record_here(config, jobs), {"target": args.target_ms / 1e3, "draft": args.draft_ms / 1e3})
+    jobs = [Decoder(config).make_job(prompt, params) for prompt in by_task(args.prompts, args.each, args.seed)]
+    loaders = replay_loaders(
+        record_locally(config, jobs), {"target": args.target_ms / 1e3, "draft": args.draft_ms / 1e3}
+    )
     save(args.out, {"rows": compare(replace(config, placement="ray", max_batch=1), jobs, loaders)})
 
 

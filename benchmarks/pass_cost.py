@@ -4,10 +4,10 @@ import numpy as np
 from common import decoder_config, parser, save
 
 from outrider.dashboards import terminal
-from outrider.platform.cost import time_pass
-from outrider.platform.loading import load_model, plan_model
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.segments import Segment
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.segments import Segment
+from outrider.platform.profiling.cost import time_pass
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 

@@ -13,13 +13,13 @@ import numpy as np
 from common import parser, report_progress, save
 
 from outrider import LLM, SamplingParams
-from outrider.pipelines.outputs import Output
-from outrider.platform.answers import group_by_answer
-from outrider.platform.flops import flops_per_token
-from outrider.platform.models.checkpoint import Checkpoint
+from outrider.pipelines.engine.outputs import Output
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.prompts import fingerprint
-from outrider.tuning.prm.problems import SEPARATOR, Split, word_problems
-from outrider.tuning.scoring import Scoring
+from outrider.platform.scoring.answers import group_by_answer
+from outrider.tuning.evaluation.scoring import AnswerScorer
+from outrider.tuning.training.tasks.prm.word_problems import SEPARATOR, ProblemSplit, word_problems
 
 ROLES = ("target", "draft", "reward")
 MAX_TOKENS = 64
@@ -34,17 +34,17 @@ class Lab:
     def plain(self, model: str, **sampling: Any) -> Run:
         return self._run("test", {"model": model, "method": "plain"}, sampling)
 
-    def guided(self, method: str, options: dict[str, Any], split: Split = "test", **sampling: Any) -> Run:
+    def guided(self, method: str, options: dict[str, Any], split: ProblemSplit = "test", **sampling: Any) -> Run:
         decoder = {"model": self.args.model, "method": method, "reward": self.args.reward}
         decoder |= {"options": options | {"separator": SEPARATOR, "speculation": "plain"}}
         return self._run(split, decoder | ({"draft": self.args.draft} if method == "rsd" else {}), sampling)
 
-    def _run(self, split: Split, decoder: dict[str, Any], sampling: dict[str, Any]) -> Run:
+    def _run(self, split: ProblemSplit, decoder: dict[str, Any], sampling: dict[str, Any]) -> Run:
         prompts = word_problems(split, self.args.problems if split == "test" else self.args.tuning_problems)
         if (key := json.dumps([fingerprint(prompts), decoder, sampling])) in self._runs:
             return self._runs[key]
         report_progress(f"{split}: {decoder} {sampling}", len(self._runs), len(self._runs) + 1)
-        params, scoring = SamplingParams(max_tokens=MAX_TOKENS, **sampling), Scoring()
+        params, scoring = SamplingParams(max_tokens=MAX_TOKENS, **sampling), AnswerScorer()
         each = [SamplingParams(max_tokens=MAX_TOKENS, seed=seed, **sampling) for seed in range(len(prompts))]
         with LLM(**decoder, threads=self.args.threads, activations=self.args.activations) as llm:
             # Every writer reads the worked examples beforehand, so that no method is billed for them.

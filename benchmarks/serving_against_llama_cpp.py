@@ -15,33 +15,30 @@ from servers import outrider_server
 
 from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
-from outrider.platform import machine
 from outrider.platform.config import DecoderConfig
-from outrider.platform.prompts import Prompt, load_prompts, sample
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning.endpoint import Endpoint, Served
-from outrider.tuning.load import Load
-from outrider.tuning.peers.llama_cpp.checkout import Checkout
-from outrider.tuning.peers.llama_cpp.peer import VARIANTS
-from outrider.tuning.peers.llama_cpp.server import Server
-from outrider.tuning.peers.llama_cpp.weights import gguf
+from outrider.platform.profiling import machine
+from outrider.platform.prompts import Prompt, load_prompts, sample_prompts
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench.peers.endpoint import EndpointClient, EndpointOutput
+from outrider.tuning.bench.peers.llama_cpp import VARIANTS, LlamaCppBuild, LlamaServer, convert_to_gguf
+from outrider.tuning.bench.workload import LoadPattern
 
 
 @contextmanager
 def llama_server(variant: str, decoder: Decoder, weights: str, slots: int, context: int) -> Iterator[str]:
-    checkout, threads = Checkout.find(), machine.default_threads()
-    files = ["--model", str(gguf(checkout, decoder.checkpoint.folder, weights))]
+    checkout, threads = LlamaCppBuild.find(), machine.default_threads()
+    files = ["--model", str(convert_to_gguf(checkout, decoder.checkpoint.folder, weights))]
     if VARIANTS[variant].needs_draft:
-        files += ["--spec-draft-model", str(gguf(checkout, decoder.draft_checkpoint.folder, "q8_0"))]
+        files += ["--spec-draft-model", str(convert_to_gguf(checkout, decoder.draft_checkpoint.folder, "q8_0"))]
     flags = f"--threads {threads} --threads-batch {threads} --parallel {slots} --ctx-size {slots * context}"
     flags += f" --cache-ram 0 --fit off --device none --flash-attn off {VARIANTS[variant].flags}"
-    with closing(Server(checkout.server, files + flags.split())) as server:
+    with closing(LlamaServer(checkout.server, files + flags.split())) as server:
         yield server.url
 
 
-def run(endpoint: Endpoint, prompts: list[Prompt], params: SamplingParams, concurrency: int) -> dict:
-    replies = endpoint.run(prompts, [params] * len(prompts), Load(concurrency))
-    if failure := next((reply for reply in replies if not isinstance(reply, Served)), None):
+def run(endpoint: EndpointClient, prompts: list[Prompt], params: SamplingParams, concurrency: int) -> dict:
+    replies = endpoint.run(prompts, [params] * len(prompts), LoadPattern(concurrency))
+    if failure := next((reply for reply in replies if not isinstance(reply, EndpointOutput)), None):
         raise failure
     return {
         "tokens": sum(reply.tokens for reply in replies),
@@ -63,8 +60,8 @@ def main() -> None:
     args = flags.parse_args()
     params, decoder = SamplingParams(max_tokens=args.max_tokens), Decoder(DecoderConfig(args.model, draft=args.draft))
     turns = [load for load in args.concurrency for _ in range(args.turns)]
-    chosen = sample(load_prompts(args.prompts), 1 + sum(max(4, load) for load in turns))
-    encoded = [Prompt(prompt.id, "", token_ids=list(decoder.job(prompt, params)[0])) for prompt in chosen]
+    chosen = sample_prompts(load_prompts(args.prompts), 1 + sum(max(4, load) for load in turns))
+    encoded = [Prompt(prompt.id, "", token_ids=list(decoder.make_job(prompt, params)[0])) for prompt in chosen]
     context, supply = max(len(prompt.token_ids) for prompt in encoded) + args.max_tokens + 16, iter(encoded)
     warm_up, work = [next(supply)], [(load, [next(supply) for _ in range(max(4, load))]) for load in turns]
 
@@ -72,7 +69,7 @@ def main() -> None:
     with outrider_server("--model", args.model, "--draft", args.draft, "--single-tenant") as (url, _):
         ours = {"plain": replace(params, speculate=False, cache_salt="plain"), "auto": params}
         for own in ours.values():
-            run(endpoint := Endpoint(url), warm_up, own, 1)
+            run(endpoint := EndpointClient(url), warm_up, own, 1)
         for turn, (load, prompts) in enumerate(work):
             report_progress("outrider", turn, len(work))
             for name in list(ours)[:: -1 if turn % 2 else 1]:
@@ -80,7 +77,7 @@ def main() -> None:
     save(args.out, results := {"runs": runs, "flags": {name: str(value) for name, value in vars(args).items()}})
     for variant in args.peers:
         with llama_server(variant, decoder, args.weights, max(args.concurrency), context) as url:
-            run(endpoint := Endpoint(url), warm_up, params, 1)
+            run(endpoint := EndpointClient(url), warm_up, params, 1)
             for turn, (load, prompts) in enumerate(work):
                 report_progress(variant, turn, len(work))
                 runs[variant][load].append(run(endpoint, prompts, params, load))

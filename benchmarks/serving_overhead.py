@@ -24,7 +24,7 @@ from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import BUILT_IN, Prompt, load_prompts
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling.params import SamplingParams
 
 _SETTLE_S = 0.3  # for the timers that fell due while the server was suspended
 _IDLE_S = 5
@@ -93,7 +93,7 @@ def serving(*flags: str) -> Iterator[Server]:
 
 def local_turn(decoder: Decoder, prompts: list[Prompt], params: SamplingParams) -> Turn:
     texts, first, start = [""] * len(prompts), 0.0, time.perf_counter()
-    for index, piece in decoder.stream([decoder.job(prompt, params) for prompt in prompts]):
+    for index, piece in decoder.stream([decoder.make_job(prompt, params) for prompt in prompts]):
         texts[index] += piece.text
         first = first or (time.perf_counter() if piece.text else 0)
     return Turn(texts, first - start, time.perf_counter() - start)

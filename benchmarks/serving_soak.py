@@ -16,7 +16,7 @@ from common import parser, save
 from prometheus_client.parser import text_string_to_metric_families
 from servers import NAME, outrider_server
 
-from outrider.tuning.tiny import tiny_checkpoint
+from outrider.tuning.verify.tiny_models import tiny_checkpoint
 
 _WINDOW = 16384
 _SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}

@@ -15,14 +15,14 @@ import pyarrow.parquet as pq
 import yaml
 from common import by_task, parser, report_progress, save
 
-from outrider.dashboards.report import write_report
+from outrider.dashboards.report.page import write_report
 from outrider.pipelines.decoder import Decoder
-from outrider.tuning.bench import bench
-from outrider.tuning.measure import Setup
-from outrider.tuning.sweep.file import Sweep, read_sweep
-from outrider.tuning.sweep.run import tune
-from outrider.tuning.tiny import tiny_checkpoint
-from outrider.tuning.workload import Workload
+from outrider.tuning.bench.run import run_bench
+from outrider.tuning.bench.workload import Workload
+from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.sweep.config import SweepConfig, read_sweep
+from outrider.tuning.sweep.run import run_sweep
+from outrider.tuning.verify.tiny_models import tiny_checkpoint
 
 GRID = {
     "speculative": {"draft_length": [1, 2, 3, 5, 8], "min_confidence": 0},
@@ -34,12 +34,12 @@ class Searched(Exception):
     """Ends a sweep before its finalists."""
 
 
-def sweep_in(folder: Path, name: str, settings: dict[str, Any]) -> Sweep:
+def sweep_in(folder: Path, name: str, settings: dict[str, Any]) -> SweepConfig:
     (folder / f"{name}.yaml").write_text(yaml.safe_dump({"methods": list(GRID), "prompts": "prompts.jsonl"} | settings))
     return read_sweep(folder / f"{name}.yaml")
 
 
-def search(folder: Path, sweep: Sweep, finalists: bool = False) -> tuple[list[dict[str, Any]], float]:
+def search(folder: Path, sweep: SweepConfig, finalists: bool = False) -> tuple[list[dict[str, Any]], float]:
     """Its trials, and the seconds from the start of the worker, which loads and records, to the last of them."""
     marks = []
 
@@ -51,7 +51,7 @@ def search(folder: Path, sweep: Sweep, finalists: bool = False) -> tuple[list[di
             raise Searched
 
     with suppress(Searched):
-        tune(sweep, str(folder / sweep.name), write_report, progress)
+        run_sweep(sweep, str(folder / sweep.name), write_report, progress)
     return pq.read_table(folder / sweep.name / "trials.parquet").to_pylist(), marks[1] - marks[0]
 
 
@@ -64,11 +64,11 @@ def against_real(folder: Path, base: dict[str, Any]) -> dict[str, Any]:
     pairs = [(twins[row["method"], row["options"]], row) for row in real]
 
     best = yaml.safe_load((folder / "replayed" / "best.yaml").read_text())
-    setups = {"plain": Setup("plain")} | {f"{m} {o}": Setup(m, json.loads(o)) for m, o in twins}
+    setups = {"plain": MethodConfig("plain")} | {f"{m} {o}": MethodConfig(m, json.loads(o)) for m, o in twins}
     with Decoder(sweep.decoder) as decoder:
-        work = Workload.of(decoder, sweep.final_prompts, sweep.params)
-        speeds = {row.method: row.tokens_per_s for row in bench(decoder, setups, work, repeats=2).rows}
-    [winner] = (name for name, own in setups.items() if own == Setup(best["method"], best.get("options", {})))
+        work = Workload.build(decoder, sweep.holdout_prompts, sweep.params)
+        speeds = {row.method: row.tokens_per_s for row in run_bench(decoder, setups, work, repeats=2).rows}
+    [winner] = (name for name, own in setups.items() if own == MethodConfig(best["method"], best.get("options", {})))
     return {
         "same passes": all(ours["tokens_per_pass"] == theirs["tokens_per_pass"] for ours, theirs in pairs),
         "replayed speed / real": [round(ours["tokens_per_s"] / theirs["tokens_per_s"], 3) for ours, theirs in pairs],

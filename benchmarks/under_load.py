@@ -6,12 +6,12 @@ from pathlib import Path
 
 from common import by_task, decoder_config, parser, report_progress, save
 
-from outrider.dashboards import figures, terminal
+from outrider.dashboards import formatting, terminal
 from outrider.pipelines.decoder import Decoder
-from outrider.platform.sampling import SamplingParams
-from outrider.tuning.bench import bench, setups_for
-from outrider.tuning.load import Load
-from outrider.tuning.workload import Workload
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench.run import run_bench
+from outrider.tuning.bench.workload import LoadPattern, Workload
+from outrider.tuning.method_config import resolve_method_configs
 
 
 def main() -> None:
@@ -24,26 +24,26 @@ def main() -> None:
     flags.add_argument("--repeats", type=int, default=1, help="runs over the prompts")
     flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
     args = flags.parse_args()
-    prompts, setups = by_task(args.prompts, args.each, args.seed), setups_for(["auto"], {})
+    prompts, setups = by_task(args.prompts, args.each, args.seed), resolve_method_configs(["auto"], {})
 
     results, table = [], []
     with Decoder(decoder_config(args)) as decoder:
         for temperature, load in product(args.temperature, args.concurrency):
             params = SamplingParams(max_tokens=args.max_tokens, temperature=temperature)
-            work = Workload.of(decoder, prompts, params, Load(load))
-            run = bench(decoder, setups, work, repeats=args.repeats, progress=report_progress)
+            work = Workload.build(decoder, prompts, params, LoadPattern(load))
+            run = run_bench(decoder, setups, work, repeats=args.repeats, progress=report_progress)
             plain, auto = run.rows
             results.append({"rows": [asdict(plain), asdict(auto)], "conditions": run.conditions})
             save(args.out, {"runs": results})
             worst = min(filter(None, auto.speedup_by_category.values()), default=None)
-            speeds = [figures.number(row.tokens_per_s, ".1f") for row in (plain, auto)]
+            speeds = [formatting.format_number(row.tokens_per_s, ".1f") for row in (plain, auto)]
             table.append(
                 [
                     f"{temperature:g}",
                     str(load),
                     *speeds,
-                    figures.speedup(auto),
-                    figures.number(worst),
+                    formatting.format_speedup(auto),
+                    formatting.format_number(worst),
                     f"{auto.identical:.0%}",
                 ]
             )

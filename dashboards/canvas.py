@@ -4,23 +4,23 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from outrider.dashboards.pages import render
-from outrider.pipelines.timeline import Event
+from outrider.dashboards.templating import render
+from outrider.pipelines.engine.timeline import TimelineEvent
 
 MASK = -1
 
-Round = Mapping[str, Any]  # the details of a "round" event
+RoundDetails = Mapping[str, Any]  # the details of a "round" event
 
 
 def canvas_page(
     title: str,
-    events: Iterable[Event],
+    events: Iterable[TimelineEvent],
     prompts: Sequence[tuple[str, str]],
     decode: Callable[[Sequence[int]], str],
     end_ids: Collection[int],
 ) -> str:
     """`prompts` are the name and the text of each request, in order."""
-    requests: dict[int, list[Round]] = {}
+    requests: dict[int, list[RoundDetails]] = {}
     for event in events:
         if event.kind == "round":
             if event.details.get("first"):  # a request that gave way goes through its rounds again
@@ -34,13 +34,14 @@ def canvas_page(
         "words": {id: "end" if id in end_ids else decode([id]) or f"#{id}" for id in ids - {MASK}},
         "ends": sorted(end_ids),
         "replies": [
-            {"name": name, "prompt": text} | _reply(own) for (name, text), own in zip(prompts, replies, strict=True)
+            {"name": name, "prompt": text} | _request_view(own)
+            for (name, text), own in zip(prompts, replies, strict=True)
         ],
     }
     return render("canvas.html", title=title, trace=trace)
 
 
-def _reply(rounds: Sequence[Round]) -> dict[str, Any]:
+def _request_view(rounds: Sequence[RoundDetails]) -> dict[str, Any]:
     """Canvases are stored as changes, or the page would grow with the square of a reply's length."""
     before, steps = rounds[0]["branches"][0], []
     for each in rounds:

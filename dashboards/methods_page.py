@@ -1,4 +1,4 @@
-"""docs/methods.md, written from the methods' declarations."""
+"""docs/reference/methods.md, written from the methods' declarations."""
 
 import json
 import textwrap
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from outrider.pipelines.diffusion.parts import PARTS
-from outrider.pipelines.diffusion.recipe import PLAIN_PARTS, CanvasOptions
-from outrider.pipelines.method import Method
+from outrider.pipelines.diffusion.plan import PLAIN_PARTS, CanvasOptions
+from outrider.pipelines.registry.method import Method
 
 _SHARED_FROM = 3  # an option that so many of a family's methods declare alike is described once
 
@@ -70,13 +70,13 @@ def _family(methods: list[Method]) -> Iterator[str]:
         common = [name for name, line in own.items() if shared.get(name) == line]
         yield f"### {method.name}"
         yield _wrapped(" ".join(_facts(method, common)))
-        yield _wrapped(f"*Departures:* {method.departs}") if method.departs else ""
+        yield _wrapped(f"*Departures:* {method.deviations}") if method.deviations else ""
         yield "\n".join(line for name, line in own.items() if name not in common)
 
 
 def _facts(method: Method, shared: list[str]) -> Iterator[str]:
     yield f"{method.summary} **{method.exactness.capitalize()}.**"
-    draft = method.head_type.kind if method.head_type else "a draft model"
+    draft = method.head_type.description if method.head_type else "a draft model"
     draft += " or a draft model" if method.head_type and method.pipelined else ""
     drafting = "unused" if method.own_draft or (method.search and not method.writes) else method.draft_model
     for verb, level in (("Needs", "required"), ("Can use", "optional")):

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 
-from outrider.dashboards.pages import render
+from outrider.dashboards.templating import render
 
 _STYLE = render("playground.css")
 _SCRIPT = "\n".join(map(render, ["playground.lane.js", "playground.js"]))

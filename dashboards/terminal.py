@@ -9,42 +9,50 @@ from rich.table import Table
 from rich.text import Text
 
 from outrider.dashboards.escaping import printable
-from outrider.dashboards.figures import amount, looping, number, score, settings, speedup, verdict
+from outrider.dashboards.formatting import (
+    conclusion,
+    format_amount,
+    format_number,
+    format_options,
+    format_score,
+    format_speedup,
+    looping_warning,
+)
 from outrider.tuning.cost import ROLES
 
 if TYPE_CHECKING:
-    from outrider.pipelines.method import Method
-    from outrider.tuning.comparison import Comparison
-    from outrider.tuning.fit import Fit
-    from outrider.tuning.profile import Profile
-    from outrider.tuning.summary import Row
-    from outrider.tuning.verify import Check
+    from outrider.pipelines.registry.method import Method
+    from outrider.tuning.bench.comparison import Comparison
+    from outrider.tuning.bench.summary import SummaryRow
+    from outrider.tuning.replay.profile import Profile
+    from outrider.tuning.verify.exactness import VerifyCheck
+    from outrider.tuning.verify.memory_check import ModelFootprint
 
-_FIGURES: dict[str, Callable[["Row"], str]] = {
-    "tokens/s": lambda row: number(row.tokens_per_s, ".1f"),
-    "speed-up (95%)": speedup,
+_METRIC_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
+    "tokens/s": lambda row: format_number(row.tokens_per_s, ".1f"),
+    "speed-up (95%)": format_speedup,
     "devices": lambda row: str(row.devices),
-    "per device": lambda row: number(row.tokens_per_s_per_device, ".1f"),
-    "tokens/pass": lambda row: number(row.tokens_per_pass),
-    "score (95%)": score,
-    "identical": lambda row: number(row.identical, ".0%"),
-    "agreement": lambda row: number(row.agreement, ".1%"),
-    "drafting": lambda row: number(row.draft_share, ".0%"),
-    "prefill tokens/s": lambda row: number(row.prefill_tokens_per_s, ".1f"),
+    "per device": lambda row: format_number(row.tokens_per_s_per_device, ".1f"),
+    "tokens/pass": lambda row: format_number(row.tokens_per_pass),
+    "score (95%)": format_score,
+    "identical": lambda row: format_number(row.identical, ".0%"),
+    "agreement": lambda row: format_number(row.agreement, ".1%"),
+    "drafting": lambda row: format_number(row.draft_share, ".0%"),
+    "prefill tokens/s": lambda row: format_number(row.prefill_tokens_per_s, ".1f"),
 }
-_LATENCIES = {
+_LATENCY_COLUMNS = {
     "first token, ms": "ttft",
     "each further token": "tpot",
     "between pieces": "gap",
     "whole request": "latency",
 }
-_WORK = ("branches", "positions", "filled")
-_ROUNDS: dict[str, Callable[["Row"], str]] = {
-    "rounds": lambda row: number(row.target_passes, ","),
-    "branch evaluations": lambda row: number(row.counters.get("branches"), ","),
-    "positions computed": lambda row: number(row.counters.get("positions"), ","),
-    "masks filled": lambda row: number(row.counters.get("filled"), ","),
-    "tokens to the stop": lambda row: number(row.tokens, ","),
+_DIFFUSION_COUNTERS = ("branches", "positions", "filled")
+_DIFFUSION_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
+    "rounds": lambda row: format_number(row.target_passes, ","),
+    "branch evaluations": lambda row: format_number(row.counters.get("branches"), ","),
+    "positions computed": lambda row: format_number(row.counters.get("positions"), ","),
+    "masks filled": lambda row: format_number(row.counters.get("filled"), ","),
+    "tokens to the stop": lambda row: format_number(row.tokens, ","),
 }
 
 
@@ -62,47 +70,51 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_colum
     (console if console.is_terminal else Console(width=160)).print(table)
 
 
-def show_rows(rows: Sequence["Row"]) -> None:
+def show_rows(rows: Sequence["SummaryRow"]) -> None:
     plain, others = rows[0], rows[1:]
-    _show_columns(rows, _FIGURES)
+    _show_columns(rows, _METRIC_COLUMNS)
     if plain.latency_ms:
-        headers = ["median / 95th percentile", *_LATENCIES]
-        show_table(headers, ([row.method, *(_latency(row, kind) for kind in _LATENCIES.values())] for row in rows))
+        headers = ["median / 95th percentile", *_LATENCY_COLUMNS]
+        show_table(
+            headers, ([row.method, *(_latency(row, kind) for kind in _LATENCY_COLUMNS.values())] for row in rows)
+        )
     _show_costs([row for row in rows if row.cost])
     if denoised := "filled" in plain.counters:
-        _show_columns(rows, _ROUNDS)
+        _show_columns(rows, _DIFFUSION_COLUMNS)
     if len(plain.speedup_by_category) > 1 and others:
         _show_categories("speed-up", {row.method: row.speedup_by_category for row in others})
     if len(plain.score_by_category) > 1:
         _show_categories("score", {row.method: row.score_by_category for row in rows})
     for row in rows:
-        if counters := {name: n for name, n in row.counters.items() if not (denoised and name in _WORK)}:
-            show(f"{row.method} counted {settings(counters)}")
-    if warning := looping(rows):
+        if counters := {name: n for name, n in row.counters.items() if not (denoised and name in _DIFFUSION_COUNTERS)}:
+            show(f"{row.method} counted {format_options(counters)}")
+    if warning := looping_warning(rows):
         show(warning)
 
 
-def _show_costs(rows: Sequence["Row"]) -> None:
-    def cells(row: "Row") -> list[str]:
-        own = [f"{row.cost[f'{role}_tokens']:,.0f} / {amount(row.cost[f'{role}_flops'] / 1e9)}" for role in roles]
-        return [row.method, *own, amount(row.gflops_per_reply), number(row.flops_ratio)]
+def _show_costs(rows: Sequence["SummaryRow"]) -> None:
+    def cells(row: "SummaryRow") -> list[str]:
+        own = [
+            f"{row.cost[f'{role}_tokens']:,.0f} / {format_amount(row.cost[f'{role}_flops'] / 1e9)}" for role in roles
+        ]
+        return [row.method, *own, format_amount(row.gflops_per_reply), format_number(row.flops_ratio)]
 
     if roles := [role for role in ROLES if any(row.cost[f"{role}_tokens"] for row in rows)]:
         show_table(["tokens / GFLOPs a reply", *roles, "GFLOPs in all", "over plain's"], map(cells, rows))
 
 
-def _latency(row: "Row", kind: str) -> str:
-    return " / ".join(number(row.latency_ms.get(f"{kind}_p{rank}_ms"), ",.1f") for rank in (50, 95))
+def _latency(row: "SummaryRow", kind: str) -> str:
+    return " / ".join(format_number(row.latency_ms.get(f"{kind}_p{rank}_ms"), ",.1f") for rank in (50, 95))
 
 
-def _show_columns(rows: Sequence["Row"], columns: Mapping[str, Callable[["Row"], str]]) -> None:
+def _show_columns(rows: Sequence["SummaryRow"], columns: Mapping[str, Callable[["SummaryRow"], str]]) -> None:
     """Leaves out those in which no row has a figure."""
     shown = {header: cell for header, cell in columns.items() if any(cell(row) != "-" for row in rows)}
     show_table(["method", *shown], ([row.method, *(cell(row) for cell in shown.values())] for row in rows))
 
 
 def _show_categories(figure: str, methods: Mapping[str, Mapping[str, float | None]]) -> None:
-    cells = ([kind, *(number(own[kind]) for own in methods.values())] for kind in next(iter(methods.values())))
+    cells = ([kind, *(format_number(own[kind]) for own in methods.values())] for kind in next(iter(methods.values())))
     show_table([f"{figure} by category", *methods], cells)
 
 
@@ -131,13 +143,13 @@ def show_comparison(comparison: "Comparison") -> None:
     show_rows(comparison.rows)
     for name, options in conditions["options"].items():
         if options:
-            show(f"{name}: {settings(options)}")
+            show(f"{name}: {format_options(options)}")
     for variant, note in conditions["peers"].items():
         show(f"{variant}: {note}")
-    show(verdict(comparison))
+    show(conclusion(comparison))
 
 
-def show_checks(checks: Sequence["Check"]) -> None:
+def show_checks(checks: Sequence["VerifyCheck"]) -> None:
     show_table(
         ["check", "compared with", "result", "prompts", "tokens", "drafted", "accepted"],
         (
@@ -163,11 +175,11 @@ def show_checks(checks: Sequence["Check"]) -> None:
             ]
             show(
                 f"{'Wrong token' if each.is_fault else 'Near-tie'} ({check.name}): prompt {each.prompt}, "
-                f"position {each.position}: expected {tokens[0]}, got {tokens[1]}; logit gap {number(each.gap, '.2g')}"
+                f"position {each.position}: expected {tokens[0]}, got {tokens[1]}; logit gap {format_number(each.gap, '.2g')}"
             )
 
 
-def _result(check: "Check") -> str:
+def _result(check: "VerifyCheck") -> str:
     if not check.passed:
         return "FAILED"
     if check.verdict:
@@ -186,7 +198,7 @@ def show_methods(methods: Sequence["Method"]) -> None:
                 method.draft_model,
                 method.reward,
                 method.summary,
-                settings({name: option["default"] for name, option in method.describe_options().items()}),
+                format_options({name: option["default"] for name, option in method.describe_options().items()}),
             ]
             for method in methods
         ),
@@ -211,7 +223,7 @@ def show_profile(profile: "Profile") -> None:
     )
 
 
-def show_fits(fits: Sequence["Fit"]) -> None:
+def show_footprints(fits: Sequence["ModelFootprint"]) -> None:
     columns = [
         [
             f"{fit.model} ({fit.architecture})",

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outrider.llm import LLM
-    from outrider.pipelines.outputs import Output, Piece
-    from outrider.platform.errors import InputError, OutriderError
-    from outrider.platform.sampling import SamplingParams
+    from outrider.pipelines.engine.outputs import Output, Piece
+    from outrider.platform.core.errors import InputError, OutriderError
+    from outrider.platform.sampling.params import SamplingParams
 
 __all__ = ["LLM", "InputError", "Output", "OutriderError", "Piece", "SamplingParams"]
 __version__ = "0.1.0"
 
 _HOMES = {  # imported on first use, so that the command line starts without torch
     "LLM": "llm",
-    "Output": "pipelines.outputs",
-    "Piece": "pipelines.outputs",
-    "InputError": "platform.errors",
-    "OutriderError": "platform.errors",
-    "SamplingParams": "platform.sampling",
+    "Output": "pipelines.engine.outputs",
+    "Piece": "pipelines.engine.outputs",
+    "InputError": "platform.core.errors",
+    "OutriderError": "platform.core.errors",
+    "SamplingParams": "platform.sampling.params",
 }
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.mailroom import Job
-from outrider.pipelines.outputs import Output, Piece
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.engine.outputs import Output, Piece
 from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError, OutriderError
-from outrider.platform.prompts import Prompt, conversation
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.prompts import Prompt, checked_messages
+from outrider.platform.sampling.params import SamplingParams
 
 Text = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -99,7 +99,7 @@ class LLM:
     def _job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
         if is_chat:
             try:
-                prompt = Prompt(0, where, messages=conversation(given))
+                prompt = Prompt(0, where, messages=checked_messages(given))
             except InputError as error:
                 raise InputError(f"{where or 'The prompt'}: {error}") from None
         elif isinstance(given, str):
@@ -110,7 +110,7 @@ class LLM:
             raise InputError(
                 f"{where or 'The prompt'} must be a string or a list of token ids. For messages, use chat."
             )
-        return self._decoder.job(prompt, params, raw=True)
+        return self._decoder.make_job(prompt, params, raw=True)
 
     def _pieces(self, job: Job) -> Generator[Piece, None, None]:
         with closing(self._decoder.stream([job])) as pieces:

@@ -1,4 +1,4 @@
-"""All that a plug-in imports. These names, as docs/plugins.md describes them, keep working in later releases.
+"""All that a plug-in imports. These names, as docs/guides/plugins.md describes them, keep working in later releases.
 
 Each decorator makes a method of one part, and takes the method's summary from that part's docstring.
 """
@@ -11,22 +11,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, dataclass_transform, get_args
 
 from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
-from outrider.pipelines.diffusion.declaration import register_diffusion
-from outrider.pipelines.diffusion.parts import Commit, Confidence, EarlyStop, Part, part
-from outrider.pipelines.guided.declaration import register_search
-from outrider.pipelines.guided.options import RewardOptions, SearchOptions
-from outrider.pipelines.guided.path import Path
-from outrider.pipelines.guided.search import Search, Searching
-from outrider.pipelines.method import Method, NoOptions, find_method, import_built_in, register
-from outrider.pipelines.pause import Pause
-from outrider.pipelines.speculative.drafter import Drafter, History, Needs, Resources, Sync
-from outrider.pipelines.speculative.shaped import Growth, ShapedDrafter
+from outrider.pipelines.diffusion.parts import Commit, Confidence, DiffusionPart, EarlyStop, diffusion_part
+from outrider.pipelines.engine.request import Pause
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.pipelines.registry.method import Method, NoOptions, find_method, import_built_in, register
+from outrider.pipelines.registry.search import register_search
+from outrider.pipelines.search.options import RewardOptions, SearchOptions
+from outrider.pipelines.search.path import Path
+from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.speculative.acceptance.verified import Verified
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
-from outrider.pipelines.speculative.verified import Verified
-from outrider.pipelines.speculative.vetting import vetted
-from outrider.platform.schema import Checked, option
-from outrider.platform.segments import Draw, Mask, Readout
+from outrider.pipelines.speculative.validation import validate_draft
+from outrider.platform.core.segments import Mask, Readout, SamplingMetadata
+from outrider.platform.settings.schema import Checked, option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,7 +70,7 @@ __all__ = [
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_P = TypeVar("_P", bound=Part)
+_P = TypeVar("_P", bound=DiffusionPart)
 _Exactness = Literal["exact", "same-distribution", "lossy"]
 
 import_built_in()  # first, so that a clash of names is the plug-in's error
@@ -102,18 +102,18 @@ def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None 
     """For a subclass of `Drafter` that is made from the options and the `Target`."""
 
     def declare(kind: _F) -> _F:
-        def make(values: Any, resources: Resources) -> Drafter:
-            from outrider.platform.models.checkpoint import Checkpoint  # these import torch
-            from outrider.platform.models.frozen import Frozen
+        def make(values: Any, resources: DrafterContext) -> Drafter:
+            from outrider.platform.checkpoints.checkpoint import Checkpoint  # these import torch
+            from outrider.platform.models.draft.plugin import TargetView
 
             assert resources.config
 
             class Vetted(kind):  # type: ignore[valid-type, misc]
                 def draft(self, histories: list[History]) -> list[Tree]:
                     drafts = zip(super().draft(histories), histories, strict=True)
-                    return [vetted(tree, history, resources.vocabulary, name) for tree, history in drafts]
+                    return [validate_draft(tree, history, resources.vocab_size, name) for tree, history in drafts]
 
-            return Vetted(values, Frozen(Checkpoint(resources.config.model_source)))
+            return Vetted(values, TargetView(Checkpoint(resources.config.model_source)))
 
         register(Method(**_facts(name, kind, paper), options=_checked(options, Checked), drafter=make))
         return kind
@@ -130,7 +130,7 @@ def shape(
         method = Method(
             **_facts(name, grow, paper),
             options=_checked(options, Checked),
-            drafter=lambda values, resources: ShapedDrafter(resources, partial(grow, values), choices),
+            drafter=lambda values, resources: TreeDrafter(resources, partial(grow, values), choices),
             draft_model="required",
             any_head=True,
         )
@@ -156,7 +156,7 @@ def rule(
     if exactness not in get_args(_Exactness):
         raise ValueError(f"exactness must be one of {', '.join(get_args(_Exactness))}.")
 
-    def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, draws: Sequence[Draw]) -> Any:
+    def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]) -> Any:
         return accept(tree, Verified(tree, readout, draws) if samples else readout)
 
     def declare(accept: _F) -> _F:
@@ -183,7 +183,7 @@ def diffusion(name: str, *, paper: str | None = None) -> Callable[[type[_P]], ty
 
     def declare(kind: type[_P]) -> type[_P]:
         facts = _facts(name, kind, paper)
-        register_diffusion(**facts, **{part(name)(kind).slot: name})
+        register_diffusion(**facts, **{diffusion_part(name)(kind).slot: name})
         return kind
 
     return declare
@@ -203,11 +203,11 @@ def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
     """For a torch module that is made from the `Target`, and has `forward(states, tokens)` and `loss` of the same."""
 
     def declare(network: _F) -> _F:
-        from outrider.pipelines.heads.own import OwnHead  # it imports torch
+        from outrider.platform.models.draft.plugin import PluginHead  # it imports torch
 
         if not callable(getattr(network, "loss", None)):
             raise TypeError("A head's module needs a method loss(self, states, tokens).")
-        kind = type("OwnHead", (OwnHead,), {"method": name, "network": network, "kind": f"a head trained by {name}"})
+        kind = type("OwnHead", (PluginHead,), {"method": name, "network": network, "kind": f"a head trained by {name}"})
         facts = _facts(name, network, paper)
         register(Method(**facts, options=RuleOptions, drafter=_chain, draft_model="required", head=kind))
         return network
@@ -215,7 +215,7 @@ def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
     return declare
 
 
-def _chain(options: RuleOptions, resources: Resources, rule: str = "match") -> Drafter:
+def _chain(options: RuleOptions, resources: DrafterContext, rule: str = "match") -> Drafter:
     method = find_method("speculative")
     assert method.drafter
     return method.drafter(method.configure({"draft_length": options.draft_length, "rule": rule}), resources)

@@ -8,62 +8,65 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from outrider.pipelines.budget import Budget, Surveyor
-from outrider.pipelines.diffusion import recipe
-from outrider.pipelines.fleet import Fleet, Rigging
-from outrider.pipelines.guided.crew import Crew
-from outrider.pipelines.guided.writers import Voice
-from outrider.pipelines.heads.finding import Draft, check_head
-from outrider.pipelines.heads.head import Head
-from outrider.pipelines.layout import Layout, device_count, plan_layout, plan_seat, split_target
-from outrider.pipelines.loaded import Loaded
-from outrider.pipelines.mailroom import Job, Mailroom, Works
-from outrider.pipelines.method import install, resolve
-from outrider.pipelines.outputs import Output, Piece
-from outrider.pipelines.plugins import warn_of_faults
-from outrider.pipelines.sequence import check_request
-from outrider.pipelines.timeline import Event
+from outrider.pipelines.diffusion import plan as recipe
+from outrider.pipelines.engine.client import EngineClient, EngineProtocol, Job
+from outrider.pipelines.engine.outputs import Output, Piece
+from outrider.pipelines.engine.request import validate_request
+from outrider.pipelines.engine.timeline import TimelineEvent
+from outrider.pipelines.registry.method import install_plugins, resolve_method
+from outrider.pipelines.registry.plugins import warn_of_import_errors
+from outrider.pipelines.search.generator import GeneratorInfo
+from outrider.pipelines.search.launcher import SearchLauncher
+from outrider.pipelines.speculative.head_detection import DraftSource, check_head
+from outrider.pipelines.workers.executor import Executor, ExecutorOverrides
+from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.placement import device_count, plan_engine_workers, plan_worker, split_target
+from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
+from outrider.platform.backends.loader import plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError, OutriderError
-from outrider.platform.grammar import compiled
-from outrider.platform.loading import plan_model
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.decoder import check_ranks, check_shareable
-from outrider.platform.models.revisions import pin_revisions
-from outrider.platform.prices import Prices
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.models.builder import check_self_drafting, check_tensor_parallel
+from outrider.platform.models.draft.head import DraftHead
+from outrider.platform.profiling.prices import Prices
 from outrider.platform.prompts import Prompt
 from outrider.platform.requests import ChatRequest, CompletionRequest, read_request
 from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
-from outrider.platform.sampling import SamplingParams
-from outrider.platform.schema import unquoted
-from outrider.platform.tokenizer import Tokenizer
+from outrider.platform.sampling.grammar import compile_grammar
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.settings.schema import unquoted
+from outrider.platform.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-BATCH_SECONDS = 0.2  # between reports from the engine when nobody is streaming
+BATCH_OUTPUT_INTERVAL_S = 0.2  # between reports from the engine when nobody is streaming
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, rigging: Rigging | None = None) -> None:
+    def __init__(self, config: DecoderConfig, rigging: ExecutorOverrides | None = None) -> None:
         """Refuses whatever can be refused without weights."""
-        install(config.plugins)
-        self._surveyor = Surveyor()
+        install_plugins(config.plugins)
+        self._surveyor = MemoryEstimator()
         self.checkpoint = self._surveyor.checkpoint(config.model_source)
-        self.config, self.rigging = self._concrete(config), rigging or Rigging()
-        self.window = min(self.checkpoint.window, config.cache_tokens or self.checkpoint.window)
-        check_ranks(self.checkpoint, config.tensor_parallel)
+        self.config, self.overrides = self._concrete(config), rigging or ExecutorOverrides()
+        self.max_model_len = min(self.checkpoint.max_model_len, config.cache_tokens or self.checkpoint.max_model_len)
+        check_tensor_parallel(self.checkpoint, config.tensor_parallel)
         # An actor plans for its own machine, and a GPU's cache is sized once all its roles are known.
         if config.placement == "local" and (plan := plan_model(self.checkpoint, config, "target")).device != "cuda":
-            self.window = min(self.window, plan.capacity)
-        self._budget = Budget(self.rigging.sparing)
+            self.max_model_len = min(self.max_model_len, plan.num_kv_slots)
+        self._budget = MemoryPlanner(self.overrides.share_gpu)
         self.tokenizer = Tokenizer(self.checkpoint)
-        self.requests = RequestProcessor(self.checkpoint, self.tokenizer, config.chat_template_kwargs)
-        self._crew, self._layout = Crew(Voice(self.checkpoint, self.tokenizer, self.window)), Layout()
+        self.request_processor = RequestProcessor(self.checkpoint, self.tokenizer, config.chat_template_kwargs)
+        self._crew, self._layout = (
+            SearchLauncher(GeneratorInfo(self.checkpoint, self.tokenizer, self.max_model_len)),
+            PlacementPlan(),
+        )
         self._shares_tokenizer = {config.model}  # and the draft model, once that has been checked
         self.check(config)
-        warn_of_faults()
-        self._fleet: Fleet | None = None
-        self._mailroom: Mailroom | None = None
+        warn_of_import_errors()
+        self._executor: Executor | None = None
+        self._client: EngineClient | None = None
         self._closed = False
         self._lock = threading.RLock()
 
@@ -74,39 +77,39 @@ class Decoder:
         self.close()
 
     @property
-    def loaded(self) -> dict[str, Loaded]:
+    def model_info(self) -> dict[str, ModelInfo]:
         """By host, for the method that was last started."""
-        return self._fleet.loaded | self._crew.loaded if self._fleet else {}
+        return self._executor.model_info | self._crew.loaded if self._executor else {}
 
     @property
-    def layout(self) -> Layout:
+    def placement_plan(self) -> PlacementPlan:
         return self._layout
 
     @property
-    def devices(self) -> int:
+    def num_devices(self) -> int:
         """How many that method uses."""
-        return device_count(self.layout)
+        return device_count(self.placement_plan)
 
-    def check(self, config: DecoderConfig) -> Layout:
+    def check(self, config: DecoderConfig) -> PlacementPlan:
         """Refuses a method or options that these models cannot run. Returns the hosts that it needs."""
-        method, options = resolve(self._concrete(config))
-        if method.family != "plain" and (method.family == "diffusion") != bool(self.checkpoint.denoising):
-            kind, fitting = ("a", "fast-dllm") if self.checkpoint.denoising else ("not a", "auto")
+        method, options = resolve_method(self._concrete(config))
+        if method.family != "plain" and (method.family == "diffusion") != bool(self.checkpoint.denoiser_spec):
+            kind, fitting = ("a", "fast-dllm") if self.checkpoint.denoiser_spec else ("not a", "auto")
             raise InputError(
                 f"{config.model} is {kind} diffusion model, so {method.name} cannot decode it. Try {fitting}, or plain."
             )
-        if config.draft_vocabulary and self.checkpoint.denoising:
+        if config.draft_vocabulary and self.checkpoint.denoiser_spec:
             raise InputError(
                 f"{config.model} is a diffusion model, whose drafts cannot be trimmed. Drop draft_vocabulary."
             )
         if method.shares_target:
-            check_shareable(method.name, config, self.checkpoint)
+            check_self_drafting(method.name, config, self.checkpoint)
         method.check(options, self.checkpoint)
         if method.search:
             return self.check(self._crew.engine_config(config)) | self._crew.plan(config)
-        name = Draft.of(config).name
+        name = DraftSource.of(config).name
         if method.draft_model == "required" and not name:
-            needed = method.head_type.kind if method.head_type and not method.pipelined else "a draft model"
+            needed = method.head_type.description if method.head_type and not method.pipelined else "a draft model"
             raise InputError(f"{method.name} needs {needed}. Name one with --draft, or use a method such as auto.")
         with_draft = method.draft_model != "unused" and bool(name)
         head, draft = self._open_draft(config) if with_draft else (None, None)
@@ -115,11 +118,13 @@ class Decoder:
         if with_draft:
             check_head(method, head, str(name))
             if draft and not method.any_tokenizer and draft.name not in self._shares_tokenizer:
-                self.tokenizer.check_drafter(Tokenizer(draft))
+                self.tokenizer.check_same_vocab(Tokenizer(draft))
                 self._shares_tokenizer.add(draft.name)
-        return plan_layout(config, method, split_target(config, method, self.checkpoint.layers, head), with_draft)
+        return plan_engine_workers(
+            config, method, split_target(config, method, self.checkpoint.num_layers, head), with_draft
+        )
 
-    def check_weights(self, with_draft: bool, config: DecoderConfig | None = None) -> Layout:
+    def check_weights(self, with_draft: bool, config: DecoderConfig | None = None) -> PlacementPlan:
         """Fetches the weights, and refuses damaged ones or too many before any is loaded. Returns their seats.
 
         Actors fetch and check their own, and then there are none.
@@ -127,7 +132,7 @@ class Decoder:
         if (config := config or self.config).placement != "local":
             return {}
         head, draft = self._open_draft(config) if with_draft else (None, None)
-        seats = {host: plan_seat(config, host) for host in (["target", "draft"] if head or draft else ["target"])}
+        seats = {host: plan_worker(config, host) for host in (["target", "draft"] if head or draft else ["target"])}
         return self._budget.check_here(config, seats, self._surveyor)
 
     @property
@@ -135,25 +140,25 @@ class Decoder:
         return self._open_draft(self.config)[1]
 
     @property
-    def head(self) -> Head | None:
+    def head(self) -> DraftHead | None:
         """The draft model, if it was trained for this target and cannot run without it."""
         return self._open_draft(self.config)[0]
 
     def prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
         """An OpenAI request as the engine's jobs. It loads no weights. An error's first key is the field at fault."""
-        prepared = self.requests.prepare(request, self.window)
+        prepared = self.request_processor.prepare(request, self.max_model_len)
         try:
             for ids, params in prepared.jobs:
                 self._check_job(ids, params)
         except InputError as error:
             if error.key == ("grammar",):
-                error.key = ("tools" if prepared.offer else "response_format",)
+                error.key = ("tools" if prepared.tool_config else "response_format",)
             error.key = error.key or (request.prompt_field,)
             raise
         self._check_search(prepared.jobs[0][1])
         return prepared
 
-    def job(self, prompt: Prompt, params: SamplingParams, raw: bool = False) -> Job:
+    def make_job(self, prompt: Prompt, params: SamplingParams, raw: bool = False) -> Job:
         """A file's row as token ids. Text becomes a user's turn, unless it is `raw` or there is no chat template.
 
         A row that is a request is prepared as the server would prepare it.
@@ -175,9 +180,9 @@ class Decoder:
         """Loads what is missing and begins afresh. `changes` are to `method`, `options`, `max_batch` or `devices`."""
         with self._lock:
             self._start(config := replace(self.config, **changes))
-            if not changes and isinstance(config.devices, int) and self.devices < config.devices:
-                log.warning("%s uses only %d of the %d devices.", config.method, self.devices, config.devices)
-            if not changes and config.reward and resolve(self.config)[0].reward == "unused":
+            if not changes and isinstance(config.devices, int) and self.num_devices < config.devices:
+                log.warning("%s uses only %d of the %d devices.", config.method, self.num_devices, config.devices)
+            if not changes and config.reward and resolve_method(self.config)[0].reward == "unused":
                 log.warning("%s, as it is set, does not use the reward. Try best-of-n.", config.method)
 
     def stream(
@@ -187,18 +192,18 @@ class Decoder:
 
         With `delays` the jobs arrive so many seconds from now, and the engine takes no others meanwhile.
         """
-        yield from self.mailroom().stream(jobs, seconds, delays)
+        yield from self.engine_client().stream(jobs, seconds, delays)
 
-    def mailroom(self) -> Mailroom:
+    def engine_client(self) -> EngineClient:
         """Of the running engine, which is started if there is none."""
         with self._lock:
-            return self._mailroom if self._mailroom and self._mailroom.is_open else self._start(self.config)
+            return self._client if self._client and self._client.is_open else self._start(self.config)
 
     def results(self, jobs: Sequence[Job]) -> Generator[Output | OutriderError, None, None]:
         """Each job's samples, in order, as soon as they and all before them are done."""
         order = deque((index, sample) for index, (_, params) in enumerate(jobs) for sample in range(params.n))
         done: dict[tuple[int, int], Output | OutriderError] = {}
-        with closing(self.stream(jobs, BATCH_SECONDS)) as pieces:
+        with closing(self.stream(jobs, BATCH_OUTPUT_INTERVAL_S)) as pieces:
             for index, piece in pieces:
                 if result := piece.output or piece.error:
                     done[index, piece.sample] = result
@@ -214,90 +219,90 @@ class Decoder:
             outputs.append(result)
         return outputs
 
-    def prices(self) -> dict[str, Prices]:
+    def measure_latency(self) -> dict[str, Prices]:
         """Times each host's passes, for the method that was last started, and then begins afresh."""
         with self._lock:
-            assert self._fleet
-            leaders = [name for name, seat in self._fleet.layout.items() if not seat.rank]
-            prices = {name: self._fleet.hosts[name].call("prices").result() for name in leaders}
+            assert self._executor
+            leaders = [name for name, seat in self._executor.plan.items() if not seat.rank]
+            prices = {name: self._executor.workers[name].call("prices").result() for name in leaders}
             self._start(self.config)
             return prices
 
-    def timeline(self) -> dict[str, list[Event]]:
+    def timeline(self) -> dict[str, list[TimelineEvent]]:
         """Each host's events since the last call, if the rigging asks for them."""
         with self._lock:
-            return self._fleet.timeline() if self._fleet else {}
+            return self._executor.timeline() if self._executor else {}
 
     def close(self) -> None:
         self._closed = True
-        if self._fleet and self._fleet.is_remote:  # at once, or this would wait for a recovery in another thread
-            self._fleet.close()
+        if self._executor and self._executor.is_remote:  # at once, or this would wait for a recovery in another thread
+            self._executor.close()
         with self._lock:
-            if self._mailroom:
-                self._mailroom.close()
+            if self._client:
+                self._client.close()
             self._crew.close()
-            if self._fleet:
-                self._fleet.close()
+            if self._executor:
+                self._executor.close()
 
-    def _start(self, config: DecoderConfig) -> Mailroom:
+    def _start(self, config: DecoderConfig) -> EngineClient:
         if self._closed:
             raise OutriderError("This decoder is closed. Make a new one.")
-        layout, before = self.check(config := self._concrete(config)), self.loaded
-        if self._mailroom:
-            self._mailroom.close()
-        if self._fleet and config.devices != self.config.devices:
+        layout, before = self.check(config := self._concrete(config)), self.model_info
+        if self._client:
+            self._client.close()
+        if self._executor and config.devices != self.config.devices:
             self._crew.close()
-            self._fleet.close()
+            self._executor.close()
             self._budget.vacate()
-            self._fleet, self.config = None, config
+            self._executor, self.config = None, config
         if layout.keys() - before.keys():
             self.check_weights("draft" in layout, config)
-        fleet = self._fleet = self._fleet or Fleet(config, self.tokenizer, self.rigging, budget=self._budget)
+        fleet = self._executor = self._executor or Executor(config, self.tokenizer, self.overrides, budget=self._budget)
         hosted = config
         if config.placement == "ray":  # each node has a hub cache of its own, where a branch may mean another commit
-            with_draft = bool(layout.keys() & {"draft", "writer"}) and not resolve(config)[0].own_draft
+            with_draft = bool(layout.keys() & {"draft", "writer"}) and not resolve_method(config)[0].own_draft
             hosted = pin_revisions(config, with_draft)
         self._budget.expect(hosted, layout)
         fleet.reserve(layout)
-        self._layout, self._crew.loaded, works = layout, {}, cast(Works, fleet)
-        if resolve(config)[0].search:
+        self._layout, self._crew.loaded, works = layout, {}, cast(EngineProtocol, fleet)
+        if resolve_method(config)[0].search:
             fleet.start(inner := self._crew.engine_config(hosted), self.check(inner))
             works = self._crew.start(hosted, fleet, self._budget.sized(layout))
         else:
             fleet.start(hosted, layout)
-        if not before and (quantization := self.loaded["target"].quantization):
+        if not before and (quantization := self.model_info["target"].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
-        self.config, self._mailroom = config, Mailroom(works)
-        return self._mailroom
+        self.config, self._client = config, EngineClient(works)
+        return self._client
 
-    def _open_draft(self, config: DecoderConfig) -> tuple[Head | None, Checkpoint | None]:
+    def _open_draft(self, config: DecoderConfig) -> tuple[DraftHead | None, Checkpoint | None]:
         """It is one or the other."""
-        head, source = self._surveyor.head(config), Draft.of(config).source
+        head, source = self._surveyor.head(config), DraftSource.of(config).source
         return head, self._surveyor.checkpoint(source) if source and not head else None
 
     def _concrete(self, config: DecoderConfig) -> DecoderConfig:
         """In a diffusion model the one other exact method spends more arithmetic, so `auto` is plain decoding."""
-        return replace(config, method="plain") if config.method == "auto" and self.checkpoint.denoising else config
+        return replace(config, method="plain") if config.method == "auto" and self.checkpoint.denoiser_spec else config
 
     def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
         if prompt.token_ids is not None:
             return prompt.token_ids
         if prompt.text is not None and raw:
-            return self.requests.encode_text(prompt.text, self.window)
+            return self.request_processor.encode_text(prompt.text, self.max_model_len)
         messages = prompt.messages or [{"role": "user", "content": prompt.text or ""}]
-        return self.requests.encode_chat(messages, self.window)
+        return self.request_processor.encode_chat(messages, self.max_model_len)
 
     def _check_job(self, ids: list[int], params: SamplingParams) -> None:
-        check_request(ids, params, self.checkpoint.vocabulary, self.window)
-        if reading := self.checkpoint.denoising:
+        validate_request(ids, params, self.checkpoint.vocab_size, self.max_model_len)
+        if reading := self.checkpoint.denoiser_spec:
             mask_id = unquoted(self.config.options.get("mask_id", reading.mask_id), int)
-            recipe.check_request(ids, params, replace(reading, mask_id=mask_id))
+            recipe.validate_diffusion_request(ids, params, replace(reading, mask_id=mask_id))
         if params.grammar is not None:
-            compiled(self.config.model_source, params.grammar)
+            compile_grammar(self.config.model_source, params.grammar)
 
     def _check_search(self, params: SamplingParams) -> None:
         """A search's engine would refuse these log-probabilities too, but only once a stream had its status."""
-        if params.logprobs is None or not params.speculate or not (method := resolve(self.config)[0]).search:
+        if params.logprobs is None or not params.speculate or not (method := resolve_method(self.config)[0]).search:
             return
         if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.writes else None:
             problem = f"{method.name} cannot give these log-probabilities. Drop {name}, or set speculate to false."

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from outrider.platform.errors import InputError
-from outrider.platform.files import dump_yaml, located, read_settings, write_atomically
-from outrider.platform.models.source import ModelSource
-from outrider.platform.plugins import Plugin, read_plugins, within
-from outrider.platform.schema import Checked, build, option
+from outrider.platform.checkpoints.source import ModelSource
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import write_atomically
+from outrider.platform.settings.plugin_files import PluginFile, read_plugins, resolve_plugin_paths
+from outrider.platform.settings.schema import Checked, build, option
+from outrider.platform.settings.yaml_files import dump_yaml, naming_error_line, read_settings
 
 Hardware = Literal["cpu", "cuda", "mps"]
 RoleName = Literal["target", "draft", "reward"]
@@ -46,7 +47,7 @@ class DecoderConfig(Checked):
     reward: str | None = None  # a model, or FILE.py:FUNCTION
     batch_invariant: bool = option(False, "On a GPU, sum each row in one order whatever else is in its pass")
     tensor_parallel: int = option(1, "Ranks that each of the target's layers is split over", low=1, high=128)
-    plugins: tuple[Plugin, ...] = ()  # given as the names of Python files, which are run
+    plugins: tuple[PluginFile, ...] = ()  # given as the names of Python files, which are run
     draft_vocabulary: str | int | None = option(None, "What the drafter may guess: a file, or so many ids", low=1)
     revision: str | None = option(None, "The hub commit, branch or tag of the model")
     draft_revision: str | None = option(None, "The hub commit, branch or tag of the draft model")
@@ -88,8 +89,8 @@ class DecoderConfig(Checked):
 
     @classmethod
     def read(cls, path: str | Path, overrides: Mapping[str, Any] | None = None) -> "DecoderConfig":
-        values = read_values(Path(path))
-        with located(Path(path), overridden=bool(overrides)):
+        values = read_decoder_file(Path(path))
+        with naming_error_line(Path(path), overridden=bool(overrides)):
             return cls.from_values(values, overrides or {})
 
     @property
@@ -119,19 +120,19 @@ class DecoderConfig(Checked):
 
     def write(self, path: Path, notes: Sequence[str] = (), in_full: bool = True) -> None:
         """Folders are written in full, since a relative one would be read back from beside the file."""
-        values = {"version": FORMAT_VERSION, **(anchored(self.values(), Path()) if in_full else self.values())}
+        values = {"version": FORMAT_VERSION, **(resolve_paths(self.values(), Path()) if in_full else self.values())}
         if self.plugins:  # a relative name is that of a copy beside the file
             values["plugins"] = self.values()["plugins"]
         comments = "".join(f"# {line}\n" for note in notes for line in textwrap.wrap(note, 118))
         write_atomically(path, comments + dump_yaml(values))
 
 
-def read_values(path: Path) -> dict[str, Any]:
+def read_decoder_file(path: Path) -> dict[str, Any]:
     """A decoder file's settings, not yet checked, since flags may complete them."""
-    return anchored(read_settings(path, FORMAT_VERSION), path.parent)
+    return resolve_paths(read_settings(path, FORMAT_VERSION), path.parent)
 
 
-def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A model, a function, a predictor, a filter or a corpus that names something inside `folder` means that one."""
 
     def found(own: Mapping[str, Any], *keys: str) -> dict[str, str]:
@@ -140,7 +141,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     anchors: dict[str, Any] = found(values, "model", "draft", "reward", "draft_vocabulary")
     if values.get("plugins"):
-        anchors["plugins"] = within(folder, values["plugins"])
+        anchors["plugins"] = resolve_plugin_paths(folder, values["plugins"])
     file, _, function = str(values.get("reward")).rpartition(":")
     if file.endswith(".py") and (folder / file).exists():
         anchors["reward"] = f"{(folder / file).resolve()}:{function}"

@@ -21,7 +21,7 @@ _INDICES = tuple(map(str, range(16)))
 _DIGITS, _BLANK, _CLUES = ("1", "2", "3", "4"), "_", 6
 
 
-class Answers(ABC):
+class AnswerSet(ABC):
     """The valid answers to one prompt. They have one length, and are equally likely."""
 
     length: int
@@ -43,7 +43,7 @@ class Answers(ABC):
         return len(words) == self.length and self._marginals(dict(enumerate(words))) is not None
 
 
-class Listed(Answers):
+class ListedAnswers(AnswerSet):
     def __init__(self, outputs: Iterable[Sequence[str]]) -> None:
         self.outputs = [tuple(output) for output in outputs]
         if not self.outputs:
@@ -60,7 +60,7 @@ class Listed(Answers):
         return [_shares(column) for column in zip(*agreeing, strict=True)] if agreeing else None
 
 
-class Shuffles(Answers):
+class PermutedAnswers(AnswerSet):
     """Too many to list, but each open position is equally likely to get any unused item."""
 
     def __init__(self, items: Words) -> None:
@@ -78,16 +78,18 @@ class Shuffles(Answers):
 
 
 @dataclass(frozen=True)
-class Task:
-    answers: Callable[[Words], Answers]  # raises ValueError for words that pose no such task
-    pose: Callable[[random.Random, int], Sequence[str]]  # random words for a list of that size, which puzzles ignore
+class SyntheticTask:
+    answers: Callable[[Words], AnswerSet]  # raises ValueError for words that pose no such task
+    random_arguments: Callable[
+        [random.Random, int], Sequence[str]
+    ]  # random words for a list of that size, which puzzles ignore
 
 
 def make_prompt(task: str, rng: random.Random, size: int) -> str:
-    return " ".join((task, *TASKS[task].pose(rng, size), "="))
+    return " ".join((task, *TASKS[task].random_arguments(rng, size), "="))
 
 
-def answers_to(prompt: str) -> Answers | None:
+def answers_to(prompt: str) -> AnswerSet | None:
     """None, if the text poses no task."""
     words = tuple(prompt.split())
     if len(words) < 3 or words[0] not in TASKS or words[-1] != "=" or "=" in words[:-1]:
@@ -111,19 +113,19 @@ def _letters(rng: random.Random, size: int) -> list[str]:
     return rng.sample(LETTERS, size)
 
 
-def _edit(added: int, removed: int, indexed: bool) -> Task:
+def _edit(added: int, removed: int, indexed: bool) -> SyntheticTask:
     """Insertion, removal or replacement. Its words are the index if one is given, the new item if any, and the list."""
 
-    def answers(words: Words) -> Answers:
+    def answers(words: Words) -> AnswerSet:
         new, items = words[indexed : indexed + added], words[indexed + added :]
         places = [at for at in range(len(items) + 1 - removed) if items and (not indexed or str(at) == words[0])]
-        return Listed(items[:at] + new + items[at + removed :] for at in places)
+        return ListedAnswers(items[:at] + new + items[at + removed :] for at in places)
 
     def pose(rng: random.Random, size: int) -> list[str]:
         index = [str(rng.randrange(size + 1 - removed))] if indexed else []
         return index + _letters(rng, added + size)
 
-    return Task(answers, pose)
+    return SyntheticTask(answers, pose)
 
 
 @cache
@@ -144,16 +146,16 @@ def _sudoku_grids() -> list[Words]:
     return [tuple(_DIGITS[cell] for cell in square) for square in valid]
 
 
-def _latin(symbols: Words) -> Answers:
+def _latin(symbols: Words) -> AnswerSet:
     if not len(symbols) == len(set(symbols)) == 4:
         raise ValueError("A Latin square takes four different symbols.")
-    return Listed([symbols[cell] for cell in square] for square in _latin_squares())
+    return ListedAnswers([symbols[cell] for cell in square] for square in _latin_squares())
 
 
-def _sudoku(cells: Words) -> Listed:
+def _sudoku(cells: Words) -> ListedAnswers:
     if len(cells) != 16:
         raise ValueError("A sudoku has 16 cells.")
-    return Listed(grid for grid in _sudoku_grids() if all(cells[at] in (_BLANK, grid[at]) for at in range(16)))
+    return ListedAnswers(grid for grid in _sudoku_grids() if all(cells[at] in (_BLANK, grid[at]) for at in range(16)))
 
 
 def _pose_sudoku(rng: random.Random, size: int) -> Words:
@@ -166,18 +168,18 @@ def _pose_sudoku(rng: random.Random, size: int) -> Words:
 
 
 TASKS = {
-    "copy": Task(lambda items: Listed([items]), _letters),
-    "reverse": Task(lambda items: Listed([items[::-1]]), _letters),
-    "sort": Task(lambda items: Listed([sorted(items)]), _letters),
-    "shuffle": Task(Shuffles, _letters),
+    "copy": SyntheticTask(lambda items: ListedAnswers([items]), _letters),
+    "reverse": SyntheticTask(lambda items: ListedAnswers([items[::-1]]), _letters),
+    "sort": SyntheticTask(lambda items: ListedAnswers([sorted(items)]), _letters),
+    "shuffle": SyntheticTask(PermutedAnswers, _letters),
     "insert": _edit(added=1, removed=0, indexed=True),
     "remove": _edit(added=0, removed=1, indexed=True),
     "replace": _edit(added=1, removed=1, indexed=True),
     "insert-random": _edit(added=1, removed=0, indexed=False),
     "remove-random": _edit(added=0, removed=1, indexed=False),
     "replace-random": _edit(added=1, removed=1, indexed=False),
-    "latin": Task(_latin, lambda rng, size: _letters(rng, 4)),
-    "sudoku": Task(_sudoku, _pose_sudoku),
+    "latin": SyntheticTask(_latin, lambda rng, size: _letters(rng, 4)),
+    "sudoku": SyntheticTask(_sudoku, _pose_sudoku),
 }
 SYMBOLS = (END, MASK, UNKNOWN, "=", _BLANK, *LETTERS, *_INDICES, *TASKS)  # in order of token id
 IDS = {symbol: id for id, symbol in enumerate(SYMBOLS)}

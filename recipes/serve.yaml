@@ -2,7 +2,7 @@
 #
 #     serve deploy recipes/serve.yaml
 #
-# docs/serving.md explains every key. To ask for an API key, set OUTRIDER_API_KEY on the cluster's nodes, or name an
+# docs/guides/serving.md explains every key. To ask for an API key, set OUTRIDER_API_KEY on the cluster's nodes, or name an
 # `api_key_file`. Do not write it here: Serve stores this file, and shows it.
 proxy_location: HeadOnly
 http_options:

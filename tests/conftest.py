@@ -4,24 +4,22 @@ import logging
 import os
 import random
 from contextlib import suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 
-from outrider.pipelines import mailroom
-from outrider.platform import machine
-from outrider.platform.backends.library import Unavailable, library
-from outrider.tuning.tiny import tiny_checkpoint
-from tests.fork_server import forked_workers
-from tests.s3 import s3, s3_server  # noqa: F401
+from outrider.pipelines.engine import client
+from outrider.platform.backends.cpu.bindings import KernelsUnavailable, load_library
+from outrider.platform.profiling import machine
+from outrider.tuning.verify.tiny_models import tiny_checkpoint
+from tests.support.fork_server import forked_workers
+from tests.support.s3 import s3, s3_server  # noqa: F401
 
-pytest_plugins = ["tests.tiers"]
+pytest_plugins = ["tests.support.tiers", "tests.support.cli"]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 with suppress(ImportError):  # tests/gpu runs on machines that have little more than torch and pytest
     from hypothesis import settings
@@ -54,8 +52,8 @@ def pytest_unconfigure():
 def private_cache(tmp_path_factory):
     """Keeps cost curves out of the user's cache. The kernels are found first, so that they are not built again."""
     with pytest.MonkeyPatch.context() as patch:
-        with suppress(Unavailable):
-            patch.setenv("OUTRIDER_KERNELS", os.fspath(library().path))
+        with suppress(KernelsUnavailable):
+            patch.setenv("OUTRIDER_KERNELS", os.fspath(load_library().path))
         patch.setenv("OUTRIDER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
@@ -78,7 +76,7 @@ def library_logging():
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     """Requests with no seed still differ from each other, but not from run to run. Nor do torch's own draws."""
-    monkeypatch.setattr(mailroom, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
+    monkeypatch.setattr(client, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
     # torch.manual_seed takes milliseconds, to record a traceback for each kind of device that has not started.
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
@@ -100,12 +98,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def embedded_ray():
     """One embedded Ray for all of a file's tests, whose actors start from the fork server."""
-    from outrider.actors import connection, overrides
+    from outrider.actors import overrides
+    from outrider.actors.ray import session
 
     with overrides.environment(RAY_ADDRESS=None), forked_workers():
-        connection.acquire()
+        session.acquire()
     yield
-    connection.release()
+    session.release()
 
 
 @pytest.fixture

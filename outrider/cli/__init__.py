@@ -20,7 +20,7 @@ from outrider.cli.check import check
 from outrider.cli.evaluate import evaluate
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.generate import generate
-from outrider.cli.help import Command, Group
+from outrider.cli.help import SwitchAwareCommand, SwitchAwareGroup
 from outrider.cli.index import index
 from outrider.cli.methods import methods
 from outrider.cli.new import new
@@ -31,14 +31,14 @@ from outrider.cli.train import train
 from outrider.cli.tune import tune
 from outrider.cli.verify import verify
 from outrider.dashboards.escaping import printable
-from outrider.platform.addresses import full_disk_reason
-from outrider.platform.errors import InputError, OutriderError
-from outrider.platform.paths import cache_dir
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.core.files import cache_dir
+from outrider.platform.data.uris import full_disk_reason
 
-app = typer.Typer(cls=Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=SwitchAwareGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (generate, bench, verify, tune, serve, profile, report, train, index, check, methods, new):
-    app.command(cls=Command)(with_flag_groups(command))
-app.command("eval", cls=Command)(with_flag_groups(evaluate))
+    app.command(cls=SwitchAwareCommand)(with_flag_groups(command))
+app.command("eval", cls=SwitchAwareCommand)(with_flag_groups(evaluate))
 
 
 def _print_version(asked: bool) -> None:

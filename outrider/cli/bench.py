@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from outrider.cli.flags import DecoderFlags, Json, LoadFlags, SamplingFlags, TrackingFlags, listed, pairs
-from outrider.cli.outcome import kept_at
-from outrider.cli.progress import progress_bar
+from outrider.cli.console import progress_bar, result_locations
+from outrider.cli.flags import DecoderFlags, Json, LoadFlags, SamplingFlags, TrackingFlags, parse_pairs, split_commas
 from outrider.cli.prompt_flags import PromptFlags
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 if TYPE_CHECKING:
     from outrider.platform.config import DecoderConfig
-    from outrider.tuning.comparison import Comparison
-    from outrider.tuning.measure import Setup
-    from outrider.tuning.output import Output
+    from outrider.tuning.bench.comparison import Comparison
+    from outrider.tuning.method_config import MethodConfig
+    from outrider.tuning.output import OutputFolder
 
 METHODS_HELP = "Methods to compare, each with any options of its own. By default, the decoder's method."
 
@@ -42,7 +41,9 @@ def bench(
     max_score_loss: Annotated[
         float, Option(min=0, max=1, help="What a lossy method may lose in score, or else agreement, and still win.")
     ] = 0.01,
-    timeline: Annotated[Path | None, Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
+    timeline: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a chrome_trace for Perfetto or Chrome.")
+    ] = None,
     stand_in: Annotated[
         list[str] | None, Option(metavar="ROLE=MS", help="Predict: replay target or draft at so many ms a pass.")
     ] = None,
@@ -60,50 +61,56 @@ def bench(
         raise InputError("Results are saved before they are uploaded. Give --out too.")
     if endpoint_model and not endpoint:
         raise InputError("--endpoint-model goes with --endpoint.")
-    from outrider.dashboards import terminal, trace
+    from outrider.dashboards import chrome_trace, terminal
     from outrider.pipelines.decoder import Decoder
-    from outrider.pipelines.fleet import Rigging
-    from outrider.pipelines.method import find_method
-    from outrider.tuning import bench, stand_ins
-    from outrider.tuning.endpoint import Endpoint
-    from outrider.tuning.keeping import check_bench_folder
-    from outrider.tuning.load import Load
-    from outrider.tuning.measure import BASELINE, Setup
+    from outrider.pipelines.registry.method import find_method
+    from outrider.pipelines.workers.executor import ExecutorOverrides
+    from outrider.tuning.bench import run
+    from outrider.tuning.bench.peers.endpoint import EndpointClient
+    from outrider.tuning.bench.workload import LoadPattern
+    from outrider.tuning.evaluation.scoring import AnswerScorer
+    from outrider.tuning.method_config import (
+        BASELINE,
+        MethodConfig,
+        check_method_configs,
+        resolve_method_configs,
+        split_methods,
+    )
     from outrider.tuning.output import OutputFile, input_files, open_output
-    from outrider.tuning.scoring import Scoring
-    from outrider.tuning.variants import split_methods
+    from outrider.tuning.replay import recording
+    from outrider.tuning.results.saving import check_bench_folder
 
     inputs = input_files(config, decoding.config, source.prompts, source.trace_text, *decoding.options.values())
     timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
-    setups = bench.setups_for(
-        split_methods(methods or config.method), decoding.options, Setup(config.method, config.options)
+    setups = resolve_method_configs(
+        split_methods(methods or config.method), decoding.options, MethodConfig(config.method, config.options)
     )
     if stand_in and (guided := [name for name, setup in setups.items() if setup.is_guided]):
         raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
     if stand_in and (foreign := [name for name, own in setups.items() if find_method(own.method).any_tokenizer]):
         raise InputError(f"{foreign[0]} drafts in other tokens than a recording holds. Drop --stand-in.")
-    scoring, server = Scoring.named(scorer), Endpoint(endpoint, endpoint_model) if endpoint else None
+    scoring, server = AnswerScorer.from_name(scorer), EndpointClient(endpoint, endpoint_model) if endpoint else None
     config = replace(config, method=BASELINE, options=setups[BASELINE].options)
     with ExitStack() as stack:
         check = partial(
             check_bench_folder, inputs=[*inputs, timeline] if timeline else inputs, tracking=tracking.tracking
         )
         output = stack.enter_context(open_output(out, check)) if out else None
-        rigging = Rigging(traced=bool(timeline), sparing=bool(peers))
+        rigging = ExecutorOverrides(traced=bool(timeline), share_gpu=bool(peers))
         with Decoder(config, rigging) as decoder, progress_bar() as progress:
-            work = source.workload(prompts, decoder, params, Load(**vars(load)), scoring)
+            work = source.workload(prompts, decoder, params, LoadPattern(**vars(load)), scoring)
             if stand_in:
-                seconds = stand_ins.check_times(pairs("--stand-in", stand_in), decoder)
-                bench.check_setups(decoder, setups.values())
+                seconds = recording.parse_pass_times(parse_pairs("--stand-in", stand_in), decoder)
+                check_method_configs(decoder, setups.values())
                 progress("recording the real models", 0, 1)
-                loaders = stand_ins.stand_ins(stand_ins.record_here(config, work.jobs), seconds)
-                decoder.rigging = replace(decoder.rigging, loaders=loaders)
-            comparison = bench.bench(
+                loaders = recording.replay_loaders(recording.record_locally(config, work.jobs), seconds)
+                decoder.overrides = replace(decoder.overrides, loaders=loaders)
+            comparison = run.run_bench(
                 decoder,
                 setups,
                 work,
                 repeats=repeats,
-                peers=listed(peers),
+                peers=split_commas(peers),
                 endpoint=server,
                 scoring=scoring,
                 max_score_loss=max_score_loss,
@@ -111,31 +118,35 @@ def bench(
             )
         if as_json:
             rows = [{"method": row.method} | asdict(row) for row in comparison.rows]
-            print(json.dumps({"version": bench.FORMAT_VERSION, "rows": rows, "conditions": comparison.conditions}))
+            print(json.dumps({"version": run.FORMAT_VERSION, "rows": rows, "conditions": comparison.conditions}))
         else:
             terminal.show_comparison(comparison)
         if output:
-            for line in _keep(output, comparison, config, setups, tracking):
+            for line in _save(output, comparison, config, setups, tracking):
                 echo(line, err=as_json)
         if timeline_file:
             with timeline_file.replacing() as path:
-                trace.write_trace(path, comparison.timelines)
+                chrome_trace.write_trace(path, comparison.timelines)
 
 
-def _keep(
-    out: "Output", comparison: "Comparison", config: "DecoderConfig", setups: "dict[str, Setup]", flags: TrackingFlags
+def _save(
+    out: "OutputFolder",
+    comparison: "Comparison",
+    config: "DecoderConfig",
+    setups: "dict[str, MethodConfig]",
+    flags: TrackingFlags,
 ) -> list[str]:
-    from outrider.dashboards.report import write_report
-    from outrider.platform.models.revisions import pin_revisions
-    from outrider.tuning.keeping import keeping, save_results
-    from outrider.tuning.results import Basis, Results
-    from outrider.tuning.standing import own_winner
+    from outrider.dashboards.report.page import write_report
+    from outrider.platform.checkpoints.revisions import pin_revisions
+    from outrider.tuning.bench.comparison import best_outrider_row
+    from outrider.tuning.results.saving import open_tracking, save_results
+    from outrider.tuning.results.schema import Results, TimingBasis
 
-    ours = own_winner(comparison).method
-    basis: Basis = "predicted" if comparison.conditions["stand_ins"] else "measured"
-    best = pin_revisions(setups[ours].of(config), with_draft="draft" in comparison.conditions["models"])
+    ours = best_outrider_row(comparison).method
+    basis: TimingBasis = "predicted" if comparison.conditions["stand_ins"] else "measured"
+    best = pin_revisions(setups[ours].apply_to(config), with_draft="draft" in comparison.conditions["models"])
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
     files = save_results(out, results, write_report, flags.log_text)  # before MLflow takes any of the disk
-    with keeping(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
-        keeper.tracker.conclude(results, write_report, files)
-    return kept_at(keeper)
+    with open_tracking(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
+        keeper.tracker.log_results(results, write_report, files)
+    return result_locations(keeper)

@@ -1,10 +1,10 @@
 import json
 from dataclasses import asdict, replace
 
+from outrider.cli.console import progress_bar
 from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
-from outrider.cli.progress import progress_bar
 from outrider.cli.prompt_flags import PromptFlags
-from outrider.platform.errors import OutriderError
+from outrider.platform.core.errors import OutriderError
 
 
 def check(decoding: DecoderFlags, sampling: SamplingFlags, source: PromptFlags, as_json: Json = False) -> None:
@@ -14,22 +14,25 @@ def check(decoding: DecoderFlags, sampling: SamplingFlags, source: PromptFlags, 
     prompts = source.resolve(replace(sampling, max_tokens=params.max_tokens))
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
-    from outrider.pipelines.heads.finding import method_for, open_head
-    from outrider.platform.models.checkpoint import Checkpoint
-    from outrider.tuning.bench import bench, setups_for
-    from outrider.tuning.fit import fit
+    from outrider.pipelines.speculative.head_detection import method_for_head, open_head
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+    from outrider.tuning.bench.run import run_bench
+    from outrider.tuning.method_config import resolve_method_configs
+    from outrider.tuning.verify.memory_check import model_footprints
 
     if config.draft and config.method == "auto" and not config.options:  # auto might not ask the drafter at all
         head = open_head(config.draft_source, target := Checkpoint(config.model_source))
-        config = replace(config, method=method_for(head) if head else "apd" if target.denoising else "speculative")
+        config = replace(
+            config, method=method_for_head(head) if head else "apd" if target.denoiser_spec else "speculative"
+        )
     with Decoder(config) as decoder:
-        fits, setups = fit(decoder), setups_for([config.method], config.options)
+        fits, setups = model_footprints(decoder), resolve_method_configs([config.method], config.options)
         if not as_json:
-            terminal.show_fits(fits)
+            terminal.show_footprints(fits)
         work = source.workload(prompts, decoder, params)
         with progress_bar() as progress:  # a lossy method works, whatever it loses
-            trial = bench(decoder, setups, work, max_score_loss=1, progress=progress)
-        paths = {host: loaded.description for host, loaded in decoder.loaded.items()}
+            trial = run_bench(decoder, setups, work, max_score_loss=1, progress=progress)
+        paths = {host: loaded.description for host, loaded in decoder.model_info.items()}
     if as_json:
         models, rows = [asdict(each) for each in fits], [asdict(row) for row in trial.rows]
         print(json.dumps({"models": models, "paths": paths, "rows": rows}))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from outrider.cli.bench import METHODS_HELP
-from outrider.cli.flags import DecoderFlags, Json, listed
-from outrider.cli.progress import progress_bar
+from outrider.cli.console import progress_bar
+from outrider.cli.flags import DecoderFlags, Json, split_commas
 
 if TYPE_CHECKING:
-    from outrider.tuning.evaluation import Scores, TaskScore
+    from outrider.tuning.evaluation import LmEvalScores, TaskScore
 
 FORMAT_VERSION = 1
 
@@ -30,22 +30,27 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score methods on lm-eval's tasks, with tokens per pass and FLOPs beside each score."""
-    from outrider.tuning.evaluation import Harness, Tasks
+    from outrider.tuning.evaluation import LmEvalHarness, LmEvalTasks
 
     config = replace(decoding, set=None).resolve()
-    chosen = Tasks(listed(tasks), limit, fewshot, metric, include_path, max_tokens, raw)
+    chosen = LmEvalTasks(split_commas(tasks), limit, fewshot, metric, include_path, max_tokens, raw)
     from outrider.dashboards.terminal import show
     from outrider.pipelines.decoder import Decoder
-    from outrider.tuning.bench import check_setups, setups_for
-    from outrider.tuning.measure import BASELINE, Setup
-    from outrider.tuning.variants import parse_variant, split_methods
+    from outrider.tuning.method_config import (
+        BASELINE,
+        MethodConfig,
+        check_method_configs,
+        parse_variant,
+        resolve_method_configs,
+        split_methods,
+    )
 
     names = [parse_variant(text).label for text in split_methods(methods or "") or [config.method]]
-    known = setups_for(names, decoding.options, Setup(config.method, config.options))
+    known = resolve_method_configs(names, decoding.options, MethodConfig(config.method, config.options))
     setups, scores = {name: known[name] for name in names}, {}
     with Decoder(replace(config, method=BASELINE, options=known[BASELINE].options)) as decoder:
-        harness = Harness(chosen)
-        check_setups(decoder, setups.values())
+        harness = LmEvalHarness(chosen)
+        check_method_configs(decoder, setups.values())
         with progress_bar() as progress:
             for name, setup in setups.items():
                 decoder.start(method=setup.method, options=setup.options)
@@ -62,13 +67,13 @@ def evaluate(
         _show(scores)
 
 
-def _show(scores: Mapping[str, "Scores"]) -> None:
-    from outrider.dashboards.figures import amount, number
+def _show(scores: Mapping[str, "LmEvalScores"]) -> None:
+    from outrider.dashboards.formatting import format_amount, format_number
     from outrider.dashboards.terminal import show_table
 
-    def figures(of: "Scores | TaskScore") -> list[str]:
-        costs = [number(of.tokens_per_pass), amount(of.gflops_per_reply)]
-        return [number(of.score, ".3f"), number(of.stderr, ".3f"), *costs]
+    def figures(of: "LmEvalScores | TaskScore") -> list[str]:
+        costs = [format_number(of.tokens_per_pass), format_amount(of.gflops_per_reply)]
+        return [format_number(of.score, ".3f"), format_number(of.stderr, ".3f"), *costs]
 
     rows = []
     for method, own in scores.items():

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 if TYPE_CHECKING:
     from outrider.platform.config import DecoderConfig
-    from outrider.platform.sampling import SamplingParams
+    from outrider.platform.sampling.params import SamplingParams
 
 _decoder = functools.partial(Option, rich_help_panel="Decoder", show_default=False)
 _sampling = functools.partial(Option, rich_help_panel="Sampling", show_default=False)
@@ -24,10 +24,10 @@ _load = functools.partial(Option, rich_help_panel="Load", show_default=False)
 def _install(files: list[str] | None) -> list[str] | None:
     """As soon as the flag is read, so that every command knows their methods."""
     if files:
-        from outrider.pipelines.method import install
-        from outrider.platform.plugins import read_plugins
+        from outrider.pipelines.registry.method import install_plugins
+        from outrider.platform.settings.plugin_files import read_plugins
 
-        install(read_plugins(files))
+        install_plugins(read_plugins(files))
     return files
 
 
@@ -74,28 +74,28 @@ class DecoderFlags:
 
     @property
     def options(self) -> dict[str, Any]:
-        return pairs("--set", self.set)
+        return parse_pairs("--set", self.set)
 
     @property
     def overrides(self) -> dict[str, Any]:
         parsed: dict[str, Any] = {
             "options": self.options or None,
-            "quantization": pairs("--quantization", self.quantization) or None,
+            "quantization": parse_pairs("--quantization", self.quantization) or None,
         }
         if self.draft_vocabulary and self.draft_vocabulary.isdecimal():
             parsed["draft_vocabulary"] = int(self.draft_vocabulary)
         parsed["plugins"] = self.plugins or None
-        return given(vars(self) | parsed | {"devices": _devices(self.devices), "set": None, "config": None})
+        return only_given(vars(self) | parsed | {"devices": _devices(self.devices), "set": None, "config": None})
 
     def resolve(self, **more: Any) -> "DecoderConfig":
-        from outrider.pipelines.method import install
+        from outrider.pipelines.registry.method import install_plugins
         from outrider.platform.config import DecoderConfig
 
         if not self.config and not self.model:
             raise InputError("Name a model with --model, or a decoder file with --config.")
-        overrides = self.overrides | given(more)
+        overrides = self.overrides | only_given(more)
         config = DecoderConfig.read(self.config, overrides) if self.config else DecoderConfig.from_values(overrides)
-        install(config.plugins)
+        install_plugins(config.plugins)
         return config
 
 
@@ -111,9 +111,9 @@ class SamplingFlags:
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
 
     def resolve(self, **defaults: Any) -> "SamplingParams":
-        from outrider.platform.sampling import SamplingParams
+        from outrider.platform.sampling.params import SamplingParams
 
-        return SamplingParams(**defaults | given(vars(self)))
+        return SamplingParams(**defaults | only_given(vars(self)))
 
 
 @dataclass(frozen=True)
@@ -148,16 +148,16 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def given(flags: dict[str, Any]) -> dict[str, Any]:
+def only_given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None and value is not False}
 
 
-def listed(text: str) -> list[str]:
+def split_commas(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
-    from outrider.platform.files import parse_yaml
+def parse_pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
+    from outrider.platform.settings.yaml_files import parse_yaml
 
     values = {}
     for item in items or ():
@@ -172,8 +172,8 @@ def pairs(flag: str, items: list[str] | None) -> dict[str, Any]:
 
 
 def _devices(text: str | None) -> Any:
-    from outrider.platform.files import parse_yaml
+    from outrider.platform.settings.yaml_files import parse_yaml
 
     if text is not None and "=" in text:
-        return pairs("--devices", text.split(","))
+        return parse_pairs("--devices", text.split(","))
     return None if text is None else parse_yaml(text, f"--devices {text}")

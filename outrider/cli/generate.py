@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from outrider.cli.console import progress_bar
 from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
-from outrider.cli.progress import progress_bar
 from outrider.cli.prompt_flags import PromptFlags
 from outrider.dashboards.escaping import printable
-from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.core.errors import InputError, OutriderError
 
 if TYPE_CHECKING:
     from outrider.pipelines.decoder import Decoder
-    from outrider.pipelines.mailroom import Job
+    from outrider.pipelines.engine.client import Job
     from outrider.platform.prompts import Prompt
 
 
@@ -30,7 +30,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Stream a reply, or answer a file of prompts."""
-    from outrider.pipelines.method import find_method
+    from outrider.pipelines.registry.method import find_method
 
     config, params = decoding.resolve(max_batch=concurrency), sampling.resolve()
     if config.method != "auto":  # whose options depend on the kind of model
@@ -44,21 +44,21 @@ def generate(
     if source.prompts and text is not None:
         raise InputError("Give a prompt or --prompts, not both.")
     file = source.resolve(sampling) if source.prompts else None
-    typed = [] if file else [_typed_prompt(text, source.encoding)]
+    typed = [] if file else [_inline_prompt(text, source.encoding)]
     from outrider.pipelines.decoder import Decoder  # after the checks that need no torch
-    from outrider.pipelines.fleet import Rigging
+    from outrider.pipelines.workers.executor import ExecutorOverrides
 
-    with Decoder(config, Rigging(traced=bool(trace))) as decoder:
-        if trace and not decoder.checkpoint.denoising:
+    with Decoder(config, ExecutorOverrides(traced=bool(trace))) as decoder:
+        if trace and not decoder.checkpoint.denoiser_spec:
             raise InputError(
                 f"--trace plays a diffusion model's canvas, and {config.model} decodes left to right. "
                 "For a trace of its passes, use `outrider bench --timeline`."
             )
-        prompts = source.fitting(file, decoder, params) if file else typed
-        jobs = [decoder.job(prompt, params, source.raw) for prompt in prompts]
+        prompts = source.select(file, decoder, params) if file else typed
+        jobs = [decoder.make_job(prompt, params, source.raw) for prompt in prompts]
         decoder.start()
         if source.prompts or as_json:
-            _answer_all(decoder, prompts, jobs, as_json)
+            _generate_all(decoder, prompts, jobs, as_json)
         else:
             _stream(decoder, jobs[0])
         if trace:
@@ -67,7 +67,7 @@ def generate(
             print(f"Trace: {trace}", file=sys.stderr)
 
 
-def _typed_prompt(text: str | None, encoding: str | None) -> "Prompt":
+def _inline_prompt(text: str | None, encoding: str | None) -> "Prompt":
     """The prompt that is an argument, or else piped in."""
     from outrider.platform.prompts import Prompt
     from outrider.platform.prompts.source import decode
@@ -79,43 +79,48 @@ def _typed_prompt(text: str | None, encoding: str | None) -> "Prompt":
     return Prompt(0, "", text=text)
 
 
-def _shown(reply: str) -> str:
+def _escape_for_terminal(reply: str) -> str:
     """A reply is escaped for a terminal. A file or another program gets it exactly as the model wrote it."""
     return printable(reply) if sys.stdout.isatty() else reply
 
 
 def _stream(decoder: "Decoder", job: "Job") -> None:
-    from outrider.dashboards.figures import amount
-    from outrider.tuning.cost import cost_of, gflops
-    from outrider.tuning.measure import Setup
-    from outrider.tuning.own_runs import generated, timed
+    from outrider.dashboards.formatting import format_amount
+    from outrider.tuning.bench.measure import timed_tokens_and_seconds, without_copied_tokens
+    from outrider.tuning.cost import request_cost, total_gflops
+    from outrider.tuning.method_config import MethodConfig
 
     for _, piece in decoder.stream([job]):
         if piece.error:
             raise piece.error
-        print(_shown(piece.text), end="\n" if piece.is_last else "", flush=True)
-        output = piece.output and generated(piece.output, job[0], decoder)
+        print(_escape_for_terminal(piece.text), end="\n" if piece.is_last else "", flush=True)
+        output = piece.output and without_copied_tokens(piece.output, job[0], decoder)
         if output and (count := len(output.token_ids)) > 1:
-            tokens, seconds = timed(output, decoder)
+            tokens, seconds = timed_tokens_and_seconds(output, decoder)
             speed = f"{tokens / seconds:.1f} tokens/s, {count / output.stats.target_passes:.2f} a pass"
-            if Setup(decoder.config.method).is_guided:
-                spent, discarded = gflops(cost_of(output.stats, decoder.loaded)), output.stats["discarded_tokens"]
-                speed = f"{tokens / seconds:.1f} tokens/s, {discarded:,} more discarded, about {amount(spent)} GFLOPs"
+            if MethodConfig(decoder.config.method).is_guided:
+                spent, discarded = (
+                    total_gflops(request_cost(output.stats, decoder.model_info)),
+                    output.stats["discarded_tokens"],
+                )
+                speed = f"{tokens / seconds:.1f} tokens/s, {discarded:,} more discarded, about {format_amount(spent)} GFLOPs"
             print(f"{count} tokens, {speed} ({decoder.config.method})", file=sys.stderr)
 
 
 def _write_page(path: Path, decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"]) -> None:
     from outrider.dashboards.canvas import canvas_page
-    from outrider.dashboards.figures import settings
-    from outrider.platform.files import write_atomically
+    from outrider.dashboards.formatting import format_options
+    from outrider.platform.core.files import write_atomically
 
     config, tokenizer = decoder.config, decoder.tokenizer
-    title = f"{config.method} {settings(config.options)} on {decoder.checkpoint.name}"
+    title = f"{config.method} {format_options(config.options)} on {decoder.checkpoint.name}"
     texts = [(f"prompt {p.id}", p.text or tokenizer.decode(ids)) for p, (ids, _) in zip(prompts, jobs, strict=True)]
-    write_atomically(path, canvas_page(title, decoder.timeline()["target"], texts, tokenizer.decode, tokenizer.end_ids))
+    write_atomically(
+        path, canvas_page(title, decoder.timeline()["target"], texts, tokenizer.decode, tokenizer.eos_token_ids)
+    )
 
 
-def _answer_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], as_json: bool) -> None:
+def _generate_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], as_json: bool) -> None:
     failures = []
     with progress_bar() as progress:
         progress("generating", 0, len(jobs))
@@ -125,7 +130,7 @@ def _answer_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], 
                 fields: dict[str, Any] = {"error": str(result)}
                 text = printable(f"(failed: {result})")
             else:
-                fields, text = asdict(result) | {"stats": dict(result.stats)}, _shown(result.text)
+                fields, text = asdict(result) | {"stats": dict(result.stats)}, _escape_for_terminal(result.text)
             name = printable(str(prompt.id))
             print(json.dumps({"id": prompt.id} | fields) if as_json else f"## {name}\n{text}\n", flush=True)
             progress("generating", done, len(jobs))

@@ -5,12 +5,12 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 
-class Command(TyperCommand):
+class SwitchAwareCommand(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_switch_values(super().get_params(ctx))
 
 
-class Group(TyperGroup):
+class SwitchAwareGroup(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_switch_values(super().get_params(ctx))
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from outrider.cli.console import progress_bar
 from outrider.cli.flags import Json
-from outrider.cli.progress import progress_bar
 from outrider.cli.prompt_flags import Encoding, SkipBadRows
-from outrider.platform.addresses import local_path
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
+from outrider.platform.data.uris import local_path
 
 if TYPE_CHECKING:
-    from outrider.platform.models.checkpoint import Checkpoint
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
 
 def index(
@@ -33,9 +33,9 @@ def index(
 
     out = local_path(out)
     destination = OutputFile(out, "--out", "corpus index", map(local_path, files))
-    from outrider.pipelines.speculative.corpus_index import write_index
-    from outrider.platform.models.checkpoint import Checkpoint
-    from outrider.platform.models.source import ModelSource
+    from outrider.pipelines.speculative.retrieval.corpus_index import write_index
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+    from outrider.platform.checkpoints.source import ModelSource
 
     with progress_bar() as progress:
         checkpoint = Checkpoint(ModelSource(model, revision))
@@ -60,8 +60,8 @@ Documents = Iterator[tuple[str, str | list[int]]]  # each with where it is from
 
 
 def _whole(file: str, encoding: str | None) -> Documents:
-    from outrider.platform.addresses import redacted
-    from outrider.platform.prompts.chat import checked_text
+    from outrider.platform.data.uris import redacted
+    from outrider.platform.prompts.limits import checked_text
     from outrider.platform.prompts.source import decode, read_bytes
 
     name = redacted(file)
@@ -79,11 +79,11 @@ def _fields(file: str, column: str | None, encoding: str | None, skip_bad_rows: 
 
 
 def _encoded(documents: Documents, checkpoint: "Checkpoint") -> Iterator[list[int]]:
-    from outrider.platform.tokenizer import Tokenizer
+    from outrider.platform.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(checkpoint)
     for where, document in documents:
         ids = tokenizer.encode(document, special_tokens=False) if isinstance(document, str) else document
-        if (largest := max(ids, default=0)) >= checkpoint.vocabulary:
+        if (largest := max(ids, default=0)) >= checkpoint.vocab_size:
             raise InputError(f"{where}: {checkpoint.name} has no token id {largest}. Give text, or its own ids.")
         yield ids

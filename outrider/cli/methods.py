@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from outrider.cli.flags import Json, Plugins
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 _FACTS = ("name", "aliases", "family", "exactness", "summary", "paper", "draft_model", "reward")
 
@@ -17,8 +17,8 @@ def methods(
     """List the decoding methods and their options."""
     from outrider.dashboards import terminal
     from outrider.dashboards.methods_page import methods_page
-    from outrider.pipelines.method import all_methods
-    from outrider.pipelines.plugins import faults, warn_of_faults
+    from outrider.pipelines.registry.method import all_methods
+    from outrider.pipelines.registry.plugins import import_errors, warn_of_import_errors
 
     if as_json:
         listed = [
@@ -29,6 +29,6 @@ def methods(
         print(methods_page(all_methods()), end="")
     else:
         terminal.show_methods(all_methods())
-    if plugins and faults():
-        raise InputError(" ".join(faults()))
-    warn_of_faults()
+    if plugins and import_errors():
+        raise InputError(" ".join(import_errors()))
+    warn_of_import_errors()

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from outrider.platform.addresses import check_local
-from outrider.platform.errors import InputError, unknown
+from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.data.uris import check_local
 
 _VERIFY = "outrider verify {flags}"
 _NEXT = {
@@ -30,12 +30,12 @@ def new(
     """Write a working one-file method to start from."""
     from outrider.parts import NAME
     from outrider.pipelines.diffusion.parts import PARTS
-    from outrider.pipelines.method import all_methods
+    from outrider.pipelines.registry.method import all_methods
     from outrider.tuning.output import create_file
 
     check_local(out, "--out")
     if kind not in _NEXT:
-        raise unknown("kind", kind, _NEXT)
+        raise unknown_name_error("kind", kind, _NEXT)
     if not NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a method. Use a letter, and then up to 63 letters, digits, - or _.")
     taken = [each for method in all_methods() for each in (method.name, *method.aliases)]

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
+from outrider.cli.console import progress_bar
 from outrider.cli.flags import DecoderFlags
-from outrider.cli.progress import progress_bar
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 
 def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], decoding: DecoderFlags) -> None:
@@ -17,12 +17,12 @@ def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], d
     file = OutputFile(out, "--out", "profile", input_files(config, decoding.config))
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
-    from outrider.tuning.profile import measure_profile
+    from outrider.tuning.replay.profile import measure_profile
 
     with Decoder(config) as decoder, progress_bar() as progress:
         if decoder.head:
             raise InputError(
-                f"{config.draft} is {decoder.head.kind}, which cannot be profiled. Give a draft model, or none."
+                f"{config.draft} is {decoder.head.description}, which cannot be profiled. Give a draft model, or none."
             )
         progress("timing passes", 0, 1)
         measured = measure_profile(decoder)

@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from outrider.cli.flags import SamplingFlags, given
+from outrider.cli.flags import SamplingFlags, only_given
 
 if TYPE_CHECKING:
     from outrider.pipelines.decoder import Decoder
     from outrider.platform.config import DecoderConfig
     from outrider.platform.prompts import Prompt, PromptFile
-    from outrider.platform.sampling import SamplingParams
-    from outrider.tuning.load import Load
-    from outrider.tuning.scoring import Scoring
-    from outrider.tuning.selection import Usable
-    from outrider.tuning.workload import Workload
+    from outrider.platform.sampling.params import SamplingParams
+    from outrider.tuning.bench.prompt_selection import PromptFilter
+    from outrider.tuning.bench.workload import LoadPattern, Workload
+    from outrider.tuning.evaluation.scoring import AnswerScorer
 
 _prompts = functools.partial(Option, rich_help_panel="Prompts", show_default=False)
 
@@ -45,18 +44,18 @@ class PromptFlags:
 
     def resolve(self, sampling: SamplingFlags, built_in: int | None = None) -> "PromptFile":
         """Reads the file, or else `built_in` of the package's own prompts. `fitting` then reports the bad rows."""
-        from outrider.platform.prompts import BUILT_IN, read_prompt_file, sample
+        from outrider.platform.prompts import BUILT_IN, read_prompt_file, sample_prompts
 
         if self.prompts:
             options = {name: getattr(self, name) for name in ("column", "encoding", "raw", "skip_bad_rows")}
             file = read_prompt_file(self.prompts, **options)
         else:
             file = read_prompt_file(BUILT_IN, column=self.column)
-            file = replace(file, prompts=sample(file.prompts, self.limit or built_in))
-        settings = given(vars(sampling))
-        return file.changed(lambda prompt: prompt.overridden(**settings)) if settings else file
+            file = replace(file, prompts=sample_prompts(file.prompts, self.limit or built_in))
+        settings = only_given(vars(sampling))
+        return file.map(lambda prompt: prompt.overridden(**settings)) if settings else file
 
-    def fitting(self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams") -> list["Prompt"]:
+    def select(self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams") -> list["Prompt"]:
         """The prompts to run. Every bad row is listed, with those that the model cannot take. No weights load."""
         return self._choose(file, decoder, params)[0]
 
@@ -65,46 +64,47 @@ class PromptFlags:
         file: "PromptFile",
         decoder: "Decoder",
         params: "SamplingParams",
-        load: "Load | None" = None,
-        scoring: "Scoring | None" = None,
+        load: "LoadPattern | None" = None,
+        scoring: "AnswerScorer | None" = None,
     ) -> "Workload":
         """The prompts of `fitting` as a workload, for a command that times and scores them."""
-        from outrider.tuning.load import ONE_AT_A_TIME
-        from outrider.tuning.scoring import Scoring
-        from outrider.tuning.selection import measurable
-        from outrider.tuning.workload import Workload
+        from outrider.tuning.bench.prompt_selection import check_measurable
+        from outrider.tuning.bench.workload import ONE_AT_A_TIME, Workload
+        from outrider.tuning.evaluation.scoring import AnswerScorer
 
         load = load or ONE_AT_A_TIME
-        prompts, skipped = self._choose(measurable(file, load, scoring or Scoring()), decoder, params)
-        return Workload.of(decoder, prompts, params, load, self.raw, skipped)
+        prompts, skipped = self._choose(check_measurable(file, load, scoring or AnswerScorer()), decoder, params)
+        return Workload.build(decoder, prompts, params, load, self.raw, skipped)
 
     def for_training(self, sampling: SamplingFlags, config: "DecoderConfig") -> list["Prompt"]:
         """Every good prompt, so that a later run may raise the limit. A logged request takes the command's defaults."""
         file = replace(self, limit=None).resolve(sampling)
         file.require_text()
-        file = file.changed(lambda prompt: replace(prompt, server_defaults=False) if prompt.body else prompt)
+        file = file.map(lambda prompt: replace(prompt, server_defaults=False) if prompt.body else prompt)
         if not self.prompts:
             return file.prompts
         from outrider.pipelines.decoder import Decoder
 
         decoder = Decoder(replace(config, method="plain", options={}))
         if self.skip_bad_rows:  # which rows a run learns from must not depend on its limit
-            return replace(self, limit=None).fitting(file, decoder, sampling.resolve())
-        self.fitting(file, decoder, sampling.resolve())
+            return replace(self, limit=None).select(file, decoder, sampling.resolve())
+        self.select(file, decoder, sampling.resolve())
         return file.prompts
 
     def _choose(self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams") -> tuple[list["Prompt"], int]:
-        from outrider.platform.prompts import sample
-        from outrider.tuning.selection import choose_prompts
+        from outrider.platform.prompts import sample_prompts
+        from outrider.tuning.bench.prompt_selection import select_prompts
 
         if not self.prompts:  # the package's own prompts give way to a short window
-            short = [own for own in file.prompts if len(decoder.tokenizer.encode(own.text or "")) < decoder.window / 2]
+            short = [
+                own for own in file.prompts if len(decoder.tokenizer.encode(own.text or "")) < decoder.max_model_len / 2
+            ]
             return short or file.prompts, 0
 
-        def choose(usable: "Usable") -> list[list["Prompt"]]:
+        def choose(usable: "PromptFilter") -> list[list["Prompt"]]:
             if file.is_trace:  # its first rows, which keep their pace and their shared prefixes
                 return [list(islice(filter(usable, file.prompts), self.limit))]
-            return [sample(file.prompts, self.limit, usable=usable)]
+            return [sample_prompts(file.prompts, self.limit, usable=usable)]
 
-        [prompts], skipped = choose_prompts(file, choose, decoder, params, raw=self.raw, trace_text=self.trace_text)
+        [prompts], skipped = select_prompts(file, choose, decoder, params, raw=self.raw, trace_text=self.trace_text)
         return prompts, skipped

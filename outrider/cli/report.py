@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from outrider.platform.addresses import is_remote, redacted, within
-from outrider.platform.errors import InputError, OutriderError
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.data.uris import is_remote, join_address, redacted
 
 if TYPE_CHECKING:
-    from outrider.tuning.output import Output
-    from outrider.tuning.results import Results
+    from outrider.tuning.output import OutputFolder
+    from outrider.tuning.results.schema import Results
 
 
 def report(
@@ -24,26 +24,26 @@ def report(
         raise InputError("--log-text goes with --tracking or a remote --out, and not with --no-text.")
     if is_remote(source) and not (out or tracking):
         raise InputError("The results are not on this machine. Give --out, a folder for the report.")
-    from outrider.dashboards.report import write_report
-    from outrider.tuning import saved
-    from outrider.tuning.keeping import gets_text
-    from outrider.tuning.output import fetched, names, open_output
-    from outrider.tuning.tracking import relocate
+    from outrider.dashboards.report.page import write_report
+    from outrider.tuning.output import names, open_for_reading, open_output
+    from outrider.tuning.results import files
+    from outrider.tuning.results.saving import may_store_text
+    from outrider.tuning.results.tracking import relocate
 
-    with fetched(source) as folder:
-        results = saved.load(folder)
+    with open_for_reading(source) as folder:
+        results = files.read_results(folder)
         if out or not is_remote(source):
             check = partial(_check_destination, source=folder, kind=results.kind, no_text=no_text)
             with open_output(out or folder, check) as output:
                 with output.replacing(names.REPORT_FILES["sweep"], keep_previous=False) as staged:
-                    write_report(results, staged, with_text=not no_text and gets_text(output, log_text))
-                print(f"Report:  {within(output.address, names.PAGE)}")
+                    write_report(results, staged, with_text=not no_text and may_store_text(output, log_text))
+                print(f"Report:  {join_address(output.address, names.PAGE)}")
         relocate(folder)
         if tracking:
             print(f"MLflow:  {_upload(results, folder, redacted(source), tracking, log_text)}")
 
 
-def _check_destination(out: "Output", *, source: Path, kind: str, no_text: bool) -> None:
+def _check_destination(out: "OutputFolder", *, source: Path, kind: str, no_text: bool) -> None:
     from outrider.tuning.output.names import PAGE, REPORT_FILES, RESULTS
 
     out.check(REPORT_FILES[kind])
@@ -57,11 +57,13 @@ def _check_destination(out: "Output", *, source: Path, kind: str, no_text: bool)
 
 
 def _upload(results: "Results", folder: Path, home: str, address: str, log_text: bool) -> str:
-    from outrider.dashboards.report import write_report
-    from outrider.tuning.tracking import Tracker
+    from outrider.dashboards.report.page import write_report
+    from outrider.tuning.results.tracking import ResultTracker
 
-    with Tracker(address, folder, results.name, results.id, home=home, log_text=log_text, patience=None) as tracker:
-        tracker.conclude(results, write_report)
+    with ResultTracker(
+        address, folder, results.name, results.id, home=home, log_text=log_text, patience=None
+    ) as tracker:
+        tracker.log_results(results, write_report)
     if not tracker.address:
         raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")
     return tracker.address

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider.cli.flags import DecoderFlags, given, pairs
-from outrider.platform.errors import InputError
-from outrider.serve.imports import collector_paused
+from outrider.cli.flags import DecoderFlags, only_given, parse_pairs
+from outrider.platform.core.errors import InputError
+from outrider.serve.imports import gc_paused
 
 
 def serve(
@@ -33,25 +33,28 @@ def serve(
 ) -> None:
     """Serve a decoder behind the OpenAI API, on Ray Serve."""
     with _bound(host, port) as listener:
-        with collector_paused():
+        with gc_paused():
             config = decoding.resolve()
-            from outrider.serve.keys import VARIABLE, read_keys
+            from outrider.serve.api_keys import API_KEY_VARIABLE, read_api_keys
 
-        keys = read_keys(api_key_file, api_key or ())
-        os.environ.pop(VARIABLE, None)  # or Ray's processes would inherit it
-        from outrider.serve.settings import Offer, Settings
+        keys = read_api_keys(api_key_file, api_key or ())
+        os.environ.pop(API_KEY_VARIABLE, None)  # or Ray's processes would inherit it
+        from outrider.serve.settings import ModelDeployment, ServerSettings
 
-        size = given({"replicas": replicas, "max_queue": max_queue, "stream_interval_s": stream_interval})
-        offer = Offer(config.model if name is None else name, config, **size)
-        settings = Settings([offer], pairs("--limit", limit), single_tenant=single_tenant)  # type: ignore[arg-type]
+        size = only_given({"replicas": replicas, "max_queue": max_queue, "stream_interval_s": stream_interval})
+        offer = ModelDeployment(config.model if name is None else name, config, **size)
+        settings = ServerSettings([offer], parse_pairs("--limit", limit), single_tenant=single_tenant)  # type: ignore[arg-type]
         address, port = listener.getsockname()[:2]
         if not keys and not ip_address(address).is_loopback:
-            print(f"Anyone who can reach {address} can use this server. Set {VARIABLE} to stop that.", file=sys.stderr)
+            print(
+                f"Anyone who can reach {address} can use this server. Set {API_KEY_VARIABLE} to stop that.",
+                file=sys.stderr,
+            )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        with collector_paused():
-            from outrider.serve.foreground import run
+        with gc_paused():
+            from outrider.serve.deployment.standalone import run_standalone
 
-        run(settings, listener, keys, lambda: print(f"Serving {offer.name} at {url}", flush=True))
+        run_standalone(settings, listener, keys, lambda: print(f"Serving {offer.name} at {url}", flush=True))
 
 
 def _bound(host: str, port: int) -> socket.socket:

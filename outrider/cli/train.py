@@ -1,3 +1,8 @@
+"""The kinds of `train` that make a whole model: `oracle`, and `denoiser` from scratch or from a causal model.
+
+`train prm`, which samples by default, and without a prompt file learns from generated word problems.
+"""
+
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -5,12 +10,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
-from outrider.cli.progress import progress_bar
+from outrider.cli.console import progress_bar
+from outrider.cli.flags import DecoderFlags, Json, SamplingFlags, only_given
 from outrider.cli.prompt_flags import PromptFlags
-from outrider.cli.train_denoiser import train_denoiser
-from outrider.cli.train_prm import train_prm
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 
 def train(
@@ -47,11 +50,11 @@ def train(
     prompts = source.for_training(sampling, config)
     from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
 
-    from outrider.tuning.choosing import CHOICES
-    from outrider.tuning.choosing import train as choosing
-    from outrider.tuning.learn2pd import train as filtering
     from outrider.tuning.training import train as training
     from outrider.tuning.training.experiment import Experiment
+    from outrider.tuning.training.tasks import learn2pd as filtering
+    from outrider.tuning.training.tasks.calibration import CALIBRATIONS
+    from outrider.tuning.training.tasks.calibration import train as choosing
 
     disable_progress_bar()  # it would draw over ours
     experiment = Experiment(
@@ -66,7 +69,7 @@ def train(
         workers=workers,
         tracking=tracking,
     )
-    trainer = filtering if kind == "learn2pd" else choosing if kind in CHOICES else training
+    trainer = filtering if kind == "learn2pd" else choosing if kind in CALIBRATIONS else training
     with progress_bar() as progress:
         outcome = trainer.train(experiment, out, progress)
     if as_json:
@@ -77,4 +80,115 @@ def train(
     for name, value in outcome.metrics.items():
         if name.startswith("held_out/"):
             print(f"  {name.removeprefix('held_out/'):<24} {value:.3f}")
+    print(f"Use it with --config {outcome.decoder_file}")
+
+
+_FROM_SCRATCH = {"set", "seed", "device", "threads", "tracking"}  # the flags that it reads
+
+
+def train_denoiser(
+    kind: str,
+    out: Path,
+    decoding: DecoderFlags,
+    sampling: SamplingFlags,
+    source: PromptFlags,
+    concurrency: int | None,
+    tracking: str | None,
+    as_json: bool,
+) -> None:
+    flags = only_given(
+        vars(decoding) | vars(sampling) | vars(source) | {"concurrency": concurrency, "tracking": tracking}
+    )
+    if kind == "oracle":
+        _refuse(set(flags), "train oracle takes only --out. Leave {} out.")
+        _write_oracle(out, as_json)
+        return
+    if converting := bool(decoding.model or decoding.config):
+        config = replace(decoding, set=None).resolve(max_batch=concurrency)
+        prompts = source.for_training(sampling, config)
+    else:
+        _refuse(set(flags) - _FROM_SCRATCH, "{} is for converting a model. Name one with --model, or leave it out.")
+        config = replace(decoding, model=str(out)).resolve()
+    params = sampling.resolve()
+    from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
+
+    from outrider.tuning.training.experiment import Experiment
+    from outrider.tuning.training.tasks.denoiser import train
+
+    disable_progress_bar()  # it would draw over ours
+    with progress_bar() as progress:
+        if converting:
+            experiment = Experiment(
+                kind, config, prompts, params, source.raw, decoding.options, source.limit, tracking=tracking
+            )
+            outcome = train.convert(experiment, out, progress)
+        else:
+            outcome = train.train_from_scratch(config, out, params.seed or 0, tracking, progress)
+    if as_json:
+        print(json.dumps({"kind": kind} | asdict(outcome)))
+        return
+    print(f"Trained a denoiser for {outcome.steps:,} steps. On held-out prompts:")
+    for name, value in outcome.metrics.items():
+        if name.startswith("held_out/"):
+            print(f"  {name.removeprefix('held_out/'):<24} {value:.3f}")
+    print(f"Use it with --config {outcome.decoder_file}")
+
+
+def _write_oracle(out: Path, as_json: bool) -> None:
+    from outrider.tuning.denoiser.oracle import write_oracle
+
+    path = Path(write_oracle(out.resolve())) / "decoder.yaml"
+    print(json.dumps({"kind": "oracle", "decoder_file": str(path)}) if as_json else f"Use it with --config {path}")
+
+
+def _refuse(flags: set[str], message: str) -> None:
+    if flags:
+        raise InputError(message.format("--" + min(flags).replace("_", "-")))
+
+
+_TEMPERATURE = 0.8
+_PROBLEMS, _LIMIT, _MAX_TOKENS = 10_000, 500, 64  # of the generated problems
+
+
+def train_prm(
+    out: Path,
+    decoding: DecoderFlags,
+    sampling: SamplingFlags,
+    source: PromptFlags,
+    cache_bytes: int,
+    concurrency: int | None,
+    tracking: str | None,
+    as_json: bool,
+) -> None:
+    from outrider.tuning.training.tasks.prm.word_problems import SEPARATOR, word_problems
+
+    config, options, limit = replace(decoding, set=None).resolve(max_batch=concurrency), decoding.options, source.limit
+    if source.prompts:
+        params = sampling.resolve(temperature=_TEMPERATURE)
+        prompts = source.for_training(sampling, config)
+    elif source.raw or source.column or source.encoding or source.skip_bad_rows:
+        raise InputError(
+            "--raw, --column, --encoding and --skip-bad-rows are for a prompt file. "
+            "Name one with --prompts, or leave them out."
+        )
+    else:
+        params = sampling.resolve(temperature=_TEMPERATURE, max_tokens=_MAX_TOKENS)
+        prompts, limit, options = word_problems("train", _PROBLEMS), limit or _LIMIT, {"separator": SEPARATOR} | options
+    from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
+
+    from outrider.tuning.training.experiment import Experiment
+    from outrider.tuning.training.tasks.prm.train import train
+
+    disable_progress_bar()  # it would draw over ours
+    experiment = Experiment("prm", config, prompts, params, source.raw, options, limit, cache_bytes, tracking=tracking)
+    with progress_bar() as progress:
+        outcome = train(experiment, out, progress)
+    if as_json:
+        print(json.dumps(asdict(outcome)))
+        return
+    metrics, auc = outcome.metrics, outcome.metrics.get("held_out/auc")
+    print(f"The model solved {metrics['solved']:.0%} of its tries at {outcome.texts:,} problems.")
+    print(f"Rollouts labelled {metrics['labelled_steps']:,} steps. On held-out problems:")
+    print(f"  loss  {metrics['held_out/loss']:.3f}")
+    print("  auc   none, since it takes both good and bad steps" if auc is None else f"  auc   {auc:.3f}")
     print(f"Use it with --config {outcome.decoder_file}")

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from outrider.cli.console import progress_bar
 from outrider.cli.flags import Concurrency, DecoderFlags, Json, SamplingFlags
-from outrider.cli.progress import progress_bar
 from outrider.cli.prompt_flags import PromptFlags
 
 _ANY_REWARD = "def reward(prompt, reply):\n    return sum(reply.encode()) % 101 / 100\n"
@@ -29,24 +29,24 @@ def verify(
     prompts, params = source.resolve(sampling, built_in=6), sampling.resolve(max_tokens=48, seed=0)
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
-    from outrider.pipelines.fleet import Rigging
-    from outrider.tuning import distribution, verify
-    from outrider.tuning.measure import Setup
+    from outrider.pipelines.workers.executor import ExecutorOverrides
+    from outrider.tuning.method_config import MethodConfig
+    from outrider.tuning.verify import distribution, exactness
 
     with TemporaryDirectory() as folder:
         if not decoding.model and not decoding.config:
             decoding = _with_tiny_models(decoding, Path(folder))
         config = decoding.resolve()
-        with Decoder(config, Rigging(sparing=True)) as decoder, progress_bar() as progress:
-            causal, own = not decoder.checkpoint.denoising, Setup(decoder.config.method, config.options)
-            checks = verify.verify(
+        with Decoder(config, ExecutorOverrides(share_gpu=True)) as decoder, progress_bar() as progress:
+            causal, own = not decoder.checkpoint.denoiser_spec, MethodConfig(decoder.config.method, config.options)
+            checks = exactness.verify(
                 decoder,
-                source.fitting(prompts, decoder, params),
-                verify.scenarios(params, every_kind=sampling.temperature is None, penalties=causal),
+                source.select(prompts, decoder, params),
+                exactness.sampling_cases(params, every_kind=sampling.temperature is None, penalties=causal),
                 raw=source.raw,
                 concurrency=concurrency,
                 reference=reference or (causal and config.method == "plain"),  # which has nothing else to differ from
-                sample_tokens=sample_tokens or distribution.TOKENS,
+                sample_tokens=sample_tokens or distribution.DEFAULT_TOKENS,
                 progress=progress,
             )
     passed = all(check.passed for check in checks)
@@ -64,9 +64,9 @@ def verify(
 
 
 def _with_tiny_models(decoding: DecoderFlags, folder: Path) -> DecoderFlags:
-    from outrider.pipelines.diffusion.recipe import make_parts
-    from outrider.pipelines.method import find_method
-    from outrider.tuning.tiny import tiny_checkpoint, tiny_denoiser
+    from outrider.pipelines.diffusion.plan import make_parts
+    from outrider.pipelines.registry.method import find_method
+    from outrider.tuning.verify.tiny_models import tiny_checkpoint, tiny_denoiser
 
     if (method := find_method(decoding.method or "auto")).family == "diffusion":
         parts = make_parts(method.configure(decoding.options))

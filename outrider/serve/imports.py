@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """What the block imports lasts as long as the process, so the collector need never walk it."""
     gc.disable()
     try:

@@ -11,18 +11,18 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from outrider.pipelines.mailroom import Job
-from outrider.pipelines.method import find_method
-from outrider.pipelines.outputs import Beat, Load, Output
-from outrider.platform.isolation import is_anonymous
-from outrider.serve.backend import Backend, Overloaded, Served, Update
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.engine.outputs import Output, RoundMetrics, SchedulerStats
+from outrider.pipelines.registry.method import find_method
+from outrider.platform.kv_cache.isolation import is_anonymous
+from outrider.serve.backend import EngineBackend, OverloadedError, ServedModel, StreamUpdate
 
-POSITIONS = 16  # of a draft, that have a series of their own
+MAX_DRAFT_POSITIONS = 16  # of a draft, that have a series of their own
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
 
 
-class Metrics:
+class ServerMetrics:
     """Each of a request's prompts and samples counts as a request."""
 
     CONTENT_TYPE = CONTENT_TYPE_LATEST
@@ -30,16 +30,18 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._family = cache(self._declare)  # the models share each metric, and differ in its label
-        self._watched: list[_Watched] = []
+        self._watched: list[_InstrumentedBackend] = []
 
-    def watch(self, served: Served) -> Served:
+    def instrument(self, served: ServedModel) -> ServedModel:
         """The same decoder, with whatever it streams counted."""
         searches = bool(find_method(served.decoder.config.method).search)
-        self._watched.append(watched := _Watched(served.backend, _Series(served.name, self._family), searches))
+        self._watched.append(
+            watched := _InstrumentedBackend(served.backend, _ModelMetrics(served.name, self._family), searches)
+        )
         return replace(served, backend=watched)
 
     async def render(self) -> bytes:
-        loads = await asyncio.gather(*(watched.loads() for watched in self._watched))
+        loads = await asyncio.gather(*(watched.scheduler_stats() for watched in self._watched))
         for watched, engines in zip(self._watched, loads, strict=True):
             watched.series.show(engines)
         return generate_latest(self._registry)
@@ -49,7 +51,7 @@ class Metrics:
         return kind(name, meaning, ["model_name", *labels], registry=self._registry, **buckets)
 
 
-class _Series:
+class _ModelMetrics:
     """One model's. All exist from the start, at zero, or `rate` would miss their first rise."""
 
     def __init__(self, model: str, family: Callable[..., Any]) -> None:
@@ -74,7 +76,7 @@ class _Series:
         self.accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
         self.accepted_at = [
             counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by place in a draft.", position=at)
-            for at in range(POSITIONS)
+            for at in range(MAX_DRAFT_POSITIONS)
         ]
         self.finished = {
             reason: counter("vllm:request_success", "Requests that finished.", finished_reason=reason)
@@ -91,7 +93,7 @@ class _Series:
         ]
         self._model, self._engines = model, set[str]()
 
-    def count_draft(self, beat: Beat) -> None:
+    def count_draft(self, beat: RoundMetrics) -> None:
         if beat.drafted or beat.accepted:
             self.drafts.inc()
             self.drafted.inc(beat.drafted)
@@ -112,26 +114,26 @@ class _Series:
             self.hits.inc(stats.cached_tokens)
         self.preemptions.inc(stats.preemptions)
 
-    def show(self, loads: dict[str, Load]) -> None:
+    def show(self, loads: dict[str, SchedulerStats]) -> None:
         for gone, gauge in product(self._engines - loads.keys(), self._by_engine):
             gauge.remove(self._model, gone)
         self._engines = set(loads)
         self._replicas.set(len(loads))
         for engine, load in loads.items():
-            values = load.running, load.waiting, load.held_slots / max(1, load.slots)
+            values = load.num_running, load.num_waiting, load.num_used_slots / max(1, load.num_kv_slots)
             for gauge, value in zip(self._by_engine, values, strict=True):
                 gauge.labels(self._model, engine).set(value)
 
 
 @dataclass(frozen=True)
-class _Watched:
+class _InstrumentedBackend:
     """A backend that counts. An engine's clock may be another machine's, so only its durations are used."""
 
-    backend: Backend
-    series: _Series
+    backend: EngineBackend
+    series: _ModelMetrics
     searches: bool  # if so, a beat has every candidate's drafts and none of the acceptances
 
-    async def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[Update, None]:
+    async def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[StreamUpdate, None]:
         series, submitted = self.series, monotonic()
         unfinished, fate = sum(params.n for _, params in jobs), series.cancelled
         first_token_s: dict[int, float] = {}  # by request
@@ -140,16 +142,16 @@ class _Watched:
                 async for update in updates:
                     for job, piece in update:
                         if piece.request in first_token_s:
-                            if piece.beat:
-                                series.gaps.observe(piece.beat.end - piece.beat.start)
-                        elif piece.beat or piece.output:
+                            if piece.metrics:
+                                series.gaps.observe(piece.metrics.end - piece.metrics.start)
+                        elif piece.metrics or piece.output:
                             first_token_s[piece.request] = waited = monotonic() - submitted
                             series.first_token.observe(waited)
                             series.prompt_tokens.inc(len(jobs[job][0]))
-                        if piece.beat:
-                            series.tokens.inc(piece.beat.tokens)
+                        if piece.metrics:
+                            series.tokens.inc(piece.metrics.tokens)
                             if not self.searches:
-                                series.count_draft(piece.beat)
+                                series.count_draft(piece.metrics)
                         if piece.output:
                             series.count_reply(piece.output, first_token_s[piece.request], jobs[job][1].cache_salt)
                         elif piece.error:
@@ -157,10 +159,10 @@ class _Watched:
                         unfinished -= piece.is_last
                     yield update
         except Exception as error:  # which closing and cancelling are not
-            fate = series.shed if isinstance(error, Overloaded) else series.failed
+            fate = series.shed if isinstance(error, OverloadedError) else series.failed
             raise
         finally:
             fate.inc(unfinished)
 
-    async def loads(self) -> dict[str, Load]:
-        return await self.backend.loads()
+    async def scheduler_stats(self) -> dict[str, SchedulerStats]:
+        return await self.backend.scheduler_stats()

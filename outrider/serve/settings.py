@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from outrider.platform.config import DecoderConfig, anchored
-from outrider.platform.errors import InputError, unknown
-from outrider.platform.files import parse_yaml
-from outrider.platform.schema import Checked, build, option
-from outrider.serve.api import Limits
-from outrider.serve.keys import VARIABLE
+from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.settings.schema import Checked, build, option
+from outrider.platform.settings.yaml_files import parse_yaml
+from outrider.serve.api_keys import API_KEY_VARIABLE
+from outrider.serve.openai import RequestLimits
 
 _TEXT = {"name", "config", "model", "draft", "method", "api_key_file"}  # even where it reads as a number
 
 
 @dataclass(frozen=True)
-class Autoscaling(Checked):
+class AutoscalingSettings(Checked):
     min_replicas: int = option(1, "The fewest engines", low=1, high=1024)
     max_replicas: int = option(2, "The most", low=1, high=1024)
     target_sequences: float = option(8.0, "For each engine, running or waiting", low=0.1)
@@ -30,13 +30,13 @@ class Autoscaling(Checked):
 
 
 @dataclass(frozen=True)
-class Offer(Checked):
+class ModelDeployment(Checked):
     """A decoder under a name, and how much of it."""
 
     name: str
     decoder: DecoderConfig
     replicas: int | None = option(None, "Engines; by default one", low=1, high=1024)
-    autoscaling: Autoscaling | None = None
+    autoscaling: AutoscalingSettings | None = None
     max_queue: int = option(256, "Sequences that may wait at each engine, beyond a full batch", low=0, high=1 << 16)
     stream_interval_s: float = option(0.05, "Rounds within this time of each other are sent together", low=0, high=10)
 
@@ -48,18 +48,18 @@ class Offer(Checked):
             raise InputError("Give replicas or autoscaling, not both.")
 
     @property
-    def fewest(self) -> int:
+    def min_replicas(self) -> int:
         return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
 
     @property
-    def most(self) -> int:
+    def max_replicas(self) -> int:
         return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
 
 
 @dataclass(frozen=True)
-class Settings(Checked):
-    offers: list[Offer]
-    limits: Limits = field(default_factory=Limits)
+class ServerSettings(Checked):
+    offers: list[ModelDeployment]
+    limits: RequestLimits = field(default_factory=RequestLimits)
     api_key_file: str | None = None
     single_tenant: bool = option(False, "Whether all callers share cached prefixes and learned drafts, as one tenant")
     drain_s: float = option(300.0, "How long replies in flight may take to finish, at a stop", low=0, high=86400)
@@ -68,7 +68,9 @@ class Settings(Checked):
     def from_args(cls, args: Mapping[str, Any]) -> Self:
         """`serve run` gives every value as text, which is read as YAML."""
         if args.keys() & {"api_key", "api_keys"}:
-            raise InputError(f"Serve stores and shows its arguments. Give keys in {VARIABLE}, or an api_key_file.")
+            raise InputError(
+                f"Serve stores and shows its arguments. Give keys in {API_KEY_VARIABLE}, or an api_key_file."
+            )
         values = {
             key: parse_yaml(value, key) if isinstance(value, str) and key not in _TEXT else value
             for key, value in args.items()
@@ -78,7 +80,7 @@ class Settings(Checked):
             return cls([_offer(values, "decoders", *_SHARED_KEYS)], **shared)
         decoders = values.pop("decoders")
         for key in values:
-            raise unknown("setting beside decoders", key, _SHARED_KEYS)
+            raise unknown_name_error("setting beside decoders", key, _SHARED_KEYS)
         if not isinstance(decoders, Mapping) or not decoders:
             raise InputError("decoders must map each model's name to its settings.")
         return cls([_named_offer(str(name), own) for name, own in decoders.items()], **shared)
@@ -88,10 +90,10 @@ def _keys(kind: Any) -> set[str]:
     return {each.name for each in fields(kind)}
 
 
-_SHARED_KEYS, _OFFER_KEYS = _keys(Settings) - {"offers"}, _keys(Offer) - {"decoder"}
+_SHARED_KEYS, _OFFER_KEYS = _keys(ServerSettings) - {"offers"}, _keys(ModelDeployment) - {"decoder"}
 
 
-def _named_offer(name: str, values: object) -> Offer:
+def _named_offer(name: str, values: object) -> ModelDeployment:
     try:
         if not isinstance(values, Mapping) or "name" in values:
             raise InputError("Give its settings, such as {config: best.yaml}. Its name is the key that they are under.")
@@ -100,15 +102,15 @@ def _named_offer(name: str, values: object) -> Offer:
         raise InputError(f"Decoder {name!r}: {error}") from None
 
 
-def _offer(values: dict[str, Any], *neighbours: str) -> Offer:
+def _offer(values: dict[str, Any], *neighbours: str) -> ModelDeployment:
     """`neighbours` are the other keys that could stand beside these, and that a slip may have meant."""
     known = {"config", *_OFFER_KEYS, *_keys(DecoderConfig), *neighbours}
     for key in values:
         if key not in known:
-            raise unknown("setting", key, known)
+            raise unknown_name_error("setting", key, known)
     own, path = {key: values.pop(key) for key in _OFFER_KEYS if key in values}, values.pop("config", None)
     if not path and not values.get("model"):
         raise InputError("Name a decoder file with `config`, or a model with `model`.")
-    whole = anchored(values, Path())  # a replica may have another working directory
+    whole = resolve_paths(values, Path())  # a replica may have another working directory
     decoder = DecoderConfig.read(str(path), whole) if path else DecoderConfig.from_values(whole)
-    return build(Offer, {"name": values.get("model") or decoder.model, "decoder": decoder, **own}, "setting")
+    return build(ModelDeployment, {"name": values.get("model") or decoder.model, "decoder": decoder, **own}, "setting")

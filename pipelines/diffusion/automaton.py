@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from outrider.pipelines.diffusion.canvas import Floats
-from outrider.platform.errors import InputError, first_line
-from outrider.platform.segments import Ids
+from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.segments import Int32Array
 
 if TYPE_CHECKING:
-    from outrider.platform.models.checkpoint import Checkpoint
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
 _DEAD, _ENDED, _FIRST = range(3)  # the expression's own states count up from the last
 
 
-class Automaton:
+class TokenAutomaton:
     """Tokens that move every state alike form a class. There are far fewer classes, so the search is over them."""
 
     def __init__(self, regex: str, texts: Sequence[str], end_ids: Collection[int]) -> None:
@@ -26,7 +26,7 @@ class Automaton:
         number = {state: index for index, state in enumerate(machine.states, _FIRST)}
         self._start, states = number[machine.initial], np.arange(_FIRST + len(number), dtype=np.int32)
         self._accepts = np.isin(states, [_ENDED, *(number[state] for state in machine.finals)])
-        steps: dict[int | None, Ids] = defaultdict(lambda: np.full_like(states, _DEAD))
+        steps: dict[int | None, Int32Array] = defaultdict(lambda: np.full_like(states, _DEAD))
         for state, edges in machine.map.items():
             for symbol, target in edges.items():
                 steps[symbol][number[state]] = number[target]
@@ -44,17 +44,17 @@ class Automaton:
 
     @classmethod
     def compile(cls, regex: str, checkpoint: "Checkpoint") -> Self:
-        if (tokenizer := checkpoint.stock_tokenizer) is None:
+        if (tokenizer := checkpoint.hf_tokenizer) is None:
             raise InputError(f"{checkpoint.name} has no tokenizer files, and regex needs its tokens' text. Add them.")
         # Each is decoded after itself, since a decoder may drop the space that begins a text.
-        ids = range(min(len(tokenizer), checkpoint.vocabulary))
+        ids = range(min(len(tokenizer), checkpoint.vocab_size))
         plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         once, twice = (tokenizer.batch_decode([[id] * count for id in ids], **plainly) for count in (1, 2))
         texts = ["" if "\ufffd" in one + two else two[len(one) :] for one, two in zip(once, twice, strict=True)]
-        end_ids = checkpoint.end_ids | {tokenizer.eos_token_id}
-        return cls(regex, texts + [""] * (checkpoint.vocabulary - len(texts)), end_ids)
+        end_ids = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
+        return cls(regex, texts + [""] * (checkpoint.vocab_size - len(texts)), end_ids)
 
-    def best_path(self, tokens: Ids, mask_id: int, scores: Mapping[int, Floats]) -> Ids | None:
+    def best_path(self, tokens: Int32Array, mask_id: int, scores: Mapping[int, Floats]) -> Int32Array | None:
         """The best match, if there is one, as far as the last of the masks with `scores`. Other masks cost nothing."""
         free = np.where(np.arange(len(self._class)) == mask_id, -np.inf, 0).astype(np.float32)
         rows = {at: row + free for at, row in scores.items()}

@@ -8,30 +8,38 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar, d
 
 import numpy as np
 
-from outrider.pipelines.actions import Steps
-from outrider.pipelines.diffusion.canvas import Attended, Canvas, Floats, Frame, Geometry, Passage, Proposals
-from outrider.pipelines.plugins import declare
-from outrider.platform.models.denoising import Attention
-from outrider.platform.schema import option
-from outrider.platform.segments import Mask
+from outrider.pipelines.diffusion.canvas import (
+    Canvas,
+    CanvasGeometry,
+    DecodeWindow,
+    DraftScoreRequest,
+    Floats,
+    Proposals,
+    RowAttention,
+)
+from outrider.pipelines.engine.actions import LoopCoroutine
+from outrider.pipelines.registry.plugins import declare
+from outrider.platform.core.segments import Mask
+from outrider.platform.models.diffusion.spec import AttentionKind
+from outrider.platform.settings.schema import option
 
 if TYPE_CHECKING:
-    from outrider.platform.models.checkpoint import Checkpoint
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
-P = TypeVar("P", bound="Part")
+P = TypeVar("P", bound="DiffusionPart")
 
-PARTS: dict[str, dict[str, type["Part"]]] = defaultdict(dict)  # by slot, then by name
+PARTS: dict[str, dict[str, type["DiffusionPart"]]] = defaultdict(dict)  # by slot, then by name
 
 
-class Part:
+class DiffusionPart:
     slot: ClassVar[str]  # the option that chooses it
     name: ClassVar[str]
-    attention: ClassVar[Attention | None] = None  # the only kind that it works under
-    remembers: ClassVar[bool] = False  # whether it must be shown each round once, and nothing else
+    attention: ClassVar[AttentionKind | None] = None  # the only kind that it works under
+    is_stateful: ClassVar[bool] = False  # whether it must be shown each round once, and nothing else
     reads_suffix: ClassVar[bool] = False  # whether it is shown proposals for the masks after the open blocks
-    reads_distributions: ClassVar[bool] = False  # which costs a copy of every mask's logits
+    reads_probs: ClassVar[bool] = False  # which costs a copy of every mask's logits
     fitted_block_size: int | None = None  # the only one that it works with, once it is loaded
-    geometry: Geometry
+    geometry: CanvasGeometry
 
     @property
     def exact(self) -> bool:
@@ -44,13 +52,13 @@ class Part:
     def begin(self) -> None:
         """Sets up what it keeps from round to round, once `geometry` is known."""
 
-    def conflict(self, parts: "Parts") -> "Part | None":
+    def find_conflict(self, parts: "DiffusionParts") -> "DiffusionPart | None":
         """One of the other parts that it cannot work with."""
         return None
 
 
 @dataclass_transform(field_specifiers=(option,))
-def part(name: str) -> Callable[[type[P]], type[P]]:
+def diffusion_part(name: str) -> Callable[[type[P]], type[P]]:
     def register(kind: type[P]) -> type[P]:
         kind.name = name
         declare(PARTS[kind.slot], name, dataclass(kind), f"{kind.slot} part")
@@ -59,53 +67,53 @@ def part(name: str) -> Callable[[type[P]], type[P]]:
     return register
 
 
-class Blocks(Part, ABC):
+class BlockPolicy(DiffusionPart, ABC):
     slot = "blocks"
     spread: Literal["synchronous", "stale"] | None = None  # how its open blocks go over devices, if they can
 
     @abstractmethod
-    def advance(self, canvas: Canvas) -> Frame:
+    def advance(self, canvas: Canvas) -> DecodeWindow:
         """The next round's frame, in which the canvas has a mask."""
 
-    def revise(self, frame: Frame, canvas: Canvas, proposals: Proposals) -> Frame:
+    def revise(self, frame: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
         """May narrow the frame, once its proposals are known."""
         return frame
 
-    def frame(self, *blocks: range, may_wait: frozenset[range] = frozenset()) -> Frame:
-        return Frame(blocks, self.geometry.reach(blocks[-1][-1]), may_wait)
+    def make_window(self, *blocks: range, may_wait: frozenset[range] = frozenset()) -> DecodeWindow:
+        return DecodeWindow(blocks, self.geometry.attention_end(blocks[-1][-1]), may_wait)
 
 
-class View(NamedTuple):
+class RowPlan(NamedTuple):
     rows: range  # computed this round. The rest of the frame is read from the cache
-    kept: range = range(0)  # those of them that a later round may read
+    cached: range = range(0)  # those of them that a later round may read
 
 
-class Cache(Part, ABC):
+class CachePolicy(DiffusionPart, ABC):
     slot = "cache"
     computes_suffix: ClassVar[bool] = True  # whether every round has logits for the masks after the open blocks
 
     @abstractmethod
-    def view(self, canvas: Canvas, frame: Frame) -> View:
+    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
         """Its rows include every mask of the frame's open blocks."""
 
 
-Redraw = Callable[[Canvas, Proposals], Proposals]  # from their distributions, under the round's own noise
-Score = Callable[[Passage], Steps[Floats]]  # asks the draft model
+Resample = Callable[[Canvas, Proposals], Proposals]  # from their distributions, under the round's own noise
+ScoreWithDraft = Callable[[DraftScoreRequest], LoopCoroutine[Floats]]  # asks the draft model
 
 
-class Confidence(Part, ABC):
+class Confidence(DiffusionPart, ABC):
     slot = "confidence"
 
     @abstractmethod
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
         """What ranks the masks. Thresholds apply to the probability, whatever this is."""
 
-    def refine(self, canvas: Canvas, proposals: Proposals, frame: Frame, redraw: Redraw) -> Proposals:
+    def refine(self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, redraw: Resample) -> Proposals:
         """May change a round's proposals before anything is committed."""
         return proposals
 
 
-class Commit(Part, ABC):
+class Commit(DiffusionPart, ABC):
     slot = "commit"
     attention_layers: int = 0  # the last so many, whose mean attention it observes
     needs_draft: ClassVar[bool] = False
@@ -114,19 +122,21 @@ class Commit(Part, ABC):
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
         """Which of one open block's proposals to keep. If none, the loop takes the best."""
 
-    def watched(self, frame: Frame) -> range:
+    def observed_positions(self, frame: DecodeWindow) -> range:
         """Positions whose predictions it is to observe, filled or not, whenever their rows are computed."""
         return range(0)
 
-    def observe(self, verdict: "Verdict") -> None:
+    def observe(self, verdict: "BranchOutput") -> None:
         """Is shown the winning branch's pass, with those predictions among its proposals."""
 
-    def consult(self, canvas: Canvas, proposals: Proposals, frame: Frame, score: Score, redraw: Redraw) -> Steps[None]:
+    def query_draft_model(
+        self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, score: ScoreWithDraft, redraw: Resample
+    ) -> LoopCoroutine[None]:
         """May ask the draft model about a round's proposals, before it is called."""
         yield from ()
 
 
-class EarlyStop(Part):
+class EarlyStop(DiffusionPart):
     slot = "early_stop"
     reads_suffix = True
 
@@ -134,61 +144,65 @@ class EarlyStop(Part):
         """Whether to fill every mask now."""
         return False
 
-    def conflict(self, parts: "Parts") -> Part | None:
+    def find_conflict(self, parts: "DiffusionParts") -> DiffusionPart | None:
         return parts.cache if self.reads_suffix and not parts.cache.computes_suffix else None
 
 
-class Verdict(NamedTuple):
+class BranchOutput(NamedTuple):
     """What a pass made of one branch."""
 
     proposals: Proposals | None  # None if a branch with a better score was on the same device
     score: float | None = None
-    attended: Attended | None = None
+    attention_weights: RowAttention | None = None
 
 
-Judge = Callable[[Canvas, Proposals], float]
+BranchScorer = Callable[[Canvas, Proposals], float]
 
 
-class Branching(Part):
+class BranchingPolicy(DiffusionPart):
     slot = "branching"
-    width: int = 1  # the most branches in a round
+    max_branches: int = 1  # the most branches in a round
     sees_window: Literal["no", "open", "open and stored"] = "no"  # the rows that attend to all the open blocks
 
-    def fork(self, anchor: Canvas, proposals: Proposals, frame: Frame, parts: "Parts") -> Sequence[Canvas]:
+    def fork(
+        self, anchor: Canvas, proposals: Proposals, frame: DecodeWindow, parts: "DiffusionParts"
+    ) -> Sequence[Canvas]:
         """Further canvases for the next round, each with more filled than `anchor`, from the last round's proposals."""
         return ()
 
-    def judge(self, branch: int, frame: Frame, parts: "Parts") -> Judge | None:
+    def branch_scorer(self, branch: int, frame: DecodeWindow, parts: "DiffusionParts") -> BranchScorer | None:
         """What scores a branch, beside its denoiser. Only the best of each device's then sends its proposals back."""
         return None
 
-    def select(self, branches: list[Canvas], verdicts: list[Verdict], frame: Frame, parts: "Parts") -> int:
+    def select(
+        self, branches: list[Canvas], verdicts: list[BranchOutput], frame: DecodeWindow, parts: "DiffusionParts"
+    ) -> int:
         """The anchor is branch 0."""
-        return winner([verdict.score for verdict in verdicts])
+        return best_branch([verdict.score for verdict in verdicts])
 
 
-def winner(scores: Sequence[float | None], first: int = 0) -> int:
+def best_branch(scores: Sequence[float | None], first: int = 0) -> int:
     """The best score's index. A tie goes to the earliest, but the anchor, which is `first` 0, comes last."""
     return max(range(len(scores)), key=lambda i: (scores[i] or 0, first + i > 0, -i))
 
 
 @dataclass(frozen=True)
-class Parts:
-    blocks: Blocks
-    cache: Cache
+class DiffusionParts:
+    blocks: BlockPolicy
+    cache: CachePolicy
     confidence: Confidence
     commit: Commit
-    branching: Branching
+    branching: BranchingPolicy
     early_stop: EarlyStop
 
     def __iter__(self) -> Any:
         return iter(vars(self).values())
 
-    def step(self, canvas: Canvas, proposals: Proposals, frame: Frame) -> Canvas:
+    def fill_masks(self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow) -> Canvas:
         """One round's commits."""
         before = canvas
         for block in frame.blocks:
-            own = proposals.open_in(before, block)
+            own = proposals.masked_in(before, block)
             if len(own.positions):
                 confidence = self.confidence(before, own)
                 chosen = self.commit(before, own, confidence)

@@ -2,27 +2,31 @@
 
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.actions import Schedule
-from outrider.pipelines.diffusion.recipe import CanvasOptions, Recipe
-from outrider.pipelines.method import Method, register
-from outrider.pipelines.schedules.cast import Cast
-from outrider.pipelines.schedules.denoise import Denoise
-from outrider.pipelines.schedules.in_turn import InTurn
-from outrider.platform.errors import InputError
+from outrider.pipelines.diffusion.loop import DiffusionLoop
+from outrider.pipelines.diffusion.plan import CanvasOptions, DenoisingPlan
+from outrider.pipelines.engine.actions import DecodeLoop
+from outrider.pipelines.engine.loop_context import LoopContext
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.loops.sequential import SequentialLoop
+from outrider.platform.core.errors import InputError
 
 if TYPE_CHECKING:
-    from outrider.platform.models.checkpoint import Checkpoint
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
 
 def check(options: CanvasOptions, target: "Checkpoint") -> None:
-    if target.denoising:
-        Recipe(options, target)
+    if target.denoiser_spec:
+        DenoisingPlan(options, target)
     elif given := [name for name, value in vars(options).items() if value is not None]:
         raise InputError(f"{given[0]} is an option for diffusion models, and {target.name} is not one. Drop it.")
 
 
-def schedule(options: CanvasOptions, cast: Cast) -> Schedule:
-    return Denoise(cast, Recipe(options, cast.checkpoint)) if cast.checkpoint.denoising else InTurn(cast)
+def schedule(options: CanvasOptions, cast: LoopContext) -> DecodeLoop:
+    return (
+        DiffusionLoop(cast, DenoisingPlan(options, cast.checkpoint))
+        if cast.checkpoint.denoiser_spec
+        else SequentialLoop(cast)
+    )
 
 
 register(

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.config import DecoderConfig
-from outrider.platform.cost import CostCurve
-from outrider.platform.model import Model
-from outrider.platform.sampling import Sampler
-from outrider.platform.segments import Ids
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Int32Array
+from outrider.platform.profiling.cost import CostTable
+from outrider.platform.sampling.sampler import Sampler
 
 if TYPE_CHECKING:
-    from outrider.pipelines.heads.head import Head
+    from outrider.platform.models.draft.head import DraftHead
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +29,20 @@ class Needs:
 
     anchors: Sequence[int] = ()  # layers whose inputs come as `Sync.states`. One past the last is that one's output
     whole_prompt: bool = True  # whether those of the prompt come for every token, and not just for its last
-    draws: bool = False  # `Sync.drawn`
-    odds: bool = False  # `Sync.odds`, of as many successors as its method declares
+    sampled_tokens: bool = False  # `Sync.drawn`
+    top_logprobs: bool = False  # `Sync.odds`, of as many successors as its method declares
     attention: int = 0  # over how many of the last layers `Sync.attention` is averaged
-    scratch: int = 0  # the most slots of the target's own cache that it uses, as `Sync.lease`
+    scratch_slots: int = 0  # the most slots of the target's own cache that it uses, as `Sync.lease`
 
 
-class Lease(NamedTuple):
+class BorrowedKV(NamedTuple):
     """The target's cache, for a drafter that runs the target's weights. It lasts for one draft."""
 
-    context: Ids  # of every committed token but the last. They are only to be read
-    scratch: Ids  # fewer than were asked for if the cache is nearly full
+    context: Int32Array  # of every committed token but the last. They are only to be read
+    scratch: Int32Array  # fewer than were asked for if the cache is nearly full
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     """The input of one of the target's layers, for consecutive positions."""
 
     layer: int
@@ -54,20 +54,22 @@ class States(NamedTuple):
 class Sync:
     """What happened to a sequence since the drafter last heard of it, and how large a draft it can take."""
 
-    sequence: int
+    request_id: int
     keep_length: int
     new_tokens: list[int]
     sampler: Sampler | None  # sent only with keep_length 0
     max_depth: int
     max_nodes: int
-    ahead: Sequence[int] = ()  # drafted tokens that the target is still checking. The draft is to follow them
-    states: Sequence[States] = ()  # those that have become known, of committed tokens and of `ahead`
+    unverified_tokens: Sequence[
+        int
+    ] = ()  # drafted tokens that the target is still checking. The draft is to follow them
+    states: Sequence[HiddenStates] = ()  # those that have become known, of committed tokens and of `ahead`
     # The target's draw at each row of the last tree, accepted or not, by the row's path. A grammar may have changed it.
-    drawn: Mapping[tuple[int, ...], int] = field(default_factory=dict)
+    sampled_tokens: Mapping[tuple[int, ...], int] = field(default_factory=dict)
     # Likewise its best successors, best first, with their log-probabilities.
-    odds: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
+    top_logprobs: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
     attention: NDArray[np.float32] | None = None  # that the last token with a state paid to itself and each before it
-    lease: Lease | None = None
+    borrowed_kv: BorrowedKV | None = None
     block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
     read_to: int | None = None  # how much of the prompt to read ahead, if not all of it
     needs_short_steps: bool = False  # whether reading a long prompt at once would stall other callers' streams
@@ -81,31 +83,31 @@ class History:
     tokens: list[int] = field(default_factory=list)
     max_depth: int = 0
     max_nodes: int = 0
-    ahead: Sequence[int] = ()
-    supposed: int = 0  # how many of the last tokens are there only for the length of one draft
-    computed: int = 0  # rows that a draft model has run for it since the last draft was sent
+    unverified_tokens: Sequence[int] = ()
+    num_assumed_tokens: int = 0  # how many of the last tokens are there only for the length of one draft
+    num_forward_tokens: int = 0  # rows that a draft model has run for it since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # to add to the request's stats, with the next draft
     block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # if the prompt is shared only in whole blocks
     read_to: int | None = None  # the position at which `read_ahead` stops, if the prompt is read in chunks
     needs_short_steps: bool = False  # as in the latest Sync
 
     @property
-    def reply(self) -> list[int]:
+    def output_tokens(self) -> list[int]:
         return self.tokens[self.sampler.prompt_length :]
 
 
 @dataclass(frozen=True)
-class Resources:
+class DrafterContext:
     """What a drafter is built from. Each is there if its method declared a need for it."""
 
-    vocabulary: int  # the target's
-    model: Model | None = None
-    target_cost: CostCurve | None = None
-    draft_cost: CostCurve | None = None
+    vocab_size: int  # the target's
+    draft_model: Model | None = None
+    target_cost: CostTable | None = None
+    draft_cost: CostTable | None = None
     config: DecoderConfig | None = None
-    head: "Head | None" = None  # that `model` was loaded from, if it is not an ordinary model
+    head: "DraftHead | None" = None  # that `model` was loaded from, if it is not an ordinary model
     target: Model | None = None  # for a drafter with no model of its own, which runs beside it
-    layers: int = 0  # the target's
+    num_layers: int = 0  # the target's
 
 
 class Drafter(ABC):
@@ -114,28 +116,32 @@ class Drafter(ABC):
         self._histories: dict[int, History] = {}
 
     def propose(self, syncs: list[Sync]) -> list[Tree]:
-        histories = [self.catch_up(sync) for sync in syncs]
+        histories = [self.apply_sync(sync) for sync in syncs]
         return [_billed(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
 
     def read(self, syncs: list[Sync]) -> None:
         """Lets the drafter read these prompts while the target prefills them."""
         for sync in syncs:
-            self.read_ahead(self.catch_up(sync))
+            self.prefill(self.apply_sync(sync))
 
     def release(self, sync: Sync, finished: bool) -> None:
         """The sequence ended, or else it was cancelled or preempted."""
         try:
-            self.forget(self.catch_up(sync), finished)
+            self.forget(self.apply_sync(sync), finished)
         except Exception:  # nobody waits for this call, so the error would otherwise go unseen
             log.exception("The drafter failed to release a sequence")
-        self._histories.pop(sync.sequence, None)
+        self._histories.pop(sync.request_id, None)
 
-    def catch_up(self, sync: Sync) -> History:
-        if sync.sampler and sync.sequence not in self._histories:
-            self._histories[sync.sequence] = History(sync.sampler, block_hashes=sync.block_hashes)
-        history = self._histories[sync.sequence]
+    def apply_sync(self, sync: Sync) -> History:
+        if sync.sampler and sync.request_id not in self._histories:
+            self._histories[sync.request_id] = History(sync.sampler, block_hashes=sync.block_hashes)
+        history = self._histories[sync.request_id]
         history.tokens[sync.keep_length :] = sync.new_tokens
-        history.max_depth, history.max_nodes, history.ahead = sync.max_depth, sync.max_nodes, sync.ahead
+        history.max_depth, history.max_nodes, history.unverified_tokens = (
+            sync.max_depth,
+            sync.max_nodes,
+            sync.unverified_tokens,
+        )
         history.read_to, history.needs_short_steps = sync.read_to, sync.needs_short_steps
         self.observe(history, sync)
         return history
@@ -144,7 +150,7 @@ class Drafter(ABC):
     def draft(self, histories: list[History]) -> list[Tree]:
         """A tree for each, within its `max_depth` and `max_nodes`."""
 
-    def read_ahead(self, history: History) -> None:  # noqa: B027 (optional)
+    def prefill(self, history: History) -> None:  # noqa: B027 (optional)
         """Does early what the sequence's first draft would have to."""
 
     def observe(self, history: History, sync: Sync) -> None:  # noqa: B027 (optional)
@@ -158,7 +164,7 @@ class Drafter(ABC):
 
 
 def _billed(tree: Tree, history: History) -> Tree:
-    counts = {**history.counts} | ({"draft_tokens": history.computed} if history.computed else {})
-    history.computed = 0
+    counts = {**history.counts} | ({"draft_tokens": history.num_forward_tokens} if history.num_forward_tokens else {})
+    history.num_forward_tokens = 0
     history.counts.clear()
     return replace(tree, counts=tree.counts | counts) if counts else tree

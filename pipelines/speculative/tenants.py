@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from outrider.pipelines.speculative.drafter import History
-from outrider.platform.isolation import is_single_use
+from outrider.platform.kv_cache.isolation import is_single_use
 
 T = TypeVar("T")
 MAX_TENANTS = 64

@@ -1,4 +1,7 @@
-"""A draft: as nodes while a drafter grows it, and as two flat lists when it travels to the target."""
+"""A draft: as nodes while a drafter grows it, and as two flat lists when it travels to the target.
+
+A draft under a grammar: what cannot be accepted is dropped, and what must be is drafted for nothing.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,9 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.platform.rollouts import Pending
+from outrider.platform.core.segments import PendingTokens
+from outrider.platform.sampling.grammar import is_token_allowed
+from outrider.platform.sampling.sampler import Sampler
 
-Guesses = dict[int, float]  # a node's likeliest successors, best first, with confidences
+TokenProbs = dict[int, float]  # a node's likeliest successors, best first, with confidences
 
 
 @dataclass(frozen=True)
@@ -17,26 +22,30 @@ class Tree:
 
     tokens: list[int] = field(default_factory=list)  # or Pending, for a chain that a device is still drawing
     parents: list[int] = field(default_factory=list)  # each token's parent row, which comes before its own
-    chances: list[float] = field(default_factory=list, compare=False)  # the drafter's confidence in each token
-    odds: dict[int, Guesses] = field(default_factory=dict, compare=False)  # by row: what a sampled token was drawn from
-    turns: dict[int, list[int]] = field(default_factory=dict, compare=False)  # by row, as in a Node
-    beliefs: dict[int, Guesses] = field(default_factory=dict, compare=False)  # by row: what the drafter expects next
-    copied: set[int] = field(default_factory=set, compare=False)  # rows, if the drafter has another source too
+    confidences: list[float] = field(default_factory=list, compare=False)  # the drafter's confidence in each token
+    proposal_probs: dict[int, TokenProbs] = field(
+        default_factory=dict, compare=False
+    )  # by row: what a sampled token was drawn from
+    sample_indices: dict[int, list[int]] = field(default_factory=dict, compare=False)  # by row, as in a Node
+    next_token_probs: dict[int, TokenProbs] = field(
+        default_factory=dict, compare=False
+    )  # by row: what the drafter expects next
+    copied_rows: set[int] = field(default_factory=set, compare=False)  # rows, if the drafter has another source too
     counts: dict[str, int] = field(default_factory=dict, compare=False)  # to add to the request's stats
 
     @classmethod
-    def of(cls, nodes: Iterable["Node"]) -> "Tree":
+    def from_nodes(cls, nodes: Iterable["Node"]) -> "Tree":
         """`nodes` come after their parents, and leave out the one that the draft follows."""
         tree, rows = cls(), dict[Node | None, int]()
         for row, node in enumerate(nodes, 1):
             rows[node] = row
             tree.tokens.append(node.token)
             tree.parents.append(rows.get(node.parent, 0))
-            tree.chances.append(node.chance)
-            if node.odds:
-                tree.odds[row] = node.odds
-            if node.turns:
-                tree.turns[row] = node.turns
+            tree.confidences.append(node.chance)
+            if node.proposal_probs:
+                tree.proposal_probs[row] = node.proposal_probs
+            if node.sample_indices:
+                tree.sample_indices[row] = node.sample_indices
         return tree
 
     @classmethod
@@ -49,14 +58,14 @@ class Tree:
     def paths(self) -> list[tuple[int, ...]]:
         """For each row, the drafted tokens down to it. Pending ones show as 0, since no draw depends on them."""
         paths: list[tuple[int, ...]] = [()]
-        tokens = [0] * len(self.tokens) if isinstance(self.tokens, Pending) else self.tokens
+        tokens = [0] * len(self.tokens) if isinstance(self.tokens, PendingTokens) else self.tokens
         for token, parent in zip(tokens, self.parents, strict=True):
             paths.append((*paths[parent], token))
         return paths
 
-    def rows(self, root: int) -> Sequence[int]:
+    def row_tokens(self, root: int) -> Sequence[int]:
         """Each row's token. It does not wait for pending ones."""
-        return self.tokens.after(root) if isinstance(self.tokens, Pending) else [root, *self.tokens]
+        return self.tokens.with_first(root) if isinstance(self.tokens, PendingTokens) else [root, *self.tokens]
 
     def branch(self, token: int) -> list[int]:
         """The indices of the chain that starts with `token` and goes on through first children. It may be empty."""
@@ -68,7 +77,18 @@ class Tree:
 
 
 class Node:
-    __slots__ = ("chance", "children", "guesses", "odds", "parent", "path", "state", "token", "turns", "value")
+    __slots__ = (
+        "chance",
+        "children",
+        "hidden_state",
+        "next_token_probs",
+        "parent",
+        "path",
+        "proposal_probs",
+        "sample_indices",
+        "token",
+        "value",
+    )
 
     def __init__(self, token: int, parent: "Node | None" = None, chance: float = 1.0) -> None:
         self.token, self.parent = token, parent
@@ -76,10 +96,14 @@ class Node:
         self.value: float = chance * parent.value if parent else 1.0  # that the target accepts the whole path
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()
         self.children: dict[int, Node] = {}
-        self.guesses: Guesses | None = None  # kept by drafters whose tree outlives a round
-        self.odds: Guesses | None = None  # what the token was sampled from, if it was not simply chosen
-        self.turns: list[int] | None = None  # if its parent's successors were drawn independently, those that gave it
-        self.state: NDArray[np.float32] | None = None  # the draft model's final one at this token, if it keeps them
+        self.next_token_probs: TokenProbs | None = None  # kept by drafters whose tree outlives a round
+        self.proposal_probs: TokenProbs | None = None  # what the token was sampled from, if it was not simply chosen
+        self.sample_indices: list[int] | None = (
+            None  # if its parent's successors were drawn independently, those that gave it
+        )
+        self.hidden_state: NDArray[np.float32] | None = (
+            None  # the draft model's final one at this token, if it keeps them
+        )
 
     @property
     def depth(self) -> int:
@@ -89,14 +113,14 @@ class Node:
         self.children[token] = child = Node(token, self, chance)
         return child
 
-    def graft(self, tokens: Iterable[int]) -> list["Node"]:
+    def add_path(self, tokens: Iterable[int]) -> list["Node"]:
         """The nodes beneath this one that spell `tokens`, added where they are missing."""
         path = [self]
         for token in tokens:
             path.append(path[-1].children.get(token) or path[-1].add(token, 1.0))
         return path[1:]
 
-    def uproot(self) -> None:
+    def make_root(self) -> None:
         """Makes this node the root of its subtree, once its token is committed."""
         depth, self.parent, self.path, self.value = self.depth, None, (), 1.0
         for node in self.descendants():
@@ -110,7 +134,7 @@ class Node:
             queue += node.children.values()
             yield from node.children.values()
 
-    def follow(self, tokens: Iterable[int]) -> list["Node"]:
+    def match_path(self, tokens: Iterable[int]) -> list["Node"]:
         """The nodes beneath this one that spell the start of `tokens`."""
         path = [self]
         for token in tokens:
@@ -120,6 +144,38 @@ class Node:
         return path[1:]
 
 
-def best(nodes: Iterable[Node], count: int) -> list[Node]:
+def best_nodes(nodes: Iterable[Node], count: int) -> list[Node]:
     """The most valuable of `nodes`, given parents first. They form a tree, as no child outranks its parent."""
     return sorted(nodes, key=lambda node: -node.value)[:count]
+
+
+_MAX_FORCED_TOKENS = 32
+
+
+def constrain_to_grammar(tree: Tree, sampler: Sampler, tokens: list[int], max_depth: int, max_nodes: int) -> Tree:
+    """A chain stays a chain. Only the likeliest path is lengthened, since another's rows would seldom repay."""
+    if not sampler.grammar:
+        return tree
+    reply, paths, rows, kept = tokens[sampler.prompt_length :], tree.paths(), {0: 0}, Tree()
+    for row, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True), 1):
+        allowed = sampler.grammar.token_bitmask(reply, paths[parent]) if parent in rows else None
+        if allowed is not None and is_token_allowed(allowed, token):
+            rows[row] = len(rows)
+            kept.tokens.append(token)
+            kept.parents.append(rows[parent])
+    kept.proposal_probs.update((rows[row], odds) for row, odds in tree.proposal_probs.items() if row in rows)
+    kept.sample_indices.update((rows[row], turns) for row, turns in tree.sample_indices.items() if row in rows)
+    kept.next_token_probs.update((rows[row], beliefs) for row, beliefs in tree.next_token_probs.items() if row in rows)
+    kept.copied_rows.update(rows[row] for row in tree.copied_rows if row in rows)
+
+    tip = 0
+    for row, parent in enumerate(kept.parents, 1):
+        tip = row if parent == tip else tip
+    path = kept.paths()[tip]
+    for _ in range(min(_MAX_FORCED_TOKENS, max_depth - len(path), max_nodes - len(kept.tokens))):
+        if (forced := sampler.grammar.forced_token(reply, path)) is None:
+            break
+        kept.tokens.append(forced)
+        kept.parents.append(tip)
+        tip, path = len(kept.tokens), (*path, forced)
+    return kept

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-GROUP = 32
+GROUP_SIZE = 32
 BITS = {"int8": 8, "int4": 4}
 
 
 def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """Integers [outputs, groups, GROUP] and their scales [outputs, groups]. The last group is padded with zeros."""
-    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).view(len(weight), -1, GROUP)
+    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE)).view(len(weight), -1, GROUP_SIZE)
     low, high = groups.amin(-1), groups.amax(-1)
     peak = torch.where(high > -low, high, low)
     least, most = (-127, 127) if kind == "int8" else (-8, 7)
@@ -19,7 +19,7 @@ def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return integers.to(torch.int8), scales
 
 
-def round_trip(weight: Tensor, kind: str) -> Tensor:
+def fake_quantize(weight: Tensor, kind: str) -> Tensor:
     """The values that the quantised weight stands for."""
     integers, scales = quantize(weight, kind)
     return (integers * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]]

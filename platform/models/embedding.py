@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.decoder import embedding_table
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.models.builder import embedding_table
 
 
-class Embedding:
+class NumpyEmbedding:
     """Looks rows up in the mapped file with numpy: a torch call would wake threads to compete with the kernels'."""
 
     def __init__(self, table: torch.Tensor) -> None:
@@ -18,7 +18,7 @@ class Embedding:
         self._table = (table.view(torch.uint16) if self._bfloat16 else table).numpy()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Embedding":
+    def of(cls, checkpoint: Checkpoint) -> "NumpyEmbedding":
         return cls(embedding_table(checkpoint))
 
     def __getitem__(self, tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -1,12 +1,17 @@
-"""The operations in which an architecture is written, once, for every back end."""
+"""The operations in which an architecture is written, once, for every back end.
+
+Kernels trust every index, so a faulty caller must be stopped before them.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+import numpy as np
 from torch import Tensor
 
-from outrider.platform.models.fp8 import widen
+from outrider.platform.checkpoints.fp8 import dequantize_fp8
+from outrider.platform.core.segments import Segment
 
 
 class Buffer(IntEnum):
@@ -22,18 +27,18 @@ class Buffer(IntEnum):
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """NORMED = the RMS norm of HIDDEN."""
 
-    gains: Tensor
+    weight: Tensor
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Linear:
     """Fills the first `outputs` columns of `target`. That is all of them, except in one rank's share of LOGITS."""
 
-    source: Buffer
-    target: Buffer
+    input: Buffer
+    output: Buffer
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     accumulate: bool = False  # under tensor parallelism only rank 0 adds to HIDDEN, and the others overwrite it
@@ -41,9 +46,9 @@ class Matmul:
     # its row: the whole row, or 128 of them, or a divisor of 128 where a row or a shard ends inside a block.
     scales: Tensor | None = None
 
-    def widened(self) -> "Matmul":
+    def dequantized(self) -> "Linear":
         """With the float32 weights that an FP8 one stands for."""
-        return replace(self, weight=widen(self.weight, self.scales), scales=None)
+        return replace(self, weight=dequantize_fp8(self.weight, self.scales), scales=None)
 
 
 @dataclass(frozen=True)
@@ -59,50 +64,50 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class RopeStore:
+class RopeAndCache:
     """Norms each head of QKV if there are gains, rotates queries and keys, and writes keys and values to the cache."""
 
     layer: int
-    query_gains: Tensor | None = None
-    key_gains: Tensor | None = None
+    q_norm_weight: Tensor | None = None
+    k_norm_weight: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Attend:
+class Attention:
     """ATTENDED = attention of QKV's queries over the cache."""
 
     layer: int
-    window: int | None = None
+    sliding_window: int | None = None
 
 
 @dataclass(frozen=True)
-class Swiglu:
+class SiluAndMul:
     """ACTIVATED = silu(the first half of GATE_UP) * the second."""
 
 
 @dataclass(frozen=True)
-class Tap:
+class CaptureHidden:
     """Copies HIDDEN out, if the pass asks for this layer's input. One past the last layer is that layer's output."""
 
     layer: int
 
 
 @dataclass(frozen=True)
-class Narrow:
+class SelectRows:
     """Drops the rows that nobody wants from HIDDEN and ATTENDED, if still there. The cache is complete by then."""
 
-    unless_tapped: int | None = None  # a later Tap, which needs every row
+    unless_captured: int | None = None  # a later Tap, which needs every row
 
 
-Op = Norm | Matmul | Collective | RopeStore | Attend | Swiglu | Tap | Narrow
+Op = RMSNorm | Linear | Collective | RopeAndCache | Attention | SiluAndMul | CaptureHidden | SelectRows
 
 
 def runs_without(sublayers: Collection[int], kinds: Iterable[type]) -> Iterator[bool]:
     """For each of a decoder's operations, whether it still runs. A sublayer starts at its norm."""
     sublayer = -1
     for kind in kinds:
-        sublayer += kind is Norm
-        yield kind in (Tap, Narrow) or sublayer not in sublayers
+        sublayer += kind is RMSNorm
+        yield kind in (CaptureHidden, SelectRows) or sublayer not in sublayers
 
 
 @dataclass(frozen=True)
@@ -110,20 +115,34 @@ class Program:
     """A model, or a stage of one. The `layer` of an operation counts from `layers.start`."""
 
     layers: range
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     widths: dict[Buffer, int]
-    epsilon: float
-    frequencies: Tensor  # of the rotary embedding
+    rms_norm_eps: float
+    inv_freq: Tensor  # of the rotary embedding
     rope_scale: float
-    window: int
+    max_model_len: int
     embedding: Tensor | None  # only the first stage has one
-    output: Buffer  # where `Want.hidden` is read: NORMED after the last stage, HIDDEN after any other
+    output: Buffer  # where `OutputSpec.hidden` is read: NORMED after the last stage, HIDDEN after any other
     ops: Iterator[Op]  # reads each weight as it goes, so a back end that repacks them never holds two copies
     paired: bool = False  # whether `Segment.inputs` are twice as wide, and NORMED starts as their second half
 
     @property
-    def taps(self) -> range:
-        """What `Want.taps` may name."""
+    def capturable_layers(self) -> range:
+        """What `OutputSpec.taps` may name."""
         return range(self.layers.start, self.layers.stop + 1)
+
+
+def check_segment(segment: Segment, program: Program, capacity: int) -> None:
+    rows, want, (mask_rows, masked) = len(segment), segment.output_spec, segment.tail_mask.shape
+    if not (
+        0 < rows == len(segment.positions) == mask_rows <= masked <= len(segment.key_slots)
+        and segment.key_slots.view(np.uint32).max() < capacity
+        and all(before < row < rows for before, row in zip([-1, *want.rows], want.rows, strict=False))
+        and len(want.sampling) in (0, len(want.rows))
+        and rows == len(segment.tokens if segment.input_hidden_states is None else segment.input_hidden_states)
+        and all(layer in program.capturable_layers for layer in want.aux_hidden_layers)
+        and (program.output is not Buffer.HIDDEN or not (want.sampling or want.logits))
+    ):
+        raise ValueError("A segment's rows, slots, mask and wants do not fit each other, or this model.")

@@ -4,18 +4,18 @@ Bytes become text (`source`), text becomes rows (`json_rows`, `tables`), and row
 log's settings and times (`traffic`), its requests (`bodies`, `conversions`), or a trace's lengths (`traces`).
 """
 
-from outrider.platform.prompts.chat import conversation
+from outrider.platform.prompts.limits import checked_messages
 from outrider.platform.prompts.loader import BUILT_IN, PromptFile, load_prompts, read_prompt_file
-from outrider.platform.prompts.prompt import Prompt, fingerprint, requests_fingerprint, sample
+from outrider.platform.prompts.prompt import Prompt, fingerprint, requests_fingerprint, sample_prompts
 
 __all__ = [
     "BUILT_IN",
     "Prompt",
     "PromptFile",
-    "conversation",
+    "checked_messages",
     "fingerprint",
     "load_prompts",
     "read_prompt_file",
     "requests_fingerprint",
-    "sample",
+    "sample_prompts",
 ]

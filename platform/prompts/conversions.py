@@ -4,7 +4,7 @@ import json
 import reprlib
 from typing import Any
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.rows import Fields
 

@@ -6,10 +6,9 @@ import logging
 import re
 from collections.abc import Generator, Iterator
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import limits
-from outrider.platform.prompts.chat import is_message
-from outrider.platform.prompts.rows import Row, column_name, holds_prompts
+from outrider.platform.prompts.rows import FileRow, column_name, holds_prompts, is_message
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ def looks_like_json(text: str) -> bool:
     return _START.match(text) is not None
 
 
-def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
+def json_rows(text: str, name: str, column: str | None) -> Iterator[FileRow]:
     text = _without_extras(text, name)
     scanner, end = _Scanner(text, name), 0
     while True:  # to the first value, past bad rows such as a comment
@@ -46,7 +45,7 @@ def json_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
         yield first
     if _skip(text, end) == len(text) and (wrapped := _wrapped_list(first.value, column)):
         key, items = wrapped
-        yield from (Row(f"{name}, item {number} of {key!r}", item) for number, item in enumerate(items, 1))
+        yield from (FileRow(f"{name}, item {number} of {key!r}", item) for number, item in enumerate(items, 1))
         return
     yield first
     while (start := _skip(text, end)) < len(text):
@@ -90,7 +89,7 @@ class _Scanner:
             return True  # the list is empty, or `_value` will report the fault with its line
         return not (is_message(item) or isinstance(item, int))
 
-    def lists(self, start: int) -> Iterator[Row]:
+    def lists(self, start: int) -> Iterator[FileRow]:
         """The items of every list from `start` on: joining two files leaves two lists."""
         while start < len(self._text):
             if self._text[start] != "[":
@@ -98,7 +97,7 @@ class _Scanner:
             end = yield from self._items(start)
             start = _skip(self._text, end)
 
-    def _items(self, start: int) -> Generator[Row, None, int]:
+    def _items(self, start: int) -> Generator[FileRow, None, int]:
         end = start + 1
         while (start := _skip(self._text, end)) < len(self._text):
             if self._text[start] == "]":
@@ -109,13 +108,13 @@ class _Scanner:
             yield row
         raise InputError(f"{self._where(end)}: the JSON list has no closing ']'. Check that the file is complete.")
 
-    def row(self, start: int) -> tuple[Row, int]:
+    def row(self, start: int) -> tuple[FileRow, int]:
         """The row at `start`, outside any list, and where it ends. A bad row ends where a line starts another."""
         # The decoder counts lines from the top for each error, so after the first it is given only the row's own text.
         stop = self._next_row(start) if self._met_bad_row else len(self._text)
         row, end = self._value(start, stop)
         if not row.error and not _AFTER_ROW.match(self._text, end):
-            row = Row(row.where, None, "not valid JSON (other text follows the value). Correct or remove the row.")
+            row = FileRow(row.where, None, "not valid JSON (other text follows the value). Correct or remove the row.")
         if not row.error:
             return row, end
         self._met_bad_row = True
@@ -129,7 +128,7 @@ class _Scanner:
         found = re.compile(rf'\n[ \t]{{0,{depth}}}(?![\s\]}}]|"[^"\n]*"\s*:)').search(self._text, start)
         return found.start() if found else len(self._text)
 
-    def _value(self, start: int, stop: int) -> tuple[Row, int]:
+    def _value(self, start: int, stop: int) -> tuple[FileRow, int]:
         """The value at `start`, which ends by `stop`, and where it ends."""
         where = self._where(start)
         text, offset = (self._text, 0) if stop == len(self._text) else (self._text[start:stop], start)
@@ -138,12 +137,12 @@ class _Scanner:
         except json.JSONDecodeError as error:
             line = self._line + text.count("\n", start - offset, error.pos)
             cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
-            return Row(where, None, f"not valid JSON ({cause}). Correct or remove the row."), start
+            return FileRow(where, None, f"not valid JSON ({cause}). Correct or remove the row."), start
         except ValueError:
-            return Row(where, None, "a number has too many digits. Put it in quotes."), start
+            return FileRow(where, None, "a number has too many digits. Put it in quotes."), start
         except RecursionError:
             return _too_deep(where), start
-        return _too_deep(where) if nesting(value) > limits.MAX_NESTING else Row(where, value), offset + end
+        return _too_deep(where) if nesting(value) > limits.MAX_NESTING else FileRow(where, value), offset + end
 
     def _where(self, position: int) -> str:
         self._line += self._text.count("\n", self._counted, position)
@@ -165,8 +164,8 @@ def nesting(value: object) -> int:
     return depth
 
 
-def _too_deep(where: str) -> Row:
-    return Row(where, None, f"JSON nested more than {limits.MAX_NESTING} levels deep. Flatten or remove the row.")
+def _too_deep(where: str) -> FileRow:
+    return FileRow(where, None, f"JSON nested more than {limits.MAX_NESTING} levels deep. Flatten or remove the row.")
 
 
 def _wrapped_list(value: object, column: str | None) -> tuple[str, list[object]] | None:

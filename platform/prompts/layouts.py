@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
-from outrider.platform.errors import InputError
-from outrider.platform.prompts import bodies, traces, traffic
-from outrider.platform.prompts.chat import check_length, checked_text, conversation
+from outrider.platform.core.errors import InputError
+from outrider.platform.prompts import length_traces, log_fields, request_bodies
 from outrider.platform.prompts.conversions import chat_messages, from_responses, is_responses_request
 from outrider.platform.prompts.json_rows import embedded_json
+from outrider.platform.prompts.limits import check_length, checked_messages, checked_text
 from outrider.platform.prompts.prompt import Prompt
 from outrider.platform.prompts.rows import (
     ANSWER_COLUMNS,
@@ -23,7 +23,7 @@ from outrider.platform.prompts.rows import (
     REFERENCE_COLUMNS,
     REQUEST_COLUMNS,
     Fields,
-    Row,
+    FileRow,
     as_fields,
     length_columns,
     no_prompt_column,
@@ -44,7 +44,7 @@ _FIX_REQUEST = "Fix the bug in this function. Reply with the whole corrected fun
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """How the rows of one file are read."""
 
     column: str | None = None
@@ -52,22 +52,24 @@ class Layout:
     is_request_log: bool = False  # whether a row with bare `messages` is a logged request, or a data set's chat
 
     @classmethod
-    def of(cls, first_rows: Iterable[Row], column: str | None, raw: bool) -> "Layout":
+    def of(cls, first_rows: Iterable[FileRow], column: str | None, raw: bool) -> "FileLayout":
         """In a request log some chat has settings or a time, half or more await a reply, and none has an answer."""
         has_settings, has_answers, last_roles = False, False, []
         for row in first_rows:
             if isinstance(row.value, dict):
-                fields = {name: own for name, own in as_fields(row.value).items() if not traffic.is_gap(own, name)}
+                fields = {name: own for name, own in as_fields(row.value).items() if not log_fields.is_blank(own, name)}
                 with suppress(InputError):
-                    last_roles.append(conversation(chat_messages(embedded_json(fields.get("messages"))))[-1]["role"])
-                    has_settings |= bodies.has_request_fields(fields) or bool(traffic.logged_time(fields))
+                    last_roles.append(
+                        checked_messages(chat_messages(embedded_json(fields.get("messages"))))[-1]["role"]
+                    )
+                    has_settings |= request_bodies.has_request_fields(fields) or bool(log_fields.logged_time(fields))
                     has_answers |= "model" not in fields and not fields.keys().isdisjoint((*ANSWER_COLUMNS, "scorer"))
         return cls(
             column, raw, has_settings and not has_answers and 2 * last_roles.count("assistant") <= len(last_roles)
         )
 
 
-def prompts_in(row: Row, index: int, layout: Layout, warn: Callable[[str], None]) -> Iterator[Prompt]:
+def prompts_in(row: FileRow, index: int, layout: FileLayout, warn: Callable[[str], None]) -> Iterator[Prompt]:
     """The prompts in a row: one, several for a batched request, or none for a trace's failed request.
 
     `index` counts the prompts before it. `warn` is told of a time that cannot be read, which is no error until a load
@@ -84,8 +86,8 @@ def prompts_in(row: Row, index: int, layout: Layout, warn: Callable[[str], None]
         unused.update(dropped)
     if (lengths := length_columns(fields)) and not fields.keys() & PROMPT_COLUMNS:
         if column is None:
-            base = _base_prompt(traces.with_time_unit(fields, lengths), row, index, warn)
-            yield from filter(None, [traces.trace_prompt(base, fields, lengths)])
+            base = _base_prompt(length_traces.with_time_unit(fields, lengths), row, index, warn)
+            yield from filter(None, [length_traces.trace_prompt(base, fields, lengths)])
             return
         if column in (*lengths, "hash_ids", "timestamp"):
             raise InputError(f"The row is from a length trace, whose {column!r} is no prompt. Leave --column out.")
@@ -104,7 +106,7 @@ def prompts_in(row: Row, index: int, layout: Layout, warn: Callable[[str], None]
         reference=_reference(fields, key),
         max_tokens=_max_tokens(settings),
         scorer=(_text(fields, "scorer") or "").strip().lower() or None,
-        sampling=traffic.sampling(settings),
+        sampling=log_fields.row_sampling(settings),
     )
     is_request = base.raw or _is_request(fields, key, wrapped, layout)
     body, left_out = _body(fields, key, is_request)
@@ -114,7 +116,7 @@ def prompts_in(row: Row, index: int, layout: Layout, warn: Callable[[str], None]
         if body is not None and not is_request:
             prompt = replace(prompt, body=body)
         if body is not None:
-            bodies.check_body(body, is_chat=not prompt.raw)
+            request_bodies.check_body(body, is_chat=not prompt.raw)
         if system and (prompt.messages or [{}])[0].get("content") != system:
             unused.add("system")
         id = index + offset if not has_id else base.id if len(values) == 1 else f"{base.id}:{offset}"
@@ -129,18 +131,18 @@ def _fields(value: object) -> Fields:
     return {"prompt": value}
 
 
-def _base_prompt(fields: Fields, row: Row, index: int, warn: Callable[[str], None]) -> Prompt:
+def _base_prompt(fields: Fields, row: FileRow, index: int, warn: Callable[[str], None]) -> Prompt:
     """A prompt with only what every layout has: an id, a category and a time."""
     own_id, category = _id(fields), (_text(fields, "category") or "").strip() or None
     arrival = _arrival(fields, row.where, warn)
     return Prompt(index if own_id is None else own_id, row.where, category=category, arrival=arrival)
 
 
-def _is_request(fields: Fields, key: str, wrapped: bool, layout: Layout) -> bool:
+def _is_request(fields: Fields, key: str, wrapped: bool, layout: FileLayout) -> bool:
     """Whether the row is a request that was sent to a server, and not a data set's prompt."""
     if key == "prompt":  # data sets have a `model` column too, so it takes more to show a completions request
         return bool(_text(fields, "model")) and (layout.is_request_log or layout.raw)
-    signs = (*bodies.LITELLM_SETTINGS, "continue_final_message", "add_generation_prompt")
+    signs = (*request_bodies.LITELLM_SETTINGS, "continue_final_message", "add_generation_prompt")
     is_sent = wrapped or _route(fields).endswith("/completions") or any(fields.get(sign) is not None for sign in signs)
     return key == "messages" and (is_sent or layout.is_request_log)
 
@@ -149,25 +151,27 @@ def _body(fields: Fields, key: str, is_request: bool) -> tuple[Fields | None, se
     """The row's request but for its prompt, if it is more than sampling settings, and the fields that are unused."""
     if len(fields) == 1 and not is_request:
         return None, set()
-    settings, nested = bodies.request_settings({name: value for name, value in fields.items() if name != key})
-    body = bodies.request_body(settings, _max_tokens(settings), is_request)
-    unused = bodies.unused_fields(settings, nested, body, is_request)
+    settings, nested = request_bodies.request_settings({name: value for name, value in fields.items() if name != key})
+    body = request_bodies.request_body(settings, _max_tokens(settings), is_request)
+    unused = request_bodies.unused_fields(settings, nested, body, is_request)
     if (
         key == "prompt"
         and not is_request
         and isinstance(fields[key], str)
         and "model" in settings
-        and bodies.has_request_fields(settings.keys() - {"model"})
+        and request_bodies.has_request_fields(settings.keys() - {"model"})
     ):
         unused.add("model (give --raw if these are /v1/completions requests)")
-    adds = body.keys() - {*traffic.SAMPLING_COLUMNS, "max_tokens"} or any(map(fields.get, bodies.LITELLM_SETTINGS))
+    adds = body.keys() - {*log_fields.SAMPLING_COLUMNS, "max_tokens"} or any(
+        map(fields.get, request_bodies.LITELLM_SETTINGS)
+    )
     return body if is_request or adds else None, unused
 
 
 def _as_request(prompt: Prompt, body: Fields, value: object, system: str | None) -> Prompt:
     """`prompt` as a logged request. The server continues or answers any chat, whoever spoke last."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        chat = _with_system(conversation(value), system)
+        chat = _with_system(checked_messages(value), system)
         return replace(prompt, messages=chat, raw=False, body=body | {"messages": chat}, server_defaults=True)
     prompt = replace(prompt, raw=True, body=body | {"prompt": value}, server_defaults=True)
     if isinstance(value, str) and value:
@@ -208,9 +212,9 @@ def _settings(fields: Fields, prompt_key: str) -> Fields:
 
 
 def _arrival(fields: Fields, where: str, warn: Callable[[str], None]) -> float | None:
-    if not (logged := traffic.logged_time(fields)):
+    if not (logged := log_fields.logged_time(fields)):
         return None
-    if (seconds := traffic.seconds(*logged)) is None:
+    if (seconds := log_fields.parse_time(*logged)) is None:
         warn(f"{where}: the {logged[0]} {reprlib.repr(logged[1])} is not read as a time.")
     return seconds
 
@@ -225,13 +229,13 @@ def _is_completions_route(route: str) -> bool:
 
 def _system(fields: Fields) -> str | None:
     if isinstance(parts := fields.get("system"), list) and parts:
-        return str(conversation([{"role": "system", "content": parts}])[0]["content"])
+        return str(checked_messages([{"role": "system", "content": parts}])[0]["content"])
     return _text(fields, *_SYSTEM_COLUMNS)
 
 
 def _unused_prompt_parts(fields: Fields, key: str) -> set[str]:
     """The fields that look like a part of the prompt, and that `_join_prompt_parts` and `_batch` leave out of it."""
-    extras = [name for name in _JOINED_COLUMNS if not traffic.is_gap(fields.get(name), name) and fields[name]]
+    extras = [name for name in _JOINED_COLUMNS if not log_fields.is_blank(fields.get(name), name) and fields[name]]
     if key == "instruction" and _text(fields, *extras):
         extras.remove(next(name for name in extras if _text(fields, name)))
     turns = embedded_json(fields[key]) if key == "turns" else None
@@ -258,7 +262,7 @@ def _batch(value: object, key: str) -> list[object]:
         value = embedded_json(value)
     if key in CHAT_COLUMNS:
         is_batch = isinstance(value, list) and value and all(isinstance(chat, list) for chat in value)  # LangChain's
-        return [conversation(chat_messages(chat)) for chat in (cast(list[object], value) if is_batch else [value])]
+        return [checked_messages(chat_messages(chat)) for chat in (cast(list[object], value) if is_batch else [value])]
     if isinstance(value, list) and value and isinstance(value[0], (str, list)):
         return value[:1] if key == "turns" else value
     return [value]
@@ -277,7 +281,7 @@ def _fill(prompt: Prompt, value: object, system: str | None) -> Prompt:
             f"The prompt is {reprlib.repr(value)}. Give text, messages or token ids, or pick another --column."
         )
     if isinstance(value[0], dict):
-        return _with_chat(prompt, conversation(value), system)
+        return _with_chat(prompt, checked_messages(value), system)
     check_length(len(value), "The prompt")
     if not all(type(token) is int and token >= 0 for token in value):
         raise InputError(f"The prompt is {reprlib.repr(value)}. Token ids must be whole numbers, 0 or more.")

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.platform.addresses import is_remote, redacted
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
+from outrider.platform.data.uris import is_remote, redacted
 from outrider.platform.prompts import limits
 from outrider.platform.prompts.json_rows import json_rows, looks_like_json
-from outrider.platform.prompts.layouts import Layout, prompts_in
-from outrider.platform.prompts.prompt import Prompt, sample
-from outrider.platform.prompts.rows import Row, column_name
+from outrider.platform.prompts.layouts import FileLayout, prompts_in
+from outrider.platform.prompts.log_fields import may_be_serial_date
+from outrider.platform.prompts.prompt import Prompt, sample_prompts
+from outrider.platform.prompts.rows import FileRow, column_name
 from outrider.platform.prompts.source import BAD_BYTE, bad_byte, decode, lines, read_bytes
 from outrider.platform.prompts.tables import looks_like_table, parquet_rows, table_rows
-from outrider.platform.prompts.traffic import may_be_serial_date
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class PromptFile:
     def is_trace(self) -> bool:
         return any(prompt.lengths for prompt in self.prompts)
 
-    def changed(self, change: Callable[[Prompt], Prompt]) -> "PromptFile":
+    def map(self, change: Callable[[Prompt], Prompt]) -> "PromptFile":
         return replace(self, prompts=list(map(change, self.prompts)))
 
     def checked(self, check: Callable[[Prompt], object]) -> "PromptFile":
@@ -109,7 +109,7 @@ def load_prompts(
     file = read_prompt_file(path, column=column, encoding=encoding, skip_bad_rows=skip_bad_rows)
     file.require_text()
     file.report_bad_rows()
-    return sample(file.prompts, limit, seed)
+    return sample_prompts(file.prompts, limit, seed)
 
 
 def read_prompt_file(
@@ -129,7 +129,7 @@ def read_prompt_file(
     file, time_warnings, failed_requests = PromptFile(name, [], [], skip_bad_rows), list[str](), 0
     rows = _until_unreadable(_rows(read_bytes(path, name), name, column, encoding), faults := list[InputError]())
     first_rows = list(itertools.islice(rows, _LAYOUT_ROWS))
-    layout = Layout.of(first_rows, column, raw)
+    layout = FileLayout.of(first_rows, column, raw)
     for row in itertools.chain(first_rows, rows):
         try:
             if row.error:
@@ -190,7 +190,7 @@ def describe_unused_fields(prompts: Sequence[Prompt]) -> str | None:
     return f"Fields that may change the prompt or the reply are not used: {listed} of {counted}." if counts else None
 
 
-def _until_unreadable(rows: Iterator[Row], faults: list[InputError]) -> Iterator[Row]:
+def _until_unreadable(rows: Iterator[FileRow], faults: list[InputError]) -> Iterator[FileRow]:
     """The rows before a fault that hides where the next row starts. The fault is added to `faults`."""
     try:
         yield from rows
@@ -198,7 +198,7 @@ def _until_unreadable(rows: Iterator[Row], faults: list[InputError]) -> Iterator
         faults.append(error)
 
 
-def _rows(data: bytes, name: str, column: str | None, encoding: str | None) -> Iterator[Row]:
+def _rows(data: bytes, name: str, column: str | None, encoding: str | None) -> Iterator[FileRow]:
     file = name.partition("?")[0] if is_remote(name) else name
     suffix = Path(file.lower().removesuffix(".gz")).suffix
     if data.startswith(b"PAR1") or suffix == ".parquet":
@@ -217,16 +217,18 @@ def _without_code_fence(text: str, name: str) -> str:
     return inside.removesuffix("```")
 
 
-def _without_bad_bytes(row: Row) -> Row:
+def _without_bad_bytes(row: FileRow) -> FileRow:
     found = BAD_BYTE.search(json.dumps(row.value, ensure_ascii=False))
-    return Row(row.where, None, bad_byte(ord(found[0]) & 0xFF)) if found else row
+    return FileRow(row.where, None, bad_byte(ord(found[0]) & 0xFF)) if found else row
 
 
-def _text_rows(text: str, name: str, suffix: str, column: str | None) -> Iterator[Row]:
+def _text_rows(text: str, name: str, suffix: str, column: str | None) -> Iterator[FileRow]:
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json(text):
         return json_rows(text, name, column)
     if suffix in (".csv", ".tsv") or column or looks_like_table(text, name):
         return table_rows(text, name, column)
     if suffix in (".yaml", ".yml", ".toml", ".xml", ".html"):
         raise InputError(f"{name}: {suffix} files are not read as prompts. Give text, CSV, JSON, JSONL or Parquet.")
-    return (Row(f"{name}, line {number}", line.rstrip()) for number, line in enumerate(lines(text), 1) if line.strip())
+    return (
+        FileRow(f"{name}, line {number}", line.rstrip()) for number, line in enumerate(lines(text), 1) if line.strip()
+    )

@@ -1,4 +1,7 @@
-"""A prompt, and what is done with a list of them."""
+"""A prompt, and what is done with a list of them.
+
+A prompt's ids, with the conversation that they were made from.
+"""
 
 import hashlib
 import itertools
@@ -8,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from outrider.platform.errors import InputError
-from outrider.platform.sampling import ANY_SEED, SamplingParams
+from outrider.platform.core.errors import InputError
+from outrider.platform.sampling.params import ANY_SEED, SamplingParams
 
 # The fields of SamplingParams that a request body spells in another way, or that choose no token.
 NOT_IN_BODY = ("grammar", "logprobs", "prompt_logprobs", "trace")
@@ -113,7 +116,7 @@ def _as_body(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(kept)))
 
 
-def sample(
+def sample_prompts(
     prompts: Sequence[Prompt], limit: int | None, seed: int = 0, usable: Callable[[Prompt], bool] = lambda _: True
 ) -> list[Prompt]:
     """At most `limit` usable prompts in their given order, drawn evenly from the categories.
@@ -161,3 +164,16 @@ def requests_fingerprint(prompts: Sequence[Prompt]) -> str | None:
             json.dumps([sorted((prompt.body or {}).items()), prompt.server_defaults, prompt.messages]).encode()
         )
     return digest.hexdigest()[:16]
+
+
+class TokenizedChat(list[int]):
+    """A reward model wants the bare question, and a model with another tokenizer must encode the chat for itself."""
+
+    def __init__(self, ids: Iterable[int], messages: Sequence[Mapping[str, Any]], switches: Mapping[str, Any]) -> None:
+        super().__init__(ids)
+        self.messages, self.template_kwargs = messages, switches
+
+    @property
+    def question(self) -> str:
+        """The user's last turn."""
+        return next((str(turn["content"]) for turn in reversed(self.messages) if turn["role"] == "user"), "")

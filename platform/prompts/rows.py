@@ -5,6 +5,13 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and (
+        ("role" in value and "content" in value) or ("from" in value and "value" in value)
+    )
+
+
 Fields = dict[str, Any]  # of one row, by `column_name`
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -24,7 +31,7 @@ LENGTH_COLUMNS = {
 }
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     where: str
     value: object
     error: str | None = None  # why the row has no value

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from outrider.platform.addresses import file_system, is_remote, local_path, reaching
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
+from outrider.platform.data.uris import file_system, is_remote, local_path, reporting_io_errors
 from outrider.platform.prompts import limits
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def read_bytes(path: str | Path, name: str) -> bytes:
 
 def _download(address: str, name: str) -> bytes:
     system, path = file_system(address)
-    with reaching(address, "read", InputError):
+    with reporting_io_errors(address, "read", InputError):
         try:
             with system.open_input_stream(path, compression=None) as file:
                 return _read_bounded(file, name)

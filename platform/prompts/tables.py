@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import limits
 from outrider.platform.prompts.rows import (
     ID_COLUMNS,
     PROMPT_COLUMNS,
-    Row,
+    FileRow,
     column_name,
     holds_prompts,
     length_columns,
@@ -71,7 +71,7 @@ def looks_like_table(text: str, name: str) -> bool:
     return False
 
 
-def table_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
+def table_rows(text: str, name: str, column: str | None) -> Iterator[FileRow]:
     header = _find_header(text, column)
     if header is None:
         likeliest = max(
@@ -91,14 +91,14 @@ def table_rows(text: str, name: str, column: str | None) -> Iterator[Row]:
     for line, cells in _records(text, name, header):
         where = f"{name}, line {line}"
         if isinstance(cells, str):
-            yield Row(where, None, cells)
+            yield FileRow(where, None, cells)
         elif cells == header.cells:  # joined files repeat the header
             repeats.append(line)
         elif _filled(cells[len(names) :]):
             fix = f"Put double quotes around text that contains {header.delimiter!r}."
-            yield Row(where, None, f"{len(cells)} cells under a header of {len(names)}. {fix}")
+            yield FileRow(where, None, f"{len(cells)} cells under a header of {len(names)}. {fix}")
         elif _filled(cells):
-            yield Row(where, {key: _cell(key, cell) for key, cell in itertools.zip_longest(names, cells) if key})
+            yield FileRow(where, {key: _cell(key, cell) for key, cell in itertools.zip_longest(names, cells) if key})
     if repeats:
         log.warning("%s: left out %d repeat(s) of the header, from line %d on.", name, len(repeats), repeats[0])
 
@@ -126,7 +126,7 @@ def _check_lines_above(text: str, name: str, header: _Header) -> None:
 
 
 def _check_is_not_title(text: str, name: str, header: _Header) -> None:
-    """Refuses a title such as `Question` over a header such as `id,prompt`."""
+    """Refuses a title such as `EncodedProblem` over a header such as `id,prompt`."""
     if _filled(header.cells) > 1:
         return
     for other in _possible_headers(text):
@@ -222,7 +222,7 @@ def _records(text: str, name: str, header: _Header) -> Iterator[tuple[int, list[
         yield line, record
 
 
-def parquet_rows(data: bytes, name: str) -> Iterator[Row]:
+def parquet_rows(data: bytes, name: str) -> Iterator[FileRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -238,7 +238,7 @@ def parquet_rows(data: bytes, name: str) -> Iterator[Row]:
                 raise too_large(name)
             for value in _in_microseconds(batch).to_pylist():
                 number += 1
-                yield Row(f"{name}, row {number}", {key: _without_nulls(item) for key, item in value.items()})
+                yield FileRow(f"{name}, row {number}", {key: _without_nulls(item) for key, item in value.items()})
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:

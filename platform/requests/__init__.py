@@ -5,14 +5,14 @@ sampling defaults, for which it needs the tokenizer and the config, and no weigh
 """
 
 from outrider.platform.requests.fields import unsupported_fields
-from outrider.platform.requests.limits import ContextOverflow, Limits
+from outrider.platform.requests.limits import ContextOverflowError, RequestLimits
 from outrider.platform.requests.protocol import ChatRequest, CompletionRequest, read_request, request_fields
 
 __all__ = [
     "ChatRequest",
     "CompletionRequest",
-    "ContextOverflow",
-    "Limits",
+    "ContextOverflowError",
+    "RequestLimits",
     "read_request",
     "request_fields",
     "unsupported_fields",

@@ -7,8 +7,8 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-from outrider.platform.errors import InputError
-from outrider.platform.requests.dialect import HERMES, Dialect
+from outrider.platform.core.errors import InputError
+from outrider.platform.requests.chat_format import HERMES, ChatFormat
 from outrider.platform.requests.messages import Message
 
 TOOLS_PROMPT = """You can call these functions:
@@ -27,11 +27,11 @@ def check_template_kwargs(switches: Mapping[str, Any]) -> None:
         raise InputError(problem, key=("chat_template_kwargs",))
 
 
-def template_input(dialect: Dialect, chat: list[Message], tools: list[Any]) -> tuple[list[Message], dict[str, Any]]:
+def template_input(dialect: ChatFormat, chat: list[Message], tools: list[Any]) -> tuple[list[Message], dict[str, Any]]:
     """The messages to give a model's chat template, and the keyword arguments that show it the tools."""
     chat = [_with_parsed_calls(message, dialect) for message in chat]
-    if not dialect.knows_tools:
-        return _in_plain_words(chat, tools, dialect.takes_system), {}
+    if not dialect.supports_tools:
+        return _in_plain_words(chat, tools, dialect.supports_system), {}
     return chat, {"tools": tools} if tools else {}
 
 
@@ -45,7 +45,7 @@ def _reserved_names() -> set[str]:
     return {"messages"}.union(*(inspect.signature(each).parameters for each in functions))
 
 
-def _with_parsed_calls(message: Message, dialect: Dialect) -> Message:
+def _with_parsed_calls(message: Message, dialect: ChatFormat) -> Message:
     """Templates take a call's arguments as an object, and the API holds them as JSON text."""
     calls = [
         call | {"function": call["function"] | {"arguments": _parse_arguments(call["function"]["arguments"], dialect)}}
@@ -54,7 +54,7 @@ def _with_parsed_calls(message: Message, dialect: Dialect) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _parse_arguments(text: str, dialect: Dialect) -> dict[str, Any] | str:
+def _parse_arguments(text: str, dialect: ChatFormat) -> dict[str, Any] | str:
     """Text that is not a JSON object, as when `max_tokens` cut a call off, is shown to the model as it was written."""
     try:
         arguments = json.loads(text.strip() or "{}")
@@ -62,7 +62,7 @@ def _parse_arguments(text: str, dialect: Dialect) -> dict[str, Any] | str:
         arguments = None
     if isinstance(arguments, dict):
         return arguments
-    return text if dialect.shows_text_arguments or not dialect.knows_tools else {"raw_arguments": text}
+    return text if dialect.shows_text_arguments or not dialect.supports_tools else {"raw_arguments": text}
 
 
 def _in_plain_words(chat: list[Message], tools: list[Any], takes_system: bool) -> list[Message]:
@@ -86,6 +86,6 @@ def _in_plain_words(chat: list[Message], tools: list[Any], takes_system: bool) -
 
 
 def _with_calls_as_text(message: Message) -> Message:
-    calls = [HERMES.spell(**call["function"]) for call in message["tool_calls"]]
+    calls = [HERMES.render(**call["function"]) for call in message["tool_calls"]]
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return others | {"content": "\n".join(filter(None, [message["content"], *calls]))}

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar, cast
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 T = TypeVar("T")
 Body = dict[str, Any]

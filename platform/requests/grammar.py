@@ -2,18 +2,22 @@
 
 import json
 
-from outrider.platform.errors import InputError
-from outrider.platform.requests.dialect import END_THINK, PYTHON_TAG, THINK, Dialect, Thinking
+from outrider.platform.core.errors import InputError
+from outrider.platform.requests.chat_format import END_THINK, PYTHON_TAG, THINK, ChatFormat, ReasoningState
 from outrider.platform.requests.json_grammar import json_grammar
-from outrider.platform.requests.limits import Limits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.platform.requests.schemas import Schema, without_base
-from outrider.platform.requests.tools import Function, Offer
+from outrider.platform.requests.tools import FunctionDefinition, ToolConfig
 
 _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
 def reply_grammar(
-    dialect: Dialect, thinking: Thinking, schema: Schema | None, offer: Offer | None, limits: Limits
+    dialect: ChatFormat,
+    thinking: ReasoningState,
+    schema: Schema | None,
+    offer: ToolConfig | None,
+    limits: RequestLimits,
 ) -> str | None:
     if schema is None and offer is None:
         return None
@@ -31,28 +35,28 @@ class _Grammar:
     """A marker is a token in some vocabularies and ordinary text in others. As text it needs a lazy rule, which ends
     the free text before it at the first match."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: ChatFormat) -> None:
         self._dialect = dialect
         self._rules: list[str] = []
 
-    def write(self, thinking: Thinking, schema: Schema | None, offer: Offer | None) -> str:
+    def write(self, thinking: ReasoningState, schema: Schema | None, offer: ToolConfig | None) -> str:
         start = [self._reasoning(thinking), self._answer(schema, offer, gap="" if thinking == "no" else "GAP? ")]
-        markers = [THINK, END_THINK] * (thinking != "no") + [self._dialect.calls.opener] * bool(offer)
+        markers = [THINK, END_THINK] * (thinking != "no") + [self._dialect.tool_call_format.opener] * bool(offer)
         # A marker that is a token may not be spelt out, since the reply's reader would take that for the token.
         spelt = " | ".join(json.dumps(marker) for marker in markers if marker in self._dialect.added_ids)
         text = f"TEXT: ANY & ~(ANY ({spelt}) ANY)" if spelt else "TEXT: ANY"
         return "\n".join([f"start: {' '.join(start)}", *self._rules, text, *_TERMINALS])
 
-    def _reasoning(self, thinking: Thinking) -> str:
+    def _reasoning(self, thinking: ReasoningState) -> str:
         if thinking == "no":
             return ""
         rest = self._up_to("TEXT", END_THINK)
         return rest if thinking == "begun" else f"({self._up_to('GAP?', THINK)} {rest})?"
 
-    def _answer(self, schema: Schema | None, offer: Offer | None, gap: str) -> str:
+    def _answer(self, schema: Schema | None, offer: ToolConfig | None, gap: str) -> str:
         if offer is None:
             return gap + self._response(schema or {})
-        style = self._dialect.calls
+        style = self._dialect.tool_call_format
         tag = self._dialect.added_ids.get(PYTHON_TAG) if not style.follows_text else None
         before = "" if tag is None else f"<[{tag}]>? "
         if offer.required:
@@ -68,9 +72,9 @@ class _Grammar:
             )
         return f"{gap}({self._response(schema)} | {self._literal(style.opener)} {self._calls(offer)})"
 
-    def _calls(self, offer: Offer) -> str:
+    def _calls(self, offer: ToolConfig) -> str:
         """The grammar of the tool calls, from after their opening marker."""
-        style = self._dialect.calls
+        style = self._dialect.tool_call_format
         each = (
             f"{self._literal(style.head % function.name)} {self._arguments(function)}" for function in offer.functions
         )
@@ -85,7 +89,7 @@ class _Grammar:
         except InputError as error:
             raise InputError(f"The schema cannot be used: {error}", key=("response_format",)) from None
 
-    def _arguments(self, function: Function) -> str:
+    def _arguments(self, function: FunctionDefinition) -> str:
         try:
             return self._json(function.schema, function.strict, any_key_order=True)
         except InputError as error:
@@ -103,7 +107,7 @@ class _Grammar:
         return body if marker in self._dialect.added_ids else self._rule(body, "[lazy]")
 
     def _literal(self, text: str) -> str:
-        parts = self._dialect.parts(text)
+        parts = self._dialect.split_at_markers(text)
         return " ".join(
             f"<[{part}]>" if isinstance(part, int) else json.dumps(part, ensure_ascii=False) for part in parts
         )

@@ -9,11 +9,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from outrider.platform.cancellation import raise_if_cancelled
-from outrider.platform.errors import InputError
-from outrider.platform.grammar import grammar_error
-from outrider.platform.requests.enforceable import enforceable
+from outrider.platform.core.cancellation import raise_if_cancelled
+from outrider.platform.core.errors import InputError
+from outrider.platform.requests.schema_rewriting import rewrite_for_llguidance
 from outrider.platform.requests.schemas import Schema, objects_in
+from outrider.platform.sampling.grammar import grammar_error
 
 # With one layout a model cannot loop on whitespace, and all between two values is forced, and so drafted for free.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -54,7 +54,7 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
     schema = json.loads(schema_text, object_hook=_with_whole_counts)
     grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
     if error := _error_in(grammar):
-        schema = enforceable(schema, strict)
+        schema = rewrite_for_llguidance(schema, strict)
         grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
         error = _error_in(grammar)
     if error:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from outrider.platform.errors import InputError
-from outrider.platform.schema import Checked, option
+from outrider.platform.core.errors import InputError
+from outrider.platform.settings.schema import Checked, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits(Checked):
+class RequestLimits(Checked):
     body_bytes: int = option(8 << 20, "The size of a request", low=1)
     n: int = option(128, "Samples for each prompt", low=1, high=4096)
     choices: int = option(1024, "Prompts in a request, times n", low=1)
@@ -37,16 +37,16 @@ class Limits(Checked):
             level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
 
 
-DEFAULT_LIMITS = Limits()
+DEFAULT_LIMITS = RequestLimits()
 
 
-class ContextOverflow(InputError):
+class ContextOverflowError(InputError):
     """A prompt leaves no room in the model's window for a reply."""
 
 
-def context_overflow(window: int, length: int, unit: str = "tokens") -> ContextOverflow:
+def context_overflow_error(window: int, length: int, unit: str = "tokens") -> ContextOverflowError:
     """Clients such as LiteLLM recognise this error by OpenAI's first sentence, and some read its plain digits."""
-    return ContextOverflow(
+    return ContextOverflowError(
         f"This model's maximum context length is {window} tokens. However, the prompt has {length} {unit}, "
         "and the reply needs room too. Shorten the prompt."
     )

@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import Any
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 
 Message = dict[str, Any]
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from outrider.platform.errors import InputError, under
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.prompts.worded import Worded
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.errors import InputError, under_setting
+from outrider.platform.prompts.prompt import TokenizedChat
+from outrider.platform.requests.chat_format import END_THINK, THINK, ChatFormat, ReasoningState
 from outrider.platform.requests.chat_template import template_input
-from outrider.platform.requests.dialect import END_THINK, THINK, Dialect, Thinking
 from outrider.platform.requests.grammar import reply_grammar
-from outrider.platform.requests.limits import DEFAULT_LIMITS, Limits, context_overflow
+from outrider.platform.requests.limits import DEFAULT_LIMITS, RequestLimits, context_overflow_error
 from outrider.platform.requests.messages import Message, text_length
 from outrider.platform.requests.protocol import BaseRequest, ChatRequest, CompletionRequest
-from outrider.platform.requests.tools import Offer
-from outrider.platform.sampling import SamplingParams
-from outrider.platform.schema import check_value
-from outrider.platform.tokenizer import Tokenizer
+from outrider.platform.requests.tools import ToolConfig
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.settings.schema import check_value
+from outrider.platform.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ class PreparedRequest:
     """What the engine runs for a request, and what is needed to parse its replies."""
 
     jobs: list[tuple[list[int], SamplingParams]]  # one for each prompt
-    thinking: Thinking = "no"
-    offer: Offer | None = None
+    reasoning_state: ReasoningState = "no"
+    tool_config: ToolConfig | None = None
 
 
 class RequestProcessor:
@@ -42,9 +42,9 @@ class RequestProcessor:
         self._checkpoint, self._tokenizer, self._switches = checkpoint, tokenizer, chat_template_kwargs
 
     @cached_property
-    def dialect(self) -> Dialect:
-        template = str(getattr(self._checkpoint.stock_tokenizer, "chat_template", ""))
-        return Dialect(self._tokenizer, template, self._switches)
+    def chat_format(self) -> ChatFormat:
+        template = str(getattr(self._checkpoint.hf_tokenizer, "chat_template", ""))
+        return ChatFormat(self._tokenizer, template, self._switches)
 
     @cached_property
     def checkpoint_sampling(self) -> dict[str, Any]:
@@ -53,7 +53,9 @@ class RequestProcessor:
         for key in _GENERATION_SETTINGS:
             name = "max_tokens" if key == "max_new_tokens" else key
             value = self._checkpoint.generation_config.get(key)
-            if value is None or (key == "repetition_penalty" and self._checkpoint.denoising):  # which diffusion lacks
+            if value is None or (
+                key == "repetition_penalty" and self._checkpoint.denoiser_spec
+            ):  # which diffusion lacks
                 continue
             try:
                 settings[name] = check_value(SamplingParams, name, value)
@@ -69,22 +71,22 @@ class RequestProcessor:
     def prepare(self, request: ChatRequest | CompletionRequest, window: int) -> PreparedRequest:
         """`window` is the most tokens that a prompt and its reply may have together."""
         if isinstance(request, CompletionRequest):
-            with under("prompt"):
+            with under_setting("prompt"):
                 prompts = [self._encode(each, request, window) for each in request.prompts]
-            grammar = reply_grammar(self.dialect, "no", request.schema, None, request.limits)
+            grammar = reply_grammar(self.chat_format, "no", request.schema, None, request.limits)
             params = self._params(request, _COMPLETION_MAX_TOKENS, grammar, window)
             return PreparedRequest([(ids, params) for ids in prompts])
-        with under("messages"):
+        with under_setting("messages"):
             _check_text_length(text_length(request.chat), window, request.limits)
         text = self.render(request)
-        with under("messages"):
+        with under_setting("messages"):
             ids = _worded(self._encode(text, request, window), request.chat, self._template_kwargs(request))
         thinking = self._thinking(request, text)
-        grammar = reply_grammar(self.dialect, thinking, request.schema, request.offer, request.limits)
+        grammar = reply_grammar(self.chat_format, thinking, request.schema, request.tool_config, request.limits)
         # A diffusion model pays for its whole canvas, however early the reply ends.
-        longest = SamplingParams().max_tokens if self._checkpoint.denoising else window
+        longest = SamplingParams().max_tokens if self._checkpoint.denoiser_spec else window
         params = self._params(request, self.checkpoint_sampling.get("max_tokens", longest), grammar, window)
-        return PreparedRequest([(ids, params)], thinking, request.offer)
+        return PreparedRequest([(ids, params)], thinking, request.tool_config)
 
     def render(self, request: ChatRequest) -> str:
         """The text of a chat request's prompt."""
@@ -93,8 +95,8 @@ class RequestProcessor:
             switches |= {"continue_final_message": True, "add_generation_prompt": False}
         elif request.add_generation_prompt is False:
             switches |= {"add_generation_prompt": False}
-        with under("messages"):
-            return self._render(request.chat, request.tools if request.offer else [], switches)
+        with under_setting("messages"):
+            return self._render(request.chat, request.tools if request.tool_config else [], switches)
 
     def encode_text(self, text: str, window: int) -> list[int]:
         """The prompt of a completion request with only this text."""
@@ -111,22 +113,22 @@ class RequestProcessor:
         return self._switches | request.chat_template_kwargs
 
     def _render(self, chat: list[Message], tools: list[Any], switches: dict[str, Any]) -> str:
-        messages, shown_tools = template_input(self.dialect, chat, tools)
+        messages, shown_tools = template_input(self.chat_format, chat, tools)
         return self._tokenizer.render_chat(messages, switches | shown_tools)
 
-    def _thinking(self, request: ChatRequest, prompt: str) -> Thinking:
+    def _thinking(self, request: ChatRequest, prompt: str) -> ReasoningState:
         """A continued message is inside its reasoning only if it has opened one and not closed it."""
         begun = request.chat[-1]["content"] if request.continue_final_message else ""
         if not begun.strip():
-            return self.dialect.thinking(prompt)
-        return "begun" if self.dialect.thinks and begun.rfind(THINK) > begun.rfind(END_THINK) else "no"
+            return self.chat_format.reasoning_state(prompt)
+        return "begun" if self.chat_format.supports_reasoning and begun.rfind(THINK) > begun.rfind(END_THINK) else "no"
 
     def _encode(self, prompt: str | list[Any], request: ChatRequest | CompletionRequest, window: int) -> list[int]:
         if isinstance(prompt, str):
             _check_text_length(len(prompt), window, request.limits)
             prompt = self._tokenizer.encode(prompt, request.add_special_tokens)
         if len(prompt) >= window:
-            raise context_overflow(window, len(prompt))
+            raise context_overflow_error(window, len(prompt))
         if (fraction := next((id for id in prompt if id % 1), None)) is not None:
             raise InputError(f"The prompt has the token id {fraction}, which is not a whole number.")
         return list(map(int, prompt))
@@ -136,18 +138,18 @@ class RequestProcessor:
         settings: dict[str, Any] = self.sampling_defaults | {"max_tokens": max_tokens} | request.sampling
         # JSON's integers have no bound, and the kernels' have.
         settings["max_tokens"] = min(settings["max_tokens"], window)
-        if settings.get("top_k", 0) >= self._checkpoint.vocabulary:
+        if settings.get("top_k", 0) >= self._checkpoint.vocab_size:
             settings["top_k"] = 0
         return SamplingParams(**settings, grammar=grammar)
 
 
-def _check_text_length(characters: int, window: int, limits: Limits = DEFAULT_LIMITS) -> None:
+def _check_text_length(characters: int, window: int, limits: RequestLimits = DEFAULT_LIMITS) -> None:
     """Refuses a text that cannot fit, before any time is spent on it."""
     if characters > window * limits.characters_per_token:
-        raise context_overflow(window, characters, "characters")
+        raise context_overflow_error(window, characters, "characters")
 
 
-def _worded(ids: list[int], chat: list[Message], switches: dict[str, Any]) -> Worded:
+def _worded(ids: list[int], chat: list[Message], switches: dict[str, Any]) -> TokenizedChat:
     """A search's other models have templates of their own, and are given only the roles and the texts."""
     plain = [each if len(each) == 2 else {"role": each["role"], "content": each["content"]} for each in chat]
-    return Worded(ids, plain, switches)
+    return TokenizedChat(ids, plain, switches)

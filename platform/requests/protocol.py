@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from outrider.platform.errors import InputError, under
+from outrider.platform.core.errors import InputError, under_setting
 from outrider.platform.requests.chat_template import check_template_kwargs
 from outrider.platform.requests.fields import UNSUPPORTED_FIELDS, Body, read_fields, refuse_unsupported
-from outrider.platform.requests.limits import DEFAULT_LIMITS, Limits
+from outrider.platform.requests.limits import DEFAULT_LIMITS, RequestLimits
 from outrider.platform.requests.messages import Message, read_messages
 from outrider.platform.requests.schemas import Schema, read_schema
-from outrider.platform.requests.tools import Offer, read_offer
-from outrider.platform.sampling import SamplingParams
-from outrider.platform.schema import Checked, option
+from outrider.platform.requests.tools import ToolConfig, read_tool_config
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.settings.schema import Checked, option
 
-MOST_LOGPROBS = 20
+MAX_LOGPROBS = 20
 
 # These fields go to SamplingParams under the same names, which checks their bounds.
 _SAMPLING_FIELDS = (
@@ -85,10 +85,10 @@ class BaseRequest(_IgnoredFields):
     speculate: bool = True
     stats: bool = False
     trace: bool = False
-    limits: Limits = DEFAULT_LIMITS  # under which the request was read. It is not a field of the body
+    limits: RequestLimits = DEFAULT_LIMITS  # under which the request was read. It is not a field of the body
 
     @classmethod
-    def read(cls, body: Body, limits: Limits = DEFAULT_LIMITS) -> Self:
+    def read(cls, body: Body, limits: RequestLimits = DEFAULT_LIMITS) -> Self:
         """Refuses all that can be refused without a model. An error's first key is the field at fault."""
         refuse_unsupported(body, *cls.other_routes_fields)
         given = {name: body[name] for name in _field_names(cls) if name in body}
@@ -103,13 +103,13 @@ class BaseRequest(_IgnoredFields):
         return request
 
     @property
-    def length(self) -> int | None:
+    def requested_max_tokens(self) -> int | None:
         """The most tokens in a reply, if the request says."""
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @cached_property
     def streaming(self) -> StreamOptions:
-        with under("stream_options"):
+        with under_setting("stream_options"):
             return read_fields(StreamOptions, self.stream_options, "stream_options")
 
     @cached_property
@@ -120,7 +120,7 @@ class BaseRequest(_IgnoredFields):
     @cached_property
     def sampling(self) -> dict[str, Any]:
         """What the request itself sets, by the names of SamplingParams."""
-        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | {"max_tokens": self.length}
+        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | {"max_tokens": self.requested_max_tokens}
         given |= {"logit_bias": _by_token_id(self.logit_bias) or None} | self._route_sampling()
         return {name: value for name, value in given.items() if value is not None}
 
@@ -160,18 +160,18 @@ class ChatRequest(BaseRequest):
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     logprobs: bool = False
-    top_logprobs: int = option(0, "How many of the likeliest tokens to report", low=0, high=MOST_LOGPROBS)
+    top_logprobs: int = option(0, "How many of the likeliest tokens to report", low=0, high=MAX_LOGPROBS)
 
     @cached_property
     def chat(self) -> list[Message]:
         """The messages, checked and in one layout."""
-        with under("messages"):
+        with under_setting("messages"):
             return read_messages(self.messages)
 
     @cached_property
-    def offer(self) -> Offer | None:
+    def tool_config(self) -> ToolConfig | None:
         """The tool calls that the reply may make, if any."""
-        return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls, self.limits)
+        return read_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls, self.limits)
 
     def _route_sampling(self) -> dict[str, Any]:
         return {"logprobs": self.top_logprobs if self.logprobs else None}
@@ -182,7 +182,7 @@ class ChatRequest(BaseRequest):
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", key=("top_logprobs",))
         check_template_kwargs(self.chat_template_kwargs)
-        last, _ = self.chat[-1], self.offer  # reading them checks them
+        last, _ = self.chat[-1], self.tool_config  # reading them checks them
         if self.continue_final_message and self.add_generation_prompt:
             problem = "continue_final_message and add_generation_prompt cannot both be true. Drop one."
             raise InputError(problem, key=("continue_final_message",))
@@ -200,13 +200,13 @@ class CompletionRequest(BaseRequest):
 
     prompt: Any
     echo: bool = False
-    logprobs: int | None = option(None, "How many of the likeliest tokens to report", low=0, high=MOST_LOGPROBS)
+    logprobs: int | None = option(None, "How many of the likeliest tokens to report", low=0, high=MAX_LOGPROBS)
     add_special_tokens: bool = True
     tool_choice: Any = None
 
     @property
     def only_echoes(self) -> bool:
-        return self.echo and self.length == 0
+        return self.echo and self.requested_max_tokens == 0
 
     @cached_property
     def prompts(self) -> list[Any]:
@@ -232,7 +232,7 @@ class CompletionRequest(BaseRequest):
         _ = self.prompts  # reading them checks them
 
 
-def read_request(body: Body, limits: Limits = DEFAULT_LIMITS) -> ChatRequest | CompletionRequest:
+def read_request(body: Body, limits: RequestLimits = DEFAULT_LIMITS) -> ChatRequest | CompletionRequest:
     """Reads a body whose route is not known, such as a logged one. It is a chat request if it has `messages`."""
     return CompletionRequest.read(body, limits) if body.get("messages") is None else ChatRequest.read(body, limits)
 

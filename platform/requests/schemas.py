@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outrider.platform.errors import InputError, under
+from outrider.platform.core.errors import InputError, under_setting
 from outrider.platform.requests.fields import read_fields
-from outrider.platform.requests.limits import Limits
-from outrider.platform.schema import Checked
+from outrider.platform.requests.limits import RequestLimits
+from outrider.platform.settings.schema import Checked
 
 Schema = dict[str, Any]
 
@@ -26,10 +26,10 @@ class _JsonSchema(Checked):
     schema: dict[str, Any]
 
 
-def read_schema(response_format: dict[str, Any] | None, limits: Limits) -> Schema | None:
+def read_schema(response_format: dict[str, Any] | None, limits: RequestLimits) -> Schema | None:
     if response_format is None:
         return None
-    with under("response_format"):
+    with under_setting("response_format"):
         given = read_fields(_ResponseFormat, response_format, "response_format")
         if given.type == "json_schema":
             schema = read_fields(_JsonSchema, given.json_schema, "response_format.json_schema").schema
@@ -40,7 +40,7 @@ def read_schema(response_format: dict[str, Any] | None, limits: Limits) -> Schem
     return {"type": "object"} if given.type == "json_object" else None
 
 
-def check_schemas(schemas: Sequence[Schema], limits: Limits, param: str) -> None:
+def check_schemas(schemas: Sequence[Schema], limits: RequestLimits, param: str) -> None:
     """llguidance takes time that grows with the square of an object's properties, and of its patternProperties. It
     also follows references by recursion, and a long chain of them would overflow the stack and end the process."""
     properties = patterns = 0

@@ -5,15 +5,15 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outrider.platform.errors import InputError, under
+from outrider.platform.core.errors import InputError, under_setting
 from outrider.platform.requests.fields import read_fields
-from outrider.platform.requests.limits import Limits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.platform.requests.schemas import check_schemas
-from outrider.platform.schema import Checked
+from outrider.platform.settings.schema import Checked
 
 
 @dataclass(frozen=True)
-class Function(Checked):
+class FunctionDefinition(Checked):
     name: str
     parameters: dict[str, Any] = field(default_factory=dict)
     strict: bool = False
@@ -33,7 +33,7 @@ class Function(Checked):
 
 
 @dataclass(frozen=True)
-class Tool(Checked):
+class _Tool(Checked):
     """An item of `tools`, or a `tool_choice` that names a function."""
 
     function: dict[str, Any] = field(default_factory=dict)
@@ -46,31 +46,35 @@ class _AllowedTools(Checked):
 
 
 @dataclass(frozen=True)
-class Offer:
-    functions: list[Function]  # that the reply may call
+class ToolConfig:
+    functions: list[FunctionDefinition]  # that the reply may call
     required: bool
     parallel: bool
 
 
-def read_offer(tools: list[Any], choice: str | dict[str, Any], parallel: bool, limits: Limits) -> Offer | None:
+def read_tool_config(
+    tools: list[Any], choice: str | dict[str, Any], parallel: bool, limits: RequestLimits
+) -> ToolConfig | None:
     """The tool calls that the reply may make, or None if it may make none."""
-    with under("tools"):
+    with under_setting("tools"):
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
             raise InputError("Two of the tools have the same name. Rename one.")
     check_schemas([function.parameters for function in functions.values()], limits, "tools")
-    with under("tool_choice"):
+    with under_setting("tool_choice"):
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = read_fields(_AllowedTools, choice.get("allowed_tools"), "tool_choice.allowed_tools")
             functions, choice = _chosen(allowed.tools, functions), allowed.mode
         if isinstance(choice, dict):
-            return Offer(list(_chosen([choice], functions).values()), required=True, parallel=False)
+            return ToolConfig(list(_chosen([choice], functions).values()), required=True, parallel=False)
         if choice == "required" and not functions:
             raise InputError("tool_choice requires a call, and there are no tools. Add one.")
-    return Offer(list(functions.values()), choice == "required", parallel) if functions and choice != "none" else None
+    return (
+        ToolConfig(list(functions.values()), choice == "required", parallel) if functions and choice != "none" else None
+    )
 
 
-def _chosen(choices: list[Any], functions: dict[str, Function]) -> dict[str, Function]:
+def _chosen(choices: list[Any], functions: dict[str, FunctionDefinition]) -> dict[str, FunctionDefinition]:
     """The functions that `tool_choice` names."""
     names = [_function(choice).name for choice in choices]
     if unknown := [name for name in names if name not in functions]:
@@ -78,7 +82,7 @@ def _chosen(choices: list[Any], functions: dict[str, Function]) -> dict[str, Fun
     return {name: functions[name] for name in names}
 
 
-def _function(tool: object) -> Function:
+def _function(tool: object) -> FunctionDefinition:
     if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "function"):
         raise InputError(f"A tool, or a choice of one, must have the type 'function', not {reprlib.repr(kind)}.")
-    return read_fields(Function, read_fields(Tool, tool, "A tool").function, "A tool's function")
+    return read_fields(FunctionDefinition, read_fields(_Tool, tool, "A tool").function, "A tool's function")

@@ -1,4 +1,4 @@
-# A sweep on a cluster that lives only as long as it does. See docs/kubernetes.md.
+# A sweep on a cluster that lives only as long as it does. See docs/guides/kubernetes.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

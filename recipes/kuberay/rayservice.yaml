@@ -1,4 +1,4 @@
-# The decoders of recipes/serve.yaml, behind the Service outrider-serve-svc. See docs/kubernetes.md.
+# The decoders of recipes/serve.yaml, behind the Service outrider-serve-svc. See docs/guides/kubernetes.md.
 # It needs a Secret named outrider, with the key api-key.
 apiVersion: ray.io/v1
 kind: RayService

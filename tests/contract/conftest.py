@@ -1,6 +1,6 @@
 import pytest
 
-from outrider.pipelines.method import find_method
+from outrider.pipelines.registry.method import find_method
 
 # One of each schedule and of each way to draft. Every other method is made of their parts, and takes test_brief.py.
 THOROUGH = [

@@ -1,17 +1,17 @@
 import pytest
 
-from outrider.platform.errors import OutriderError
-from tests.contract.rig import (
+from outrider.platform.core.errors import OutriderError
+from tests.support.decoders import (
     LETTERS,
     PROMPTS,
     assert_nothing_held,
     decoder,
-    host,
     params,
     plain_outputs,
     replies,
     run,
     total,
+    worker_of,
 )
 
 SAMPLING = {"temperature": 0.8, "logit_bias": LETTERS}
@@ -78,7 +78,7 @@ def test_cancelling_frees_both_caches(method, tiny):
 def test_a_failing_request_fails_alone(method, tiny, monkeypatch):
     expected = replies(plain_outputs(tiny(), **SAMPLING))
     made = decoder(method.name, tiny(), tiny())
-    model = host(made).model
+    model = worker_of(made).model
     real = model.run
 
     def run_or_fail(segments):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.contract.rig import (
+from tests.support.decoders import (
     FEW_PROMPTS,
     FEW_TOKENS,
     LETTERS,

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider import InputError
-from outrider.pipelines.method import find_method
+from outrider.pipelines.registry.method import find_method
 from outrider.platform.prompts import Prompt
-from tests.contract.rig import (
+from tests.support.decoders import (
     LETTERS,
     PROMPTS,
     assert_nothing_held,
@@ -60,7 +60,7 @@ def test_forced_tokens_are_drafted_even_by_a_useless_drafter(method, tiny):
     job = [7], params(grammar=f'start: "{text}" /[ab]/', ignore_eos=False, max_tokens=64)
     pieces = [piece for _, piece in made.stream([job])]
     assert pieces[-1].output.text[:-1] == text
-    forced = sum(len(piece.beat.forced) for piece in pieces)
+    forced = sum(len(piece.metrics.forced) for piece in pieces)
     assert forced >= len(text) - 4 if method.drafter else not forced
     if not method.drafter or method is find_method("spd"):  # a pipeline commits one token in each cycle
         assert len(pieces) == len(text) + 2
@@ -100,7 +100,7 @@ def test_a_grammar_survives_preemption(tiny):
 )
 def test_a_bad_grammar_is_refused_by_its_cause(tiny, grammar, cause):
     with pytest.raises(InputError, match=f"(?s)grammar.*{cause}"):
-        decoder("plain", tiny()).job(Prompt(0, "", token_ids=[7]), params(grammar=grammar, ignore_eos=False))
+        decoder("plain", tiny()).make_job(Prompt(0, "", token_ids=[7]), params(grammar=grammar, ignore_eos=False))
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 256])

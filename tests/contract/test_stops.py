@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import Prompt
-from tests.contract.rig import (
+from tests.support.decoders import (
     FEW_PROMPTS,
     FEW_TOKENS,
     LETTERS,
@@ -93,7 +93,7 @@ def test_lengths_around_the_window(method, tiny):
     assert replies(run(made, prompts, **SAMPLING)) == replies(expected)
     for length in (32, 33):
         with pytest.raises(InputError, match=f"maximum context length is 32 tokens.* {length} tokens"):
-            made.job(Prompt(0, "", token_ids=PROMPT[:length]), params())
+            made.make_job(Prompt(0, "", token_ids=PROMPT[:length]), params())
         with pytest.raises(InputError, match=f"maximum context length is 32 tokens.* {length} tokens"):
             run(made, [PROMPT[:length]])
     assert_nothing_held(made)

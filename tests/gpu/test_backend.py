@@ -8,60 +8,30 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.platform.backends.gpu import graphs
-from outrider.platform.backends.gpu import model as gpu_model
-from outrider.platform.config import DecoderConfig
-from outrider.platform.loading import load_model, load_program, plan_model
+from outrider.platform.backends.loader import load_program
+from outrider.platform.backends.triton import cuda_graphs
+from outrider.platform.backends.triton import model as gpu_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.segments import (
+    DeviceChain,
+    OutputSpec,
+    SamplingMetadata,
+    Segment,
+    block_mask,
+)
 from outrider.platform.models import ops
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.decoder import decoder_program
-from outrider.platform.rollouts import Rollout
-from outrider.platform.segments import Draw, Edits, Segment, Want, block_mask
+from outrider.platform.models.builder import decoder_program
 from tests.gpu import DEVICE
-from tests.gpu.card import stand_in
-from tests.operations import ODD, PARENTS, chain, every_row, ids, random_tokens, tree
-
-EDITS = Edits(ids([3, 70]), np.array([[4, 0, 0], [1, 1, 0.5]], np.float32), 1.2, np.full(9, 0x5555_555D, np.uint32))
-DRAWS = [Draw(), Draw(0.8, 7), Draw(1.2, 8, 20, 0.9), Draw(0.7, 9, min_p=0.1, edits=EDITS)]
+from tests.support.fake_gpu import fake_gpu
+from tests.support.model_operation import ODD, chain, every_row, ids, random_tokens
+from tests.support.triton_backend import SAMPLING, assert_alike, load, plan, ragged
 
 
 @pytest.fixture(autouse=True)
 def card(caplog):
-    with stand_in() if DEVICE == "cpu" else nullcontext() as made:
+    with fake_gpu() if DEVICE == "cpu" else nullcontext() as made:
         yield made
     assert not [record for record in caplog.get_records("call") if record.name.startswith("outrider")]
-
-
-def plan(checkpoint, backend="triton", **settings):
-    settings = {"device": DEVICE if backend == "triton" else "cpu", "cache_tokens": 700, "threads": 1} | settings
-    return plan_model(checkpoint, DecoderConfig(checkpoint.name, backend=backend, **settings), "target")
-
-
-def load(name, backend="triton", layers=None, **settings):
-    checkpoint = Checkpoint(name)
-    return load_model(checkpoint, plan(checkpoint, backend, **settings), layers)
-
-
-def assert_alike(ours, theirs):
-    for own, other in zip(ours, theirs, strict=True):
-        assert own.tokens == other.tokens
-        for name, expected in vars(other).items():
-            close = {"atol": 1e-3, "rtol": 1e-3, "check_device": False}
-            torch.testing.assert_close(getattr(own, name), expected, **close, msg=lambda why, n=name: f"{n}: {why}")
-
-
-def ragged(seed, **more):
-    """A prompt, a step, a tree and a block, of the same shape for any seed but with other lengths, slots and wants."""
-    slots = ids(np.random.default_rng(seed).permutation(700))
-    draws = [replace(draw, noise_key=draw.noise_key + seed) for draw in np.roll(DRAWS, seed)]
-    prompt, length = random_tokens(9 + seed, seed), 9 + seed
-    drawing = Want([0, 3, 4, 12], draws, choices=3, alternatives=2, vocabulary=250, spread=True, **more)
-    return [
-        chain(prompt, slots=slots, want=Want(**more)),
-        chain([*prompt, seed], length, slots, want=Want([0], draws[:1], hidden=True)),
-        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], want=drawing),
-        Segment(prompt[:4], range(4), slots[70:74], slots[:0], Want([1, 2], logits=True), block_mask([2, 4])),
-    ]
 
 
 @pytest.mark.parametrize(
@@ -90,13 +60,18 @@ def test_passes_that_want_nothing_or_outgrow_the_ladder_or_the_staging_buffer(ti
     name, tokens = tiny(max_position_embeddings=1024), random_tokens(560)
     ours, theirs = load(name), load(name, "torch")
     step = chain(tokens[:6], 5)
-    for segment in (chain(tokens[:5], want=Want()), step, chain(tokens, 6, want=Want([553], [Draw()])), step):
+    for segment in (
+        chain(tokens[:5], want=OutputSpec()),
+        step,
+        chain(tokens, 6, want=OutputSpec([553], [SamplingMetadata()])),
+        step,
+    ):
         assert_alike(ours.run([segment]), theirs.run([segment]))
     assert len(ours._staging.words) > 1000
 
 
 def test_the_least_recently_used_graph_is_dropped(tiny, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     model = load(tiny())
     for rows in (1, 2, 1, 3, 4):
         model.run([chain(random_tokens(rows))])
@@ -118,7 +93,7 @@ def test_stages_hand_rows_on_and_a_pass_may_mix_rows_with_tokens(tiny):
     first, last, theirs = load(tiny(), layers=range(1)), load(tiny(), layers=range(1, 2)), load(tiny(), "torch")
     for seed in range(2):
         segment = chain(random_tokens(5 + seed, seed))
-        [handed] = first.run([replace(segment, want=Want(range(len(segment)), hidden=True))])
+        [handed] = first.run([replace(segment, want=OutputSpec(range(len(segment)), hidden_states=True))])
         assert_alike(last.run([replace(segment, inputs=handed.hidden.cpu())]), theirs.run([segment]))
     mixed = [replace(segment, inputs=handed.hidden.cpu()), chain([1, 2], slots=[20, 21])]
     assert_alike(load(tiny()).run(mixed), theirs.run(mixed))
@@ -131,7 +106,7 @@ def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
     halves = [(slots[:3], slots[3:]), (slots[3:], slots[:3])]
     sees = np.ones((3, 3), bool)
     passes = [
-        model.exchanging([Segment([tokens[i] for i in own], own, own, other, every_row(3), sees)])
+        model.run_with_kv_exchange([Segment([tokens[i] for i in own], own, own, other, every_row(3), sees)])
         for model, (own, other) in zip(copies, halves, strict=True)
     ]
     entries, logits = [next(each) for each in passes], []
@@ -153,10 +128,10 @@ def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
 def test_a_collective_sees_each_product_and_a_share_of_the_logits(tiny):
     def shard(program):
         for op in program.ops:
-            is_head = isinstance(op, ops.Matmul) and op.target is ops.Buffer.LOGITS
+            is_head = isinstance(op, ops.Linear) and op.output is ops.Buffer.LOGITS
             yield replace(op, weight=op.weight[:100]) if is_head else op
             if is_head or getattr(op, "accumulate", False):
-                yield ops.Collective(op.target, lambda rows: rows.mul_(0.5))
+                yield ops.Collective(op.output, lambda rows: rows.mul_(0.5))
 
     checkpoint, models = Checkpoint(tiny()), []
     for backend in ("triton", "torch"):
@@ -172,11 +147,11 @@ def test_rollouts_of_any_lengths_draw_what_single_steps_do_and_feed_a_pass(tiny)
         rollouts, expected = [], []
         for index, length in enumerate(lengths):
             tokens, slots = random_tokens(3 + index, seed), ids(range(20 * index, 20 * index + 20))
-            draws = [replace(DRAWS[index + 1], noise_key=10 * seed + step) for step in range(length)]
-            first = chain(tokens, slots=slots, want=Want([len(tokens) - 1], draws[:1]))
-            rollouts.append(Rollout(first, slots[len(tokens) :][: length - 1], draws[1:]))
+            draws = [replace(SAMPLING[index + 1], noise_key=10 * seed + step) for step in range(length)]
+            first = chain(tokens, slots=slots, want=OutputSpec([len(tokens) - 1], draws[:1]))
+            rollouts.append(DeviceChain(first, slots[len(tokens) :][: length - 1], draws[1:]))
             for draw in draws:
-                [readout] = theirs.run([chain(tokens, slots=slots, want=Want([len(tokens) - 1], [draw]))])
+                [readout] = theirs.run([chain(tokens, slots=slots, want=OutputSpec([len(tokens) - 1], [draw]))])
                 tokens = [*tokens, *readout.tokens[0]]
             expected.append(tokens[-length:])
         chains = ours.roll_out(rollouts)

@@ -12,20 +12,20 @@ import triton
 from outrider.cli.check import check
 from outrider.cli.flags import DecoderFlags, SamplingFlags
 from outrider.cli.prompt_flags import PromptFlags
-from outrider.platform import loading
-from outrider.platform.backends.gpu import checked, model
+from outrider.platform.backends import loader
+from outrider.platform.backends.triton import kernel_dispatch, model
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError
-from outrider.platform.kernels.table import KERNELS
-from outrider.platform.models.checkpoint import Checkpoint
-from tests.gpu.card import stand_in
-from tests.gpu.test_backend import assert_alike, load, ragged
+from outrider.platform.core.errors import InputError
+from tests.support.fake_gpu import fake_gpu
+from tests.support.triton_backend import assert_alike, load, ragged
 
 
 @pytest.fixture
 def card():
-    with stand_in() as made, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "checked_kernels", cache(checked.checked_kernels.__wrapped__))
+    with fake_gpu() as made, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "checked_kernels", cache(kernel_dispatch.checked_dispatcher.__wrapped__))
         yield made
 
 
@@ -107,7 +107,7 @@ def test_a_read_of_the_device_cannot_be_captured_and_check_says_what_runs(tiny, 
 
 
 def chosen(name, device="cpu", **settings):
-    return loading._backend(Checkpoint(name), DecoderConfig(name, **settings), device)
+    return loader._backend(Checkpoint(name), DecoderConfig(name, **settings), device)
 
 
 def test_auto_takes_it_on_a_gpu_if_triton_imports(tiny, monkeypatch):

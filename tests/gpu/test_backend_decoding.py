@@ -8,13 +8,13 @@ import torch
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.speculative.tree import Tree
-from outrider.platform.backends.gpu import checked, model
+from outrider.platform.backends.triton import kernel_dispatch, model
 from outrider.platform.config import DecoderConfig
-from outrider.platform.rollouts import Pending
-from outrider.tuning.tiny import tiny_denoiser
-from tests.contract.rig import PROMPTS, assert_nothing_held, fixed_costs, replies, run, total
+from outrider.platform.core.segments import PendingTokens
+from outrider.tuning.verify.tiny_models import tiny_denoiser
 from tests.gpu import DEVICE
-from tests.gpu.card import stand_in
+from tests.support.decoders import PROMPTS, assert_nothing_held, fixed_costs, replies, run, total
+from tests.support.fake_gpu import fake_gpu
 
 SAMPLED = {"temperature": 0.8, "top_k": 50}
 TREE = ("opt-tree", {})
@@ -22,13 +22,13 @@ TREE = ("opt-tree", {})
 
 @pytest.fixture
 def card():
-    with stand_in() as made:
+    with fake_gpu() as made:
         yield made
 
 
 @pytest.fixture
 def any_card():
-    with stand_in() if DEVICE == "cpu" else nullcontext():
+    with fake_gpu() if DEVICE == "cpu" else nullcontext():
         yield
 
 
@@ -102,8 +102,8 @@ def test_on_a_card_torch_itself_finds_no_other_wait(tiny):
 
 
 def test_pending_tokens_reach_another_process_as_a_list():
-    tree = Tree.chain(Pending(torch.zeros(1), range(1, 4, 2), lambda: [10, 11, 12, 13]))
-    assert pickle.loads(pickle.dumps((tree, tree.rows(7)))) == (Tree.chain([11, 13]), [7, 11, 13])
+    tree = Tree.chain(PendingTokens(torch.zeros(1), range(1, 4, 2), lambda: [10, 11, 12, 13]))
+    assert pickle.loads(pickle.dumps((tree, tree.row_tokens(7)))) == (Tree.chain([11, 13]), [7, 11, 13])
 
 
 @pytest.mark.parametrize("method", ["plain", "fast-dllm", "dawn"])
@@ -117,7 +117,7 @@ def test_a_denoiser_fills_the_same_canvas(tmp_path, any_card, method):
 def triton_itself(monkeypatch):
     """The kernels' own tests run their samples, which take long in the interpreter."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(model, "checked_kernels", lambda *kind: checked.Kernels())
+        monkeypatch.setattr(model, "checked_kernels", lambda *kind: kernel_dispatch.KernelDispatcher())
         monkeypatch.setattr(model, "probe", lambda *arguments: None)
 
 

@@ -9,75 +9,77 @@ from tests.gpu import DEVICE
 
 pytest.importorskip("triton")
 
-from outrider.platform.backends.quantization import quantize, round_trip
-from outrider.platform.kernels import weights
-from outrider.platform.kernels.matmul import matmul
-from outrider.platform.kernels.samples import Samples
-from outrider.platform.kernels.table import KERNELS
-from outrider.platform.kernels.weights import Weight
-from outrider.platform.models.fp8 import row_scales, widen
+from outrider.platform.backends.quantization import fake_quantize, quantize
+from outrider.platform.backends.triton.kernels import packed_weight
+from outrider.platform.backends.triton.kernels.example_inputs import ExampleInputs
+from outrider.platform.backends.triton.kernels.matmul import matmul
+from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.checkpoints.fp8 import dequantize_fp8, row_scales
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_equals_its_twin(name):
-    KERNELS[name].check(Samples(DEVICE, torch.bfloat16))
+    KERNELS[name].check(ExampleInputs(DEVICE, torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", ["norm", "rope_store", "swiglu"])
 def test_a_row_kernel_equals_its_twin_closely_in_float32(name):
-    KERNELS[name].check(Samples(DEVICE, torch.float32))
+    KERNELS[name].check(ExampleInputs(DEVICE, torch.float32))
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_comparison_notices_a_kernel_that_does_nothing(name):
     with pytest.raises(AssertionError):
-        replace(KERNELS[name], launch=lambda *arguments: None).check(Samples(DEVICE, torch.bfloat16))
+        replace(KERNELS[name], launch=lambda *arguments: None).check(ExampleInputs(DEVICE, torch.bfloat16))
 
 
 @pytest.mark.parametrize(("kind", "rows", "inputs"), [("int8", 70, 100), ("int4", 2, 601), ("int4", 17, 100)])
 def test_a_quantised_product_uses_the_weights_that_the_cpu_does(kind, rows, inputs):
-    samples = Samples(DEVICE, torch.float32)
+    samples = ExampleInputs(DEVICE, torch.float32)
     x, values, wide = samples.normal(rows, inputs), samples.normal(50, inputs), torch.zeros(rows, 60, device=DEVICE)
-    weight = Weight.pack(values, DEVICE, torch.float32, quantization=kind)
+    weight = PackedWeight.pack(values, DEVICE, torch.float32, quantization=kind)
     for _ in range(2):  # the second launch needs the tickets that the first gave back
         matmul(x, weight, wide[:, :50], accumulate=True)
-    torch.testing.assert_close(wide[:, :50], 2 * x @ round_trip(values, kind).T, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(wide[:, :50], 2 * x @ fake_quantize(values, kind).T, rtol=1e-4, atol=1e-3)
     assert not wide[:, 50:].any()
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.float8_e4m3fn], ids=str)
 def test_a_weight_is_quantised_a_few_rows_at_a_time(stored, monkeypatch):
-    samples, sizes = Samples("cpu", torch.float32), []
+    samples, sizes = ExampleInputs("cpu", torch.float32), []
     values, scales = samples.normal(50, 128).to(stored), None if stored == torch.float32 else samples.normal(50, 1)
-    monkeypatch.setattr(weights, "_QUANTIZED_AT_ONCE", 16 * 128)
-    monkeypatch.setattr(weights, "quantize", lambda rows, kind: sizes.append(len(rows)) or quantize(rows, kind))
-    weight = Weight.pack(values, "cpu", torch.float32, scales=scales, quantization="int4")
-    assert torch.equal(weight.dense(), round_trip(values if scales is None else widen(values, scales), "int4"))
+    monkeypatch.setattr(packed_weight, "_QUANTIZED_AT_ONCE", 16 * 128)
+    monkeypatch.setattr(packed_weight, "quantize", lambda rows, kind: sizes.append(len(rows)) or quantize(rows, kind))
+    weight = PackedWeight.pack(values, "cpu", torch.float32, scales=scales, quantization="int4")
+    assert torch.equal(
+        weight.dense(), fake_quantize(values if scales is None else dequantize_fp8(values, scales), "int4")
+    )
     assert sizes == [16, 16, 16, 2]
 
 
 @pytest.mark.parametrize("block", [(130, 256), (1, 256), (128, 128), (1, 32)], ids=str)
 def test_an_fp8_product_takes_scales_for_a_tensor_a_channel_or_a_block(block):
-    samples = Samples("cpu", torch.float32)
+    samples = ExampleInputs("cpu", torch.float32)
     values, x = samples.normal(130, 256).to(torch.float8_e4m3fn), samples.normal(2, 256)
     scales = row_scales(samples.normal(-(-130 // block[0]), 256 // block[1]), block, range(130), range(256))
     out = torch.empty(2, 130, device=DEVICE)
-    matmul(x.to(DEVICE), Weight.pack(values, DEVICE, torch.float32, scales=scales), out)
-    torch.testing.assert_close(out.cpu(), x @ widen(values, scales).T, rtol=1e-4, atol=1e-3)
+    matmul(x.to(DEVICE), PackedWeight.pack(values, DEVICE, torch.float32, scales=scales), out)
+    torch.testing.assert_close(out.cpu(), x @ dequantize_fp8(values, scales).T, rtol=1e-4, atol=1e-3)
 
 
 def test_every_fp8_number_is_decoded_exactly():
     values = torch.tensor([bits for bits in range(256) if bits & 127 != 127], dtype=torch.uint8)
     values = values.view(torch.float8_e4m3fn)[:, None]
     out = torch.empty(1, 254, device=DEVICE)
-    matmul(out.new_ones(1, 1).half(), Weight.pack(values, DEVICE, torch.float16, scales=torch.ones(254, 1)), out)
+    matmul(out.new_ones(1, 1).half(), PackedWeight.pack(values, DEVICE, torch.float16, scales=torch.ones(254, 1)), out)
     assert torch.equal(out.cpu(), values.float().T)
 
 
 @pytest.mark.usefixtures("ordered_dot")
 def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch():
-    samples = Samples(DEVICE, torch.float16)
-    x, weight = samples.normal(70, 1024), Weight.pack(samples.normal(32, 1024), DEVICE, torch.float16)
+    samples = ExampleInputs(DEVICE, torch.float16)
+    x, weight = samples.normal(70, 1024), PackedWeight.pack(samples.normal(32, 1024), DEVICE, torch.float16)
 
     def product(rows, invariant):
         out = torch.empty(len(rows), 32, device=DEVICE)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.platform.segments import Segment, block_mask, tree_mask
+from outrider.platform.core.segments import Segment, block_mask, tree_mask
 from tests.gpu import DEVICE
 
 pytest.importorskip("triton")
@@ -12,11 +12,11 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from outrider.platform.kernels import attention
-from outrider.platform.kernels.attention_tiles import find_owner
-from outrider.platform.kernels.batch import Batch
-from outrider.platform.kernels.samples import Samples
-from outrider.platform.kernels.table import KERNELS
+from outrider.platform.backends.triton.kernels import attention
+from outrider.platform.backends.triton.kernels.attention import find_owner
+from outrider.platform.backends.triton.kernels.attention_metadata import AttentionMetadata
+from outrider.platform.backends.triton.kernels.example_inputs import ExampleInputs
+from outrider.platform.backends.triton.kernels.registry import KERNELS
 
 
 def ragged(samples):
@@ -32,17 +32,17 @@ def ragged(samples):
 
 
 def test_a_batch_describes_its_segments():
-    segments = ragged(Samples("cpu", torch.float32))
-    for segment, (_, read) in zip(segments, Batch.of(segments, spare=2).read(), strict=True):
-        assert np.array_equal(segment.keys, read.keys)
-        assert np.array_equal(segment.visible(5), read.visible(5))
+    segments = ragged(ExampleInputs("cpu", torch.float32))
+    for segment, (_, read) in zip(segments, AttentionMetadata.of(segments, spare=2).read(), strict=True):
+        assert np.array_equal(segment.key_slots, read.key_slots)
+        assert np.array_equal(segment.full_mask(5), read.full_mask(5))
 
 
 @pytest.mark.parametrize(("window", "programs"), [(None, 1), (2, 1), (20, 24)])
 def test_attention_equals_the_reference(window, programs, monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", programs)  # with no split, and with a few
-    samples = Samples(DEVICE, torch.float32)
-    batch = Batch.of(ragged(samples), DEVICE, spare=1)
+    samples = ExampleInputs(DEVICE, torch.float32)
+    batch = AttentionMetadata.of(ragged(samples), DEVICE, spare=1)
     qkv, cache, out = samples.normal(44, 5 * 16), samples.normal(2, 512, 1, 16), samples.normal(44, 3 * 16)
     KERNELS["attend"].compare(qkv, cache, batch, out, window)
 
@@ -54,7 +54,7 @@ def owner_of(out, segments, count, tile):
 
 @pytest.mark.parametrize("segment", [0, 127, 128, 299])
 def test_a_tile_finds_its_segment_among_many(segment):
-    batch = Batch.of([Samples("cpu", torch.float32).segment(2, 1)] * 300, DEVICE, spare=5)
+    batch = AttentionMetadata.of([ExampleInputs("cpu", torch.float32).segment(2, 1)] * 300, DEVICE, spare=5)
     out = batch.slots.new_zeros(1)
     owner_of[(1,)](out, batch.segments, 305, segment // 4 + segment)
     assert out.item() == segment
@@ -63,12 +63,12 @@ def test_a_tile_finds_its_segment_among_many(segment):
 @pytest.mark.parametrize("window", [None, 30])
 @pytest.mark.usefixtures("ordered_dot")
 def test_an_invariant_row_has_the_same_bits_in_a_step_a_chunk_and_a_tree(window):
-    samples = Samples(DEVICE, torch.float16)
+    samples = ExampleInputs(DEVICE, torch.float16)
     cache, query = samples.normal(2, 512, 1, 16), samples.normal(1, 4 * 16)
     text, others = np.arange(129, dtype=np.int32), np.arange(200, 210, dtype=np.int32)
 
     def last_row(*segments, invariant=True):
-        batch = Batch.of(segments, DEVICE)
+        batch = AttentionMetadata.of(segments, DEVICE)
         out = torch.empty(len(batch.slots), 2 * 16, device=DEVICE)  # in float32, which hides no difference
         attention.attend(query.repeat(len(out), 1), cache, batch, out, window, invariant)
         return out[-1]
@@ -76,7 +76,9 @@ def test_an_invariant_row_has_the_same_bits_in_a_step_a_chunk_and_a_tree(window)
     step = Segment([0], [128], text[128:], text[:128])
     chunk = Segment([0] * 3, [126, 127, 128], text[126:], text[:126])
     slots = np.array([125, others[0], 126, others[1], 127, 128], np.int32)
-    tree = Segment([0] * 6, [125, 126, 126, 127, 127, 128], slots, text[:125], sees=tree_mask([-1, 0, 0, 2, 2, 4]))
+    tree = Segment(
+        [0] * 6, [125, 126, 126, 127, 127, 128], slots, text[:125], attention_mask=tree_mask([-1, 0, 0, 2, 2, 4])
+    )
     alone = last_row(step)
     assert torch.equal(last_row(samples.segment(3, 1), chunk), alone)
     assert torch.equal(last_row(tree), alone)

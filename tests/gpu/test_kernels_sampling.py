@@ -1,4 +1,4 @@
-"""Sampling against `read_out`, on the rows where the two could part."""
+"""Sampling against `sample_logits`, on the rows where the two could part."""
 
 import math
 
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.platform.backends.readout import gumbel, read_out
-from outrider.platform.sampling import forcing
-from outrider.platform.segments import Draw, Edits, Want
+from outrider.platform.backends.torch.sampler import gumbel_noise, sample_logits
+from outrider.platform.core.segments import LogitAdjustments, OutputSpec, SamplingMetadata
+from outrider.platform.sampling.sampler import force_token
 from tests.gpu import DEVICE
 
 pytest.importorskip("triton")
@@ -16,9 +16,9 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from outrider.platform.kernels.draws import Drawn, Draws
-from outrider.platform.kernels.ranking import uniform
-from outrider.platform.kernels.sampling import sample
+from outrider.platform.backends.triton.kernels.ranking import uniform
+from outrider.platform.backends.triton.kernels.sampler import sample
+from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
 
 SIZE, KEY = 4200, 0x9E37_79B9_FFFF_F9C0  # two tiles, and a low word that wraps
 
@@ -28,14 +28,14 @@ def logits_of(rows, dtype=torch.float32):
 
 
 def sampled(logits, draws, size=SIZE, **wanted):
-    out = Drawn.zeros(len(draws), DEVICE, **wanted)
-    sample(logits.to(DEVICE), Draws.of(draws, [size] * len(draws), DEVICE), out)
+    out = SamplerOutput.zeros(len(draws), DEVICE, **wanted)
+    sample(logits.to(DEVICE), SamplingTensors.of(draws, [size] * len(draws), DEVICE), out)
     return out
 
 
 def only(*ids):
     bits = np.packbits(np.isin(np.arange(SIZE + 24), ids), bitorder="little").view(np.uint32)
-    return Edits(np.zeros(0, np.int32), np.zeros((0, 3), np.float32), 1.0, bits)
+    return LogitAdjustments(np.zeros(0, np.int32), np.zeros((0, 3), np.float32), 1.0, bits)
 
 
 def close(ours, theirs):
@@ -51,47 +51,56 @@ def uniforms(out, integers):
 @pytest.mark.parametrize("key", [0, KEY, 2**64 - 1])
 def test_the_uniform_draws_have_the_bits_of_the_cpu(key):
     out = torch.empty(4096, device=DEVICE)
-    uniforms[(1,)](out, Draws.of([Draw(1.0, key)], [SIZE], DEVICE).integers)
-    assert torch.equal(-(-out.cpu().log()).log(), gumbel(key, 4096, torch.device("cpu")))
+    uniforms[(1,)](out, SamplingTensors.of([SamplingMetadata(1.0, key)], [SIZE], DEVICE).integers)
+    assert torch.equal(-(-out.cpu().log()).log(), gumbel_noise(key, 4096, torch.device("cpu")))
 
 
 def test_every_figure_equals_the_reference():
     random = np.random.default_rng(0)
     ids = random.permutation(SIZE + 50)[:700].astype(np.int32) - 5  # some lie outside the vocabulary
     amounts = np.stack((random.normal(size=700), random.integers(0, 2, 700), random.random(700)), 1).astype(np.float32)
-    edits = Edits(ids, amounts, 1.4)
+    edits = LogitAdjustments(ids, amounts, 1.4)
     draws = [
-        Draw(edits=edits),
-        Draw(1.0, KEY),
-        Draw(2.0, 1, top_k=5, edits=edits),
-        Draw(1.3, 2, top_p=0.6),
-        Draw(3.0, 3, 50, 0.8, 0.3),
-        Draw(0.9, 4, top_k=10, edits=only(1, 31, 32, 4095, 4096)),
+        SamplingMetadata(adjustments=edits),
+        SamplingMetadata(1.0, KEY),
+        SamplingMetadata(2.0, 1, top_k=5, adjustments=edits),
+        SamplingMetadata(1.3, 2, top_p=0.6),
+        SamplingMetadata(3.0, 3, 50, 0.8, 0.3),
+        SamplingMetadata(0.9, 4, top_k=10, adjustments=only(1, 31, 32, 4095, 4096)),
     ]
     logits = logits_of(len(draws))
     out = sampled(logits, draws, 4150, choices=3, alternatives=2, spread=True)
-    expected = read_out(logits, Want(range(len(draws)), draws, 3, 2, 4150, spread=True))
+    expected = sample_logits(logits, OutputSpec(range(len(draws)), draws, 3, 2, 4150, logprob_stats=True))
     assert out.tokens.tolist() == expected.tokens
     assert out.alternatives.tolist() == [list(row) for row in expected.alternatives]
     close(out.confidences, expected.confidences)
     close(out.logprobs[:, :2], [list(row.values()) for row in expected.alternatives])
     close(out.logprobs[:, 2], expected.logprobs)
-    close(out.spreads[:, :4], expected.spreads)
-    close(out.spreads[:, 4], expected.chances)
+    close(out.logprob_stats[:, :4], expected.logprob_stats)
+    close(out.logprob_stats[:, 4], expected.processed_logprobs)
 
 
 def test_ties_stay_in_a_filter_and_go_to_the_lower_id():
     logits = logits_of(5, torch.bfloat16).clamp(max=5)
     logits[1], logits[1, 0] = 0.0, -0.0
-    draws = [Draw(), Draw(), Draw(1.0, KEY, top_k=2), Draw(1.0, KEY, top_p=0.0), forcing(4199)]
-    out, expected = sampled(logits, draws, spread=True), read_out(logits, Want(range(5), draws, spread=True))
+    draws = [
+        SamplingMetadata(),
+        SamplingMetadata(),
+        SamplingMetadata(1.0, KEY, top_k=2),
+        SamplingMetadata(1.0, KEY, top_p=0.0),
+        force_token(4199),
+    ]
+    out, expected = (
+        sampled(logits, draws, spread=True),
+        sample_logits(logits, OutputSpec(range(5), draws, logprob_stats=True)),
+    )
     assert out.tokens.tolist() == expected.tokens
-    close(out.spreads[:, :4], expected.spreads)
-    close(out.spreads[:, 4], expected.chances)
+    close(out.logprob_stats[:, :4], expected.logprob_stats)
+    close(out.logprob_stats[:, 4], expected.processed_logprobs)
 
 
 def test_banned_tokens_fill_the_last_ranks_with_no_confidence():
-    out = sampled(logits_of(1), [Draw(1.0, KEY, edits=only(4100))], choices=3)
+    out = sampled(logits_of(1), [SamplingMetadata(1.0, KEY, adjustments=only(4100))], choices=3)
     assert (out.tokens.tolist(), out.confidences.tolist()) == ([[4100, 0, 1]], [[1, 0, 0]])
 
 
@@ -99,5 +108,15 @@ def test_banned_tokens_fill_the_last_ranks_with_no_confidence():
 def test_a_logit_that_is_not_finite_gives_no_token():
     logits = logits_of(5)
     logits[0, 4150], logits[1, 7], logits[2, 9], logits[3] = math.nan, math.inf, math.nan, -math.inf
-    draws = [Draw(1.0, 1, 5, 0.5), Draw(), Draw(edits=only(3)), Draw(1.0, 1, top_p=0.5), Draw(edits=only())]
-    assert sampled(logits, draws).tokens.tolist() == read_out(logits, Want(range(5), draws)).tokens == [[-1]] * 5
+    draws = [
+        SamplingMetadata(1.0, 1, 5, 0.5),
+        SamplingMetadata(),
+        SamplingMetadata(adjustments=only(3)),
+        SamplingMetadata(1.0, 1, top_p=0.5),
+        SamplingMetadata(adjustments=only()),
+    ]
+    assert (
+        sampled(logits, draws).tokens.tolist()
+        == sample_logits(logits, OutputSpec(range(5), draws)).tokens
+        == [[-1]] * 5
+    )

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.released.storage import RELEASES, fill_hub_cache, restore
-from tests.test_plugins import forget  # noqa: F401 (it runs each test in tmp_path, and unloads plug-ins after it)
+from tests.support.plugins import forget  # noqa: F401 (it runs each test in tmp_path, and unloads plug-ins after it)
 
 
 @pytest.fixture(scope="session")

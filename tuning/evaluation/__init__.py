@@ -1,7 +1,6 @@
 """Scores from lm-eval's tasks, decoded in this process. Importing this imports neither lm-eval nor torch."""
 
-from outrider.tuning.evaluation.harness import Harness
-from outrider.tuning.evaluation.scores import Scores, TaskScore
-from outrider.tuning.evaluation.tasks import Tasks
+from outrider.tuning.evaluation.harness import LmEvalHarness, LmEvalScores, TaskScore
+from outrider.tuning.evaluation.lm_eval_tasks import LmEvalTasks
 
-__all__ = ["Harness", "Scores", "TaskScore", "Tasks"]
+__all__ = ["LmEvalHarness", "LmEvalScores", "LmEvalTasks", "TaskScore"]

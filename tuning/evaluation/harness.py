@@ -1,13 +1,17 @@
-"""Tasks that are loaded once, and then score any number of decoders."""
+"""What an evaluation gives back.
 
+Tasks that are loaded once, and then score any number of decoders.
+"""
+
+import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from outrider.platform.errors import InputError, OutriderError, first_line
-from outrider.tuning.cost import gflops, mean_cost
-from outrider.tuning.evaluation.library import SEED, running_lm_eval
-from outrider.tuning.evaluation.scores import Scores, TaskScore
-from outrider.tuning.evaluation.tasks import Tasks, check_kind
+from outrider.platform.core.errors import InputError, OutriderError, first_line
+from outrider.tuning.cost import mean_cost, total_gflops
+from outrider.tuning.evaluation.lm_eval_tasks import SEED, LmEvalTasks, check_task_type, running_lm_eval
 
 if TYPE_CHECKING:
     from lm_eval.api.task import Task
@@ -15,13 +19,54 @@ if TYPE_CHECKING:
     from outrider.pipelines.decoder import Decoder
     from outrider.tuning.evaluation.model import DecoderLM
 
+
+@dataclass(frozen=True)
+class TaskScore:
+    metric: str  # METRIC,FILTER
+    score: float
+    stderr: float | None  # lm-eval gives none for one row, or for a task's own way of pooling rows
+    rows: int
+    fewshot: int
+    tokens: int
+    target_passes: int
+    tokens_per_pass: float
+    gflops_per_reply: float
+
+
+@dataclass(frozen=True)
+class LmEvalScores:
+    score: float  # from 0 to 1. Every task weighs the same
+    stderr: float | None
+    tokens_per_pass: float  # all tokens over all passes
+    gflops_per_reply: float  # estimated, over all the roles
+    by_task: dict[str, TaskScore]
+
+    @classmethod
+    def of(cls, by_task: Mapping[str, TaskScore]) -> "LmEvalScores":
+        each = by_task.values()
+        errors = [task.stderr for task in each if task.stderr is not None]
+        return cls(
+            score=fmean(task.score for task in each),
+            stderr=math.hypot(*errors) / len(each) if len(errors) == len(each) else None,
+            tokens_per_pass=sum(task.tokens for task in each) / sum(task.target_passes for task in each),
+            gflops_per_reply=fmean(task.gflops_per_reply for task in each),
+            by_task=dict(by_task),
+        )
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """95%"""
+        half = 1.96 * (self.stderr or 0)
+        return (max(0.0, self.score - half), min(1.0, self.score + half)) if half else None
+
+
 _OUT_OF_100 = ("bleu", "chrf")
 _RESAMPLES = 1000  # for the few metrics whose standard error has no formula
 
 
-class Harness:
-    def __init__(self, tasks: Tasks) -> None:
-        self.tasks, catalogue = tasks, tasks.catalogue()
+class LmEvalHarness:
+    def __init__(self, tasks: LmEvalTasks) -> None:
+        self.tasks, catalogue = tasks, tasks.task_manager()
         try:
             with running_lm_eval():
                 self._loaded: dict[str, Task] = catalogue.load(list(dict.fromkeys(tasks.tasks)))["tasks"]
@@ -32,12 +77,12 @@ class Harness:
         if not self._loaded:
             raise InputError(f"{', '.join(tasks.tasks)} holds no tasks. Name one that does, such as gsm8k.")
         for name, task in self._loaded.items():
-            check_kind(name, task.OUTPUT_TYPE, getattr(task, "UNSAFE_CODE", False))
+            check_task_type(name, task.OUTPUT_TYPE, getattr(task, "UNSAFE_CODE", False))
             if tasks.fewshot is not None and task.config.num_fewshot != 0:  # a task's own 0 stands, as in lm-eval
                 task.set_config("num_fewshot", tasks.fewshot)
         self._metrics = {name: _main_metric(name, task, tasks.metric) for name, task in self._loaded.items()}
 
-    def score(self, decoder: "Decoder", progress: Callable[[int, int], None] | None = None) -> Scores:
+    def score(self, decoder: "Decoder", progress: Callable[[int, int], None] | None = None) -> LmEvalScores:
         """Of the decoder as it was last started. `progress` is told the replies done, and how many there will be."""
         from lm_eval.evaluator import evaluate
 
@@ -62,7 +107,7 @@ class Harness:
             raise
         except Exception as error:
             raise OutriderError(f"lm-eval could not score {', '.join(self.tasks.tasks)}: {_cause(error)}") from error
-        return Scores.of({name: self._task_score(name, results["results"][name], model) for name in self._loaded})
+        return LmEvalScores.of({name: self._task_score(name, results["results"][name], model) for name in self._loaded})
 
     def _task_score(self, name: str, figures: Mapping[str, Any], model: "DecoderLM") -> TaskScore:
         task, key = self._loaded[name], self._metrics[name]
@@ -81,7 +126,7 @@ class Harness:
             tokens=tokens,
             target_passes=passes,
             tokens_per_pass=tokens / passes,
-            gflops_per_reply=gflops(mean_cost(model.costs[name])) or 0.0,
+            gflops_per_reply=total_gflops(mean_cost(model.costs[name])) or 0.0,
         )
 
 

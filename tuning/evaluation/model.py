@@ -11,13 +11,13 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.mailroom import Job
-from outrider.platform.errors import InputError, OutriderError
+from outrider.pipelines.engine.client import Job
+from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.prompts import Prompt
-from outrider.platform.sampling import SamplingParams
-from outrider.platform.schema import build
-from outrider.tuning.cost import Cost, cost_of
-from outrider.tuning.evaluation.library import SEED, require_lm_eval
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.settings.schema import build
+from outrider.tuning.cost import Cost, request_cost
+from outrider.tuning.evaluation.lm_eval_tasks import SEED, require_lm_eval
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class DecoderLM(LM):
         super().__init__()
         require_lm_eval()
         self._decoder, self._max_tokens, self._progress = decoder, max_tokens, progress
-        self._tokenizer = decoder.checkpoint.stock_tokenizer
+        self._tokenizer = decoder.checkpoint.hf_tokenizer
         if self._tokenizer is None:
             raise InputError(f"{decoder.config.model} has no tokenizer files, and tasks are text. Add them.")
         self.tokens, self.passes = Counter[str](), Counter[str]()
@@ -63,7 +63,7 @@ class DecoderLM(LM):
                     raise result
                 self.tokens[request.task_name] += len(result.token_ids)
                 self.passes[request.task_name] += result.stats.target_passes
-                self.costs[request.task_name].append(cost_of(result.stats, self._decoder.loaded))
+                self.costs[request.task_name].append(request_cost(result.stats, self._decoder.model_info))
                 replies.append(result.text)
                 self.cache_hook.add_partial("generate_until", request.args, replies[-1])
                 if self._progress:
@@ -84,7 +84,7 @@ class DecoderLM(LM):
 
     def _job(self, request: Instance, prompt: list[int], seed: int) -> Job:
         """A prompt that is too long loses its start, as it does in lm-eval's own models."""
-        where, window = f"{request.task_name}, row {request.doc_id}", self._decoder.window
+        where, window = f"{request.task_name}, row {request.doc_id}", self._decoder.max_model_len
         try:
             params = _sampling(request.args[1], self._max_tokens, seed)
         except InputError as error:
@@ -94,7 +94,9 @@ class DecoderLM(LM):
                 f"{request.task_name} allows replies of {params.max_tokens:,} tokens, which leaves no room for a "
                 f"prompt in a window of {window:,}. Set a lower max_tokens."
             )
-        return self._decoder.job(Prompt(request.doc_id, where, token_ids=prompt[params.max_tokens - window :]), params)
+        return self._decoder.make_job(
+            Prompt(request.doc_id, where, token_ids=prompt[params.max_tokens - window :]), params
+        )
 
 
 def _sampling(generation: Mapping[str, Any], max_tokens: int | None, seed: int) -> SamplingParams:

@@ -5,8 +5,14 @@ always done in a local folder. For a remote address that is a `mirror` of the `s
 """
 
 from outrider.tuning.output.file import OutputFile, create_file
-from outrider.tuning.output.folder import Output
-from outrider.tuning.output.inputs import check_training_out, input_files
-from outrider.tuning.output.opening import fetched, open_output
+from outrider.tuning.output.folder import OutputFolder, check_training_out, input_files, open_for_reading, open_output
 
-__all__ = ["Output", "OutputFile", "check_training_out", "create_file", "fetched", "input_files", "open_output"]
+__all__ = [
+    "OutputFile",
+    "OutputFolder",
+    "check_training_out",
+    "create_file",
+    "input_files",
+    "open_for_reading",
+    "open_output",
+]

@@ -15,17 +15,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from outrider.platform.addresses import check_local, local_path, reaching
-from outrider.platform.errors import InputError
-from outrider.platform.files import write_atomically
-from outrider.platform.paths import cache_dir
-from outrider.tuning.output.manifest import file_hash
-from outrider.tuning.output.unrecorded import first_bytes
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import cache_dir, write_atomically
+from outrider.platform.data.uris import check_local, local_path, reporting_io_errors
+from outrider.tuning.output.manifest import file_hash, first_bytes
 
 log = logging.getLogger(__name__)
 
-Format = Literal["profile", "corpus index", "timeline", "canvas page"]
-_STARTS: dict[Format, bytes] = {
+FileFormat = Literal["profile", "corpus index", "timeline", "canvas page"]
+_STARTS: dict[FileFormat, bytes] = {
     "profile": rb'\{\n "version": \d+,\n "hardware": ',
     "corpus index": rb'.{8}\{"__metadata__":\{"outrider-corpus-index":',
     "timeline": rb'\{"traceEvents": \[(\]|\{"ph": "M", "name": "process_name", "pid": 1,)',
@@ -34,7 +32,7 @@ _STARTS: dict[Format, bytes] = {
 
 
 class OutputFile:
-    def __init__(self, path: Path, flag: str, format: Format, inputs: Iterable[Path] = ()) -> None:
+    def __init__(self, path: Path, flag: str, format: FileFormat, inputs: Iterable[Path] = ()) -> None:
         """Refuses, before any work, a path that cannot be written or that holds anything but an earlier such file."""
         check_local(path, flag)
         self._path = real = Path(os.path.realpath(local_path(path)))
@@ -43,7 +41,7 @@ class OutputFile:
             raise InputError(f"{flag} needs a file name in a folder that exists, not {path}.")
         if str(real) in map(os.path.realpath, inputs):
             raise InputError(f"{flag} would replace {path}, which this command reads. Give another name.")
-        with reaching(path, "write to", InputError):
+        with reporting_io_errors(path, "write to", InputError):
             if real.exists() and real.stat().st_size and not re.match(_STARTS[format], first_bytes(real), re.DOTALL):
                 raise InputError(f"{flag} would replace {path}, which is not outrider's {format}. Give another name.")
             if real.exists() and real.stat().st_size and self._was_edited():
@@ -56,7 +54,7 @@ class OutputFile:
     @contextmanager
     def replacing(self) -> Iterator[Path]:
         """Yields a path to write to, which then becomes the file. An earlier file is kept as NAME.previous-N.EXT."""
-        with reaching(self._path, "write to"), self._partial() as partial:
+        with reporting_io_errors(self._path, "write to"), self._partial() as partial:
             yield partial
             digest = file_hash(partial)
             if self._path.exists() and self._path.stat().st_size and file_hash(self._path) != digest:

@@ -1,23 +1,45 @@
-"""An output folder that is open for writing: which files a command may change, and how it replaces them."""
+"""An output folder that is open for writing: which files a command may change, and how it replaces them.
 
+Opening an address for its one writer, or for reading.
+
+The files that a command reads, which none of its outputs may replace.
+"""
+
+import hashlib
 import logging
 import os
+import secrets
 import shutil
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outrider.platform.addresses import naming_full_disk, reaching, within
-from outrider.platform.errors import InputError
+from filelock import FileLock, Timeout
+
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.core.files import cache_dir, write_atomically
+from outrider.platform.data.uris import (
+    check_local,
+    is_remote,
+    join_address,
+    local_path,
+    reporting_full_disk,
+    reporting_io_errors,
+)
 from outrider.tuning.output.manifest import MANIFEST, Manifest, file_hash, read_manifest, write_manifest
-from outrider.tuning.output.mirror import Mirror
-from outrider.tuning.output.names import JOURNAL, RESULTS
+from outrider.tuning.output.names import CALIBRATION_FILES, DECODER, JOURNAL, RESULTS
+from outrider.tuning.output.remote import LocalMirror, RemoteStore, WriterLease, download, in_use_error
 from outrider.tuning.output.renames import STAGING, Rename, finish_interrupted, is_interrupted, rename_all
+from outrider.tuning.ray_job import job_working_dir
 
 if TYPE_CHECKING:
-    from outrider.tuning.output.journal import Journal
+    from outrider.platform.config import DecoderConfig
+    from outrider.tuning.output.journal import StudyJournal
+
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +48,12 @@ _NEW, _OLD = f"{STAGING}/new", f"{STAGING}/old"
 _MARKERS = (RESULTS, "config.json")  # readers take a set of files to be there if these are, so they are renamed in last
 
 
-class Output:
-    def __init__(self, address: str, folder: Path, mirror: Mirror | None = None) -> None:
+class OutputFolder:
+    def __init__(self, address: str, folder: Path, mirror: LocalMirror | None = None) -> None:
         self.address = address  # durable, and fit to print
         self.folder = folder  # local, to work in
         self._mirror = mirror
-        self._journal: Journal | None = None
+        self._journal: StudyJournal | None = None
         self.moved_to: Path | None = None  # the folder that took the earlier files in the latest `replacing`, if any
 
     @property
@@ -58,7 +80,7 @@ class Output:
                 raise self.conflict(name)
             if os.path.lexists(path) and not self._is_unchanged(name, manifest):
                 raise InputError(
-                    f"{within(self.address, name)} has changed since outrider wrote it, and this command would "
+                    f"{join_address(self.address, name)} has changed since outrider wrote it, and this command would "
                     "replace it. Rename or delete it, or give another --out."
                 )
         self._check_subfolder(PREVIOUS)
@@ -79,7 +101,7 @@ class Output:
         have edited do, and the rest are deleted, which suits files that can be made again.
         """
         staged = self.folder / _NEW
-        with naming_full_disk(self.folder), reaching(self.address, "write to"):
+        with reporting_full_disk(self.folder), reporting_io_errors(self.address, "write to"):
             finish_interrupted(self.folder)
             try:
                 staged.mkdir(parents=True)
@@ -89,17 +111,19 @@ class Output:
                 if not is_interrupted(self.folder):
                     shutil.rmtree(self.folder / STAGING, ignore_errors=True)
 
-    def publish(self, *names: str) -> None:
+    def upload(self, *names: str) -> None:
         """Uploads files or subfolders that are changed in place, such as a database. Each file arrives whole."""
         if self._mirror:
             for name in names:
-                self._mirror.publish(Path(name).as_posix())
+                self._mirror.upload(Path(name).as_posix())
 
-    def journal(self) -> "Journal":
+    def journal(self) -> "StudyJournal":
         """Optuna's back end for `study.journal`, which needs no publishing."""
-        from outrider.tuning.output.journal import Journal
+        from outrider.tuning.output.journal import StudyJournal
 
-        self._journal = self._journal or Journal(self.folder / JOURNAL, self._mirror.append if self._mirror else None)
+        self._journal = self._journal or StudyJournal(
+            self.folder / JOURNAL, self._mirror.append if self._mirror else None
+        )
         return self._journal
 
     def _commit(self, new: Manifest, names: Collection[str], keep_previous: bool) -> None:
@@ -123,10 +147,10 @@ class Output:
         rename_all(self.folder, renames)
         self.moved_to = self.folder / previous if kept else None
         if self._mirror:
-            self._mirror.publish_together({*old, *new, *manifests, *(f"{previous}/{name}" for name in kept)})
+            self._mirror.upload_atomically({*old, *new, *manifests, *(f"{previous}/{name}" for name in kept)})
         if kept:
             moved = kept[0] if len(kept) == 1 else f"{kept[0]} and {len(kept) - 1} more file(s)"
-            log.info("Moved the earlier %s to %s", moved, within(self.address, previous))
+            log.info("Moved the earlier %s to %s", moved, join_address(self.address, previous))
 
     def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
         """A file with no recorded hash counts as unchanged, since replacing it only moves it aside."""
@@ -152,3 +176,131 @@ def _synced_files(folder: Path) -> Manifest:
             os.fsync(file.fileno())
         files[path.relative_to(folder).as_posix()] = file_hash(path)
     return files
+
+
+_LOCK = ".lock"
+
+
+@contextmanager
+def open_output(
+    address: str | Path, check: Callable[[OutputFolder], None] = lambda out: None
+) -> Iterator[OutputFolder]:
+    """Refuses an address that another run is writing to, or that has no room. `check` may refuse it for its files."""
+    with _open_remote(RemoteStore(str(address))) if is_remote(address) else _open_local(address, check) as output:
+        with reporting_io_errors(output.address, "write to", InputError):
+            finish_interrupted(output.folder)
+            check(output)
+            write_atomically(output.folder / STAGING / "probe", "room")
+            shutil.rmtree(output.folder / STAGING)
+        yield output
+
+
+@contextmanager
+def open_for_reading(address: str | Path) -> Iterator[Path]:
+    """A local folder with what is at the address, to be read only. It does not disturb a writer."""
+    if is_remote(address):
+        store = RemoteStore(str(address))
+        with tempfile.TemporaryDirectory(prefix="outrider-") as copy:
+            with _as_bad_input():
+                download(store, Path(copy))
+            if not any(Path(copy).iterdir()):
+                raise InputError(f"There is nothing in {store.address}. Give the --out of an earlier run.")
+            yield Path(copy)
+    else:
+        folder = local_path(address)
+        if not folder.is_dir() and not (folder := _durable(folder)).is_dir():
+            raise InputError(f"{folder} is not a folder. Give the --out of an earlier run.")
+        if is_interrupted(folder):
+            with _locked(folder, str(folder)), reporting_io_errors(folder, "write to"):
+                finish_interrupted(folder)
+        yield folder
+
+
+@contextmanager
+def _open_local(address: str | Path, check: Callable[[OutputFolder], None]) -> Iterator[OutputFolder]:
+    check_local(address, "--out")
+    folder = _durable(local_path(address))
+    output = OutputFolder(str(folder), folder)
+    with reporting_io_errors(folder, "write to", InputError):
+        if not os.path.lexists(lock := folder / _LOCK):
+            check(output)  # before the lock is made, so that a folder that is refused is left as it was found
+        elif lock.is_symlink() or lock.stat().st_size:  # locking would empty it
+            raise output.conflict(_LOCK)
+    with _locked(folder, output.address), reporting_full_disk(folder):
+        yield output
+
+
+@contextmanager
+def _open_remote(store: RemoteStore) -> Iterator[OutputFolder]:
+    """The mirror has a fixed place, so that a killed run's is cleared by the next, which its lock tells of the kill."""
+    home = cache_dir().absolute() / "outputs" / hashlib.sha256(store.address.encode()).hexdigest()[:16]
+    folder, record, name = home / "mirror", home / "writer", f"{time.time_ns()}-{secrets.token_hex(4)}"
+    with _locked(home, store.address), ExitStack() as stack:
+        with _as_bad_input(), reporting_io_errors(home, "write to"):
+            dead = record.read_text() if record.exists() else ""
+            write_atomically(record, name)
+            lease = WriterLease(store, name)
+            stack.callback(lease.release)
+            lease.acquire(dead)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            mirror = LocalMirror(store, lease, folder)
+        try:
+            yield OutputFolder(store.address, folder, mirror)
+        except BaseException:
+            with suppress(OutriderError):  # the appends are safe as they are, and the first error is the one to show
+                mirror.close()
+            raise
+        mirror.close()
+
+
+@contextmanager
+def _locked(folder: Path, address: str) -> Iterator[None]:
+    lock = FileLock(folder / _LOCK)
+    with reporting_io_errors(folder, "write to", InputError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise in_use_error(address) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    """A store that fails at the first touch was most likely named wrongly."""
+    try:
+        yield
+    except OutriderError as error:
+        raise InputError(str(error)) from None
+
+
+def _durable(path: Path) -> Path:
+    """The path in full, or its counterpart in the home folder if it depends on a Ray job's temporary one."""
+    whole = Path(os.path.normpath(Path.cwd() / path))
+    upload = job_working_dir(whole) or (None if path.is_absolute() else job_working_dir(Path.cwd()))
+    if upload is None:
+        return path.resolve()
+    parts = [part for part in Path(os.path.relpath(whole, upload)).parts if part != os.pardir]
+    folder = Path.home().joinpath("outrider-results", *parts)
+    log.warning("Ray deletes a job's working folder, so %s stands for %s on this node.", path, folder)
+    return folder
+
+
+def input_files(config: "DecoderConfig", *others: str | Path | None) -> list[Path]:
+    """The local files that the decoder and `others` name. A model's folder is represented by its config.json."""
+    names = [config.model, config.draft, config.reward, config.draft_vocabulary, *config.options.values(), *others]
+    paths = [local_path(name) for name in names if isinstance(name, str | Path) and not is_remote(name)]
+    return [*paths, *(path / "config.json" for path in paths)]
+
+
+def check_training_out(out: Path, kind: str, config: Path | None) -> None:
+    """Refuses an --out of `train` that is not a local folder, or that holds the --config which it would replace."""
+    check_local(out, "--out")
+    decoder_file = local_path(out) / (CALIBRATION_FILES[kind][0] if kind in CALIBRATION_FILES else DECODER)
+    if config and os.path.realpath(config) == os.path.realpath(decoder_file):
+        raise InputError(f"This command both uses {config} and would replace it. Give another --out.")

@@ -9,20 +9,20 @@ from typing import Any
 
 from optuna.storages.journal import JournalFileBackend
 
-from outrider.platform.addresses import reaching
-from outrider.platform.errors import InputError
+from outrider.platform.core.errors import InputError
+from outrider.platform.data.uris import reporting_io_errors
 
 # Within an append, lines end in a space, which JSON ignores. So only a whole append ends in _END.
 _BETWEEN, _END = b" \n", b"}\n"
 
 
-class Journal(JournalFileBackend):
+class StudyJournal(JournalFileBackend):
     """For the one writer of a folder, so it takes no lock. `ship` is given each append's offset and bytes."""
 
     def __init__(self, path: Path, ship: Callable[[int, bytes], None] | None = None) -> None:
         self._path, self._ship = path, ship
         self._appending = threading.Lock()
-        with reaching(path, "write to"):
+        with reporting_io_errors(path, "write to"):
             super().__init__(str(path))
             path.with_name(f"{path.name}.lock").unlink(missing_ok=True)  # Optuna's own, which its tools would wait for
             os.truncate(path, _whole_length(path))
@@ -31,7 +31,7 @@ class Journal(JournalFileBackend):
         if not logs:
             return
         data = _BETWEEN.join(json.dumps(log, separators=(",", ":")).encode() for log in logs) + b"\n"
-        with self._appending, reaching(self._path, "write to"):
+        with self._appending, reporting_io_errors(self._path, "write to"):
             offset = self._path.stat().st_size
             try:
                 with self._path.open("ab") as file:

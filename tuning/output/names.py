@@ -35,11 +35,11 @@ EXPORTED_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 DENOISER_FILES = (*EXPORTED_FILES, "prompts.jsonl")  # of an oracle, or a denoiser from scratch
-CHOICE_FILES = {  # the decoder file comes first
+CALIBRATION_FILES = {  # the decoder file comes first
     "self-speculative": ("self-speculative.yaml",),
     "draft-vocab-trimming": ("draft-vocab-trimming.yaml", "vocabulary.safetensors"),
 }
 
 
-def plugin_copy(digest: str) -> str:
+def plugin_copy_name(digest: str) -> str:
     return f"plugin-{digest}.py"

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from outrider.platform.errors import InputError
-from outrider.platform.files import write_atomically
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import write_atomically
 from outrider.tuning.output.manifest import MANIFEST
 
 STAGING = ".outrider-staging"

@@ -9,23 +9,23 @@ from typing import Any
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import BaseTrial
 
-from outrider.pipelines.method import Method, find_method
+from outrider.pipelines.registry.method import Method, find_method
 from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError, under, unknown
-from outrider.platform.schema import read_value
-from outrider.tuning.measure import Setup
+from outrider.platform.core.errors import InputError, under_setting, unknown_name_error
+from outrider.platform.settings.schema import read_value
+from outrider.tuning.method_config import MethodConfig
 
 DEVICES = "devices"  # which is searched like an option of every method
 
-Spread = CategoricalDistribution | IntDistribution | FloatDistribution
-Space = dict[str, dict[str, Spread]]  # by method, then by option
+Distribution = CategoricalDistribution | IntDistribution | FloatDistribution
+SearchSpace = dict[str, dict[str, Distribution]]  # by method, then by option
 
 
-class _Packed(str):
+class _JsonChoice(str):
     """A list or a mapping as JSON, since Optuna's choices are scalars."""
 
 
-def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Space:
+def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> SearchSpace:
     """An override is keyed by an option, for every method that has it, or by a method and then an option."""
     names = {alias: method.name for method in methods for alias in method.aliases}
     overrides = {names.get(key, key): given for key, given in overrides.items()}
@@ -39,18 +39,21 @@ def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Spa
                 problem = f"space.{key} must map options to their ranges, as in {{draft_length: [2, 4]}}."
                 raise InputError(problem, key=("space", key))
             if stray := given.keys() - keys[key]:
-                raise unknown(f"{key} option", min(stray, key=str), keys[key])
+                raise unknown_name_error(f"{key} option", min(stray, key=str), keys[key])
             ranges[key] |= given
         elif owners := [name for name, own in keys.items() if key in own]:
             for name in owners:
                 ranges[name][key] = given
         else:
-            raise unknown("option or method of this sweep", key, set(keys).union(*keys.values()))
+            raise unknown_name_error("option or method of this sweep", key, set(keys).union(*keys.values()))
     if any(DEVICES in own for own in ranges.values()):
         ranges = {name: {DEVICES: 1} | own for name, own in ranges.items()}
     kinds = {method.name: method.options_for(fixed[method.name]) for method in methods}
     return {
-        name: {key: _spread(DecoderConfig if key == DEVICES else kinds[name], key, given) for key, given in own.items()}
+        name: {
+            key: _distribution(DecoderConfig if key == DEVICES else kinds[name], key, given)
+            for key, given in own.items()
+        }
         for name, own in ranges.items()
     }
 
@@ -65,7 +68,7 @@ def fixed_values(overrides: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def suggest(trial: BaseTrial, space: Space) -> Setup:
+def suggest(trial: BaseTrial, space: SearchSpace) -> MethodConfig:
     method = trial.suggest_categorical("method", list(space))
     values: dict[str, Any] = {}
     for key, spread in space[method].items():
@@ -73,58 +76,58 @@ def suggest(trial: BaseTrial, space: Space) -> Setup:
         match spread:
             case CategoricalDistribution():
                 choice = trial.suggest_categorical(name, spread.choices)
-                values[key] = _unpacked(spread.choices[spread.choices.index(choice)])
+                values[key] = _decode_choice(spread.choices[spread.choices.index(choice)])
             case IntDistribution():
                 values[key] = trial.suggest_int(name, spread.low, spread.high)
             case FloatDistribution():
                 values[key] = round(trial.suggest_float(name, spread.low, spread.high), 3)
-    return _setup(method, values)
+    return _method_config(method, values)
 
 
-def grid(space: Space) -> Iterator[dict[str, Any]]:
+def grid(space: SearchSpace) -> Iterator[dict[str, Any]]:
     """Every point, as a trial's parameters. Of a continuous range it has only the ends."""
     for method, own in space.items():
         for values in product(*map(_values, own.values())):
             yield {"method": method} | {f"{method}.{key}": value for key, value in zip(own, values, strict=True)}
 
 
-def fixed_setups(space: Space) -> list[Setup]:
+def fixed_configs(space: SearchSpace) -> list[MethodConfig]:
     """Each method with the options that the sweep leaves no choice in, which is what can be checked beforehand."""
-    return [_setup(method, fixed_values(_choices(own))) for method, own in space.items()]
+    return [_method_config(method, fixed_values(_choices(own))) for method, own in space.items()]
 
 
-def default_point(method: str, space: Space) -> dict[str, Any]:
+def default_params(method: str, space: SearchSpace) -> dict[str, Any]:
     """A method's defaults, where they lie inside the space, as a trial to start from. It has the most devices."""
     point, declared = {"method": method}, find_method(method).describe_options(fixed_values(_choices(space[method])))
     for key, spread in space[method].items():
         default = _values(spread)[-1] if key == DEVICES else declared[key]["default"]
-        if _holds(spread, default):
+        if _contains(spread, default):
             point[f"{method}.{key}"] = default
     return point
 
 
-def device_choices(space: Space) -> list[Any]:
-    return [_unpacked(choice) for own in space.values() if DEVICES in own for choice in _values(own[DEVICES])]
+def device_choices(space: SearchSpace) -> list[Any]:
+    return [_decode_choice(choice) for own in space.values() if DEVICES in own for choice in _values(own[DEVICES])]
 
 
-def _setup(method: str, values: Mapping[str, Any]) -> Setup:
+def _method_config(method: str, values: Mapping[str, Any]) -> MethodConfig:
     declared = find_method(method).describe_options(values)  # a part that was not chosen takes its options with it
-    return Setup(method, {key: value for key, value in values.items() if key in declared}, values.get(DEVICES))
+    return MethodConfig(method, {key: value for key, value in values.items() if key in declared}, values.get(DEVICES))
 
 
-def _values(spread: Spread) -> Sequence[Any]:
+def _values(spread: Distribution) -> Sequence[Any]:
     if isinstance(spread, CategoricalDistribution):
         return spread.choices
     return range(spread.low, spread.high + 1) if isinstance(spread, IntDistribution) else (spread.low, spread.high)
 
 
-def _choices(spreads: Mapping[str, Spread]) -> dict[str, list[Any]]:
+def _choices(spreads: Mapping[str, Distribution]) -> dict[str, list[Any]]:
     listed = {key: own for key, own in spreads.items() if isinstance(own, CategoricalDistribution)}
-    return {key: list(map(_unpacked, own.choices)) for key, own in listed.items()}
+    return {key: list(map(_decode_choice, own.choices)) for key, own in listed.items()}
 
 
-def _unpacked(choice: Any) -> Any:
-    return json.loads(choice) if isinstance(choice, _Packed) else choice
+def _decode_choice(choice: Any) -> Any:
+    return json.loads(choice) if isinstance(choice, _JsonChoice) else choice
 
 
 def _fixed_for(method: Method, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,13 +135,13 @@ def _fixed_for(method: Method, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return fixed_values({**overrides, **(own if isinstance(own, Mapping) else {})})
 
 
-def _holds(spread: Spread, value: Any) -> bool:
+def _contains(spread: Distribution, value: Any) -> bool:
     if isinstance(spread, CategoricalDistribution):
         return value in spread.choices
     return value is not None and spread.low <= value <= spread.high
 
 
-def _spread(kind: type[Any], key: str, given: Any) -> Spread:
+def _distribution(kind: type[Any], key: str, given: Any) -> Distribution:
     """A list is choices, {low, high} is a range, and anything else is fixed. So is a list that the option can take."""
     if isinstance(given, Mapping | list):
         with suppress(InputError):
@@ -151,18 +154,18 @@ def _spread(kind: type[Any], key: str, given: Any) -> Spread:
         values = [read_value(kind, key, value) for value in (given if isinstance(given, list | tuple) else [given])]
     except InputError as error:  # its line is the range's, whichever value is at fault
         raise InputError(str(error), key=(key,)) from None
-    with under(key):
-        return _range(key, *values) if isinstance(given, tuple) else _listed(key, values)
+    with under_setting(key):
+        return _numeric_range(key, *values) if isinstance(given, tuple) else _categorical(key, values)
 
 
-def _listed(key: str, values: list[Any]) -> Spread:
+def _categorical(key: str, values: list[Any]) -> Distribution:
     if not values:
         raise InputError(f"The choices of {key} are empty.")
-    packed = (_Packed(json.dumps(value)) if isinstance(value, list | tuple | dict) else value for value in values)
+    packed = (_JsonChoice(json.dumps(value)) if isinstance(value, list | tuple | dict) else value for value in values)
     return CategoricalDistribution(list(dict.fromkeys(packed)))
 
 
-def _range(key: str, low: Any, high: Any) -> Spread:
+def _numeric_range(key: str, low: Any, high: Any) -> Distribution:
     if not {type(low), type(high)} <= {int, float} or low > high:
         raise InputError(f"The range of {key} must run from a lower number to a higher one, not {low} to {high}.")
     return IntDistribution(low, high) if isinstance(low, int) else FloatDistribution(low, high)

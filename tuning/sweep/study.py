@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from outrider.platform.addresses import redacted
-from outrider.platform.errors import InputError, first_line
-from outrider.platform.format_version import refuse_newer_version
-from outrider.tuning import saved
-from outrider.tuning.keeping import gets_text
-from outrider.tuning.output import Output
-from outrider.tuning.results import Trial
-from outrider.tuning.sweep.file import Sweep
-from outrider.tuning.sweep.identity import differences, upgrade_identity
-from outrider.tuning.sweep.search import Bars, Point, directions
+from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.files import refuse_newer_version
+from outrider.platform.data.uris import redacted
+from outrider.tuning.output import OutputFolder
+from outrider.tuning.results import files
+from outrider.tuning.results.saving import may_store_text
+from outrider.tuning.results.schema import Trial
+from outrider.tuning.sweep.config import SweepConfig
+from outrider.tuning.sweep.fingerprint import describe_differences, upgrade_fingerprint
+from outrider.tuning.sweep.sampler import RungValues, Suggestion, directions
 
 log = logging.getLogger(__name__)
 
@@ -28,59 +28,59 @@ FORMAT_VERSION = 2
 _NAME = "sweep"
 
 
-class Attempt(NamedTuple):
+class TrialResult(NamedTuple):
     """What a worker made of a point. The trial has no number yet."""
 
     trial: Trial
-    rungs: Bars
+    rungs: RungValues
 
 
-class Study:
-    def __init__(self, sweep: Sweep, identity: Mapping[str, str], out: Output) -> None:
+class SweepStudy:
+    def __init__(self, sweep: SweepConfig, identity: Mapping[str, str], out: OutputFolder) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
-        self._stores_text = gets_text(out, sweep.settings.log_text)
-        if optuna.get_all_study_names(storage) and not _carries_on(storage, sweep, identity, out.address):
+        self._stores_text = may_store_text(out, sweep.settings.log_text)
+        if optuna.get_all_study_names(storage) and not _can_resume(storage, sweep, identity, out.address):
             optuna.delete_study(study_name=_NAME, storage=storage)
         self._study = self._open(storage, _NAME)
         if "sweep" not in self._study.user_attrs:
             self._study.set_user_attr("sweep", {"version": FORMAT_VERSION, "id": secrets.token_hex(8), "is": identity})
         self.id: str = self._study.user_attrs["sweep"]["id"]
-        self.stored = self._study.get_trials(deepcopy=False)[:]
-        self.trials = [_trial(own, own.number) for own in self.stored]
-        self._copy = self._open_copy(sweep.settings.storage) if sweep.settings.storage else None
+        self.frozen_trials = self._study.get_trials(deepcopy=False)[:]
+        self.trials = [_trial(own, own.number) for own in self.frozen_trials]
+        self._database_study = self._open_database(sweep.settings.storage) if sweep.settings.storage else None
 
     @property
     def spent_s(self) -> float:
         """In searching, over all runs."""
-        return self.stored[-1].user_attrs["spent_s"] if self.stored else 0.0
+        return self.frozen_trials[-1].user_attrs["spent_s"] if self.frozen_trials else 0.0
 
-    def add(self, point: Point, attempt: Attempt, spent_s: float) -> FrozenTrial:
-        (trial, rungs), goal = attempt, self._sweep.goal
+    def add(self, point: Suggestion, attempt: TrialResult, spent_s: float) -> FrozenTrial:
+        (trial, rungs), goal = attempt, self._sweep.objectives
         complete, sign = trial.state == "COMPLETE", -1 if directions(self._sweep)[0] == "minimize" else 1
-        stored = trial if self._stores_text else saved.trial_without_text(trial)
+        stored = trial if self._stores_text else files.trial_without_text(trial)
         if stored.error != trial.error:
             log.warning("Trial %d failed: %s", len(self.trials), trial.error)
         own = {name: value for name, value in vars(stored).items() if name not in ("number", "state")}
         frozen = optuna.trial.create_trial(
             state=TrialState[trial.state],
-            values=[trial.figures[name] for name in goal.objectives] if complete else None,
+            values=[trial.figures[name] for name in goal.names] if complete else None,
             params=point.params,
             distributions=point.distributions,
-            user_attrs=own | {"key": point.setup.key, "rungs": rungs, "spent_s": spent_s},
+            user_attrs=own | {"key": point.config.key, "rungs": rungs, "spent_s": spent_s},
             intermediate_values={count: sign * merits[0] for count, merits in rungs.items() if len(merits) == 1},
-            constraints={name: min(excess, 1e30) for name, excess in goal.excesses(trial.figures).items()},
+            constraints={name: min(excess, 1e30) for name, excess in goal.constraint_values(trial.figures).items()},
         )
         frozen.datetime_start = datetime.fromtimestamp(trial.started)
         frozen.datetime_complete = frozen.datetime_start + timedelta(seconds=trial.seconds)
         self._study.add_trial(frozen)
-        self.stored.append(frozen)
+        self.frozen_trials.append(frozen)
         self.trials.append(replace(_trial(frozen, len(self.trials)), error=trial.error))
         try:
-            if self._copy:
-                self._copy.add_trial(self._for_database(frozen))
+            if self._database_study:
+                self._database_study.add_trial(self._for_database(frozen))
         except Exception as error:  # each database has errors of its own
-            self._copy = None
+            self._database_study = None
             log.warning("The study's database failed (%s). Running again will bring it up to date.", first_line(error))
         return frozen
 
@@ -88,7 +88,7 @@ class Study:
         """The `storage` database is off this machine, so without `log_text` it gets no error that may quote a reply."""
         if not self._sweep.settings.log_text:
             frozen = copy(frozen)
-            frozen.user_attrs = frozen.user_attrs | {"error": saved.trial_without_text(_trial(frozen, 0)).error}
+            frozen.user_attrs = frozen.user_attrs | {"error": files.trial_without_text(_trial(frozen, 0)).error}
         return frozen
 
     def _open(self, storage: optuna.storages.BaseStorage, name: str) -> optuna.Study:
@@ -96,24 +96,24 @@ class Study:
             storage=storage, study_name=name, directions=directions(self._sweep), load_if_exists=True
         )
 
-    def _open_copy(self, address: str) -> optuna.Study | None:
+    def _open_database(self, address: str) -> optuna.Study | None:
         """A bad address stops a new sweep, but not one that has trials to carry on from."""
         try:
             storage = optuna.storages.RDBStorage(address, engine_kwargs={"pool_pre_ping": True})
             study = self._open(storage, f"{self._sweep.name}-{self.id}")
-            study.add_trials(map(self._for_database, self.stored[len(study.get_trials(deepcopy=False)) :]))
+            study.add_trials(map(self._for_database, self.frozen_trials[len(study.get_trials(deepcopy=False)) :]))
         except Exception as error:
             cause = first_line(error.__cause__ or error).replace(address, redacted(address))
             fix = "Install its driver, as outrider[postgres] does" if isinstance(error, ImportError) else "Check it"
             problem = f"Cannot use the storage {redacted(address)} ({cause}). {fix}, or leave it out."
-            if not self.stored:
+            if not self.frozen_trials:
                 raise InputError(problem) from None
             log.warning(problem)
             return None
         return study
 
 
-def stored_identity(out: Output) -> dict[str, str]:
+def stored_fingerprint(out: OutputFolder) -> dict[str, str]:
     """The identity of the sweep in this folder. It is empty if no trial there was completed."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = optuna.storages.JournalStorage(out.journal())
@@ -130,17 +130,19 @@ def _load(storage: optuna.storages.BaseStorage, address: str) -> optuna.Study:
     return study
 
 
-def _carries_on(storage: optuna.storages.BaseStorage, sweep: Sweep, identity: Mapping[str, str], address: str) -> bool:
+def _can_resume(
+    storage: optuna.storages.BaseStorage, sweep: SweepConfig, identity: Mapping[str, str], address: str
+) -> bool:
     """One that measured nothing does not: it is this sweep before it was put right, and its failures are retried."""
     study = _load(storage, address)
     if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
         return not study.trials and study.user_attrs.get("sweep", {}).get("is") == identity
     stored: dict[str, Any] = study.user_attrs.get("sweep", {})
     if is_version_1 := stored.get("version") == 1:
-        stored = stored | {"version": FORMAT_VERSION, "is": upgrade_identity(stored["is"], sweep, identity)}
+        stored = stored | {"version": FORMAT_VERSION, "is": upgrade_fingerprint(stored["is"], sweep, identity)}
     if stored.get("version") != FORMAT_VERSION:
         raise InputError(f"{address} holds a sweep of another version of outrider. Use that one, or another --out.")
-    if changed := differences(stored["is"], identity):
+    if changed := describe_differences(stored["is"], identity):
         raise InputError(f"{address} holds a sweep whose trials are not comparable: {changed}. Give another --out.")
     if is_version_1:  # from now on, every byte of its models counts
         study.set_user_attr("sweep", stored)

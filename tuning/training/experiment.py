@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.files import dump_yaml, read_settings, write_atomically
-from outrider.platform.models.checkpoint import Checkpoint
+from outrider.platform.core.files import write_atomically
 from outrider.platform.prompts import Prompt, fingerprint, requests_fingerprint
-from outrider.platform.sampling import SamplingParams
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.settings.yaml_files import dump_yaml, read_settings
 from outrider.tuning.output.names import EXPERIMENT
 
 FORMAT_VERSION = 2

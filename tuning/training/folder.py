@@ -1,27 +1,85 @@
-"""The output folder of a training: holding it for one experiment, and exporting a trained model into it."""
+"""Upgrades a training folder from version 1, which knew a local model only by its path and its files' sizes.
+
+The output folder of a training: holding it for one experiment, and exporting a trained model into it.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from outrider.platform.backends.loader import resolve_device
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.config import FORMAT_VERSION as DECODER_FORMAT_VERSION
-from outrider.platform.config import DecoderConfig
-from outrider.platform.errors import InputError
-from outrider.platform.files import dump_yaml, read_settings, write_atomically
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.tuning.output import Output, input_files, open_output
-from outrider.tuning.output.manifest import file_hash, read_manifest
+from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import write_atomically
+from outrider.platform.settings.yaml_files import dump_yaml, read_settings
+from outrider.tuning.output import OutputFolder, input_files, open_output
+from outrider.tuning.output.manifest import file_hash, is_experiment, read_manifest
 from outrider.tuning.output.names import DECODER, EXPERIMENT, EXPORTED_FILES
-from outrider.tuning.output.unrecorded import is_experiment
-from outrider.tuning.tracking import check_store
-from outrider.tuning.training.experiment import FORMAT_VERSION, Experiment, write_fingerprints
-from outrider.tuning.training.migration import upgrade_folder
+from outrider.tuning.results.tracking import check_store
+from outrider.tuning.training.data import read_texts
+from outrider.tuning.training.experiment import (
+    FORMAT_VERSION,
+    VERSION_1_NAMES,
+    Experiment,
+    model_fingerprint,
+    short_hash,
+    write_fingerprints,
+)
+from outrider.tuning.training.features import FeatureExtractor, FeatureStore
+
+# How far recomputed states may lie from stored ones, as a share of their norm. A GPU computes in 16 bits.
+_FLOAT32_TOLERANCE, _16_BIT_TOLERANCE = 0.01, 0.05
+
+
+def upgrade_folder(out: Path, config: DecoderConfig, target: Checkpoint) -> None:
+    """Records the target's identity in a folder of version 1. Any other folder, or another model's, is left alone."""
+    if not (path := out / EXPERIMENT).exists():
+        return
+    stored = read_settings(path, FORMAT_VERSION)
+    if stored.get("model") != _version_1_fingerprint(config, target) or not _features_match(out, config, target):
+        return
+    # The runs in the folder are named after these models, a local one by its absolute path, and keep their names.
+    config = replace(config, **resolve_paths({"draft": config.draft}, Path()))
+    names = {model_identity(config.draft_source): config.draft} if config.draft else {}
+    if stored.get("kind") == short_hash("prm"):
+        backbone, unquantised = (
+            Checkpoint(config.draft_source) if config.draft else target,
+            replace(config, quantization={}),
+        )
+        names[model_fingerprint(unquantised, backbone)] = _version_1_fingerprint(unquantised, backbone)
+    write_fingerprints(out, stored | {"model": model_fingerprint(config, target), VERSION_1_NAMES: names})
+
+
+def _version_1_fingerprint(config: DecoderConfig, model: Checkpoint) -> str:
+    paths = {stored.file.path for stored, _, _ in model.tensors.values()}
+    weights = model.revision or sorted((path.name, path.stat().st_size) for path in paths)
+    return short_hash((model.revision or model.folder, weights, config.dtype, config.quantization.get("target")))
+
+
+def _features_match(out: Path, config: DecoderConfig, target: Checkpoint) -> bool:
+    """Whether the target still computes one text's stored states, which shows that its weights have not changed."""
+    store = FeatureStore(out / "features", ())
+    texts = [] if target.revision else [text for text in read_texts(out / "text.jsonl").values() if text.key in store]
+    if not texts or not (stored := store.get((text := min(texts, key=lambda text: len(text.tokens))).key)):
+        return True
+    old, new = (
+        stored.final_hidden_states.float(),
+        FeatureExtractor(config, ()).extract(text).final_hidden_states.float(),
+    )
+    in_float32 = resolve_device(config) == "cpu" and config.dtype in ("auto", "float32")
+    tolerance = _FLOAT32_TOLERANCE if in_float32 else _16_BIT_TOLERANCE
+    return old.shape == new.shape and bool((new - old).norm() <= tolerance * old.norm())
+
 
 _WORKING_FILES = ("text.jsonl", "labels.jsonl", "features", "runs")  # a run adds to these as it goes
 
-Settings = Mapping[str, Any]  # of a decoder
+DecoderSettings = Mapping[str, Any]  # of a decoder
 
 
 @contextmanager
@@ -33,14 +91,14 @@ def open_training_folder(
     exports: Sequence[str] = EXPORTED_FILES,
     tracking: str | None = None,
     is_tracked: bool = True,
-) -> Iterator[Output]:
+) -> Iterator[OutputFolder]:
     """Holds the folder if it is new or is this experiment's, and if no file of the user's is among the `exports`.
 
     `source` is the experiment and its target model, for any training but one from scratch. Work in the
     `folder` of what this yields, which is not `out` if that lies in a Ray job's temporary folder.
     """
 
-    def check(output: Output) -> None:
+    def check(output: OutputFolder) -> None:
         if not (output.folder / EXPERIMENT).exists() and (
             taken := [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(output.folder / name)]
         ):
@@ -76,7 +134,9 @@ def open_training_folder(
         yield output
 
 
-def export(output: Output, write: Callable[[Path], Settings], shared: Settings, name: str = DECODER) -> str:
+def export(
+    output: OutputFolder, write: Callable[[Path], DecoderSettings], shared: DecoderSettings, name: str = DECODER
+) -> str:
     """Exports what `write` puts in a folder together with a decoder file, and returns that file's path.
 
     `write` returns the settings that use its files, which override `shared`. An earlier export moves to previous/N.
@@ -88,7 +148,7 @@ def export(output: Output, write: Callable[[Path], Settings], shared: Settings, 
     # The earlier decoder file must name the earlier weights. One that the user may have edited is left as it is.
     if (previous := output.moved_to) and _is_known_unedited(previous, name):
         values = _with_paths_in(previous, read_settings(previous / name, DECODER_FORMAT_VERSION), settings, staged)
-        with Output(str(previous), previous).replacing(keep_previous=False) as rewritten:
+        with OutputFolder(str(previous), previous).replacing(keep_previous=False) as rewritten:
             write_atomically(rewritten / name, dump_yaml({"version": DECODER_FORMAT_VERSION, **values}))
     return str(output.folder / name)
 
@@ -98,7 +158,7 @@ def _is_known_unedited(folder: Path, name: str) -> bool:
     return digest is not None and digest == file_hash(folder / name)
 
 
-def _with_paths_in(folder: Path, values: Settings, exported: Settings, staged: Path) -> dict[str, Any]:
+def _with_paths_in(folder: Path, values: DecoderSettings, exported: DecoderSettings, staged: Path) -> dict[str, Any]:
     """A copy of `values` that names a path in `folder` wherever `exported` names that path in `staged`."""
     changed = dict(values)
     for key in values.keys() & exported.keys():

@@ -9,26 +9,24 @@ from pathlib import Path
 import torch
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.heads.finding import open_model
-from outrider.pipelines.mailroom import Job
-from outrider.platform.config import DecoderConfig, anchored
-from outrider.platform.errors import InputError
-from outrider.platform.files import write_atomically
-from outrider.platform.loading import chosen_device
-from outrider.platform.models.checkpoint import Checkpoint
-from outrider.platform.models.revisions import pin_revisions
-from outrider.platform.prompts import sample
-from outrider.platform.tokenizer import Tokenizer
-from outrider.tuning.measure import Progress, no_progress
-from outrider.tuning.tracking import TrainingTracker
-from outrider.tuning.training.example import Text, prompt_key
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.speculative.head_detection import open_draft_model
+from outrider.platform.backends.loader import resolve_device
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.revisions import pin_revisions
+from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import write_atomically
+from outrider.platform.prompts import sample_prompts
+from outrider.platform.text.tokenizer import Tokenizer
+from outrider.tuning.progress import ProgressCallback, no_progress
+from outrider.tuning.results.tracking import TrainingTracker
+from outrider.tuning.training.data import TrainingText, append_text, prompt_key, read_texts
 from outrider.tuning.training.experiment import Experiment
+from outrider.tuning.training.feature_task import FeatureTask, TaskSpec
+from outrider.tuning.training.features import FeatureExtractor, FeatureStore
 from outrider.tuning.training.folder import export, open_training_folder
-from outrider.tuning.training.kind import Kind, find_kind
-from outrider.tuning.training.run import Run
-from outrider.tuning.training.store import FeatureStore
-from outrider.tuning.training.teacher import Teacher
-from outrider.tuning.training.texts import append_text, read_texts
+from outrider.tuning.training.registry import find_task
 from outrider.tuning.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -38,7 +36,7 @@ _REPORT_SECONDS = 1.0  # a write to MLflow can take longer than a step
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     kind: str
     texts: int
     tokens: int  # that the target wrote
@@ -48,12 +46,12 @@ class Outcome:
     tracking: str | None  # the MLflow address, unless it failed
 
 
-def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -> Outcome:
-    kind, config = find_kind(experiment.kind), experiment.decoder
-    config = replace(config, **anchored(shared_settings(config), Path()))  # workers start in another folder
+def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> TrainingResult:
+    kind, config = find_task(experiment.kind), experiment.decoder
+    config = replace(config, **resolve_paths(shared_settings(config), Path()))  # workers start in another folder
     options = kind.configure({"batch": max(kind.options.batch, experiment.workers), **experiment.options})
     target = Decoder(replace(config, method="plain", options={}, draft=None))
-    taps, jobs = kind.taps(options, target.checkpoint), distinct_jobs(experiment, target)
+    taps, jobs = kind.aux_hidden_layers(options, target.checkpoint), distinct_jobs(experiment, target)
     _check_draft(kind, config, target)
     if experiment.workers > options.batch:
         raise InputError(f"{experiment.workers} workers cannot share a batch of {options.batch}. Raise batch.")
@@ -65,41 +63,41 @@ def train(experiment: Experiment, out: Path, progress: Progress = no_progress) -
     folder = open_training_folder(out, fingerprints, (experiment, target.checkpoint), tracking=experiment.tracking)
     with folder as output, _cluster(experiment):
         out = output.folder
-        texts = _prepare(experiment, jobs, taps, target.tokenizer.end_ids, out, progress)
-        run = Run(kind, options, config, taps, texts, experiment.params.seed or 0, out)
+        texts = _prepare(experiment, jobs, taps, target.tokenizer.eos_token_ids, out, progress)
+        run = FeatureTask(kind, options, config, taps, texts, experiment.params.seed or 0, out)
         tracker, status = open_tracker(run, experiment.tracking), "FAILED"
         try:
             trainer = fit(run, experiment.workers, tracker, progress)
-            decoder_file = export(output, trainer.learner.export, shared_settings(config))
+            decoder_file = export(output, trainer.module.export, shared_settings(config))
             status = "FINISHED"
         finally:
             tracker.close(status)
     tokens, address = sum(len(text.reply) for text in texts), tracker.address if tracker.run else None
-    return Outcome(kind.name, len(texts), tokens, run.steps, trainer.metrics, decoder_file, address)
+    return TrainingResult(kind.name, len(texts), tokens, run.num_steps, trainer.metrics, decoder_file, address)
 
 
 def distinct_jobs(experiment: Experiment, target: Decoder) -> dict[str, Job]:
     """By key, so that a repeated prompt is answered once, and cannot be both trained on and held out."""
-    if experiment.params.stops:
+    if experiment.params.stop_strings:
         raise InputError("Training text ends only at an end token or --max-tokens. Leave --stop out.")
     if experiment.decoder.placement != "local":
         raise InputError("Training is spread with --workers, not with a placement. Leave placement out.")
-    prompts = sample(experiment.prompts, experiment.limit)
-    jobs = (target.job(prompt, experiment.params, experiment.raw) for prompt in prompts)
+    prompts = sample_prompts(experiment.prompts, experiment.limit)
+    jobs = (target.make_job(prompt, experiment.params, experiment.raw) for prompt in prompts)
     distinct = {prompt_key(ids, params.max_tokens): (ids, params) for ids, params in jobs}
     if len(distinct) < 2:
         raise InputError("Training needs at least two different prompts, since one is held out. Give more.")
     return distinct
 
 
-def _check_draft(kind: Kind, config: DecoderConfig, target: Decoder) -> None:
+def _check_draft(kind: TaskSpec, config: DecoderConfig, target: Decoder) -> None:
     if kind.needs_draft and not config.draft:
         raise InputError(f"Training {kind.name} needs a draft model. Name one with --draft.")
     if config.draft and not kind.needs_draft:
         raise InputError(f"Training {kind.name} uses no draft model. Leave it out.")
     if config.draft:
-        target.tokenizer.check_drafter(
-            Tokenizer(open_model(config.draft_source, target.checkpoint, f"training {kind.name}"))
+        target.tokenizer.check_same_vocab(
+            Tokenizer(open_draft_model(config.draft_source, target.checkpoint, f"training {kind.name}"))
         )
 
 
@@ -107,9 +105,9 @@ def _cluster(experiment: Experiment) -> AbstractContextManager[None]:
     """Taken before the text is written, so that a refusal does not come hours in. One worker needs no Ray."""
     if experiment.workers == 1:
         return nullcontext()
-    from outrider.tuning.training.workers import cluster_for
+    from outrider.tuning.training.distributed import cluster_for
 
-    return cluster_for(experiment.workers, chosen_device(experiment.decoder))
+    return cluster_for(experiment.workers, resolve_device(experiment.decoder))
 
 
 def _prepare(
@@ -118,13 +116,13 @@ def _prepare(
     taps: tuple[int, ...],
     end_ids: frozenset[int],
     out: Path,
-    progress: Progress,
-) -> list[Text]:
+    progress: ProgressCallback,
+) -> list[TrainingText]:
     """The text of every job, with as many of their features on disk as fit."""
-    teacher, store = Teacher(experiment.decoder, taps), FeatureStore(out / "features", taps)
+    teacher, store = FeatureExtractor(experiment.decoder, taps), FeatureStore(out / "features", taps)
     texts = {key: text for key, text in read_texts(out / "text.jsonl").items() if key in jobs}
     store.open(experiment.cache_bytes, texts)
-    for example in teacher.write({key: job for key, job in jobs.items() if key not in texts}, end_ids):
+    for example in teacher.generate({key: job for key, job in jobs.items() if key not in texts}, end_ids):
         store.put(example.text.key, example.features)  # first, so that no text is ever left with another's features
         append_text(out / "text.jsonl", example.text)
         texts[example.text.key] = example.text
@@ -135,38 +133,38 @@ def _prepare(
     for done, text in enumerate(missing):
         if store.has_room(text, width):
             progress("caching features", done, len(missing))
-            store.put(text.key, teacher.features(text))
+            store.put(text.key, teacher.extract(text))
     if left := sum(text.key not in store for text in missing):
         log.info("The features of %d of %d texts are over --cache-gb, and will be recomputed.", left, len(texts))
     return [texts[key] for key in sorted(texts)]
 
 
-def open_tracker(run: Run, address: str | None) -> TrainingTracker:
+def open_tracker(run: FeatureTask, address: str | None) -> TrainingTracker:
     note = run.folder / "mlflow_run"
-    tracker = TrainingTracker(address, run.out, f"train {run.kind.name}", note.read_text() if note.exists() else None)
+    tracker = TrainingTracker(address, run.out, f"train {run.spec.name}", note.read_text() if note.exists() else None)
     run.folder.mkdir(parents=True, exist_ok=True)
     if tracker.run:
         write_atomically(note, tracker.run)
-    tracker.describe(asdict(run.options) | {"texts": len(run.texts), "seed": run.seed, "folder": run.folder.name})
+    tracker.log_params(asdict(run.options) | {"texts": len(run.texts), "seed": run.seed, "folder": run.folder.name})
     return tracker
 
 
-def fit(run: Run, workers: int, tracker: TrainingTracker, progress: Progress) -> Trainer:
+def fit(run: FeatureTask, workers: int, tracker: TrainingTracker, progress: ProgressCallback) -> Trainer:
     journal, reported_at = run.journal(), 0.0
     journal.recover()
 
     def report(at_once: bool = False) -> None:
         nonlocal reported_at
         if (at_once or time.monotonic() - reported_at >= _REPORT_SECONDS) and (steps := journal.news()):
-            tracker.curves(steps)
-            epoch = (max(steps) - 1) // run.epoch_steps + 1
-            progress(f"training, epoch {epoch} of {run.options.epochs}", max(steps), run.steps)
+            tracker.log_metrics(steps)
+            epoch = (max(steps) - 1) // run.steps_per_epoch + 1
+            progress(f"training, epoch {epoch} of {run.options.epochs}", max(steps), run.num_steps)
             reported_at = time.monotonic()
 
-    progress("starting to train", 0, run.steps)
+    progress("starting to train", 0, run.num_steps)
     try:
         if workers > 1:
-            from outrider.tuning.training.workers import fit_on_workers
+            from outrider.tuning.training.distributed import fit_on_workers
 
             fit_on_workers(run, workers, report)
         trainer = Trainer(run)

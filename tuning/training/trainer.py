@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from outrider.platform.errors import InputError, OutriderError
-from outrider.platform.format_version import refuse_newer_version
-from outrider.platform.sampling import derive
-from outrider.tuning.training.example import Example, Text
-from outrider.tuning.training.kind import Mean
-from outrider.tuning.training.run import Run
-from outrider.tuning.training.saving import save_atomically
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.core.files import refuse_newer_version
+from outrider.platform.sampling.sampler import derive_key
+from outrider.tuning.training.data import TrainingExample, TrainingText
+from outrider.tuning.training.feature_task import FeatureTask, WeightedMean
+from outrider.tuning.training.storage import save_atomically
 
 FORMAT_VERSION = 1
 SAVE_SECONDS = 60.0  # the most work that a kill can lose
@@ -23,12 +22,12 @@ _CLIP = 1.0
 
 
 class Trainer:
-    def __init__(self, run: Run, rank: int = 0, workers: int = 1) -> None:
+    def __init__(self, run: FeatureTask, rank: int = 0, workers: int = 1) -> None:
         self._run, self._rank, self._workers = run, rank, workers
-        self._corpus, self._path = run.corpus(), run.folder / "checkpoint.pt"
-        torch.manual_seed(derive(run.seed, 0))
-        self.learner = run.kind.learner(run.options, run.decoder, self._corpus).to(self._corpus.device)
-        self._weights = [weight for weight in self.learner.parameters() if weight.requires_grad]
+        self._corpus, self._path = run.dataset(), run.folder / "checkpoint.pt"
+        torch.manual_seed(derive_key(run.seed, 0))
+        self.module = run.spec.build_module(run.options, run.decoder, self._corpus).to(self._corpus.device)
+        self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
         self._optimizer = self._make_optimizer()
         self.step = 0
         self.metrics: dict[str, float] = {}  # of the last step
@@ -37,25 +36,25 @@ class Trainer:
 
     def fit(self, after_step: Callable[[], None] = lambda: None) -> None:
         run, saved_at = self._run, time.monotonic()
-        while self.step < run.steps:
+        while self.step < run.num_steps:
             self.metrics = self._learn()
             self.step += 1
-            if self.step % run.epoch_steps == 0:
+            if self.step % run.steps_per_epoch == 0:
                 self.metrics |= self._score()
             if self._rank == 0:
                 run.journal().append(self.step, self.metrics)
-                if self.step == run.steps or time.monotonic() - saved_at >= SAVE_SECONDS:
+                if self.step == run.num_steps or time.monotonic() - saved_at >= SAVE_SECONDS:
                     self._save()
                     saved_at = time.monotonic()
             after_step()
 
     def _learn(self) -> dict[str, float]:
         """Texts go through one at a time, so none is padded and memory does not grow with the batch."""
-        self.learner.train()
+        self.module.train()
         self._optimizer.zero_grad(set_to_none=False)
         sums = torch.zeros(2, device=self._corpus.device)
         for text in self._share(self._run.batch(self.step)):
-            loss, rows = self.learner.loss(self._example(text, self.step))
+            loss, rows = self.module.loss(self._example(text, self.step))
             if rows:
                 loss.backward()
                 sums += torch.stack((loss.detach(), loss.new_tensor(rows)))
@@ -69,34 +68,34 @@ class Trainer:
         if not math.isfinite(total + float(torch.nn.utils.clip_grad_norm_(self._weights, _CLIP))):
             raise OutriderError(f"The loss or its gradient is not finite at step {self.step}. Lower learning_rate.")
         for group in self._optimizer.param_groups:
-            group["lr"] = self._run.rate(self.step)
+            group["lr"] = self._run.learning_rate(self.step)
         self._optimizer.step()
-        return {"loss": total / count, "learning_rate": self._run.rate(self.step)}
+        return {"loss": total / count, "learning_rate": self._run.learning_rate(self.step)}
 
     @torch.no_grad()
     def _score(self) -> dict[str, float]:
-        self.learner.eval()
+        self.module.eval()
         scores = []
         for text in self._share(self._run.held_out):
             example = self._example(text, 0)
-            loss, rows = self.learner.loss(example)
-            scores.append({"loss": Mean(float(loss), rows)} | self.learner.score(example))
+            loss, rows = self.module.loss(example)
+            scores.append({"loss": WeightedMean(float(loss), rows)} | self.module.evaluate(example))
         if self._workers > 1:
             shares: list[Any] = [None] * self._workers
             distributed.all_gather_object(shares, scores)
             scores = [score for share in shares for score in share]
-        sums: dict[str, Mean] = {}
+        sums: dict[str, WeightedMean] = {}
         for name, mean in (item for score in scores for item in score.items()):
-            before = sums.get(name, Mean(0, 0))
-            sums[name] = Mean(before.total + mean.total, before.weight + mean.weight)
+            before = sums.get(name, WeightedMean(0, 0))
+            sums[name] = WeightedMean(before.total + mean.total, before.weight + mean.weight)
         return {f"held_out/{name}": total / weight for name, (total, weight) in sums.items() if weight}
 
-    def _share(self, texts: list[Text]) -> list[Text]:
+    def _share(self, texts: list[TrainingText]) -> list[TrainingText]:
         return texts[self._rank :: self._workers]
 
-    def _example(self, text: Text, step: int) -> Example:
+    def _example(self, text: TrainingText, step: int) -> TrainingExample:
         example = self._corpus.example(text)
-        torch.manual_seed(derive(derive(self._run.seed, int(text.key, 16)), step))
+        torch.manual_seed(derive_key(derive_key(self._run.seed, int(text.key, 16)), step))
         return example
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
@@ -109,7 +108,7 @@ class Trainer:
         return torch.optim.AdamW(groups, options.learning_rate, betas=(0.9, 0.99), fused=True)
 
     def _save(self) -> None:
-        state = {"learner": self.learner.state_dict(), "optimizer": self._optimizer.state_dict()}
+        state = {"learner": self.module.state_dict(), "optimizer": self._optimizer.state_dict()}
         save_atomically({"version": FORMAT_VERSION, "step": self.step, "metrics": self.metrics} | state, self._path)
 
     def _restore(self) -> None:
@@ -117,7 +116,7 @@ class Trainer:
         try:
             state = torch.load(self._path, map_location="cpu", weights_only=True)
             refuse_newer_version(self._path, state["version"], FORMAT_VERSION)
-            self.learner.load_state_dict(state["learner"])
+            self.module.load_state_dict(state["learner"])
             self._optimizer.load_state_dict(state["optimizer"])
         except (RuntimeError, OSError, EOFError, KeyError, pickle.UnpicklingError):
             raise InputError(f"{self._path} is damaged. {fix}") from None

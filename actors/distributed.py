@@ -1,0 +1,87 @@
+"""Actors that compute together through torch.distributed: NCCL on GPUs, and gloo on CPUs."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+StoreEntries = dict[str, bytes]
+
+# For a rank that lives but never arrives. The first pass may compile kernels, and a lost rank is found by heartbeats.
+_TIMEOUT = timedelta(minutes=10)
+_TICK_S = 0.01
+
+
+class Rendezvous:
+    """The rendezvous. Each rank has a store in its own memory, and whoever holds the handles carries entries across.
+
+    torch's TCPStore would open a port that asks for no key, and look its peers' addresses up in DNS.
+    """
+
+    def __init__(self, rank: int, ranks: int, device: str) -> None:
+        self._store = dist.HashStore()
+        self._store.set_timeout(_TIMEOUT)
+        self._group = ThreadPoolExecutor(1, "outrider-meeting").submit(_connect, self._store, rank, ranks, device)
+
+    def exchange(self, known: StoreEntries) -> tuple[StoreEntries, "TorchCommunicator | None"]:
+        """Takes the others' entries. Returns all that it has, and the peers once they are connected."""
+        for key in known.keys() - set(self._store.list_keys()):
+            self._store.set(key, known[key])  # type: ignore[arg-type]
+        peers = TorchCommunicator(self._group.result()) if wait([self._group], _TICK_S).done else None
+        return {key: self._store.get(key) for key in self._store.list_keys()}, peers
+
+
+class TorchCommunicator:
+    """Its calls run on the current stream, and never wait for a GPU, so a CUDA graph can capture them."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.calls = group, 0
+        self._summing, self._gathering = dist.AllreduceOptions(), dist.distributed_c10d.AllgatherOptions()
+        self._summing.asyncOp = self._gathering.asyncOp = False
+
+    def sum(self, rows: Tensor) -> None:
+        if len(rows):
+            dense = rows.contiguous()
+            self._finish(self._group.allreduce([dense], self._summing))
+            if dense is not rows:
+                rows.copy_(dense)
+
+    def gather(self, rows: Tensor) -> None:
+        if len(rows):
+            ranks, width = self._group.size(), rows.shape[1]
+            own = rows[:, : -(-width // ranks)].contiguous()
+            every = own.new_empty(ranks * len(own), own.shape[1])
+            self._finish(self._group._allgather_base(every, own, self._gathering))
+            rows.copy_(every.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)[:, :width])
+
+    def _finish(self, work: Any) -> None:
+        self.calls += 1
+        if work is not None:  # NCCL gives none for a call on the current stream
+            work.wait()
+
+
+def _connect(store: Any, rank: int, ranks: int, device: str) -> Any:
+    """By default both libraries would choose an interface of their own."""
+    import ray
+
+    address, backends = ray.util.get_node_ip_address(), torch._C._distributed_c10d
+    options: Any = backends.ProcessGroupNCCL.Options() if device == "cuda" else backends.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._timeout = _TIMEOUT
+    if device != "cuda":
+        options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
+        return backends.ProcessGroupGloo(store, rank, ranks, options)
+    if interface := _interface(address):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    group = backends.ProcessGroupNCCL(store, rank, ranks, options)
+    group.eager_connect_single_device(torch.device("cuda", 0))  # now, since nobody carries entries later
+    return group
+
+
+def _interface(address: str) -> str | None:
+    import psutil  # importing Ray puts a copy on the path
+
+    return next((name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own)), None)

@@ -1,0 +1,117 @@
+"""How figures are written, the same in a terminal and on a page."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outrider.tuning.bench.comparison import Comparison
+    from outrider.tuning.bench.summary import SummaryRow
+
+_LABELS = {
+    "tokens_per_s": "tokens/s",
+    "speedup": "speed-up",
+    "tokens_per_s_per_device": "tokens/s per device",
+    "tokens_per_pass": "tokens/pass",
+    "memory_gb": "memory, GB",
+    "gflops_per_reply": "GFLOPs/reply",
+    "flops_ratio": "FLOPs over plain's",
+    "seconds_per_reply": "seconds/reply",
+}
+_LATENCIES = {"ttft": "first token", "tpot": "time per token", "gap": "gap between pieces", "latency": "whole request"}
+
+
+def metric_label(figure: str) -> str:
+    """The name of one of `SummaryRow.figures`, for a reader."""
+    if found := re.fullmatch(r"(ttft|tpot|gap|latency)_(p\d+)_ms", figure):
+        return f"{_LATENCIES[found[1]]} {found[2]}, ms"
+    return _LABELS.get(figure, figure.replace("_", " "))
+
+
+def format_number(value: float | None, form: str = ".2f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def format_amount(value: float | None) -> str:
+    """Of something that may be of any size."""
+    return format_number(value, ",.0f" if value and value >= 100 else ".3g")
+
+
+def format_score(row: "SummaryRow") -> str:
+    return format_number(row.score, ".3f") + (
+        " ({:.2f}-{:.2f})".format(*row.score_interval) if row.score_interval else ""
+    )
+
+
+def format_speedup(row: "SummaryRow") -> str:
+    interval = " ({:.2f}-{:.2f})".format(*row.speedup_interval) if row.speedup_interval else ""
+    return f"{format_number(row.speedup)}x{interval}" if row.speedup else "-"
+
+
+def format_options(options: Mapping[str, Any] | None) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in (options or {}).items())
+
+
+def looping_warning(rows: Iterable["SummaryRow"]) -> str | None:
+    """The warning for methods whose replies loop, if there are any."""
+    counts = ", ".join(f"{row.looping} of {row.method}'s" for row in rows if row.looping)
+    return f"Some replies mostly repeat themselves, which flatters every drafter: {counts}." if counts else None
+
+
+def conclusion(comparison: "Comparison") -> str:
+    return " ".join([*exclusions(comparison), *findings(comparison)])
+
+
+def exclusions(comparison: "Comparison") -> list[str]:
+    return [f"{method} is not counted: {why.rstrip('.')}." for method, why in comparison.faults.items()]
+
+
+def findings(comparison: "Comparison") -> list[str]:
+    """Who won, and then whatever qualifies that."""
+    from outrider.tuning.bench.comparison import best_outrider_row, tied_with_winner  # which import torch
+
+    winner, plain = comparison.winner, comparison.rows[0]
+    sentences = [_winner_sentence(comparison)]
+    if tied := tied_with_winner(comparison):
+        names = " and ".join(row.method for row in tied)
+        sentences.append(f"The gap to {names} is within the noise: call it a tie.")
+    guided = comparison.conditions.get("guided", ())
+    sentences += [_guided_tradeoff(row, plain) for row in comparison.rows if row.method in guided and row.flops_ratio]
+    if winner.method in comparison.lossy and winner.method not in guided:
+        sentences.append(_lossy_caveat(winner, plain))
+    if (own := best_outrider_row(comparison)) is not winner:
+        what = "The running server" if winner.method in comparison.conditions.get("endpoint", ()) else "Another engine"
+        sentences.append(f"{what} wins: the best that outrider can run is {own.method}, at {format_speedup(own)}.")
+    return sentences
+
+
+def _winner_sentence(comparison: "Comparison") -> str:
+    winner, objective = comparison.winner, comparison.objective
+    if winner is comparison.rows[0]:
+        beat = {"tokens_per_s": "was faster", "tokens_per_pass": "took fewer passes"}.get(objective)
+        bound = " within the limits" if comparison.faults else ""
+        return f"Nothing {beat or f'did better on {metric_label(objective)}'} than plain decoding{bound}."
+    speed = f"at {format_speedup(winner)} the speed of plain decoding"
+    if objective in ("tokens_per_s", "speedup"):
+        return f"{winner.method} is fastest, {speed}."
+    best = "gives the most tokens a pass" if objective == "tokens_per_pass" else f"is best on {metric_label(objective)}"
+    return f"{winner.method} {best}, {format_number(winner.metrics.get(objective))}, {speed}."
+
+
+def _guided_tradeoff(row: "SummaryRow", plain: "SummaryRow") -> str:
+    price = f"{row.flops_ratio:.2f} times its FLOPs"
+    if row.seconds_per_reply and plain.seconds_per_reply:
+        price += f" and {row.seconds_per_reply / plain.seconds_per_reply:.2f} times its time"
+    if row.score is None or plain.score is None:
+        return f"Beside plain, {row.method} takes {price}; with no score, what that buys is unknown."
+    interval = " (95%: {:+.2f} to {:+.2f})".format(*row.gain_interval) if row.gain_interval else ""
+    return f"{row.method} scores {row.score - plain.score:+.3f}{interval} against plain, for {price}."
+
+
+def _lossy_caveat(winner: "SummaryRow", plain: "SummaryRow") -> str:
+    scores = (
+        ""
+        if winner.score is None
+        else f"scores {winner.score:.3f} to plain's {format_number(plain.score, '.3f')}, and "
+    )
+    return f"It is lossy: it {scores}has plain's token at {format_number(winner.agreement, '.1%')} of positions."

@@ -1,0 +1,121 @@
+"""The look of a chart, and its three forms: SVG that takes the page's colours, PDF and PNG."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Each is drawn in its light form. On the page it becomes a CSS variable of that name, which has a dark form too.
+_SERIES = {
+    "c0": ("#2563c9", "#6ea8fe"),
+    "c1": ("#d9690f", "#f5a158"),
+    "c2": ("#12906e", "#45c9a1"),
+    "c3": ("#b8479b", "#e58ccf"),
+    "c4": ("#1a9bc4", "#62d0f0"),
+    "c5": ("#9c8400", "#dcc648"),
+    "c6": ("#7455d1", "#ad98f5"),
+    "c7": ("#c93a48", "#f5828c"),
+}
+PALETTE = _SERIES | {
+    "ink": ("#1b2330", "#e6e9ef"),
+    "muted": ("#5d6878", "#9ba6b6"),
+    "grey": ("#8a94a3", "#7c8798"),
+    "line": ("#e2e6ec", "#2c3441"),
+    "card": ("#ffffff", "#191e27"),
+}
+COLOURS = [light for light, _ in _SERIES.values()]
+INK, MUTED, GREY, LINE, CARD = (PALETTE[name][0] for name in ("ink", "muted", "grey", "line", "card"))
+HALF_WIDTH, FULL_WIDTH = 5.2, 11.0  # widths in inches, which the page shows at one scale
+
+_VARIABLES = {light: f"var(--{name})" for name, (light, _) in PALETTE.items()}
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,  # or a name with two dollar signs is a formula
+    "svg.fonttype": "none",
+    "svg.hashsalt": "outrider",
+    "pdf.fonttype": 42,  # which publishers ask for
+    "font.size": 9.5,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": LINE,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": LINE,
+    "legend.frameon": False,
+    "legend.handletextpad": 0.4,
+    "legend.columnspacing": 1.2,
+    "lines.linewidth": 1.8,
+    "lines.markersize": 5.5,
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 6,
+    "ytick.major.pad": 6,
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+}
+
+
+class RenderedChart(NamedTuple):
+    svg: str
+    pdf: bytes
+    png: bytes
+    wide: bool
+
+
+@contextmanager
+def chart_style() -> Iterator[None]:
+    """Whatever the user's own settings for matplotlib."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
+        yield
+
+
+def new_axes(width: float = HALF_WIDTH, height: float = 3.4) -> Axes:
+    return Figure((width, height), layout="constrained").add_subplot()
+
+
+def figure_of(axes: Axes) -> Figure:
+    return cast(Figure, axes.figure)
+
+
+def shorten(text: str, most: int = 24) -> str:
+    text = "".join(char if char.isprintable() else " " for char in text)
+    return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
+
+
+def with_legend(axes: Axes, handles: dict[str, Any]) -> Axes:
+    names, figure = [shorten(name) for name in handles], figure_of(axes)
+    width, height = figure.get_size_inches()
+    sizes = [0.42 + 0.07 * len(name) for name in names]  # inches, about
+    columns = len(names) if sum(sizes) < width else max(1, int(width / max(sizes)))
+    figure.legend(handles.values(), names, loc="outside upper left", ncols=columns, handlelength=1.3)
+    extra_rows = max(0, math.ceil(len(names) / columns) - 3)
+    figure.set_size_inches(width, height + 0.21 * extra_rows)
+    return axes
+
+
+def render_chart(axes: Axes, name: str) -> RenderedChart:
+    figure = figure_of(axes)
+    svg, pdf, png = io.StringIO(), io.BytesIO(), io.BytesIO()
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    figure.set_layout_engine(None)  # or each form would be laid out again
+    figure.savefig(png, format="png", dpi=140, pil_kwargs={"compress_level": 3})
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    figure.savefig(svg, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    drawing = svg.getvalue()
+    drawing = re.sub(r"<style.*?</style>", "", drawing[drawing.index("<svg") :])  # it would style the whole page
+    drawing = re.sub(r"<[^>]*>", lambda tag: _for_page(tag[0], name), drawing)
+    return RenderedChart(drawing, pdf.getvalue(), png.getvalue(), figure.get_figwidth() > HALF_WIDTH)
+
+
+def _for_page(tag: str, name: str) -> str:
+    """A tag with the page's colours, and with ids that no other chart has."""
+    tag = re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{name}-", tag)
+    return re.sub(r"#[0-9a-f]{6}\b", lambda colour: _VARIABLES.get(colour[0], colour[0]), tag)

@@ -1,0 +1,226 @@
+"""A report's tables, and the same as CSV and LaTeX."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from outrider.dashboards.escaping import printable
+from outrider.dashboards.formatting import format_number, format_options, metric_label
+from outrider.tuning.bench.summary import LATENCY_METRICS, SummaryRow, signed_value
+from outrider.tuning.cost import ROLES
+from outrider.tuning.results.schema import Results, Trial
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after the end of a row, these two would be read as part of it
+    "*": "{*}",
+}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # Excel also takes the full-width forms
+_FORMATS = {"tokens_per_s": ".1f", "tokens_per_s_per_device": ".1f", "identical": ".0%", "agreement": ".1%"}
+_FORMATS |= {"score": ".3f", "score_loss": ".3f", "gflops_per_reply": ",.2f"}
+
+
+class ReportColumn(NamedTuple):
+    key: str  # its name in CSV
+    header: str
+    form: str | None = None  # None for text
+
+    def show(self, value: Any) -> str:
+        return format_number(value, self.form) if self.form else "" if value is None else str(value)
+
+
+class ReportTable(NamedTuple):
+    columns: list[ReportColumn]
+    rows: list[dict[str, Any]]
+
+    def csv(self) -> str:
+        text, keys = io.StringIO(), [column.key for column in self.columns]
+        lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in self.rows)]
+        csv.writer(text).writerows(map(_escape_formula, line) for line in lines)
+        return text.getvalue()
+
+    def latex(self) -> str:
+        header = _latex_row(column.header for column in self.columns)
+        body = [_latex_row(column.show(row.get(column.key)) for column in self.columns) for row in self.rows]
+        begin = "\\begin{tabular}{" + "".join("r" if column.form else "l" for column in self.columns) + "}"
+        return "\n".join([begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"])
+
+
+_METHOD, _BASIS = ReportColumn("method", "method"), ReportColumn("basis", "basis")
+_SPEEDUP = [
+    ReportColumn("speedup", "speed-up", ".2f"),
+    ReportColumn("low", "95% from", ".2f"),
+    ReportColumn("high", "to", ".2f"),
+]
+
+
+def build_tables(results: Results) -> dict[str, ReportTable]:
+    """By name. One with nothing to show is left out, and so is a column."""
+    rows = results.final.rows
+    phases = dict.fromkeys(phase for row in rows for phase in row.time_split)
+    timed = {
+        "methods": _methods(rows, bool(results.final.conditions.get("guided"))),
+        "cost": _cost(rows),
+        "latency": _by_method(_metric_columns(*LATENCY_METRICS), ((row, row.latency_ms) for row in rows)),
+        "tasks": _tasks(rows),
+        "concurrency": _concurrency(results),
+        "time": _by_method(
+            [ReportColumn(phase, f"{phase}, s", ".2f") for phase in phases], ((row, row.time_split) for row in rows)
+        ),
+    }
+    made = {
+        name: ReportTable([*columns, _BASIS], [row | {"basis": results.basis} for row in body])
+        for name, (columns, body) in timed.items()
+    }
+    made |= {"acceptance": _acceptance(rows), "trials": _trials(results), "importance": _importance(results)}
+    return {name: _without_empty_columns(table) for name, table in made.items() if table.rows}
+
+
+def failure_table(results: Results) -> ReportTable:
+    """Not among `build_tables`, since an error may quote a prompt."""
+    counts = Counter((row.get("method"), row["error"]) for row in results.final.requests if row.get("error"))
+    rows = [{"method": method, "error": error, "count": count} for (method, error), count in counts.most_common()]
+    return ReportTable([_METHOD, ReportColumn("error", "error"), ReportColumn("count", "requests", ",")], rows)
+
+
+def _metric_columns(*names: str) -> list[ReportColumn]:
+    return [
+        ReportColumn(name, metric_label(name), _FORMATS.get(name, ",.1f" if name.endswith("_ms") else ".2f"))
+        for name in names
+    ]
+
+
+def _interval(interval: tuple[float, float] | None, prefix: str = "") -> dict[str, float]:
+    return dict(zip((f"{prefix}low", f"{prefix}high"), interval or (), strict=False))
+
+
+def _by_method(columns: list[ReportColumn], values: Iterable[tuple[SummaryRow, dict[str, Any]]]) -> ReportTable:
+    return ReportTable([_METHOD, *columns], [own | {"method": row.method} for row, own in values if own])
+
+
+def _methods(rows: Sequence[SummaryRow], guided: bool) -> ReportTable:
+    details = ("gflops_per_reply", "identical") if guided else ("tokens_per_pass", "identical", "agreement")
+    columns = [*_metric_columns("tokens_per_s"), *_SPEEDUP, *_metric_columns(*details, "score")]
+    columns += [ReportColumn("score_low", "95% from", ".2f"), ReportColumn("score_high", "to", ".2f")]
+    if any(row.devices > 1 for row in rows):
+        columns += [ReportColumn("devices", "devices", ","), *_metric_columns("tokens_per_s_per_device")]
+    counts = [
+        ReportColumn(name, name, ",") for name in ("failed", "looping") if any(getattr(row, name) for row in rows)
+    ]
+    columns += [*_metric_columns("memory_gb"), *counts]
+    values = (vars(row) | _interval(row.speedup_interval) | _interval(row.score_interval, "score_") for row in rows)
+    return _by_method(columns, zip(rows, values, strict=True))
+
+
+def _cost(rows: Sequence[SummaryRow]) -> ReportTable:
+    """A role that nobody has is left out."""
+    roles = [role for role in ROLES if any(row.cost.get(f"{role}_tokens") for row in rows)]
+    columns = [ReportColumn(f"{role}_tokens", f"{role} tokens", ",.1f") for role in roles]
+    columns += [ReportColumn(f"{role}_gflops", f"{role} GFLOPs", ",.2f") for role in roles]
+    values = [
+        (row, row.metrics | row.cost | {f"{role}_gflops": row.cost[f"{role}_flops"] / 1e9 for role in roles})
+        for row in rows
+        if row.cost
+    ]
+    return _by_method([*columns, *_metric_columns("gflops_per_reply", "flops_ratio", "seconds_per_reply")], values)
+
+
+def _tasks(rows: Sequence[SummaryRow]) -> ReportTable:
+    body = [
+        {"task": task, "method": row.method, "speedup": row.speedup_by_category.get(task)}
+        | {"score": row.score_by_category.get(task)}
+        | _interval(row.interval_by_category.get(task))
+        for task in dict.fromkeys(task for row in rows for task in (*row.speedup_by_category, *row.score_by_category))
+        for row in rows
+    ]
+    return ReportTable([ReportColumn("task", "task"), _METHOD, *_SPEEDUP, *_metric_columns("score")], body)
+
+
+def _concurrency(results: Results) -> ReportTable:
+    body = [
+        row.metrics | _interval(row.speedup_interval) | {"concurrency": level, "method": row.method}
+        for level, rows in sorted(results.by_concurrency.items())
+        for row in rows
+    ]
+    columns = [ReportColumn("concurrency", "at once", ","), _METHOD, *_metric_columns("tokens_per_s"), *_SPEEDUP]
+    return ReportTable([*columns, *_metric_columns("latency_p95_ms")], body)
+
+
+def _acceptance(rows: Sequence[SummaryRow]) -> ReportTable:
+    counts = [
+        ReportColumn(name, name.replace("_", " "), ",") for name in ("tokens", "target_passes", "drafted", "accepted")
+    ]
+    depth = max((len(row.acceptance_by_position) for row in rows), default=0)
+    shares = [ReportColumn(f"kept_{place}", f"kept {place}+", ".0%") for place in range(1, depth + 1)]
+    values = (
+        (row, vars(row) | {f"kept_{place}": share for place, share in enumerate(row.acceptance_by_position, 1)})
+        for row in rows
+        if row.drafted or row.acceptance_by_position
+    )
+    return _by_method([*counts, *shares], values)
+
+
+def _trials(results: Results) -> ReportTable:
+    """The best first."""
+    usual = ("score", "flops_ratio") if results.final.conditions.get("guided") else ("tokens_per_pass",)
+    names = dict.fromkeys([*(results.objectives or [results.final.objective]), "speedup", *usual])
+    first, front = next(iter(names)), set(results.front if len(results.objectives) > 1 else ())
+    ranked = sorted(
+        results.trials, key=lambda t: (not t.feasible, t.state != "COMPLETE", -signed_value(t.figures, first))
+    )
+    body = [
+        trial.figures
+        | {"number": trial.number, "method": trial.method, "options": _options(trial), "basis": trial.basis}
+        | {"outcome": _outcome(trial, trial.number in front)}
+        for trial in ranked
+    ]
+    columns = [
+        ReportColumn("number", "trial", "d"),
+        _METHOD,
+        ReportColumn("options", "options"),
+        *_metric_columns(*names),
+    ]
+    return ReportTable([*columns, _BASIS, ReportColumn("outcome", "outcome")], body)
+
+
+def _options(trial: Trial) -> str:
+    if isinstance(trial.devices, dict):
+        return format_options(trial.options | {f"devices.{role}": which for role, which in trial.devices.items()})
+    return format_options(trial.options | ({} if trial.devices == 1 else {"devices": trial.devices}))
+
+
+def _outcome(trial: Trial, on_front: bool) -> str:
+    if trial.state == "FAIL":
+        return f"failed: {trial.error}"
+    return "pruned" if trial.state == "PRUNED" else " ".join(trial.breaches) or ("on the front" if on_front else "")
+
+
+def _importance(results: Results) -> ReportTable:
+    ranked = sorted(results.importance.items(), key=lambda pair: -pair[1])
+    columns = [ReportColumn("parameter", "parameter"), ReportColumn("importance", "importance", ".0%")]
+    return ReportTable(columns, [{"parameter": name, "importance": share} for name, share in ranked])
+
+
+def _without_empty_columns(table: ReportTable) -> ReportTable:
+    columns = [column for column in table.columns if any(row.get(column.key) not in (None, "") for row in table.rows)]
+    return ReportTable(columns, table.rows)
+
+
+def _escape_formula(value: Any) -> Any:
+    """A spreadsheet runs text that begins like a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * bool(_FORMULA.match(value)) + printable(value)
+
+
+def _latex_row(cells: Iterable[str]) -> str:
+    texts = (printable(re.sub(r"\s+", " ", cell)) for cell in cells)
+    return " & ".join("".join(_LATEX.get(char, char) for char in text) for text in texts) + r" \\"

@@ -1,0 +1,52 @@
+"""Progress on standard error: a bar in a terminal, and a line for each stage in a log.
+
+Where a bench or a sweep has left its results, as commands to copy.
+"""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from outrider.dashboards.escaping import printable
+from outrider.platform.data.uris import is_remote, join_address
+
+if TYPE_CHECKING:
+    from outrider.tuning.results.saving import ResultDestination
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    # It redraws seldom, because it shares the cores with what is being timed.
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=1, redirect_stdout=sys.stdout.isatty())
+    task = bar.add_task("starting", total=None)
+
+    def update(doing: str, done: int, total: int) -> None:
+        doing = printable(doing)
+        if not console.is_terminal and doing != bar.tasks[0].description:
+            print(f"[{done}/{total}] {doing}", file=sys.stderr)
+        bar.update(task, description=doing, completed=done, total=total)
+
+    if console.is_terminal:
+        with bar:
+            yield update
+    else:
+        yield update
+
+
+def result_locations(keeper: "ResultDestination") -> list[str]:
+    address, tracking = keeper.out.address, keeper.tracker.address
+    lines = [f"Report:  {join_address(address, 'report.html')}"]
+    if keeper.out.is_remote and not keeper.log_text:
+        lines.append("Prompts and replies were left out of the upload. --log-text includes them.")
+    if tracking and not tracking.startswith("sqlite:"):
+        lines.append(f"MLflow:  {tracking}")
+    elif tracking and not is_remote(address):
+        lines.append(f"MLflow:  mlflow ui --backend-store-uri {shlex.quote(tracking)}")
+    return lines

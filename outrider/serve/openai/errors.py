@@ -1,0 +1,62 @@
+"""Any failure, as a status and OpenAI's error body."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.requests import ContextOverflowError
+from outrider.serve.backend import OverloadedError, UnavailableError
+
+_LONGEST_MESSAGE = 1000  # characters. A message may quote the request
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+# In ASCII, since some clients split a stream's lines at U+0085 and U+2028 too.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+class APIError(InputError):
+    """Bad input that has a code, or a status other than 400."""
+
+    def __init__(self, message: str, status: int, code: str, param: str | None = None) -> None:
+        super().__init__(message, key=(param,) if param else ())
+        self.status, self.code = status, code
+
+
+def error_response(error: Exception) -> JsonResponse:
+    status, code, message = _classify(error)
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    param = str(error.key[0]) if isinstance(error, InputError) and error.key else None
+    body = {"message": message, "type": _TYPES.get(status, "invalid_request_error"), "param": param, "code": code}
+    headers: Mapping[str, str] | None = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    return JsonResponse({"error": body}, status, headers)
+
+
+def _classify(error: Exception) -> tuple[int, str | None, str]:
+    match error:
+        case APIError():
+            return error.status, error.code, str(error)
+        case ContextOverflowError():
+            return 400, "context_length_exceeded", str(error)
+        case InputError():
+            return 400, None, str(error)
+        case HTTPException():
+            return error.status_code, None, error.detail
+        case OverloadedError():
+            return 429, "overloaded", str(error)
+        case UnavailableError():
+            return 503, "unavailable", str(error)
+        case OutriderError():
+            return 500, None, str(error)
+    return 500, None, "The server failed. Its log has the cause."

@@ -1,0 +1,48 @@
+"""Who may ask, and whose text is kept apart from whose."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from outrider.platform.core.errors import InputError
+from outrider.platform.kv_cache.isolation import anonymous_salt, private_salt
+from outrider.serve.openai.errors import APIError
+
+
+class Authenticator:
+    """Holds only digests. They are all of one length, so comparing them tells nothing of a key's."""
+
+    def __init__(self, keys: Sequence[str], single_tenant: bool = False) -> None:
+        if isinstance(keys, str) or not all(key.strip() for key in keys):
+            raise InputError("API keys must be a list of texts, none of them empty.")
+        self._digests = {_digest(key.strip().encode()) for key in keys}
+        self._single_tenant = single_tenant
+
+    def tenant(self, authorization: str) -> str | None:
+        """Checks the header's key, and names its tenant. One key or none cannot tell callers apart, and gives None."""
+        digest = self._check(authorization) if self._digests else None
+        if self._single_tenant:
+            return "everyone"
+        return digest if len(self._digests) > 1 else None
+
+    def _check(self, authorization: str) -> str:
+        scheme, _, key = authorization.encode("latin-1").partition(b" ")
+        given = _digest(key.strip())
+        if not sum(hmac.compare_digest(given, known) for known in self._digests) or scheme.lower() != b"bearer":
+            raise APIError("The API key is missing or wrong. Send `Authorization: Bearer KEY`.", 401, "invalid_api_key")
+        return given
+
+
+def request_salt(tenant: str | None, given: str | None, reports_counts: bool) -> str:
+    """The salt that the engine gets. No `given` salt lets one tenant share with another.
+
+    A request with neither a tenant nor a salt may come from anyone, and gets a salt of its own. If its reply reports
+    the engine's counts, it shares nothing at all, so that the counts are true and tell only of the request itself.
+    """
+    if tenant is not None or given:
+        return _digest(f"{tenant or ''}:{given or ''}".encode())
+    return private_salt() if reports_counts else anonymous_salt()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

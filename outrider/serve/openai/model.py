@@ -1,0 +1,60 @@
+"""A served model, as requests meet it."""
+
+import reprlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from outrider.pipelines.registry.method import resolve_method
+from outrider.platform.core.errors import InputError
+from outrider.platform.requests import ChatRequest, CompletionRequest, RequestLimits
+from outrider.platform.requests.processor import PreparedRequest
+from outrider.serve.backend import ServedModel
+from outrider.serve.openai.errors import APIError
+from outrider.serve.openai.keys import request_salt
+
+
+class OpenAIModel:
+    def __init__(self, served: ServedModel, limits: RequestLimits) -> None:
+        self.name, self.decoder, self.backend, self.limits = served.name, served.decoder, served.backend, limits
+        self.tokenizer, self.checkpoint, config = self.decoder.tokenizer, self.decoder.checkpoint, self.decoder.config
+        self.chat_format = self.decoder.request_processor.chat_format
+        method = resolve_method(config)[0]
+        self.has_draft_model = bool(config.draft or method.own_draft) and method.draft_model != "unused"
+        self._created = int(time.time())
+
+    @property
+    def card(self) -> dict[str, Any]:
+        """Made afresh, since the window follows the replicas."""
+        denoising = self.checkpoint.denoiser_spec
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "outrider",
+            "max_model_len": self.decoder.max_model_len,
+            "method": self.decoder.config.method,
+            "chat": self.tokenizer.has_chat_template,
+            "diffusion": bool(denoising),
+            "infills": bool(denoising and denoising.infills),
+        }
+
+    def prepare(self, request: ChatRequest | CompletionRequest, tenant: str | None) -> PreparedRequest:
+        """The request's jobs, with a cache salt that keeps them apart from other tenants'."""
+        prepared = self.decoder.prepare(request)
+        salt = request_salt(tenant, request.cache_salt, reports_counts=request.stats or request.trace)
+        params = replace(prepared.jobs[0][1], cache_salt=salt)
+        return replace(prepared, jobs=[(ids, params) for ids, _ in prepared.jobs])
+
+
+def find_model(models: Sequence[OpenAIModel], name: object) -> OpenAIModel:
+    """With no name it is the first, provided that they all decode one checkpoint."""
+    if name is None and len({model.decoder.config.model_source for model in models}) == 1:
+        return models[0]
+    if found := next((model for model in models if model.name == name), None):
+        return found
+    names = ", ".join(model.name for model in models)
+    if not isinstance(name, str):
+        raise InputError(f"model must be one of: {names}.", key=("model",))
+    raise APIError(f"There is no model {reprlib.repr(name)}. Choose from: {names}.", 404, "model_not_found", "model")

@@ -1,0 +1,164 @@
+"""Runs a request's jobs, and sends what comes of them: as one object, or as server-sent events."""
+
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.engine.outputs import Piece, TokenLogprob
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.kv_cache.isolation import is_anonymous
+from outrider.platform.requests.protocol import BaseRequest
+from outrider.serve.backend import StreamUpdate
+from outrider.serve.openai.choice import ChoiceBuilder
+from outrider.serve.openai.errors import JsonResponse, error_response, to_json
+from outrider.serve.openai.large_json import LargeJsonResponse, batches, json_parts
+from outrider.serve.openai.model import OpenAIModel
+from outrider.serve.openai.threads import while_connected
+
+log = logging.getLogger(__name__)
+
+_Pieces = list[tuple[int, Piece]]  # each with the index of its choice
+
+_LARGE_TOKENS = 4096  # counting each alternative that has a log-probability
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+class ResponseType(NamedTuple):
+    id_prefix: str
+    whole: str  # the `object` of a reply
+    chunk: str
+
+
+class GenerationResponse(Response):
+    def __init__(
+        self,
+        kind: ResponseType,
+        model: OpenAIModel,
+        fields: BaseRequest,
+        jobs: Sequence[Job],
+        choice: Callable[[Job, int], ChoiceBuilder],
+    ) -> None:
+        """`choice` makes one for a job, which it is given with its index."""
+        self._backend, self._jobs, self._n = model.backend, jobs, jobs[0][1].n
+        self._streams, self._options = fields.stream, fields.streaming
+        self._choices = [choice(job, index) for index, job in enumerate(jobs) for _ in range(self._n)]
+        self._prompt_tokens = sum(len(ids) for ids, _ in jobs)
+        self._prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # by job
+        self._head = {
+            "id": f"{kind.id_prefix}-{fields.request_id or secrets.token_hex(12)}",
+            "object": kind.chunk if fields.stream else kind.whole,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Listens for a disconnect all the while, since a reply that is queued or not streamed writes nothing."""
+        await while_connected(self._answer(scope, receive, send), receive)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._backend.stream(self._jobs)) as updates:
+            await anext(updates)  # a refusal comes in its place, while there is still a status to set
+            if self._streams:
+                last = await self._stream(updates, send)
+            else:
+                pieces = await self._collect(updates)
+        if self._streams:
+            await send({"type": "http.response.body", "body": last.encode()})
+            return
+        choices = (self._choices[index].show(piece, index) for index, piece in pieces)
+        if self._is_large(pieces):
+            await LargeJsonResponse(self._head | {"choices": choices, "usage": self._usage}).write(send)
+        else:
+            await JsonResponse(self._head | {"choices": list(choices), "usage": self._usage()})(scope, receive, send)
+
+    async def _collect(self, updates: AsyncIterator[StreamUpdate]) -> _Pieces:
+        """Each choice's whole reply, as one piece."""
+        whole = {}
+        async for update in updates:
+            for index, piece in self._by_choice(update):
+                self._check(piece)
+                if output := piece.output:
+                    logprobs = output.logprobs or []
+                    whole[index] = replace(piece, text=output.text, token_ids=output.token_ids, logprobs=logprobs)
+        return sorted(whole.items())
+
+    async def _stream(self, updates: AsyncIterator[StreamUpdate], send: Send) -> str:
+        """Writes once for each small update. Returns the events that end the stream, which lack [DONE] if it failed."""
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for update in updates:
+                pieces = self._by_choice(update)
+                good = list(takewhile(lambda each: not each[1].error, pieces))
+                if self._is_large(good):
+                    async for body in batches(self._events(good, json_parts)):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                elif body := "".join(self._events(good, lambda chunk: [to_json(chunk)])).encode():
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                for _, piece in pieces[len(good) :]:
+                    self._check(piece)
+        except Exception as error:
+            if not isinstance(error, OutriderError | OSError):  # the second is a closed connection
+                log.exception("A streamed reply failed")
+            return _event(bytes(error_response(error).body).decode())
+        usage = self._head | {"choices": [], "usage": self._usage()}
+        return (_event(to_json(usage)) if self._options.include_usage else "") + _event("[DONE]")
+
+    def _by_choice(self, update: StreamUpdate) -> _Pieces:
+        """A replica sends a prompt's log-probabilities once, for all its samples."""
+        pieces = []
+        for job, piece in update:
+            if piece.prompt_logprobs:
+                self._prompt_logprobs[job] = piece.prompt_logprobs
+            elif job in self._prompt_logprobs:
+                piece = replace(piece, prompt_logprobs=self._prompt_logprobs[job])
+            pieces.append((job * self._n + piece.sample, piece))
+        return pieces
+
+    def _is_large(self, pieces: _Pieces) -> bool:
+        """Whether writing them on the event loop would hold up the other streams."""
+        top = self._jobs[0][1].logprobs
+        tokens = sum(self._choices[index].tokens_in(piece) for index, piece in pieces)
+        return tokens * (1 if top is None else 2 + top) > _LARGE_TOKENS
+
+    def _events(self, pieces: _Pieces, encode: Callable[[Any], Iterable[str]]) -> Iterator[str]:
+        for index, piece in pieces:
+            for shown in self._choices[index].chunks(piece, index):
+                chunk = self._head | {"choices": [shown]}
+                if self._options.include_usage:
+                    chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+                yield from chain(["data: "], encode(chunk), ["\n\n"])
+
+    def _check(self, piece: Piece) -> None:
+        if piece.error:
+            if not isinstance(piece.error, InputError):  # whoever runs the server is the one who can mend it
+                log.warning("A request to %s failed: %.500r", self._head["model"], str(piece.error))
+            raise piece.error
+
+    def _usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many samples it has."""
+        generated = sum(choice.tokens for choice in self._choices)
+        is_own_cache = not is_anonymous(self._jobs[0][1].cache_salt)  # or the hits may be on another caller's prompt
+        cached = sum(choice.cached_tokens for choice in self._choices[:: self._n]) if is_own_cache else 0
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"

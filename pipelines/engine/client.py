@@ -1,0 +1,200 @@
+"""The callers' side of one engine. It has no thread of its own: whoever is waiting drives the engine for everyone."""
+
+import itertools
+import secrets
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from outrider.actors.handle import WorkerDiedError
+from outrider.pipelines.engine.outputs import EngineCoreOutputs, Piece, SchedulerStats, Stats
+from outrider.pipelines.engine.request import Request, ResumeState
+from outrider.platform.core.errors import OutriderError
+from outrider.platform.sampling.params import SamplingParams
+
+Job = tuple[list[int], SamplingParams]
+
+next_request_id = itertools.count().__next__
+
+
+class EngineProtocol(Protocol):
+    """An engine wherever it is, or the searches above one."""
+
+    @property
+    def slots(self) -> int: ...
+
+    def submit(self, requests: list[Request]) -> None: ...
+
+    def cancel(self, ids: list[int]) -> None: ...
+
+    def advance(self, seconds: float) -> EngineCoreOutputs: ...
+
+    def inspect(self) -> None: ...
+
+    def recover(self, lost: WorkerDiedError) -> None: ...
+
+
+@dataclass
+class _PendingRequest:
+    """The caller's own copy of a request, from which any engine can go on."""
+
+    request: Request
+    inbox: deque[Piece]
+    progress: ResumeState
+
+
+class EngineClient:
+    def __init__(self, works: EngineProtocol) -> None:
+        self._works: EngineProtocol | None = works
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._unfinished: dict[int, _PendingRequest] = {}
+        self._abandoned: deque[int] = deque()
+        # Samples that the engine is given only once the first sample has scored their prompt, by that sample's id.
+        self._deferred: dict[int, list[int]] = {}
+        self.scheduler_stats = SchedulerStats(0, 0, 0, works.slots)  # as of the last step
+        self.fatal_error: WorkerDiedError | None = None  # of a host that could not be replaced
+
+    @property
+    def is_open(self) -> bool:
+        return self._works is not None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unfinished)
+
+    def stream(
+        self, jobs: Sequence[Job], seconds: float, delays: Sequence[float] | None = None
+    ) -> Generator[tuple[int, Piece], None, None]:
+        """Pieces, each with the index of its job. The engine runs for `seconds` between reports."""
+        inbox: deque[Piece] = deque()
+        pending = self.submit(jobs, inbox, delays)
+        try:
+            while pending:
+                while not inbox:
+                    self.run_engine(inbox, seconds)
+                piece = inbox.popleft()
+                yield (pending.pop(piece.request) if piece.is_last else pending[piece.request]), piece
+        finally:
+            self.abort(pending)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """The garbage collector can get here in the middle of a step, so the next step does the cancelling."""
+        self._abandoned.extend(ids)
+
+    def close(self) -> None:
+        """Waits for the step in progress. Replies that are unfinished then fail."""
+        with self._turn():
+            self._works = None
+
+    def submit(self, jobs: Sequence[Job], inbox: deque[Piece], delays: Sequence[float] | None = None) -> dict[int, int]:
+        """Returns the index of each request's job, by the request's id."""
+        requests, indices, deferred, delays = [], {}, {}, delays or [0.0] * len(jobs)
+        for index in sorted(range(len(jobs)), key=delays.__getitem__):
+            prompt, params = jobs[index]
+            seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive JSON
+            for sample in range(params.n):
+                requests.append(request := Request(next_request_id(), prompt, params, seed, sample, delays[index]))
+                indices[request.id] = index
+            if params.n > 1 and params.prompt_logprobs is not None:
+                first, *others = (request.id for request in requests[-params.n :])
+                deferred[first] = others
+        self.submit_requests(requests, inbox, deferred)
+        return indices
+
+    def submit_requests(
+        self, requests: list[Request], inbox: deque[Piece], deferred: dict[int, list[int]] | None = None
+    ) -> None:
+        """`deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities."""
+        waiting = {id for ids in (deferred or {}).values() for id in ids}
+        with self._turn(), self._engine() as works:
+            self._deferred |= deferred or {}
+            for request in requests:
+                progress = ResumeState(list(request.resume_from.tokens if request.resume_from else ()))
+                self._unfinished[request.id] = _PendingRequest(request, inbox, progress)
+            works.submit([request for request in requests if request.id not in waiting])
+
+    def stats(self, id: int) -> Stats:
+        """Of an unfinished request, as of its last piece."""
+        return self._unfinished[id].progress.stats if id in self._unfinished else Stats()
+
+    def run_engine(self, inbox: deque[Piece], seconds: float = 0.0) -> None:
+        """Runs the engine for a while, unless `inbox` has something already. It may still be empty afterwards."""
+        with self._turn():
+            if inbox:  # another caller's step filled it meanwhile
+                return
+            with self._engine() as works:
+                abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
+                if unfinished := [id for id in abandoned if self._unfinished.pop(id, None)]:
+                    works.cancel(unfinished)
+                self._submit_deferred(works)
+                self._deliver(works.advance(seconds))
+
+    def inspect(self) -> None:
+        """Finds a host that died while it had no work, and replaces it as a step would."""
+        with self._turn(), self._engine() as works:
+            works.inspect()
+            self._deliver(works.advance(0))
+
+    def _submit_deferred(self, works: EngineProtocol) -> None:
+        """Starts the samples whose first sample has scored the prompt, or has failed."""
+        for first in list(self._deferred):
+            if first in self._unfinished and not self._unfinished[first].progress.tokens:
+                continue
+            if samples := [self._unfinished[id] for id in self._deferred.pop(first) if id in self._unfinished]:
+                works.submit([replace(own.request, delay=0, resume_from=own.progress) for own in samples])
+
+    def _deliver(self, report: EngineCoreOutputs) -> None:
+        self.scheduler_stats = report.load
+        for piece in report.pieces:
+            for id in self._deferred.get(piece.request, ()) if piece.prompt_logprobs else ():
+                if sample := self._unfinished.get(id):
+                    sample.progress.prompt_logprobs = piece.prompt_logprobs or []
+            if own := self._unfinished.get(piece.request):
+                own.inbox.append(piece)
+                own.progress.tokens += piece.token_ids
+                own.progress.logprobs += piece.logprobs
+                own.progress.prompt_logprobs = piece.prompt_logprobs or own.progress.prompt_logprobs
+                own.progress.stats = report.stats.get(piece.request, own.progress.stats)
+                if piece.is_last:
+                    del self._unfinished[piece.request]
+
+    @contextmanager
+    def _engine(self) -> Iterator[EngineProtocol]:
+        """If a host is lost in the block, every unfinished request is resumed on a new engine, or fails by name."""
+        if self._works is None:
+            raise OutriderError("The decoder was closed or restarted while this reply was being written.")
+        try:
+            try:
+                yield self._works
+            except WorkerDiedError as lost:
+                self._resume(self._works, lost)
+        except BaseException:  # such as Ctrl-C in mid-step, after which no request's state can be trusted
+            self._works = None
+            raise
+
+    def _resume(self, works: EngineProtocol, lost: WorkerDiedError) -> None:
+        try:
+            works.recover(lost)
+            self._deferred.clear()
+            requests = [replace(own.request, delay=0, resume_from=own.progress) for own in self._unfinished.values()]
+            works.submit(requests)
+        except WorkerDiedError as again:  # the fleet limits how often
+            self._resume(works, again)
+        except OutriderError as error:
+            failure = error if str(lost) in str(error) else OutriderError(f"{lost} It could not be replaced. {error}")
+            pieces = [Piece(id, sample=own.request.sample, error=failure) for id, own in self._unfinished.items()]
+            self._deliver(EngineCoreOutputs(pieces, {}, self.scheduler_stats))
+            self._works, self.fatal_error = None, WorkerDiedError(lost.worker_name, str(failure))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the lock. The turnstile keeps the thread that drives the engine from retaking it ahead of a waiter."""
+        with self._turnstile:
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()

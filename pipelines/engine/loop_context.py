@@ -1,0 +1,43 @@
+"""What a schedule is built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from outrider.actors.handle import Handle
+from outrider.pipelines.engine.actions import BatchedMethod
+from outrider.pipelines.engine.timeline import Timeline
+from outrider.pipelines.speculative.acceptance.rule import AcceptFunction, accept_exact_match
+from outrider.pipelines.speculative.drafter import Needs
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class LoopContext:
+    target: BatchedMethod  # the whole model, however it is split
+    stages: Sequence[tuple[BatchedMethod, range]]  # its parts, each with its layers
+    checkpoint: "Checkpoint"
+    prefill_chunk: int  # prompt tokens in a pass
+    timeline: Timeline
+    replicas: Sequence[Handle] = ()  # of a denoiser, the one in this process first
+    drafter: Handle | None = None
+    drafter_is_remote: bool = False  # whether the drafter has a process of its own
+    drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks
+    rule: AcceptFunction = accept_exact_match
+    logits: bool = False  # whether the rule reads them
+    hidden: bool = False  # whether it reads the final states
+    lossy: bool = False  # whether it may keep other tokens than the target's even at temperature 0
+    successors: int = 0  # how many of the target's best tokens at each row the drafter wants to see
+    needs: Needs = field(default_factory=Needs)  # what else it wants
+
+    @cached_property
+    def drafter_methods(self) -> dict[str, BatchedMethod]:
+        """The drafter's methods that take batches."""
+        methods = ("read", "propose", "prepare", "score")
+        return {name: BatchedMethod(self.drafter, name, is_drafter=True) for name in methods} if self.drafter else {}
+
+    def drafter_phase(self, *methods: str) -> list[BatchedMethod]:
+        return [self.drafter_methods[method] for method in methods if self.drafter]

@@ -1,0 +1,126 @@
+"""What a request gives back."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from outrider.actors.handle import WorkerDiedError
+from outrider.platform.core.errors import OutriderError
+
+
+class TokenStats(NamedTuple):
+    """How a token was drawn, in nats. All come after biases, penalties and any grammar."""
+
+    logprob: float  # at temperature 1, with no filter
+    entropy: float  # of that distribution
+    processed_logprob: float  # its log-probability at the temperature and under the filters that drew it
+    candidates: Sequence[
+        tuple[int, float]
+    ] = ()  # if a pause asks: the best tokens, each with its probability if greedy
+
+
+@dataclass
+class Stats(Mapping[str, Any]):
+    """Read as attributes, or as a mapping. A method may add counters of its own."""
+
+    target_passes: int = 0  # the prompt counts as one, however it was chunked
+    drafted: int = 0  # draft tokens that the target checked
+    accepted: int = 0  # those of them that are in the reply
+    prefill_s: float = 0.0  # from admission to the first token
+    decode_s: float = 0.0  # from the first token to the last
+    draft_s: float = 0.0  # the part of decode_s spent waiting for the drafter
+    verify_s: float = 0.0  # the part spent waiting for the target
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    preemptions: int = 0
+    target_tokens: int = 0  # that the model computed, with the prompt's and those that were thrown away
+    draft_tokens: int = 0
+
+    def count(self, name: str, amount: int = 1) -> None:
+        setattr(self, name, getattr(self, name, 0) + amount)
+
+    @property
+    def own_counters(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name not in self.__dataclass_fields__}
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Under the target's own distribution: before biases, penalties, temperature and filters."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str  # without special tokens, and cut before a stop string
+    token_ids: list[int]  # up to and including the token that ended the reply
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+    prompt_tokens: int
+    seed: int
+    sample: int  # which of the prompt's `n` samples this is
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None = None  # of each of the prompt's tokens but the first
+
+
+class RoundMetrics(NamedTuple):
+    """How a round went. Times are on the engine's clock."""
+
+    start: float  # when the round before it ended, or the request arrived
+    end: float
+    tokens: int
+    drafted: int
+    accepted: int
+    copied: Collection[int]  # where a drafter has two sources: those of the tokens that came from the text itself
+    draft_s: float
+    peak_slots: int  # of the target's cache, that the request held at the widest
+    forced: Collection[int] = ()  # those of the tokens that were drafted because the grammar allows no other
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one round committed. A request's last piece carries its output, or the error that ended it."""
+
+    request: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    sample: int = 0
+    output: Output | None = None
+    error: OutriderError | None = None
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each token, if the request asked for them
+    metrics: RoundMetrics | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # in the piece with the first token, if they were asked for
+    canvas: list[int] | None = None  # with `trace`, in a piece with no tokens: the whole reply so far, and -1 for masks
+    token_stats: list[TokenStats] = field(
+        default_factory=list
+    )  # of its tokens, and any before which it paused, if they are weighed
+
+    @property
+    def is_last(self) -> bool:
+        return self.output is not None or self.error is not None
+
+
+class SchedulerStats(NamedTuple):
+    """How busy an engine is."""
+
+    num_running: int  # sequences
+    num_waiting: int
+    num_used_slots: int  # of the target's cache. A prefix that is kept only for reuse does not count
+    num_kv_slots: int
+
+
+class EngineCoreOutputs(NamedTuple):
+    pieces: list[Piece]
+    stats: dict[int, Stats]  # of the requests that are still running
+    load: SchedulerStats
+    lost: WorkerDiedError | None = None  # the drafter, if the engine has had to go on without it

@@ -1,1 +1,0 @@
-"""Reward-guided decoding: a search submits steps to the engines, and has them scored."""

@@ -1,1 +1,0 @@
-"""Drafters that were trained for one target: a file for each published layout."""

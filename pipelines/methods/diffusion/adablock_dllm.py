@@ -1,0 +1,54 @@
+"""AdaBlock-dLLM: a block ends at the likeliest delimiter ahead, if the model is sure enough of one."""
+
+from typing import TYPE_CHECKING
+
+from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Proposals
+from outrider.pipelines.diffusion.parts import BlockPolicy, diffusion_part
+from outrider.pipelines.diffusion.plan import encode_option
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.platform.core.errors import InputError
+from outrider.platform.settings.schema import option
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+
+@diffusion_part("delimited")
+class DelimitedBlocks(BlockPolicy):
+    attention, is_stateful = "full", True
+
+    delimiter: str = option("\n", "The token that may end a block")
+    delimiter_threshold: float = option(0.3, "Its least probability; 0.5 suits Dream", low=0, high=1, search=(0.1, 0.7))
+    delimiter_window: float = option(0.25, "The share of the reply in which to look for it", low=0, high=1)
+
+    def load(self, checkpoint: "Checkpoint") -> None:
+        self._delimiter, *more = encode_option(checkpoint, "delimiter", self.delimiter)
+        if more:
+            raise InputError(f"delimiter must be one token, and {self.delimiter!r} is {1 + len(more)}. Give another.")
+
+    def begin(self) -> None:
+        self._block = range(0)
+        self._ahead = int(self.delimiter_window * (self.geometry.length - self.geometry.start))
+
+    def advance(self, canvas: Canvas) -> DecodeWindow:
+        if (start := canvas.first_mask) in self._block:
+            return self.make_window(self._block)
+        # Its first round is shown all that the block might become.
+        return self.make_window(range(start, min(start + max(self._ahead, self.geometry.block_size), len(canvas))))
+
+    def revise(self, frame: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
+        if (start := frame.span.start) not in self._block:
+            ahead = proposals.masked_in(canvas, range(start, start + self._ahead))
+            ends = ahead.select((ahead.tokens == self._delimiter) & (ahead.probability >= self.delimiter_threshold))
+            usual = min(start + self.geometry.block_size, len(canvas))
+            self._block = range(start, ends.positions[ends.probability.argmax()] + 1 if len(ends.tokens) else usual)
+        return self.make_window(self._block)
+
+
+register_diffusion(
+    "adablock-dllm",
+    "Sizes each block so that it ends where a line does.",
+    "AdaBlock-dLLM",
+    blocks="delimited",
+    commit="threshold",
+)

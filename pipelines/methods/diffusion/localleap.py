@@ -1,0 +1,30 @@
+"""LocalLeap: a confident mask is an anchor, and the masks near it are committed at a lower threshold."""
+
+import numpy as np
+
+from outrider.pipelines.diffusion.basic_parts import ThresholdCommit
+from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
+from outrider.pipelines.diffusion.parts import diffusion_part
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.platform.core.segments import Mask
+from outrider.platform.settings.schema import option
+
+
+@diffusion_part("anchored")
+class AnchoredCommit(ThresholdCommit):
+    near_threshold: float = option(0.75, "For masks near an anchor; 0.8 suits Dream", low=0, high=1, search=(0.5, 0.9))
+    radius: int = option(4, "How near, in positions", low=0, search=(1, 8))
+
+    def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
+        anchors, at = super().__call__(canvas, proposals, confidence), proposals.positions
+        near = (np.abs(at[:, None] - at[anchors]) <= self.radius).any(1)
+        return anchors | (near & (proposals.probability >= self.near_threshold))
+
+
+register_diffusion(
+    "localleap",
+    "Commits the confident tokens, and their neighbours at a lower threshold.",
+    "LocalLeap",
+    deviations="It follows a third party's reimplementation.",
+    commit="anchored",
+)

@@ -1,0 +1,69 @@
+"""LoPA: beside the usual commit, branches each fill one more position. The one left most confident wins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Proposals, best_first
+from outrider.pipelines.diffusion.parts import BranchingPolicy, BranchScorer, Confidence, DiffusionParts, diffusion_part
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.platform.core.errors import InputError
+from outrider.platform.settings.schema import option
+
+
+@dataclass(frozen=True)
+class MeanConfidenceScorer:
+    confidence: Confidence
+    span: range
+
+    def __call__(self, canvas: Canvas, proposals: Proposals) -> float:
+        return float(self.confidence(canvas, proposals.masked_in(canvas, self.span)).mean())
+
+
+@diffusion_part("lookahead")
+class LookaheadBranching(BranchingPolicy):
+    branches: int = option(4, "In a round, the anchor included", low=1, high=256, search=(2, 8))
+    full_window: bool = option(True, "Whether open blocks attend to the later ones too")
+    finish_threshold: float = option(
+        0.7, "To fill the last open mask, which wins a branch the round with no pass", low=0, high=1, search=(0.5, 1)
+    )
+    sync: Literal["causal", "winner"] = option(
+        "causal", "winner lets a block that is being stored see the open ones, so its cache must be sent to the others"
+    )
+
+    def __post_init__(self) -> None:
+        if self.sync == "winner" and not self.full_window:
+            raise InputError("sync=winner needs full_window, without which the caches never differ. Drop one of them.")
+
+    def begin(self) -> None:
+        self.sees_window = "open and stored" if self.sync == "winner" else "open" if self.full_window else "no"
+
+    @property
+    def max_branches(self) -> int:  # type: ignore[override]
+        return self.branches
+
+    def fork(
+        self, anchor: Canvas, proposals: Proposals, frame: DecodeWindow, parts: DiffusionParts
+    ) -> Sequence[Canvas]:
+        if len(anchor.mask_positions(frame.span)) == 1 and (proposals.probability < self.finish_threshold).all():
+            return ()
+        ranked = best_first(parts.confidence(anchor, proposals))[: self.branches - 1]
+        return [anchor.fill(proposals.select(np.array([index]))) for index in ranked]
+
+    def branch_scorer(self, branch: int, frame: DecodeWindow, parts: DiffusionParts) -> BranchScorer:
+        return MeanConfidenceScorer(parts.confidence, frame.span)
+
+
+register_diffusion(
+    "lopa",
+    "Looks one step ahead in the order of filling, with the branches on one device or one on each.",
+    "Xu et al., LoPA: Scaling dLLM Inference via Lookahead Parallel Decoding",
+    deviations="The anchor decides when all the branches open the next block, where the authors' code lets each decide. "
+    "A branch that fills the last open mask wins unchecked, so its token must pass `finish_threshold`. The "
+    "authors' rule is 0.",
+    branching="lookahead",
+    confidence="entropy",
+    commit="threshold",
+)

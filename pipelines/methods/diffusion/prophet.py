@@ -1,0 +1,37 @@
+"""Prophet: fill every mask at once when the answer's tokens are far enough ahead of their rivals."""
+
+from outrider.pipelines.diffusion.canvas import Canvas, Proposals
+from outrider.pipelines.diffusion.parts import EarlyStop, diffusion_part
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.platform.settings.schema import option
+
+
+@diffusion_part("prophet")
+class ProphetEarlyStop(EarlyStop):
+    attention, is_stateful = "full", True
+
+    early_gap: float = option(7.5, "The mean gap in logits that is needed in the first third", low=0, search=(5, 12))
+    middle_gap: float = option(5.0, "In the second third", low=0, search=(3, 8))
+    late_gap: float = option(2.5, "In the last", low=0, search=(1, 5))
+    answer_start: int = option(0, "Where in the reply the answer begins", low=0)
+    answer_length: int | None = option(None, "Its tokens; by default all from there on", low=1)
+
+    def begin(self) -> None:
+        start = self.geometry.start + self.answer_start
+        self._answer = range(start, start + (self.answer_length or self.geometry.length))
+
+    def __call__(self, canvas: Canvas, proposals: Proposals) -> bool:
+        progress = canvas.num_filled / (canvas.num_filled + len(proposals.positions))
+        needed = self.early_gap if progress < 0.33 else self.middle_gap if progress < 0.67 else self.late_gap
+        gaps = proposals.masked_in(canvas, self._answer).gap
+        return bool(len(gaps) and gaps.mean() >= needed)
+
+
+register_diffusion(
+    "prophet",
+    "Stops early, once the answer's best tokens lead by enough.",
+    "Li et al., Diffusion Language Models Know the Answer Before Decoding",
+    deviations="The authors pin a phrase into the canvas to know where the answer is. Here you say where, or all masks "
+    "count.",
+    early_stop="prophet",
+)

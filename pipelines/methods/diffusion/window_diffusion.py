@@ -1,0 +1,70 @@
+"""Window-Diffusion: compute the nearest masks, read the next ones from the cache, and drop the rest from the input."""
+
+from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow
+from outrider.pipelines.diffusion.parts import (
+    BlockPolicy,
+    CachePolicy,
+    DiffusionPart,
+    DiffusionParts,
+    RowPlan,
+    diffusion_part,
+)
+from outrider.pipelines.registry.diffusion import register_diffusion
+from outrider.platform.settings.schema import option
+
+
+@diffusion_part("windowed")
+class WindowedBlocks(BlockPolicy):
+    attention, is_stateful = "full", True
+
+    active_masks: int = option(16, "That may be committed; 32 suits Dream", low=1, search=(8, 32))
+    window_masks: int = option(64, "That the model is shown; 128 suits Dream", low=1, search=(32, 128))
+    phase_rounds: int = option(32, "Between moves of the window, and between refreshes", low=1, search=(4, 32))
+
+    def begin(self) -> None:
+        self._end = self._age = 0
+
+    def advance(self, canvas: Canvas) -> DecodeWindow:
+        masks = canvas.mask_positions(range(len(canvas)))
+
+        def after(count: int) -> int:
+            return int(masks[count]) if count < len(masks) else len(canvas)
+
+        active = range(canvas.first_mask, after(self.active_masks))
+        if self._age == self.phase_rounds or active.stop > self._end:
+            self._end, self._age = max(active.stop, after(self.window_masks)), 0
+        self._age += 1
+        return DecodeWindow((active,), self._end)
+
+    def find_conflict(self, parts: DiffusionParts) -> DiffusionPart | None:
+        return parts.early_stop if parts.early_stop.reads_suffix else None
+
+
+@diffusion_part("phased")
+class PhasedCache(CachePolicy):
+    """A phase opens with a full pass. After that only the open masks are computed, and what the phase has decoded."""
+
+    attention, is_stateful, computes_suffix = "full", True, False
+
+    phase_rounds: int = option(32, "Between moves of the window, and between refreshes", low=1, search=(4, 32))
+
+    def begin(self) -> None:
+        self._start = self._end = self._age = 0
+
+    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
+        if self._age < self.phase_rounds and frame.end == self._end:
+            self._age += 1
+            return RowPlan(range(self._start, frame.span.stop), cached=frame.span)
+        self._start, self._end, self._age = frame.span.start, frame.end, 1
+        return RowPlan(range(frame.end), cached=range(frame.end))
+
+
+register_diffusion(
+    "window-diffusion",
+    "Shows the model a window of the masks, and computes only the nearest of them.",
+    "Window-Diffusion",
+    deviations="Rows are consecutive here, so older text among the active masks is computed with them. A phase also ends "
+    "early if its window runs short of masks, which faster commit rules than the paper's can bring about.",
+    blocks="windowed",
+    cache="phased",
+)

@@ -1,0 +1,36 @@
+"""Minimum Bayes risk with a judge: the reply that scores best on average, with each of the others as the reference.
+
+A scorer that reads no reference makes it a costly best-of-n.
+"""
+
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.search import register_search
+from outrider.pipelines.search.options import RewardOptions
+from outrider.pipelines.search.path import Path
+from outrider.pipelines.search.search import Search, Searching, wait
+from outrider.platform.settings.schema import option
+
+
+@dataclass(frozen=True)
+class Options(RewardOptions):
+    n: int = option(8, "Candidates, which take n(n - 1) judgements", low=1, high=128, search=(3, 12))
+
+
+def search(work: Search, options: Options) -> Searching[Path]:
+    replies = yield from work.rivals([work.root] * options.n)
+    verdicts = {reply: [work.start_score(reply, other) for other in replies if other is not reply] for reply in replies}
+    totals = dict[Path, float]()
+    for reply, own in verdicts.items():
+        totals[reply] = sum((yield from wait(own)))
+    return max(replies, key=totals.__getitem__)
+
+
+register_search(
+    search,
+    Options,
+    name="mbr-judge",
+    summary="Samples n replies, and keeps the one that scores best with the others as references.",
+    paper="Wu et al., Better Instruction-Following Through Minimum Bayes Risk",
+    deviations="There is no self-training on the winners.",
+)

@@ -1,0 +1,46 @@
+"""Weak-to-strong decoding: a small aligned model opens the reply, and the target takes over once it is confident.
+
+The opening is kept up to the first run of `window` tokens that the target finds likely enough, or else whole.
+"""
+
+import math
+from dataclasses import dataclass
+
+from outrider.pipelines.engine.request import Pause
+from outrider.pipelines.registry.search import register_search
+from outrider.pipelines.search.options import SearchOptions
+from outrider.pipelines.search.path import Path
+from outrider.pipelines.search.search import Search, Searching, wait
+from outrider.platform.settings.schema import option
+
+
+@dataclass(frozen=True)
+class Options(SearchOptions):
+    opening: int = option(512, "The most tokens that the draft model writes", low=1, high=1 << 20, search=(16, 512))
+    window: int = option(6, "Tokens in a run", low=1, high=1024, search=(2, 12))
+    threshold: float = option(0.8, "The geometric mean of a run's probabilities", low=0, high=1, search=(0.3, 0.95))
+
+
+def search(work: Search, options: Options) -> Searching[Path]:
+    path = work.root
+    if work.can_generate(path, "draft"):
+        [path] = yield from work.extend([path], Pause(max_tokens=options.opening), "draft")
+        [logprobs] = yield from wait([work.start_logprobs(path)])
+        for end in range(options.window, min(len(logprobs) + 1, path.length)):
+            if math.exp(sum(logprobs[end - options.window : end]) / options.window) >= options.threshold:
+                path = work.append(work.root, path.ids()[:end], "draft")
+                break
+        work.settle(path)
+    [path] = yield from work.extend([path])
+    return path
+
+
+register_search(
+    search,
+    Options,
+    name="weak-to-strong-decoding",
+    summary="The draft model writes the opening, and the target goes on from where it finds that likely.",
+    paper="Song et al., Well Begun is Half Done: Low-resource Preference Alignment by Weak-to-Strong Decoding",
+    deviations="Any draft model will do. The paper tunes one of its own.",
+    writes=True,
+)

@@ -1,0 +1,96 @@
+"""Ouroboros: one pool of phrases speeds up the draft model, lengthens its drafts, and is fed by the target's passes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafters.staged import StagedExpander
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
+from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, TokenPath, merge_paths
+from outrider.pipelines.speculative.tenants import PerTenant
+from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    draft_length: int = option(4, "Tokens from the draft model", low=1, high=256, search=(2, 10))
+    suffixes: int = option(2, "Phrases added to a draft; the authors have 3", low=0, high=64, search=(0, 3))
+    ngram: int = option(4, "The length of a phrase; the authors have 7", low=2, high=16, search=(2, 6))
+    window: int = option(1, "Phrases that a draft pass makes; the authors have 20", low=1, high=64)
+    guesses: int = option(2, "Phrases that are kept for each token; the authors have 20", low=1, high=64)
+
+
+class PhraseExpander(StagedExpander):
+    """The draft model decodes by lookahead."""
+
+    needs = Needs(sampled_tokens=True)
+
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__(resources)
+        self._options, self._pools = options, PerTenant(lambda: NgramPool(options.guesses))
+        self._windows: dict[History, JacobiWindow] = {}
+        self._sent: dict[
+            History, tuple[Node, list[TokenPath]]
+        ] = {}  # the end of the last chain, and the phrases after it
+
+    def lengthened_chain(self, root: Node, history: History) -> Growth:
+        chain = yield from grow_chain(ChainOptions(self._options.draft_length), root, history)
+        tip = [root, *chain][-1]
+        phrases = self._pools[history][tip.token][: self._options.suffixes]
+        self._sent[history] = tip, phrases
+        return merge_paths([tip.path, *(tip.path + phrase for phrase in phrases)], history)
+
+    def hints(self, history: History, node: Node) -> list[TokenPath]:
+        if history not in self._windows:
+            self._windows[history] = JacobiWindow(history.tokens, self._options.window, self._options.ngram)
+        return [*self._pools[history][node.token], *self._windows[history].columns()]
+
+    def learn(self, history: History, node: Node, guesses: Mapping[TokenPath, TokenProbs]) -> None:
+        if window := self._windows.get(history):
+            for ngram in window.advance(node.token, {path: next(iter(best)) for path, best in guesses.items()}):
+                self._pools[history].add(ngram)
+
+    def observe(self, history: History, sync: Sync) -> None:
+        pool, ngram = self._pools[history], self._options.ngram
+        if history in self._sent:
+            tip, phrases = self._sent.pop(history)
+            for phrase in phrases:  # each becomes what the target wrote along it
+                corrected = (sync.sampled_tokens.get(tip.path + phrase[:n], token) for n, token in enumerate(phrase))
+                pool.replace(tip.token, phrase, tuple(corrected))
+        for start in filter(None, sync.sampled_tokens):  # runs that the target agreed with, even after a rejected token
+            path = start
+            while path in sync.sampled_tokens and len(path) < len(start) + ngram - 1:
+                path += (sync.sampled_tokens[path],)
+            if len(path) == len(start) + ngram - 1:
+                pool.add(path[-ngram:])
+        pool.add_text(history.tokens, sync.keep_length, ngram)
+
+    def forget(self, history: History, finished: bool = False) -> None:
+        self._windows.pop(history, None)
+        self._sent.pop(history, None)
+        super().forget(history, finished)
+
+
+def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
+    phrasebook = PhraseExpander(options, resources)
+    return TreeDrafter(phrasebook, phrasebook.lengthened_chain, choices=1)
+
+
+register(
+    Method(
+        name="ouroboros",
+        summary="A small model drafts phrase by phrase, from a pool that the target's rejected rows also feed.",
+        paper="Zhao et al., Ouroboros: Generating Longer Drafts Phrase by Phrase for Faster Speculative Decoding",
+        deviations=(
+            "The draft model's chain is cut at `draft_length`, even within a phrase. The pool also takes the phrases "
+            "of prompts and replies."
+        ),
+        options=Options,
+        drafter=drafter,
+        draft_model="required",
+        reads_rejected=True,
+    )
+)

@@ -1,0 +1,73 @@
+"""PARD: one pass of the draft model, over the new tokens and then a run of mask tokens, guesses a whole chain."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
+from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
+from outrider.pipelines.speculative.tree import Node, Tree
+from outrider.platform.core.segments import SamplingMetadata
+from outrider.platform.settings.schema import Checked, option
+
+if TYPE_CHECKING:
+    from outrider.platform.models.draft.pard import PardHead
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    draft_length: int = option(8, "Tokens guessed in a round's one pass", low=1, high=256, search=(2, 12))
+
+
+class MaskTokenExpander(DraftModelExpander):
+    def _forced(self, frontiers: dict[History, list[Node]]) -> dict[Node, dict[int, float]]:
+        return {}
+
+    def _draw(self, history: History, node: Node) -> SamplingMetadata:
+        """Past a mask, a grammar cannot say what is allowed."""
+        sampler = replace(history.sampler, grammar=None) if node.depth else history.sampler
+        return sampler.metadata(history.tokens, node.path)
+
+
+class PardDrafter(Drafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__()
+        assert resources.draft_model
+        self.model, self._length = MaskTokenExpander(resources.draft_model, resources.vocab_size), options.draft_length
+        self._mask = cast("PardHead", resources.head).mask_token
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        rows = {history: self._rows(history) for history in histories if history.max_depth}
+        guesses, trees = self.model.expand(rows, 1), []
+        for history in histories:
+            tip = root = Node(history.tokens[-1])
+            for row in rows.get(history, ()):
+                if not guesses.get(row):
+                    break
+                tip = tip.add(*next(iter(guesses[row].items())))
+            trees.append(Tree.from_nodes(root.descendants()))
+        return trees
+
+    def prefill(self, history: History) -> None:
+        self.model.prefill(history)
+
+    def forget(self, history: History, finished: bool) -> None:
+        self.model.forget(history, finished)
+
+    def _rows(self, history: History) -> list[Node]:
+        root = Node(history.tokens[-1])
+        return [root, *root.add_path([self._mask] * (min(self._length, history.max_depth) - 1))]
+
+
+register(
+    Method(
+        name="pard",
+        summary="A small model that was adapted to mask tokens drafts a whole chain in one pass.",
+        paper="An et al., PARD: Accelerating LLM Inference with Low-Cost PARallel Draft Model Adaptation",
+        deviations="PARD-2's mode that reads the target's features is not implemented.",
+        options=Options,
+        drafter=PardDrafter,
+        draft_model="required",
+        head="outrider.platform.models.draft.pard:PardHead",
+    )
+)

@@ -1,0 +1,71 @@
+"""Staged speculative decoding: a draft model grows a tree, and a trigram model drafts for the draft model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
+from outrider.pipelines.speculative.drafters.staged import StagedExpander
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.retrieval.ngram import NgramModel, TokenPath
+from outrider.pipelines.speculative.tenants import PerTenant
+from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.pipelines.speculative.trees.best_first import grow_best_first
+from outrider.platform.settings.schema import Checked, option
+
+_ORDER, _CHOICES = 3, 4
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    nodes: int = option(7, "Tokens in the tree", low=1, high=256, search=(2, 24))
+    min_value: float = option(0.25, "Expand only paths this likely", low=0.001, high=1, search=(0.05, 0.6))
+    min_hint: float = option(
+        0.15, "Run a path early if the trigram model finds it this likely", low=0.01, high=1, search=(0.05, 0.6)
+    )
+
+
+class TrigramStagedExpander(StagedExpander):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__(resources)
+        self._options, self._trigrams = options, PerTenant(lambda: NgramModel(_ORDER))
+
+    def observe(self, history: History, sync: Sync) -> None:
+        self._trigrams[history].add_text(history.tokens, sync.keep_length)
+
+    def hints(self, history: History, node: Node) -> list[TokenPath]:
+        options, trigrams, before = self._options, self._trigrams[history], (*history.tokens[-_ORDER:], *node.path)
+        found: list[tuple[TokenPath, float]] = [((), node.value)]
+        for path, value in found:
+            counts = trigrams.successor_counts(before + path) if node.depth + len(path) < options.nodes else {}
+            scale = value / (sum(counts.values()) or 1)
+            found += [((*path, token), n * scale) for token, n in counts.items() if n * scale >= options.min_hint]
+        return [path for path, _ in found]
+
+    def learn(self, history: History, node: Node, guesses: Mapping[TokenPath, TokenProbs]) -> None:
+        for path, successors in guesses.items():
+            for token, confidence in successors.items():
+                self._trigrams[history].add((*history.tokens[-_ORDER:], *node.path, *path), token, confidence)
+
+
+def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
+    shape = partial(grow_best_first, nodes=options.nodes, min_value=options.min_value)
+    return TreeDrafter(TrigramStagedExpander(options, resources), shape, _CHOICES)
+
+
+register(
+    Method(
+        name="staged-sd",
+        summary="A small model drafts a tree, and a trigram model saves it passes.",
+        paper="Spector and Ré, Accelerating LLM Inference with Staged Speculative Decoding",
+        deviations=(
+            "The trigram model is not fitted beforehand to the draft model's samples: it learns from that model's "
+            "guesses and from the requests, and backs off without Katz's discounts. The rule for which nodes to expand "
+            "is this project's own."
+        ),
+        options=Options,
+        drafter=drafter,
+        draft_model="required",
+    )
+)

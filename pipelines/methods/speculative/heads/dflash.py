@@ -1,0 +1,29 @@
+"""DFlash: a block drafter, fed with the target's states, guesses a whole chain in one pass."""
+
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.draft_sampling import rule_needs
+from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
+from outrider.platform.settings.schema import option
+
+
+@dataclass(frozen=True)
+class Options(ChainRuleOptions):
+    draft_length: int = option(15, "The most tokens of a block that are verified", low=1, high=255, search=(2, 15))
+
+
+register(
+    Method(
+        name="dflash",
+        summary="A block diffusion drafter reads the target's states, and fills a block of masks in one pass.",
+        paper="Chen et al., DFlash: Block Diffusion for Flash Speculative Decoding",
+        deviations="Above temperature 0 the masks are filled under the target's own noise, not greedily. "
+        "A block is always drafted at its trained size, and a shorter `draft_length` verifies only its start.",
+        options=Options,
+        drafter=make_chain_drafter,
+        tailor=rule_needs,
+        draft_model="required",
+        head="outrider.platform.models.draft.dflash:DFlashHead",
+    )
+)

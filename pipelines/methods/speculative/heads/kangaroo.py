@@ -1,0 +1,32 @@
+"""Kangaroo exits early twice: a draft step leaves the target after a few layers, and a chain ends when in doubt."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.platform.settings.schema import option
+
+
+@dataclass(frozen=True)
+class Options(ChainOptions):
+    draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
+    min_confidence: float = option(
+        0.6, "End the chain after a token less sure than this", low=0, high=1, search=(0, 0.8)
+    )
+
+
+register(
+    Method(
+        name="kangaroo",
+        summary="The target's first layers and a trained adapter draft a chain, until they are unsure.",
+        paper="Liu et al., Kangaroo: Lossless Self-Speculative Decoding via Double Early Exiting",
+        deviations="The drafter has its own copy of the first layers, which may be quantised or on another device. The "
+        "target therefore runs them again when it verifies.",
+        options=Options,
+        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), choices=1),
+        draft_model="required",
+        head="outrider.platform.models.draft.kangaroo:KangarooHead",
+    )
+)

@@ -1,0 +1,43 @@
+"""The MLP speculator: a small recurrent network goes on from the target's last state, token by token."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import History
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
+from outrider.pipelines.speculative.tree import Node, best_nodes
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    candidates: int = option(2, "Chains in the tree; the paper has 5", low=1, high=64, search=(1, 6))
+    draft_length: int = option(3, "Their length, if the speculator has that many stages", low=1, high=64, search=(1, 5))
+
+
+def likeliest_chains(options: Options, root: Node, history: History) -> Growth:
+    """A beam search. Chains that start alike share those nodes."""
+    beam = [root]
+    for _ in range(min(options.draft_length, history.max_depth)):
+        yield beam
+        if not (children := [child for node in beam for child in node.children.values()]):
+            break
+        beam = best_nodes(children, options.candidates)
+    return list(dict.fromkeys(node for tip in beam for node in root.match_path(tip.path)))[: history.max_nodes]
+
+
+register(
+    Method(
+        name="mlp-speculator",
+        summary="A small recurrent network drafts from the target's last state and each token that it guessed.",
+        paper="Wertheimer et al., Accelerating Production LLMs with Combined Token/Embedding Speculators",
+        deviations="The candidates come from a beam search, not from a full tree that is pruned at the end.",
+        options=Options,
+        drafter=lambda options, resources: TreeDrafter(
+            resources, partial(likeliest_chains, options), options.candidates
+        ),
+        draft_model="required",
+        head="outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead",
+    )
+)

@@ -1,0 +1,106 @@
+"""ADED: a table of trigrams that follows the target's replies, and a Monte Carlo tree search of it for each draft."""
+
+import math
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
+from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
+from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixMatch
+from outrider.pipelines.speculative.tenants import PerTenant
+from outrider.pipelines.speculative.tree import Node, Tree
+from outrider.platform.settings.schema import Checked, option
+
+_SUCCESSORS, _CONTEXTS = 12, 50_000  # that a tenant's table keeps
+_INCREMENT, _CEILING = 0.25, 3.0  # of a trigram's weight, which starts as its probability in the corpus
+_C1, _C2 = 32, 8  # PUCT's constants
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    nodes: int = option(7, "Tokens in the tree; the authors have 24 paths", low=1, high=256, search=(2, 24))
+    max_depth: int = option(4, "The most levels", low=1, high=64, search=(2, 8))
+    searches: int = option(32, "Simulations for each draft; the authors have 150", low=1, high=4096)
+    corpus: str | None = option(None, "What `outrider index` wrote, whose trigrams the table starts with")
+
+
+class TrigramTable:
+    def __init__(self, corpus: FrozenSuffixAutomaton | None) -> None:
+        self._corpus, self._rows = corpus, OrderedDict[tuple[int, int], dict[int, float]]()
+
+    def after(self, first: int, second: int) -> dict[int, float]:
+        """Each successor's weight."""
+        if (row := self._rows.pop((first, second), None)) is None:
+            row = {}
+            if self._corpus and (match := self._corpus.advance(SuffixMatch(), (first, second))).length == 2:
+                row = {token: share for token, share, _ in self._corpus.successors(match.state, _SUCCESSORS)}
+        self._rows[first, second] = row
+        if len(self._rows) > _CONTEXTS:
+            self._rows.popitem(last=False)
+        return row
+
+    def reinforce(self, first: int, second: int, token: int) -> None:
+        row = self.after(first, second)
+        if token not in row and len(row) == _SUCCESSORS:
+            del row[min(row, key=row.__getitem__)]
+        row[token] = min(row.get(token, 0.0) + _INCREMENT, _CEILING)
+
+
+class AdedDrafter(Drafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__()
+        corpus = None if options.corpus is None else read_index(options.corpus, resources.vocab_size)
+        self._options, self._tables = options, PerTenant(lambda: TrigramTable(corpus))
+
+    def observe(self, history: History, sync: Sync) -> None:
+        table, tokens = self._tables[history], history.tokens
+        for end in range(max(sync.keep_length, 2), len(tokens)):
+            table.reinforce(*tokens[end - 2 : end + 1])
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        return [self._search(history) if len(history.tokens) > 1 else Tree() for history in histories]
+
+    def _search(self, history: History) -> Tree:
+        """The nodes that were visited most. A path's reward is the sum of its trigrams' probabilities."""
+        options, table, root = self._options, self._tables[history], Node(history.tokens[-1])
+        visits, rewards = Counter[Node](), dict[Node, float]()
+
+        def select(node: Node) -> Node:
+            urge = (_C1 + math.log((visits[node] + _C2 + 1) / _C2)) * math.sqrt(visits[node] + 1)
+            return max(
+                node.children.values(),
+                key=lambda c: rewards.get(c, 0.0) / max(visits[c], 1) + urge * c.chance / (1 + visits[c]),
+            )
+
+        for _ in range(options.searches):
+            path = [root]
+            while (node := path[-1]).depth < min(options.max_depth, history.max_depth):
+                if not visits[node]:
+                    row = table.after(node.parent.token if node.parent else history.tokens[-2], node.token)
+                    for token, weight in row.items():
+                        node.add(token, weight / sum(row.values()))
+                if not node.children:
+                    break
+                path.append(select(node))
+            reward = sum(node.chance for node in path[1:])
+            visits.update(path)
+            rewards |= {node: rewards.get(node, 0.0) + reward for node in path}
+        return Tree.from_nodes([node for node, _ in visits.most_common(1 + min(options.nodes, history.max_nodes))][1:])
+
+
+register(
+    Method(
+        name="aded",
+        summary="Searches a table of trigrams, which starts from a corpus and adapts to the requests.",
+        paper="Liu et al., Adaptive Draft-Verification for Efficient Large Language Model Decoding",
+        deviations=(
+            "A simulation descends by PUCT to the full depth, with no random rollout, so a run repeats. Each trigram "
+            "of a prompt or a reply is reinforced once, where the authors' code adds a little to the last 16 tokens' "
+            "in every round. The corpus is optional."
+        ),
+        options=Options,
+        drafter=AdedDrafter,
+        check=lambda options, target: check_index(options.corpus, target),
+    )
+)

@@ -1,0 +1,56 @@
+"""Adaptive n-gram parallel decoding: a multi-level n-gram model of the prompt and the reply drafts a chain."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
+from outrider.pipelines.speculative.retrieval.ngram import MAX_CONTEXTS, MAX_SUCCESSORS, NgramModel
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    draft_length: int = option(7, "K, the most tokens drafted in a round", low=1, high=256, search=(1, 16))
+    ngram: int = option(5, "N, the highest order", low=2, high=16, search=(2, 6))
+
+
+class AnpdDrafter(Drafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__()
+        self._options = options
+        self._models: dict[History, NgramModel] = defaultdict(lambda: NgramModel(options.ngram))
+
+    def observe(self, history: History, sync: Sync) -> None:
+        self._models[history].add_text(history.tokens, sync.keep_length)
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        return [Tree.chain(self._commonest(history)) for history in histories]
+
+    def forget(self, history: History, finished: bool) -> None:
+        self._models.pop(history, None)
+
+    def _commonest(self, history: History) -> list[int]:
+        """Of equals, the latest."""
+        model, recent, drafted = self._models[history], history.tokens[-self._options.ngram :], list[int]()
+        while len(drafted) < min(self._options.draft_length, history.max_depth):
+            if not (counts := model.successor_counts(recent + drafted)):
+                break
+            drafted.append(max(reversed(counts), key=counts.__getitem__))
+        return drafted
+
+
+register(
+    Method(
+        name="anpd",
+        summary="Drafts each token from the highest order of n-gram that the request's own text has an entry for.",
+        paper="Ou et al., Lossless Acceleration of Large Language Model via Adaptive N-gram Parallel Decoding",
+        deviations=(
+            "A draft ends where no order has an entry, and is not padded. A request keeps its latest "
+            f"{MAX_CONTEXTS:,} contexts, with {MAX_SUCCESSORS} successors each."
+        ),
+        options=Options,
+        drafter=AnpdDrafter,
+    )
+)

@@ -1,0 +1,59 @@
+"""Lookahead decoding: each pass advances a window of Jacobi guesses, and verifies phrases that earlier ones left."""
+
+from dataclasses import dataclass
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, merge_paths
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    ngram: int = option(4, "N, the length of a phrase; Spec-Bench has 5", low=2, high=16, search=(2, 5))
+    window: int = option(2, "W, the phrases made in a pass; Spec-Bench has 7", low=1, high=64, search=(1, 7))
+    guesses: int = option(2, "G, the phrases verified in a pass; Spec-Bench has 7", low=1, high=64, search=(1, 7))
+    from_text: bool = option(True, "Also pool the phrases of the prompt and the reply; Spec-Bench does not")
+
+
+class LookaheadDrafter(Drafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__()
+        self.needs, self._options = Needs(sampled_tokens=True), options
+        self._states: dict[History, tuple[JacobiWindow, NgramPool]] = {}
+
+    def observe(self, history: History, sync: Sync) -> None:
+        options, tokens = self._options, history.tokens
+        if history not in self._states:
+            self._states[history] = JacobiWindow(tokens, options.window, options.ngram), NgramPool(options.guesses)
+        window, pool = self._states[history]
+        for ngram in window.advance(tokens[sync.keep_length - 1], sync.sampled_tokens):
+            pool.add(ngram)
+        if options.from_text:
+            pool.add_text(tokens, sync.keep_length, options.ngram)
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        return [self._tree(history, *self._states[history]) for history in histories]
+
+    def forget(self, history: History, finished: bool) -> None:
+        self._states.pop(history, None)
+
+    def _tree(self, history: History, window: JacobiWindow, pool: NgramPool) -> Tree:
+        return Tree.from_nodes(merge_paths([*pool[history.tokens[-1]], *window.columns()], history))
+
+
+register(
+    Method(
+        name="lookahead",
+        summary="The target's own Jacobi iterations fill a pool of phrases, which the same passes verify.",
+        paper="Fu et al., Break the Sequential Dependency of LLM Inference Using Lookahead Decoding",
+        deviations=(
+            "The window and the phrases are one tree, so they share equal prefixes, and the window's tokens can be "
+            "accepted too. Above temperature 0 the window is sampled, not greedy. It runs on one copy of the target."
+        ),
+        options=Options,
+        drafter=LookaheadDrafter,
+        reads_rejected=True,
+    )
+)

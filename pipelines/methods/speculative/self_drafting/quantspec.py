@@ -1,0 +1,36 @@
+"""QuantSpec: the target drafts for itself with 4-bit weights, over a 4-bit form of its own cache."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    draft_length: int = option(4, "Tokens drafted in a round", low=1, high=256, search=(1, 8))
+    weights: Literal["int4", "int8"] = option("int4", "Of the drafting copy", search=["int4", "int8"])
+    cache_bits: int = option(4, "That the drafter's older entries are rounded to; 0 leaves them", low=0, high=16)
+
+
+def drafter(options: Options, resources: DrafterContext) -> Drafter:
+    from outrider.pipelines.speculative.drafters.quantized_target import QuantizedTargetDrafter  # it imports torch
+
+    return QuantizedTargetDrafter(resources, options.draft_length, options.weights, options.cache_bits)
+
+
+register(
+    Method(
+        name="quantspec",
+        summary="A 4-bit copy of the target drafts, over a coarse copy of the target's own cache.",
+        paper="Tiwari et al., QuantSpec: Self-Speculative Decoding with Hierarchical Quantized KV Cache",
+        deviations="Verification reads the full-precision cache, not the paper's 8-bit one, so the text is that of plain "
+        "decoding. The drafter's entries are a second copy, rounded to 4 bits but held as floats. So only the "
+        "weights save time, and it takes more memory, not less.",
+        options=Options,
+        drafter=drafter,
+        shares_target=True,
+    )
+)

@@ -1,0 +1,107 @@
+"""Draft & Verify: the target drafts for itself with some sublayers left out, and stops when it is unsure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
+from outrider.pipelines.speculative.tree import Tree
+from outrider.platform.core.errors import InputError
+from outrider.platform.settings.schema import Checked, option
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+_MEMORY, _STEP = 0.5, 0.001  # the authors' smoothing of the acceptance rate, and their threshold's move in a round
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    skip_attention: Sequence[int] | None = option(None, "Layers, from 0. With neither list, every fourth from layer 1")
+    skip_mlp: Sequence[int] | None = option(None, "Likewise. `outrider train self-speculative` searches for both")
+    draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
+    min_confidence: float = option(0.8, "At first, end after a token less sure", low=0, high=1, search=(0.2, 0.9))
+    target_acceptance: float = option(0.9, "That bar rises while less than this share is accepted", low=0, high=1)
+
+    def sublayers(self, layers: int) -> set[int]:
+        if self.skip_attention is None and self.skip_mlp is None:
+            return {2 * layer + part for layer in range(1, layers - 1, 4) for part in (0, 1)}
+        return {2 * layer for layer in self.skip_attention or ()} | {2 * layer + 1 for layer in self.skip_mlp or ()}
+
+
+@dataclass
+class ExitThreshold:
+    """One sequence's bar, which follows how much of its drafts is accepted."""
+
+    threshold: float
+    acceptance: float = 0.0
+    drafted: Sequence[int] = ()  # in the last round
+
+    def learn(self, committed: list[int], options: Options) -> None:
+        if not self.drafted:
+            return
+        accepted = sum(ours == theirs for ours, theirs in zip(self.drafted, committed[:-1], strict=False))
+        self.acceptance = _MEMORY * self.acceptance + (1 - _MEMORY) * accepted / len(self.drafted)
+        if self.acceptance < options.target_acceptance:
+            self.threshold = min(1.0, self.threshold + _STEP)
+        elif len(self.drafted) < options.draft_length:
+            self.threshold -= _STEP
+
+
+class SelfSpeculativeDrafter(SelfDrafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__(options.draft_length)
+        assert resources.target and resources.num_layers
+        self.needs, self._options = Needs(scratch_slots=options.draft_length), options
+        self._model = resources.target.without_sublayers(options.sublayers(resources.num_layers))
+        self._exits: dict[History, ExitThreshold] = {}
+        self._leases: dict[History, BorrowedKV | None] = {}
+
+    def observe(self, history: History, sync: Sync) -> None:
+        self._exits.setdefault(history, ExitThreshold(self._options.min_confidence)).learn(
+            sync.new_tokens, self._options
+        )
+        self._leases[history] = sync.borrowed_kv
+
+    def round_context(self, history: History) -> SelfDraftContext | None:
+        return (
+            SelfDraftContext(self._model, lease, self._exits[history].threshold)
+            if (lease := self._leases[history])
+            else None
+        )
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        trees = super().draft(histories)
+        for history, tree in zip(histories, trees, strict=True):
+            self._exits[history].drafted = tree.tokens
+        return trees
+
+    def forget(self, history: History, finished: bool) -> None:
+        del self._exits[history], self._leases[history]
+
+
+def check(options: Options, target: "Checkpoint") -> None:
+    for name in ("skip_attention", "skip_mlp"):
+        if outside := [layer for layer in getattr(options, name) or () if not 0 <= layer < target.num_layers]:
+            raise InputError(
+                f"{name} has layer {outside[0]}, and {target.name} has layers 0 to {target.num_layers - 1}. "
+                "Search again for this model, with `outrider train self-speculative`.",
+                key=(name,),
+            )
+
+
+register(
+    Method(
+        name="self-speculative",
+        summary="The target drafts for itself, with a fixed set of sublayers skipped.",
+        paper="Zhang et al., Draft & Verify: Lossless Large Language Model Acceleration via Self-Speculative Decoding",
+        deviations="The search for the set scores candidates on the target's recorded text, with a Parzen estimator. "
+        "The paper times real decoding, with a Gaussian process.",
+        options=Options,
+        drafter=SelfSpeculativeDrafter,
+        shares_target=True,
+        check=check,
+    )
+)

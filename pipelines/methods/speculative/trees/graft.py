@@ -1,0 +1,73 @@
+"""Graft: where the drafter grows unsure its tree is pruned, and retrieved tokens take the places that this frees.
+
+They come from Token Recycling's table of the successors that the target last predicted, starting at the root.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
+from outrider.pipelines.speculative.retrieval.token_recycling import (
+    HIT_RATES,
+    TokenRecyclingDrafter,
+    TokenRecyclingOptions,
+)
+from outrider.pipelines.speculative.tree import Node, best_nodes
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    nodes: int = option(7, "Tokens in the tree; the paper has 60", low=1, high=256, search=(4, 24))
+    width: int = option(2, "Nodes expanded at each level, and children of each", low=1, high=32, search=(1, 4))
+    max_depth: int = option(5, "The most levels", low=1, high=64, search=(3, 8))
+    threshold: float = option(
+        0.3, "Prune once the likeliest path is less likely than this", low=0, high=1, search=(0.05, 0.7)
+    )
+
+
+class GraftDrafter(TreeDrafter):
+    def __init__(self, options: Options, resources: DrafterContext) -> None:
+        super().__init__(resources, self._prune_then_graft, options.width)
+        self.needs, self._options = replace(self.needs, top_logprobs=True), options
+        table = TokenRecyclingOptions(nodes=options.nodes, max_depth=options.max_depth)
+        self._retriever = TokenRecyclingDrafter(table, resources)
+
+    def observe(self, history: History, sync: Sync) -> None:
+        super().observe(history, sync)
+        self._retriever.observe(history, sync)
+
+    def _prune_then_graft(self, root: Node, history: History) -> Growth:
+        options, level = self._options, [root]
+        budget = share = min(options.nodes, history.max_nodes)
+        for depth in range(1, min(options.max_depth, history.max_depth) + 1):
+            yield level
+            level = best_nodes([child for node in level for child in node.children.values()], options.width)
+            if not level or level[0].value < options.threshold:
+                share = math.ceil(budget * depth / options.max_depth)
+                break
+        kept = dict.fromkeys(best_nodes(root.descendants(), share))
+        drafted = len(kept)
+        for path in self._retriever.draft([history])[0].paths()[1:]:  # likeliest first, and so after their parents
+            if len(kept) < budget:
+                kept[root.add_path(path)[-1]] = None
+        history.counts["grafted"] += len(kept) - drafted
+        return list(kept)
+
+
+register(
+    Method(
+        name="graft",
+        summary="A small model drafts a tree, and retrieved tokens take the place of its unsure branches.",
+        paper="Shen et al., Draft Less, Retrieve More: Hybrid Tree Construction for Speculative Decoding",
+        deviations="Every level is a checkpoint with the same threshold, and the drafter keeps a share of the tree in "
+        "proportion to the depth that it reached. The paper calibrates a few checkpoints, and warms up its table.",
+        options=Options,
+        drafter=GraftDrafter,
+        draft_model="required",
+        any_head=True,
+        successors=len(HIT_RATES),
+    )
+)

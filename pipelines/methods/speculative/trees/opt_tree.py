@@ -1,0 +1,33 @@
+"""OPT-Tree: grow level by level, and keep the nodes with the highest path probability."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.trees.best_first import grow_best_first
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    nodes: int = option(5, "Tokens in the tree", low=1, high=256, search=(2, 24))
+    min_gain: float = option(0.2, "Stop when a level adds no more expected tokens than this", low=0, search=(0, 0.8))
+    max_depth: int = option(10, "The most levels", low=1, high=256)
+
+
+register(
+    Method(
+        name="opt-tree",
+        summary="A small model drafts the tree with the most expected tokens for its size.",
+        paper="Wang et al., OPT-Tree: Speculative Decoding with Adaptive Draft Tree Structure",
+        deviations="It expands only nodes that are still among the best, which gives the same tree. Above temperature 0 "
+        "its probabilities are those of the noisy scores. The authors' settings are `nodes=50 min_gain=0.7`.",
+        options=Options,
+        drafter=lambda options, resources: TreeDrafter(
+            resources, partial(grow_best_first, **vars(options)), options.nodes
+        ),
+        draft_model="required",
+        any_head=True,
+    )
+)

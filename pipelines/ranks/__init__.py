@@ -1,1 +1,0 @@
-"""Tensor parallelism: the hosts that share each layer of the target, or of one of its stages."""

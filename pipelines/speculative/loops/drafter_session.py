@@ -1,0 +1,133 @@
+"""One sequence's line to the drafter, which is told only what it has not heard yet."""
+
+from collections.abc import Sequence as Tokens
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Self
+
+from outrider.pipelines.engine.actions import AllocateSlots, Call, LoopCoroutine, Wait
+from outrider.pipelines.engine.loop_context import LoopContext
+from outrider.pipelines.engine.sequence import Sequence
+from outrider.pipelines.speculative.drafter import BorrowedKV, HiddenStates, Sync
+from outrider.pipelines.speculative.loops.target_passes import prefill
+from outrider.pipelines.speculative.tree import Tree, constrain_to_grammar
+from outrider.pipelines.workers.pipeline_parallel import to_array
+from outrider.platform.core.segments import Readout
+
+
+class DrafterSession:
+    def __init__(self, sequence: Sequence, cast: LoopContext) -> None:
+        self.hidden_states: list[HiddenStates] = []
+        self._sequence, self._cast = sequence, cast
+        self._heard, self._has_sent_prompt = 0, False
+        self._news: dict[str, Any] = {}  # fields of the next Sync, from the last pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        sequence = self._sequence
+        if self._cast.drafter:
+            self.hidden_states = []
+            self._cast.drafter.call("release", self._sync(), sequence.finish_reason is not None)
+
+    def prefill(self) -> LoopCoroutine[None]:
+        """The target reads the prompt, and the drafter hears of it as early as it can make use of that."""
+        sequence, cast, needs = self._sequence, self._cast, self._cast.needs
+        if needs.anchors and needs.whole_prompt:  # a reused prefix would come without its states
+            sequence.cache.truncate(0)
+            sequence.stats.cached_tokens = 0
+        elif cast.drafter and cast.drafter_is_remote and sequence.num_remaining_tokens > 2:
+            if cast.drafter_prefills_in_step:
+                yield from self._read_to(len(sequence.cache) + cast.prefill_chunk)
+            else:
+                yield from self._tell()
+        yield from prefill(sequence, cast.target, needs.anchors, self._note_chunk)
+
+    def draft(self) -> LoopCoroutine[Tree]:
+        """Asks for a draft and waits for it."""
+        call, sequence = (yield from self.request()), self._sequence
+        tree = yield from self.collect(call)
+        if call.payload.borrowed_kv:
+            sequence.cache.keep(())
+        return constrain_to_grammar(
+            tree, sequence.sampler, sequence.tokens, call.payload.max_depth, call.payload.max_nodes
+        )
+
+    def request(self, ahead: Tokens[int] = ()) -> LoopCoroutine[Call]:
+        """Asks for a draft that follows the committed tokens and then `ahead`."""
+        sync = self._sync(ahead)
+        if count := min(self._cast.needs.scratch_slots, sync.max_nodes):
+            sync = replace(sync, borrowed_kv=BorrowedKV(self._sequence.cache.slots, (yield AllocateSlots(count))))
+        call = Call(self._cast.drafter_methods["propose"], sync)
+        yield call
+        return call
+
+    def collect(self, call: Call) -> LoopCoroutine[Tree]:
+        tree: Tree = yield Wait(call)
+        self._heard, self._news, self.hidden_states = call.payload.keep_length + len(call.payload.new_tokens), {}, []
+        for name, amount in tree.counts.items():
+            self._sequence.stats.count(name, amount)
+        return tree
+
+    def observe(self, tree: Tree, readout: Readout, accepted: list[int]) -> None:
+        """Notes what the drafter needs of a pass. Call it after `collect`, and before the commit."""
+        needs, root = self._cast.needs, len(self._sequence.tokens) - 1
+        self.hidden_states += (
+            HiddenStates(n, root, to_array(readout.aux_hidden_states[n])[accepted])
+            for n in needs.anchors
+            if n in readout.aux_hidden_states
+        )
+        if needs.sampled_tokens:
+            self._news["drawn"] = {path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)}
+        if needs.top_logprobs:
+            odds = (dict(islice(row.items(), self._cast.successors)) for row in readout.alternatives)
+            self._news["odds"] = dict(zip(tree.paths(), odds, strict=False))
+        if needs.attention and readout.attention_weights is not None:
+            columns = [*range(root), *(root + row for row in accepted)]
+            self._news["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]
+
+    def _note_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
+        is_last = len(self._sequence.cache) == len(self._sequence.tokens)
+        for layer, tapped in readout.aux_hidden_states.items():
+            if self._cast.needs.whole_prompt:
+                self.hidden_states.append(HiddenStates(layer, start, to_array(tapped)))
+            elif is_last:
+                self.hidden_states.append(HiddenStates(layer, start + len(tapped) - 1, to_array(tapped[-1:])))
+        if self.hidden_states and not is_last:  # a whole prompt's would not fit a message
+            yield from self._tell()
+        elif (
+            self._cast.drafter
+            and self._cast.drafter_prefills_in_step
+            and not is_last
+            and self._sequence.num_remaining_tokens > 2
+        ):
+            yield from self._read_to(len(self._sequence.cache))
+
+    def _read_to(self, position: int) -> LoopCoroutine[None]:
+        sync = replace(self._sync(), read_to=position)
+        if self._has_sent_prompt:
+            sync = replace(sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, block_hashes={})
+        self._has_sent_prompt = True
+        yield Call(self._cast.drafter_methods["read"], sync, awaited=False)
+
+    def _tell(self) -> LoopCoroutine[None]:
+        sync, self.hidden_states = self._sync(), []
+        yield Call(self._cast.drafter_methods["read"], sync, awaited=False)
+
+    def _sync(self, ahead: Tokens[int] = ()) -> Sync:
+        sequence = self._sequence
+        max_nodes = max(0, sequence.spare_slots - 1) if sequence.num_remaining_tokens > 1 + len(ahead) else 0
+        return Sync(
+            request_id=sequence.request.id,
+            keep_length=self._heard,
+            new_tokens=sequence.tokens[self._heard :],
+            sampler=None if self._heard else sequence.sampler,
+            max_depth=max(0, min(sequence.num_remaining_tokens - 1 - len(ahead), max_nodes)),
+            max_nodes=max_nodes,
+            unverified_tokens=ahead,
+            states=self.hidden_states,
+            needs_short_steps=sequence.needs_short_steps,
+            block_hashes={} if self._heard else sequence.cache.block_hashes,
+            **self._news,
+        )

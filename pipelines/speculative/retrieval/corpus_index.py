@@ -1,0 +1,100 @@
+"""A user's corpus as a file: its suffix automaton in safetensors, tied to the tokenizer that read it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR
+from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixAutomaton
+from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.files import refuse_newer_version, write_atomically
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+MAX_TOKENS = 10_000_000
+_FORMAT, _VERSION = "outrider-corpus-index", 1
+_REMEDY = "Make one: outrider index FILES --model MODEL --out INDEX."
+
+
+def write_index(path: Path, documents: Iterable[Sequence[int]], model: "Checkpoint") -> dict[str, int]:
+    """Returns how many documents and tokens it holds. A document that repeats an earlier one is left out."""
+    distinct, tokens = dict[tuple[int, ...], None](), 0
+    for document in map(tuple, documents):
+        if document and document not in distinct:
+            distinct[document], tokens = None, tokens + len(document)
+        if tokens > MAX_TOKENS:
+            raise InputError(
+                f"The corpus has over {MAX_TOKENS:,} tokens. Index the part that is most like the replies."
+            )
+    if not tokens:
+        raise InputError("The corpus has no text. Name files that have some.")
+    automaton = SuffixAutomaton()
+    for document in distinct:
+        automaton.extend((*document, SEPARATOR))
+    frozen, sizes = automaton.freeze(), {"documents": len(distinct), "tokens": tokens}
+    about = {"version": _VERSION, "model": model.name, "tokenizer": _tokenizer_hash(model), "hash": _hash(frozen)}
+    write_atomically(path, save(vars(frozen), {_FORMAT: json.dumps(about)}))  # one key, as several have no fixed order
+    return sizes
+
+
+def check_index(name: str | None, target: "Checkpoint") -> None:
+    """Refuses one that was made with another tokenizer. It reads only the header."""
+    if name is None:
+        return
+    with _opened(name) as (about, _):
+        if about.get("tokenizer") != _tokenizer_hash(target):
+            raise InputError(
+                f"{name} was indexed with the tokenizer of {about.get('model')}, and {target.name} has another. "
+                f"Index the corpus again with --model {target.name}."
+            )
+
+
+def read_index(name: str, vocabulary: int) -> FrozenSuffixAutomaton:
+    with _opened(name) as (about, file):
+        index = FrozenSuffixAutomaton(*(file.get_tensor(field.name) for field in fields(FrozenSuffixAutomaton)))
+    if about.get("hash") != _hash(index) or not index.is_valid():
+        raise InputError(f"{name} is damaged. Index the corpus again.")
+    if (largest := max(index.tokens.max(), index.labels.max())) >= vocabulary:
+        raise InputError(f"{name} holds token id {largest}, and the target has only {vocabulary} ids. {_REMEDY}")
+    return index
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[tuple[dict[str, Any], Any]]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if not path.is_file():
+        raise InputError(f"There is no corpus index at {name}. {_REMEDY}")
+    try:
+        with safe_open(path, "np") as file:
+            about = json.loads((file.metadata() or {}).get(_FORMAT, "null"))
+            version = about.get("version") if isinstance(about, dict) else None
+            refuse_newer_version(name, version, _VERSION)
+            if version != _VERSION:
+                raise InputError(f"{name} is not a corpus index. {_REMEDY}")
+            yield about, file
+    except (SafetensorError, OSError, TypeError, RecursionError, json.JSONDecodeError) as error:
+        raise InputError(f"{name} is not a corpus index, or is cut short ({first_line(error)}). {_REMEDY}") from None
+
+
+def _tokenizer_hash(model: "Checkpoint") -> str:
+    """Without the added tokens, which differ between a base model and those that are tuned from it."""
+    if (tokenizer := model.hf_tokenizer) is None:
+        return "none"
+    entries = tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()
+    return hashlib.sha256(json.dumps(sorted(entries)).encode()).hexdigest()
+
+
+def _hash(index: FrozenSuffixAutomaton) -> str:
+    digest = hashlib.sha256()
+    for array in vars(index).values():
+        digest.update(array)
+    return digest.hexdigest()

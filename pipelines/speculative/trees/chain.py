@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+from functools import partial
+
+from outrider.pipelines.speculative.draft_sampling import ChainRule, drafter_for, rule_option
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
+from outrider.pipelines.speculative.drafters.tree_drafter import ChainDrafter, Growth
+from outrider.pipelines.speculative.tree import Node
+from outrider.platform.settings.schema import Checked, option
+
+
+@dataclass(frozen=True)
+class ChainOptions(Checked):
+    draft_length: int = option(4, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
+    min_confidence: float = option(
+        0.0, "End the chain after a token less sure than this", low=0, high=1, search=(0, 0.8)
+    )
+
+
+@dataclass(frozen=True)
+class ChainRuleOptions(ChainOptions):
+    rule: ChainRule = rule_option()
+
+
+def grow_chain(options: ChainOptions, root: Node, history: History) -> Growth:
+    tip = root
+    while tip.depth < min(options.draft_length, history.max_depth) and tip.chance >= options.min_confidence:
+        yield [tip]
+        if not tip.children:
+            break
+        (tip,) = tip.children.values()
+    return list(root.descendants())
+
+
+def make_chain_drafter(options: ChainRuleOptions, resources: DrafterContext) -> Drafter:
+    shape = partial(grow_chain, options)
+    if options.min_confidence or options.rule != "match":  # the host must see each step's guesses
+        return drafter_for(options.rule, resources, shape)
+    return ChainDrafter(resources, shape, options.draft_length)

@@ -1,0 +1,55 @@
+"""The object that a placement hosts for each scorer."""
+
+import logging
+from collections.abc import Sequence
+
+from outrider.pipelines.workers.spec import ModelInfo
+from outrider.platform.config import DecoderConfig
+from outrider.platform.models.reward.scorer import FunctionScorer, Scorer, ScorerInput, ScorerResults, ScorerSettings
+from outrider.platform.scoring.user_functions import FunctionFile
+
+log = logging.getLogger(__name__)
+
+
+class ScorerWorker:
+    _scorer: Scorer
+
+    def load(
+        self, config: DecoderConfig, settings: ScorerSettings, function: FunctionFile | None, sharers: int
+    ) -> ModelInfo:
+        name = str(config.reward)
+        if function:
+            self._scorer = FunctionScorer(function)
+            return ModelInfo(name, None, "a function", "python", "none", "cpu", "cpu", 1, None, 0, 0, 0)
+        # A function's actor starts many seconds sooner without torch and transformers.
+        from outrider.platform.backends.loader import weight_format
+        from outrider.platform.models.reward.loading import plan_scorer
+        from outrider.platform.profiling import machine
+
+        plan = plan_scorer(config, settings, sharers)
+        self._scorer = scorer = plan.load()
+        checkpoint, model = plan.checkpoint, plan.model
+        log.info("Scoring with %s, read as %s", name, plan.spec.format)
+        return ModelInfo(
+            name,
+            checkpoint.revision,
+            scorer.description,
+            model.backend,
+            weight_format(checkpoint, model),
+            machine.device_name(model.device),
+            model.device,
+            model.threads,
+            model.quantization,
+            scorer.weight_bytes,
+            scorer.slot_bytes,
+            scorer.capacity,
+        )
+
+    def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:
+        return self._scorer.score(attempts)
+
+    def reset(self) -> None:
+        self._scorer.reset()
+
+    def ping(self) -> None:
+        """An answer shows that the host lives."""

@@ -1,0 +1,85 @@
+"""Both ends of a split target: one stage on its host, and all of them in a row as one model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from outrider.actors.handle import Handle
+from outrider.pipelines.workers.base import ModelWorker
+from outrider.pipelines.workers.pipeline_parallel import FloatArray, StageInput, StageOutput, stage_input, to_array
+from outrider.pipelines.workers.spec import ModelInfo
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Int32Array, Readout, Segment
+
+
+class StageWorker(ModelWorker):
+    _is_last = False
+
+    def run_stage(self, hops: list[StageInput]) -> list[StageOutput]:
+        with self._timeline.computing("stage", rows=sum(len(hop.segment) for hop in hops)):
+            return run_stage(self.model, hops, self._is_last)
+
+    def export(self, slots: Int32Array) -> Tensor:
+        return self.model.export_kv(slots).cpu()
+
+    def restore(self, slots: Int32Array, entries: Tensor) -> None:
+        self.model.import_kv(slots, entries)
+
+
+def run_stage(model: Model, hops: list[StageInput], is_last: bool) -> list[StageOutput]:
+    segments = [s if inputs is None else replace(s, input_hidden_states=torch.from_numpy(inputs)) for s, inputs in hops]
+    return [
+        StageOutput(
+            hidden=None if is_last or readout.hidden_states is None else to_array(readout.hidden_states),
+            aux_hidden_states={layer: to_array(rows) for layer, rows in readout.aux_hidden_states.items()},
+            readout=readout if is_last else None,
+        )
+        for readout in model.run(segments)
+    ]
+
+
+class PipelineParallelModel(Model):
+    """Every stage writes a token to the same slot of its own cache, so one slot table serves them all."""
+
+    def __init__(self, last: Model, stages: Sequence[tuple[Handle, range, ModelInfo]]) -> None:
+        self._stages = stages
+        parts = [loaded for _, _, loaded in stages]
+        self.vocab_size, self.max_model_len = last.vocab_size, last.max_model_len
+        self.num_kv_slots = min(part.cache_tokens for part in parts)
+        self.weight_bytes = sum(part.weight_bytes for part in parts)
+        self.slot_bytes = sum(part.slot_bytes for part in parts)
+        self.description = f"{last.description}, stages of {[len(layers) for _, layers, _ in stages]} layers"
+        self.simulated_cost = last.simulated_cost
+        self._entry_shapes: list[torch.Size] = []
+
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        hidden: list[FloatArray | None] = [
+            None if s.input_hidden_states is None else to_array(s.input_hidden_states) for s in segments
+        ]
+        taps: list[dict[int, FloatArray]] = [{} for _ in segments]
+        for index, (stage, layers, _) in enumerate(self._stages, 1):
+            hops = [
+                stage_input(*pair, layers, index == len(self._stages)) for pair in zip(segments, hidden, strict=True)
+            ]
+            results = stage.call("run_stage", hops).result()
+            hidden = [passed.hidden for passed in results]
+            taps = [own | passed.aux_hidden_states for own, passed in zip(taps, results, strict=True)]
+        return [
+            replace(passed.readout, aux_hidden_states={layer: torch.from_numpy(rows) for layer, rows in own.items()})
+            for passed, own in zip(results, taps, strict=True)
+        ]
+
+    def export_kv(self, slots: Int32Array) -> Tensor:
+        parts = [stage.call("export", slots).result() for stage, _, _ in self._stages]
+        self._entry_shapes = [part.shape[1:] for part in parts]
+        return torch.cat([part.flatten(1) for part in parts], 1)
+
+    def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
+        if not self._entry_shapes:
+            self.export_kv(slots[:1])
+        columns = pairwise(accumulate((shape.numel() for shape in self._entry_shapes), initial=0))
+        for (stage, _, _), shape, (start, end) in zip(self._stages, self._entry_shapes, columns, strict=True):
+            stage.call("restore", slots, entries[:, start:end].unflatten(1, shape)).result()

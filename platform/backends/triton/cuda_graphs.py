@@ -1,0 +1,124 @@
+"""CUDA graphs: one for each shape, captured when it is first met, and checked before it is trusted."""
+
+import gc
+import logging
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.platform.backends.triton.batch_shape import BatchShape
+from outrider.platform.backends.triton.kernel_dispatch import KernelDispatcher
+from outrider.platform.core.errors import first_line
+
+log = logging.getLogger(__name__)
+
+Launches = Callable[[], None]
+GraphCapture = Callable[[Launches], Launches]  # records the work without doing it, and returns its replay
+GraphOutputs = Callable[[], tuple[Sequence[Tensor], Tensor]]  # views of some states that it writes, and of its draws
+
+MAX_GRAPHS = 256
+_CLOSE = 0.05  # of a state's norm
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
+
+
+class CudaGraphCache:
+    """New work is done three times, whatever comes of its capture, so that tensor-parallel ranks stay in step.
+
+    That is harmless, since a pass writes the same entries to the same slots each time.
+    """
+
+    def __init__(self, capture: GraphCapture, kernels: KernelDispatcher) -> None:
+        self._capture, self._kernels, self._failed = capture, kernels, False
+        self._replays: OrderedDict[BatchShape, Launches | None] = OrderedDict()
+
+    @property
+    def in_use(self) -> bool:
+        return self._kernels.can_be_captured and not self._failed
+
+    def run(self, shape: BatchShape, work: Launches, outputs: GraphOutputs) -> None:
+        if shape not in self._replays:
+            self._replays[shape] = self._checked(shape, work, outputs)
+            if len(self._replays) > MAX_GRAPHS:
+                self._replays.popitem(last=False)
+        self._replays.move_to_end(shape)
+        (self._replays[shape] or work)()
+
+    def clear(self) -> None:
+        """For when a buffer moves."""
+        self._replays.clear()
+
+    def _checked(self, shape: BatchShape, work: Launches, outputs: GraphOutputs) -> Launches | None:
+        work()  # also compiles kernels and makes buffers, which a capture may not
+        states, draws = outputs()
+        before = [part.clone() for part in (*states, draws)]
+        replay = None
+        try:
+            with self._kernels.being_captured():
+                replay = self._capture(work) if self.in_use else None
+        except Exception as error:
+            self._fail(shape, first_line(error))
+        if not replay:
+            work()
+            return None
+
+        for part in (*states, draws):
+            part.zero_()
+        replay()
+        if all(map(_same, states, before)):
+            agrees = _same(draws, before[-1])
+        else:  # a library may sum in another order under capture, and then a near-tie can flip
+            agrees = all(relative_error(ours, theirs) <= _CLOSE for ours, theirs in zip(states, before, strict=False))
+        if not agrees:
+            self._fail(shape, "its results differ")
+        return replay if agrees else None
+
+    def _fail(self, shape: BatchShape, why: str) -> None:
+        self._failed = True
+        log.warning("The CUDA graph of %s failed (%s), so passes run without new graphs, more slowly.", shape, why)
+
+
+def relative_error(ours: Tensor, theirs: Tensor) -> float:
+    """As a share of the second's norm. Where that is not finite, anything goes."""
+    sound = theirs.isfinite()
+    ours, theirs = ours.float().where(sound, 0), theirs.float().where(sound, 0)
+    return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
+
+
+def capture_on(device: str) -> GraphCapture | None:
+    """Its graphs share one pool of memory, which lives as long as any of them.
+
+    They are captured on a stream of their own. cuBLAS keeps a workspace for each stream, in the pool of the first graph
+    that needed it. On torch's one stream for captures, another model's graphs would use it after that pool had gone.
+    """
+    if device != "cuda":
+        return None
+    alive: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+    stream = torch.cuda.Stream()
+
+    def capture(work: Launches) -> Launches:
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(alive), None)
+        # Other threads, such as NCCL's watchdog, may go on using the device.
+        recording = torch.cuda.graph(
+            graph, sibling.pool() if sibling else None, stream, capture_error_mode="thread_local"
+        )
+        with _capturing, torch.cuda.stream(torch.cuda.current_stream()):  # torch does not restore it after a failure
+            collecting = gc.isenabled()
+            gc.disable()  # to free an old model's graph now would spoil this one
+            try:
+                with recording:
+                    work()
+            finally:
+                if collecting:
+                    gc.enable()
+        alive.add(graph)
+        return graph.replay
+
+    return capture
+
+
+def _same(ours: Tensor, theirs: Tensor) -> bool:
+    return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))

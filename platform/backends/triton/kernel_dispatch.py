@@ -1,0 +1,64 @@
+"""The kernels that a model uses: each one that agrees with torch on this device, and torch for the others."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from outrider.platform.backends.triton.kernels.example_inputs import ExampleInputs
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.core.errors import first_line
+
+log = logging.getLogger(__name__)
+
+
+class KernelDispatcher:
+    def __init__(self, replaced: Iterable[str] = ()) -> None:
+        self.replaced, self._forgiving = set(replaced), True
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        if name not in self.replaced:
+            try:
+                return KERNELS[name].launch(*arguments)
+            except (torch.OutOfMemoryError, torch.AcceleratorError):  # the twin would fare no better
+                raise
+            except Exception as error:  # Triton compiles anew for some sizes, and fails before it writes anything
+                if not self._forgiving:
+                    raise
+                self.replace(name, error)
+        return KERNELS[name].reference(*arguments)
+
+    @contextmanager
+    def being_captured(self) -> Iterator[None]:
+        """The launches have just succeeded, so an error now is the capture's."""
+        self._forgiving = False
+        try:
+            yield
+        finally:
+            self._forgiving = True
+
+    @property
+    def can_be_captured(self) -> bool:
+        return not any(KERNELS[name].reference_syncs for name in self.replaced)
+
+    def replace(self, name: str, error: Exception) -> None:
+        self.replaced.add(name)
+        graphs = " and without CUDA graphs" if KERNELS[name].reference_syncs else ""
+        log.warning("The %s kernel failed (%s), so it runs in torch, more slowly%s.", name, first_line(error), graphs)
+
+
+@cache
+def checked_dispatcher(device: str, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> KernelDispatcher:
+    """Models of one kind share them, so that a fault is found and reported once."""
+    kernels = KernelDispatcher()
+    for name, kernel in KERNELS.items():
+        try:
+            kernel.check(ExampleInputs(device, dtype, heads, kv_heads, head_dim))
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            kernels.replace(name, error)
+    return kernels

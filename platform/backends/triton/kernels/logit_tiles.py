@@ -1,0 +1,51 @@
+"""What the stages of sampling share. Most give each tile of a row of logits to a program of its own."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.platform.backends.triton.kernels import sampling_tensors
+
+TILE = tl.constexpr(4096)
+INFINITY = tl.constexpr(float("inf"))
+INTEGERS, REALS = tl.constexpr(sampling_tensors.INTEGERS), tl.constexpr(sampling_tensors.REALS)
+# The columns of `Draws.integers`, of `Draws.reals`, and of a survey.
+VOCABULARY, KEY_LOW, KEY_HIGH, TOP_K, FIRST_EDIT, EDITS, FIRST_WORD = map(
+    tl.constexpr, range(sampling_tensors.INTEGERS)
+)
+TEMPERATURE, TOP_P, MIN_P, REPETITION = map(tl.constexpr, range(sampling_tensors.REALS))
+PEAK, RUNNER_UP, TOTAL, DEPTH, FIGURES = map(tl.constexpr, range(5))
+
+BY_TILE: dict[str, Any] = {"num_warps": 8, "enable_fp_fusion": False}  # unfused, so that scores round as on the CPU
+BY_ROW: dict[str, Any] = BY_TILE | {"num_warps": 1}
+
+
+def tiles_of(logits: Tensor) -> int:
+    return triton.cdiv(logits.shape[1], TILE.value)
+
+
+def lanes_for(logits: Tensor) -> int:
+    """The length of a vector with an entry for each tile."""
+    return max(triton.next_power_of_2(tiles_of(logits)), 64)
+
+
+@triton.jit
+def load_tile(logits, row, width, size, tile):
+    """The ids, and their logits in float32: minus infinity past the vocabulary, and infinity for a NaN."""
+    ids = tile * TILE + tl.arange(0, TILE)
+    values = tl.load(logits + row * width + ids, ids < width, 0).to(tl.float32)
+    return ids, tl.where(ids < size, tl.where(values < INFINITY, values, INFINITY), -INFINITY)
+
+
+@triton.jit
+def load_figure(survey, row, width, figure: tl.constexpr, other: tl.constexpr, LANES: tl.constexpr):
+    tile, tiles = tl.arange(0, LANES), tl.cdiv(width, TILE)
+    return tl.load(survey + (row * tiles + tile) * FIGURES + figure, tile < tiles, other)
+
+
+@triton.jit
+def below(values, peak):
+    """values - peak. A peak that is not finite counts as 0, so that no NaN arises."""
+    return values - tl.where(tl.abs(peak) < INFINITY, peak, 0)

@@ -1,0 +1,69 @@
+"""The check of a model as it loads: its last layer and its head on a small tree, against torch.
+
+The kernels have passed on samples by then, but Triton compiles them again for this model's sizes.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from outrider.platform.backends.triton.batch_shape import BatchShape
+from outrider.platform.backends.triton.cuda_graphs import CudaGraphCache, relative_error
+from outrider.platform.backends.triton.forward_pass import DeviceActivations, OpLauncher, PackedLinear
+from outrider.platform.backends.triton.input_buffer import StagingBuffers, words_needed
+from outrider.platform.backends.triton.kernel_dispatch import KernelDispatcher
+from outrider.platform.backends.triton.kernels.example_inputs import ExampleInputs
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.core.segments import OutputSpec, Segment, tree_mask
+from outrider.platform.models import ops
+from outrider.platform.models.ops import Buffer
+
+_PARENTS = [-1, 0, 0, 2]
+_CLOSE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.1}  # rounding gives far less, and a fault near 1
+
+
+class _Compared(KernelDispatcher):
+    """Gives each kernel its twin's inputs. End to end, a sharp softmax could make mere rounding look like a fault."""
+
+    def __init__(self, kernels: KernelDispatcher, close: float) -> None:
+        super().__init__()
+        self._kernels, self._close = kernels, close
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        copies = [part.clone() if torch.is_tensor(part) else part for part in arguments]
+        self._kernels(name, *copies)
+        KERNELS[name].reference(*arguments)
+        gaps = (
+            relative_error(ours, theirs)
+            for ours, theirs in zip(copies, arguments, strict=True)
+            if torch.is_tensor(ours)
+        )
+        if name not in self._kernels.replaced and not all(gap <= self._close for gap in gaps):
+            self._kernels.replace(name, AssertionError("it differs from torch at this model's sizes"))
+
+
+def check_last_layer(network: OpLauncher, device: str, graphs: CudaGraphCache | None) -> None:
+    """Replaces the kernels that fail, and tries a capture. It uses neither the model's cache nor other ranks."""
+    program, kernels, dtype = network.program, network.kernels, network.cache.dtype
+    last = [index for index, op in enumerate(network.device_ops) if isinstance(op, ops.CaptureHidden)][-2:] or [0]
+    own = [op for op in network.device_ops[last[0] :] if not isinstance(op, ops.Collective)]
+    rows, widths = len(_PARENTS), program.widths
+    cache = network.cache.new_zeros(2, rows, program.num_kv_heads, program.head_dim)
+    network = replace(network, device_ops=own, cache=cache.expand(len(program.layers), *cache.shape))
+
+    slots, sees = np.arange(rows, dtype=np.int32), tree_mask(_PARENTS)
+    inputs = ExampleInputs(device, dtype).normal(rows, widths[Buffer.HIDDEN])
+    segments = [Segment((), (sees.sum(1) - 1).tolist(), slots, slots[:0], OutputSpec(range(rows)), sees, inputs)]
+    shape, buffers = BatchShape.of(segments, 1), DeviceActivations(widths, device, dtype)
+    sheet = StagingBuffers(device, words_needed(shape, segments)).send(shape, segments, 1, ())
+    buffers.get("inputs", rows).copy_(inputs)
+    written = {Buffer.ATTENDED, program.output, *(op.output for op in own if isinstance(op, PackedLinear))}
+    states = [buffers.get(name, rows) for name in sorted(written)]
+
+    replace(network, kernels=_Compared(kernels, _CLOSE[dtype])).run(sheet, buffers)
+    if graphs:
+        graphs.run(shape, partial(network.run, sheet, buffers), lambda: (states, sheet.results))
+        graphs.clear()

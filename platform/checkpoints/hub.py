@@ -1,0 +1,129 @@
+"""Fetching a model's files from the Hugging Face hub, with each way that it fails put in plain words."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id
+
+from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.files import cache_dir, write_atomically
+
+log = logging.getLogger(__name__)
+
+_SUBFOLDERS = ["*/*"]
+_CONFIGS = ["config.json", "adapter_config.json"]
+_DECISIVE = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+
+
+def download_snapshot(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The folder of a snapshot that holds the files. A revision that is already cached costs no request."""
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        raise InputError(f"There is no folder {name!r}, and it is not a hub id such as owner/model.") from None
+    configs = [try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS]
+    cached = next((Path(config).parent for config in configs if isinstance(config, str)), None)
+    if cached and not _lacking(name, cached, patterns):
+        return cached
+    log.info("Downloading the config and tokenizer of %s", name)
+    try:
+        folder = _fetch(name, patterns, revision)
+    except Exception as error:  # the hub's client lets its transport's own errors through
+        if cached is None:
+            raise InputError(_explain(name, revision, error)) from None
+        folder = cached
+    if lacking := _lacking(name, folder, patterns):
+        log.warning(
+            "The hub could not complete the cached copy of %s, which is used without %s. "
+            "If the model has them, its chat template or end tokens may be wrong.",
+            name,
+            ", ".join(lacking),
+        )
+    return folder
+
+
+def download_weights(name: str, files: list[str], commit: str) -> None:
+    """Adds to a snapshot those of the files that the repository has."""
+    log.info("Downloading the weights of %s", name)
+    try:
+        _fetch(name, files, commit)
+    except Exception as error:  # the hub's client lets its transport's own errors through
+        raise InputError(_explain(name, None, error)) from None
+
+
+def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS))
+        get_cached_repo_tree(name, revision=folder.name)  # with no listing, nothing was added to an existing folder
+        return folder
+    except errors.CachedRepoTreeNotFoundError:
+        pass
+    except errors.LocalEntryNotFoundError as error:
+        if _status(error.__cause__) != 404:
+            raise
+    return _fetch_singly(name, patterns, revision)
+
+
+def _fetch_singly(name: str, patterns: list[str], revision: str | None) -> Path:
+    """Some mirrors have no route that lists a folder, but name a model's files in its description."""
+    listed = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
+    files = _wanted(listed, [*patterns, *_CONFIGS]) or _CONFIGS[:1]
+    paths = [Path(hf_hub_download(name, file, revision=revision)) for file in files]
+    folder = paths[0].parent
+    with suppress(OSError):  # a read-only home only means asking again
+        write_atomically(_own_listing(folder), "\n".join(listed))
+    return folder
+
+
+def _own_listing(folder: Path) -> Path:
+    return cache_dir() / "listings" / f"{folder.name}.txt"
+
+
+def _listing(name: str, folder: Path) -> list[str] | None:
+    """The repository's files at the snapshot's commit, if they were ever listed."""
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(name, revision=folder.name)]
+    with suppress(OSError):
+        return _own_listing(folder).read_text(encoding="utf-8").splitlines()
+    return None
+
+
+def _wanted(listed: list[str], patterns: list[str]) -> list[str]:
+    return list(filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS))
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _lacking(name: str, folder: Path, patterns: list[str]) -> list[str]:
+    """Files that the repository may have and the snapshot has not. Another program may have fetched only some."""
+    if (listed := _listing(name, folder)) is None:  # fetched file by file; the cache remembers those that do not exist
+        index = [] if (folder / "model.safetensors").exists() else ["model.safetensors.index.json"]
+        return [file for file in _DECISIVE + index if try_to_load_from_cache(name, file, revision=folder.name) is None]
+    return [file for file in _wanted(listed, patterns) if not (folder / file).exists()]
+
+
+def _explain(name: str, revision: str | None, error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if revision and isinstance(cause, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision} on the hub. Give one of its commits, branches or tags."
+    at = f" at revision {revision}" if revision else ""
+    if (status := _status(cause)) in (401, 403, 404):
+        return (
+            f"There is no folder {name!r}, and the hub has no such model{at} that you may read "
+            f"(HTTP {status}). Check the name; for a private or gated model, run `hf auth login`."
+        )
+    reason = first_line(cause)
+    return f"{name}{at} is not in the cache and could not be downloaded ({reason}). Try again, or give a folder."

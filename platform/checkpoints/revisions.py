@@ -1,0 +1,17 @@
+"""Pinning a decoder's hub models to the commits that their names mean now."""
+
+from dataclasses import replace
+
+from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.source import ModelSource
+from outrider.platform.config import DecoderConfig
+
+
+def pin_revisions(config: DecoderConfig, with_draft: bool = True) -> DecoderConfig:
+    """The config with a commit for each hub model, so that every machine and every later run loads the same files."""
+    config = replace(config, revision=_commit(config.model_source))
+    return replace(config, draft_revision=_commit(config.draft_source)) if config.draft and with_draft else config
+
+
+def _commit(source: ModelSource) -> str | None:
+    return source.revision if local_path(source.name).exists() else Repository(source).revision

@@ -1,0 +1,36 @@
+"""A checkpoint's tokenizer in a stock class of transformers. Its tokenizer.json decides how text is split."""
+
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer
+
+from outrider.platform.checkpoints.repository import Repository
+from outrider.platform.core.errors import InputError, first_line
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_CONFIG = "tokenizer_config.json"
+_STOCK_TWINS = {"DreamTokenizer": "Qwen2Tokenizer"}  # remote code that reads the same files in the same way
+
+
+def read_tokenizer(files: Repository, config: Any) -> Any:
+    """The tokenizer, or None if the model has none. With `config`, transformers does not look for remote code."""
+    if not any(map(files.has, _FILES)):
+        return None
+    try:
+        declared = files.read_json(_CONFIG).get("tokenizer_class") if files.has(_CONFIG) else None
+        if twin := _STOCK_TWINS.get(str(declared)):
+            tokenizer = getattr(transformers, twin).from_pretrained(files.folder, trust_remote_code=False)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+        if files.has("tokenizer.json") and hasattr(tokenizer, "backend_tokenizer"):
+            _restore_pipeline(tokenizer.backend_tokenizer, Tokenizer.from_file(str(files.folder / "tokenizer.json")))
+        return tokenizer
+    except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
+        raise InputError(f"The tokenizer of {files.name} cannot be read: {first_line(error)}") from None
+
+
+def _restore_pipeline(built: Tokenizer, stored: Tokenizer) -> None:
+    """transformers' classes take the file's vocabulary, but build the other steps as their family usually has them."""
+    for step in ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"):
+        setattr(built, step, getattr(stored, step))

@@ -1,0 +1,106 @@
+"""Files of named tensors, in safetensors' format or in torch's. Reading one never runs code."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from outrider.platform.core.errors import InputError, first_line
+
+_LFS_POINTER = b"version https://git-lfs"
+_DTYPE_NAMES = {  # as safetensors spells them
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+}
+
+
+class StoredTensor(NamedTuple):
+    file: "WeightFile"
+    key: str  # as the file spells it
+
+    def read(self) -> Tensor:
+        return self.file.read(self.key)
+
+
+TensorHeaders = dict[str, tuple[StoredTensor, tuple[int, ...], str]]  # each tensor's location, shape and type
+
+
+class WeightFile:
+    def __init__(self, path: Path, model_name: str) -> None:
+        self.path, self._label = path, f"{path.name} of {model_name}"
+        self._is_safetensors = path.suffix == ".safetensors"
+
+    def headers(self) -> TensorHeaders:
+        """Refuses a file that is cut short or damaged."""
+        if _is_lfs_pointer(self.path):
+            raise InputError(
+                f"{self._label} is a Git LFS pointer to weights that were not downloaded. Run `git lfs pull`."
+            )
+        if not self._is_safetensors:
+            return {
+                key: (StoredTensor(self, key), tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
+                for key, tensor in load_state_dict(self.path, self._label).items()
+            }
+        try:
+            with safe_open(self.path, "pt") as file:
+                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is not a dict)
+                return {
+                    key: (StoredTensor(self, key), tuple(part.get_shape()), part.get_dtype())
+                    for key, part in parts.items()
+                }
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{self._label} is cut short or damaged ({error}). Delete {self.path.resolve()} and download it again."
+            ) from None
+
+    def read(self, key: str) -> Tensor:
+        """A tensor that the caller may change, and whose memory is freed when the caller drops it."""
+        if not self._is_safetensors:
+            return self._state_dict[key].detach().clone(memory_format=torch.contiguous_format)
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(key)
+
+    @cached_property
+    def _state_dict(self) -> dict[str, Tensor]:
+        """Kept, because torch's format cannot be read one tensor at a time."""
+        return load_state_dict(self.path, self._label)
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # the file's reader reports any other fault
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
+
+
+def load_state_dict(path: Path, where: str) -> dict[str, Tensor]:
+    content = load_torch_file(path, where)
+    if not isinstance(content, Mapping) or not all(
+        isinstance(key, str) and torch.is_tensor(value) for key, value in content.items()
+    ):
+        raise InputError(f"{where} must hold named tensors, and nothing else.")
+    return dict(content)
+
+
+def load_torch_file(path: Path, where: str) -> Any:
+    """What torch saved, if that is just tensors and plain values."""
+    try:
+        # Before version 1.6 torch wrote no zip archives, and it cannot map its older files into memory.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:  # torch's own message advises loading it unsafely
+        raise InputError(
+            f"{where} is damaged, or holds objects that only running its code would load. "
+            "It may hold just tensors and plain settings."
+        ) from None
+    except Exception as error:  # torch has no one type for a file that it cannot read
+        reason = first_line(error).partition(". ")[0]
+        raise InputError(f"{where} is cut short or damaged ({reason}). Download or train it again.") from None

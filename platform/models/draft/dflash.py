@@ -1,0 +1,400 @@
+"""The three published spellings of a DFlash drafter's config.json, read into one and checked against the target.
+
+DFlash: a few Qwen3 layers that fill a block of masks in one pass.
+
+The committed text never goes through them. Its keys and values, in every layer, are made from one projection of the
+target's states. So there are three programs: that projection, the writer of those entries, and the layers.
+
+Guesses from DFlash. A round has one pass, and a node's guesses are those of the mask at its depth.
+
+A DFlash drafter, which guesses a whole block from the target's states in one pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoConfig
+
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.expander import Expander, forced_tokens, to_token_probs
+from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
+from outrider.platform.backends.torch.sampler import sample_logits
+from outrider.platform.backends.torch.threads import one_torch_thread
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.weight_files import TensorHeaders
+from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment, block_mask
+from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
+from outrider.platform.models.builder import decoder_program
+from outrider.platform.models.draft.composite_checkpoint import EMBEDDING_PREFIX, LM_HEAD_PREFIX, CompositeCheckpoint
+from outrider.platform.models.draft.head import CompositeHead, HeadFiles, LinearWeights, reduced_token_ids
+from outrider.platform.models.draft.layers import LinearLayer
+from outrider.platform.models.draft.reduced_vocab import WrappedModel
+from outrider.platform.models.ops import Buffer, Linear, Op, Program, RMSNorm, RopeAndCache
+from outrider.platform.models.registry import is_native, tensor_names
+from outrider.platform.models.weight_loader import AxisShard, WeightLoader
+
+MAX_BLOCK = 256
+_MUSE = "muse_glimmer_assistant"
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_OPTIONAL = (
+    "head_dim",
+    "hidden_act",
+    "rms_norm_eps",
+    "attention_bias",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+)
+_IMPLEMENTED = {"mask_token_id", "target_layer_ids", "block_size", "causal", "use_swa", "swa_window_size"}
+_ONLY = {  # settings of variants, each with the one value that is implemented
+    "sample_from_anchor": False,
+    "use_aux_hidden_state": True,
+    "is_neox_style": True,
+    "add_swa_attention_sink_bias": False,
+    "logit_scale": 1.0,
+    "final_logit_softcapping": None,
+    "quantization_config": None,
+}
+
+
+@dataclass(frozen=True)
+class DFlashConfig:
+    layer_config: Any  # as a Qwen3 config, whose vocabulary is the drafter's
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads, in the order in which it joins them
+    block_size: int  # the last committed token, and the masks after it
+    mask_token_id: int
+    causal: bool  # within the block
+    encoder: tuple[str, str]  # what its files call the projection of the target's states, and the norm after that
+
+
+def is_dflash(settings: dict[str, Any]) -> bool:
+    labels = f"{settings.get('architectures')} {settings.get('speculators_model_type')}".lower()
+    return "dflash" in labels or "dflash_config" in settings or settings.get("model_type") == _MUSE
+
+
+def read_config(name: str, settings: dict[str, Any], target: Checkpoint) -> DFlashConfig:
+    try:
+        flat = _flattened(name, settings)
+        _check_target(name, flat, target)
+        windows, causal = _attention(name, flat)
+        layers = AutoConfig.for_model(
+            "qwen3",
+            **{key: flat[key] for key in _SIZES} | {key: flat[key] for key in _OPTIONAL if flat.get(key) is not None},
+            vocab_size=flat.get("draft_vocab_size") or target.vocab_size,
+            max_position_embeddings=flat.get("max_position_embeddings", target.max_model_len),
+            use_sliding_window=any(windows),
+            sliding_window=max(windows) or None,
+            layer_types=["sliding_attention" if window else "full_attention" for window in windows],
+        )
+        anchors, block, mask_id = tuple(flat["anchors"]), flat["block_size"], flat["mask_token_id"]
+    except InputError:
+        raise
+    except Exception as error:  # a value of any wrong type, and transformers has no one error for those
+        fault = f"lacks {error}" if isinstance(error, KeyError) else f"cannot be read: {first_line(error)}"
+        raise InputError(f"config.json of {name} {fault}. Use the one that came with these weights.") from None
+    if not is_native(layers):
+        raise InputError(f"The hidden_act or the RoPE of {name} is not implemented. Use a drafter with Qwen3's layers.")
+    limits = [
+        ("block_size", [block], 2, min([MAX_BLOCK, *filter(None, windows)])),
+        ("mask_token_id", [mask_id], 0, target.vocab_size - 1),
+        ("each target layer", anchors or [None], 0, target.num_layers),
+    ]
+    for what, values, low, high in limits:
+        if not all(type(value) is int and low <= value <= high for value in values):
+            raise InputError(
+                f"In config.json of {name}, {what} is out of range for {target.name}. Use its own drafter."
+            )
+    encoder = (
+        ("encoder.fc.", "encoder.output_norm_enc.") if flat.get("model_type") == _MUSE else ("fc.", "hidden_norm.")
+    )
+    return DFlashConfig(layers, anchors, block, mask_id, causal, encoder)
+
+
+def _flattened(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """With `anchors`. Only the speculators format counts layers by their inputs, and the others by their outputs."""
+    nested = settings.get("dflash_config") or {}
+    flat = settings | (settings.get("transformer_layer_config") or {}) | nested
+    unknown = [key for key in nested.keys() - _IMPLEMENTED - _ONLY.keys() if nested[key]]
+    unknown += [key for key, value in _ONLY.items() if flat.get(key) not in (None, value)]
+    unknown += ["speculators_model_type"] if settings.get("speculators_model_type", "dflash") != "dflash" else []
+    if unknown:
+        raise InputError(f"{name} sets {min(unknown)}, which is not implemented. Use a plain DFlash drafter.")
+    if "speculators_model_type" in settings:
+        return flat | {"anchors": flat["aux_hidden_state_layer_ids"]}
+    if flat.get("model_type") == _MUSE:  # whose window does not count the row itself
+        flat = AutoConfig.for_model(**settings).to_dict()
+        flat |= {"causal": False, "sliding_window": flat["sliding_window"] + 1}
+    outputs = flat.get("target_layer_ids") or _spread(flat["num_target_layers"], flat["num_hidden_layers"])
+    return flat | {"anchors": [layer + 1 for layer in outputs]}
+
+
+def _spread(depth: int, count: int) -> list[int]:
+    """The authors' choice, for a config that names no layers: evenly from the second to the third last."""
+    return [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
+
+
+def _check_target(name: str, flat: dict[str, Any], target: Checkpoint) -> None:
+    text = target.config.get_text_config()
+    sizes = dict.fromkeys(("hidden_size", "target_hidden_size"), text.hidden_size)
+    for key, size in (sizes | {"vocab_size": target.vocab_size, "num_target_layers": target.num_layers}).items():
+        if flat.get(key) not in (None, size):
+            raise InputError(
+                f"{name} has {key} {flat[key]}, but {target.name} calls for {size}. Use a drafter made for this model."
+            )
+    if "gemma" in text.model_type or getattr(text, "embedding_multiplier", 1) != 1:
+        raise InputError(
+            f"{target.name} ({text.model_type}) scales its embeddings, which is not implemented for DFlash. "
+            "Use a draft model."
+        )
+
+
+def _attention(name: str, flat: dict[str, Any]) -> tuple[list[int], bool]:
+    """Each layer's window, or 0, and whether the block is causal. Unless the config says, a sliding layer's is."""
+    kinds = flat.get("layer_types") or ["full_attention"] * flat["num_hidden_layers"]
+    slides = [kind == "sliding_attention" for kind in kinds]
+    slides = slides if any(slides) else [bool(flat.get("use_swa"))] * len(kinds)
+    stated = next((flat[key] for key in ("is_causal", "causal") if flat.get(key) is not None), None)
+    usual = [kind == "sliding_attention" and not flat.get("sliding_window_non_causal") for kind in kinds]
+    causal = set(usual) if stated is None else {bool(stated)}
+    if len(causal) > 1 or set(kinds) - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"The layer_types of {name} do not all see a block in the same way, which is not implemented. "
+            "Use a drafter whose layers are all bidirectional, or all causal."
+        )
+    window = int(flat.get("swa_window_size") or flat["sliding_window"]) if any(slides) else 0
+    return [window * own for own in slides], causal.pop()
+
+
+CHUNK = 256  # rows of context that are written at a time
+_FC, _NORM, _OFFSETS = "fc.weight", "hidden_norm.weight", "d2t"
+_MASK_FILE = "mask_embedding.pt"
+
+
+class DFlashWeights(CompositeCheckpoint):
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        self.settings = settings = read_config(files.name, files.config, target)
+        if files.repository.has(_MASK_FILE):
+            raise InputError(f"{files.name} has a {_MASK_FILE}, which is not implemented. Use a plain DFlash drafter.")
+        self._repository, (fc, norm) = files.repository, settings.encoder
+        prefixes = {"model.layers.": "layers.", "model.norm.": "norm.", "fc.": fc, "hidden_norm.": norm}
+        prefixes |= {EMBEDDING_PREFIX: "embed_tokens.", LM_HEAD_PREFIX: LM_HEAD_PREFIX, _OFFSETS: _OFFSETS}
+        super().__init__(files.name, settings.layer_config, target, prefixes, self._headers)
+        self.max_model_len = min(target.max_model_len, settings.layer_config.max_position_embeddings)
+
+    def check_all(self) -> None:
+        width = self.config.hidden_size
+        self.check(_FC, width, len(self.settings.aux_layers) * width)
+        self.check(_NORM, width)
+        self.check(f"{EMBEDDING_PREFIX}weight", self.target.vocab_size, width)
+        self.reduced()
+        decoder_program(self)  # which checks every tensor that it will read
+
+    def reduced(self) -> list[int] | None:
+        """The target's id for each logit, or None if they are the same."""
+        whole = self.target.vocab_size
+        if self.vocab_size == whole:
+            return None
+        ids = reduced_token_ids(self.raw(_OFFSETS), self.vocab_size, whole, offsets=True)
+        if ids is None or (ids.diff() < 0).any():
+            raise self._tensor_error(_OFFSETS, f"does not give {self.vocab_size:,} ascending ids of the target")
+        return ids.tolist()
+
+    def _headers(self) -> TensorHeaders:
+        """Its own code never runs, so a spare tensor may be the only sign of a variant."""
+        stored = self._repository.headers()
+        stock = [*tensor_names(self.config), _FC, _NORM, _OFFSETS, f"{EMBEDDING_PREFIX}weight"]
+        spare = stored.keys() - set(map(self._stored_name, stock)) - {"t2d"}
+        if unused := [key for key in spare if not key.startswith("verifier_")]:  # copies that only training reads
+            raise InputError(f"Tensor {min(unused)} of {self.name} is not implemented. Use a plain DFlash drafter.")
+        return stored
+
+
+class DFlashModel(WrappedModel):
+    """It speaks the target's token ids. A segment is a block, whose context has been `write`n."""
+
+    def __init__(self, weights: DFlashWeights, plan: ModelPlan) -> None:
+        held_as, width = weight_format(weights, plan), weights.config.hidden_size
+        program = replace(decoder_program(weights), embedding=None)
+        super().__init__(load_program(program, plan, held_as), weights.target.vocab_size, weights.reduced())
+        self._writer = load_program(_writer(weights, program), replace(plan, num_kv_slots=CHUNK), held_as)
+        matrix = weights.read(_FC, width, len(weights.settings.aux_layers) * width)
+        self._projection, self._embedding = (
+            LinearLayer.unquantized(LinearWeights(matrix), weights, plan),
+            weights.embedding(),
+        )
+        self.weight_bytes += self._writer.weight_bytes + self._projection.model.weight_bytes
+
+    def write(self, states: NDArray[np.float32], positions: Int32Array, slots: Int32Array) -> None:
+        """Stores the entries of committed tokens, of any sequences. A row of `states` has the anchors side by side."""
+        for start in range(0, len(slots), CHUNK):
+            own = slice(start, start + CHUNK)
+            rows = self._projection.on_device(states[own])
+            spare = np.arange(len(rows), dtype=np.int32)
+            self._writer.run(
+                [Segment((), positions[own], spare, spare[:0], OutputSpec(range(len(rows))), input_hidden_states=rows)]
+            )
+            with one_torch_thread():
+                self._body.import_kv(slots[own], self._writer.export_kv(spare))
+
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        return self._run_body(
+            [replace(s, input_hidden_states=torch.from_numpy(self._embedding[s.tokens])) for s in segments]
+        )
+
+
+def _writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
+    """Only each layer's keys and values. The kernels need queries, so the keys stand in for those."""
+    weights, hidden, size = (
+        WeightLoader(checkpoint, dry=False),
+        checkpoint.config.hidden_size,
+        body.num_kv_heads * body.head_dim,
+    )
+
+    def ops() -> Iterator[Op]:
+        yield RMSNorm(weights.vector(_NORM, hidden))
+        for layer in body.layers:
+            prefix = f"model.layers.{layer}.self_attn."
+            parts = {prefix + name: AxisShard(size, range(size)) for name in ("k_proj", "v_proj")}
+            both = weights.linear(Buffer.NORMED, Buffer.QKV, parts, AxisShard(hidden, range(hidden)))
+            bias = None if both.bias is None else torch.cat((both.bias[:size], both.bias))
+            yield Linear(Buffer.NORMED, Buffer.QKV, torch.cat((both.weight[:size], both.weight)), bias)
+            yield RopeAndCache(layer, *[weights.vector(f"{prefix}k_norm.weight", body.head_dim)] * 2)
+
+    widths = dict.fromkeys(Buffer, 1) | {Buffer.HIDDEN: hidden, Buffer.NORMED: hidden, Buffer.QKV: 3 * size}
+    return replace(body, num_heads=body.num_kv_heads, widths=widths, ops=ops())
+
+
+@dataclass
+class _Lane:
+    span: SequenceKV
+    unwritten: dict[int, list[NDArray[np.float32]]] = field(default_factory=lambda: defaultdict(list))  # by anchor
+    block: Readout | None = None  # of this round
+
+    @property
+    def waiting(self) -> int:
+        return min(map(len, self.unwritten.values()), default=0)
+
+
+class DFlashExpander(Expander):
+    def __init__(self, model: DFlashModel, settings: DFlashConfig) -> None:
+        self.needs, self.table = Needs(anchors=sorted(set(settings.aux_layers))), KVSlotAllocator(model.num_kv_slots)
+        self._model, self._settings = model, settings
+        self._sees = None if settings.causal else block_mask([settings.block_size])
+        self._lanes: dict[History, _Lane] = {}
+
+    def observe(self, history: History, sync: Sync) -> None:
+        lane = self._lanes.setdefault(history, _Lane(SequenceKV(self.table)))
+        lane.block = None
+        for layer, start, rows in sync.states:
+            known = len(lane.span) + len(lane.unwritten[layer])
+            if start <= known:  # a repeated call brings some again, and a sequence that was dropped has a gap
+                lane.unwritten[layer].extend(rows[known - start :])
+        if lane.waiting >= CHUNK:  # so that a sequence that nobody drafts for holds few
+            self._write([history])
+
+    def prefill(self, history: History) -> None:
+        self._write([history])
+
+    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
+        self._run_blocks([history for history in frontiers if not self._lanes[history].block], choices)
+        guesses: dict[Node, TokenProbs] = {}
+        for history, frontier in frontiers.items():
+            depths = self._depths(history)
+            if (block := self._lanes[history].block) and (nodes := [node for node in frontier if node.depth < depths]):
+                guesses |= zip(nodes, _guesses(block, history, nodes, choices), strict=True)
+        return guesses | forced_tokens(frontiers)
+
+    def forget(self, history: History, finished: bool = False) -> None:
+        if lane := self._lanes.pop(history, None):
+            lane.span.truncate(0)
+
+    def _depths(self, history: History) -> int:
+        return min(self._settings.block_size - 1, history.max_depth)
+
+    def _write(self, histories: Sequence[History]) -> None:
+        """A sequence that does not fit is dropped, and gets no more guesses: its states will not come again."""
+        work = []
+        for history in histories:
+            lane = self._lanes[history]
+            if lane.waiting > self.table.num_free or len(history.tokens) > self._model.max_model_len:
+                lane.span.truncate(0)
+                lane.unwritten.clear()
+            elif lane.waiting:
+                work.append((lane, lane.span.allocate(lane.waiting)))
+        if not work:
+            return
+        states = [np.hstack([np.stack(lane.unwritten[n]) for n in self._settings.aux_layers]) for lane, _ in work]
+        positions = [len(lane.span) + np.arange(len(slots), dtype=np.int32) for lane, slots in work]
+        self._model.write(np.concatenate(states), np.concatenate(positions), np.concatenate([own for _, own in work]))
+        for lane, slots in work:
+            lane.span.keep(slots)
+            lane.unwritten.clear()
+
+    def _run_blocks(self, histories: list[History], choices: int) -> None:
+        self._write(histories)
+        segments = {
+            history: self._segment(history, choices)
+            for history in histories
+            if len(self._lanes[history].span) == len(history.tokens) - 1
+            and self._depths(history)
+            and self.table.num_free >= self._settings.block_size
+        }
+        try:
+            readouts = self._model.run(list(segments.values())) if segments else []
+        finally:
+            for history in segments:
+                self._lanes[history].span.keep(())
+        for history, readout in zip(segments, readouts, strict=True):
+            self._lanes[history].block = readout
+            history.num_forward_tokens += self._settings.block_size
+
+    def _segment(self, history: History, choices: int) -> Segment:
+        """Penalties and grammars depend on a node's path, so with those the draws have to wait for the nodes."""
+        tokens, sampler, span, size = (
+            history.tokens,
+            history.sampler,
+            self._lanes[history].span,
+            self._settings.block_size,
+        )
+        rows = range(1, 1 + self._depths(history))
+        if sampler.grammar or sampler.params.has_penalties:
+            want = OutputSpec(rows, logits=True)
+        else:
+            want = OutputSpec(rows, [sampler.metadata(tokens, [0] * (row - 1)) for row in rows], choices)
+        block = [tokens[-1], *[self._settings.mask_token_id] * (size - 1)]
+        return Segment(block, range(len(span), len(span) + size), span.allocate(size), span.slots, want, self._sees)
+
+
+def _guesses(block: Readout, history: History, nodes: list[Node], choices: int) -> list[TokenProbs]:
+    rows = [node.depth for node in nodes]
+    if block.logits is not None:
+        draws = [history.sampler.metadata(history.tokens, node.path) for node in nodes]
+        with one_torch_thread():
+            block = sample_logits(block.logits[rows], OutputSpec(range(len(rows)), draws, choices))
+        rows = list(range(len(rows)))
+    return [to_token_probs(block.tokens[row][:choices], block.confidences[row][:choices]) for row in rows]
+
+
+class DFlashHead(CompositeHead):
+    description = "a DFlash drafter"
+    checkpoint: DFlashWeights
+
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        super().__init__(files, DFlashWeights(files, target))
+
+    @classmethod
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        return is_dflash(files.config)
+
+    def load(self, plan: ModelPlan) -> DFlashModel:
+        return DFlashModel(self.checkpoint, plan)
+
+    def guesser(self, resources: DrafterContext) -> DFlashExpander:
+        return DFlashExpander(cast(DFlashModel, resources.draft_model), self.checkpoint.settings)

@@ -1,0 +1,218 @@
+"""The files of something that was trained to draft for one target. Reading them never runs code.
+
+Takes a head's tensors and settings one by one, and refuses by name whatever does not fit its target.
+
+What stands in the draft model's place when `draft` names weights that were trained for this very target.
+
+A head that runs as a small stock model, with the target's vocabulary.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.source import ModelSource
+from outrider.platform.checkpoints.tensor_names import unwrapped_names
+from outrider.platform.checkpoints.weight_files import load_state_dict
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.model import Model
+from outrider.platform.models.draft.composite_checkpoint import CompositeCheckpoint
+from outrider.platform.profiling.flops import flops_per_token
+from outrider.platform.settings.schema import build
+
+if TYPE_CHECKING:
+    from outrider.pipelines.speculative.drafter import DrafterContext
+    from outrider.pipelines.speculative.expander import Expander
+    from outrider.platform.backends.loader import ModelPlan
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+
+class HeadFiles:
+    """A folder or a hub repository, which is read only as far as it is asked."""
+
+    def __init__(self, source: ModelSource | str) -> None:
+        self.source = ModelSource.of(source)
+        self.name = self.source.name
+
+    @cached_property
+    def repository(self) -> Repository:
+        return Repository(self.source)
+
+    @property
+    def revision(self) -> str | None:
+        """The hub commit, or None for a local folder or file."""
+        return None if local_path(self.name).is_file() else self.repository.revision
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """What config.json holds, or nothing if there is none."""
+        is_file = local_path(self.name).is_file()
+        return {} if is_file or not self.repository.has("config.json") else self.repository.read_json("config.json")
+
+    def tensors(self, *files: str) -> dict[str, Tensor]:
+        """`stored_tensors`, without what a wrapper such as DDP added to their names."""
+        stored = self.stored_tensors(*files)
+        return {usual: stored[name] for name, usual in unwrapped_names(stored, is_native=False).items()}
+
+    def stored_tensors(self, *files: str) -> dict[str, Tensor]:
+        """Of the first of these files that there is, whole or in shards. They are mapped into memory, not copied."""
+        paths = self.repository.weight_paths(*files)
+        return {key: tensor for path in paths for key, tensor in self._read(path).items()}
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        where = f"{path.name} of {self.name}"
+        try:
+            return load_file(path) if path.suffix == ".safetensors" else load_state_dict(path, where)
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{where} is cut short or damaged ({error}). Download or train it again.") from None
+
+
+T = TypeVar("T")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class LinearWeights(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+def reduced_token_ids(stored: Tensor | None, size: int, vocabulary: int, offsets: bool = False) -> Tensor | None:
+    """The target's id for each row of a reduced head, if `stored` gives that many different ones.
+
+    With `offsets`, as in `d2t`, it holds each id less its row's number.
+    """
+    if stored is None or stored.shape != (size,) or stored.dtype not in _INTEGERS:
+        return None
+    ids = stored.long() + torch.arange(len(stored)) * offsets
+    return ids if len(ids[(ids >= 0) & (ids < vocabulary)].unique()) == size else None
+
+
+class HeadReader:
+    def __init__(
+        self,
+        files: HeadFiles,
+        target: Checkpoint,
+        method: str,
+        tensors: Mapping[str, Tensor],
+        rename: Callable[[str], str] = str,
+    ) -> None:
+        """Tensors are asked for by the names that `rename` gives them, and refused by their stored ones."""
+        self._files, self._target, self._method = files, target, method
+        self._stored = {rename(name): name for name in tensors}
+        self.tensors, self._unread = {key: tensors[name] for key, name in self._stored.items()}, set(self._stored)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.tensors
+
+    def settings(self, kind: type[T]) -> T:
+        """Those of config.json that are fields of this Checked dataclass."""
+        config, schema = self._files.config, fields(kind)  # type: ignore[arg-type]
+        known: dict[str, Any] = {field.name: config[field.name] for field in schema if field.name in config}
+        try:
+            return build(kind, known, "setting")
+        except InputError as error:
+            raise InputError(f"config.json of {self._files.name} cannot be used. {error}") from None
+
+    def count(self, pattern: str) -> int:
+        """How many tensors there are with 0, 1, ... in the pattern's braces. It is 1 if one is missing."""
+        return next(index for index in count(1) if pattern.format(index) not in self)
+
+    def take(self, key: str, *shape: int) -> Tensor:
+        if (tensor := self.tensors.get(key)) is None:
+            raise self.mismatch_error(f"tensor {key} is missing")
+        if tensor.shape != shape:
+            raise self.mismatch_error(f"tensor {self._stored[key]} has shape {tuple(tensor.shape)}, not {shape}")
+        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_meta:
+            raise self.mismatch_error(f"tensor {self._stored[key]} does not hold dense 16-bit or 32-bit floats")
+        self._unread.discard(key)
+        return tensor.detach()
+
+    def optional(self, key: str, *shape: int) -> Tensor | None:
+        return self.take(key, *shape) if key in self else None
+
+    def linear(self, name: str, outputs: int, inputs: int) -> LinearWeights:
+        return LinearWeights(self.take(f"{name}.weight", outputs, inputs), self.optional(f"{name}.bias", outputs))
+
+    def check_all_used(self, unused: str = "") -> None:
+        """Refuses any tensor that was not taken, unless its whole name matches `unused`.
+
+        A head's own code never runs, so a spare tensor may be the only sign of a variant.
+        """
+        if spare := [key for key in self._unread if not re.fullmatch(unused, key)]:
+            raise self.mismatch_error(f"tensor {self._stored[min(spare)]} has no place in it")
+
+    def mismatch_error(self, evidence: str) -> InputError:
+        base = self._files.config.get("base_model_name_or_path")
+        return InputError(
+            f"{self._files.name}{f' (trained for {base})' if base else ''} is no {self._method} head that fits "
+            f"{self._target.name}: {evidence}. Make one for this model: outrider train {self._method}."
+        )
+
+
+FORMAT_VERSION = 1  # `outrider_format` in the config of a head that was trained here
+
+
+class DraftHead(ABC):
+    """Making one checks its files against the target, and refuses a misfit by name. It keeps no weights."""
+
+    description: ClassVar[str]  # as in "an EAGLE-3 head"
+    is_model: ClassVar[bool] = False  # whether its files also load as a whole language model
+    num_layers: int  # of its own that keep a cache, each taken to be as wide as those of `shape`
+    weight_bytes: int
+    flops_per_token: float
+
+    def __init__(self, files: "HeadFiles", target: "Checkpoint") -> None:
+        self.name, self.files, self.target = files.name, files, target
+        self.checkpoint = target  # what its back end is chosen and its cache is sized for
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, files: "HeadFiles", target: "Checkpoint") -> bool:
+        """Whether the files are of this layout, for any target. It is asked of every draft model, so it is quick."""
+
+    @abstractmethod
+    def load(self, plan: "ModelPlan") -> Model:
+        """`plan` is made for a drafter of its `shape`.
+
+        The model is timed on segments of bare tokens, which must cost what a step of drafting does.
+        """
+
+    def guesser(self, resources: "DrafterContext") -> "Expander":
+        """With one, any shape can draft from this head. `resources.model` is what `load` gave."""
+        raise NotImplementedError
+
+    @property
+    def can_expand(self) -> bool:
+        return type(self).guesser is not DraftHead.guesser
+
+
+class CompositeHead(DraftHead):
+    """Looking at its tensors fetches the target's, so that waits until a host asks what it weighs."""
+
+    checkpoint: CompositeCheckpoint
+
+    def __init__(self, files: HeadFiles, shape: CompositeCheckpoint) -> None:
+        super().__init__(files, shape.target)
+        self.checkpoint, self.num_layers = shape, shape.num_layers
+
+    @cached_property
+    def weight_bytes(self) -> int:  # type: ignore[override]
+        self.checkpoint.check_all()
+        return self.checkpoint.weight_bytes
+
+    @cached_property
+    def flops_per_token(self) -> float:  # type: ignore[override]
+        return flops_per_token(self.checkpoint)

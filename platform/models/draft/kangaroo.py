@@ -1,0 +1,128 @@
+"""Kangaroo's drafter: the target's first layers, an adapter, and the target's head. It is an ordinary causal model.
+
+Kangaroo's adapter as its authors save it: attention with no MLP, between an early layer and the target's head.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.pipelines.speculative.drafter import DrafterContext
+from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
+from outrider.pipelines.speculative.expander import Expander
+from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.repository import WEIGHT_FILES
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
+from outrider.platform.models.builder import buffer_widths, check_native, decoder_program, lm_head_name
+from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader
+from outrider.platform.models.draft.layers import AdapterLayers, AdapterSizes
+from outrider.platform.models.ops import Buffer
+from outrider.platform.settings.schema import Checked, option
+
+
+class KangarooModel(Model):
+    def __init__(self, shallow: Model, adapter: Model) -> None:
+        """Both write a token to the same slot number."""
+        self._parts = shallow, adapter
+        self.vocab_size, self.max_model_len, self.num_kv_slots = (
+            adapter.vocab_size,
+            shallow.max_model_len,
+            shallow.num_kv_slots,
+        )
+        self.weight_bytes = shallow.weight_bytes + adapter.weight_bytes
+        self.slot_bytes, self.description = shallow.slot_bytes + adapter.slot_bytes, adapter.description
+
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        shallow, adapter = self._parts
+        exits = shallow.run(
+            [replace(segment, output_spec=OutputSpec(range(len(segment)), hidden_states=True)) for segment in segments]
+        )
+        return adapter.run(
+            [
+                replace(segment, input_hidden_states=own.hidden_states)
+                for segment, own in zip(segments, exits, strict=True)
+            ]
+        )
+
+    def export_kv(self, slots: Int32Array) -> Tensor:
+        return torch.cat([part.export_kv(slots).flatten(1) for part in self._parts], 1)
+
+    def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
+        shapes = [part.export_kv(np.zeros(1, np.int32)).shape[1:] for part in self._parts]
+        pieces = entries.split([shape.numel() for shape in shapes], 1)
+        for part, piece, shape in zip(self._parts, pieces, shapes, strict=True):
+            part.import_kv(slots, piece.unflatten(1, shape))
+
+
+log = logging.getLogger(__name__)
+
+ROPE_BASE = 10000.0  # the authors' adapter has it whatever its config says
+
+
+@dataclass(frozen=True)
+class _Settings(Checked):
+    exit_layer: int = option(2, "How many of the target's layers come before the adapter", low=1)
+    num_hidden_layers: int = option(1, "Of the adapter", low=1)
+    num_attention_heads: int = option(32, "They share the target's width", low=1)
+    num_key_value_heads: int | None = option(None, "As many, by default", low=1)
+    rms_norm_eps: float = option(1e-6, "Of its norms", low=0)
+
+
+class KangarooHead(DraftHead):
+    description = "a Kangaroo adapter"
+
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        super().__init__(files, target)
+        check_native(target, "kangaroo")
+        settings, adapter = self._adapter()
+        widths = buffer_widths(target.config)
+        layer = sum(widths[name] for name in (Buffer.QKV, Buffer.ATTENDED, Buffer.GATE_UP, Buffer.ACTIVATED))
+        borrowed = widths[Buffer.HIDDEN] * (settings.exit_layer * layer + target.vocab_size)
+        self.num_layers = settings.exit_layer + settings.num_hidden_layers
+        self.weight_bytes = 2 * borrowed + sum(tensor.nbytes for tensor in adapter.tensors)
+        self.flops_per_token = 2.0 * (borrowed + sum(tensor.numel() for tensor in adapter.tensors))
+
+    @classmethod
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        """The authors' config is that of any Llama of one layer, so the tensors must tell."""
+        if (files.config.get("model_type"), files.config.get("num_hidden_layers")) != ("llama", 1):
+            return False
+        names = files.tensors(*WEIGHT_FILES)
+        return "layers.0.self_attn.q_proj.weight" in names and not any(".mlp." in name for name in names)
+
+    def load(self, plan: ModelPlan) -> KangarooModel:
+        (settings, adapter), target, held_as = self._adapter(), self.target, weight_format(self.target, plan)
+        if "exit_layer" not in self.files.config:
+            log.warning("config.json of %s has no exit_layer, so 2 is used. Add it if it was another.", self.name)
+        shallow, width = decoder_program(target, range(settings.exit_layer)), target.config.hidden_size
+        dim = width // settings.num_attention_heads
+        frequencies = ROPE_BASE ** -(torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        like = replace(shallow, inv_freq=frequencies, rope_scale=1.0, rms_norm_eps=settings.rms_norm_eps)
+        rest = adapter.program(like, target.read(lm_head_name(target), target.vocab_size, width))
+        return KangarooModel(load_program(shallow, plan, held_as), load_program(rest, plan, held_as))
+
+    def guesser(self, resources: DrafterContext) -> Expander:
+        assert resources.draft_model
+        return DraftModelExpander(resources.draft_model, resources.vocab_size)
+
+    def _adapter(self) -> tuple[_Settings, AdapterLayers]:
+        reader = HeadReader(self.files, self.target, "kangaroo", self.files.tensors())
+        settings, width = reader.settings(_Settings), self.target.config.hidden_size
+        heads, kv_heads = settings.num_attention_heads, settings.num_key_value_heads or settings.num_attention_heads
+        if settings.exit_layer >= self.target.num_layers:
+            raise reader.mismatch_error(
+                f"exit_layer is {settings.exit_layer}, and there are {self.target.num_layers} layers"
+            )
+        if width % (2 * heads) or heads % kv_heads:
+            raise reader.mismatch_error(f"{heads} heads and {kv_heads} key-value heads do not suit a width of {width}")
+        adapter = AdapterLayers(
+            reader, "", AdapterSizes(settings.num_hidden_layers, width, heads, kv_heads, width // heads, 0)
+        )
+        reader.check_all_used(r".*\.rotary_emb\.inv_freq")
+        return settings, adapter

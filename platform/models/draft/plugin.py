@@ -1,0 +1,209 @@
+"""The target as a plug-in sees it: its sizes, and the weights at its two ends. Each is read when first used.
+
+A plug-in's torch module as a head. It maps a state and the token drawn from it to the next state and logits.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm
+
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.expander import Expander, forced_tokens, to_token_probs
+from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.platform.backends.loader import ModelPlan, prepare_torch
+from outrider.platform.backends.torch.sampler import sample_logits
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.fp8 import dequantize_fp8
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import refuse_newer_version, write_atomically
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
+from outrider.platform.models.builder import embedding_table, lm_head_name
+from outrider.platform.models.draft.head import DraftHead, HeadFiles
+from outrider.platform.models.registry import is_native
+from outrider.platform.models.weight_loader import AxisShard, WeightLoader
+
+
+class TargetView:
+    """It is no torch module, so a module that holds it neither trains nor saves it."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str = "cpu") -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self.layers, self.vocabulary = checkpoint.num_layers, checkpoint.vocab_size
+        self.width: int = checkpoint.config.get_text_config().hidden_size
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens.cpu()].to(self._device).float()
+
+    def normed(self, outputs: Tensor) -> Tensor:
+        return rms_norm(outputs, (self.width,), self._gains, self._checkpoint.config.rms_norm_eps)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return linear(states, self._head)
+
+    @cached_property
+    def _embedding(self) -> Tensor:
+        return embedding_table(require_native(self._checkpoint))
+
+    @cached_property
+    def _gains(self) -> Tensor:
+        return require_native(self._checkpoint).read("model.norm.weight", self.width).to(self._device).float()
+
+    @cached_property
+    def _head(self) -> Tensor:
+        checkpoint, whole = (
+            require_native(self._checkpoint),
+            (AxisShard(size, range(size)) for size in (self.vocabulary, self.width)),
+        )
+        return (
+            dequantize_fp8(*WeightLoader(checkpoint, dry=False).matrix(lm_head_name(checkpoint), *whole))
+            .to(self._device)
+            .float()
+        )
+
+
+def require_native(checkpoint: Checkpoint) -> Checkpoint:
+    if not is_native(checkpoint.config) or checkpoint.denoiser_spec:
+        raise InputError(
+            f"A plug-in cannot read the weights of {checkpoint.name} ({checkpoint.config.model_type}). "
+            "Use a causal Llama, Mistral, Qwen2 or Qwen3 model."
+        )
+    return checkpoint
+
+
+FORMAT_VERSION = 1
+METHOD_KEY = "outrider_plugin_head"  # of config.json, which names the method
+
+_Place = tuple[History, tuple[int, ...]]  # a node, by its path
+
+
+class PluginHead(DraftHead):
+    """Each plug-in's head is a subclass."""
+
+    method: ClassVar[str]
+    network: ClassVar[Callable[[TargetView], nn.Module]]
+    num_layers = 0
+
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        super().__init__(files, target)
+        refuse_newer_version(self.name, files.config.get("version"), FORMAT_VERSION)
+        if files.config.get("target") != _shape(require_native(target)):
+            raise InputError(f"{self.name} was trained for a target of another shape than {target.name}. Train again.")
+        count = (
+            sum(tensor.numel() for tensor in files.tensors().values()) + target.vocab_size * TargetView(target).width
+        )
+        self.weight_bytes, self.flops_per_token = 4 * count, 2.0 * count
+
+    @classmethod
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        return files.config.get(METHOD_KEY) == cls.method
+
+    @classmethod
+    def write(cls, network: nn.Module, target: Checkpoint, folder: Path) -> None:
+        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+        write_atomically(folder / "model.safetensors", save(tensors))
+        config = {METHOD_KEY: cls.method, "version": FORMAT_VERSION, "target": _shape(target)}
+        write_atomically(folder / "config.json", json.dumps(config))
+
+    def load(self, plan: ModelPlan) -> "PluginHeadModel":
+        if plan.trim:
+            raise InputError(f"The module of {self.method} computes its own logits. Drop draft_vocabulary.")
+        prepare_torch(plan, "float32")
+        network = type(self).network(target := TargetView(self.target, plan.device))
+        try:
+            network.load_state_dict(self.files.stored_tensors())  # its own names may look like a wrapper's
+        except RuntimeError as error:
+            misfit = str(error).splitlines()[1].strip()
+            raise InputError(f"{self.name} does not fit the module of {self.method}. {misfit} Train again.") from None
+        return PluginHeadModel(self, network.to(plan.device).eval(), target, plan)
+
+    def guesser(self, resources: DrafterContext) -> Expander:
+        assert isinstance(resources.draft_model, PluginHeadModel)
+        return PluginHeadExpander(resources.draft_model)
+
+
+class PluginHeadModel(Model):
+    slot_bytes = 0
+
+    def __init__(self, head: PluginHead, network: nn.Module, target: TargetView, plan: ModelPlan) -> None:
+        self.target, self.device, self._network = target, plan.device, network
+        self.vocab_size, self.max_model_len, self.num_kv_slots = (
+            target.vocabulary,
+            head.target.max_model_len,
+            plan.num_kv_slots,
+        )
+        self.weight_bytes, self.description = head.weight_bytes, f"{head.method} in torch, {plan.threads} threads"
+
+    @torch.no_grad()
+    def step(self, states: Tensor, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return self._network(states, torch.tensor(tokens, device=self.device))
+
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        """From blank states, which cost what any do."""
+        tokens = [segment.tokens[row] for segment in segments for row in segment.output_spec.rows]
+        _, logits = self.step(torch.zeros(len(tokens), self.target.width, device=self.device), tokens)
+        shares = logits.split([len(segment.output_spec.rows) for segment in segments])
+        return [sample_logits(own, segment.output_spec) for own, segment in zip(shares, segments, strict=True)]
+
+    def export_kv(self, slots: Int32Array) -> Tensor:
+        return torch.empty(len(slots), 0)
+
+    def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
+        """It has no cache."""
+
+
+class PluginHeadExpander(Expander):
+    level_by_level = True
+
+    def __init__(self, model: PluginHeadModel) -> None:
+        self._model, self.needs = model, Needs(anchors=(model.target.layers,), whole_prompt=False)
+        self._newest: dict[History, tuple[int, Tensor]] = {}  # the target's state, with its position
+        self._states: dict[History, dict[tuple[int, ...], Tensor]] = {}  # that the module gave, by path
+
+    def observe(self, history: History, sync: Sync) -> None:
+        for layer, start, rows in sync.states:
+            if layer == self._model.target.layers:
+                output = torch.from_numpy(np.array(rows[-1])).to(self._model.device)
+                self._newest[history] = start + len(rows) - 1, self._model.target.normed(output)
+                self._states[history] = {}
+
+    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
+        guesses = forced_tokens(frontiers)
+        current = (h for h in frontiers if h in self._newest and self._newest[h][0] == len(h.tokens) - 2)
+        places = {node: (h, node.path) for h in current for node in frontiers[h] if node not in guesses}
+        if places:
+            logits = self._step(list(places.values()))
+            draws = [history.sampler.metadata(history.tokens, path) for history, path in places.values()]
+            readout = sample_logits(
+                logits, OutputSpec(range(len(places)), draws, choices, vocab_size=self._model.vocab_size)
+            )
+            for node, tokens, confidences in zip(places, readout.tokens, readout.confidences, strict=True):
+                guesses[node] = to_token_probs(tokens, confidences)
+        return guesses
+
+    def forget(self, history: History, finished: bool = False) -> None:
+        self._newest.pop(history, None)
+        self._states.pop(history, None)
+
+    def _step(self, places: list[_Place]) -> Tensor:
+        """The logits at each, in one call once their parents have been run."""
+        if parents := {(h, path[:-1]): None for h, path in places if path and path[:-1] not in self._states[h]}:
+            self._step(list(parents))
+        before = [self._states[h][path[:-1]] if path else self._newest[h][1] for h, path in places]
+        states, logits = self._model.step(torch.stack(before), [(path or h.tokens)[-1] for h, path in places])
+        for (history, path), state in zip(places, states, strict=True):
+            self._states[history][path] = state
+            history.num_forward_tokens += 1
+        return logits
+
+
+def _shape(target: Checkpoint) -> dict[str, int]:
+    return {"layers": target.num_layers, "width": target.config.hidden_size, "vocabulary": target.vocab_size}

@@ -1,0 +1,301 @@
+"""A pipeline module's tensors, posing as a small Qwen3 checkpoint so that the native decoder can run them.
+
+The published file of a speculative-pipeline-decoding module, checked against its target before anything loads.
+
+The module of speculative pipeline decoding: it guesses the next token from tokens that are part-way through.
+
+A position's row is a projection of the target's states there. Level i takes the first i + 1 anchors, of which the
+first is the token's embedding. The rows go through a few Qwen3 layers, the target's final norm and the module's head.
+
+The module of speculative pipeline decoding, which reads tokens that are part-way through the target.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AutoConfig
+
+from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.weight_files import StoredTensor, WeightFile, load_torch_file
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import refuse_newer_version
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import Readout, Segment
+from outrider.platform.models.architectures.base import head_dim
+from outrider.platform.models.builder import check_native, decoder_program
+from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, LinearWeights
+from outrider.platform.models.draft.layers import LinearLayer
+from outrider.platform.models.draft.reduced_vocab import WrappedModel
+from outrider.platform.models.embedding import NumpyEmbedding
+from outrider.platform.profiling.flops import flops_per_token
+from outrider.platform.settings.schema import Checked, build, option
+
+_FINAL_NORM, _LAYERS, _STORED_LAYERS = "model.norm.weight", "model.layers.", "spec_layers."
+LAYER_SETTINGS = (  # that a trained decoder layer takes from its target's config
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "rms_norm_eps",
+    "rope_parameters",
+    "max_position_embeddings",
+)
+
+
+class SpdWeights(Checkpoint):
+    def __init__(
+        self, name: str, tensors: dict[str, Tensor], target: Checkpoint, layers: int, levels: int, vocabulary: int
+    ) -> None:
+        self.name, self.max_model_len, self.vocab_size = name, target.max_model_len, vocabulary
+        self._target, self._levels = target, levels
+        self.config = AutoConfig.for_model(
+            "qwen3",
+            **{size: getattr(target.config, size) for size in LAYER_SETTINGS},
+            head_dim=head_dim(target.config),
+            num_hidden_layers=layers,
+            vocab_size=vocabulary,
+            tie_word_embeddings=True,  # it has no embedding, and this keeps the decoder from asking for one
+        )
+        self._reader = HeadReader(HeadFiles(name), target, "spd", {str(key): own for key, own in tensors.items()})
+        file = WeightFile(Path(name), name)  # never opened, since `read` takes the tensors that are already here
+        self.tensors = {
+            key.replace(_STORED_LAYERS, _LAYERS, 1): (StoredTensor(file, key), tuple(own.shape), str(own.dtype))
+            for key, own in self._reader.tensors.items()
+        }
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._reader.tensors["lm_head.weight"].dtype
+
+    def projections(self) -> list[Tensor]:
+        """For each level, the matrix that makes one row of its anchors' states."""
+        width, levels = self.config.hidden_size, range(self._levels)
+        return [self._take(f"aggr_projs.{level}.weight", width, (level + 1) * width) for level in levels]
+
+    def check_all(self) -> None:
+        self.projections()
+        decoder_program(self)  # which checks every tensor that it will read
+        self._reader.check_all_used()
+
+    def check(self, key: str, *shape: int) -> None:
+        if key != _FINAL_NORM:  # which is the target's, whose weights need not have been fetched yet
+            self._take(key, *shape)
+
+    def read(self, key: str, *shape: int) -> Tensor:
+        if key == _FINAL_NORM:
+            return self._target.read(key, *shape)
+        return self._take(key, *shape).contiguous()
+
+    def _take(self, key: str, *shape: int) -> Tensor:
+        return self._reader.take(key.replace(_LAYERS, _STORED_LAYERS, 1), *shape)
+
+
+FILE_NAME = "module.pt"
+FORMAT_VERSION = 1  # `outrider_format` in the config of a module that was trained here
+_VERSIONS = (11, 12)  # of the published layout
+
+
+def is_spd_module(name: str) -> bool:
+    """Whether `name` means a module rather than a draft model. It opens no file."""
+    path = _path(name)
+    return bool(_candidates(path)) if path.is_dir() else path.suffix == ".pt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Config(Checked):
+    """The settings in the file that bear on decoding."""
+
+    hidden_size: int
+    vocab_size: int
+    num_stages: int = option(1, "Stages of the pipeline", low=1)
+    num_spec_layers: int = option(1, "The module's own decoder layers", low=1)
+    aggr_feature_bound: list[int]
+    stage_layers: list[int] | str | None = None
+    draft_token_ids: list[int] | None = None
+    trained_with_use_deepest: bool = False
+    base_model_path: str | None = None
+
+
+class SpdFile:
+    """It holds no weights, so it is cheap to make and to send."""
+
+    def __init__(self, name: str, target: Checkpoint) -> None:
+        check_native(target, "A pipeline module")
+        self.name, self.target = name, target
+        self._path = self._find()
+        settings, tensors = self._open()
+        config = self._check_config(settings)
+        self.stage_layers = self._stage_layers(config)
+        self.aux_layers = self._anchors(config)  # level i reads the inputs of the first i + 1 of these layers
+        self.token_ids = self._token_ids(config)  # the target's id for each row of a reduced head
+        self.num_layers = config.num_spec_layers
+        self.use_deepest = config.trained_with_use_deepest
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        self._view(tensors).check_all()
+
+    def weights(self) -> SpdWeights:
+        return self._view(self._open()[1])
+
+    def _view(self, tensors: dict[str, Tensor]) -> SpdWeights:
+        vocabulary = len(self.token_ids) if self.token_ids else self.target.vocab_size
+        return SpdWeights(self.name, tensors, self.target, self.num_layers, len(self.aux_layers), vocabulary)
+
+    def _find(self) -> Path:
+        path = _path(self.name)
+        found = _candidates(path) if path.is_dir() else [path] * path.is_file()
+        if not found:
+            raise InputError(f"There is no module at {self.name}. Give a .pt file, or make one: outrider train spd.")
+        if len(found) > 1:
+            raise InputError(f"{self.name} holds several modules ({', '.join(p.name for p in found)}). Name one.")
+        return found[0].resolve()
+
+    def _open(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        match load_torch_file(self._path, self.name):
+            case {"config": dict(settings), "state_dict": dict(tensors)} if all(map(torch.is_tensor, tensors.values())):
+                return settings, tensors
+        raise InputError(f"{self.name} is not a pipeline module, which holds a `config` and a `state_dict` of tensors.")
+
+    def _check_config(self, settings: dict[str, Any]) -> _Config:
+        refuse_newer_version(self.name, settings.get("outrider_format"), FORMAT_VERSION)
+        version = settings.get("version")
+        if type(version) is not int or version not in _VERSIONS:
+            raise InputError(
+                f"{self.name} has format version {version}, whose weights do not fit the versions that are read, "
+                "11 and 12. Get one of those, or make one: outrider train spd."
+            )
+        known = {field.name: settings[field.name] for field in fields(_Config) if field.name in settings}
+        try:
+            config = build(_Config, known, "setting")
+        except InputError as error:
+            raise InputError(f"The config in {self.name} is faulty. {error}") from None
+        for size in ("hidden_size", "vocab_size"):
+            if (own := getattr(config, size)) != (expected := getattr(self.target.config, size)):
+                raise self._foreign(config, f"its {size} is {own}, not {expected}")
+        return config
+
+    def _stage_layers(self, config: _Config) -> list[int]:
+        counts, stages, total = config.stage_layers, config.num_stages, self.target.config.num_hidden_layers
+        if not counts:
+            if total % stages:
+                raise self._foreign(config, f"{total} layers do not make its {stages} equal stages")
+            return [total // stages] * stages
+        if isinstance(counts, str):
+            counts = [int(part) if part.strip().isdecimal() else 0 for part in counts.strip("; ").split(";")]
+        if len(counts) != stages or min(counts) < 1:
+            raise self._faulty(f"stage_layers must be {stages} positive counts, not {config.stage_layers!r}")
+        if sum(counts) != total:
+            raise self._foreign(config, f"its stages hold {sum(counts)} layers, not {total}")
+        return counts
+
+    def _anchors(self, config: _Config) -> list[int]:
+        anchors, total = config.aggr_feature_bound, self.target.config.num_hidden_layers
+        if anchors[:1] != [0] or not _ascends(anchors):
+            raise self._faulty(f"aggr_feature_bound must ascend from 0, not be {anchors}")
+        if anchors[-1] > total:
+            raise self._foreign(config, f"it reads the output of layer {anchors[-1]}, and there are {total}")
+        return anchors
+
+    def _token_ids(self, config: _Config) -> list[int] | None:
+        ids = config.draft_token_ids
+        if ids is not None and not (ids and _ascends([-1, *ids, config.vocab_size])):
+            raise self._faulty(f"draft_token_ids must be ascending token ids below {config.vocab_size}")
+        return ids
+
+    def _faulty(self, fault: str) -> InputError:
+        return InputError(f"The config in {self.name} is faulty: {fault}.")
+
+    def _foreign(self, config: _Config, evidence: str) -> InputError:
+        return InputError(
+            f"{self.name} was trained for {config.base_model_path or 'another model'}, and does not fit "
+            f"{self.target.name}: {evidence}. Make a module for this model: outrider train spd."
+        )
+
+
+def _path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def _candidates(folder: Path) -> list[Path]:
+    if (folder / FILE_NAME).is_file():
+        return [folder / FILE_NAME]
+    return [] if (folder / "config.json").exists() else sorted(folder.glob("*.pt"))
+
+
+def _ascends(values: list[int]) -> bool:
+    return all(before < after for before, after in pairwise(values))
+
+
+__all__ = ["SpdFile", "SpdModel", "is_spd_module", "load_spd_model"]
+
+KnownStates = Sequence[
+    NDArray[np.float32]
+]  # a position's states at the anchors after the first, as far as its level goes
+
+
+class SpdModel(WrappedModel):
+    """It speaks the target's token ids. A segment's `inputs` come from `rows`; one with none runs at level 0."""
+
+    def __init__(self, file: SpdFile, projection: LinearLayer, body: Model) -> None:
+        super().__init__(body, file.target.vocab_size, file.token_ids)
+        self.aux_layers, self.stage_layers, self.use_deepest = file.aux_layers, file.stage_layers, file.use_deepest
+        self._projection = projection
+        self._embedding, self._width = NumpyEmbedding.of(file.target), file.target.config.hidden_size
+        self.weight_bytes += projection.model.weight_bytes
+
+    def rows(self, tokens: Sequence[int], states: Sequence[KnownStates]) -> Tensor:
+        """The input row of each token, at the level that its states reach.
+
+        The levels' matrices lie side by side, and a row is zero outside its own, so one product serves any mix.
+        """
+        count = len(tokens)
+        blocks = np.zeros((count, _first_block(len(self.aux_layers)), self._width), np.float32)
+        for row, embedding, known in zip(blocks, self._embedding[tokens], states, strict=True):
+            for block, state in enumerate((embedding, *known), _first_block(len(known))):
+                row[block] = state
+        return self._projection.on_device(blocks.reshape(count, -1))
+
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
+        fed = [
+            replace(s, input_hidden_states=self.rows(s.tokens, [()] * len(s))) if s.input_hidden_states is None else s
+            for s in segments
+        ]
+        return self._run_body(fed)
+
+
+def load_spd_model(file: SpdFile, plan: ModelPlan) -> SpdModel:
+    """Of the target's weights this reads the embedding and the final norm."""
+    weights = file.weights()
+    projection = LinearLayer(LinearWeights(torch.cat(weights.projections(), dim=1)), weights, plan)
+    body = load_program(replace(decoder_program(weights), embedding=None), plan, weight_format(weights, plan))
+    return SpdModel(file, projection, body)
+
+
+def _first_block(level: int) -> int:
+    """How many states the levels before this one take between them."""
+    return level * (level + 1) // 2
+
+
+class SpdHead(DraftHead):
+    description = "a pipeline module"
+
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        super().__init__(files, target)
+        self.file = file = SpdFile(files.name, target)
+        self.num_layers, self.weight_bytes = file.num_layers, file.weight_bytes
+        self.flops_per_token = flops_per_token(file.weights())
+
+    @classmethod
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        return is_spd_module(files.name)
+
+    def load(self, plan: ModelPlan) -> Model:
+        return load_spd_model(self.file, plan)

@@ -1,0 +1,78 @@
+"""A small classifier on a model's final state at a drafted token: the chance that the token is a good one."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.models.predictors.base import PredictorFile
+
+FILE_NAME = "critic.safetensors"
+_MARKS = {"format": "outrider-token-critic", "version": "1"}
+_SHAPE = ("hidden_size", "num_hidden_layers", "vocab_size")
+_EPSILON = 1e-12
+
+
+class CriticNetwork(nn.Module):
+    """The critic as it is trained: residual blocks, if any, and then a logit."""
+
+    def __init__(self, width: int, blocks: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(blocks))
+        self.out = nn.Linear(width, 1)
+
+    def forward(self, states: Tensor) -> Tensor:
+        states = rms_norm(states, states.shape[-1:], eps=_EPSILON)
+        for block in self.blocks:
+            states = states + silu(block(states))
+        return self.out(states)[..., 0]
+
+
+def critic_bytes(network: CriticNetwork, kind: str, target: Checkpoint, reads: Checkpoint) -> bytes:
+    """`kind` is the method that it serves, and `reads` the model whose states it is given."""
+    metadata = _MARKS | {"kind": kind}
+    for role, checkpoint in (("target", target), ("reads", reads)):
+        metadata |= {role: checkpoint.name, f"{role}_shape": _shape(checkpoint)}
+    return save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()}, metadata)
+
+
+class TokenCritic:
+    def __init__(self, name: str, kind: str, target: Checkpoint) -> None:
+        self._name = name
+        self._file = file = PredictorFile(name, FILE_NAME, _MARKS | {"kind": kind}, "predictor", kind)
+        self._check("target", target)
+        with torch.device("meta"):
+            network = CriticNetwork(np.size(file.tensors.get("out.weight", 0)), len(file.tensors) // 2 - 1)
+        *self._blocks, self._out = file.layers({key: own.shape for key, own in network.state_dict().items()})
+
+    def check_input_model(self, model: Checkpoint) -> None:
+        """Refuses a model whose states it did not learn from."""
+        self._check("reads", model)
+
+    def __call__(self, state: NDArray[np.float32]) -> float:
+        """In numpy's einsum, which stays on this thread where torch or BLAS would wake others."""
+        state = state / np.sqrt(np.square(state).mean() + _EPSILON)
+        for matrix, bias in self._blocks:
+            inner = np.einsum("oi,i->o", matrix, state) + bias
+            state = state + inner * _sigmoid(inner)
+        return float(_sigmoid(np.einsum("oi,i->o", self._out[0], state) + self._out[1])[0])
+
+    def _check(self, role: str, checkpoint: Checkpoint) -> None:
+        metadata = self._file.metadata
+        if (own := metadata.get(f"{role}_shape")) != _shape(checkpoint):
+            raise self._file.error(
+                f"{self._name} was trained with {metadata.get(role, 'another model')} ({own}), and does not fit "
+                f"{checkpoint.name} ({_shape(checkpoint)})"
+            )
+
+
+def _shape(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config.get_text_config()
+    return ", ".join(f"{size} {getattr(config, size)}" for size in _SHAPE)
+
+
+def _sigmoid(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    return (1 + np.tanh(values / 2)) / 2

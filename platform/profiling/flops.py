@@ -1,0 +1,30 @@
+"""An estimate of a model's arithmetic, for comparing the cost of methods."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
+
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+_LOOKED_UP = re.compile(r"embed|wpe|wte")
+_HEADLESS = re.compile(r"Classification|Reward|PrmModel")
+
+
+def flops_per_token(checkpoint: "Checkpoint", head: bool = True) -> float:
+    """Two for each weight that a token is multiplied by. With `head`, those of the vocabulary too, if it has them.
+
+    It leaves out attention over the context, and counts every expert. It reads only the files' headers.
+    """
+    body, vocabulary = 0, 0
+    for name, (_, shape, _) in checkpoint.tensors.items():
+        outside = not _IN_A_LAYER.search(name)
+        if len(shape) < 2 or not name.endswith(("weight", "_proj")):  # some keep a mask among their weights
+            continue
+        if outside and shape[0] == checkpoint.vocab_size:  # the table and the head are alike, tied or not
+            vocabulary = math.prod(shape)
+        elif not (outside and _LOOKED_UP.search(name)):
+            body += math.prod(shape)
+    headless = not head or any(map(_HEADLESS.search, checkpoint.config.architectures or ()))
+    return 2.0 * (body + (0 if headless else vocabulary))

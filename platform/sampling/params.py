@@ -1,0 +1,76 @@
+"""What a request asks for, and from that, how each of its rows is drawn.
+
+A token is `argmax(logit + temperature * noise)`, with Gumbel noise that depends only on the seed, the stream, the
+position and the token. Drafter and target see the same noise, so the text does not depend on the drafter.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outrider.platform.core.errors import InputError
+from outrider.platform.settings.schema import Checked, option
+
+GREEDY_BELOW = 1e-5
+ANY_SEED = -1  # means no seed, as in vLLM and llama.cpp
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+MAX_GRAMMAR_LENGTH, MAX_SALT_LENGTH = 1 << 20, 1024
+MAX_BIAS = 1e9
+MAX_UINT64 = (1 << 64) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Checked):
+    """How to choose tokens and when to stop. A checkpoint's generation_config.json fills none of these defaults."""
+
+    max_tokens: int = option(256, "The most tokens in a reply", low=1)
+    temperature: float = option(0.0, "0 is greedy", low=0, high=1000)
+    top_p: float = option(1.0, "Keep the likeliest tokens that hold this share of the probability", low=0, high=1)
+    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all", low=-1)
+    min_p: float = option(0.0, "Drop tokens less likely than this share of the likeliest", low=0, high=1)
+    seed: int | None = option(
+        None, "Drawn afresh for each request if not given, or -1", low=-(1 << 63), high=MAX_UINT64
+    )
+    stop: str | Sequence[str] | None = option((), "Text that ends the reply, and is left out of it")
+    ignore_eos: bool = option(False, "Go on past the model's end tokens")
+    n: int = option(1, "Samples for each prompt", low=1, high=4096)
+    logprobs: int | None = option(None, "Report each token's log-probability, and this many best", low=0, high=128)
+    logit_bias: dict[int, float] | None = option(None, "Added to these tokens' logits")
+    repetition_penalty: float = option(1.0, "For tokens in the prompt or the reply", low=0.01, high=100)
+    presence_penalty: float = option(0.0, "Subtracted once from tokens in the reply", low=-2, high=2)
+    frequency_penalty: float = option(0.0, "Subtracted for each time that a token is in the reply", low=-2, high=2)
+    grammar: str | None = option(None, "What the reply must match, in llguidance's Lark. `%json {...}` is a schema")
+    prompt_logprobs: int | None = option(None, "As logprobs, for the prompt's tokens", low=0, high=128)
+    cache_salt: str | None = option(None, "Only requests with the same one share cached prefixes and learned drafts")
+    speculate: bool = option(True, "If false, the request is decoded plainly whatever the method")
+    trace: bool = option(False, "Stream a diffusion model's canvas after every round")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, list | tuple) and len(self.stop) > MAX_STOPS:  # before each item is checked
+            raise InputError(f"stop takes at most {MAX_STOPS} strings, not {len(self.stop):,}.", key=("stop",))
+        super().__post_init__()
+        if self.seed == ANY_SEED:
+            object.__setattr__(self, "seed", None)
+        if any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):
+            raise InputError(f"A stop string may have at most {MAX_STOP_LENGTH:,} characters.", key=("stop",))
+        if any(abs(bias) > MAX_BIAS for bias in (self.logit_bias or {}).values()):
+            problem = "logit_bias values must lie between -1e9 and 1e9; 100 is enough to force a token."
+            raise InputError(problem, key=("logit_bias",))
+        for name, limit in (("grammar", MAX_GRAMMAR_LENGTH), ("cache_salt", MAX_SALT_LENGTH)):
+            if len(getattr(self, name) or "") > limit:
+                raise InputError(f"{name} may have at most {limit:,} characters.", key=(name,))
+        if self.grammar is not None and self.ignore_eos:
+            raise InputError("ignore_eos cannot go with a grammar, which ends the reply. Drop it.", key=("ignore_eos",))
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The stop strings. An empty one, as a form's blank field gives, stops nothing."""
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def cache_namespace(self) -> str:
+        """Cached prefixes are shared within one kind."""
+        return "causal" if self.cache_salt is None else f"causal {self.cache_salt}"

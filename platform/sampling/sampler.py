@@ -1,0 +1,75 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.platform.checkpoints.source import ModelSource
+from outrider.platform.core.segments import LogitAdjustments, SamplingMetadata
+from outrider.platform.sampling.grammar import GrammarMatcher
+from outrider.platform.sampling.params import GREEDY_BELOW, MAX_BIAS, MAX_UINT64, SamplingParams
+
+
+def derive_key(key: int, index: int) -> int:
+    """A 64-bit key for the `index`-th child of `key`: one step of SplitMix64."""
+    mixed = (key + (index + 1) * 0x9E3779B97F4A7C15) & MAX_UINT64
+    mixed = ((mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9) & MAX_UINT64
+    mixed = ((mixed ^ mixed >> 27) * 0x94D049BB133111EB) & MAX_UINT64
+    return mixed ^ mixed >> 31
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws for one sequence. It keeps no state, so a rejected draft can leave no trace in it."""
+
+    params: SamplingParams
+    seed: int
+    stream: int  # 0 is plain decoding; further samples of a prompt count up from it
+    prompt_length: int
+    grammar: GrammarMatcher | None = None
+
+    @classmethod
+    def for_request(
+        cls, model: ModelSource | str, prompt_length: int, params: SamplingParams, seed: int, stream: int
+    ) -> "Sampler":
+        guide = None if params.grammar is None else GrammarMatcher(model, params.grammar)
+        return cls(params, seed, stream, prompt_length, guide)
+
+    def metadata(self, tokens: Sequence[int], path: Sequence[int] = ()) -> SamplingMetadata:
+        """How to choose what follows the committed `tokens` and then the drafted `path`."""
+        params = self.params
+        edits = self._edits(tokens, path)
+        if params.temperature < GREEDY_BELOW:
+            return SamplingMetadata(adjustments=edits)
+        key = self.noise_key(len(tokens) + len(path))
+        return SamplingMetadata(params.temperature, key, max(params.top_k, 0), params.top_p, params.min_p, edits)
+
+    def forced_token(self, tokens: Sequence[int], path: Sequence[int] = ()) -> int | None:
+        """What follows them, if a grammar leaves no choice."""
+        return self.grammar.forced_token(tokens[self.prompt_length :], path) if self.grammar else None
+
+    def noise_key(self, position: int) -> int:
+        return derive_key(derive_key(derive_key(self.seed, 0), self.stream), position)
+
+    def _edits(self, tokens: Sequence[int], path: Sequence[int]) -> LogitAdjustments | None:
+        params = self.params
+        penalised, bias = params.has_penalties, params.logit_bias or {}
+        allowed = self.grammar.token_bitmask(tokens[self.prompt_length :], path) if self.grammar else None
+        if not penalised and not bias and allowed is None:
+            return None
+        history = np.array([*tokens, *path] if penalised else [], np.int32)
+        biased = np.fromiter(bias, np.int32, len(bias))
+        ids = np.union1d(history, biased)
+        places = np.searchsorted(ids, history)
+        counts = np.bincount(places[self.prompt_length :], minlength=len(ids))
+        amounts = np.zeros((len(ids), 3), np.float32)
+        amounts[np.searchsorted(ids, biased), 0] = list(bias.values())
+        amounts[places, 1] = 1
+        amounts[:, 2] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        return LogitAdjustments(ids, amounts, params.repetition_penalty, allowed)
+
+
+def force_token(token: int) -> SamplingMetadata:
+    """A draw that gives this token, and so reports its log-probability."""
+    return SamplingMetadata(
+        adjustments=LogitAdjustments(np.array([token], np.int32), np.array([[MAX_BIAS, 0, 0]], np.float32), 1.0)
+    )

@@ -1,0 +1,60 @@
+"""A plug-in's file, as a decoder holds it. Reading one runs nothing."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from outrider.platform.core.errors import InputError
+
+MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class PluginFile:
+    """It carries the source, so an actor runs the same code on a node that lacks the file."""
+
+    path: str
+    source: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, name: str | PurePath) -> "PluginFile":
+        try:
+            with (path := _path(name, Path())).open("rb") as file:
+                source = file.read(MAX_BYTES + 1)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(
+                f"Cannot read the plug-in {name}: {cause}. Name a Python file.", key=("plugins",)
+            ) from None
+        if len(source) > MAX_BYTES:
+            problem = f"The plug-in {name} is over {MAX_BYTES >> 20} MB. Install it as a package, with an entry point."
+            raise InputError(problem, key=("plugins",))
+        return cls(str(path), source)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source).hexdigest()[:16]
+
+
+def read_plugins(given: object) -> tuple[PluginFile, ...]:
+    """From a file's name, or a list of them. A file that is named twice counts once."""
+    items = _listed(given)
+    if not all(isinstance(item, str | PurePath | PluginFile) for item in items):
+        raise InputError("plugins must be a list of Python files, such as [mine.py].", key=("plugins",))
+    plugins = (item if isinstance(item, PluginFile) else PluginFile.read(item) for item in items)
+    return tuple({plugin.source: plugin for plugin in plugins}.values())
+
+
+def resolve_plugin_paths(folder: Path, given: object) -> list[Any]:
+    """Names as a file in that folder means them. Code is never looked for anywhere else."""
+    return [str(_path(item, folder)) if isinstance(item, str) else item for item in _listed(given)]
+
+
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _path(name: str | PurePath, folder: Path) -> Path:
+    return (folder / os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises for an unknown user)

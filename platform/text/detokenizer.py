@@ -1,0 +1,128 @@
+"""Token ids to text, a token at a time, holding back only what is not yet certain."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from outrider.platform.text.tokenizer import Tokenizer
+
+_BROKEN = "\ufffd"
+_LOOK_BEHIND = 4  # tokens before the new ones, which tell a decoder whether a word's leading space stays
+_LONGEST_WINDOW = 64
+# A special token has no text. If a stop string names one, a placeholder stands for it while stops are matched.
+_PLACEHOLDERS = range(0xD800, 0xE000)  # surrogates, which no decoded text has
+_WITHOUT_PLACEHOLDERS = dict.fromkeys(_PLACEHOLDERS)
+
+
+class IncrementalDetokenizer:
+    """The pieces that `push` and `flush` return add up to the reply, cut before its first stop string."""
+
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        placeholders: Mapping[int, str] | None = None,
+    ) -> None:
+        """`placeholders` are the characters that stand for special tokens in `stops`, by token id."""
+        self._placeholders = placeholders or {}
+        self._decode, self._stops, self._longest_stop = decode, stops, max(map(len, stops), default=0)
+        self._window = self._tail(prompt) or list(prompt[-_LOOK_BEHIND:])  # the tokens that are decoded together
+        text = decode(self._window)
+        self._read = len(text.rstrip(_BROKEN))  # characters of the window that are accounted for
+        self._inherited = text[self._read :]  # the prompt's broken end, which is the reply's only if it mends it
+        self._held = ""  # could still become a stop string
+        self.stopped = False
+
+    @classmethod
+    def for_reply(
+        cls, tokenizer: "Tokenizer", prompt: Sequence[int], stops: tuple[str, ...], shown: frozenset[int] = frozenset()
+    ) -> Self:
+        """A stream whose stop strings also match special tokens. Of those, only the `shown` are in its text."""
+        decode = partial(tokenizer.decode_with_special_tokens, shown=shown) if shown else tokenizer.decode
+        return cls(decode, prompt, *_with_placeholders(tokenizer, stops, shown)) if stops else cls(decode, prompt, ())
+
+    def push(self, token: int) -> str:
+        if token in self._placeholders:
+            return self._release(self._placeholders[token])
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_BROKEN)  # the rest of a character may come with the next token
+        fresh, self._read = whole[self._read :], max(self._read, len(whole))
+        if not fresh and not self._decode([token, token]):  # twice, since a lone leading space also has no text
+            self._window.pop()
+        elif whole == text and len(self._window) > 2 * _LOOK_BEHIND and (tail := self._tail(self._window)):
+            self._window, self._read = tail, len(self._decode(tail))
+        elif len(self._window) > _LONGEST_WINDOW:
+            fresh += self._cut(text)
+        return self._release(fresh)
+
+    def extend(self, tokens: Sequence[int]) -> str:
+        """As pushing each until a stop is found. With no stop or broken character, it decodes them at once."""
+        if not tokens:
+            return ""
+        text = self._decode(window := [*self._window, *tokens])
+        delicate = _BROKEN in text or any(stop in self._held + text[self._read :] for stop in self._stops)
+        if delicate or self._placeholders or not (tail := self._tail(window)):
+            return "".join(self.push(token) for token in tokens if not self.stopped)
+        fresh, self._window, self._read = text[self._read :], tail, len(self._decode(tail))
+        return self._release(fresh)
+
+    def flush(self) -> str:
+        """What is still held when the reply ends for another reason."""
+        if self.stopped:
+            return ""
+        released = self._release(self._decode(self._window)[self._read :])
+        return released if self.stopped else released + self._visible(self._held)
+
+    def _tail(self, tokens: Sequence[int]) -> list[int] | None:
+        """A few last tokens that start with a whole character and hold some text."""
+        for length in range(_LOOK_BEHIND, 2 * _LOOK_BEHIND + 1):
+            text = self._decode(tokens[-length:])
+            if text and not text.startswith(_BROKEN):
+                return list(tokens[-length:])
+        return None
+
+    def _cut(self, text: str) -> str:
+        """Shortens a window of bytes that never mend, where that changes nothing. Returns the unread text cut off."""
+        for length in range(_LOOK_BEHIND, 2 * _LOOK_BEHIND + 1):
+            head, tail = self._decode(self._window[:-length]), self._window[-length:]
+            if head + self._decode(tail) == text:
+                unread = head[self._read :]
+                self._window, self._read = tail, max(0, self._read - len(head))
+                return unread
+        return ""
+
+    def _release(self, fresh: str) -> str:
+        if fresh:
+            fresh, self._inherited = fresh.removeprefix(self._inherited), ""
+        text = self._held + fresh
+        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return self._visible(text[: min(matches)])
+        near_end = range(max(0, len(text) - self._longest_stop), len(text))
+        starts = (at for at in near_end if any(stop.startswith(text[at:]) for stop in self._stops))
+        cut = next(starts, len(text))
+        self._held = text[cut:]
+        return self._visible(text[:cut])
+
+    def _visible(self, text: str) -> str:
+        return text.translate(_WITHOUT_PLACEHOLDERS) if self._placeholders else text
+
+
+@lru_cache(maxsize=16)
+def _with_placeholders(
+    tokenizer: "Tokenizer", stops: tuple[str, ...], shown: frozenset[int]
+) -> tuple[tuple[str, ...], dict[int, str]]:
+    """The stops, and again with a placeholder for each hidden special token in them; and those placeholders by id."""
+    hidden, joined = tokenizer.special_ids - shown, "\0".join(stops)
+    named = [text for text, id in tokenizer.added_ids.items() if id in hidden and text in joined]
+    if not named:
+        return stops, {}
+    characters = dict(zip(sorted(named, key=len, reverse=True), map(chr, _PLACEHOLDERS), strict=False))
+    pattern = re.compile("|".join(map(re.escape, characters)))
+    replaced = [pattern.sub(lambda found: characters[found[0]], stop) for stop in stops]
+    placeholders = {tokenizer.added_ids[text]: character for text, character in characters.items()}
+    return tuple(dict.fromkeys([*stops, *replaced])), placeholders

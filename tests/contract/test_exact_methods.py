@@ -1,0 +1,13 @@
+import pytest
+
+from outrider.pipelines.registry.method import all_methods
+from tests.contract.conftest import THOROUGH
+from tests.support.exactness import assert_exact_method
+
+# A method that drafts from a head takes this with the tests of its loader.
+OTHERS = [m for m in all_methods() if m.exactness == "exact" and m.drafter and not m.head and m not in THOROUGH]
+
+
+@pytest.mark.parametrize("name", ["speculative", *(method.name for method in OTHERS)])
+def test_an_exact_method_keeps_the_contract(name, tiny):
+    assert_exact_method(name, tiny(), tiny(blur=0.05))

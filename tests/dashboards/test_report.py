@@ -1,0 +1,180 @@
+import csv
+import html
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from outrider.dashboards import formatting
+from outrider.dashboards.report.page import write_report
+from outrider.dashboards.report.recommendation import recommend
+from outrider.dashboards.report.tables import build_tables
+from outrider.tuning.bench.comparison import Comparison
+from outrider.tuning.output.names import REPORT_FILES
+from outrider.tuning.results import files
+from tests.support import results as made
+from tests.support.browser import MARKUP, NO_NETWORK
+from tests.support.results import minimal_bench, row
+
+METHOD, TASK = "=1+1 <img src=x>", "$\\no$ 5%_&#ffffff 数"
+SECTIONS = ["recommendation", "methods", "tasks", "quality", "concurrency", "acceptance", "time", "replies"]
+SECTIONS += ["search", "importance", "front", "trials", "conditions"]
+
+DRIVER = """<script type="module">
+const all = (query, read = (each) => each.textContent) => [...document.querySelectorAll(query)].map(read);
+const paint = (property) => (each) => getComputedStyle(each)[property];
+const ids = all("[id]", (each) => each.id);
+document.body.append(Object.assign(document.createElement("output"), { textContent: JSON.stringify({
+  sections: all("section", (each) => each.id), title: all("h1")[0], headline: all("#recommendation h2")[0],
+  cautions: all(".cautions li"), labels: all("svg text"), heights: all("svg", (each) => each.clientHeight),
+  tokens: all("details[open] .reply span"), sources: all("details[open] .reply span", (each) => each.title),
+  fills: all("details[open] .reply span", paint("backgroundColor")), prompt: all("blockquote")[0],
+  ink: [paint("color")(document.body), all("#methods svg text", paint("fill"))],
+  trials: all("#trials td.options").length,
+  failures: all("#failures .text"), repeated: ids.length - new Set(ids).size, images: document.images.length,
+  fetched: performance.getEntriesByType("resource").length, spill: document.documentElement.scrollWidth > innerWidth,
+}) }));
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    rows = made.comparison().rows
+    rows[1] = row(METHOD, 2.1, speedup_by_category={TASK: 2.0}, interval_by_category={TASK: (1.9, 2.1)})
+    final = made.comparison(rows, samples=[made.sample(METHOD, MARKUP, f"{MARKUP} {made.REPLY}")])
+    results = made.sweep(1200, name=MARKUP, final=final, importance={"a_$b$": 1.0}, advice=[MARKUP])
+    folder = tmp_path_factory.mktemp("report")
+    return folder, write_report(results, folder)
+
+
+@pytest.mark.slow
+def test_the_page_in_a_browser(written, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    if not shutil.which("unshare") or subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode:
+        pytest.skip("unshare is not permitted, and chromium would call out")
+    page, policies = re.subn("<meta http-equiv.*", "", (written[0] / "report.html").read_text())  # it bars scripts
+    (path := tmp_path / "page.html").write_text(page + DRIVER)
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--blink-settings=preferredColorScheme=0", "--window-size=500,900"]
+    command = [*NO_NETWORK, browser, *flags, "--dump-dom", path.as_uri()]
+    document = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
+    seen = json.loads(html.unescape(re.search("<output>(.*)</output>", document, re.DOTALL)[1]))
+
+    assert (policies, seen["sections"], seen["headline"]) == (1, SECTIONS, f"Use {METHOD}")
+    assert seen["title"] == seen["prompt"] == MARKUP and {METHOD, TASK, "a_$b$"} < set(seen["labels"])
+    assert len(seen["heights"]) == 9 and min(seen["heights"]) > 100
+    assert "".join(seen["tokens"]) == f"{MARKUP} {made.REPLY}"
+    colours = {(title.split(",")[0], fill) for title, fill in zip(seen["sources"], seen["fills"], strict=True)}
+    assert len(colours) == len(dict(colours)) == len({fill for _, fill in colours}) == 3
+    text, labels = seen["ink"]
+    assert text == "rgb(230, 233, 239)" and text in labels  # the dark form, in the charts too
+    assert seen["failures"] == ["method", "error", "pearl", made.REFUSAL] and len(seen["cautions"]) == 4
+    assert seen["trials"] == 1000 and "The first 1,000 rows of 1,200" in page
+    assert not any(seen[name] for name in ("repeated", "images", "fetched", "spill"))
+
+
+def test_tables_and_figures_are_exported(written):
+    folder, names = written
+    assert sorted(names) == sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+    assert set(names) <= set(REPORT_FILES["sweep"])
+    assert all((folder / name).read_bytes().startswith(b"%PDF") for name in names if name.endswith(".pdf"))
+    with (folder / "tables/methods.csv").open(newline="") as file:
+        best = list(csv.DictReader(file))[1]
+    assert (best["method"], best["speedup"], best["basis"]) == (f"'{METHOD}", "2.1", "measured")
+    latex = r"\$\textbackslash{}no\$ 5\%\_\&\#ffffff 数 & =1+1 \textless{}img src=x\textgreater{} & 2.00 & 1.90 & 2.10"
+    assert latex in (folder / "tables/tasks.tex").read_text()
+    assert len((folder / "tables/trials.csv").read_text().splitlines()) == 1201
+
+
+def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
+    task = "\uff1d1\x1b[2J\x9b\u202e\ud800"
+    results = minimal_bench(row("a", 2), samples=[made.sample("a", task, task)])
+    results.final.rows[1].speedup_by_category[task] = 2.0
+    texts = {name: (tmp_path / name).read_text() for name in write_report(results, tmp_path)}
+    assert not set("".join(texts.values())) & set("\x1b\x9b\u202e")
+    assert "'\uff1d1\\x1b[2J" in texts["tables/tasks.csv"] and "\\x1b[2J" in texts["report.html"]
+
+
+def test_trials_are_ranked_by_the_objective_with_the_infeasible_last():
+    figures_of = [{"latency_p95_ms": value} for value in (500, 100, 300)]
+    trials = [
+        made.trial(n, state="COMPLETE", figures=own, breaches=["No."] * (n == 1)) for n, own in enumerate(figures_of)
+    ]
+    results = replace(made.sweep(objectives=["latency_p95_ms"]), trials=trials)
+    assert [each["number"] for each in build_tables(results)["trials"].rows] == [2, 0, 1]
+
+
+SERVER = {"endpoint": {"theirs": "http://me:hunter2@127.0.0.1:9/v1"}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "headline", "words"),
+    [
+        ([row("a", 2)], {}, "Use a", "a is fastest, at 2.00x (1.92-2.08)"),
+        ([row("a", 1.05)], {}, "a ties with plain decoding", "call it a tie"),
+        ([row("a", 2), row("b", 1.9)], {}, "Use a", "The gap to b is within the noise"),
+        ([row("a", 0.95)], {}, "Keep plain decoding", "The gap to a is within the noise"),
+        ([row("a", 0.5)], {}, "Keep plain decoding", "Nothing was faster"),
+        ([row("a", 2, failed=1)], {}, "Keep plain decoding", "a is not counted"),
+        ([row("a", 2, identical=0.5)], {}, "Use a", "It is lossy"),
+        ([row("a", 2)], {"objective": "ttft_p50_ms"}, "Use a", "best on first token p50, ms, 50.00"),
+        ([row("a", 2), row("theirs", 3)], {"conditions": SERVER}, "Your running server wins", "can run is a, at 2.00x"),
+        ([row("a", 2), row("theirs", 2.1)], {"conditions": SERVER}, "Your running server ties with a", "tie"),
+    ],
+)
+def test_the_recommendation_claims_no_more_than_was_shown(rows, changes, headline, words):
+    results = made.bench([row("plain"), *rows], **changes)
+    verdict = formatting.conclusion(results.final)
+    assert recommend(results).headline == headline and words in verdict
+    assert ("a tie" in verdict) == ("tie" in words or "noise" in words)
+
+
+def test_a_sweep_with_no_best_recommends_nothing():
+    found = recommend(made.sweep(best=None))
+    assert (found.headline, found.row, found.tiles) == ("Nothing met the constraints", None, [])
+
+
+def test_predictions_are_labelled_and_credentials_left_out(tmp_path):
+    results = replace(minimal_bench(row("theirs", 2), conditions=SERVER), basis="predicted", vllm={"method": "ngram"})
+    write_report(results, tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "Speeds are predicted" in page and "over plain decoding (predicted)" in page and "not run on vLLM" in page
+    assert "predicted" in (tmp_path / "tables/methods.tex").read_text()
+    assert "http://127.0.0.1:9/v1" in page and "hunter2" not in page
+
+
+def test_results_with_nothing_in_them_make_a_page(tmp_path):
+    assert write_report(made.empty(), tmp_path) == ["report.html"]
+
+    unknown = dict.fromkeys(("tokens_per_s", "speedup", "speedup_interval", "tokens_per_pass"))
+    rows = [replace(each, **unknown, tokens=0) for each in minimal_bench(row("a")).final.rows]
+    write_report(replace(made.bench(), final=Comparison(rows, {}, {})), tmp_path)
+    assert "Keep plain decoding" in (tmp_path / "report.html").read_text()
+
+
+def test_the_command_rebuilds_a_report_with_or_without_text(cli, tmp_path):
+    files.write_results(minimal_bench(row("a", 2, failed=1)), tmp_path / "run")
+    assert cli("report", tmp_path / "run")[:2] == (0, f"Report:  {tmp_path / 'run/report.html'}\n")
+    assert cli("report", (tmp_path / "run").as_uri(), "--out", tmp_path / "shared", "--no-text")[0] == 0
+    full = (tmp_path / "run/report.html").read_bytes()
+    shared = b"".join(path.read_bytes() for path in (tmp_path / "shared").rglob("*.*"))
+    assert b"zebra" in full and b"wavelengths" in full
+    assert b"zebra" not in shared and b"wavelengths" not in shared and b"lookup, round" in shared
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "results.json"),
+        (["--log-text"], "goes with --tracking"),
+        (["--log-text", "--no-text", "--tracking", "nowhere://"], "not with --no-text"),
+    ],
+)
+def test_the_command_refuses_bad_input(cli, tmp_path, flags, message):
+    code, out, error = cli("report", tmp_path, *flags)
+    assert (code, out) == (2, "") and message in error

@@ -1,0 +1,198 @@
+"""The page in Chromium, against the real application."""
+
+import asyncio
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from outrider.pipelines.engine.outputs import Piece
+from outrider.platform.config import DecoderConfig
+from outrider.serve.backend import UnavailableError
+from outrider.serve.openai import create_app
+from tests.support.denoisers import family_denoiser
+from tests.support.http_server import running_engines, serve_asgi
+from tests.support.workers import wait_until
+
+KEY, PREFIX = "sesame", "/team/llm"
+NUMBER = re.compile(r"[\d.]+")
+MARKUP = "<img src=x onerror=alert(1)></script>{{ 1 }}"
+# Only the server's address resolves, so the browser sends nothing elsewhere.
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
+# The page draws each request's seed. With some seeds a tiny model's reply ends before any draft is accepted.
+COUNTING = "{ let drawn = 0; crypto.getRandomValues = (words) => words.fill(++drawn); }"
+
+
+class Stalling:
+    """Gives one piece of markup. Then it fails if the request is sampled, and otherwise waits to be cancelled."""
+
+    open = 0
+
+    async def stream(self, jobs):
+        self.open += 1
+        try:
+            yield []
+            yield [(0, Piece(0, MARKUP, self.ids))]
+            if jobs[0][1].temperature:
+                raise UnavailableError(MARKUP)
+            await asyncio.Event().wait()
+        finally:
+            self.open -= 1
+
+    async def loads(self):
+        return {}
+
+
+class Paused:
+    """Passes pieces on one at a time, and holds the reply after its second canvas until it is released."""
+
+    def __init__(self, backend):
+        self.backend, self.loads, self.released = backend, backend.scheduler_stats, False
+
+    async def stream(self, jobs):
+        canvases = 0
+        async for update in self.backend.stream(jobs):
+            yield []
+            for job, piece in update:
+                yield [(job, piece)]
+                canvases += piece.canvas is not None
+                while canvases == 2 and not self.released:
+                    await asyncio.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=OFFLINE) as chromium:
+        yield chromium
+
+
+@pytest.fixture(scope="module")
+def models(tiny, tmp_path_factory):
+    denoiser = family_denoiser(tmp_path_factory.mktemp("denoiser"), "llada")
+    configs = {
+        "drafting": DecoderConfig(tiny(), "speculative", draft=tiny(blur=0.03), threads=1),
+        "plain": DecoderConfig(tiny(), "plain", threads=1),
+        "denoiser": DecoderConfig(denoiser, "fast-dllm", options={"threshold": 0.05}, threads=1),
+    }
+    with running_engines(configs) as (drafting, plain, denoiser):
+        stalling = replace(drafting, name=MARKUP, backend=Stalling())
+        stalling.backend.ids = drafting.decoder.tokenizer.encode(MARKUP)
+        served = [drafting, plain, replace(denoiser, backend=Paused(denoiser.backend)), stalling]
+        yield {each.name: each for each in served}
+
+
+@pytest.fixture(scope="module")
+def url(models):
+    app = create_app(list(models.values()))
+    keyed = create_app(list(models.values()), api_keys=[KEY])
+
+    async def either(scope, receive, send):
+        """Like Serve's proxy, and unlike a Mount, it answers at the bare prefix."""
+        if scope["type"] == "http" and scope["path"].startswith(PREFIX):
+            return await keyed(scope | {"path": scope["path"].removeprefix(PREFIX) or "/"}, receive, send)
+        return await app(scope, receive, send)
+
+    with serve_asgi(either) as address:
+        yield address
+
+
+@pytest.fixture
+def page(browser, url):
+    """No test may raise in the page, break its policy or reach another server."""
+    with browser.new_page() as page:
+        faults = []
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+        page.add_init_script(COUNTING)
+        page.goto(url)
+        yield page
+        assert not faults
+
+
+def ask(page, model, prompt="say one and one and one", temperature=0, max_tokens=24):
+    page.get_by_label("Model").select_option(model)
+    page.get_by_label("Temperature").fill(str(temperature))
+    page.get_by_label("Max tokens").fill(str(max_tokens))
+    page.get_by_label("Prompt").fill(prompt)
+    page.keyboard.press("Control+Enter")
+
+
+def figure(page, selector):
+    return float(NUMBER.match(page.locator(selector).inner_text())[0])
+
+
+def test_a_method_beside_plain_decoding(page):
+    sent = []
+    page.on("request", lambda request: request.method == "POST" and sent.append(request.post_data_json))
+    ask(page, "drafting", temperature=0.8)
+    expect(page.locator("#sameness")).to_have_text("✓ The texts are identical.")
+
+    served, plain = sent
+    assert served["seed"] == plain["seed"] and served["cache_salt"] != plain["cache_salt"]
+    assert page.locator("#served .reply").text_content() == page.locator("#plain .reply").text_content() != ""
+    assert page.locator("#served .draft").count() > page.locator("#plain .draft").count() == 0
+    assert figure(page, "#served .per-pass") > figure(page, "#plain .per-pass") == 1
+    assert figure(page, "#served .tokens") == page.locator("#served .reply span").count()
+    ratio = figure(page, "#served .speed") / figure(page, "#plain .speed")
+    assert figure(page, "#speedup") == pytest.approx(ratio, rel=0.03, abs=0.01)
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_plain_decoding_is_not_compared_with_itself(page):
+    ask(page, "plain")
+    expect(page.locator("#served .state")).to_have_text(re.compile("done|reached"))
+    expect(page.locator("#plain")).to_be_hidden()
+
+
+def test_a_denoiser_shows_its_canvas(page, models):
+    ask(page, "denoiser", max_tokens=16)
+    expect(page.locator("#served .per-pass")).to_have_text(NUMBER)
+    assert page.locator("#served .mask").count() and page.locator("#served .fresh").count()
+    models["denoiser"].backend.released = True
+    expect(page.locator("#sameness")).to_contain_text("≠ The texts part at character")
+    assert not page.locator("main .mask").count()
+    assert figure(page, "#served .per-pass") > figure(page, "#plain .per-pass")
+
+
+def test_stopping_cancels_the_request_and_markup_stays_text(page, models):
+    ask(page, MARKUP)
+    expect(page.locator("#served .reply")).to_have_text(MARKUP)
+    expect(page.locator("#served .speed")).to_have_text(NUMBER)  # while it still runs
+    assert models[MARKUP].backend.open == 1
+    page.keyboard.press("Escape")
+    expect(page.locator("#served .state")).to_have_text("stopped")
+    wait_until(lambda: not models[MARKUP].backend.open)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    ask(page, MARKUP, temperature=1)
+    expect(page.get_by_role("alert")).to_have_text(MARKUP)
+    assert not page.locator("img").count()
+
+
+def test_a_refusal_is_shown_and_the_next_run_clears_it(page, models):
+    ask(page, "drafting", prompt="long " * models["drafting"].decoder.max_model_len)
+    expect(page.get_by_role("alert")).to_contain_text("the prompt has")
+    ask(page, "drafting")
+    expect(page.locator("#sameness")).to_contain_text("identical")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_it_asks_for_a_key_under_a_route_prefix(page, url):
+    expect(page.get_by_label("API key")).to_be_hidden()
+    page.goto(url + PREFIX)
+    expect(page.get_by_role("alert")).to_have_text("This server needs an API key.")
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_role("alert")).to_have_text("The server refused this API key.")
+    page.keyboard.type(f"{KEY}\n")
+    expect(page.get_by_label("API key")).to_be_hidden()
+    with page.expect_request(f"{url}{PREFIX}/v1/**"):
+        ask(page, "drafting")
+    expect(page.locator("#sameness")).to_contain_text("identical")

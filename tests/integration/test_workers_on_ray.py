@@ -1,0 +1,211 @@
+"""Decoding on real Ray actors: with delays, across two nodes, and with hosts killed and frozen in mid-reply."""
+
+import os
+import random
+import signal
+import statistics
+import time
+from dataclasses import dataclass, replace
+from itertools import product
+
+import psutil
+import pytest
+
+from outrider import LLM
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.workers import executor
+from outrider.pipelines.workers.executor import ExecutorOverrides
+from outrider.platform.backends.loader import load_model
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.prompts import Prompt
+from tests.conftest import SMOL
+from tests.support.decoders import PROMPTS, decoder, params, replies, total
+from tests.support.denoisers import family_denoiser
+from tests.support.ray_cluster import as_client, two_nodes
+from tests.support.workers import wait_until
+
+OPTIONS = {
+    "speculative": {},
+    "pearl": {"draft_length": 3},
+    "saguaro": {"draft_length": 3, "branches": 4},
+    "specbranch": {"draft_length": 3, "branches": 3},
+    "spd": {"stages": 2},
+}
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """Loads the real model, whose passes then take a random time longer. It leaves its process's id in a folder."""
+
+    folder: str
+    longest: float
+
+    def __call__(self, checkpoint, plan, layers):
+        model = load_model(checkpoint, plan, layers)
+        run = model.run
+        model.run = lambda segments: time.sleep(random.random() * self.longest) or run(segments)
+        with open(f"{self.folder}/{layers.start if layers else 'whole'}", "w") as file:  # noqa: PTH123
+            file.write(str(os.getpid()))
+        return model
+
+
+def delayed(folder, longest, **more):
+    for role in ("target", "draft"):
+        (folder / role).mkdir()
+    return ExecutorOverrides({role: Delayed(str(folder / role), longest) for role in ("target", "draft")}, **more)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes(minimal=True) as environment, as_client(environment):
+        yield
+
+
+def held():
+    """The cluster's live actors and placement groups."""
+    import ray
+
+    actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+    return actors, [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def pid_of(made, host):
+    import ray
+
+    actor = made._executor.placement._hosted[made._executor.workers[host].client].actor
+    return ray._private.state.actors(actor._actor_id.hex())["Pid"]
+
+
+def test_a_real_model_across_two_nodes_with_random_delays(cluster, tmp_path):
+    config = DecoderConfig(SMOL, "plain", SMOL, quantization={"draft": "int4"}, cache_tokens=1024)
+    prompts = [Prompt(0, "", text=text) for text in ("Why is the sky blue?", "Name three fruits.")]
+    with Decoder(config) as local:
+        jobs = [
+            local.make_job(p, params(temperature=t, max_tokens=16))
+            for p, t in zip(prompts * 2, [0, 0, 1, 1], strict=True)
+        ]
+        expected = local.outputs(jobs)
+    with Decoder(replace(config, placement="ray", devices=2), delayed(tmp_path, 0.01, traced=True)) as made:
+        for method, options in OPTIONS.items():
+            made.start(method=method, options=options, max_batch=3)
+            outputs = made.outputs(jobs)
+            assert replies(outputs) == replies(expected), method
+            assert 0 < total(outputs, "accepted") < total(outputs, "drafted")
+            assert made.num_devices == 2 and {loaded.threads for loaded in made.model_info.values()} == {1}
+
+            made.start(max_batch=1)
+            made.timeline()
+            assert [id for _, piece in made.stream(jobs[:1]) for id in piece.token_ids] == expected[0].token_ids
+            events = made.timeline()
+            assert all(events.values())
+            assert 100 < statistics.median(e.details["bytes"] for e in events["target"] if "draft" in e.name) < 4096
+        assert len({actor["Address"]["NodeID"] for actor in held()[0]}) == 2
+
+
+def test_what_the_cluster_lacks_is_refused_with_both_figures(cluster, tiny):
+    with pytest.raises(InputError, match=r"64 CPU.* has 2 CPU"):
+        LLM(tiny(), draft=tiny(), method="pearl", placement="ray", devices=64)
+    with pytest.raises(InputError, match=r"0\.5 GPU.* has 0 GPU"):
+        LLM(
+            tiny(),
+            draft=tiny(),
+            method="pearl",
+            placement="ray",
+            devices={"target": {"gpus": 1}, "draft": {"gpus": 0.5}},
+        )
+
+
+def test_denoisers_give_the_same_tokens_on_any_number_of_actors_and_outlive_one(cluster, tmp_path):
+    model, jobs = (
+        family_denoiser(tmp_path, "sdar"),
+        [(prompt, params(temperature=0.3, max_tokens=40)) for prompt in PROMPTS],
+    )
+    methods = {"d2f": {"threshold": 0.2, "act_threshold": 0.2}, "lopa": {"threshold": 0.2}}
+    expected = {name: replies(decoder(name, model, options=own).outputs(jobs)) for name, own in methods.items()}
+    with Decoder(DecoderConfig(model, "plain", placement="ray", devices=4)) as made:
+        for devices, method in product((4, 1, 2), methods):  # the most first, so that those actors serve for all
+            made.start(method=method, options=methods[method], devices=devices)
+            assert replies(made.outputs(jobs)) == expected[method] and made.num_devices == devices
+
+        stream, victim = made.stream(jobs[:1]), pid_of(made, "denoiser 1")
+        pieces = [next(stream)]
+        os.kill(victim, signal.SIGKILL)
+        assert [id for _, piece in [*pieces, *stream] for id in piece.token_ids] == expected["lopa"][0][0]
+        assert pid_of(made, "denoiser 1") != victim
+
+
+class TestFaults:
+    """One set of actors suffers every fault in turn, since each takes seconds to start."""
+
+    SAMPLING = params(max_tokens=60, temperature=0.8, logprobs=1, stop="never there")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("pids")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def made(cls, cluster, tiny, folder):
+        config = DecoderConfig(tiny(), "spd", tiny(blur=0.02), placement="ray", devices=3, actor_timeout_s=4)
+        with Decoder(config, delayed(folder, 0.01)) as made:
+            made.start()
+            yield made
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def expected(cls, tiny):
+        return decoder("plain", tiny()).outputs([(prompt, cls.SAMPLING) for prompt in PROMPTS])
+
+    def suffer(self, made, pid_file, signum):
+        pieces = []
+        for count, (_, piece) in enumerate(made.stream([(prompt, self.SAMPLING) for prompt in PROMPTS])):
+            if count == 20:
+                os.kill(victim := int(pid_file.read_text()), signum)
+            pieces.append(piece)
+        by_request = [[p for p in pieces if p.request == id] for id in sorted({piece.request for piece in pieces})]
+        return victim, by_request
+
+    def check(self, by_request, expected):
+        for pieces, whole in zip(by_request, expected, strict=True):
+            output = pieces[-1].output
+            assert (replies([output]), output.logprobs) == (replies([whole]), whole.logprobs)
+            assert "".join(piece.text for piece in pieces) == whole.text
+            assert [id for piece in pieces for id in piece.token_ids] == whole.token_ids
+            assert output.stats.accepted + output.stats.target_passes >= len(whole.token_ids)
+
+    @pytest.mark.parametrize(("method", "signum"), [("saguaro", signal.SIGKILL), ("spd", signal.SIGSTOP)])
+    def test_a_reply_outlives_its_drafter_and_a_new_one_joins(self, made, folder, expected, method, signum):
+        made.start(method=method)
+        victim, by_request = self.suffer(made, folder / "draft" / "whole", signum)
+        self.check(by_request, expected)
+        if recruit := made._executor._recruit:  # unless it joined before the replies ended
+            recruit.loaded.result(timeout=120)
+        assert total(made.outputs([(PROMPTS[0], self.SAMPLING)]), "accepted") > 20
+        wait_until(lambda: not psutil.pid_exists(victim))
+
+    @pytest.mark.parametrize(("first_layer", "signum"), [("0", signal.SIGSTOP), ("1", signal.SIGKILL)])
+    def test_requests_are_resumed_when_a_stage_or_the_target_is_lost(self, made, folder, expected, first_layer, signum):
+        made.start(method="spd")
+        victim, by_request = self.suffer(made, folder / "target" / first_layer, signum)
+        self.check(by_request, expected)
+        wait_until(lambda: not psutil.pid_exists(victim))
+
+    def test_a_host_that_keeps_dying_fails_its_requests_by_name(self, made, folder, monkeypatch):
+        monkeypatch.setattr(executor, "MAX_REPLACEMENTS", 0)
+        made.start(method="spd")
+        _, by_request = self.suffer(made, folder / "target" / "0", signal.SIGKILL)
+        for pieces in by_request:
+            assert isinstance(pieces[-1].error, OutriderError) and "stage 1" in str(pieces[-1].error)
+
+    def test_closing_releases_every_actor_and_group(self, made):
+        from outrider.actors.placement import open_placement
+
+        with open_placement("ray"):  # to stay connected
+            assert all(held())
+            made.close()
+            deadline = time.monotonic() + 20
+            while any(held()) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            assert held() == ([], [])

@@ -1,0 +1,186 @@
+"""Multi-token-prediction layers with random weights, against transformers' own class for them."""
+
+import json
+import shutil
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.method import find_method
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.models.draft.mtp import MtpWeights
+from outrider.platform.prompts import Prompt
+from outrider.tuning.bench.run import run_bench
+from outrider.tuning.bench.workload import Workload
+from outrider.tuning.method_config import resolve_method_configs
+from tests.support.decoders import LETTERS, PROMPTS, decoder, fixed_costs, params, run, total, worker_of
+from tests.support.draft_heads import assert_expansions_match, edit_config, randomized
+from tests.support.exactness import assert_exact_method
+
+SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = SPARSE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+LATENT |= {"num_key_value_heads": 4}
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+SHAPES = {
+    "deepseek_v3": ROUTED | LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe": ROUTED | {"first_k_dense_replace": 1, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": ROUTED | LATENT,
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
+    "mellum": SPARSE | {"num_experts": 4, "head_dim": 16} | SLIDING,
+}
+# What each layout calls transformers' mtp_block, enorm, hnorm, eh_proj and post_norm.
+PARTS = ("mtp_block", "enorm", "hnorm", "eh_proj", "post_norm")
+DEEPSEEK = [f"model.layers.2{end}" for end in ("", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm")]
+MIMO = ["", ".token_layernorm", ".hidden_layernorm", ".input_proj", ".final_layernorm"]
+NAMES = {
+    "qwen2": [f"model.mtp_layers.0{end}" for end in MIMO],
+    "ernie4_5_moe": [*(f"model.mtp_{n}.0" for n in ("block", "emb_norm", "hidden_norm", "linear_proj")), "model.norm"],
+    "mellum": [f"mtp.{name}" for name in ("layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")],
+}
+
+
+def published(layer, family):
+    """Under the layout's names, and with each expert apart."""
+    names, tensors = dict(zip(PARTS, NAMES.get(family, DEEPSEEK), strict=True)), {}
+    for key, value in layer.state_dict().items():
+        part, rest = key.split(".", 1)
+        stem, _, leaf = (name := f"{names[part]}.{rest}").rpartition(".")
+        if not stem.endswith(".experts"):
+            tensors[name] = value
+            continue
+        projections = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for index, expert in enumerate(value):
+            halves = zip(projections, expert.chunk(len(projections)), strict=True)
+            tensors |= {f"{stem}.{index}.{own}.weight": half.clone() for own, half in halves}
+    return tensors
+
+
+@pytest.fixture(scope="module")
+def with_layer(tiny, tmp_path_factory):
+    """with_layer(family) is a checkpoint's folder, and the logits that its layer should give. Qwen2's is MiMo."""
+
+    @cache
+    def make(family):
+        folder = tmp_path_factory.mktemp("mtp")
+        shutil.copytree(tiny(family, num_nextn_predict_layers=1, **SHAPES.get(family, {})), folder, dirs_exist_ok=True)
+        model, is_mimo = AutoModelForCausalLM.from_pretrained(folder), family == "qwen2"
+        config = model.config
+        config.num_mtp_layers, config.mtp_mlp_layer_types, config.mtp_hidden_states_first = 1, ["sparse"], is_mimo
+        config.mtp_layer_types = getattr(config, "mtp_layer_types", None) or ["full_attention"]
+        head = MtpModel(deepcopy(model), 1).eval()
+        randomized(head.layers[0])
+        head.tie_with_main_model(model)
+        if family == "ernie4_5_moe":
+            head.layers[0].post_norm = deepcopy(model.model.norm)
+        if is_mimo:
+            model.model.norm = torch.nn.Identity()
+            edit_config(folder, model_type="mimo", architectures=["MiMoForCausalLM"], auto_map={"AutoConfig": "a.B"})
+        save_file(load_file(file := folder / "model.safetensors") | published(head.layers[0], family), file)
+
+        @cache
+        def states(tokens, path):
+            """What the layer reads at each position, up to the one before the last of the path."""
+            if not path:
+                return model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+            return torch.cat((states(tokens, path[:-1]), output(tokens, path[:-1])), 1)
+
+        @cache
+        def output(tokens, path):
+            ids = torch.tensor([[*tokens[1:], *path]])
+            return head.forward_layer(0, states(tokens, path), torch.arange(ids.shape[1])[None] + 1, None, ids)[:, -1:]
+
+        return str(folder), lambda tokens, path: model.lm_head(output(tuple(tokens), path))[0, 0]
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("qwen2", "c"), ("llama", "c"), ("qwen3", "torch"), *((family, "transformers") for family in SHAPES)],
+)
+def test_each_layout_gives_the_logits_of_transformers(with_layer, family, backend):
+    target, expected = with_layer(family)
+    settings = {"backend": "auto" if backend == "transformers" else backend}
+    assert_expansions_match(expected, target, target, 2, **settings)
+    assert decoder("mtp", target, target, prefill_chunk=7, **settings).model_info["draft"].backend == backend
+
+
+def test_it_keeps_the_contract_with_no_draft(with_layer):
+    assert_exact_method("mtp", with_layer("qwen2")[0])
+
+
+@pytest.mark.parametrize("with_draft", [False, True])
+def test_one_bench_gives_each_method_its_own_draft(with_layer, with_draft):
+    target, other = with_layer("llama")[0], with_layer("qwen3")[0] if with_draft else None
+    made = decoder("plain", target, other)
+    setups = resolve_method_configs(["mtp", "speculative" if with_draft else "auto"], {})
+    held, start = [], made.start
+    with pytest.MonkeyPatch.context() as patch, fixed_costs():
+        patch.setattr(made, "start", lambda **changes: (start(**changes), note(made, held)))
+        work = Workload.build(made, [Prompt("a", "", token_ids=PROMPTS[2])], params(max_tokens=6, logit_bias=LETTERS))
+        assert all(row.identical == 1 for row in run_bench(made, setups, work, repeats=2).rows)
+    assert set(held) == {("plain", None, False), ("mtp", target, True), (list(setups)[-1], other, False)}
+
+
+def note(made, held):
+    loaded = made.model_info.get("draft")
+    held.append((made.config.method, loaded and loaded.name, bool(loaded and worker_of(made, "draft")._head)))
+
+
+def test_an_fp8_layer_is_scaled_and_the_copies_of_the_vocabulary_are_left(with_layer, tmp_path):
+    shutil.copytree(with_layer("deepseek_v3")[0], tmp_path, dirs_exist_ok=True)
+    tensors, key = load_file(file := tmp_path / "model.safetensors"), "model.layers.2.mlp.experts.1.up_proj.weight"
+    small = (4 * tensors[key]).to(torch.float8_e4m3fn)
+    copies = {f"model.layers.2.{name}.weight": torch.zeros(257, 64) for name in ("embed_tokens", "shared_head.head")}
+    save_file(tensors | copies | {key: small, f"{key}_scale_inv": torch.full((1, 1), 0.25)}, file)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    widened = MtpWeights(Checkpoint(str(tmp_path))).dequantized_tensors(torch.float32)
+    assert torch.equal(widened[key.replace("layers.2", "layers.0")], small.float() / 4)
+    assert [key for key, value in sorted(widened.items()) if len(value) == 257] == ["lm_head.weight", "table.weight"]
+    assert total(run(decoder("mtp", str(tmp_path)), PROMPTS[1:2], max_tokens=4), "drafted")
+
+
+def test_a_sharded_checkpoint_is_known_by_its_index_alone(with_layer, tmp_path):
+    shutil.copytree(with_layer("llama")[0], tmp_path, dirs_exist_ok=True)
+    places = dict.fromkeys(load_file(file := tmp_path / "model.safetensors"), "absent.safetensors")
+    file.unlink()
+    Path(f"{file}.index.json").write_text(json.dumps({"weight_map": places}))
+    assert Decoder(DecoderConfig(str(tmp_path), "mtp")).head.description == "a multi-token-prediction layer"
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("llama", {}, "declares no multi-token-prediction layer"),
+        ("llama", {"num_nextn_predict_layers": 1}, "has no tensors of a multi-token-prediction layer"),
+        ("phi3", {"num_nextn_predict_layers": 1}, "is a phi3, and mtp is implemented only for"),
+    ],
+)
+def test_a_target_without_a_known_layer_is_refused(tiny, family, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        Decoder(DecoderConfig(tiny(family, **settings), "mtp"))
+
+
+def test_a_missing_tensor_is_refused_by_its_stored_name(with_layer, tmp_path):
+    shutil.copytree(with_layer("qwen2")[0], tmp_path, dirs_exist_ok=True)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    del tensors[key := "model.mtp_layers.0.mlp.up_proj.weight"]
+    save_file(tensors, file)
+    with pytest.raises(InputError, match=f"Tensor {key} .* is missing"):
+        Decoder(DecoderConfig(str(tmp_path), "mtp")).check_weights(with_draft=True)
+
+
+@pytest.mark.parametrize("name", ["mtp", "dflash"])
+def test_a_sampling_rule_is_declared_as_such(name):
+    method = find_method(name)
+    assert method.exactness_of(method.configure({"rule": "rejection"})) == "same-distribution"

@@ -1,0 +1,210 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.pipelines.methods.speculative.heads import mlp_speculator
+from outrider.pipelines.registry.method import find_method
+from outrider.pipelines.speculative.drafter import DrafterContext, HiddenStates, History, Sync
+from outrider.pipelines.speculative.head_detection import method_for_head, open_head
+from outrider.pipelines.speculative.tree import Node
+from outrider.pipelines.speculative.trees.ranked import grow_ranked_tree
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.segments import OutputSpec, Segment
+from outrider.platform.profiling.cost import measure_cost_table
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.sampling.sampler import Sampler
+from outrider.tuning.training.data import TrainingText
+from outrider.tuning.training.features import FeatureDataset, FeatureExtractor, FeatureStore
+from outrider.tuning.training.registry import find_task
+from tests.support.decoders import PROMPTS, UNQUANTISED, assert_nothing_held, decoder, drafter_of, replies, run, total
+from tests.support.exactness import assert_exact_method
+from tests.support.multi_head import LAYOUTS, TOKENS, random_head
+
+EVERY_LAYOUT = [(method, layout, "c") for method, (_, layouts) in LAYOUTS.items() for layout in layouts]
+
+
+@pytest.fixture(scope="module")
+def target(tiny):
+    return tiny(num_hidden_layers=3, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+
+
+class Bench:
+    """A head's guesser, which is told the states of a real pass of the target."""
+
+    def __init__(self, target, folder, backend="c"):
+        config = DecoderConfig(target, "plain", backend=backend, quantization=UNQUANTISED, threads=1, cache_tokens=999)
+        checkpoint = Checkpoint(target)
+        plan, self.head = plan_model(checkpoint, config, "draft"), open_head(folder, checkpoint)
+        self.target, self.model = load_model(checkpoint, plan), self.head.load(plan)
+        self.guesser = self.head.guesser(DrafterContext(TOKENS, self.model))
+
+    def commit(self, tokens, history=None):
+        history = history or History(Sampler(SamplingParams(temperature=0), 0, 0, len(tokens)), max_depth=9)
+        start, history.tokens = max(0, len(history.tokens) - 1), list(tokens)
+        slots, want = (
+            np.arange(len(tokens) - 1, dtype=np.int32),
+            OutputSpec(aux_hidden_layers=self.guesser.needs.anchors),
+        )
+        [readout] = self.target.run([Segment(tokens[:-1], slots, slots, slots[:0], want)])
+        states = [HiddenStates(layer, start, rows[start:].numpy()) for layer, rows in readout.aux_hidden_states.items()]
+        for _ in ("failed", "repeated"):
+            self.guesser.observe(history, Sync(0, 0, [], None, 9, 9, states=states))
+        return history
+
+    def odds(self, histories, paths):
+        """The whole distribution after each path of each sequence, all asked for at once."""
+        roots = {history: Node(history.tokens[-1]) for history in histories}
+        nodes = {history: [[root, *root.add_path(path)][-1] for path in paths] for history, root in roots.items()}
+        guesses = self.guesser.expand(nodes, TOKENS)
+        return torch.tensor([[[guesses[n].get(t, 0.0) for t in range(TOKENS)] for n in own] for own in nodes.values()])
+
+
+@pytest.mark.parametrize(("method", "layout", "backend"), [*EVERY_LAYOUT, *((m, None, "torch") for m in LAYOUTS)])
+def test_a_published_layout_gives_the_logits_of_plain_torch(method, layout, backend, target, tmp_path):
+    folder, logits = random_head(method, tmp_path, target, layout)
+    bench, paths = (
+        Bench(target, folder, backend),
+        [(), (5,), (9,), (5, 7), (8, 7)],
+    )  # the last one's parent is not asked
+    assert method_for_head(bench.head) == method
+    histories = [bench.commit(PROMPTS[0]), bench.commit(PROMPTS[2])]
+    for _ in range(2):
+        expected = torch.stack([torch.stack([logits(h.tokens, path) for path in paths]) for h in histories])
+        torch.testing.assert_close(bench.odds(histories, paths), expected.softmax(-1), rtol=2e-3, atol=1e-8)
+        for history in histories:
+            bench.commit([*history.tokens, 5, 7, 100], history)
+
+
+@pytest.mark.parametrize("method", LAYOUTS)
+def test_a_head_keeps_the_contract_and_serves_other_shapes(method, target, tmp_path):
+    folder, _ = random_head(method, tmp_path, target)
+    assert_exact_method(method, target, folder)
+    expected = replies(run(decoder("plain", target)))
+    for shape in ("speculative", "opt-tree", "auto"):
+        outputs = run(made := decoder(shape, target, folder))
+        assert replies(outputs) == expected and total(outputs, "draft_tokens")
+        assert_nothing_held(made)
+        assert not drafter_of(made).model._lanes  # most heads have no cache whose slots would show a leak
+    assert min(measure_cost_table(Bench(target, folder).model, widths=(1, 2)).seconds) > 0
+
+
+def test_auto_copies_deeper_than_the_last_head(target, tmp_path):
+    folder, _ = random_head("medusa", tmp_path, target, "vllm-shared")
+    outputs = run(decoder("auto", target, folder), logit_bias={64: 50.0}, max_tokens=40)
+    assert all(output.token_ids == [64] * 40 for output in outputs) and total(outputs, "draft_tokens")
+
+
+def test_heads_with_one_scorer_read_it_once_in_a_round(target, tmp_path, monkeypatch):
+    folder, logits = random_head("medusa", tmp_path, target, "vllm-shared")
+    bench, rows = Bench(target, folder), []
+    score = bench.model.score
+    monkeypatch.setattr(bench.model, "score", lambda head, own, want: rows.append(len(own)) or score(head, own, want))
+    history = bench.commit(PROMPTS[0])
+    for paths in ([()], [(1,), (2,)], [(1, 2), (1, 3)]):
+        assert bench.odds([history], paths)[0, -1].argmax() == logits(history.tokens, paths[-1]).argmax()
+    assert rows == [3]
+    assert not bench.guesser.expand({history: Node(0).add_path([1, 2, 3])[-1:]}, 1)  # there is no fourth head
+
+
+def grown(shape, guesses, max_nodes=99):
+    growth = shape(Node(0), History(None, max_depth=9, max_nodes=max_nodes))
+    try:
+        while True:
+            for node in next(growth):
+                for token, chance in guesses.get(node.path, {}).items():
+                    node.add(token, chance)
+    except StopIteration as done:
+        return [node.path for node in done.value]
+
+
+def test_the_shapes_on_a_worked_case():
+    guesses = {(): {1: 0.5, 2: 0.4, 3: 0.1}, (1,): {4: 0.3, 5: 0.2}, (2,): {6: 0.9, 7: 0.1}, (3,): {8: 1.0}}
+    template = [(0,), (0, 1), (2,), (2, 0), (2, 1), (0, 1, 0)]
+    assert grown(lambda *given: grow_ranked_tree(template, *given), guesses) == [(1,), (1, 5), (3,), (3, 8)]
+    assert grown(lambda *given: grow_ranked_tree(template, *given), guesses, max_nodes=2) == [(1,), (1, 5)]
+    chains = grown(lambda *given: mlp_speculator.likeliest_chains(mlp_speculator.Options(), *given), guesses)
+    assert chains == [(2,), (2, 6), (1,), (1, 4)]
+
+
+@pytest.mark.parametrize("tree", [[], [[]], [[0, 0]], [[-1]], [[0], [0, 256]]])
+def test_a_tree_that_is_not_one_is_refused(tree):
+    with pytest.raises(InputError, match="tree must"):
+        find_method("blockwise-parallel").configure({"tree": tree})
+
+
+@pytest.mark.parametrize("method", LAYOUTS)
+def test_a_head_for_another_target_is_refused(method, target, tiny, tmp_path):
+    folder, _ = random_head(method, tmp_path, target)
+    with pytest.raises(InputError, match=rf"tensor \S+ has shape .* outrider train {method}"):
+        open_head(folder, Checkpoint(tiny(hidden_size=32, num_hidden_layers=3)))
+    with pytest.raises(InputError, match="needs a Llama"):
+        open_head(folder, Checkpoint(tiny("gpt2")))
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "changes", "cause"),
+    [
+        ("medusa", "vllm", {"logit_scale": 0.5}, "logit_scale"),
+        ("medusa", "vllm", {"original_lm_head": True}, "tensor medusa_heads.lm_heads.1.weight has no place"),
+        ("medusa", "vllm-cut", {"truncated_vocab_size": 100}, "token_map must hold 100"),
+        ("hydra", "grounded", {"hydra_head_arch": "cross-attn"}, "hydra_head_arch"),
+        ("hydra", "grounded", {"hidden_state_offset": 1}, "hidden_state_offset"),
+        ("hydra", "grounded", {"hydra_num_layers": 3}, r"trained for big.*hydra_mlp.0.2.linear.weight is missing"),
+        ("mlp-speculator", "untied", {"n_predict": 2}, "tensor emb.2.weight has no place"),
+        ("kangaroo", "stated", {"exit_layer": 3}, "exit_layer is 3"),
+        ("kangaroo", "stated", {"num_attention_heads": 5}, "5 heads"),
+    ],
+)
+def test_a_setting_that_does_not_fit_is_refused_by_name(method, layout, changes, cause, target, tmp_path):
+    path = Path(random_head(method, tmp_path, target, layout)[0]) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=cause):
+        open_head(str(path.parent), Checkpoint(target))
+
+
+def test_an_ordinary_model_of_one_layer_is_no_adapter(target, tiny):
+    assert open_head(tiny(num_hidden_layers=1), Checkpoint(target)) is None
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "options"),
+    [
+        ("medusa", "llama", {"layers": 2}),
+        ("hydra", "llama", {"layers": 3}),
+        ("hydra", "qwen3", {"prefix": True}),
+        ("mlp-speculator", "llama", {"width": 96}),
+        ("kangaroo", "qwen3", {"exit_layer": 1}),
+    ],
+)
+def test_what_is_trained_learns_and_loads_with_the_same_logits(method, family, options, tiny, tmp_path):
+    target, kind = tiny(family), find_task(method)
+    options, config = kind.configure(options), DecoderConfig(target, "plain", threads=1, cache_tokens=99)
+    taps, [output] = kind.aux_hidden_layers(options, Checkpoint(target)), run(decoder("plain", target), PROMPTS[2:])
+    text, first = TrainingText("0", PROMPTS[2] + output.token_ids, len(PROMPTS[2])), len(PROMPTS[2]) + 1
+    corpus = FeatureDataset([text], FeatureStore(tmp_path, taps), FeatureExtractor(config, taps), "cpu")
+    torch.manual_seed(0)
+    learner, example = kind.build_module(options, config, corpus), corpus.example(text)
+    optimizer = torch.optim.Adam(learner.parameters(), 0.01)
+    for _ in range(40):
+        optimizer.zero_grad()
+        learner.loss(example)[0].backward()
+        optimizer.step()
+    assert all(mean.total > 0.8 * mean.weight for mean in learner.evaluate(example).values())
+    assert learner.loss(corpus.example(TrainingText("1", text.tokens[:first], text.prompt_length)))[1] == 0
+    assert learner.export(tmp_path) == {"method": method, "draft": str(tmp_path)}
+
+    bench = Bench(target, str(tmp_path))
+    history = bench.commit(text.tokens[: first + 4])
+    for depth, rows in enumerate(learner.guesses(example)):
+        expected = (rows[4] @ learner.scorer.T).log_softmax(-1).detach()
+        found = bench.odds([history], [text.tokens[first + 4 : first + 4 + depth]])[0, 0].log()
+        likely = expected > -20
+        assert (found - expected)[likely].abs().mean() < 0.1  # the weights and the features are rounded to bfloat16
+    [drafted] = run(decoder(method, target, str(tmp_path)), PROMPTS[2:])
+    assert drafted.token_ids == output.token_ids and drafted.stats["target_passes"] <= 16

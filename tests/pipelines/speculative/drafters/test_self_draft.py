@@ -1,0 +1,165 @@
+"""The target as its own drafter: with sublayers skipped, or quantised."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.methods.speculative.self_drafting import self_speculative
+from outrider.pipelines.speculative.drafter import BorrowedKV
+from outrider.pipelines.speculative.drafters.quantized_target import fake_quantize_kv
+from outrider.pipelines.speculative.drafters.skip_layer_search import SkipLayerSearch
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.segments import OutputSpec, Segment
+from outrider.platform.prompts import Prompt
+from outrider.tuning.training.experiment import Experiment
+from outrider.tuning.training.tasks.calibration import skipped_layers
+from outrider.tuning.training.tasks.calibration.train import train
+from tests.support.decoders import PROMPTS, TARGET_COST, decoder, drafter_of, params, run, total, worker_of
+
+TOKENS, SLOTS = PROMPTS[2], np.arange(11, dtype=np.int32)
+
+
+def silenced(folder, sublayers, scale=0.0):
+    """transformers' model, in which those sublayers add nothing, or next to nothing."""
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for layer, part in (divmod(sublayer, 2) for sublayer in sublayers):
+        own = model.model.layers[layer]
+        (own.mlp.down_proj if part else own.self_attn.o_proj).weight *= scale
+    return model
+
+
+@cache
+def native(folder, backend="c"):
+    checkpoint = Checkpoint(folder)
+    return load_model(checkpoint, plan_model(checkpoint, DecoderConfig(folder, backend=backend, threads=1), "target"))
+
+
+@pytest.fixture(scope="module")
+def deep(tiny):
+    return tiny(num_hidden_layers=5)
+
+
+@pytest.fixture(scope="module")
+def slack(deep, tmp_path_factory):
+    """A model that can spare layers 1 and 3."""
+    silenced(deep, (2, 3, 6, 7), 1e-4).save_pretrained(folder := tmp_path_factory.mktemp("slack"))
+    Checkpoint(deep).hf_tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+@pytest.mark.parametrize("sublayers", [(), (0, 3, 4, 5), (8, 9), (0, 2, 4, 6, 8)])
+def test_a_skipped_sublayer_adds_nothing(deep, backend, sublayers):
+    view = native(deep, backend).without_sublayers(sublayers)
+    [readout] = view.run([Segment(TOKENS, SLOTS, SLOTS, SLOTS[:0], OutputSpec([3, 10], logits=True))])
+    expected = silenced(deep, sublayers)(torch.tensor([TOKENS])).logits[0, [3, 10]]
+    torch.testing.assert_close(readout.logits, expected, atol=1e-4, rtol=1e-4)
+    assert (view.weight_bytes < 0.99 * native(deep, backend).weight_bytes) == bool(sublayers)
+
+
+@pytest.mark.parametrize(
+    ("method", "right", "wrong"),
+    [
+        ("self-speculative", {"skip_attention": [1, 3], "skip_mlp": [1, 3]}, {"skip_attention": [0], "skip_mlp": [2]}),
+        ("clasp", {"skip_share": 0.4, "interval": 2}, {"skip_share": 0.8}),
+    ],
+)
+def test_drafts_are_all_accepted_when_only_spare_layers_are_skipped(slack, method, right, wrong):
+    def rate(options):
+        outputs = run(decoder(method, slack, options=options | {"min_confidence": 0}), temperature=0.7)
+        return total(outputs, "accepted") / total(outputs, "drafted")
+
+    assert rate(right) == 1 and rate(wrong) < 0.5
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_the_dynamic_programme_matches_one_run_on_transformers(deep, backend):
+    model, reference, skips = native(deep, backend), silenced(deep, ()).model, 2
+    [readout] = model.run([Segment(TOKENS, SLOTS, SLOTS, SLOTS[:0], OutputSpec(aux_hidden_layers=range(6)))])
+    true = [readout.aux_hidden_states[layer] for layer in range(6)]
+
+    def through(layer, state):
+        rows = torch.cat((true[layer][:-1], state[None]))[None]
+        waves = reference.rotary_emb(rows, torch.arange(11)[None])
+        return reference.layers[layer](rows, position_embeddings=waves)[0, -1]
+
+    best = {0: (true[0][-1], ())}
+    for layer in range(5):
+        routes = [(through(layer, state), skipped) for state, skipped in best.values()]
+        routes += [(state, (*skipped, layer)) for state, skipped in best.values() if len(skipped) < skips]
+        routes.sort(key=lambda route: float(torch.cosine_similarity(route[0], true[layer + 1][-1], 0)))
+        best = {len(skipped): (state, skipped) for state, skipped in routes}
+    lease = BorrowedKV(SLOTS, SLOTS[:skips] + 11)
+    assert SkipLayerSearch(model, 5, skips)([rows[-1].numpy() for rows in true], lease) == best[skips][1]
+
+
+def test_the_exit_threshold_follows_acceptance():
+    options, bar = self_speculative.Options(draft_length=3, target_acceptance=0.6), self_speculative.ExitThreshold(0.5)
+    for drafted, committed, threshold in [
+        ([1, 2], [1, 2, 3], 0.501),  # the running rate is 0.5
+        ([1, 2], [1, 2, 3], 0.5),  # 0.75
+        ([1, 2, 3], [1, 2, 3, 4], 0.5),  # 0.875, but the draft was already at its longest
+        ([1, 2], [9], 0.501),  # 0.4375
+    ]:
+        bar.drafted = drafted
+        bar.learn(committed, options)
+        assert bar.threshold == pytest.approx(threshold)
+
+
+def test_the_search_finds_the_spare_sublayers(slack, tmp_path, monkeypatch):
+    monkeypatch.setattr(skipped_layers, "stored_curve", lambda model, machine: TARGET_COST)
+    prompts, options = [Prompt(n, "", str(n)) for n in range(6)], {"trials": 8, "min_confidence": 0}
+    experiment = Experiment("self-speculative", DecoderConfig(slack, threads=1), prompts, params(), options=options)
+    outcome = train(experiment, tmp_path)
+    found = DecoderConfig.read(outcome.decoder_file).options
+    assert found["skip_attention"] == found["skip_mlp"] == [1, 3]
+    assert outcome.metrics["held_out/tokens_per_pass"] > 6 and outcome.metrics["held_out/predicted_speedup"] > 1
+
+
+def test_keys_are_rounded_by_channel_and_values_by_token():
+    group = torch.tensor([[0.0, 1.0, 10.0], [1.0, 9.0, 12.0], [4.0, 10.0, 11.5]])
+    keys, values = fake_quantize_kv(group[:, None, None, None].expand(3, 1, 2, 1, 3), bits=1)[:, 0, :, 0].unbind(1)
+    assert keys.tolist() == [[0, 1, 10], [0, 10, 12], [4, 10, 12]]
+    assert values.tolist() == [[0, 0, 10], [1, 12, 12], [4, 11.5, 11.5]]
+
+
+def test_quantspec_drafts_over_the_targets_entries_with_the_older_ones_rounded(tiny, monkeypatch):
+    made, seen = decoder("quantspec", tiny()), []
+    drafter = drafter_of(made)
+
+    def footing(history, own=drafter.round_context):
+        found = own(history)
+        seen.append(
+            (
+                found.model.export_kv(found.lease.context),
+                worker_of(made).model.export_kv(drafter._leases[history].context),
+            )
+        )
+        return found
+
+    monkeypatch.setattr(drafter, "footing", footing)
+    assert total(run(made, PROMPTS[:1]), "accepted")
+    ours, true = seen[-1]
+    assert 48 <= len(true) < 64 and torch.equal(ours[32:], true[32:])
+    assert torch.equal(ours[:32], torch.cat([fake_quantize_kv(group, 4) for group in true[:32].split(16)]))
+    assert not torch.equal(ours[:32], true[:32]) and drafter.table.num_free == drafter.table.num_slots
+
+
+@pytest.mark.parametrize("method", ["self-speculative", "clasp", "quantspec"])
+def test_a_target_that_cannot_be_shared_is_refused(tiny, method):
+    with pytest.raises(InputError, match=f"{method} needs the whole target on one device"):
+        Decoder(DecoderConfig(tiny(), method, pipeline_parallel=2))
+    with pytest.raises(InputError, match=f"{method} needs a Llama"):
+        Decoder(DecoderConfig(tiny("gpt2"), method))
+
+
+def test_a_set_for_a_deeper_model_is_refused(tiny):
+    with pytest.raises(InputError, match="skip_mlp has layer 2"):
+        Decoder(DecoderConfig(tiny(), "self-speculative", options={"skip_mlp": [2]}))

@@ -1,0 +1,195 @@
+"""Memory planning, for models of real shapes on GPUs whose memory is stated."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from outrider.actors.handle import LocalHandle
+from outrider.actors.placement import LocalPlacement
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.workers.executor import ExecutorOverrides
+from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.placement import plan_engine_workers, plan_worker, split_target
+from outrider.platform.backends import triton
+from outrider.platform.backends.loader import load_model, plan_model, weight_format
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.repository import Repository
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.models.sharding import Shard
+from outrider.platform.profiling import machine
+from outrider.platform.profiling.memory import kv_bytes_per_token, weight_bytes
+from tests.support.decoders import PROMPTS, run
+
+GB = 10**9
+# Llama 3's hidden size, MLP, layers and heads, and then its published bytes: of 16-bit weights, and of a token's cache.
+SHAPES = {"1B": (2048, 8192, 16, 32), "8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
+WEIGHTS, SLOT = {"1B": 2.47 * GB, "8B": 16.06 * GB, "70B": 141.1 * GB}, {"1B": 32768, "8B": 131072, "70B": 327680}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """By size, folders that have a config, and headers for weights that are not there."""
+    folders, headers = {}, {}
+    for size, shape in SHAPES.items():
+        names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        common = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+        config = AutoConfig.for_model("llama", **dict(zip(names, shape, strict=True)), **common)
+        config.tie_word_embeddings = size == "1B"
+        config.save_pretrained(folder := tmp_path_factory.mktemp(size))
+        with torch.device("meta"):
+            tensors = AutoModelForCausalLM.from_config(config).named_parameters()
+        folders[size], headers[folder] = str(folder), {key: (folder, tuple(own.shape), "BF16") for key, own in tensors}
+    real = Repository.headers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Repository, "headers", lambda files, *names: headers.get(files.folder) or real(files, *names))
+        yield folders
+
+
+class Cards(LocalPlacement):
+    """Each named device is a GPU of its own."""
+
+    def __init__(self, monkeypatch, free, total=80 * GB):
+        self.free, self.current = free, "device 0"
+        monkeypatch.setattr(machine, "has_device", lambda device: True)
+        monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
+        monkeypatch.setattr(machine, "device_name", lambda device: "a stated GPU")
+        monkeypatch.setattr(machine, "memory_bytes", lambda device: total)
+        monkeypatch.setattr(machine, "memory", lambda device: machine.DeviceMemory(self.current, self.free, total))
+        monkeypatch.setattr(triton, "obstacle", lambda device: None)
+
+    def start_worker(self, name, factory, *args, device):
+        role, cards = factory(*args), self
+
+        class OnCard(LocalHandle):
+            def call(self, method, *args):
+                cards.current = device
+                return super().call(method, *args)
+
+        return OnCard(role)
+
+
+def settled(cards, model, draft=None, beside=(), budget=None, **settings):
+    """The tokens of each host's cache."""
+    config = DecoderConfig(model, "speculative" if draft else "plain", draft, device="cuda", **settings)
+    method, budget = resolve_method(config)[0], budget or MemoryPlanner()
+    layout = plan_engine_workers(
+        config, method, split_target(config, method, Checkpoint(model).num_layers, None), bool(draft)
+    )
+    hosts = {name: cards.host(name, MemoryEstimator, device=seat.device) for name, seat in layout.items()}
+    budget.expect(config, layout := layout | {host: plan_worker(config, host, 1) for host in beside})
+    budget.settle(hosts, cards, config.max_batch)
+    return {host: seat.cache_tokens for host, seat in budget.sized(layout).items()}
+
+
+@pytest.mark.parametrize("free", [79 * GB, 40 * GB])
+def test_the_roles_on_a_gpu_share_what_is_free(llama, monkeypatch, free):
+    sizes = {"target": "8B", "draft": "1B", "writer": "1B", "reward 1": "8B"}
+    for hosts in (["target"], ["target", "draft"], list(sizes))[: 3 if free > 40 * GB else 2]:
+        draft = llama["1B"] if "draft" in hosts else None
+        tokens = settled(Cards(monkeypatch, free), llama["8B"], draft, hosts[2:], reward=llama["8B"])
+        taken = sum(WEIGHTS[sizes[host]] + SLOT[sizes[host]] * tokens[host] for host in hosts)
+        assert len(set(tokens.values())) == 1 and 0.8 * free < taken < free - len(hosts) * GB
+
+
+def test_a_sparing_budget_leaves_room_for_a_float32_reference(llama, monkeypatch):
+    tokens = settled(Cards(monkeypatch, 79 * GB), llama["8B"], budget=MemoryPlanner(sparing=True))["target"]
+    assert tokens > 100_000 and 3 * WEIGHTS["8B"] + SLOT["8B"] * tokens < 70 * GB
+
+
+def test_four_ranks_and_a_drafter_on_five_gpus(llama, monkeypatch):
+    tokens = settled(
+        Cards(monkeypatch, 79 * GB), llama["70B"], llama["1B"], placement="ray", devices=5, tensor_parallel=4
+    )
+    assert 70 * GB < (WEIGHTS["70B"] + SLOT["70B"] * tokens["target"]) / 4 < 77 * GB
+    assert tokens["target rank 3"] == tokens["target"] < tokens["draft"]
+
+
+def test_a_share_of_a_gpu_and_a_scorer_on_its_own(llama, monkeypatch):
+    shares = {"placement": "ray", "devices": {"target": 0.5, "reward": 1}, "reward": llama["8B"]}
+    tokens = settled(Cards(monkeypatch, 79 * GB), llama["8B"], beside=["reward 1"], **shares)
+    assert 34 * GB < WEIGHTS["8B"] + SLOT["8B"] * tokens["target"] < 39 * GB
+    assert 68 * GB < WEIGHTS["8B"] + SLOT["8B"] * tokens["reward 1"] < 78 * GB
+
+
+def test_sizes_outlast_loading_and_allow_for_an_idle_drafter(llama, monkeypatch):
+    cards, budget = Cards(monkeypatch, 79 * GB), MemoryPlanner()
+    alone = settled(cards, llama["8B"], budget=budget)["target"]
+    cards.free = GB
+    beside = settled(cards, llama["8B"], llama["1B"], budget=budget)["target"]
+    assert settled(cards, llama["8B"], budget=budget)["target"] == beside < alone
+
+
+@pytest.mark.parametrize(
+    ("size", "free", "settings", "message"),
+    [
+        (
+            "70B",
+            79,
+            {},
+            r"need 141\.1 GB for the target .* that is 14\d\.\d GB.* has 79\.0 GB free\. It would fit with "
+            r"tensor_parallel: 2 and .* pipeline_parallel: 2 and .* quantization: \{target: int8\}",
+        ),
+        ("70B", 44, {"placement": "ray", "devices": 2, "tensor_parallel": 2}, r"71\.6 GB .* with tensor_parallel: 4 "),
+        ("8B", 20, {"draft": "1B"}, r"16\.1 GB for the target .* for the draft .* with a device for each"),
+        ("8B", 24, {"cache_tokens": 100_000}, "with a lower cache_tokens"),
+        ("8B", 1, {}, "Choose a smaller model"),
+    ],
+)
+def test_a_refusal_gives_both_sides_and_what_would_fit(llama, monkeypatch, size, free, settings, message):
+    with pytest.raises(InputError, match=message):
+        settled(Cards(monkeypatch, free * GB), llama[size], **settings | {"draft": llama.get(settings.get("draft"))})
+
+
+@pytest.mark.parametrize(("weights", "needed"), [("int4", r"19\.2"), ("int8", r"23\.0")])
+def test_a_copy_that_the_target_drafts_with_counts(llama, monkeypatch, weights, needed):
+    """Without the embeddings there are 7.5 billion weights, of 2 bytes each and 9/16 or 17/16 more in the copy."""
+    monkeypatch.setattr(machine, "memory", lambda device: machine.DeviceMemory("", 18 * GB, 18 * GB))
+    made = Decoder(DecoderConfig(llama["8B"], "plain", backend="c"))
+    assert made.check_weights(with_draft=False)
+    with pytest.raises(InputError, match=rf"need {needed} GB for the target .* its {weights} copy"):
+        made.start(method="quantspec", options={"weights": weights})
+
+
+@pytest.mark.parametrize("backend", ["c", "torch"])
+def test_the_estimates_are_what_a_shard_of_a_stage_takes(tiny, backend):
+    name = tiny(hidden_size=128, intermediate_size=512, vocab_size=512, dtype=torch.bfloat16)
+    config, checkpoint = DecoderConfig(name, backend=backend, dtype="bfloat16", cache_tokens=32), Checkpoint(name)
+    for shard, layers in ((Shard(), None), (Shard(1, 2), range(1)), (Shard(3, 4), range(1, 2))):
+        model = load_model(checkpoint, plan := plan_model(checkpoint, config, "target", shard=shard), layers)
+        assert kv_bytes_per_token(checkpoint, plan, layers) == model.slot_bytes
+        assert weight_bytes(checkpoint, plan, layers) == pytest.approx(model.weight_bytes, rel=0.03)
+
+
+def test_a_card_without_bfloat16_holds_float16(llama, monkeypatch):
+    monkeypatch.setattr(machine, "has_device", lambda device: True)
+    monkeypatch.setattr(machine, "memory", lambda device: machine.DeviceMemory("", GB, GB))
+    monkeypatch.setattr(machine, "memory_bytes", lambda device: GB)
+    checkpoint = Checkpoint(llama["1B"])
+    plan = plan_model(checkpoint, DecoderConfig(llama["1B"], device="cuda", backend="torch"), "target")
+    for capable, held in ((True, "bfloat16"), (False, "float16")):
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, answer=capable: answer)
+        assert weight_format(checkpoint, plan) == held
+
+
+def test_a_fleet_loads_the_sizes_that_were_planned_and_refuses_before_loading(tiny, monkeypatch):
+    loads = []
+
+    def on_the_cpu(checkpoint, plan, layers):
+        loads.append(plan.num_kv_slots)
+        return load_model(checkpoint, replace(plan, backend="c", device="cpu", threads=1), layers)
+
+    config = DecoderConfig(tiny(), "speculative", tiny(blur=0.03), placement="ray", device="cuda")
+    loaders, cards = dict.fromkeys(("target", "draft"), on_the_cpu), Cards(monkeypatch, GB)
+    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: cards)) as made:
+        with pytest.raises(InputError, match=r"1\.0 GB free"):
+            made.start()
+        assert not loads
+    cards.free = 1_285_000_000
+    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: cards)) as made:
+        assert len(run(made, PROMPTS[:1])[0].token_ids) == 24
+        made.start(method="plain")
+        assert len(loads) == 2 and 1024 < loads[0] == loads[1] == made.model_info["target"].cache_tokens < 64 * 512

@@ -1,0 +1,130 @@
+"""A target in stages, and which device each host gets."""
+
+import pytest
+
+from outrider import LLM
+from outrider.actors.placement import DeviceSpec
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.method import all_methods
+from outrider.pipelines.workers.placement import needed_devices
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from tests.support.decoders import LETTERS, PROMPTS, assert_nothing_held, decoder, params, replies, run, total
+from tests.support.spd import random_spd_module
+
+DEEP = {"num_hidden_layers": 5}
+SAMPLING = {"temperature": 0.8, "logit_bias": LETTERS, "logprobs": 2}
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        each.name
+        for each in all_methods()
+        if each.family in ("plain", "speculative")
+        and each.exactness == "exact"
+        and not each.shares_target
+        and (each.pipelined or not each.head)
+    ],
+)
+def test_every_method_runs_on_a_split_target(tiny, method):
+    expected = run(decoder("plain", tiny(**DEEP)), **SAMPLING)
+    made = decoder(method, tiny(**DEEP), tiny(blur=0.05, **DEEP), pipeline_parallel=3, prefill_chunk=7)
+    outputs = run(made, **SAMPLING)
+    assert list(made.model_info)[:3] == ["stage 1", "stage 2", "target"]
+    assert replies(outputs) == replies(expected)
+    assert [output.logprobs for output in outputs] == [output.logprobs for output in expected]
+    assert_nothing_held(made)
+
+
+def test_a_split_target_is_timed_as_a_whole(tiny):
+    with LLM(tiny(**DEEP), pipeline_parallel=2) as llm:
+        assert replies(llm.generate(PROMPTS, params())) == replies(run(decoder("plain", tiny(**DEEP))))
+
+
+def test_a_stage_holds_only_its_own_layers(tiny):
+    whole = decoder("plain", tiny(**DEEP)).model_info["target"]
+    parts = list(decoder("spd", tiny(**DEEP), options={"stage_layers": [1, 3, 1]}).model_info.values())
+    assert [part.slot_bytes * 5 // whole.slot_bytes for part in parts] == [1, 3, 1]
+    assert parts[1].weight_bytes == pytest.approx(3 * parts[0].weight_bytes, rel=0.01)
+    assert sum(part.weight_bytes for part in parts) == pytest.approx(whole.weight_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"cache_tokens": 64}, {"backend": "torch"}], ids=str)
+def test_a_module_feeds_the_stages_that_it_was_made_for(tiny, tmp_path, settings):
+    random_spd_module(tmp_path, tiny(**DEEP), [2, 2, 1], anchors=[0, 1, 4, 5])
+    expected = replies(run(decoder("plain", tiny(**DEEP)), **SAMPLING))
+    made, counts = decoder("spd", tiny(**DEEP), str(tmp_path), **settings), []
+    for _ in ("cold", "warm"):
+        outputs = run(made, **SAMPLING)
+        assert replies(outputs) == expected and len(made.model_info) == 4
+        counts.append(total(outputs, "accepted"))
+        assert_nothing_held(made)
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_module_is_refused_for_other_stages_and_other_methods(tiny, tmp_path):
+    module = random_spd_module(tmp_path, tiny(), 2)
+    for method, options, message in [
+        ("spd", {"stages": 1}, "trained for 2 stages"),
+        ("pearl", {}, "Use the method speculative-pipeline-decoding"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Decoder(DecoderConfig(tiny(), method, module, options))
+
+
+def placed(tiny, method, free=(8,), **settings):
+    config = DecoderConfig(tiny(**DEEP), method, tiny(), placement="ray", **{"device": "cpu"} | settings)
+    layout = Decoder(config).check(config)
+    devices = needed_devices(config, layout, lambda: list(free))
+    return {host: (seat.device, seat.concurrent_workers) for host, seat in layout.items()}, devices
+
+
+def test_hosts_that_compute_together_on_one_device_share_its_cores(tiny):
+    assert placed(tiny, "speculative") == (
+        {"target": ("device 0", 1), "draft": ("device 0", 1)},
+        {"device 0": DeviceSpec()},
+    )
+    assert placed(tiny, "pearl")[0] == {"target": ("device 0", 2), "draft": ("device 0", 2)}
+
+
+def test_a_number_of_devices_sets_the_stages(tiny):
+    seats, devices = placed(tiny, "spd", devices=4, device="cuda")
+    assert {host: device[-1] for host, (device, _) in seats.items()} == {
+        "stage 1": "1",
+        "stage 2": "2",
+        "target": "0",
+        "draft": "3",
+    }
+    assert list(devices.values()) == [DeviceSpec(gpus=1)] * 4
+
+
+@pytest.mark.parametrize(
+    ("free", "count", "cores"), [((8,), 2, 4), ((8, 3), 2, 4), ((4, 4), 3, 2), ((2,), 4, 0.5), ((2,), 9, 1)]
+)
+def test_cpu_devices_divide_the_free_cores(tiny, free, count, cores):
+    devices = placed(tiny, "pearl", free, devices=count)[1]
+    assert list(devices.values()) == [DeviceSpec(cpus=cores, threads=max(1, int(cores)))] * count
+
+
+def test_each_role_can_be_given_its_own_kind_of_device(tiny):
+    devices = placed(tiny, "spd", devices={"target": {"gpus": 0.5}, "draft": 3}, options={"stages": 2})[1]
+    assert devices == {
+        "stage 1": DeviceSpec(gpus=0.5),
+        "target": DeviceSpec(gpus=0.5),
+        "draft": DeviceSpec(cpus=3, threads=3),
+    }
+
+
+@pytest.mark.parametrize("devices", [{"target": 0}, {"draft": {"gpus": 1, "cpus": 1}}, {"judge": 1}, 0, "two"], ids=str)
+def test_devices_that_mean_nothing_are_refused(devices):
+    with pytest.raises(InputError, match="devices"):
+        DecoderConfig("model", placement="ray", devices=devices)
+
+
+def test_a_stage_with_a_device_of_its_own_budgets_only_its_own_cache(tiny):
+    def parts(**settings):
+        config = DecoderConfig(tiny(**DEEP), "plain", pipeline_parallel=2, **settings)
+        return [seat.layer_fraction for seat in Decoder(config).check(config).values()]
+
+    assert (parts(), parts(placement="ray", devices=2)) == ([1, 1], [0.6, 0.4])

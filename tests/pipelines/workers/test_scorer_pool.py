@@ -1,0 +1,128 @@
+"""Functions as scorers, and the pool: in this process, with hosts that die on cue, and on real Ray actors."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from outrider.actors.placement import LocalPlacement, Timeouts, open_placement
+from outrider.pipelines.workers.placement import needed_devices, plan_worker
+from outrider.pipelines.workers.scorer_pool import ScorerPool, check_scorer
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.models.reward.scorer import ScorerInput, ScorerSettings
+from tests.support.faults import FaultyPlacement
+
+GRADER = """\
+import numpy
+
+def grade(prompt, reply, reference):
+    print("noise")
+    return eval(reply)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source):
+        (tmp_path / "own.py").write_bytes(source.encode())
+        return f"{tmp_path / 'own.py'}:grade"
+
+    return write
+
+
+def pool(reward, placement=None, size=1):
+    config = DecoderConfig("target", reward=reward, placement="ray" if placement else "local", threads=1)
+    placement = placement or LocalPlacement()
+    seats = {f"reward {place}": plan_worker(config, f"reward {place}", place) for place in range(1, size + 1)}
+    placement.reserve(needed_devices(config, seats | {"target": plan_worker(config, "target")}, placement.free_cpus))
+    return closing(ScorerPool(config, ScorerSettings(), placement, seats))
+
+
+def score(scorers, *replies, problem="p", **others):
+    scores = scorers.submit([ScorerInput(problem, reply, **others) for reply in replies]).result(120)
+    return [str(each) if isinstance(each, OutriderError) else each.rewards for each in scores]
+
+
+def test_a_function_gives_any_finite_rewards_or_fails_alone(script, capsys):
+    good = {"-3": [-3], "True": [1], "numpy.float32(2)": [2], "numpy.arange(2)": [0, 1], "len(prompt + reference)": [4]}
+    bad = {
+        "1 / 0": "own.py:grade failed: ZeroDivisionError: division by zero (line 5)",
+        "__import__('sys').exit(3)": "SystemExit",
+        "numpy.nan": "returned nan",
+        "[1, numpy.inf]": "returned [1, inf]",
+        "None": "returned None",
+        "[]": "returned []",
+        "10**400": "OverflowError",
+    }
+    with pool(script(GRADER)) as scorers:
+        found = score(scorers, *bad, *good, reference="abc")
+        assert score(scorers) == []
+    assert found[len(bad) :] == list(good.values())
+    assert all(message in error for message, error in zip(bad.values(), found, strict=False))
+    assert capsys.readouterr().out == ""
+
+
+def test_a_function_of_two_arguments_in_a_file_from_windows(script):
+    lines = ["from dataclasses import dataclass", "@dataclass", "class A:", "  n: 'int'", "grade = lambda p, r: len(r)"]
+    with pool(script("\ufeff" + "\r\n".join(lines))) as scorers:
+        assert score(scorers, "", "ab") == [[0], [2]]
+
+
+def test_what_is_wrong_with_a_function_is_found_without_running_it(script):
+    def refused(reward, message, **settings):
+        with pytest.raises(InputError, match=message):
+            check_scorer(DecoderConfig("target", reward=reward), ScorerSettings(**settings))
+
+    refused("gone.py:grade", "does not exist")
+    refused("own.py", "FILE.py:FUNCTION")
+    refused(script("def grade("), "SyntaxError")
+    refused(script("raise SystemExit"), "no function 'grade'")
+    refused(script(GRADER), "rubric is for a reward model", rubric="Good?")
+
+
+def test_a_problem_stays_with_the_scorer_that_has_it_cached(tiny):
+    attempts = [ScorerInput(problem, "reply") for problem in ("a", "b", "a", "c")]
+    with pool(tiny(), FaultyPlacement(), 3) as scorers:
+        assert [loaded.backend for loaded in scorers.model_info.values()] == ["c"] * 3
+        first = scorers.submit(attempts).result(60)
+        whole = first[0].tokens
+        assert [each.tokens for each in first] == [whole, whole, 0, whole]  # on one, they would share the template
+        again = scorers.submit(attempts[::-1]).result(60)
+        assert [(each.rewards, each.tokens) for each in again] == [(each.rewards, 0) for each in first[::-1]]
+        scorers.reset()
+        assert scorers.submit(attempts[:1]).result(60) == first[:1]
+
+
+def test_a_scorer_that_keeps_dying_is_given_up(script):
+    deaths = [(f"reward {seat}", life, "score", call) for seat, call in ((1, 1), (2, 3)) for life in range(1, 5)]
+    deaths += [("reward 2", life, "load", 1) for life in range(2, 5)]
+    with pool(script(GRADER), placement := FaultyPlacement(*deaths), 2) as scorers:
+        lost, kept = score(scorers, "1", "2")
+        assert "reward 1 died. This scorer was already replaced 3 times" in lost and kept == [2]
+        assert placement.born == {"reward 1": 4, "reward 2": 1}
+        assert score(scorers, "1", "2") == [[1], [2]]
+        assert "reward 2 died" in score(scorers, "1")[0]
+        with pytest.raises(OutriderError, match="already replaced"):
+            scorers.inspect()
+
+
+def test_a_scorer_that_died_while_idle_is_replaced(script):
+    with pool(script(GRADER), placement := FaultyPlacement(("reward 1", 1, "ping", 1))) as scorers:
+        scorers.inspect()
+        assert score(scorers, "1") == [[1]] and placement.born == {"reward 1": 2}
+    assert "has been closed" in score(scorers, "1")[0] and placement.dismissed == 2
+
+
+def test_killed_and_frozen_actors_are_replaced_and_their_batch_retried(embedded_ray, script, tmp_path):
+    reward = script("import os\ndef grade(prompt, reply):\n    return [float(reply), os.getpid()]")
+    with open_placement("ray", Timeouts(heartbeat_s=3)) as placement, pool(reward, placement, 2) as scorers:
+        (tmp_path / "own.py").unlink()  # as on a node that never had it
+        killed, frozen = {int(pid) for _, pid in score(scorers, *"1234")}
+        os.kill(killed, signal.SIGKILL)
+        os.kill(frozen, signal.SIGSTOP)
+        future = scorers.submit([ScorerInput("p", reply) for reply in "1234"])
+        assert not future.done()
+        values, pids = zip(*(each.rewards for each in future.result(120)), strict=True)
+        assert values == (1, 2, 3, 4) and len({*pids, killed, frozen}) == 4

@@ -1,0 +1,295 @@
+"""The C kernels: bit-identical rows, quantised products, every instruction set, and memory safety."""
+
+import logging
+import os
+import platform
+import shutil
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from outrider.platform.backends import loader
+from outrider.platform.backends.cpu import bindings
+from outrider.platform.backends.cpu.weight_packing import BFLOAT16_INPUTS, FORMATS
+from outrider.platform.backends.quantization import fake_quantize
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.segments import OutputSpec
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.sampling.sampler import Sampler
+from tests.support.model_operation import (
+    ODD,
+    PARENTS,
+    assert_close,
+    chain,
+    chunked,
+    every_row,
+    ids,
+    load,
+    logits,
+    original,
+    original_logits,
+    paths,
+    random_tokens,
+    tree,
+)
+from tests.support.native.remote import DRIVER, EMULATION, run_in
+
+TOKENS = random_tokens(70)
+on_x86 = pytest.mark.skipif(
+    "avx2" not in bindings.load_library().instruction_sets, reason="needs a processor with AVX2"
+)
+
+
+@pytest.fixture
+def folder(tiny):
+    """Odd sizes, biases, head norms, a window in one layer, and a product of more than one block."""
+    window = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    return tiny("qwen3", attention_bias=True, num_attention_heads=6, **ODD | window | {"intermediate_size": 270})
+
+
+def exercise(model, heights=range(1, 14)):
+    """Everything that some varied passes return. They end at the cache's last slot."""
+    params = SamplingParams(temperature=0.9, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.3)
+    draws = [Sampler(params, 1, 0, 2).metadata(TOKENS[: row + 3]) for row in range(len(PARENTS))]
+    want = every_row(len(PARENTS), draws=draws, choices=3, alternatives=2, hidden=True, taps=[1, 2])
+    branches = tree(TOKENS[:13], PARENTS, range(37), range(model.num_kv_slots - 13, model.num_kv_slots), want=want)
+    readouts = model.run([chain(TOKENS[:37], want=OutputSpec())])
+    readouts += model.run([branches, chain(TOKENS[:3], slots=range(60, 63))])
+    for height in heights:
+        readouts += model.run([chain(TOKENS[: 37 + height], 37)])
+    tensors = [part for r in readouts for part in (r.logits, r.hidden, *r.taps.values()) if part is not None]
+    return torch.cat([tensor.flatten() for tensor in tensors]), readouts[1]
+
+
+def assert_identical(first, second):
+    assert_close(first[0], second[0], 0)
+    assert first[1].tokens == second[1].tokens
+    assert list(map(list, first[1].alternatives)) == list(map(list, second[1].alternatives))
+    np.testing.assert_allclose(first[1].confidences, second[1].confidences, rtol=1e-5)
+
+
+@pytest.mark.parametrize("instruction_set", bindings.load_library().instruction_sets)
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_is_identical_however_it_is_run(folder, format, instruction_set, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
+    alone, drafted = load(folder, "c", format=format), random_tokens(len(PARENTS), 1)
+    assert instruction_set in alone.description
+    expected = chunked(alone, TOKENS, range(1, 71))
+    branches = torch.stack([logits(alone, chain(TOKENS + path, 70))[-1] for path in paths(drafted, PARENTS)])
+    for threads in (1, 2, 3, 5):
+        model, slots = (
+            load(folder, "c", format=format, threads=threads),
+            np.random.default_rng(threads).permutation(256),
+        )
+        ends = [*np.cumsum(range(2, 12)).tolist(), 70] if threads % 2 else [12, 25, 70]
+        assert_close(chunked(model, TOKENS, ends, slots), expected, 0)
+        batch = [
+            chain(TOKENS, slots=slots[100:], want=OutputSpec(rows=[0, 33, 69], logits=True)),
+            chain([1, 2, 3], slots=slots[200:], want=OutputSpec()),
+            tree(drafted, PARENTS, slots[:70], slots[70:83]),
+        ]
+        first, _, last = model.run(batch)
+        assert_close(first.logits, expected[[0, 33, 69]], 0)
+        assert_close(last.logits, branches, 0)
+
+
+def rounded_inputs(_, arguments):
+    [rows] = arguments
+    groups = functional.pad(rows, (0, -rows.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    step = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / step).round() * step).flatten(-2)[..., : rows.shape[-1]]
+
+
+@pytest.mark.parametrize(("format", "levels"), [("int8", 127), ("int4", 8)])
+def test_quantised_products_match_transformers_on_rounded_numbers(folder, format, levels):
+    module = original(folder)
+    layers = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in layers:
+        rounded = fake_quantize(layer.weight, format)
+        assert 0 < (rounded - layer.weight).abs().mean() < layer.weight.abs().max() / levels / 4
+        layer.weight.copy_(rounded)
+    assert_close(logits(load(folder, "torch", format=format), chain(TOKENS)), original_logits(module, TOKENS))
+    for layer in layers:
+        layer.register_forward_pre_hook(rounded_inputs)
+    model = load(folder, "c", format=format)
+    prompts = [TOKENS[start : start + 2] for start in range(0, 40, 2)]
+    errors = torch.stack([(logits(model, chain(each)) - original_logits(module, each)).abs().max() for each in prompts])
+    assert errors.median() < 1e-4  # now and then an input lies at a tie, and is rounded the other way
+    assert errors.max() < 0.2
+
+
+def test_rounded_products_match_transformers_on_rounded_numbers(folder):
+    module = original(folder)
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(layer.weight.bfloat16())
+            layer.register_forward_pre_hook(lambda _, arguments: arguments[0].bfloat16().float())
+    prompts = [TOKENS[start : start + 2] for start in range(0, 40, 2)]
+    errors = {
+        format: torch.stack([(logits(model, chain(p)) - original_logits(module, p)).abs().max() for p in prompts])
+        for format in (BFLOAT16_INPUTS, "bfloat16")
+        if (model := load(folder, "c", format=format))
+    }
+    assert errors[BFLOAT16_INPUTS].median() < 1e-4 < errors["bfloat16"].median()
+
+
+@on_x86
+@pytest.mark.parametrize("format", FORMATS)
+def test_this_processor_gives_the_bits_of_avx2(folder, format, monkeypatch):
+    best = exercise(load(folder, "c", format=format))
+    monkeypatch.setenv("OUTRIDER_ISA", "avx2")
+    assert_identical(best, exercise(load(folder, "c", format=format)))
+
+
+@pytest.mark.parametrize("instruction_set", bindings.load_library().instruction_sets)
+def test_each_instruction_set_matches_transformers(folder, instruction_set, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
+    assert_close(logits(load(folder, "c"), chain(TOKENS)), original_logits(original(folder), TOKENS))
+
+
+def test_an_unknown_instruction_set_is_refused(folder, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_ISA", "sse9")
+    with pytest.raises(InputError, match=r"OUTRIDER_ISA.*portable"):
+        load(folder, "c")
+
+
+def test_workers_that_start_together_compile_the_kernels_once(tmp_path, monkeypatch):
+    compiled = []
+
+    def compile_slowly(path, flags):
+        compiled.append(path)
+        time.sleep(0.2)
+        path.touch()
+
+    monkeypatch.setattr(bindings, "compile_to", compile_slowly)
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(bindings._compile_once, [tmp_path / "kernels" / "built.so"] * 3))
+    assert compiled == [tmp_path / "kernels" / "built.so"]
+
+
+@pytest.fixture(scope="module")
+def sanitised(tmp_path_factory):
+    """A build under the address and undefined-behaviour sanitizers, whose AVX-512 is emulated."""
+    path = tmp_path_factory.mktemp("sanitised") / "driver"
+    flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DEMULATE_AVX512"]
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    bindings.compile_to(path, [*flags, "-include", str(EMULATION), str(DRIVER)], "gcc")
+    return [path]
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("instruction_set", "format"),
+    [
+        *(("avx512", format) for format in FORMATS),
+        *(("avx512-bf16", format) for format in ("int8", "int4", BFLOAT16_INPUTS)),
+    ],
+)
+def test_emulated_avx512_is_identical_to_avx2(folder, sanitised, instruction_set, format, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_ISA", "avx2")
+    emulated = run_in(load(folder, "c", format=format), sanitised, instruction_set)
+    heights = range(1, 5 if format.startswith("int") and instruction_set == "avx512" else 13)
+    assert_identical(exercise(emulated, heights), exercise(load(folder, "c", format=format), heights))
+
+
+@on_x86
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512-bf16"])
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        ("float32", {"head_dim": 8, "num_attention_heads": 5, "num_key_value_heads": 1}),
+        ("bfloat16", {"head_dim": 80, "intermediate_size": 16}),
+        ("float16", {"head_dim": 2, "hidden_size": 4, "intermediate_size": 1}),
+        ("int8", {"intermediate_size": 47, "vocab_size": 288}),
+        (BFLOAT16_INPUTS, {"intermediate_size": 47}),
+        ("int4", {"num_key_value_heads": 4}),
+    ],
+)
+def test_odd_shapes_stay_within_their_memory(tiny, sanitised, instruction_set, format, shape):
+    model = load(tiny(mlp_bias=True, **ODD | shape), "c", format=format, threads=2, capacity=96)
+    values, _ = exercise(run_in(model, sanitised, instruction_set), [1, 2])
+    assert values.isfinite().all()
+
+
+@on_x86
+def test_the_sanitizer_sees_a_planted_overrun(folder, sanitised):
+    model = run_in(load(folder, "c", capacity=32), sanitised, "avx2")
+    model.num_kv_slots = 33
+    with pytest.raises(AssertionError, match="heap-buffer-overflow"):
+        model.run([chain([1], slots=[32])])
+
+
+@pytest.fixture(scope="module")
+def aarch64(tmp_path_factory):
+    for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
+        if not shutil.which(tool):
+            pytest.skip(f"needs {tool}")
+    path = tmp_path_factory.mktemp("aarch64") / "driver"
+    bindings.compile_to(path, ["-O1", "-static", str(DRIVER)], "aarch64-linux-gnu-gcc")
+    return ["qemu-aarch64", path]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run the portable kernels natively")
+@on_x86
+@pytest.mark.parametrize("format", FORMATS)
+def test_aarch64_is_identical_to_this_machine(folder, aarch64, format):
+    emulated = run_in(load(folder, "c", format=format, threads=2), aarch64, "portable")
+    assert_identical(exercise(emulated, [1, 2, 8]), exercise(load(folder, "c", format=format), [1, 2, 8]))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"slots": ids([0, 1, 256])},
+        {"context": ids([-1])},
+        {"positions": [0, 1]},
+        {"sees": np.ones((3, 4), bool)},
+        {"want": OutputSpec(rows=[3])},
+        {"want": OutputSpec(rows=[1, 0])},
+        {"want": OutputSpec(aux_hidden_layers=[3])},
+    ],
+)
+def test_a_faulty_segment_never_reaches_c(folder, fault):
+    with pytest.raises(ValueError, match="do not fit"):
+        load(folder, "c").run([replace(chain([1, 2, 3]), **fault)])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_run(folder):
+    model = load(folder, "c", threads=3)
+    expected = logits(model, chain(TOKENS)).numpy()
+    if not (child := os.fork()):
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            status = int(not np.array_equal(logits(model, chain(TOKENS)).numpy(), expected))
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(logits(model, chain(TOKENS)).numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    "setting", [("CC", "no-such-compiler"), ("CC", "false"), ("OUTRIDER_KERNELS", "libm.so.6")], ids=str
+)
+def test_without_kernels_torch_takes_over_and_says_so_once(folder, setting, tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("OUTRIDER_KERNELS")
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
+    monkeypatch.setenv(*setting)
+    monkeypatch.setitem(sys.modules, "outrider.platform._native", None)  # as if the package was built without them
+    monkeypatch.setattr(bindings, "library", bindings.load_library.__wrapped__)
+    monkeypatch.setattr(loader, "_c_obstacle", loader.cache(loader._c_obstacle.__wrapped__))
+    with caplog.at_level(logging.WARNING):
+        assert all(load(folder).description.startswith("torch") for _ in range(2))
+    assert caplog.text.count("C kernels are unavailable") == 1
+    with pytest.raises(InputError, match="Install a C compiler"):
+        load(folder, "c")

@@ -1,0 +1,2 @@
+NO_NETWORK = ["unshare", "--map-root-user", "--net"]
+MARKUP = "</script><img src=x onerror=alert(1)>{{ 1 }}"

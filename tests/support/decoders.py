@@ -1,0 +1,91 @@
+"""Tiny decoders whose passes have a fixed price, and a view of their insides."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.speculative.expander import GreedyExpander
+from outrider.pipelines.workers.draft import DraftWorker
+from outrider.pipelines.workers.target import TargetWorker
+from outrider.platform.config import DecoderConfig
+from outrider.platform.profiling.cost import CostTable
+from outrider.platform.sampling.params import SamplingParams
+
+TARGET_COST = CostTable([1, 8, 48], [1.0, 1.2, 6.0], 0, 0, 0)
+DRAFT_COST = CostTable([1, 8, 48], [0.02, 0.03, 0.1], 0, 0, 0)
+UNQUANTISED = {"draft": "none"}
+LETTERS = {64: 50.0, 65: 50.0, 66: 50.0, 67: 50.0}  # a reply in a, b, c and d repeats itself, so copying works too
+PROMPTS = [[64, 65, 66, 67, 64, 66, 65, 67] * 4 + [64], [7], [(17 * i + 3) % 256 for i in range(11)]]
+FEW_TOKENS = {"vocab_size": 6, "eos_token_id": None}  # even a drafter that ignores biases and noise is often right
+FEW_PROMPTS = [[id % 6 for id in prompt] for prompt in PROMPTS]
+
+
+@contextmanager
+def fixed_costs():
+    """A tiny drafter is really as slow as its target, and a priced method would rightly never use it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TargetWorker, "curve", lambda host, model: TARGET_COST)
+        patch.setattr(DraftWorker, "curve", lambda host, model: DRAFT_COST)
+        yield
+
+
+@cache
+def _loaded(model, draft, settings):
+    return Decoder(DecoderConfig(model, "plain", draft, quantization=UNQUANTISED, threads=1, **dict(settings)))
+
+
+def decoder(method, model, draft=None, options=None, max_batch=64, **settings):
+    """Started afresh. The models are loaded once, so an earlier decoder with the same ones is restarted."""
+    made = _loaded(model, draft, tuple(sorted(settings.items())))
+    with fixed_costs():
+        made.start(method=method, options=options or {}, max_batch=max_batch)
+    return made
+
+
+def params(**changes):
+    return SamplingParams(**{"max_tokens": 24, "seed": 1, "ignore_eos": True} | changes)
+
+
+def run(made, prompts=PROMPTS, **changes):
+    return made.outputs([(prompt, params(**changes)) for prompt in prompts])
+
+
+_PLAIN_OUTPUTS = {}
+
+
+def plain_outputs(model, draft=None, prompts=PROMPTS, backend=None, **changes):
+    """What `run` gives with plain decoding. It is decoded once, for all the methods that are compared with it."""
+    if (key := repr((model, draft, prompts, backend, changes))) not in _PLAIN_OUTPUTS:
+        made = decoder("plain", model, draft, **{"backend": backend} if backend else {})
+        _PLAIN_OUTPUTS[key] = run(made, prompts, **changes)
+    return _PLAIN_OUTPUTS[key]
+
+
+def replies(outputs):
+    return [(output.token_ids, output.text, output.finish_reason) for output in outputs]
+
+
+def total(outputs, counter):
+    return sum(output.stats[counter] for output in outputs)
+
+
+def worker_of(made, role="target"):
+    return made._executor.workers[role]._role
+
+
+def drafter_of(made):
+    handle = worker_of(made).engine._schedule.cast.drafter
+    return worker_of(made, "draft").drafter if "draft" in made.model_info else handle and handle._role
+
+
+def assert_nothing_held(made):
+    scorer = getattr(worker_of(made, "draft"), "scorer", None) if "draft" in made.model_info else None
+    engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
+    assert not engine.has_work and not made._client._unfinished
+    assert engine.table.num_free == engine.table.num_slots
+    assert not (drafter and drafter._histories)
+    model = getattr(drafter, "model", scorer)
+    if table := getattr(model._inner if isinstance(model, GreedyExpander) else model, "table", None):
+        assert table.num_free == table.num_slots

@@ -1,0 +1,162 @@
+"""Random EAGLE heads in each published layout, and what they should compute, a row at a time and with no cache."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+from outrider.pipelines.speculative.drafter import DrafterContext, HiddenStates, History, Sync
+from outrider.pipelines.speculative.head_detection import open_head
+from outrider.pipelines.speculative.tree import Node
+from outrider.platform.backends.loader import ModelPlan
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.sampling.sampler import Sampler
+from tests.gpu import DEVICE
+from tests.support.decoders import params
+
+WIDTH, VOCABULARY, LAYERS = 64, 257, 7  # of the target
+HEADS, KV_HEADS, DIM, INNER, EPSILON = 4, 2, 8, 48, 1e-5
+LAYER = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": 1,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": DIM,
+    "rms_norm_eps": EPSILON,
+    "max_position_embeddings": 16,
+}
+
+
+class RandomEagleHead:
+    """`extras` name its optional tensors, and `settings` are all that its arithmetic depends on."""
+
+    def __init__(self, version, extras=(), **settings):
+        self.version, self.settings = version, LAYER | settings
+        self.anchors = settings.get("eagle_aux_hidden_state_layer_ids", [2, 3, 4]) if version == 3 else [LAYERS]
+        width, size = self.settings["hidden_size"], settings.get("draft_vocab_size", VOCABULARY)
+        shapes = {"fc.weight": (width, WIDTH * (len(self.anchors) if version == 3 else 2))}
+        for index in range(self.settings["num_hidden_layers"]):
+            read = 2 * width if version == 3 and not index else width
+            own = {
+                f"self_attn.{p}_proj": (n * DIM, read) for p, n in zip("qkv", (HEADS, KV_HEADS, KV_HEADS), strict=True)
+            }
+            if "qkv_bias" in extras:
+                shapes |= {f"layers.{index}.{name}.bias": shape[:1] for name, shape in own.items()}
+            own |= {"self_attn.o_proj": (width, HEADS * DIM), "post_attention_layernorm": (width,)}
+            own |= {"mlp.gate_proj": (INNER, width), "mlp.up_proj": (INNER, width), "mlp.down_proj": (width, INNER)}
+            own |= {"input_layernorm": (width,)} if index or version == 3 else {}
+            own |= {"hidden_norm": (width,)} if version == 3 and not index else {}
+            own |= {f"self_attn.{p}_norm": (DIM,) for p in "qk" if self.settings["model_type"] == "qwen3"}
+            shapes |= {f"layers.{index}.{name}.weight": shape for name, shape in own.items()}
+        shapes |= {"norm.weight": (width,), "lm_head.weight": (size, width)} if version == 3 else {}
+        shapes |= {"input_norm.weight": (len(self.anchors) * WIDTH,)} if settings.get("norm_before_fc") else {}
+        shapes |= {f"fc_norm.{i}.weight": (WIDTH,) for i in range(len(self.anchors)) if settings.get("fc_norm")}
+        optional = {"fc.bias": (width,)} | dict.fromkeys(("embed_tokens.weight", "lm_head.weight"), (VOCABULARY, width))
+        shapes |= {name: shape for name, shape in optional.items() if name in extras}
+
+        random = torch.Generator().manual_seed(0)
+        drawn = {name: torch.randn(shape, generator=random) for name, shape in shapes.items()}
+        self.tensors = {name: 1 + t / 3 if t.ndim == 1 else t / t.shape[1] ** 0.5 for name, t in drawn.items()}
+        self.ids = torch.randperm(VOCABULARY, generator=random)[:size] if size < VOCABULARY else torch.arange(size)
+        if version == 3:  # for a whole vocabulary `d2t` means nothing, whatever it holds
+            self.tensors["d2t"] = self.ids - torch.arange(size) + (size == VOCABULARY)
+            self.tensors["t2d"] = torch.isin(torch.arange(VOCABULARY), self.ids)
+
+    def save(self, folder, config=None, renamed=(), pickled=False):
+        folder.mkdir(exist_ok=True)
+        tensors = self.tensors
+        for old, new in dict(renamed).items():
+            tensors = {new + k.removeprefix(old) if k.startswith(old) else k: t for k, t in tensors.items()}
+        (folder / "config.json").write_text(json.dumps(config or self.settings))
+        if pickled:
+            torch.save(tensors, folder / "pytorch_model.bin")
+        else:
+            save_file(tensors, folder / "model.safetensors")
+        return str(folder)
+
+    def logits(self, target, taps, tokens, path):
+        """After `tokens` and then the drafted `path`. `taps` are by layer, with a row for each token but the last."""
+        theirs, w, flag = load_file(f"{target}/model.safetensors"), self.tensors, self.settings.get
+        parts = [taps[layer][: len(tokens) - 1] for layer in self.anchors]
+        if self.version == 1:
+            states = _norm(parts[0], theirs["model.norm.weight"], 1e-6)
+        else:
+            if flag("norm_before_fc"):
+                parts = _norm(torch.cat(parts, 1), w["input_norm.weight"]).chunk(len(parts), 1)
+            if flag("fc_norm"):
+                parts = [_norm(part, w[f"fc_norm.{i}.weight"]) for i, part in enumerate(parts)]
+            states = self._linear("fc", torch.cat(parts, 1))
+        embedded = w.get("embed_tokens.weight", theirs["model.embed_tokens.weight"])[[*tokens[1:], *path]]
+        for _ in range(len(path) + 1):
+            output = self._layers(embedded[: len(states)], states)[-1]
+            final = _norm(output, w["norm.weight"]) if self.version == 3 else output
+            states = torch.cat((states, (final if flag("norm_output") else output)[None]))
+        head = w.get("lm_head.weight", theirs["lm_head.weight"])
+        return torch.full((VOCABULARY,), -torch.inf).index_copy(0, self.ids, head @ final)
+
+    def _layers(self, embedded, x):
+        for index in range(self.settings["num_hidden_layers"]):
+            at = f"layers.{index}."
+            if index:
+                read = self._normed(f"{at}input_layernorm", x)
+            elif self.version == 1:
+                read = x = self._linear("fc", torch.cat((embedded, x), 1))
+            else:
+                normed = self._normed(f"{at}hidden_norm", x)
+                read = torch.cat((self._normed(f"{at}input_layernorm", embedded), normed), 1)
+                x = normed if self.settings.get("norm_before_residual") else x
+            x = x + self._attention(f"{at}self_attn.", read)
+            read = self._normed(f"{at}post_attention_layernorm", x)
+            gate, up = (self._linear(f"{at}mlp.{name}_proj", read) for name in ("gate", "up"))
+            x = x + self._linear(f"{at}mlp.down_proj", functional.silu(gate) * up)
+        return x
+
+    def _attention(self, at, x):
+        q, k, v = (self._linear(f"{at}{p}_proj", x).unflatten(1, (-1, DIM)).transpose(0, 1) for p in "qkv")
+        if self.settings["model_type"] == "qwen3":
+            q, k = self._normed(f"{at}q_norm", q), self._normed(f"{at}k_norm", k)
+        angles = torch.arange(len(x))[:, None] / self.settings.get("rope_theta", 1e4) ** (torch.arange(0, DIM, 2) / DIM)
+        q, k = (torch.complex(*heads.chunk(2, -1)) * torch.exp(1j * angles) for heads in (q, k))
+        k, v = (heads.repeat_interleave(HEADS // KV_HEADS, 0) for heads in (k, v))
+        scores = (q @ k.mH).real / DIM**0.5 + torch.full((len(x), len(x)), -torch.inf).triu(1)
+        return self._linear(f"{at}o_proj", (scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
+
+    def _linear(self, name, x):
+        return functional.linear(x, self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
+
+    def _normed(self, name, x):
+        return _norm(x, self.tensors[f"{name}.weight"])
+
+
+def eagle_expander(folder, target, backend="c", capacity=512):
+    head = open_head(folder, Checkpoint(target))
+    model = head.load(ModelPlan(backend, DEVICE if backend == "triton" else "cpu", "float32", None, 1, capacity))
+    return head.guesser(DrafterContext(VOCABULARY, model))
+
+
+class ScriptedSequence:
+    """A sequence whose target states are random."""
+
+    def __init__(self, guesser, seed):
+        random = torch.Generator().manual_seed(seed)
+        self.guesser, self.history, self.told = guesser, History(Sampler(params(), 0, 0, 1)), 0
+        self.taps = (
+            torch.randn(LAYERS + 1, 400, WIDTH, generator=random) * (1 + torch.arange(LAYERS + 1))[:, None, None]
+        )
+        self.prompt = torch.randint(VOCABULARY, (400,), generator=random).tolist()
+
+    def tell(self, tokens, known=None):
+        self.history.tokens += tokens
+        start, self.told = self.told, known or len(self.history.tokens) - 1
+        states = [HiddenStates(n, start, self.taps[n][start : self.told].numpy()) for n in self.guesser.needs.anchors]
+        self.guesser.observe(self.history, Sync(0, 0, [], None, 9, 9, states=states))
+        return Node(self.history.tokens[-1])
+
+
+def _norm(x, gains, epsilon=EPSILON):
+    return x * gains * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()

@@ -1,0 +1,106 @@
+"""A stand-in for a card on the CPU: the twins for kernels, a capture that records and replays, and a count of waits."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from outrider.platform.backends import triton
+from outrider.platform.backends.triton import kernel_dispatch, model
+from outrider.platform.backends.triton.kernels.registry import KERNELS
+
+_READS = {"tolist", "numpy", "item", "cpu", "nonzero", "equal", "__array__", "__bool__", "__int__", "__float__"}
+_READS |= {"__index__", "masked_select", "unique"}
+
+
+class FakeGpu:
+    """A wait is a read by the host of any tensor but the staging buffer, once work was queued since the last."""
+
+    def __init__(self):
+        self.waits = self.captures = self.replays = 0
+        self.busy, self.tape, self.staging = False, None, set()
+
+    def launch(self, twin, *arguments):
+        if self.tape is not None:
+            self.tape.append(partial(self.launch, twin, *arguments))
+            return
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            twin(*arguments)
+        self.busy = True
+
+    def capture(self, work):
+        """Like a CUDA graph, the replay holds only calls and the tensors that they had. No Python of the pass runs."""
+        tape = self.tape = []
+        try:
+            with _Reads(self), _Recording(tape):
+                work()
+        finally:
+            self.tape = None
+        self.captures += 1
+
+        def replay():
+            self.replays += 1
+            for call in tape:
+                call()
+
+        return replay
+
+    def read(self, tensor):
+        if self.tape is not None:
+            raise RuntimeError("the host read a tensor during a capture")
+        if self.busy and tensor.untyped_storage().data_ptr() not in self.staging:
+            self.waits, self.busy = self.waits + 1, False
+
+    def counting(self):
+        self.waits, self.busy = 0, False
+        return _Reads(self)
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, card):
+        super().__init__()
+        self._card = card
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        if getattr(function, "__name__", "") in _READS:
+            self._card.read(arguments[0])
+        return function(*arguments, **named or {})
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self, tape):
+        super().__init__()
+        self._tape = tape
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        call = partial(operation, *arguments, **named or {})
+        result = call()
+        if operation._schema.is_mutable:
+            self._tape.append(call)
+        elif not operation.is_view:
+            self._tape.append(lambda: result.copy_(call()))
+        return result
+
+
+@contextmanager
+def fake_gpu():
+    """Models that are loaded on the CPU inside this use it, for as long as it lasts."""
+    card, make_staging = FakeGpu(), model.StagingBuffers
+
+    def staging(device, words):
+        made = make_staging(device, words)
+        card.staging.add(made.host.untyped_storage().data_ptr())
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, kernel in KERNELS.items():
+            patch.setitem(KERNELS, name, replace(kernel, launch=partial(card.launch, kernel.reference)))
+        patch.setattr(triton, "obstacle", lambda device: None)
+        patch.setattr(model, "capture_on", lambda device: card.capture)
+        patch.setattr(model, "Staging", staging)
+        patch.setattr(model, "checked_kernels", lambda *kind: kernel_dispatch.KernelDispatcher())
+        yield card

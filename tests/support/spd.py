@@ -1,0 +1,65 @@
+"""Random pipeline modules, in the published layout."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3DecoderLayer
+
+from outrider.platform.models.architectures.base import head_dim
+
+
+def layer_config(target: str) -> Qwen3Config:
+    """Qwen3 layers of the target's shape."""
+    base = AutoConfig.from_pretrained(target)
+    shared = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "rms_norm_eps")
+    return Qwen3Config(
+        **{name: getattr(base, name) for name in (*shared, "rope_parameters", "max_position_embeddings")},
+        head_dim=head_dim(base),
+        attention_bias=getattr(base, "attention_bias", False),
+        attn_implementation="eager",
+    )
+
+
+def random_spd_module(
+    folder, target, stages=2, *, layers=1, anchors=None, token_ids=None, seed=0, dtype=torch.float32, **config
+) -> str:
+    """Writes module.pt, and returns its path. `stages` is a count, or each stage's layers; `config` overrides."""
+    base = AutoConfig.from_pretrained(target)
+    width, total = base.hidden_size, base.num_hidden_layers
+    counts = [total // stages] * stages if isinstance(stages, int) else list(stages)
+    anchors = anchors or [sum(counts[:stage]) for stage in range(len(counts) + 1)]
+    head = len(token_ids) if token_ids else base.vocab_size
+
+    with torch.device("meta"):
+        layer = Qwen3DecoderLayer(layer_config(target), 0).state_dict()
+    shapes = {f"aggr_projs.{level}.weight": (width, (level + 1) * width) for level in range(len(anchors))}
+    shapes |= {f"spec_layers.{index}.{key}": value.shape for index in range(layers) for key, value in layer.items()}
+    shapes["lm_head.weight"] = (head, width)
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {
+        key: (0.15 * torch.randn(shape, generator=generator) + key.endswith("norm.weight")).to(dtype)
+        for key, shape in shapes.items()
+    }
+
+    settings = {
+        "version": 11,
+        "hidden_size": width,
+        "vocab_size": base.vocab_size,
+        "draft_vocab_size": head,
+        "num_stages": len(counts),
+        "num_spec_layers": layers,
+        "num_aggr_types": len(anchors),
+        "aggr_feature_bound": anchors,
+        "trained_with_use_deepest": True,
+        "base_model_path": str(target),
+        "spec_intermediate_size_fallback": 9216,
+    }
+    if not isinstance(stages, int):
+        settings |= {"version": 12, "stage_layers": counts}
+    if token_ids:
+        settings["draft_token_ids"] = list(token_ids)
+    path = Path(folder) / "module.pt"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"state_dict": tensors, "config": settings | config}, path)
+    return str(path)

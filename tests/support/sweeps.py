@@ -1,0 +1,26 @@
+from contextlib import nullcontext
+from unittest.mock import Mock
+
+import pytest
+
+from outrider.actors.placement import LocalPlacement
+from outrider.tuning.results.saving import ResultDestination
+from outrider.tuning.sweep import run
+from outrider.tuning.sweep.config import read_sweep
+
+
+@pytest.fixture(autouse=True)
+def in_process(monkeypatch):
+    monkeypatch.setattr(run, "open_placement", lambda kind: LocalPlacement())
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture
+def tune(sweep_file, tmp_path, monkeypatch):
+    """With no report or MLflow, which take longer than the sweep."""
+    monkeypatch.setattr(run, "keeping", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
+
+    def go(out="out", **changes):
+        return run.run_sweep(read_sweep(sweep_file(**{"workers": 1} | changes)), str(tmp_path / out), lambda *_: [])[0]
+
+    return go

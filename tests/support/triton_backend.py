@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.segments import LogitAdjustments, OutputSpec, SamplingMetadata, Segment, block_mask
+from tests.gpu import DEVICE
+from tests.support.model_operation import PARENTS, chain, ids, random_tokens, tree
+
+ADJUSTMENTS = LogitAdjustments(
+    ids([3, 70]), np.array([[4, 0, 0], [1, 1, 0.5]], np.float32), 1.2, np.full(9, 0x5555_555D, np.uint32)
+)
+SAMPLING = [
+    SamplingMetadata(),
+    SamplingMetadata(0.8, 7),
+    SamplingMetadata(1.2, 8, 20, 0.9),
+    SamplingMetadata(0.7, 9, min_p=0.1, adjustments=ADJUSTMENTS),
+]
+
+
+def plan(checkpoint, backend="triton", **settings):
+    settings = {"device": DEVICE if backend == "triton" else "cpu", "cache_tokens": 700, "threads": 1} | settings
+    return plan_model(checkpoint, DecoderConfig(checkpoint.name, backend=backend, **settings), "target")
+
+
+def load(name, backend="triton", layers=None, **settings):
+    checkpoint = Checkpoint(name)
+    return load_model(checkpoint, plan(checkpoint, backend, **settings), layers)
+
+
+def assert_alike(ours, theirs):
+    for own, other in zip(ours, theirs, strict=True):
+        assert own.tokens == other.tokens
+        for name, expected in vars(other).items():
+            close = {"atol": 1e-3, "rtol": 1e-3, "check_device": False}
+            torch.testing.assert_close(getattr(own, name), expected, **close, msg=lambda why, n=name: f"{n}: {why}")
+
+
+def ragged(seed, **more):
+    """A prompt, a step, a tree and a block, of the same shape for any seed but with other lengths, slots and wants."""
+    slots = ids(np.random.default_rng(seed).permutation(700))
+    draws = [replace(draw, noise_key=draw.noise_key + seed) for draw in np.roll(SAMPLING, seed)]
+    prompt, length = random_tokens(9 + seed, seed), 9 + seed
+    drawing = OutputSpec(
+        [0, 3, 4, 12], draws, num_candidates=3, num_logprobs=2, vocab_size=250, logprob_stats=True, **more
+    )
+    return [
+        chain(prompt, slots=slots, want=OutputSpec(**more)),
+        chain([*prompt, seed], length, slots, want=OutputSpec([0], draws[:1], hidden_states=True)),
+        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], want=drawing),
+        Segment(prompt[:4], range(4), slots[70:74], slots[:0], OutputSpec([1, 2], logits=True), block_mask([2, 4])),
+    ]

@@ -1,0 +1,97 @@
+"""The statistical check passes sound decoders and catches planted faults."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from outrider.dashboards.terminal import show_checks
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.methods.speculative.parallel import saguaro
+from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.prompts import Prompt
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.verify import distribution
+from outrider.tuning.verify.exactness import verify
+
+PROMPTS = [Prompt(id=0, where="", token_ids=[5, 6, 7]), Prompt(id=1, where="", token_ids=[9, 8])]
+SAMPLED = SamplingParams(max_tokens=17, temperature=1, seed=0)
+FILTERED = replace(SAMPLED, temperature=0.7, top_k=8, top_p=0.9, repetition_penalty=1.3)
+PENALISED = replace(SAMPLED, presence_penalty=1, frequency_penalty=0.5, logit_bias=dict.fromkeys(range(6), 6))
+
+
+@pytest.fixture
+def check(tiny, monkeypatch):
+    def run(params=SAMPLED, tokens=256, draft=None, rule=rejection_sampling, **options):
+        monkeypatch.setattr(saguaro, "rejection_sampling", rule)
+        options |= {"rule": "rejection", "draft_length": 2, "branches": 2, "fallback": "jit"}
+        config = DecoderConfig(tiny(), method="saguaro", draft=draft or tiny(blur=0.15), options=options, threads=1)
+        with Decoder(config) as decoder:
+            return verify(decoder, PROMPTS, {"case": params}, concurrency=16, sample_tokens=tokens)[0]
+
+    return run
+
+
+def accept_everything(tree, readout, draws):
+    return list(range(len(tree.tokens) + 1)), readout.tokens[-1][0]
+
+
+def ignore_the_residual(tree, readout, draws):
+    rows, _ = rejection_sampling(tree, readout, draws)
+    return rows, readout.tokens[rows[-1]][0]
+
+
+@pytest.mark.parametrize(("params", "sampler_x"), [(SAMPLED, 1), (FILTERED, 0.3), (PENALISED, 1)])
+@pytest.mark.slow
+def test_a_sound_decoder_passes(check, params, sampler_x, capsys):
+    result = check(params, sampler_x=sampler_x)
+    assert result.passed and result.accepted and result.verdict.p_value > 0.01
+    assert result.prompts == 2 and result.tokens in (272, 544)  # a first suspicion is settled by as many again
+    show_checks([result])
+    assert f"No bias found (case): {result.tokens} tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rule", [accept_everything, ignore_the_residual])
+@pytest.mark.slow
+def test_a_biased_rule_is_caught(check, capsys, rule):
+    result = check(tokens=384, rule=rule)
+    assert not result.passed
+    show_checks([result])
+    assert "Wrong distribution (case): too " in capsys.readouterr().out
+
+
+def test_greedy_replies_must_still_be_identical(check, monkeypatch):
+    monkeypatch.setattr(
+        "outrider.pipelines.speculative.loops.sequential.match_draws", accept_everything
+    )  # every rule's stand-in
+    result = check(replace(SAMPLED, temperature=0))
+    assert not result.passed and result.differences and result.verdict is None
+
+
+@pytest.mark.parametrize(
+    ("params", "fault"),
+    [(SAMPLED, {"temperature": 0.5}), (FILTERED, {"top_k": 0, "top_p": 1}), (PENALISED, {"edits": None})],
+    ids=["temperature", "filters", "penalties"],
+)
+def test_a_rule_that_misreads_the_settings_is_caught(check, params, fault):
+    def rule(tree, readout, draws):
+        return rejection_sampling(tree, readout, [replace(draw, **fault) for draw in draws])
+
+    assert not check(params, rule=rule).passed
+
+
+def test_a_drafter_with_a_short_window_is_asked_only_what_it_can_read(check, tiny):
+    assert check(tokens=32, draft=tiny(blur=0.15, max_position_embeddings=8)).passed
+
+
+def test_false_alarms_are_no_commoner_than_stated():
+    rng = np.random.default_rng(0)
+    p_values = np.array([distribution.betting_test(rng.random((30, 4, 5)) ** 4).p_value for _ in range(2000)])
+    assert all((p_values <= level).mean() <= level for level in (0.3, 0.1, 0.01))
+
+
+def test_penalties_that_cannot_be_redrawn_together_are_refused(check):
+    with pytest.raises(InputError, match="repetition_penalty"):
+        check(replace(PENALISED, repetition_penalty=1.1))

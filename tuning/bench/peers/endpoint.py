@@ -1,0 +1,284 @@
+"""A client that times a running OpenAI-compatible server on our prompts and load."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from outrider.platform.core.errors import InputError, OutriderError, first_line, unknown_name_error
+from outrider.platform.data.uris import redacted
+from outrider.platform.prompts import Prompt
+from outrider.platform.sampling.params import SamplingParams
+from outrider.tuning.bench.workload import LoadPattern
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+MAX_BYTES = 16 << 20  # in an event, a reply's text or the list of models
+_LIST_MODELS_TIMEOUT_S = 10.0
+_KEEPALIVE_S = 2.0  # a connection is dropped before servers do it, commonly at 5 s
+_ALWAYS_SENT = ("max_tokens", "temperature", "top_p")  # a server's defaults for these are not ours
+_NEVER_SENT = ("n", "logprobs")
+_UNSUPPORTED = ("grammar", "prompt_logprobs", "trace")  # which servers do not take, or not in one way
+_DEFAULTS = SamplingParams()
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from JSON of another shape
+
+
+@dataclass(frozen=True)
+class EndpointOutput:
+    """One reply. Times are seconds since the run began."""
+
+    text: str  # with any reasoning and tool calls, which are decoded too
+    tokens: int | None  # as the server counts them, if it says
+    prompt_tokens: int | None
+    arrived_s: float  # when it was due or, under a closed load, sent
+    chunk_times_s: list[float]  # when each piece of text came; a piece may hold several tokens. If none came, the end
+
+
+class EndpointClient:
+    def __init__(self, url: str, model: str | None = None, *, timeout_s: float = 300.0) -> None:
+        """Checks that the server is up and has the model. A request fails after `timeout_s` without new text."""
+        self.url = _base_url(url)
+        self._timeout_s = timeout_s
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} holds characters that no key has. Set it again, or unset it.")
+        try:
+            served = asyncio.run(self._models())
+        except OutriderError as error:
+            raise InputError(f"Cannot list the models of {self.url}. {error}") from None
+        self.model = _choose_model(model, served, self.url)
+
+    def run(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], load: LoadPattern, raw: bool = False
+    ) -> list[EndpointOutput | OutriderError]:
+        """Each prompt's reply or failure, in order. `params` are sent as they are, and nothing is retried."""
+        bodies = [_request_body(self.model, *request, raw) for request in zip(prompts, params, strict=True)]
+        if not bodies:
+            return []
+        return asyncio.run(self._run(bodies, load.arrival_times(prompts), load.max_concurrency))
+
+    async def _run(
+        self, bodies: list[dict[str, Any]], due: list[float] | None, most: int
+    ) -> list[EndpointOutput | OutriderError]:
+        seats, replies = asyncio.Semaphore(most), {}
+
+        def now() -> float:
+            return time.perf_counter() - origin
+
+        async def serve(index: int, arrived_s: float) -> EndpointOutput | OutriderError:
+            try:
+                return await self._stream(session, bodies[index], arrived_s, now)
+            except OutriderError as error:
+                return error
+            finally:
+                seats.release()
+
+        async with self._session() as session, asyncio.TaskGroup() as group:
+            origin = time.perf_counter()
+            for index in sorted(range(len(bodies)), key=lambda index: due[index] if due else 0):
+                if due:
+                    await asyncio.sleep(due[index] - now())
+                await seats.acquire()
+                replies[index] = group.create_task(serve(index, due[index] if due else now()))
+        return [replies[index].result() for index in range(len(bodies))]
+
+    async def _stream(
+        self, session: aiohttp.ClientSession, body: dict[str, Any], arrived_s: float, now: Callable[[], float]
+    ) -> EndpointOutput:
+        reply, loop = _StreamAccumulator(), asyncio.get_running_loop()
+        path = "chat/completions" if "messages" in body else "completions"
+        with self._translate_errors(self._timeout_s):
+            async with asyncio.timeout(self._timeout_s) as deadline, self._call(session, path, body) as response:
+                if response.content_type != "text/event-stream":
+                    raise OutriderError(f"Not a stream: the server answered with {response.content_type}.")
+                async for event in _events(response.content):
+                    if reply.add(event, now()):
+                        deadline.reschedule(loop.time() + self._timeout_s)
+        return reply.finish(arrived_s, now())
+
+    async def _models(self) -> list[str]:
+        with self._translate_errors(_LIST_MODELS_TIMEOUT_S):
+            async with (
+                asyncio.timeout(_LIST_MODELS_TIMEOUT_S),
+                self._session() as session,
+                self._call(session, "models") as response,
+            ):
+                return [str(model["id"]) for model in json.loads(await _read(response))["data"]]
+
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            timeout=aiohttp.ClientTimeout(),
+            read_bufsize=MAX_BYTES // 2,  # a line may be twice this
+        )
+
+    @asynccontextmanager
+    async def _call(
+        self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method = "POST" if body else "GET"
+        async with session.request(method, f"{self.url}/{path}", json=body, allow_redirects=False) as response:
+            if 300 <= response.status < 400:
+                target = redacted(response.headers.get("Location", "another address"))
+                raise OutriderError(f"HTTP {response.status}: redirected to {target}. Give the server's own address.")
+            if response.status != 200:
+                fix = f" Check {KEY_VARIABLE}." if response.status in (401, 403) else ""
+                raise OutriderError(f"HTTP {response.status}:{fix} {_error_message(await _read(response))}")
+            yield response
+
+    @contextmanager
+    def _translate_errors(self, timeout_s: float) -> Iterator[None]:
+        """Names whatever goes wrong in one short line, without the key, which servers like to quote."""
+        try:
+            yield
+            return
+        except OutriderError as error:
+            problem = str(error)
+        except TimeoutError:
+            problem = f"Timed out: nothing came for {timeout_s:g} s."
+        except aiohttp.ClientConnectorError as error:
+            problem = f"No connection: {first_line(error)}"
+        except (aiohttp.ClientPayloadError, aiohttp.ClientConnectionError):
+            problem = "Cut short: the connection was lost."
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, *_MALFORMED) as error:
+            problem = f"Not OpenAI's format: {first_line(error)}"
+        problem = problem.replace(self._key, "***") if self._key else problem
+        raise OutriderError("".join(filter(str.isprintable, " ".join(problem.split())[:300])))
+
+
+class _StreamAccumulator:
+    """A stream's events, added up."""
+
+    def __init__(self) -> None:
+        self._chunks: list[str] = []
+        self._times: list[float] = []
+        self._length = 0
+        self._usage: dict[str, Any] = {}
+        self._ended = False
+
+    def add(self, event: bytes, at_s: float) -> bool:
+        """Returns whether the event had text."""
+        if event == b"[DONE]":
+            self._ended = True
+            return False
+        chunk = json.loads(event)
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise OutriderError(f"Server error: {_error_message(event)}")
+        self._usage = dict(chunk.get("usage") or self._usage)
+        choice = (chunk.get("choices") or [{}])[0]
+        if (reason := choice.get("finish_reason")) in ("abort", "error", "content_filter"):
+            raise OutriderError(f"Cut short: the server gave the reason {reason!r}.")
+        self._ended |= bool(reason)
+        delta = choice.get("delta") or {}
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        calls = (function.get(key) or "" for function in functions for key in ("name", "arguments"))
+        if piece := "".join([reasoning, delta.get("content") or choice.get("text") or "", *calls]):
+            self._chunks.append(piece)
+            self._times.append(at_s)
+            self._length += len(piece)
+        if self._length > MAX_BYTES:
+            raise OutriderError(f"Too long: the reply went on past {MAX_BYTES >> 20} MiB.")
+        return bool(piece)
+
+    def finish(self, arrived_s: float, ended_s: float) -> EndpointOutput:
+        if not self._ended:
+            raise OutriderError("Cut short: the stream ended before the reply did.")
+        counts = [self._usage.get(name) for name in ("completion_tokens", "prompt_tokens")]
+        # Some servers fill usage with zeros.
+        tokens, prompt_tokens = (count if type(count) is int and count > 0 else None for count in counts)
+        return EndpointOutput("".join(self._chunks), tokens, prompt_tokens, arrived_s, self._times or [ended_s])
+
+
+def _base_url(url: str) -> str:
+    """The address that ends in /v1, from one that may stop short of that or go on to a route."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if "@" in url or "?" in url:
+        raise InputError(f"The endpoint's address takes no login or query. Put a key in {KEY_VARIABLE}.")
+    if not valid:
+        raise InputError(f"{url!r} is not a server's address. Give one such as http://localhost:8000.")
+    path = parts.path.rstrip("/")
+    for route in ("/chat/completions", "/completions", "/models"):
+        path = path.removesuffix(route)
+    return f"{parts.scheme}://{parts.netloc}{path if '/v1' in path else f'{path}/v1'}"
+
+
+def _choose_model(model: str | None, served: list[str], url: str) -> str:
+    if not served:
+        raise InputError(f"{url} serves no model. Load one there first.")
+    if model is None and len(served) > 1:
+        raise InputError(f"{url} serves {len(served)} models. Name one of: {', '.join(served[:30])}.")
+    if model is not None and model not in served:
+        raise unknown_name_error(f"model at {url}", model, served)
+    return model or served[0]
+
+
+def _request_body(model: str, prompt: Prompt, params: SamplingParams, raw: bool) -> dict[str, Any]:
+    """Other settings go only if they are set, since a strict server refuses those that OpenAI lacks."""
+    body = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    if (logged := prompt.request_body(params, raw or prompt.raw)) is not None:
+        return body | _logged_body(logged, params)
+    for name, value in vars(params).items():
+        if name in _ALWAYS_SENT or (name not in _NEVER_SENT and value not in (None, getattr(_DEFAULTS, name))):
+            if name in _UNSUPPORTED:
+                raise InputError(f"{name} cannot be sent to an endpoint. Leave it out.", key=(name,))
+            body[name] = value
+    if prompt.token_ids is not None:
+        return body | {"prompt": prompt.token_ids}
+    if prompt.text is not None and (raw or prompt.raw):
+        return body | {"prompt": prompt.text}
+    return body | {"messages": prompt.messages or [{"role": "user", "content": prompt.text or ""}]}
+
+
+def _logged_body(logged: dict[str, Any], params: SamplingParams) -> dict[str, Any]:
+    """A row's own request, with the sampling that it had here. With no token limit, the server's default applies."""
+    sent = {name: value for name, value in logged.items() if name not in vars(params) or name == "logprobs"}
+    for name, value in vars(params).items():
+        is_set = name in _ALWAYS_SENT or value not in (None, getattr(_DEFAULTS, name))
+        if is_set and name not in (*_NEVER_SENT, *_UNSUPPORTED) and (name != "max_tokens" or name in logged):
+            sent[name] = value
+    return sent
+
+
+async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """The data of each server-sent event."""
+    data = bytearray()
+    async for line in stream:
+        if line.startswith(b"data:"):
+            data += line.removeprefix(b"data:")
+        elif not line.strip():
+            if event := bytes(data.strip()):
+                yield event
+            data.clear()
+        if len(data) > MAX_BYTES:
+            raise OutriderError(f"Too long: an event went on past {MAX_BYTES >> 20} MiB.")
+    if data.strip() == b"[DONE]":  # some servers close without the last blank line
+        yield b"[DONE]"
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(MAX_BYTES)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+def _error_message(body: bytes) -> str:
+    """The message in an error's body, or else the body."""
+    try:
+        found = json.loads(body)
+        found = found.get("error") or found.get("detail") or found
+        return str(found.get("message", found) if isinstance(found, dict) else found)
+    except _MALFORMED:
+        return body.decode(errors="replace")

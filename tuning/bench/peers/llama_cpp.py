@@ -1,0 +1,298 @@
+"""Finding llama.cpp and running its tools.
+
+Checkpoints as GGUF files, made by llama.cpp's own tools and kept for the next run.
+
+One llama-server process on a loopback port, which never outlives this one.
+
+The variants of llama.cpp, each with its own server and the flags that suit it.
+
+llama.cpp's server: plain, with n-gram lookup, and with a draft model.
+
+It reads these environment variables:
+
+    LLAMA_CPP_DIR                     a source checkout with its `build/bin`
+    OUTRIDER_LLAMA_CPP_WEIGHTS        `bf16` or `f16`; unset, a short probe picks one for each variant
+    OUTRIDER_LLAMA_CPP_FLAGS          more flags for every server; a repeated flag's last value holds
+    OUTRIDER_LLAMA_CPP_LOOKUP_FLAGS   more flags for `llama.cpp-lookup`
+    OUTRIDER_LLAMA_CPP_DRAFT_FLAGS    more flags for `llama.cpp-draft`
+"""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+import weakref
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import Any, Self
+
+from outrider.platform.checkpoints.identity import model_identity
+from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.core.files import cache_dir
+from outrider.tuning.bench.peers.base import Peer, PeerConfig, PeerOutput, probe_choices
+
+_BUILD_HINT = "Run `benchmarks/build_llama_cpp.sh DIR` and set LLAMA_CPP_DIR to DIR."
+
+
+@dataclass(frozen=True)
+class LlamaCppBuild:
+    converter: Path
+    server: Path
+    bench: Path
+    quantize: Path
+
+    @classmethod
+    def find(cls) -> Self:
+        if not (named := os.environ.get("LLAMA_CPP_DIR")):
+            raise InputError(f"The llama.cpp peer needs a build made on this machine. {_BUILD_HINT}")
+        root = Path(named).expanduser().absolute()
+        programs = [root / "build" / "bin" / f"llama-{name}" for name in ("server", "bench", "quantize")]
+        files = [root / "convert_hf_to_gguf.py", *programs]
+        for file in files:
+            if not file.is_file():
+                raise InputError(f"LLAMA_CPP_DIR lacks {file}. {_BUILD_HINT}")
+        if find_spec("sentencepiece") is None:
+            raise InputError("llama.cpp's converter needs sentencepiece. Run `pip install 'outrider[peers]'`.")
+        return cls(*files)
+
+
+def _environment() -> dict[str, str]:
+    """Ours, less the variables through which llama.cpp would take flags that go unrecorded."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
+
+
+def _run_tool(purpose: str, *command: str | Path) -> str:
+    """Run a tool to its end and return its standard output."""
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=_environment())
+    if done.returncode:
+        raise _failure(purpose, done.stderr)
+    return done.stdout
+
+
+def _failure(purpose: str, log: str) -> OutriderError:
+    last_lines = "\n".join(log.strip().splitlines()[-6:])
+    return OutriderError(f"llama.cpp could not {purpose}. Its log ends:\n{last_lines}")
+
+
+CONVERTER_TYPES = ("bf16", "f16", "q8_0")
+
+
+def convert_to_gguf(checkout: LlamaCppBuild, folder: Path, weight_type: str) -> Path:
+    path = cache_dir() / "gguf" / f"{_fingerprint(checkout, folder)}-{weight_type}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    purpose = f"convert {folder} to {weight_type}"
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        partial = Path(scratch) / path.name
+        if weight_type in CONVERTER_TYPES:
+            _run_tool(
+                purpose, sys.executable, checkout.converter, folder, "--outtype", weight_type, "--outfile", partial
+            )
+        else:
+            _run_tool(purpose, checkout.quantize, convert_to_gguf(checkout, folder, "bf16"), partial, weight_type)
+        partial.replace(path)
+    return path
+
+
+def _fingerprint(checkout: LlamaCppBuild, folder: Path) -> str:
+    """Changes with the model's identity or the converter."""
+    return hashlib.sha256(checkout.converter.read_bytes() + model_identity(str(folder)).encode()).hexdigest()[:16]
+
+
+HOST = "127.0.0.1"
+START_TIMEOUT_S = 600
+
+
+class LlamaServer:
+    def __init__(self, program: Path, flags: list[str]) -> None:
+        with ExitStack() as stack:
+            log = stack.enter_context(NamedTemporaryFile(prefix="llama-server-", suffix=".log"))
+            self._log = Path(log.name)
+            command = [str(program), *flags, "--host", HOST, "--port", "0", "--offline", "--no-ui", "--metrics"]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=_environment())
+            stack.callback(_kill, process)
+            # If we are killed, no clean-up of ours runs. The pipe still closes, and this shell then ends the server.
+            guard = subprocess.Popen(["sh", "-c", f"read _; kill {process.pid}"], stdin=subprocess.PIPE)
+            stack.callback(_kill, guard)
+            self._port = self._await_port(process)
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self._port}"
+
+    def complete(self, request: dict[str, Any]) -> dict[str, Any]:
+        return json.loads(self._request("POST", "/completion", json.dumps(request)))
+
+    def version(self) -> str:
+        return json.loads(self._request("GET", "/props"))["build_info"]
+
+    def passes(self) -> int:
+        """Calls of the target model since the server started."""
+        lines = self._request("GET", "/metrics").splitlines()
+        metrics = dict(line.rsplit(" ", 1) for line in lines if line.startswith("llamacpp:"))
+        return int(float(metrics["llamacpp:n_decode_total"]))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _await_port(self, process: subprocess.Popen[bytes]) -> int:
+        """The server names its port once the models are loaded."""
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while process.poll() is None and time.monotonic() < deadline:
+            if found := re.search(r"listening on http://[\d.]+:(\d+)\s", self._read_log()):
+                return int(found[1])
+            time.sleep(0.05)
+        raise _failure("start its server", self._read_log())
+
+    def _request(self, method: str, path: str, body: str | None = None) -> str:
+        try:
+            with closing(HTTPConnection(HOST, self._port)) as connection:
+                connection.request(method, path, body, {"Content-Type": "application/json"})
+                response = connection.getresponse()
+                text = response.read().decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise _failure(f"answer {path} ({error})", self._read_log()) from error
+        if response.status != 200:
+            raise _failure(f"answer {path} ({text})", self._read_log())
+        return text
+
+    def _read_log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """A server holds nothing worth a graceful exit, and may be deep in a long pass."""
+    process.kill()
+    process.communicate()
+
+
+@dataclass(frozen=True)
+class LlamaCppVariant:
+    flags: str = ""
+    flags_variable: str | None = None
+    typical_width: int = 1  # the width of the pass that it spends most time in
+    needs_draft: bool = False
+
+
+VARIANTS = {
+    "llama.cpp": LlamaCppVariant(),
+    # The default, a match of 12 tokens and a draft of 48, seldom fires in a short reply and is dear when wrong.
+    # Of the n-gram types, this one keeps no table between requests.
+    "llama.cpp-lookup": LlamaCppVariant(
+        "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
+        "OUTRIDER_LLAMA_CPP_LOOKUP_FLAGS",
+    ),
+    # The fastest of the lengths and cut-offs that were timed with SmolLM2 on an AVX2 processor.
+    "llama.cpp-draft": LlamaCppVariant(
+        "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.3",
+        "OUTRIDER_LLAMA_CPP_DRAFT_FLAGS",
+        typical_width=4,
+        needs_draft=True,
+    ),
+}
+DRAFT_TYPES = {"int8": "q8_0", "int4": "q4_0"}
+GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
+
+
+class LlamaCppPeer:
+    def __init__(self, setting: PeerConfig, checkout: LlamaCppBuild, weight_types: list[str]) -> None:
+        self._config = setting
+        self._build = checkout
+        self._check_device()
+        self.variants = [name for name, variant in VARIANTS.items() if setting.draft or not variant.needs_draft]
+        self.notes: dict[str, str] = {}
+        self._servers: dict[str, LlamaServer] = {}
+
+        widths = {VARIANTS[name].typical_width for name in self.variants}
+        fastest = {rows: self._fastest_type(weight_types, rows) for rows in widths}
+        with ExitStack() as started:
+            for name in self.variants:
+                variant = VARIANTS[name]
+                weight_type = fastest[variant.typical_width]
+                files = ["--model", str(convert_to_gguf(checkout, setting.model, weight_type))]
+                weights = f"{weight_type} weights"
+                if variant.needs_draft and setting.draft:
+                    draft_type = DRAFT_TYPES[setting.draft_quantization] if setting.draft_quantization else weight_type
+                    files += ["--spec-draft-model", str(convert_to_gguf(checkout, setting.draft, draft_type))]
+                    weights += f", {draft_type} drafter"
+                flags = self._flags(variant)
+                server = self._servers[name] = started.enter_context(
+                    closing(LlamaServer(checkout.server, files + flags))
+                )
+                self.notes[name] = f"llama.cpp {server.version()}, {weights}, {shlex.join(flags)}"
+            self._started = started.pop_all()
+
+    def decode(self, variant: str, prompt: list[int], max_tokens: int) -> PeerOutput:
+        server = self._servers[variant]
+        request = {"prompt": prompt, "n_predict": max_tokens, "ignore_eos": not self._config.end_ids}
+        passes_before = server.passes()
+        answer = server.complete(request | GREEDY | {"cache_prompt": False, "return_tokens": True})
+        # The server's two clocks meet where the first token is sampled, and it drafts only after that.
+        timings = answer["timings"]
+        passes = server.passes() - passes_before
+        return PeerOutput(answer["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, passes)
+
+    def close(self) -> None:
+        self._started.close()
+
+    def _flags(self, variant: LlamaCppVariant) -> list[str]:
+        setting = self._config
+        context = setting.max_model_len + 2  # the server keeps two places spare when it drafts
+        flags = ["--threads", str(setting.threads), "--threads-batch", str(setting.threads)]
+        flags += ["--ctx-size", str(context), "--batch-size", str(max(context, 2048))]  # a prompt is one call
+        flags += ["--parallel", "1", "--cache-ram", "0", "--fit", "off"]
+        # On a CPU its flash attention decodes about 5% slower.
+        flags += ["--device", "none", "--flash-attn", "off"] if setting.device == "cpu" else ["--gpu-layers", "all"]
+        # A request cannot name end tokens, but a vocabulary has three places for them.
+        ends = zip(("eos", "eot", "eom"), setting.end_ids, strict=False)
+        if overrides := ",".join(f"tokenizer.ggml.{key}_token_id=int:{token}" for key, token in ends):
+            flags += ["--override-kv", overrides]
+        flags += variant.flags.split()
+        for variable in filter(None, ("OUTRIDER_LLAMA_CPP_FLAGS", variant.flags_variable)):
+            flags += shlex.split(os.environ.get(variable, ""))
+        return flags
+
+    def _fastest_type(self, weight_types: list[str], rows: int) -> str:
+        """One row and several go through different kernels, which need not favour the same type."""
+
+        def best_rate(weight_type: str) -> float:
+            model = convert_to_gguf(self._build, self._config.model, weight_type)
+            flags = f"--n-prompt {rows} --n-gen 0 --repetitions 5 --threads {self._config.threads} --output json"
+            flags += " --device none" if self._config.device == "cpu" else ""
+            (result,) = json.loads(_run_tool("time a pass", self._build.bench, "--model", model, *flags.split()))
+            return max(result["samples_ts"])
+
+        return max(weight_types, key=best_rate) if len(weight_types) > 1 else weight_types[0]
+
+    def _check_device(self) -> None:
+        """A build without the device would fall back to the CPU, and lose unfairly."""
+        if self._config.device == "cpu":
+            return
+        if not re.search(r"^\s+\w+\d: ", _run_tool("list devices", self._build.server, "--list-devices"), re.MULTILINE):
+            raise InputError(
+                f"The llama.cpp in LLAMA_CPP_DIR cannot use {self._config.device}. "
+                "Build it for that device, as with `benchmarks/build_llama_cpp.sh DIR -DGGML_CUDA=ON`."
+            )
+
+
+def check() -> None:
+    LlamaCppBuild.find()
+    _weight_types()
+
+
+def load(setting: PeerConfig) -> Peer:
+    return LlamaCppPeer(setting, LlamaCppBuild.find(), _weight_types())
+
+
+def _weight_types() -> list[str]:
+    return probe_choices("OUTRIDER_LLAMA_CPP_WEIGHTS", ["bf16", "f16"])

@@ -1,1 +1,0 @@
-"""The fit of Learn2PD's filter."""

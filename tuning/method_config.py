@@ -1,0 +1,127 @@
+"""The syntax of --methods: methods between commas, each with any options of its own, as in `a,b:k=1:j=2,b:k=3`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.method import Method, find_method
+from outrider.pipelines.speculative.head_detection import DraftSource
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.settings.yaml_files import parse_yaml
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    """One way to run a decoder's models."""
+
+    method: str
+    options: dict[str, Any] = field(default_factory=dict)
+    devices: int | dict[Any, Any] | None = None  # where setups differ in them
+
+    @property
+    def key(self) -> str:
+        return repr((self.method, sorted(self.options.items()), self.devices))
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    @property
+    def exactness(self) -> str:
+        method = find_method(self.method)
+        return method.exactness_of(method.configure(self.options))
+
+    @property
+    def is_guided(self) -> bool:
+        return find_method(self.method).family == "guided"
+
+    @property
+    def baseline(self) -> "MethodConfig":
+        """Plain on the same canvas. The options that it has shape a denoiser's, and so change the reply."""
+        shaping = find_method(BASELINE).describe_options()
+        return MethodConfig(BASELINE, {key: value for key, value in self.options.items() if key in shaping})
+
+    def apply_to(self, config: DecoderConfig) -> DecoderConfig:
+        return replace(config, **self.overrides)
+
+
+def resolve_method_configs(
+    methods: Sequence[str], options: Mapping[str, Any], saved: MethodConfig | None = None
+) -> dict[str, MethodConfig]:
+    """Plain first, then each method by its label, with those of `options` that it has.
+
+    A method may carry options of its own, as in `speculative:draft_length=2`, which override `options`. `saved` is a
+    decoder file's. Its options lie under the others for its own method, and its canvas for every method.
+    """
+    variants = [parse_variant(text) for text in methods]
+    if repeated := [label for label, count in Counter(own.label for own in variants).items() if count > 1]:
+        raise InputError(f"--methods lists {repeated[0]} twice. Give each its own options, as in METHOD:KEY=VALUE.")
+    setups, known, used = {}, set[str](), set[str]()
+    for label, method, own in [parse_variant(BASELINE), *variants]:
+        under = {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
+        declared = method.describe_options(values := {**under, **options, **own})
+        if strays := [key for key in own if key not in declared]:
+            raise unknown_name_error(f"{method.name} option", strays[0], declared)
+        setups[label] = MethodConfig(method.name, {key: value for key, value in values.items() if key in declared})
+        known |= declared.keys()
+        used |= declared.keys() - own.keys()
+        if own and setups[label].exactness != "lossy" and setups[label].baseline != setups[BASELINE]:
+            raise InputError(f"{label} has another canvas than plain, so it cannot match plain. Use --set for that.")
+    for name in options:
+        if name not in known:
+            raise unknown_name_error("option", name, known)
+        if name not in used:
+            raise InputError(f"--set {name} has no effect, since every method that has it sets its own. Drop one.")
+    return setups
+
+
+def check_method_configs(decoder: Decoder, setups: Iterable[MethodConfig]) -> None:
+    """Refuses what would otherwise come to light only when a setup's turn came."""
+    configs = [setup.apply_to(decoder.config) for setup in setups]
+    drafting = {DraftSource.of(config): config for config in configs if "draft" in decoder.check(config)}
+    for config in drafting.values() or [decoder.config]:
+        decoder.check_weights(bool(drafting), config)
+
+
+BASELINE = "plain"
+
+
+class MethodVariant(NamedTuple):
+    label: str  # the name of its row: the method's name, and then the options as they were typed
+    method: Method
+    options: dict[str, Any]
+
+
+def split_methods(text: str) -> list[str]:
+    return [item for item in _split_outside_brackets(text, ",") if item]
+
+
+def parse_variant(text: str) -> MethodVariant:
+    name, _, rest = text.partition(":")
+    if "=" in name:
+        raise InputError(f"--methods has {text!r} where a method should be. Write options as METHOD:KEY=1:OTHER=2.")
+    method, settings = find_method(name.strip()), _split_outside_brackets(rest, r":(?=\s*[\w-]+\s*=)") if rest else []
+    options = {}
+    for setting in settings:
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not equals:
+            raise InputError(f"--methods takes METHOD:KEY=VALUE, not {text!r}.")
+        if key in options:
+            raise InputError(f"--methods {text} sets {key} twice. To compare values, list the method once for each.")
+        options[key] = parse_yaml(value, f"--methods {text}")
+    return MethodVariant(":".join([method.name, *settings]), method, options)
+
+
+def _split_outside_brackets(text: str, separator: str) -> list[str]:
+    """A separator inside brackets or quotes is part of a value, as in `candidates=[2,1,1]`."""
+    parts, start, depth = [], 0, 0
+    for found in re.finditer(rf"""(?<==)"[^"]*"|(?<==)'[^']*'|[][{{}}]|(?P<separator>{separator})""", text):
+        depth += (found[0] in ("[", "{")) - (found[0] in ("]", "}"))
+        if found["separator"] and not depth:
+            parts.append(text[start : found.start()].strip())
+            start = found.end()
+    return [*parts, text[start:].strip()]

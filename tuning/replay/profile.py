@@ -1,0 +1,91 @@
+"""A machine's cost curves for a pair of models, as a file that a sweep on another machine can read."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outrider.pipelines.decoder import Decoder
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import write_atomically
+from outrider.platform.profiling.cost import parse_cost_table
+from outrider.platform.profiling.prices import Prices
+from outrider.platform.settings.schema import check_value
+from outrider.platform.settings.yaml_files import read_settings
+from outrider.platform.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_CURVES = ("planning", "drawing", "reading")
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware: str
+    backend: str
+    models: dict[str, str]  # by role, as are the others
+    shapes: dict[str, list[int]]  # which tell whether another checkpoint costs the same
+    prices: dict[str, Prices]
+    # Of the models that were timed. Version 1 has none, and its sweeps know a profile by its repr.
+    identities: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION} | asdict(self), indent=1))
+
+    def check(self, decoder: Decoder) -> None:
+        if decoder.head:
+            raise InputError(
+                f"A profile has no prices for {decoder.head.description}. Use a draft model, or no profile."
+            )
+        for role, shape in _shapes(decoder).items():
+            if shape != self.shapes.get(role):
+                has = f"is of {self.models[role]}, which has another shape" if role in self.models else "has none"
+                name = decoder.config.draft if role == "draft" else decoder.config.model
+                raise InputError(f"The {role} is {name}, and the profile {has}. Run `outrider profile` with it.")
+        for role, own in _checkpoints(decoder).items():
+            if role in self.identities and self.identities[role] != own.identity:
+                log.warning("The profile timed other weights than those of %s, so its times may not apply.", own.name)
+
+
+def measure_profile(decoder: Decoder) -> Profile:
+    """Each model is timed alone, whole, on one device."""
+    method = "plain"
+    if draft := decoder.draft_checkpoint:
+        method = "heterogeneous-vocab-sd" if decoder.tokenizer.vocab_differences(Tokenizer(draft)) else "speculative"
+    decoder.start(method=method, options={})
+    target, models = decoder.model_info["target"], {role: own.name for role, own in decoder.model_info.items()}
+    identities = {role: own.identity for role, own in _checkpoints(decoder).items()}
+    return Profile(target.hardware, target.backend, models, _shapes(decoder), decoder.measure_latency(), identities)
+
+
+def read_profile(path: Path) -> Profile:
+    values = read_settings(path, FORMAT_VERSION)
+    try:
+        values["prices"] = {role: _prices(values["prices"][role]) for role in values["shapes"]}
+        return _checked(Profile, values)
+    except (KeyError, TypeError, ValueError, InputError) as error:
+        raise InputError(f"{path} is not as `outrider profile` writes it ({error}). Make it again.") from None
+
+
+def _prices(values: dict[str, Any]) -> Prices:
+    return _checked(Prices, values | {name: parse_cost_table(values[name]) for name in _CURVES})
+
+
+def _checked(kind: Any, values: dict[str, Any]) -> Any:
+    return kind(**{name: check_value(kind, name, value) for name, value in values.items()})
+
+
+def _checkpoints(decoder: Decoder) -> dict[str, Checkpoint]:
+    checkpoints = {"target": decoder.checkpoint, "draft": decoder.draft_checkpoint}
+    return {role: own for role, own in checkpoints.items() if own}
+
+
+def _shapes(decoder: Decoder) -> dict[str, list[int]]:
+    return {role: _shape(own) for role, own in _checkpoints(decoder).items()}
+
+
+def _shape(checkpoint: Checkpoint) -> list[int]:
+    return [checkpoint.num_layers, checkpoint.config.get_text_config().hidden_size, checkpoint.vocab_size]

@@ -1,0 +1,133 @@
+"""A placement with no overhead: roles run in this process, each on a simulated clock that only stand-ins advance.
+
+Record once, replay many: the real engine and drafters on a simulated clock, with each pass priced by a profile.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from outrider.actors.handle import Future, Handle, LocalHandle
+from outrider.actors.placement import ANY_DEVICE, DeviceSpec, LocalPlacement
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.workers.executor import ExecutorOverrides
+from outrider.platform.backends.loader import ModelPlan, load_model
+from outrider.platform.backends.simulated.latency import SimulatedLatencyModel
+from outrider.platform.backends.simulated.replay import Recording, ReplayLoader
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.clock import Clock
+from outrider.platform.core.model import Model
+from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.replay.profile import Profile
+
+_MAX_CALLS_KEPT = 100_000
+
+
+class SimulatedPlacement(LocalPlacement, Clock):
+    def __init__(self, take_turns: bool = False) -> None:
+        """If they `take_turns`, roles on one device never compute at the same time."""
+        self.time = 0.0  # for whichever role is running, or else for the caller
+        self.device: object = None  # that role's
+        self.calls: deque[tuple[str, float]] = deque(maxlen=_MAX_CALLS_KEPT)  # each call's method, and when it began
+        self._share_devices, self._free_at = take_turns, defaultdict[object, float](float)
+
+    def overrides(self, loaders: Mapping[str, ReplayLoader]) -> ExecutorOverrides:
+        loaders = {role: replace(own, sleep=self.sleep) for role, own in loaders.items()}
+        return ExecutorOverrides(loaders, placement=lambda: self, clock=self)
+
+    def now(self) -> float:
+        return self.time
+
+    def sleep(self, seconds: float) -> None:
+        self.time = self._free_at[self.device] = max(self.time, self._free_at[self.device]) + seconds
+
+    def start_worker(
+        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
+    ) -> Handle:
+        return _SimulatedHandle(self, LocalHandle(factory(*args)), device if self._share_devices else name)
+
+
+@dataclass
+class _SimulatedHandle:
+    clock: SimulatedPlacement
+    handle: LocalHandle
+    device: object
+    free_at: float = 0.0
+    traffic: int = 0
+
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        """The role starts when it is free, and the caller's own time stands still."""
+        clock = self.clock
+        callers = clock.time, clock.device
+        clock.time, clock.device = max(clock.time, self.free_at), self.device
+        clock.calls.append((f"serve {args[1]}" if method == "serve" else method, clock.time))
+        future = self.handle.call(method, *args)
+        self.free_at, (clock.time, clock.device) = clock.time, callers
+        return _SimulatedFuture(clock, future, self.free_at)
+
+
+@dataclass
+class _SimulatedFuture:
+    clock: SimulatedPlacement
+    future: Future[Any]
+    done_at: float
+
+    def result(self) -> Any:
+        self.clock.time = max(self.clock.time, self.done_at)
+        return self.future.result()
+
+
+def is_replayable(config: DecoderConfig) -> bool:
+    """Whether a method is exact and asks nothing else of a left-to-right target, so that a recording can be it."""
+    method, options = resolve_method(config)
+    reads_more = method.successors or method.reads_rejected or method.logits or method.shares_target
+    return method.exactness == "exact" and not (reads_more or vars(options).get("predictor"))
+
+
+class Replayer:
+    def __init__(self, config: DecoderConfig, profile: Profile, recordings: Mapping[str, Recording]) -> None:
+        """`config` is how the models load on this machine. Without recordings they always run."""
+        self._config, self._profile, self._recordings = config, profile, recordings
+        self._decoders: dict[frozenset[str], Decoder] = {}
+        self._disabled: set[str] = set()
+
+    def disable_replay(self, setup: MethodConfig) -> bool:
+        """From now on its models run, since it wants more than was recorded. Returns whether that is a change."""
+        served = self._uses_recording(setup)
+        self._disabled.add(setup.key)
+        return served
+
+    def decoder_for(self, setup: MethodConfig) -> Decoder:
+        """One in which only the models that the method needs are real."""
+        config, real = replace(self._config, method=setup.method, options=setup.options), set[str]()
+        if not self._uses_recording(setup):
+            real = {"target", "draft"}
+        elif (method := resolve_method(config)[0]).draft_model != "unused" and not method.chains:
+            real = {"draft"}
+        if (key := frozenset(real)) not in self._decoders:
+            self._decoders[key] = Decoder(self._config, self._overrides(key))
+        return self._decoders[key]
+
+    def _uses_recording(self, setup: MethodConfig) -> bool:
+        config = replace(self._config, method=setup.method, options=setup.options)
+        return bool(self._recordings) and setup.key not in self._disabled and is_replayable(config)
+
+    def _overrides(self, real: frozenset[str]) -> ExecutorOverrides:
+        clock = SimulatedPlacement(take_turns=True)
+
+        def priced(role: str, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
+            share = len(layers) / checkpoint.num_layers if layers else 1
+            return SimulatedLatencyModel(
+                load_model(checkpoint, plan, layers), self._profile.prices[role], share, clock.sleep
+            )
+
+        loaders = {
+            role: partial(priced, role) if role in real else ReplayLoader(self._recordings[role], prices, clock.sleep)
+            for role, prices in self._profile.prices.items()
+            if role in real or role in self._recordings
+        }
+        return ExecutorOverrides(loaders, placement=lambda: clock, clock=clock)

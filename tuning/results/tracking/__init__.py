@@ -1,0 +1,8 @@
+"""Benches, sweeps and training in MLflow. A tracker that fails never fails the work."""
+
+from outrider.tuning.results.tracking.local_store import relocate
+from outrider.tuning.results.tracking.store import check_store
+from outrider.tuning.results.tracking.tracker import ResultTracker
+from outrider.tuning.results.tracking.training import TrainingTracker
+
+__all__ = ["ResultTracker", "TrainingTracker", "check_store", "relocate"]

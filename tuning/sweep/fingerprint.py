@@ -1,0 +1,157 @@
+"""What makes two runs the same sweep, so that their trials can be compared."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from optuna.distributions import CategoricalDistribution
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.registry.plugins import package_digests
+from outrider.pipelines.speculative.head_detection import method_for_head
+from outrider.platform.checkpoints.identity import model_identity
+from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.source import ModelSource
+from outrider.platform.config import REVISION_KEYS, DecoderConfig
+from outrider.platform.models.draft.spd import SpdHead
+from outrider.platform.prompts import fingerprint, requests_fingerprint
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.scoring.user_functions import FunctionFile, is_function_name
+from outrider.tuning.sweep.config import SweepConfig
+from outrider.tuning.sweep.space import Distribution
+
+log = logging.getLogger(__name__)
+
+_MAX_LISTED = 6
+_PROMPTS, _REQUESTS = "the hash of the chosen prompts", "the hash of their tools, schemas and settings"
+# Settings that may name a file or a folder, which is known by its contents, since a job's folder moves.
+_FILE_SETTINGS = ("model", "draft", "draft_vocabulary", "reward", "predictor", "filter", "corpus")
+_VERSION_1_DEFAULTS = {"decoder.batch_invariant": "false", "decoder.prefill_chunk": "256"}
+
+
+def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
+    """Keyed as in the sweep file. The budget, the workers and where things are logged are no part of it.
+
+    Nor are decoder and sampling settings at their defaults, so that a later release may add settings.
+    """
+    settings, config = sweep.settings, sweep.decoder
+    models: dict[str, ModelSource | str | None] = {"model": config.model_source}
+    models["draft"] = config.draft_source if config.draft and not isinstance(decoder.head, SpdHead) else None
+    models["reward"] = config.reward if sweep.is_guided and not is_function_name(config.reward or "") else None
+    tasks = settings.lm_eval and asdict(settings.lm_eval) | {"include_path": None}
+    parts = {
+        "decoder": asdict(config)
+        | {"reward": _with_source(config.reward) if sweep.is_guided else None, "plugins": None}
+        | dict.fromkeys(REVISION_KEYS.values())  # however a revision is named, its commit counts
+        | {f"{role} revision": name and Repository(name).revision for role, name in models.items()},
+        "the hash of the plug-ins": sorted(plugin.digest for plugin in config.plugins) or None,
+        "the hash of the installed plug-in": package_digests(_names(sweep, decoder)),
+        "methods": list(sweep.space),
+        "space": _space(sweep),
+        _PROMPTS: fingerprint(sweep.search_prompts),
+        _REQUESTS: requests_fingerprint(sweep.search_prompts),
+        "sampling": asdict(sweep.params) | {"speculate": None, "trace": None},  # which a sweep cannot change
+        "objective": sweep.objectives.names,
+        "constraints": sweep.objectives.constraints,
+        "scorer": _with_source(settings.scorer) or "",
+        "lm_eval": tasks,
+        "the hash of the profile": sweep.profile and _hash(repr(sweep.profile).encode()),
+        **asdict(sweep.load),
+        **{name: getattr(settings, name) for name in ("raw", "replay", "engine")},
+    }
+    return dict(_without_defaults(_flatten(parts, _by_identity)))
+
+
+def upgrade_fingerprint(stored: Mapping[str, str], sweep: SweepConfig, ours: Mapping[str, str]) -> dict[str, str]:
+    """An identity that version 1 stored, as `sweep_fingerprint` would now give it. What really differs from `ours` stays."""
+    with_files = {"decoder": asdict(sweep.decoder), "space": _space(sweep)}
+    unchanged = stored.items() & set(_flatten(with_files, _by_samples))
+    upgraded = {key: ours.get(key, value) if (key, value) in unchanged else value for key, value in stored.items()}
+    old_defaults = {key for key, value in stored.items() & _VERSION_1_DEFAULTS.items() if ours.get(key) != value}
+    return {key: value for key, value in _without_defaults(upgraded.items()) if key not in old_defaults}
+
+
+def match_stored_prompts(sweep: SweepConfig, stored: Mapping[str, str]) -> SweepConfig:
+    """The sweep with its rows run as they were for the `stored` identity's trials, so that new ones are comparable."""
+    same_prompts = stored.get(_PROMPTS) == json.dumps(fingerprint(sweep.search_prompts))
+    if not same_prompts or _REQUESTS in stored or not requests_fingerprint(sweep.search_prompts):
+        return sweep
+    log.warning(
+        "This sweep's earlier trials ran its rows without their tools, schemas or the server's defaults, and it goes "
+        "on in the same way. To tune for the requests as the server runs them, give a new --out."
+    )
+    return sweep.without_bodies()
+
+
+def describe_differences(stored: Mapping[str, str], ours: Mapping[str, str]) -> str:
+    changed = [key for key in {**stored, **ours} if stored.get(key) != ours.get(key)]
+    named = (f"{key} was {stored.get(key, 'unset')}, and is now {ours.get(key, 'unset')}" for key in changed)
+    return "; ".join(list(named)[:_MAX_LISTED]) + ("; and more" if len(changed) > _MAX_LISTED else "")
+
+
+def _flatten(
+    values: Mapping[Any, Any], describe_files: Callable[[Any], Any] = lambda value: value, prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Each setting that is not None, as its dotted key and its value in JSON."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, describe_files, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", json.dumps(describe_files(value) if key in _FILE_SETTINGS else value, default=str)
+
+
+def _without_defaults(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    defaults = set(_flatten({"decoder": asdict(DecoderConfig(model="")), "sampling": asdict(SamplingParams())}))
+    return (setting for setting in settings if setting not in defaults)
+
+
+def _space(sweep: SweepConfig) -> dict[str, Any]:
+    return {method: {key: _range(spread) for key, spread in own.items()} for method, own in sweep.space.items()}
+
+
+def _by_identity(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_by_identity, value))
+    return model_identity(value) if isinstance(value, str) and value and local_path(value).exists() else value
+
+
+def _names(sweep: SweepConfig, decoder: Decoder) -> set[str]:
+    """All that may name a method or a part that the sweep runs."""
+    spreads = (spread for own in sweep.space.values() for spread in own.values())
+    choices = {str(choice) for spread in spreads for choice in getattr(spread, "choices", ())}
+    return {*sweep.space, *choices, *([method_for_head(decoder.head)] if decoder.head else [])}
+
+
+def _with_source(name: str | None) -> str | None:
+    """A function is known by its file's text, wherever that lies."""
+    if not name or not is_function_name(name):
+        return name
+    function = FunctionFile.read(name)
+    return f"{function.attribute} in a file with the hash {_hash(function.source)}"
+
+
+def _by_samples(value: Any) -> Any:
+    """How version 1 knew a file or a folder: by a hash of 16 samples of 4 kB from each file."""
+    name = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if not isinstance(name, str) or not (path := Path(name)).exists():
+        return value
+    digest = hashlib.sha256()
+    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        if file == path or file.suffix in (".safetensors", ".pt", ".bin") or file.name == "config.json":
+            with file.open("rb") as data:
+                for index in range(16):
+                    data.seek(index * file.stat().st_size // 16)
+                    digest.update(data.read(4096))
+    return f"files with the hash {digest.hexdigest()[:16]}"
+
+
+def _range(spread: Distribution) -> object:
+    return list(spread.choices) if isinstance(spread, CategoricalDistribution) else f"{spread.low} to {spread.high}"
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

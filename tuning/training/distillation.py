@@ -1,0 +1,96 @@
+"""The base of kinds whose rows are scored by the target's own frozen head, and taught its distribution.
+
+The target's frozen embeddings, as an input to heads.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.nn import functional
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.files import write_atomically
+from outrider.platform.models.builder import embedding_table, lm_head_name
+from outrider.platform.models.draft.head import FORMAT_VERSION
+from outrider.platform.settings.schema import option
+from outrider.tuning.training.data import TrainingExample, tokens_by_frequency
+from outrider.tuning.training.feature_task import TrainingOptions, TrainModule, WeightedMean
+from outrider.tuning.training.features import FeatureDataset
+
+_NEGATIVES = 256  # random tokens in each softmax, which keep the rare ones' logits in check
+_DECAY = 0.8  # of the loss, for each place further on
+
+
+@dataclass(frozen=True)
+class DistillationOptions(TrainingOptions):
+    batch: int = option(4, "Texts in a step, over all the workers", low=1)
+    candidates: int = option(2048, "Frequent tokens in the loss's softmax, beside each text's own", low=1)
+    sharpness: float = option(1.5, "The target's logits are multiplied by this in the loss", low=0.01, high=100)
+
+
+class DistillationModule(TrainModule):
+    scorer: Tensor  # the target's head
+    common: Tensor  # token ids
+
+    def __init__(self, options: DistillationOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
+        super().__init__()
+        self.target = target = Checkpoint(config.model_source)
+        self.width, self._sharpness = target.config.hidden_size, options.sharpness
+        ranked = tokens_by_frequency((text.reply for text in corpus.texts), target.vocab_size)
+        self.register_buffer("common", ranked[: options.candidates], persistent=False)
+        scorer = target.read(lm_head_name(target), target.vocab_size, self.width)
+        self.register_buffer("scorer", scorer.float(), persistent=False)
+
+    @abstractmethod
+    def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
+        """For each place further on, the rows that guess the reply's last tokens, one for each."""
+
+    def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
+        own, others = self.common.new_tensor(example.text.tokens), torch.randint(len(self.scorer), (_NEGATIVES,))
+        scorer = self.scorer[torch.cat((self.common, own, others.to(own.device))).unique()]
+        theirs = (self._sharpness * example.features.final_hidden_states @ scorer.T).softmax(-1)
+        total = theirs.new_zeros(())
+        for place, rows in enumerate(self.draft_hidden_states(example)):
+            total = total + _DECAY**place * functional.cross_entropy(
+                rows @ scorer.T, theirs[-len(rows) :], reduction="sum"
+            )
+        return total, len(theirs) - 1
+
+    def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
+        reply = self.common.new_tensor(example.text.reply)
+        hits = [(rows @ self.scorer.T).argmax(-1) == reply[-len(rows) :] for rows in self.draft_hidden_states(example)]
+        return {f"accuracy_{place}": WeightedMean(int(own.sum()), len(own)) for place, own in enumerate(hits, 1)}
+
+    def write_config(self, out: Path, settings: Mapping[str, Any]) -> None:
+        shared = {"outrider_format": FORMAT_VERSION, "base_model_name_or_path": self.target.name, "dtype": "bfloat16"}
+        write_atomically(out / "config.json", json.dumps({**settings, **shared}, indent=2) + "\n")
+
+
+def as_bfloat16(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", torch.bfloat16).contiguous() for name, tensor in tensors.items()}
+
+
+def write_safetensors(out: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_atomically(out / "model.safetensors", save(as_bfloat16(tensors), {"format": "pt"}))
+
+
+class ScaledEmbedding(nn.Module):
+    """They are scaled to unit size, or the weights that read them would learn far more slowly than a state's."""
+
+    table: Tensor
+
+    def __init__(self, target: Checkpoint) -> None:
+        super().__init__()
+        self.register_buffer("table", embedding_table(target), persistent=False)
+        self.scale = float(self.table[:4096].float().square().mean().rsqrt())
+
+    def forward(self, tokens: Sequence[int]) -> Tensor:
+        return self.scale * self.table[list(tokens)].float()

@@ -1,0 +1,115 @@
+"""Data-parallel training on Ray Train. The workers share the output folder, and meet through a file in it."""
+
+import ipaddress
+import os
+import secrets
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import ray
+import ray.train
+import torch
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from torch import distributed
+
+from outrider.actors import overrides
+from outrider.actors.ray import session
+from outrider.actors.ray.priority import INHERITED_PRIORITY
+from outrider.platform.backends.loader import resolve_device
+from outrider.platform.core.errors import InputError, OutriderError, first_line
+from outrider.platform.profiling import machine
+from outrider.tuning.training.feature_task import FeatureTask
+from outrider.tuning.training.trainer import Trainer
+
+_POLL_SECONDS = 0.5
+
+
+class _RayTrainer(DataParallelTrainer):
+    """Not TorchTrainer, whose rendezvous listens on every interface and asks for no token."""
+
+    def _create_default_callbacks(self) -> list[object]:
+        # This one polls a dashboard, which the embedded Ray lacks. The group that it guards ends with the job anyway.
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+
+
+@contextmanager
+def cluster_for(workers: int, device: str) -> Iterator[None]:
+    """Holds Ray. One that is too small is refused, since Ray Train would wait on it for ever."""
+    session.acquire()
+    try:
+        if (found := ray.cluster_resources().get(resource := _resource(device), 0)) < workers:
+            raise InputError(f"{workers} workers need a {resource} each, and Ray has {found:g}. Lower --workers.")
+        with overrides.environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"):  # an actor whose warnings we do not use
+            yield
+    finally:
+        session.release()
+
+
+def fit_on_workers(run: FeatureTask, workers: int, poll: Callable[[], None]) -> None:
+    """Returns when the last checkpoint is written, and calls `poll` meanwhile."""
+    device, scratch = resolve_device(run.decoder), run.folder / "ray"
+    threads = run.decoder.threads or max(1, machine.default_threads() // workers)
+    run = replace(run, decoder=replace(run.decoder, device=device, threads=threads))
+    scratch.mkdir(exist_ok=True)
+    trainer = _RayTrainer(
+        partial(_work, run, scratch / f"rendezvous-{secrets.token_hex(4)}"),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=workers, use_gpu=device == "cuda", resources_per_worker={_resource(device): 1}
+        ),
+        run_config=ray.train.RunConfig(
+            storage_path=str(scratch),
+            logging_config=ray.train.LoggingConfig("ERROR"),
+            worker_runtime_env={"env_vars": dict(INHERITED_PRIORITY)},
+        ),
+    )
+    fitted = _in_background(trainer.fit)
+    while not wait([fitted], _POLL_SECONDS).done:
+        poll()
+    shutil.rmtree(scratch, ignore_errors=True)
+    if error := fitted.exception():
+        cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+        if isinstance(cause, OutriderError):
+            raise cause
+        raise OutriderError(f"A worker failed ({first_line(cause)}). The same command carries the run on.")
+
+
+def _resource(device: str) -> str:
+    return "GPU" if device == "cuda" else "CPU"
+
+
+def _in_background(work: Callable[[], object]) -> Future[object]:
+    """On a thread that Ctrl-C need not wait for. There, Ray Train also leaves the signal's handler alone."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="outrider-train", daemon=True).start()
+    return future
+
+
+def _work(run: FeatureTask, rendezvous: Path) -> None:
+    if not rendezvous.parent.exists():
+        raise InputError(f"A worker cannot see {run.out}. Put --out on a file system that every node mounts.")
+    if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    context = ray.train.get_context()
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    torch.set_num_threads(run.decoder.threads or 1)
+    backend = "nccl" if run.decoder.device == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.FileStore(str(rendezvous)), rank=rank, world_size=workers)
+    Trainer(run, rank, workers).fit()
+    distributed.destroy_process_group()

@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.settings.schema import Checked, option
+from outrider.platform.tasks import TASKS
+
+
+@dataclass(frozen=True)
+class DenoiserTrainingOptions(Checked):
+    """What both trainings take."""
+
+    steps: int = option(4000, "Updates of the weights", low=1)
+    batch: int = option(32, "Texts in a step", low=1)
+    learning_rate: float = option(3e-3, "At its peak. It is held, and falls to zero over the last half", low=0, high=10)
+    warmup: int = option(50, "Steps to that peak", low=0)
+    weight_decay: float = option(0.05, "Of the layers' matrices, as in AdamW", low=0, high=10)
+    optimizer: Literal["muon", "adamw"] = option("muon", "For the layers' matrices. The rest always get adamw")
+    block_size: int = option(4, "Of block attention", low=1)
+    score_every: int = option(500, "Steps between scores on held-out texts", low=1)
+
+    def rate(self, step: int) -> float:
+        """Steps count from 0."""
+        warmup = min(self.warmup, self.steps // 4)
+        return self.learning_rate * min((step + 1) / (warmup + 1), 1, 2 * (self.steps - step) / self.steps)
+
+
+@dataclass(frozen=True)
+class ScratchOptions(DenoiserTrainingOptions):
+    tasks: Sequence[str] = option(
+        ("copy", "reverse", "reverse", "sort", "sort", "shuffle", "shuffle", "shuffle", "replace-random"),
+        "Drawn evenly, so one that is named twice gets twice the share",
+    )
+    layers: int = option(4, "Decoder layers", low=1, high=64)
+    width: int = option(128, "Of the hidden state; a multiple of 8", low=8, high=4096)
+    block_share: float = option(0.5, "Of texts under block attention. The rest get full attention", low=0, high=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.tasks:
+            raise InputError("tasks is empty. Name at least one, as in tasks=[copy,sort].")
+        for task in self.tasks:
+            if task not in TASKS:
+                raise unknown_name_error("task", task, TASKS)
+        if self.width % 8:
+            raise InputError(f"width must be a multiple of 8, for four heads of even size, not {self.width}.")
+
+
+@dataclass(frozen=True)
+class ConversionOptions(DenoiserTrainingOptions):
+    steps: int = option(1000, "Updates of the weights", low=1)
+    batch: int = option(4, "Texts in a step", low=1)
+    learning_rate: float = option(1e-4, "At its peak. It is held, and falls to zero over the last half", low=0, high=10)
+    weight_decay: float = option(0.0, "Of the layers' matrices, as in AdamW", low=0, high=10)
+    optimizer: Literal["muon", "adamw"] = option("adamw", "For the layers' matrices. The rest always get adamw")
+    score_every: int = option(100, "Steps between scores on held-out texts", low=1)
+    held_out: int = option(16, "Texts that are scored and not trained on; at most a fifth of them all", low=1)

@@ -1,0 +1,88 @@
+"""The small denoiser, which learns the tasks from fresh prompts under both full and block attention."""
+
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LlamaForCausalLM
+
+from outrider.platform.core.segments import block_mask
+from outrider.platform.tasks import END, IDS, MASK, SYMBOLS, answers_to, solves
+from outrider.tuning.training.tasks.denoiser import model_files
+from outrider.tuning.training.tasks.denoiser.model_files import CANVAS
+from outrider.tuning.training.tasks.denoiser.options import ScratchOptions
+from outrider.tuning.training.tasks.denoiser.packing import NoisedText, packed_logits
+from outrider.tuning.training.tasks.denoiser.task import DenoiserTask, noise_level
+
+SCORED = ("copy", "reverse", "sort", "shuffle")
+
+
+class ScratchTask(DenoiserTask):
+    def __init__(self, options: ScratchOptions) -> None:
+        self._options = options
+        config = model_files.task_config(options.layers, options.width, options.block_size, CANVAS)
+        self.network = LlamaForCausalLM(config)
+        # Small embeddings would be drowned by the first updates of the layers.
+        torch.nn.init.normal_(self.network.model.embed_tokens.weight, std=0.5)
+        self._held_out = model_files.held_out_prompts([task for task in SCORED if task in options.tasks] or SCORED)
+
+    def sample_example(self, rng: random.Random) -> tuple[NoisedText, Tensor]:
+        """The targets are exact marginals. That is the usual loss, without the noise of one sampled answer."""
+        prompt = model_files.sample_prompt(rng.choice(self._options.tasks), rng, held_out=False)
+        answers = answers_to(prompt)
+        assert answers is not None
+        words = (*answers.sample(rng), *[END] * CANVAS)
+        blocked = rng.random() < self._options.block_share
+        size = self._options.block_size if blocked else CANVAS
+        blocks = [range(start, min(start + size, CANVAS)) for start in range(0, CANVAS, size)]
+        clean = rng.choice((0, rng.randrange(min(answers.length // size + 1, len(blocks)))))
+
+        known: dict[int, str] = {}
+        targets, level = np.zeros((CANVAS, len(SYMBOLS)), np.float32), 0.0
+        for number, block in enumerate(blocks):
+            if number >= clean:  # noise rises from block to block, as it does when several are open
+                level = max(level, noise_level(rng))
+            surely = rng.choice(block) if level else None
+            known |= {place: words[place] for place in block if place != surely and rng.random() >= level}
+            marginals = answers.marginals(known, CANVAS)  # before later blocks are known, since it cannot see them
+            assert marginals is not None
+            for place in block:
+                for word, share in marginals[place].items():
+                    targets[place, IDS[word]] = share
+        canvas = _canvas(prompt, known, [0, *(block.stop for block in blocks)] if blocked else [CANVAS])
+        return canvas, torch.from_numpy(targets[_open(known)])
+
+    def score(self) -> dict[str, float]:
+        """The share of each task that is solved greedily under full attention, a token a pass, the surest first."""
+        replies: list[dict[int, str]] = [{} for _ in self._held_out]
+        for _ in range(CANVAS):
+            canvases = [_canvas(*pair, [CANVAS]) for pair in zip(self._held_out, replies, strict=True)]
+            chances, tokens = packed_logits(self.network, canvases).softmax(-1).unflatten(0, (len(replies), -1)).max(-1)
+            for known, row, proposed in zip(replies, chances.argmax(1).tolist(), tokens.tolist(), strict=True):
+                known[_open(known)[row]] = SYMBOLS[proposed[row]]
+        solved: dict[str, list[bool]] = {}
+        for prompt, known in zip(self._held_out, replies, strict=True):
+            reply = " ".join(known[place] for place in range(CANVAS)).partition(END)[0]
+            solved.setdefault(prompt.split()[0], []).append(solves(prompt, reply))
+        return {task: fmean(results) for task, results in solved.items()}
+
+    def export(self, out: Path) -> None:
+        self.network.save_pretrained(out)
+        model_files.write_tokenizer(out)
+        model_files.write_prompts(out, self._held_out, CANVAS)
+
+
+def _open(known: Mapping[int, str]) -> list[int]:
+    return [place for place in range(CANVAS) if place not in known]
+
+
+def _canvas(prompt: str, known: Mapping[int, str], ends: Sequence[int]) -> NoisedText:
+    """`ends` are those of the blocks, counted from the end of the prompt."""
+    words = [*prompt.split(), *(known.get(place, MASK) for place in range(CANVAS))]
+    start = len(words) - CANVAS
+    sees = block_mask([start + end for end in ends])
+    return NoisedText([IDS[word] for word in words], range(len(words)), sees, [start + place for place in _open(known)])

@@ -1,0 +1,95 @@
+"""FastDraft's alignment step (Zafrir et al.): a small model learns the target's odds along the target's own text."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
+from outrider.platform.models.builder import check_native, lm_head_name
+from outrider.platform.settings.schema import option
+from outrider.tuning.training.data import TrainingExample, TrainingText
+from outrider.tuning.training.feature_task import WeightedMean
+from outrider.tuning.training.features import FeatureDataset
+from outrider.tuning.training.tasks.draft_model.base import DraftModelModule, FineTuningOptions
+
+
+@dataclass(frozen=True)
+class Options(FineTuningOptions):
+    loss: Literal["kl", "tvd", "ce"] = option("kl", "KL or total variation from the target's odds, or only its text")
+
+
+def check_target(options: Options, target: Checkpoint) -> tuple[int, ...]:
+    if options.loss != "ce":
+        check_native(target, f"loss={options.loss}", "Set loss=ce.")
+    return ()
+
+
+class FastDraftModule(DraftModelModule):
+    head: Tensor  # the target's, for the ids that both have
+
+    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
+        super().__init__(options, config, corpus)
+        self._loss, self._config, target = options.loss, config, Checkpoint(config.model_source)
+        if options.loss != "ce":
+            head = target.read(lm_head_name(target), target.vocab_size, target.config.hidden_size)
+            dtype = torch.bfloat16 if self._autocasts else torch.float32
+            self.register_buffer("head", head[: self.source.vocab_size].to(dtype), persistent=False)
+        self._before: dict[str, WeightedMean] = {}
+
+    def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
+        logits, reply = self._along(example.text)
+        if self._loss == "ce" or not len(reply):
+            return functional.cross_entropy(logits, reply, reduction="sum"), len(reply)
+        ours = logits[:, : len(self.head)].log_softmax(-1)
+        theirs = (
+            (example.features.final_hidden_states[: len(reply)].to(self.head.dtype) @ self.head.T)
+            .float()
+            .log_softmax(-1)
+        )
+        if self._loss == "tvd":
+            return (ours.exp() - theirs.exp()).abs().sum() / 2, len(reply)
+        return functional.kl_div(ours, theirs, reduction="sum", log_target=True), len(reply)
+
+    def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
+        logits, reply = self._along(example.text)
+        if (key := example.text.key) not in self._before:
+            self._before[key] = self._untrained_agreement(example.text)
+        agreement = WeightedMean(int((logits.argmax(-1) == reply).sum()), len(reply))
+        return {"agreement": agreement, "agreement_before": self._before[key]}
+
+    def export(self, out: Path) -> dict[str, Any]:
+        self.save(out)
+        return {"draft": str(out)}
+
+    @cached_property
+    def _untrained(self) -> Model:
+        config = replace(self._config, quantization={"draft": "none"}, draft_vocabulary=None)
+        return load_model(self.source, plan_model(self.source, config, "draft"))
+
+    def _untrained_agreement(self, text: TrainingText) -> WeightedMean:
+        """How often the target's token was the drafter's first choice to begin with."""
+        tokens = self.input_ids(text).tolist()[: self._untrained.num_kv_slots + 1]
+        slots, rows = np.arange(len(tokens) - 1, dtype=np.int32), range(text.prompt_length - 1, len(tokens) - 1)
+        [readout] = self._untrained.run(
+            [Segment(tokens[:-1], slots, slots, slots[:0], OutputSpec(rows, [SamplingMetadata()] * len(rows)))]
+        )
+        return WeightedMean(
+            sum(guess == token for (guess,), token in zip(readout.tokens, text.reply, strict=False)), len(rows)
+        )
+
+    def _along(self, text: TrainingText) -> tuple[Tensor, Tensor]:
+        """The logits for each token of the reply that the window reaches, and those tokens."""
+        tokens = self.input_ids(text)
+        if not len(reply := tokens[text.prompt_length :]):
+            return torch.empty(0, 1, device=self.device), reply
+        return self.logits(tokens[:-1], text.prompt_length - 1), reply

@@ -1,0 +1,199 @@
+"""The two heads, in the form in which they are trained: every input is whitened, and that is undone on export."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import LlamaConfig
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.models.architectures.base import head_dim
+from outrider.platform.models.builder import lm_head_name
+from outrider.platform.models.draft.eagle import AUX_LAYERS_KEY
+from outrider.platform.models.embedding import NumpyEmbedding
+from outrider.tuning.training.data import TrainingExample
+from outrider.tuning.training.tasks.eagle.initialization import ROPE_THETA, init_induction_heads
+from outrider.tuning.training.tasks.eagle.layer import DraftChains, EagleLayer, PaddedLinear, padded_linear
+from outrider.tuning.training.whitening import regression, whitener
+
+_LOGIT_SPREAD = 1.2  # before training
+
+
+class EagleInputs(NamedTuple):
+    """A text as the head reads it. Row t has the target's states at t and token t + 1."""
+
+    states: Tensor
+    codes: Tensor  # whitened embeddings
+    positions: Tensor
+
+
+class EagleNetworkBase(nn.Module, ABC):
+    method: ClassVar[str]
+    layer: EagleLayer
+    head: Tensor  # the target's, frozen
+    final_gains: Tensor
+    token_whitener: Tensor
+    state_whiteners: Tensor
+
+    def __init__(
+        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+    ) -> None:
+        """The `sample` of texts and the `common` token ids show it the scale of things."""
+        super().__init__()
+        theirs, self.anchors, self._target, self._embedding = target.config, anchors, target, NumpyEmbedding.of(target)
+        self.config: Any = LlamaConfig.from_dict(
+            {size: getattr(theirs, size) for size in ("hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps")}
+            | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), theirs.num_attention_heads)
+            | {"head_dim": head_dim(theirs), "num_hidden_layers": 1, "max_position_embeddings": target.max_model_len}
+            | {"rope_theta": ROPE_THETA, "bos_token_id": None, "eos_token_id": None}
+        )
+        self.register_buffer("head", target.read(lm_head_name(target), target.vocab_size, theirs.hidden_size), False)
+        self.register_buffer("final_gains", target.read("model.norm.weight", theirs.hidden_size).float(), False)
+        self.register_buffer("token_whitener", whitener(self._embedded(common.tolist()), 1))
+        # A prompt's first tokens are attention sinks, whose states would swamp any statistic.
+        replies = torch.cat([self._tapped(example)[:, example.text.prompt_length - 1 :] for example in sample], 1)
+        self.register_buffer("state_whiteners", torch.stack([whitener(rows, 2) for rows in replies]))
+
+    def final_states(self, example: TrainingExample) -> Tensor:
+        """What the target's head reads at each position."""
+        rows = example.features.aux_hidden_states[self._target.num_layers]
+        return functional.rms_norm(rows, rows.shape[1:], self.final_gains, self.config.rms_norm_eps)
+
+    def inputs(self, example: TrainingExample, gap: int = 0, noise: float = 0) -> EagleInputs:
+        """`gap` moves all but the end of the prompt that much further into the past."""
+        pairs = zip(self._tapped(example), self.state_whiteners, strict=True)
+        states = torch.cat([padded_linear(rows[:-1], to_white.T) for rows, to_white in pairs], 1)
+        if noise:
+            states = states + torch.empty_like(states).uniform_(-noise, noise)
+        positions = torch.arange(len(states), device=states.device)
+        codes = padded_linear(self._embedded(example.text.tokens[1:-1]), self.token_whitener.T)
+        return EagleInputs(states, codes, positions + gap * (positions >= example.text.prompt_length * 7 // 8))
+
+    def begin(self, reading: EagleInputs, first: int) -> DraftChains:
+        return self.layer.begin(*self._enter(reading.codes, self._fuse(reading.states)), reading.positions, first)
+
+    def extend(self, reading: EagleInputs, drafts: DraftChains) -> DraftChains:
+        """By the text's next token, which every chain must have."""
+        entered = self._enter(reading.codes[drafts.ends + 1], self._fed_back(drafts.output))
+        return self.layer.extend(drafts, *entered, reading.positions[drafts.origins] + len(drafts.chain_kv) + 1)
+
+    @abstractmethod
+    def for_head(self, output: Tensor) -> Tensor:
+        """What `head` turns into logits."""
+
+    @abstractmethod
+    def loss(self, on_tokens: Tensor, output: Tensor, final_states: Tensor) -> Tensor:
+        """Given the summed cross-entropy of these rows, and the target's states that they stand for."""
+
+    @abstractmethod
+    def exported(self, ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What config.json adds to a Llama's, and the tensors. It guesses among the ascending `ids`."""
+
+    @abstractmethod
+    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual, and what attention reads."""
+
+    def _fuse(self, states: Tensor) -> Tensor:
+        return states
+
+    def _fed_back(self, output: Tensor) -> Tensor:
+        return output
+
+    def _tapped(self, example: TrainingExample) -> Tensor:
+        return torch.stack([example.features.aux_hidden_states[anchor] for anchor in self.anchors])
+
+    def _embedded(self, tokens: list[int]) -> Tensor:
+        return torch.from_numpy(self._embedding[tokens]).to(self.head.device)
+
+
+class EagleNetwork(EagleNetworkBase):
+    method = "eagle"
+    _TOKEN_WEIGHT = 0.1
+
+    def __init__(
+        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+    ) -> None:
+        super().__init__(target, anchors, sample, common)
+        width = self.config.hidden_size
+        self.fc, self.layer = PaddedLinear(2 * width, width), EagleLayer(self.config, width)
+
+    def for_head(self, output: Tensor) -> Tensor:
+        return output
+
+    def loss(self, on_tokens: Tensor, output: Tensor, final_states: Tensor) -> Tensor:
+        on_states = functional.smooth_l1_loss(output.float(), final_states, reduction="sum") / output.shape[1]
+        return on_states + self._TOKEN_WEIGHT * on_tokens
+
+    def exported(self, ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        tensors = {f"layers.0.{name}": value for name, value in self.layer.exported(self.layer.qkv.weight).items()}
+        fc = _unwhitened(self.fc.weight, [self.token_whitener, *self.state_whiteners])
+        return {"architectures": ["EagleLlamaForCausalLM"], "bias": False}, tensors | {"fc.weight": fc}
+
+    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.fc(torch.cat((codes, states), 1)).float()
+        return rows, rows
+
+    def _fed_back(self, output: Tensor) -> Tensor:
+        return padded_linear(output, self.state_whiteners[0].T)
+
+    def _tapped(self, example: TrainingExample) -> Tensor:
+        return self.final_states(example)[None]
+
+
+class Eagle3Network(EagleNetworkBase):
+    """Its head is the target's after a trained square map. So it can guess tokens that the text never held."""
+
+    method = "eagle3"
+    head_whitener: Tensor
+
+    def __init__(
+        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+    ) -> None:
+        super().__init__(target, anchors, sample, common)
+        width, rows = self.config.hidden_size, self.head[common].float()
+        self.fc, self.layer = PaddedLinear(len(anchors) * width, width), EagleLayer(self.config, 2 * width)
+        replies = [(self.inputs(example), example.text.prompt_length - 1) for example in sample]
+        to_code = init_induction_heads(
+            self.fc, self.layer, [(r.states[start:], r.codes[start:]) for r, start in replies]
+        )
+        codes, to_white = self._embedded(common.tolist()) @ self.token_whitener, whitener(rows, 1)
+        self.to_head = nn.Parameter(regression(codes, rows @ to_white).T @ to_code)
+        self.register_buffer("head_whitener", to_white * _LOGIT_SPREAD / width**0.5)
+
+    def for_head(self, output: Tensor) -> Tensor:
+        return padded_linear(padded_linear(self.layer.normed(output), self.to_head), self.head_whitener)
+
+    def loss(self, on_tokens: Tensor, output: Tensor, final_states: Tensor) -> Tensor:
+        return on_tokens
+
+    def exported(self, ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        ones = torch.ones(self.config.hidden_size)
+        qkv = _unwhitened(self.layer.qkv.weight, [self.token_whitener, ones.diag().to(ids.device)])
+        layer = self.layer.exported(qkv) | {"input_layernorm.weight": ones, "hidden_norm.weight": ones}
+        tensors = {f"midlayer.{name}": value for name, value in layer.items()} | {
+            "fc.weight": _unwhitened(self.fc.weight, list(self.state_whiteners)),
+            "norm.weight": ones,
+            "lm_head.weight": self.head[ids].float() @ (self.head_whitener @ self.to_head),
+            "d2t": ids.cpu() - torch.arange(len(ids)),
+            "t2d": torch.isin(torch.arange(len(self.head)), ids.cpu()),
+        }
+        settings = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(ids)}
+        return settings | {AUX_LAYERS_KEY: list(self.anchors), "norm_before_residual": True}, tensors
+
+    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.layer.normed(states)
+        return normed, torch.cat((codes, normed.to(codes.dtype)), 1)
+
+    def _fuse(self, states: Tensor) -> Tensor:
+        return self.fc(states)
+
+    def _embedded(self, tokens: list[int]) -> Tensor:
+        rows = super()._embedded(tokens)
+        return functional.rms_norm(rows, rows.shape[1:], eps=self.config.rms_norm_eps)
+
+
+def _unwhitened(matrix: Tensor, whiteners: list[Tensor]) -> Tensor:
+    """The matrix that does the same to raw inputs, side by side."""
+    return torch.cat([part @ own.T for part, own in zip(matrix.chunk(len(whiteners), 1), whiteners, strict=True)], 1)

@@ -1,0 +1,82 @@
+"""Kangaroo's adapter, saved as its authors do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.models.builder import check_native
+from outrider.platform.models.draft.kangaroo import ROPE_BASE
+from outrider.platform.settings.schema import option
+from outrider.tuning.training.data import TrainingExample
+from outrider.tuning.training.distillation import DistillationModule, DistillationOptions, as_bfloat16
+from outrider.tuning.training.feature_task import TaskSpec
+from outrider.tuning.training.features import FeatureDataset
+from outrider.tuning.training.registry import register_task
+from outrider.tuning.training.storage import save_atomically
+
+_INHERITED = ("hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class Options(DistillationOptions):
+    exit_layer: int = option(2, "How many of the target's layers come before the adapter", low=1)
+
+
+class KangarooModule(DistillationModule):
+    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
+        # transformers' model code takes seconds to import.
+        from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
+
+        super().__init__(options, config, corpus)
+        self._exit, theirs = options.exit_layer, self.target.config
+        self._settings = {size: getattr(theirs, size) for size in (*_INHERITED, "rms_norm_eps")}
+        self._settings |= {"num_hidden_layers": 1, "rope_theta": ROPE_BASE}
+        own: Any = AutoConfig.for_model("llama", **self._settings, attn_implementation="sdpa")
+        self.rotary, self.self_attn = LlamaRotaryEmbedding(own), LlamaAttention(own, 0)
+        self.input_layernorm, self.norm = (nn.RMSNorm(self.width, theirs.rms_norm_eps) for _ in range(2))
+        with torch.no_grad():  # it starts as a plain early exit
+            self.self_attn.o_proj.weight.zero_()
+            self.norm.weight.copy_(self.target.read("model.norm.weight", self.width))
+
+    def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
+        if count := len(example.text.reply) - 1:
+            rows = example.features.aux_hidden_states[self._exit][None]
+            turns = self.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
+            yield self.norm(rows + self.self_attn(self.input_layernorm(rows), turns, None)[0])[0, -count:]
+
+    def export(self, out: Path) -> dict[str, Any]:
+        tensors = {name if name == "norm.weight" else f"layers.0.{name}": t for name, t in self.state_dict().items()}
+        save_atomically(as_bfloat16(tensors), out / "pytorch_model.bin")
+        self.write_config(out, {"model_type": "llama", **self._settings, "exit_layer": self._exit})
+        return {"method": "kangaroo", "draft": str(out)}
+
+
+def _taps(options: Options, target: Checkpoint) -> tuple[int, ...]:
+    check_native(target, "kangaroo")
+    if options.exit_layer >= target.num_layers:
+        raise InputError(f"exit_layer must be below the target's {target.num_layers} layers, not {options.exit_layer}.")
+    if (width := target.config.hidden_size) % (2 * (heads := target.config.num_attention_heads)):
+        raise InputError(
+            f"An adapter's heads share its width evenly, and the {heads} of {target.name} cannot share {width}. "
+            "Train another kind."
+        )
+    return (options.exit_layer,)
+
+
+register_task(
+    TaskSpec(
+        name="kangaroo",
+        summary="An attention layer between the target's first layers and its head",
+        options=Options,
+        aux_hidden_layers=_taps,
+        build_module=KangarooModule,
+    )
+)

@@ -1,0 +1,43 @@
+"""Heads that guess several tokens from one final state of the target."""
+
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.models.builder import check_native
+from outrider.tuning.training.feature_task import TaskSpec
+from outrider.tuning.training.registry import register_task
+from outrider.tuning.training.tasks.multi_head import hydra, medusa, mlp_speculator
+
+
+def _taps(method: str, target: Checkpoint, whole_prompt: bool = False) -> tuple[int, ...]:
+    """Every text comes with the final states of its reply."""
+    check_native(target, method)
+    return (target.num_layers,) if whole_prompt else ()
+
+
+register_task(
+    TaskSpec(
+        name="medusa",
+        aliases=("blockwise-parallel",),
+        summary="Heads that each guess one place further on, from the target's last state",
+        options=medusa.Options,
+        aux_hidden_layers=lambda _, target: _taps("medusa", target),
+        build_module=medusa.MedusaModule,
+    )
+)
+register_task(
+    TaskSpec(
+        name="hydra",
+        summary="Heads that also read the tokens drafted before them",
+        options=hydra.Options,
+        aux_hidden_layers=lambda options, target: _taps("hydra", target, options.prefix),
+        build_module=hydra.HydraModule,
+    )
+)
+register_task(
+    TaskSpec(
+        name="mlp-speculator",
+        summary="A small recurrent network that goes on from the target's last state",
+        options=mlp_speculator.Options,
+        aux_hidden_layers=lambda _, target: _taps("mlp-speculator", target),
+        build_module=mlp_speculator.MlpSpeculatorModule,
+    )
+)

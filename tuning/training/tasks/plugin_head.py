@@ -1,0 +1,67 @@
+"""The head of a plug-in as a kind to train, made of its module and that module's loss."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outrider.pipelines.registry.method import all_methods, resolve_method
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.models.draft.plugin import PluginHead, TargetView, require_native
+from outrider.tuning.training.data import TrainingExample
+from outrider.tuning.training.feature_task import TaskSpec, TrainingOptions, TrainModule, WeightedMean
+from outrider.tuning.training.features import FeatureDataset
+
+
+class PluginHeadModule(TrainModule):
+    def __init__(self, name: str, options: TrainingOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
+        """It finds the head by name, since a worker has only the plug-in's source."""
+        super().__init__()
+        head = resolve_method(replace(config, method=name, options={}))[0].head_type
+        assert head and issubclass(head, PluginHead)
+        self._head, self._plugins, self._target = head, config.plugins, Checkpoint(config.model_source)
+        self.network: Any = head.network(TargetView(self._target, corpus.device))
+
+    def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
+        states, tokens = _reply(example)
+        rows = len(tokens) - 1
+        return self.network.loss(states, tokens) * rows if rows else states.new_zeros(()), rows
+
+    def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
+        states, tokens = _reply(example)
+        if len(tokens) < 2:
+            return {}
+        _, logits = self.network(states[:-1], tokens[:-1])
+        return {"accuracy": WeightedMean(int((logits.argmax(1) == tokens[1:]).sum()), len(logits))}
+
+    def export(self, out: Path) -> dict[str, Any]:
+        self._head.write(self.network, self._target, out / "head")
+        return {"method": self._head.method, "draft": str(out / "head"), "plugins": self._plugins}
+
+
+def plugin_tasks() -> dict[str, TaskSpec]:
+    return {
+        method.name: TaskSpec(
+            name=method.name,
+            summary=method.summary,
+            aux_hidden_layers=_taps,
+            build_module=partial(PluginHeadModule, method.name),
+        )
+        for method in all_methods()
+        if isinstance(method.head, type) and issubclass(method.head, PluginHead)
+    }
+
+
+def _taps(options: TrainingOptions, target: Checkpoint) -> tuple[int, ...]:
+    """The final states come with every text."""
+    require_native(target)
+    return ()
+
+
+def _reply(example: TrainingExample) -> tuple[Tensor, Tensor]:
+    states = example.features.final_hidden_states
+    return states, torch.tensor(example.text.reply, device=states.device)

@@ -1,0 +1,161 @@
+"""What was sampled for a problem, the labels that follow from it, and its line in a file.
+
+Samples solutions, and rolls each of their steps out to an answer, after Math-Shepherd (Wang et al., 2024).
+"""
+
+import json
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.engine.outputs import Output
+from outrider.platform.models.reward.scorer import ScorerInput
+from outrider.platform.prompts import Prompt
+from outrider.platform.prompts.prompt import TokenizedChat
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.sampling.sampler import derive_key
+from outrider.tuning.evaluation.scoring import AnswerScorer
+from outrider.tuning.training.storage import read_rows
+
+FORMAT_VERSION = 1
+SolutionSteps = tuple[str, ...]
+
+
+class ScoredReply(NamedTuple):
+    text: str
+    given: int  # how many of its steps it was started from. A solution has none, and a rollout has some
+    score: float
+
+
+@dataclass(frozen=True)
+class ProblemRecord:
+    key: str  # of the prompt
+    problem: str  # as a scorer is given it
+    separator: str
+    replies: list[ScoredReply]
+
+    def steps(self, text: str) -> SolutionSteps:
+        return tuple(ScorerInput(self.problem, text, self.separator).steps)
+
+    def labels(self) -> dict[SolutionSteps, float]:
+        """For each run of first steps, the mean score that it leads to.
+
+        Replies that share steps pool their evidence: a step's label is the mean over all that was drawn next, which
+        is either an end, with its score, or another step, with its label.
+        """
+        totals, counts, drawn = (
+            defaultdict[SolutionSteps, float](float),
+            Counter[SolutionSteps](),
+            Counter[SolutionSteps](),
+        )
+        for reply in self.replies:
+            steps = self.steps(reply.text)
+            totals[steps] += reply.score
+            counts[steps] += 1
+            drawn.update(steps[:end] for end in range(reply.given + 1, len(steps) + 1))
+        labels = {}
+        for steps in sorted(drawn, key=len, reverse=True):
+            labels[steps] = totals[steps] / counts[steps]
+            totals[steps[:-1]] += drawn[steps] * labels[steps]
+            counts[steps[:-1]] += drawn[steps]
+        return labels
+
+
+def read_records(path: Path) -> dict[str, ProblemRecord]:
+    """By key."""
+    records = read_rows(
+        path,
+        FORMAT_VERSION,
+        lambda row: ProblemRecord(
+            row["key"], row["problem"], row["separator"], [ScoredReply(*each) for each in row["replies"]]
+        ),
+    )
+    return {record.key: record for record in records}
+
+
+def append_record(path: Path, record: ProblemRecord) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps({"version": FORMAT_VERSION} | vars(record)) + "\n")
+
+
+class EncodedProblem(NamedTuple):
+    key: str
+    prompt: Prompt
+    ids: list[int]
+    params: SamplingParams
+
+
+class _Start(NamedTuple):
+    """What some replies are to go on from."""
+
+    question: EncodedProblem
+    replies: int
+    steps: int = 0
+    ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class RolloutLabeller:
+    decoder: Decoder
+    separator: str
+    solutions: int
+    rollouts: int
+
+    def label(self, questions: Sequence[EncodedProblem]) -> list[ProblemRecord]:
+        """Two batches: the solutions, and then the rollouts, which find their starts in the prefix cache."""
+        records = {each.key: ProblemRecord(each.key, self._problem(each.ids), self.separator, []) for each in questions}
+        solved = self._write([_Start(each, self.solutions) for each in questions], records)
+        starts = (self._starts(each, records[each.key], own) for each, own in zip(questions, solved, strict=True))
+        self._write([start for own in starts for start in own], records)
+        return list(records.values())
+
+    def _problem(self, ids: list[int]) -> str:
+        return ids.question if isinstance(ids, TokenizedChat) else self.decoder.tokenizer.decode(ids)
+
+    def _starts(self, question: EncodedProblem, record: ProblemRecord, solutions: list[Output]) -> Iterator[_Start]:
+        """A solution is itself a rollout of each of its steps, so only the shortfall is drawn."""
+        seen, ids = Counter[SolutionSteps](), dict[SolutionSteps, list[int]]()
+        for solution in solutions:
+            steps = record.steps(solution.text)
+            for count, cut in enumerate(self._cuts(solution), 1):
+                seen[steps[:count]] += 1
+                ids.setdefault(steps[:count], solution.token_ids[:cut])
+        for steps, count in seen.items():
+            if count < self.rollouts:
+                yield _Start(question, self.rollouts - count, len(steps), ids[steps])
+
+    def _cuts(self, solution: Output) -> list[int]:
+        """The tokens up to each step's separator, but for the last step. Text encoded afresh could split otherwise."""
+        ids, parts = solution.token_ids, solution.text.split(self.separator)
+        ends = accumulate(len(part) + len(self.separator) for part in parts)
+        closed = [end for part, end in zip(parts, ends, strict=True) if part.strip()][:-1]
+        decode = self.decoder.tokenizer.decode
+        cuts = (bisect_left(range(len(ids)), end, key=lambda count: len(decode(ids[:count]))) for end in closed)
+        return [cut for cut in cuts if cut < len(ids)]
+
+    def _write(self, starts: list[_Start], records: dict[str, ProblemRecord]) -> list[list[Output]]:
+        """Each start's replies, which also go into its question's record."""
+        outputs = iter(self.decoder.outputs([_job(start) for start in starts]))
+        written = [[next(outputs) for _ in range(start.replies)] for start in starts]
+        for start, own in zip(starts, written, strict=True):
+            record, before = records[start.question.key], self.decoder.tokenizer.decode(start.ids)
+            for output in own:
+                score = AnswerScorer().score(start.question.prompt, record.problem, text := before + output.text)
+                record.replies.append(ScoredReply(text, start.steps, score or 0.0))
+        return written
+
+
+def _job(start: _Start) -> Job:
+    """Its seed depends only on its question and its tokens, so the batch that it falls into changes nothing."""
+    key, _, prompt, params = start.question
+    seed = reduce(derive_key, start.ids, derive_key(params.seed or 0, int(key, 16)))
+    return [*prompt, *start.ids], replace(
+        params, n=start.replies, seed=seed, max_tokens=params.max_tokens - len(start.ids)
+    )

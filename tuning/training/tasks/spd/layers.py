@@ -1,0 +1,112 @@
+"""From the target's states to the module's input at each level.
+
+A Qwen3 decoder layer, under the names that its weights have in a checkpoint.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from outrider.platform.models.ops import Buffer, Program
+
+
+class LevelProjections(nn.Module):
+    """Level i is a linear map of anchors 0 to i, as published. So that less text will do, the levels share one
+    matrix for each anchor, and differ only by gains."""
+
+    whiteners: Tensor
+
+    def __init__(self, whiteners: Sequence[Tensor]) -> None:
+        super().__init__()
+        count, width = len(whiteners), len(whiteners[0])
+        self.register_buffer("whiteners", torch.stack(list(whiteners)))
+        self.maps = nn.ParameterList(nn.Linear(width, width, bias=False).weight for _ in range(count))
+        self.gains = nn.Parameter(torch.ones(count, count, width))  # [level, anchor]
+
+    def forward(self, states: Sequence[Tensor], starts: Mapping[int, int]) -> Tensor:
+        """The rows of each level from its start on, one level after another."""
+        parts = [rows @ white @ map.T for rows, white, map in zip(states, self.whiteners, self.maps, strict=True)]
+        stacked = torch.stack(parts, 1)
+        return torch.cat([(stacked[start:, : i + 1] * self.gains[i, : i + 1]).sum(1) for i, start in starts.items()])
+
+    def exported(self) -> dict[str, Tensor]:
+        blocks = torch.stack([map @ white.T for white, map in zip(self.whiteners, self.maps, strict=True)], 1)
+        return {
+            f"aggr_projs.{i}.weight": (blocks * gains.T[:, :, None])[:, : i + 1].flatten(1)
+            for i, gains in enumerate(self.gains)
+        }
+
+
+class SpdLayer(nn.Module):
+    def __init__(self, target: Program, with_mlp: bool) -> None:
+        """Without its MLP a layer costs a quarter as much to train. The checkpoint then holds one that adds zero."""
+        super().__init__()
+        self._with_mlp = with_mlp
+        width = target.widths[Buffer.HIDDEN]
+        self.input_layernorm = nn.RMSNorm(width, target.rms_norm_eps)
+        self.self_attn = SpdAttention(target)
+        self.post_attention_layernorm = nn.RMSNorm(width, target.rms_norm_eps)
+        self.mlp = _Mlp(width, target.widths[Buffer.ACTIVATED])
+        if not with_mlp:
+            self.post_attention_layernorm.requires_grad_(False)
+            for weight in self.mlp.requires_grad_(False).parameters():
+                weight.zero_()
+
+    def forward(self, rows: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
+        """Every row is a key, and only as many of the last ones as `mask` has rows go on."""
+        rows = rows[-len(mask) :] + self.self_attn(self.input_layernorm(rows), turns, mask)
+        return rows + self.mlp(self.post_attention_layernorm(rows)) if self._with_mlp else rows
+
+
+def rotary_cos_sin(target: Program, positions: Tensor) -> Tensor:
+    """[2, rows, head_dim / 2]: cosines, then sines."""
+    angles = positions[:, None] * target.inv_freq.to(positions.device)
+    return torch.stack((angles.cos(), angles.sin())) * target.rope_scale
+
+
+class SpdAttention(nn.Module):
+    def __init__(self, target: Program) -> None:
+        super().__init__()
+        width, self._dim = target.widths[Buffer.HIDDEN], target.head_dim
+        self.q_proj = nn.Linear(width, target.num_heads * self._dim, bias=False)
+        self.k_proj = nn.Linear(width, target.num_kv_heads * self._dim, bias=False)
+        self.v_proj = nn.Linear(width, target.num_kv_heads * self._dim, bias=False)
+        self.o_proj = nn.Linear(target.num_heads * self._dim, width, bias=False)
+        self.q_norm = nn.RMSNorm(self._dim, target.rms_norm_eps)
+        self.k_norm = nn.RMSNorm(self._dim, target.rms_norm_eps)
+
+    def forward(self, rows: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
+        asking = slice(-len(mask), None)
+        queries = _rotated(self.q_norm(self._heads(self.q_proj(rows[asking]))), turns[:, asking])
+        keys = _rotated(self.k_norm(self._heads(self.k_proj(rows))), turns)
+        values = self._heads(self.v_proj(rows))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+        return self.o_proj(attended[0].transpose(0, 1).flatten(1))
+
+    def group(self, index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Views of the weights around one key-value head. Each ends in [dim, width], after any query heads."""
+        groups = len(self.k_proj.weight) // self._dim
+        queries, outputs = (w.unflatten(0, (groups, -1, self._dim)) for w in (self.q_proj.weight, self.o_proj.weight.T))
+        keys, values = (w.unflatten(0, (groups, self._dim)) for w in (self.k_proj.weight, self.v_proj.weight))
+        return queries[index], keys[index], values[index], outputs[index]
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (-1, self._dim)).transpose(0, 1)[None]
+
+
+class _Mlp(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, inner, bias=False)
+        self.up_proj = nn.Linear(width, inner, bias=False)
+        self.down_proj = nn.Linear(inner, width, bias=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.down_proj(functional.silu(self.gate_proj(rows)) * self.up_proj(rows))
+
+
+def _rotated(heads: Tensor, turns: Tensor) -> Tensor:
+    (first, second), (cos, sin) = heads.chunk(2, -1), turns
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

@@ -1,0 +1,190 @@
+"""Checks that a method returns the tokens of plain decoding, and tells rounding from a fault when it does not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.engine.client import Job
+from outrider.pipelines.engine.outputs import Output
+from outrider.platform.core.errors import InputError
+from outrider.platform.prompts import Prompt
+from outrider.platform.sampling.params import GREEDY_BELOW, SamplingParams
+from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.progress import ProgressCallback, no_progress
+from outrider.tuning.verify import distribution
+
+_NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}  # the largest gap in logits that rounding explains
+_MAX_LOGIT_GAP = 128.0
+_PLAIN, _ITSELF = "plain's tokens", "itself, in other batches"
+
+
+@dataclass(frozen=True)
+class TokenMismatch:
+    prompt: str | int
+    position: int  # in the reply, from 0
+    expected: int | None  # None where the reply had ended
+    found: int | None
+    expected_text: str
+    found_text: str
+    gap: float | None  # by how much the found token's logit falls short of being chosen
+    is_fault: bool
+
+
+@dataclass(frozen=True)
+class VerifyCheck:
+    name: str
+    prompts: int
+    tokens: int
+    drafted: int
+    accepted: int
+    differences: list[TokenMismatch]
+    verdict: distribution.DistributionResult | None = (
+        None  # in place of differences, where only the distribution is promised
+    )
+    compared_with: str = _PLAIN
+
+    @property
+    def is_against_itself(self) -> bool:
+        """Such a check shows only that a reply does not depend on its batch."""
+        return self.compared_with == _ITSELF
+
+    @property
+    def passed(self) -> bool:
+        return not (any(each.is_fault for each in self.differences) or (self.verdict and self.verdict.symptom))
+
+
+def sampling_cases(params: SamplingParams, every_kind: bool, penalties: bool = True) -> dict[str, SamplingParams]:
+    """The settings given, or greedy decoding, sampling, and sampling with filters and a penalty."""
+    if not every_kind:
+        return {f"temperature {params.temperature:g}": params}
+    filters = replace(params, temperature=0.7, top_k=40, top_p=0.9)
+    last = {"filters and a penalty": replace(filters, repetition_penalty=1.1)} if penalties else {"filters": filters}
+    return {"greedy": replace(params, temperature=0), "temperature 1": replace(params, temperature=1)} | last
+
+
+def verify(
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    cases: dict[str, SamplingParams],
+    *,
+    raw: bool = False,
+    concurrency: int = 1,
+    reference: bool = False,
+    sample_tokens: int = distribution.DEFAULT_TOKENS,
+    progress: ProgressCallback = no_progress,
+) -> list[VerifyCheck]:
+    """The method's replies against plain's in one batch, so that a dependence on the batch shows too.
+
+    A method that promises only plain's distribution has its sampled cases tested on `sample_tokens` tokens or more.
+    A lossy one promises only that a reply does not depend on its batch, so it is compared with itself.
+    """
+    method, options = decoder.config.method, decoder.config.options
+    if reference and decoder.config.quantization.get("target") not in (None, "none"):
+        raise InputError("A quantised target is another model, so it cannot equal transformers. Drop its quantization.")
+    if reference and decoder.checkpoint.denoiser_spec:
+        raise InputError("transformers cannot decode a diffusion model, so there is no reference. Drop --reference.")
+    # A log's own sampling settings would stand in for every case.
+    prompts = [prompt.without_sampling() for prompt in prompts]
+    work = {name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
+    checks: list[VerifyCheck] = []
+    own = MethodConfig(method, options)
+    statistical, other = own.exactness == "same-distribution", own if own.exactness == "lossy" else own.baseline
+    for name, jobs in work.items():
+        progress(name, len(checks), len(work) + reference)
+        decoder.start(method=method, options=options, max_batch=concurrency)
+        if statistical and cases[name].temperature >= GREEDY_BELOW:
+            samples, verdict = distribution.check_distribution(decoder, jobs, sample_tokens)
+            checks.append(
+                replace(_build_check(name, "plain's distribution", samples, []), prompts=len(jobs), verdict=verdict)
+            )
+            continue
+        found = decoder.outputs(jobs)
+        decoder.start(method=other.method, options=other.options, max_batch=16 if concurrency == 1 else 1)
+        pairs = zip(prompts, jobs, decoder.outputs(jobs), found, strict=True)
+        checks.append(
+            _build_check(name, _ITSELF if other == own else _PLAIN, found, [_compare(decoder, *pair) for pair in pairs])
+        )
+    if reference:
+        progress("transformers", len(checks), len(work) + 1)
+        decoder.start(method=own.baseline.method, options=own.baseline.options)
+        greedy = SamplingParams(max_tokens=next(iter(cases.values())).max_tokens)
+        jobs = [decoder.make_job(prompt, greedy, raw) for prompt in prompts]
+        checks.append(against_transformers(decoder, prompts, jobs, decoder.outputs(jobs)))
+    return checks
+
+
+def against_transformers(
+    decoder: Decoder, prompts: Sequence[Prompt], jobs: Sequence[Job], outputs: Sequence[Output]
+) -> VerifyCheck:
+    """Whether each token of these greedy replies is what transformers, in float32, would choose in its place."""
+    from transformers import AutoModelForCausalLM  # takes seconds
+
+    from outrider.platform.backends.hf.hooked_module import load_module
+
+    device = decoder.model_info["target"].device
+    model = load_module(AutoModelForCausalLM, decoder.checkpoint, torch.float32).to(device)
+    differences = []
+    for prompt, (ids, _), output in zip(prompts, jobs, outputs, strict=True):
+        reply = torch.tensor(output.token_ids)
+        with torch.no_grad():
+            fed = torch.tensor([ids + output.token_ids[:-1]], device=device)
+            logits = model(fed, logits_to_keep=len(reply)).logits[0, -len(reply) :].cpu()
+        gaps = logits.amax(1) - logits.gather(1, reply[:, None])[:, 0]
+        for position in gaps.nonzero()[:, 0].tolist():
+            expected, gap = int(logits[position].argmax()), float(gaps[position])
+            found = output.token_ids[position]
+            differences.append(_mismatch(decoder, prompt, position, expected, found, gap, _near_tie_limit(decoder)))
+    return _build_check("plain against transformers", "transformers in float32", outputs, differences)
+
+
+def _build_check(
+    name: str, compared_with: str, outputs: Sequence[Output], differences: Sequence[TokenMismatch | None]
+) -> VerifyCheck:
+    tokens = sum(len(output.token_ids) for output in outputs)
+    drafted, accepted = (sum(output.stats[count] for output in outputs) for count in ("drafted", "accepted"))
+    return VerifyCheck(
+        name, len(outputs), tokens, drafted, accepted, [each for each in differences if each], None, compared_with
+    )
+
+
+def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: Output) -> TokenMismatch | None:
+    pairs = enumerate(zip([*plain.token_ids, None], [*other.token_ids, None], strict=False))
+    first = next(((position, *pair) for position, pair in pairs if pair[0] != pair[1]), None)
+    if first is None:
+        return None
+    position, expected, found = first
+    ids, params = job
+    if MethodConfig(decoder.config.method).is_guided:  # it chooses among whole steps, so a token has no gap of its own
+        is_fault = all(own.is_bitwise for own in decoder.model_info.values() if own.weight_bytes)
+        return replace(_mismatch(decoder, prompt, position, expected, found, None, 0), is_fault=is_fault)
+    gap = None
+    if (
+        expected is not None and found is not None and not decoder.checkpoint.denoiser_spec
+    ):  # whose tokens have no prefix
+        gap = _logit_gap(decoder, ids + plain.token_ids[:position], params, found)
+    limit = -1 if decoder.model_info["target"].is_bitwise else _near_tie_limit(decoder)
+    return _mismatch(decoder, prompt, position, expected, found, gap, limit)
+
+
+def _logit_gap(decoder: Decoder, prefix: list[int], params: SamplingParams, token: int) -> float:
+    """The least bias that makes plain decoding choose `token` next, which allows for the noise and the filters."""
+    low, high = 2.0**-20, _MAX_LOGIT_GAP
+    while high > 1.05 * low:
+        bias = (low * high) ** 0.5
+        [output] = decoder.outputs([(prefix, replace(params, max_tokens=1, logit_bias={token: bias}))])
+        low, high = (low, bias) if output.token_ids == [token] else (bias, high)
+    return high
+
+
+def _mismatch(
+    decoder: Decoder, prompt: Prompt, at: int, expected: int | None, found: int | None, gap: float | None, limit: float
+) -> TokenMismatch:
+    texts = ["" if token is None else decoder.tokenizer.decode([token]) for token in (expected, found)]
+    return TokenMismatch(prompt.id, at, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit)
+
+
+def _near_tie_limit(decoder: Decoder) -> float:
+    target = decoder.model_info["target"]
+    return _NEAR_TIE[decoder.config.activations if target.backend == "c" else target.weights]
