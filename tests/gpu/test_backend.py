@@ -61,9 +61,9 @@ def test_passes_that_want_nothing_or_outgrow_the_ladder_or_the_staging_buffer(ti
     ours, theirs = load(name), load(name, "torch")
     step = chain(tokens[:6], 5)
     for segment in (
-        chain(tokens[:5], want=OutputSpec()),
+        chain(tokens[:5], output_spec=OutputSpec()),
         step,
-        chain(tokens, 6, want=OutputSpec([553], [SamplingMetadata()])),
+        chain(tokens, 6, output_spec=OutputSpec([553], [SamplingMetadata()])),
         step,
     ):
         assert_alike(ours.run([segment]), theirs.run([segment]))
@@ -93,9 +93,9 @@ def test_stages_hand_rows_on_and_a_pass_may_mix_rows_with_tokens(tiny):
     first, last, theirs = load(tiny(), layers=range(1)), load(tiny(), layers=range(1, 2)), load(tiny(), "torch")
     for seed in range(2):
         segment = chain(random_tokens(5 + seed, seed))
-        [handed] = first.run([replace(segment, want=OutputSpec(range(len(segment)), hidden_states=True))])
+        [handed] = first.run([replace(segment, output_spec=OutputSpec(range(len(segment)), hidden_states=True))])
         assert_alike(last.run([replace(segment, inputs=handed.hidden.cpu())]), theirs.run([segment]))
-    mixed = [replace(segment, inputs=handed.hidden.cpu()), chain([1, 2], slots=[20, 21])]
+    mixed = [replace(segment, input_hidden_states=handed.hidden.cpu()), chain([1, 2], slots=[20, 21])]
     assert_alike(load(tiny()).run(mixed), theirs.run(mixed))
     with pytest.raises(ValueError, match="hidden rows"):
         last.run([segment])
@@ -117,7 +117,7 @@ def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
             each.send((other, sent))
         logits.append(done.value.value[0].logits.cpu())
     theirs = load(tiny(), "torch")
-    [whole] = theirs.run([chain(tokens, sees=block_mask([6]))])
+    [whole] = theirs.run([chain(tokens, attention_mask=block_mask([6]))])
     torch.testing.assert_close(torch.cat(logits), whole.logits, atol=1e-3, rtol=0)
 
     copies[1].load(slots + 100, copies[0].export(slots))
@@ -148,10 +148,10 @@ def test_rollouts_of_any_lengths_draw_what_single_steps_do_and_feed_a_pass(tiny)
         for index, length in enumerate(lengths):
             tokens, slots = random_tokens(3 + index, seed), ids(range(20 * index, 20 * index + 20))
             draws = [replace(SAMPLING[index + 1], noise_key=10 * seed + step) for step in range(length)]
-            first = chain(tokens, slots=slots, want=OutputSpec([len(tokens) - 1], draws[:1]))
+            first = chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], draws[:1]))
             rollouts.append(DeviceChain(first, slots[len(tokens) :][: length - 1], draws[1:]))
             for draw in draws:
-                [readout] = theirs.run([chain(tokens, slots=slots, want=OutputSpec([len(tokens) - 1], [draw]))])
+                [readout] = theirs.run([chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], [draw]))])
                 tokens = [*tokens, *readout.tokens[0]]
             expected.append(tokens[-length:])
         chains = ours.roll_out(rollouts)
@@ -165,7 +165,7 @@ def test_rollouts_of_any_lengths_draw_what_single_steps_do_and_feed_a_pass(tiny)
 
 
 @pytest.mark.parametrize(
-    "changes", [{"tokens": [257]}, {"tokens": [-1]}, {"slots": ids([700])}, {"want": every_row(2)}]
+    "changes", [{"tokens": [257]}, {"tokens": [-1]}, {"slots": ids([700])}, {"output_spec": every_row(2)}]
 )
 def test_an_index_that_would_fault_the_device_is_refused(tiny, changes):
     with pytest.raises(ValueError, match="segment"):

@@ -16,7 +16,7 @@ from outrider.platform.data.uris import redacted, resolve_relative_to
 from outrider.tuning.output import open_for_reading, open_output, remote
 from outrider.tuning.output import remote as mirror
 from outrider.tuning.output.remote import RemoteStore
-from tests.support.outputs import file_size_limit
+from tests.support.outputs import address, file_size_limit  # noqa: F401
 from tests.support.paths import ROOT
 
 HOLDER = """
@@ -42,7 +42,7 @@ def move(monkeypatch, tmp_path):
 
 
 @contextmanager
-def holder(address):
+def holder(address):  # noqa: F811
     """Another process, which has made three appends and goes on."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", HOLDER, address], cwd=ROOT, **pipes) as process:
@@ -53,7 +53,7 @@ def holder(address):
             process.kill()
 
 
-def numbers(address):
+def numbers(address):  # noqa: F811
     with open_for_reading(address) as folder:
         return [log["n"] for log in JournalFileBackend(str(folder / "study.journal")).read_logs(0)]
 
@@ -62,7 +62,7 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
 
 
-def test_a_study_and_its_files_resume_from_the_address_alone(address, move):
+def test_a_study_and_its_files_resume_from_the_address_alone(address, move):  # noqa: F811
     for _ in range(2):
         with open_output(address) as out:
             study = optuna.create_study(storage=JournalStorage(out.journal()), study_name="s", load_if_exists=True)
@@ -103,7 +103,7 @@ def test_traffic_is_in_proportion_to_the_appends(s3):
     assert not RemoteStore(out.address).sizes(".outrider")
 
 
-def test_a_live_writer_is_respected_and_a_killed_one_is_not_waited_for(address, monkeypatch):
+def test_a_live_writer_is_respected_and_a_killed_one_is_not_waited_for(address, monkeypatch):  # noqa: F811
     monkeypatch.setattr(remote, "EXPIRY_S", 3600)
     with holder(address) as process:
         with pytest.raises(InputError, match="Another run"), open_output(address):
@@ -118,7 +118,7 @@ def test_a_live_writer_is_respected_and_a_killed_one_is_not_waited_for(address, 
 
 
 def test_a_writer_elsewhere_is_respected_until_it_falls_silent_and_then_stops(s3, move, monkeypatch):
-    address = s3.address("a")
+    address = s3.address("a")  # noqa: F811
     with holder(address) as process:
         move()
         with pytest.raises(InputError, match="Another run"), open_output(address):
@@ -265,10 +265,10 @@ def test_bad_addresses_are_bad_input_and_show_no_secret(s3, tmp_path):
         ("runs/a?b@c", "runs/a?b@c"),
     ],
 )
-def test_redacted(address, shown):
+def test_redacted(address, shown):  # noqa: F811
     assert redacted(address) == shown
 
 
 def test_beside():
-    found = [resolve_relative_to(Path("in/sweep.yaml"), address) for address in ("a", "/a", "~/a", "s3://b/a")]
+    found = [resolve_relative_to(Path("in/sweep.yaml"), address) for address in ("a", "/a", "~/a", "s3://b/a")]  # noqa: F811
     assert found == ["in/a", "/a", str(Path.home() / "a"), "s3://b/a"]

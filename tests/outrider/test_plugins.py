@@ -36,6 +36,7 @@ from tests.support.decoders import LETTERS, PROMPTS, drafter_of, params, replies
 from tests.support.exactness import assert_exact_method
 from tests.support.http_server import serving
 from tests.support.paths import ROOT
+from tests.support.plugins import forget  # noqa: F401
 
 WATCHER = """
 from outrider.parts import Drafter, Needs, Tree, drafter
@@ -236,7 +237,7 @@ def trained(command, new, tiny, monkeypatch):
     return go
 
 
-def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):
+def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):  # noqa: F811
     first, outcome = trained("--set", "epochs=1"), trained("--set", "epochs=40", "--set", "learning_rate=0.01")
     assert outcome["metrics"]["loss"] < first["metrics"]["loss"] - 0.5
     forget()
@@ -360,7 +361,7 @@ def test_a_broken_edit_does_not_run_the_version_before_it(new, tiny):
 
 
 def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
-    command, new, forget, sweep_file, tmp_path, monkeypatch
+    command, new, forget, sweep_file, tmp_path, monkeypatch  # noqa: F811
 ):
     def fingerprints():
         sweeps = [read_sweep(sweep_file(methods=[method])) for method in ("my-idea", "speculative")]
@@ -386,7 +387,7 @@ def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
         del sys.modules["my_idea"]
 
 
-def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep_file, tiny, tmp_path, monkeypatch):
+def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep_file, tiny, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr(run, "open_placement", lambda kind: LocalPlacement())
     monkeypatch.setattr(run, "keeping", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
     file = new()

@@ -72,12 +72,12 @@ def total(outputs, counter):
 
 
 def worker_of(made, role="target"):
-    return made._executor.workers[role]._role
+    return made._executor.workers[role].worker
 
 
 def drafter_of(made):
     handle = worker_of(made).engine._schedule.cast.drafter
-    return worker_of(made, "draft").drafter if "draft" in made.model_info else handle and handle._role
+    return worker_of(made, "draft").drafter if "draft" in made.model_info else handle and handle.worker
 
 
 def assert_nothing_held(made):

@@ -52,13 +52,13 @@ def every_row(count, **more):
 def chain(tokens, start=0, slots=None, **fields):
     """The segment of `tokens[start:]`, after the others. By default a token's slot is its position."""
     slots, end = ids(range(len(tokens)) if slots is None else slots), len(tokens)
-    fields.setdefault("want", every_row(end - start))
+    fields.setdefault("output_spec", every_row(end - start))
     return Segment(tokens[start:], range(start, end), slots[start:end], slots[:start], **fields)
 
 
 def tree(tokens, parents, context, slots, **fields):
     mask = tree_mask(parents)
-    fields.setdefault("want", every_row(len(tokens)))
+    fields.setdefault("output_spec", every_row(len(tokens)))
     return Segment(tokens, ids(len(context) + mask.sum(1) - 1), ids(slots), ids(context), attention_mask=mask, **fields)
 
 
@@ -79,7 +79,7 @@ def chunked(model, tokens, ends, slots=None):
 def through(stages, segment):
     """The last stage's readout. Each other stage hands every row on, by way of numpy as between actors."""
     for stage in stages[:-1]:
-        [handed] = stage.run([replace(segment, want=OutputSpec(rows=range(len(segment)), hidden_states=True))])
+        [handed] = stage.run([replace(segment, output_spec=OutputSpec(rows=range(len(segment)), hidden_states=True))])
         assert handed.logits is None and handed.hidden.dtype == torch.float32
         segment = replace(segment, inputs=torch.from_numpy(handed.hidden.numpy().copy()))
     return stages[-1].run([segment])[0]

@@ -48,8 +48,8 @@ def ragged(seed, **more):
         [0, 3, 4, 12], draws, num_candidates=3, num_logprobs=2, vocab_size=250, logprob_stats=True, **more
     )
     return [
-        chain(prompt, slots=slots, want=OutputSpec(**more)),
-        chain([*prompt, seed], length, slots, want=OutputSpec([0], draws[:1], hidden_states=True)),
-        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], want=drawing),
+        chain(prompt, slots=slots, output_spec=OutputSpec(**more)),
+        chain([*prompt, seed], length, slots, output_spec=OutputSpec([0], draws[:1], hidden_states=True)),
+        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], output_spec=drawing),
         Segment(prompt[:4], range(4), slots[70:74], slots[:0], OutputSpec([1, 2], logits=True), block_mask([2, 4])),
     ]

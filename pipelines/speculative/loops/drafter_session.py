@@ -79,10 +79,12 @@ class DrafterSession:
             if n in readout.aux_hidden_states
         )
         if needs.sampled_tokens:
-            self._news["drawn"] = {path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)}
+            self._news["sampled_tokens"] = {
+                path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)
+            }
         if needs.top_logprobs:
             odds = (dict(islice(row.items(), self._cast.successors)) for row in readout.alternatives)
-            self._news["odds"] = dict(zip(tree.paths(), odds, strict=False))
+            self._news["top_logprobs"] = dict(zip(tree.paths(), odds, strict=False))
         if needs.attention and readout.attention_weights is not None:
             columns = [*range(root), *(root + row for row in accepted)]
             self._news["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]

@@ -59,9 +59,9 @@ def passes(model):
     drawn = OutputSpec(
         [3, 11], [SamplingMetadata(), SamplingMetadata(0.8, 5)], logits=True, hidden_states=True, num_logprobs=2
     )
-    model.run([chain(tokens[:5], want=OutputSpec())])
-    branching = tree(random_tokens(len(PARENTS), 1), PARENTS, range(5), range(20, 33), want=drawn)
-    tapped = chain(tokens, 5, want=OutputSpec([6], logits=True, hidden_states=True, aux_hidden_layers=[1, 2]))
+    model.run([chain(tokens[:5], output_spec=OutputSpec())])
+    branching = tree(random_tokens(len(PARENTS), 1), PARENTS, range(5), range(20, 33), output_spec=drawn)
+    tapped = chain(tokens, 5, output_spec=OutputSpec([6], logits=True, hidden_states=True, aux_hidden_layers=[1, 2]))
     return model.run([branching]) + model.run([tapped, branching])
 
 

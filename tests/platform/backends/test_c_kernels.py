@@ -58,9 +58,13 @@ def exercise(model, heights=range(1, 14)):
     """Everything that some varied passes return. They end at the cache's last slot."""
     params = SamplingParams(temperature=0.9, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.3)
     draws = [Sampler(params, 1, 0, 2).metadata(TOKENS[: row + 3]) for row in range(len(PARENTS))]
-    want = every_row(len(PARENTS), draws=draws, choices=3, alternatives=2, hidden=True, taps=[1, 2])
-    branches = tree(TOKENS[:13], PARENTS, range(37), range(model.num_kv_slots - 13, model.num_kv_slots), want=want)
-    readouts = model.run([chain(TOKENS[:37], want=OutputSpec())])
+    want = every_row(
+        len(PARENTS), sampling=draws, num_candidates=3, num_logprobs=2, hidden_states=True, aux_hidden_layers=[1, 2]
+    )
+    branches = tree(
+        TOKENS[:13], PARENTS, range(37), range(model.num_kv_slots - 13, model.num_kv_slots), output_spec=want
+    )
+    readouts = model.run([chain(TOKENS[:37], output_spec=OutputSpec())])
     readouts += model.run([branches, chain(TOKENS[:3], slots=range(60, 63))])
     for height in heights:
         readouts += model.run([chain(TOKENS[: 37 + height], 37)])
@@ -91,8 +95,8 @@ def test_a_row_is_identical_however_it_is_run(folder, format, instruction_set, m
         ends = [*np.cumsum(range(2, 12)).tolist(), 70] if threads % 2 else [12, 25, 70]
         assert_close(chunked(model, TOKENS, ends, slots), expected, 0)
         batch = [
-            chain(TOKENS, slots=slots[100:], want=OutputSpec(rows=[0, 33, 69], logits=True)),
-            chain([1, 2, 3], slots=slots[200:], want=OutputSpec()),
+            chain(TOKENS, slots=slots[100:], output_spec=OutputSpec(rows=[0, 33, 69], logits=True)),
+            chain([1, 2, 3], slots=slots[200:], output_spec=OutputSpec()),
             tree(drafted, PARENTS, slots[:70], slots[70:83]),
         ]
         first, _, last = model.run(batch)
@@ -251,10 +255,10 @@ def test_aarch64_is_identical_to_this_machine(folder, aarch64, format):
         {"slots": ids([0, 1, 256])},
         {"context": ids([-1])},
         {"positions": [0, 1]},
-        {"sees": np.ones((3, 4), bool)},
-        {"want": OutputSpec(rows=[3])},
-        {"want": OutputSpec(rows=[1, 0])},
-        {"want": OutputSpec(aux_hidden_layers=[3])},
+        {"attention_mask": np.ones((3, 4), bool)},
+        {"output_spec": OutputSpec(rows=[3])},
+        {"output_spec": OutputSpec(rows=[1, 0])},
+        {"output_spec": OutputSpec(aux_hidden_layers=[3])},
     ],
 )
 def test_a_faulty_segment_never_reaches_c(folder, fault):

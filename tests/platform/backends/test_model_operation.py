@@ -67,8 +67,13 @@ def extend(model, span, tokens):
 def test_two_stages_make_the_whole(folder, backend, model, same, cut):
     first, second = load(folder, backend, range(cut)), load(folder, backend, range(cut, 3))
     for start, end in ((0, 15), (15, 20)):
-        [handed] = first.run([chain(TOKENS[:end], start, want=OutputSpec(rows=range(end - start), hidden_states=True))])
-        same(logits(second, chain(TOKENS[:end], start, inputs=handed.hidden)), fresh(model, TOKENS)[start:end])
+        [handed] = first.run(
+            [chain(TOKENS[:end], start, output_spec=OutputSpec(rows=range(end - start), hidden_states=True))]
+        )
+        same(
+            logits(second, chain(TOKENS[:end], start, input_hidden_states=handed.hidden)),
+            fresh(model, TOKENS)[start:end],
+        )
     assert first.slot_bytes + second.slot_bytes == model.slot_bytes
     with pytest.raises(ValueError, match="hidden rows"):
         second.run([chain(TOKENS)])
@@ -100,12 +105,12 @@ def test_a_stage_is_a_run_of_the_layers(folder, layers):
 
 def test_a_bidirectional_block_is_overwritten(folder, model):
     module, mask = original(folder), block_mask([12, 20])
-    model.run([chain(TOKENS[:12], sees=block_mask([12]), want=OutputSpec())])
+    model.run([chain(TOKENS[:12], attention_mask=block_mask([12]), output_spec=OutputSpec())])
     for seed in (1, 2):
         tokens = TOKENS[:12] + random_tokens(8, seed)
         expected = module(torch.tensor([tokens]), attention_mask=torch.tensor(mask)[None, None]).logits[0]
-        assert_close(logits(model, chain(tokens, 12, sees=np.ones((8, 8), bool))), expected[12:])
-    assert_close(logits(model, chain(tokens, sees=mask)), expected)
+        assert_close(logits(model, chain(tokens, 12, attention_mask=np.ones((8, 8), bool))), expected[12:])
+    assert_close(logits(model, chain(tokens, attention_mask=mask)), expected)
     assert not torch.allclose(fresh(model, tokens)[12], expected[12], atol=0.01)
 
 
@@ -124,9 +129,9 @@ def test_forks_go_their_own_ways(model, same):
 
 def test_taps_and_final_states_match_transformers(folder, model):
     states = original(folder)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
-    other = chain([1, 2, 3], slots=range(50, 53), want=OutputSpec(rows=[1], aux_hidden_layers=[1]))
+    other = chain([1, 2, 3], slots=range(50, 53), output_spec=OutputSpec(rows=[1], aux_hidden_layers=[1]))
     _, readout = model.run(
-        [other, chain(TOKENS, want=OutputSpec(rows=[4, 19], hidden_states=True, aux_hidden_layers=[0, 2]))]
+        [other, chain(TOKENS, output_spec=OutputSpec(rows=[4, 19], hidden_states=True, aux_hidden_layers=[0, 2]))]
     )
     assert readout.logits is None
     assert_close(readout.hidden_states, states[3][0, [4, 19]])
@@ -141,37 +146,52 @@ def test_the_last_output_is_tapped_for_every_row(folder, model, same, rows):
     module = original(folder)
     module.model.norm = torch.nn.Identity()
     other, want = (
-        chain([1, 2, 3], slots=range(50, 53), want=OutputSpec([1], logits=True)),
+        chain([1, 2, 3], slots=range(50, 53), output_spec=OutputSpec([1], logits=True)),
         OutputSpec(rows, logits=True, hidden_states=True),
     )
-    untapped = model.run([other, chain(TOKENS, want=want)])
-    tapped = model.run([other, chain(TOKENS, want=replace(want, aux_hidden_layers=[3]))])
-    assert_close(tapped[1].taps[3], module.model(torch.tensor([TOKENS])).last_hidden_state[0])
+    untapped = model.run([other, chain(TOKENS, output_spec=want)])
+    tapped = model.run([other, chain(TOKENS, output_spec=replace(want, aux_hidden_layers=[3]))])
+    assert_close(tapped[1].aux_hidden_states[3], module.model(torch.tensor([TOKENS])).last_hidden_state[0])
     same(tapped[1].hidden, untapped[1].hidden)
     for one, twin in zip(tapped, untapped, strict=True):
         same(one.logits, twin.logits)
     assert_close(
-        model.run([chain(TOKENS, want=OutputSpec(aux_hidden_layers=[3]))])[0].aux_hidden_states[3], tapped[1].taps[3]
+        model.run([chain(TOKENS, output_spec=OutputSpec(aux_hidden_layers=[3]))])[0].aux_hidden_states[3],
+        tapped[1].aux_hidden_states[3],
     )
 
 
 def test_a_stage_taps_from_its_input_to_its_output(folder, backend, model, same):
-    [whole] = model.run([chain(TOKENS, want=OutputSpec(aux_hidden_layers=[1, 2]))])
+    [whole] = model.run([chain(TOKENS, output_spec=OutputSpec(aux_hidden_layers=[1, 2]))])
     stage = load(folder, backend, range(1, 2))
     [part] = stage.run(
-        [chain(TOKENS, want=OutputSpec([7], hidden_states=True, aux_hidden_layers=[1, 2]), inputs=whole.taps[1])]
+        [
+            chain(
+                TOKENS,
+                output_spec=OutputSpec([7], hidden_states=True, aux_hidden_layers=[1, 2]),
+                input_hidden_states=whole.aux_hidden_states[1],
+            )
+        ]
     )
-    same(part.taps, whole.taps)
-    same(part.hidden, whole.taps[2][[7]])
+    same(part.aux_hidden_states, whole.aux_hidden_states)
+    same(part.hidden, whole.aux_hidden_states[2][[7]])
     for layer in (0, 3):
         with pytest.raises(ValueError):
-            stage.run([chain(TOKENS, want=OutputSpec(aux_hidden_layers=[layer]), inputs=whole.taps[1])])
+            stage.run(
+                [
+                    chain(
+                        TOKENS,
+                        output_spec=OutputSpec(aux_hidden_layers=[layer]),
+                        input_hidden_states=whole.aux_hidden_states[1],
+                    )
+                ]
+            )
 
 
 def test_a_tree_equals_its_chains_and_can_grow(model, same):
     drafted = random_tokens(len(PARENTS), 1)
     expected = torch.stack([fresh(model, TOKENS + path)[-1] for path in paths(drafted, PARENTS)])
-    model.run([chain(TOKENS, want=OutputSpec())])
+    model.run([chain(TOKENS, output_spec=OutputSpec())])
     whole = tree(drafted, PARENTS, range(20), range(20, 33))
     same(logits(model, whole), expected)
     later = Segment(
@@ -208,7 +228,7 @@ def block(start, end):
         logits=True,
         aux_hidden_layers=[1],
     )
-    return chain(TOKENS[:end], start, want=want, sees=block_mask([len(rows)]))
+    return chain(TOKENS[:end], start, output_spec=want, attention_mask=block_mask([len(rows)]))
 
 
 def in_step(models, shares):
@@ -262,7 +282,7 @@ def test_a_row_of_nans_is_reported_and_harms_no_other(folder, backend, same, for
         load(folder, backend, format=format),
         OutputSpec([19], [SamplingMetadata(1.0, 1, top_p=0.5)], logits=True),
     )
-    good = chain(TOKENS, want=want)
+    good = chain(TOKENS, output_spec=want)
     [before] = model.run([good])
     bad = replace(good, slots=good.slots + 50, inputs=torch.full((20, 40), torch.nan))
     failed, beside = model.run([bad, good])

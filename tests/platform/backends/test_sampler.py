@@ -43,7 +43,7 @@ def in_c(logits, want, threads=1):
     head = Linear(Buffer.NORMED, Buffer.LOGITS, torch.zeros(len(logits), 2), logits)
     widths = dict.fromkeys(Buffer, 2) | {Buffer.LOGITS: len(logits)}
     program = Program(range(1), 1, 1, 2, widths, 0, torch.ones(1), 1, 1, torch.zeros(1, 2), Buffer.NORMED, iter([head]))
-    return CModel(program, "float32", len(want.rows), threads).run([chain([0] * len(want.rows), want=want)])[0]
+    return CModel(program, "float32", len(want.rows), threads).run([chain([0] * len(want.rows), output_spec=want)])[0]
 
 
 @pytest.fixture(params=[in_torch, in_c])

@@ -25,7 +25,7 @@ from outrider.tuning.sweep.fingerprint import _by_samples, describe_differences,
 from outrider.tuning.training.experiment import Experiment, short_hash
 from outrider.tuning.training.train import train
 from tests.support.decoders import worker_of
-from tests.support.hub_cache import LATEST, PINNED
+from tests.support.hub_cache import LATEST, PINNED, cached  # noqa: F401
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_a_sweep_follows_a_moved_model_and_refuses_a_changed_one(sweep_file, mod
 
 
 @pytest.mark.parametrize("method", ["auto", "heterogeneous-vocab-sd", "quantspec", "weak-to-strong-decoding"])
-def test_every_role_loads_its_revision(cached, tiny, method):
+def test_every_role_loads_its_revision(cached, tiny, method):  # noqa: F811
     grammar = None if method == "weak-to-strong-decoding" else "start: /[a-f]{5}/"
     params = SamplingParams(max_tokens=6, grammar=grammar)
     with LLM(**cached, method=method, threads=1) as ours, LLM(tiny(), draft=tiny(blur=0.03), method=method) as local:
@@ -142,14 +142,14 @@ def test_every_role_loads_its_revision(cached, tiny, method):
         assert {loaded.revision for loaded in ours._decoder.model_info.values()} == {PINNED}
 
 
-def test_actors_are_sent_commits_since_their_caches_may_differ(cached):
+def test_actors_are_sent_commits_since_their_caches_may_differ(cached):  # noqa: F811
     config = DecoderConfig(**cached | {"draft_revision": "v1"}, method="speculative", placement="ray", threads=1)
     with Decoder(config, ExecutorOverrides(placement=LocalPlacement)) as decoder:
         decoder.start()
         assert [worker_of(decoder, role)._checkpoint.source.revision for role in ("target", "draft")] == [PINNED] * 2
 
 
-def test_pinning_gives_commits_and_leaves_folders_alone(cached, tiny):
+def test_pinning_gives_commits_and_leaves_folders_alone(cached, tiny):  # noqa: F811
     config = DecoderConfig(**cached | {"draft_revision": None})
     assert pin_revisions(config) == replace(config, revision=PINNED, draft_revision=LATEST)
     assert pin_revisions(config, with_draft=False).draft_revision is None

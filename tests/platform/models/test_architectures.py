@@ -131,7 +131,9 @@ def test_the_adapter_matches_transformers(tiny, family):
 
 def test_the_adapter_taps_exports_and_loads(tiny):
     first, second, tokens = load(tiny("gpt2")), load(tiny("gpt2")), random_tokens(9)
-    [readout] = first.run([segment := chain(tokens, want=every_row(9, hidden=True, taps=[1, 2]))])
+    [readout] = first.run(
+        [segment := chain(tokens, output_spec=every_row(9, hidden_states=True, aux_hidden_layers=[1, 2]))]
+    )
     module = original(tiny("gpt2"))
     states = module(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     assert_close(readout.aux_hidden_states[1], states[1][0])
@@ -147,7 +149,7 @@ def test_adapted_stages_make_the_whole(tiny, family, ends):
     folder, tokens = tiny(family, num_hidden_layers=4, **STAGED[family]), random_tokens(12)
     whole, stages = load(folder), load_stages(folder, ends)
     want = OutputSpec([0, 4, 12], logits=True, hidden_states=True, aux_hidden_layers=[3, 4])
-    branches = tree(random_tokens(len(PARENTS), 1), PARENTS, range(12), range(100, 113), want=want)
+    branches = tree(random_tokens(len(PARENTS), 1), PARENTS, range(12), range(100, 113), output_spec=want)
     for segment in (chain(tokens[:11]), chain(tokens, 11), branches):
         [expected], found = whole.run([segment]), through(stages, segment)
         assert_close((found.logits, found.hidden, found.taps), (expected.logits, expected.hidden, expected.taps), 0)
@@ -167,9 +169,9 @@ def test_an_adapted_stage_keeps_only_its_own_weights(tiny):
 def test_adapted_stages_tap_and_refuse_what_is_not_theirs(tiny):
     folder, tokens = tiny("gpt2", dtype=torch.bfloat16), random_tokens(9)
     first, last = stages = load_stages(folder, (1, 2), format="bfloat16")
-    [whole] = load(folder, format="bfloat16").run([chain(tokens, want=every_row(9, taps=[0, 1]))])
-    [part] = first.run([chain(tokens, want=OutputSpec([2], hidden_states=True, aux_hidden_layers=[0, 1]))])
-    assert_close((part.taps, part.hidden), (whole.taps, whole.taps[1][[2]]), 0)
+    [whole] = load(folder, format="bfloat16").run([chain(tokens, output_spec=every_row(9, aux_hidden_layers=[0, 1]))])
+    [part] = first.run([chain(tokens, output_spec=OutputSpec([2], hidden_states=True, aux_hidden_layers=[0, 1]))])
+    assert_close((part.aux_hidden_states, part.hidden), (whole.aux_hidden_states, whole.aux_hidden_states[1][[2]]), 0)
     assert_close(through(stages, chain(tokens)).logits, whole.logits, 0)
     for stage, want, fault in (
         (first, every_row(9), "no logits"),
@@ -177,7 +179,7 @@ def test_adapted_stages_tap_and_refuse_what_is_not_theirs(tiny):
         (last, OutputSpec(), "rows"),
     ):
         with pytest.raises(ValueError, match=fault):
-            stage.run([chain(tokens, want=want)])
+            stage.run([chain(tokens, output_spec=want)])
 
 
 @pytest.mark.parametrize("reason", ENTANGLED)

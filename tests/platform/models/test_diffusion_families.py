@@ -91,9 +91,9 @@ def test_a_family_equals_its_stock_class(made, family, backend):
     model, module = load(made(family), backend), original(made(family, transformers_equivalent))
     other = [*TOKENS[:10], 77, *TOKENS[11:]]
     for mask, first_changed in ((FULL, 0), (BLOCKS, 8)):
-        actual = logits(model, chain(TOKENS, sees=mask))
+        actual = logits(model, chain(TOKENS, attention_mask=mask))
         assert_close(actual, under_mask(module, mask))
-        moved = (logits(model, chain(other, sees=mask)) - actual).abs().amax(1) > 1e-4
+        moved = (logits(model, chain(other, attention_mask=mask)) - actual).abs().amax(1) > 1e-4
         assert moved.tolist() == [row >= first_changed for row in range(12)]
 
 
@@ -120,7 +120,7 @@ def test_a2d_on_other_bases_with_a_tied_head(tiny, tmp_path, stock):
     folder = shutil.copytree(twin := tiny(stock, vocab_size=VOCAB_SIZE, tie_word_embeddings=True), tmp_path / "model")
     edit_json(folder / "config.json", model_type=f"A2D-{stock}", architectures=None)
     assert Checkpoint(str(folder)).denoiser_spec.mask_id is None
-    assert_close(logits(load(str(folder)), chain(TOKENS, sees=FULL)), under_mask(original(twin), FULL))
+    assert_close(logits(load(str(folder)), chain(TOKENS, attention_mask=FULL)), under_mask(original(twin), FULL))
 
 
 def test_a_causal_model_is_no_denoiser_and_a_denoiser_no_drafter(tiny, made):
@@ -200,7 +200,7 @@ def test_our_own_format(changed, made):
     folder = changed("sdar", transformers_equivalent, outrider_denoiser={"version": 1} | asdict(OWN))
     assert Checkpoint(str(folder)).denoiser_spec == OWN
     expected = under_mask(original(made("sdar", transformers_equivalent)), BLOCKS)
-    assert_close(logits(load(str(folder)), chain(TOKENS, sees=BLOCKS)), expected)
+    assert_close(logits(load(str(folder)), chain(TOKENS, attention_mask=BLOCKS)), expected)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_a_d2f_adapter_is_merged(made, tmp_path, family, stored_name, backend):
     checkpoint, base = Checkpoint(name), Checkpoint(made(family))
     assert checkpoint.denoiser_spec == replace(base.denoiser_spec, attention="block", grid="prompt-block")
     assert Tokenizer(checkpoint).encode(MASK) == [MASK_ID]
-    assert_close(logits(load(name, backend), chain(TOKENS, sees=BLOCKS)), under_mask(module, BLOCKS))
+    assert_close(logits(load(name, backend), chain(TOKENS, attention_mask=BLOCKS)), under_mask(module, BLOCKS))
 
 
 @pytest.mark.parametrize(
@@ -285,11 +285,11 @@ def test_a_masked_language_model_fills_whole_texts(made, family, first_position)
 
     module = AutoModelForMaskedLM.from_pretrained(made(family)).requires_grad_(False)
     expected = module(torch.tensor([TOKENS]), position_ids=first_position + torch.arange(12)[None]).logits[0, [9, 11]]
-    text = chain(TOKENS, sees=FULL, want=OutputSpec([9, 11], [SamplingMetadata()] * 2, logits=True))
-    _, readout = model.run([chain([5] * 512, sees=np.ones((512, 512), bool), want=OutputSpec()), text])
+    text = chain(TOKENS, attention_mask=FULL, output_spec=OutputSpec([9, 11], [SamplingMetadata()] * 2, logits=True))
+    _, readout = model.run([chain([5] * 512, attention_mask=np.ones((512, 512), bool), output_spec=OutputSpec()), text])
     assert_close(readout.logits, expected)
     assert readout.tokens == expected.argmax(1, keepdim=True).tolist()
     assert torch.equal(readout.logits, logits(model, text))
-    for partial in (chain(TOKENS, sees=BLOCKS), chain(TOKENS, 8, sees=FULL[8:])):
+    for partial in (chain(TOKENS, attention_mask=BLOCKS), chain(TOKENS, 8, attention_mask=FULL[8:])):
         with pytest.raises(ValueError, match="whole texts"):
             model.run([partial])

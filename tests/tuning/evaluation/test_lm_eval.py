@@ -12,7 +12,7 @@ from outrider.platform.settings.schema import build
 from outrider.tuning.denoiser.oracle import write_oracle
 from outrider.tuning.evaluation import LmEvalHarness, LmEvalTasks, lm_eval_tasks
 from outrider.tuning.verify.tiny_models import END_ID
-from tests.support.lm_eval_tasks import QUESTIONS, write_task
+from tests.support.lm_eval_tasks import QUESTIONS, private_datasets, write_task  # noqa: F401
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,6 @@ from outrider.tuning.output.remote import RemoteStore
 from outrider.tuning.results import files as saved
 from outrider.tuning.results.tracking import relocate
 from tests.support import results as made
-from tests.support.cli import cli, prompts  # noqa: F401
 from tests.support.outputs import address, file_size_limit  # noqa: F401
 from tests.support.results import minimal_bench
 
@@ -165,7 +164,7 @@ def test_a_list_of_renames_cannot_lead_out_of_the_folder(tmp_path):
 
 
 @pytest.fixture
-def bench(cli, tiny, prompts, monkeypatch):  # noqa: F811
+def bench(cli, tiny, prompts, monkeypatch):
     """With no charts, which take longer than the bench."""
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
@@ -173,7 +172,7 @@ def bench(cli, tiny, prompts, monkeypatch):  # noqa: F811
     return lambda *more: cli("bench", *flags, *more)
 
 
-def test_a_second_bench_keeps_the_first_even_on_a_full_disk(bench, cli, tmp_path):  # noqa: F811
+def test_a_second_bench_keeps_the_first_even_on_a_full_disk(bench, cli, tmp_path):
     out, mine = tmp_path / "out", {"figures/search.pdf": "mine", "vllm.json": "mine", "best.yaml": "mine"}
     put(out, mine)
     assert bench("--out", out)[0] == 0
@@ -205,7 +204,7 @@ def test_a_bench_is_refused_before_it_loads_a_model(bench, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_text_reaches_a_bucket_only_with_log_text(bench, cli, s3, tmp_path):  # noqa: F811
+def test_text_reaches_a_bucket_only_with_log_text(bench, cli, s3, tmp_path):
     def holds_text(key):
         with open_for_reading(s3.address(key)) as folder:
             in_rows = (folder / "results.json").exists() and saved.has_text(saved.read_results(folder))
@@ -220,7 +219,7 @@ def test_text_reaches_a_bucket_only_with_log_text(bench, cli, s3, tmp_path):  # 
         assert holds_text(key) == bool(flags)
 
 
-def test_a_report_replaces_its_own_files_and_keeps_those_from_before_the_manifest(cli, tmp_path, monkeypatch):  # noqa: F811
+def test_a_report_replaces_its_own_files_and_keeps_those_from_before_the_manifest(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
     saved.write_results(minimal_bench(made.row("a", 2)), run := tmp_path / "run")
     put(run, {"tables/methods.tex": "edited", "figures/tasks.png": "stale", "figures/search.pdf": "mine"})
@@ -240,7 +239,7 @@ def test_a_report_replaces_its_own_files_and_keeps_those_from_before_the_manifes
 
 
 @pytest.fixture(params=["timeline", "profile", "index", "trace"])
-def writing(request, cli, tiny, prompts, tmp_path):  # noqa: F811
+def writing(request, cli, tiny, prompts, tmp_path):
     """writing(path, n) runs a command that writes one file, which differs with n. It reads tmp_path / "in.html"."""
     from outrider.tuning.denoiser.oracle import write_oracle
 
@@ -276,7 +275,7 @@ def test_a_single_file_replaces_no_input_or_edit_and_keeps_the_earlier_one(writi
     assert "has changed since" in writing(out)[2] and out.read_bytes() == edited
 
 
-def test_a_full_disk_leaves_a_single_file_as_it_was(cli, tmp_path):  # noqa: F811
+def test_a_full_disk_leaves_a_single_file_as_it_was(cli, tmp_path):
     put(tmp_path, {"trace.json": '{"traceEvents": []}'})
     before, file = everything(tmp_path), OutputFile(tmp_path / "trace.json", "--timeline", "timeline")
     with (
@@ -290,7 +289,7 @@ def test_a_full_disk_leaves_a_single_file_as_it_was(cli, tmp_path):  # noqa: F81
     assert code and "idea.py: File too large" in error and everything(tmp_path) == before
 
 
-def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, prompts, tmp_path, monkeypatch):
     monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
 
     def train(epochs, *flags):
@@ -319,7 +318,7 @@ def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, 
     assert all((out / name).read_text() == "mine" for name in mine)
 
 
-def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prompts, tmp_path, monkeypatch):
     monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
     out, previous = tmp_path / "out", tmp_path / "out/previous/1"
     data = ["--model", tiny(), "--prompts", prompts, "--max-tokens", 8, "--ignore-eos", "--out", out]
@@ -336,7 +335,7 @@ def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prom
         assert cli("generate", "hi", "--config", folder / "decoder.yaml", "--max-tokens", 4)[0] == 0
 
 
-def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):  # noqa: F811
+def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):
     out, previous = tmp_path / "out", tmp_path / "out/previous/1"
     data = ["--model", tiny(), "--draft", tiny(seed=1), "--prompts", prompts, "--max-tokens", 8, "--out", out]
     assert cli("train", "draft-vocab-trimming", *data, "--set", "size=100", "--out", tmp_path / "moved")[0] == 0
@@ -349,7 +348,7 @@ def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, promp
 
 
 @pytest.mark.parametrize("text", ["epochs: 3\n", "version: 1\nmodel: org/name\n"])
-def test_a_users_own_experiment_file_is_not_taken_for_a_trainings(cli, tiny, prompts, tmp_path, text):  # noqa: F811
+def test_a_users_own_experiment_file_is_not_taken_for_a_trainings(cli, tiny, prompts, tmp_path, text):
     put(out := tmp_path / "out", {"experiment.yaml": text})
     code, _, error = cli("train", "medusa", "--model", tiny(), "--prompts", prompts, "--out", out)
     assert code == 2 and "experiment.yaml, which outrider did not write" in error
@@ -378,7 +377,7 @@ def untracked(run):
     return Mock(run=None)
 
 
-def test_training_in_a_ray_jobs_folder_keeps_all_its_files_outside(cli, tiny, prompts, tmp_path, monkeypatch):  # noqa: F811
+def test_training_in_a_ray_jobs_folder_keeps_all_its_files_outside(cli, tiny, prompts, tmp_path, monkeypatch):
     (job := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
     monkeypatch.chdir(job)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -387,7 +386,7 @@ def test_training_in_a_ray_jobs_folder_keeps_all_its_files_outside(cli, tiny, pr
     assert {"text.jsonl", "experiment.yaml"} < everything(tmp_path / "outrider-results/out").keys()
 
 
-def test_an_oracle_replaces_no_file_of_the_users(cli, tmp_path):  # noqa: F811
+def test_an_oracle_replaces_no_file_of_the_users(cli, tmp_path):
     put(tmp_path, {"prompts.jsonl": "mine"})
     assert "already has prompts.jsonl" in cli("train", "oracle", "--out", tmp_path)[2]
     assert [cli("train", "oracle", "--out", tmp_path / "own")[0] for _ in range(2)] == [0, 0]

@@ -41,14 +41,22 @@ def test_attention_weights_are_those_of_transformers(tiny, backend, family, shap
     name, tokens = tiny(family, num_hidden_layers=3, **shape), random_tokens(40)
     ours, theirs = load(name, backend), original(name, attn_implementation="eager")
     mask = None if family == "mistral" else block_mask([8, 20, 40])
-    [usual] = ours.run([chain(tokens, sees=mask)])
+    [usual] = ours.run([chain(tokens, attention_mask=mask)])
     unasked, whole, tail = ours.run(
         [
             chain(tokens[:3], slots=range(50, 53)),
             chain(
-                tokens, slots=range(100, 140), sees=mask, want=OutputSpec(range(40), logits=True, attention_layers=2)
+                tokens,
+                slots=range(100, 140),
+                attention_mask=mask,
+                output_spec=OutputSpec(range(40), logits=True, attention_layers=2),
             ),
-            chain(tokens, 20, sees=None if mask is None else mask[20:], want=OutputSpec(attention_layers=3)),
+            chain(
+                tokens,
+                20,
+                attention_mask=None if mask is None else mask[20:],
+                output_spec=OutputSpec(attention_layers=3),
+            ),
         ]
     )
     assert_close(whole.attention, stock_attention(theirs, tokens, 2, mask), 1e-5)
@@ -60,7 +68,7 @@ def test_attention_weights_are_those_of_transformers(tiny, backend, family, shap
 def test_what_cannot_report_attention_says_so(tiny, model):
     for name in (tiny("gpt2"), model("bert")):
         with pytest.raises(InputError, match=r"\(transformers.* cannot report its attention weights"):
-            load(name).run([chain([1, 2], want=OutputSpec(attention_layers=1))])
+            load(name).run([chain([1, 2], output_spec=OutputSpec(attention_layers=1))])
     with pytest.raises(InputError, match="the last stage has 1"):
         run(decoder("dawn", model(), pipeline_parallel=2), PROMPTS[:1])
 

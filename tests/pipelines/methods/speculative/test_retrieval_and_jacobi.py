@@ -81,7 +81,7 @@ def test_token_recycling_has_the_published_template():
 def test_sam_decoding_hands_short_matches_to_a_drafter_that_kept_learning():
     made = make_drafter("sam-decoding", draft_length=2, len_threshold=2)
     propose_after(made, [1, 2, 3, 4, 1])
-    tree = later(made, 5, [2], odds={(4,): {8: -1.0, 9: -2.0}})
+    tree = later(made, 5, [2], top_logprobs={(4,): {8: -1.0, 9: -2.0}})
     assert (tree, tree.copied_rows) == (Tree.chain([3, 4]), {1, 2})
     assert later(made, 6, [4]) == Tree([8, 9], [0, 0])
 
@@ -127,7 +127,7 @@ def test_lookahead_learns_phrases_that_the_text_does_not_hold():
         drawn, path = {path: (tokens[-1], *path)[-1] + 1 for path in tree.paths()}, ()
         while path in drawn:
             path += (drawn[path],)
-        tree, accepted = later(made, len(tokens), list(path), drawn=drawn), max(accepted, len(path) - 1)
+        tree, accepted = later(made, len(tokens), list(path), sampled_tokens=drawn), max(accepted, len(path) - 1)
         tokens += path
         phrases = made._states[made._histories[0]][1]._phrases
         assert all(found == [(token + 1, token + 2)] for token, found in phrases.items() if token > tokens[-1] + 2)
@@ -152,7 +152,7 @@ def test_sjd_draws_each_guess_from_the_last_pass_at_its_position():
     made, sampler = make_drafter("sjd", window=3), Sampler(params(temperature=1), 0, 0, 1)
     assert made.propose([replace(first_sync([1, 2]), sampler=sampler)]) == [Tree.chain([2, 2, 2])]
     odds = {(): {2: 0.0}, (2,): {3: 0.0}, (2, 2): {4: math.log(0.6), 5: math.log(0.2)}, (2, 2, 2): {6: 0.0}}
-    tree = later(made, 2, [2, 3], odds=odds)
+    tree = later(made, 2, [2, 3], top_logprobs=odds)
     assert tree.tokens[0] in (4, 5) and tree.tokens[1:] == [6, 6]
     assert tree.proposal_probs == {1: pytest.approx({4: 0.75, 5: 0.25}), 2: {6: 1.0}}
 

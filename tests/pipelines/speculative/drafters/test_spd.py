@@ -124,7 +124,7 @@ def watched(module):
 
     def run(segments):
         readouts = module.run(
-            [replace(segment, want=replace(segment.output_spec, logits=True)) for segment in segments]
+            [replace(segment, output_spec=replace(segment.output_spec, logits=True)) for segment in segments]
         )
         passes.append(([len(segment) for segment in segments], [readout.logits for readout in readouts]))
         return readouts

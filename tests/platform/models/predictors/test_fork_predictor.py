@@ -35,7 +35,9 @@ def test_it_answers_as_the_network_that_was_saved(tmp_path, tiny, backend, layer
     predictor = ForkPredictor(str(tmp_path), Checkpoint(target))
     assert (predictor.aux_layers, predictor.draft_length) == (taps, 4)
 
-    [readout] = load(target, backend).run([chain(tokens, want=OutputSpec(aux_hidden_layers=predictor.aux_layers))])
+    [readout] = load(target, backend).run(
+        [chain(tokens, output_spec=OutputSpec(aux_hidden_layers=predictor.aux_layers))]
+    )
     parts = [*readout.aux_hidden_states.values(), Checkpoint(target).read("model.embed_tokens.weight", 257, 64)[drawn]]
     expected = network(torch.cat([rms_norm(part, [64]) for part in parts], 1)).argmax(1)
     answers = [predictor(readout, row, token) for row, token in enumerate(drawn)]
@@ -103,7 +105,7 @@ def test_training_writes_a_predictor_that_has_learnt_its_text(tmp_path, tiny, mo
     assert (written.method, written.draft, written.options) == ("specbranch", config.draft, {"predictor": str(out)})
     predictor = ForkPredictor(str(out), Checkpoint(tiny()))
     _, text = max(read_texts(out / "text.jsonl").items())  # the lowest key is held out
-    [readout] = load(tiny()).run([chain(text.tokens, want=OutputSpec(aux_hidden_layers=predictor.aux_layers))])
+    [readout] = load(tiny()).run([chain(text.tokens, output_spec=OutputSpec(aux_hidden_layers=predictor.aux_layers))])
     labels = [ACCEPTANCE_CLASSES[label] for label in ForkLabeller(config, 257, predictor.draft_length)(text)]
     answers = [predictor(readout, row, token) for row, token in enumerate(text.reply, text.prompt_length - 1)]
     assert answers[: len(labels)] == labels and len(set(labels)) > 1
