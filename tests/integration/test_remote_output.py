@@ -229,8 +229,8 @@ def test_results_leave_a_ray_jobs_folder(tmp_path, monkeypatch, caplog):
     job.mkdir(parents=True)
     monkeypatch.chdir(job)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for address in ("runs/a", job / "runs/a", "../../runs/a", f"file://{job}/runs/a"):
-        with open_output(address) as out, open_for_reading(address) as folder:
+    for path in ("runs/a", job / "runs/a", "../../runs/a", f"file://{job}/runs/a"):
+        with open_output(path) as out, open_for_reading(path) as folder:
             assert out.address == str(folder) == str(tmp_path / "outrider-results/runs/a")
     assert out.address in caplog.text and not any(job.iterdir())
     with open_output("~/elsewhere") as out:
@@ -244,8 +244,8 @@ def test_bad_addresses_are_bad_input_and_show_no_secret(s3, tmp_path):
     s3.refusing = True
     bad = [tmp_path / "file", "nope://me:hush@host/a", s3.address("a", "me:hush@"), s3.address("a", "me:hush/x@")]
     for opener in (open_output, open_for_reading):
-        for address in bad:
-            with pytest.raises(InputError) as caught, opener(address):
+        for path in bad:
+            with pytest.raises(InputError) as caught, opener(path):
                 pass
             assert "hush" not in str(caught.value)
     s3.refusing = False
