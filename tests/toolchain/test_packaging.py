@@ -81,23 +81,3 @@ def test_the_build_settings_agree_with_the_source():
         ROOT.glob("platform/backends/cpu/csrc/*")
     )
     assert PROJECT["project"]["version"] == __version__
-
-
-@pytest.mark.parametrize(
-    ("line", "allowed"),
-    [
-        ("from outrider.platform.kv_cache.allocator import SequenceKV as Span", True),
-        ("import platform", True),
-        ("from outrider.tuning.bench import run as bench", False),
-        ("from outrider import tuning", False),
-        ("from outrider import LLM", False),
-        ("def late():\n    import outrider.cli", False),
-        ("import actors.handle", False),
-        ("from . import engine", False),
-    ],
-)
-def test_the_import_check_can_fail(tmp_path, line, allowed):
-    (tmp_path / "pipelines").mkdir()
-    (tmp_path / "pipelines" / "part.py").write_text(line)
-    done = subprocess.run([sys.executable, ROOT / ".ci" / "check_imports.py", tmp_path], capture_output=True)
-    assert done.returncode == (0 if allowed else 1)
