@@ -1,38 +1,57 @@
-"""Where outrider keeps what it can make again: cost curves, built kernels, converted weights.
-
-The one check that a stored file does not come from a later release.
-"""
+"""Atomic writes, the cache folder, and the check of a stored file's format version."""
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from outrider.platform.core.errors import InputError
 
 
-def write_atomically(path: Path, contents: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+@contextmanager
+def atomic_path(path: Path, *, only_writer: bool = False, sync: bool = True) -> Iterator[Path]:
+    """Yields a temporary path to write to, and renames that file to `path` unless the block raises.
+
+    The temporary name is random, so that processes can write the same path at once. With `only_writer` it is always
+    STEM.partial, so that repeated kills leave at most one such file. `sync` flushes the file to disk before the rename.
+    """
+    name = f"{path.stem}.partial" if only_writer else f".{path.name[:50]}.{secrets.token_hex(4)}"
+    partial = path.with_name(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open("wb") as file:
-            file.write(contents.encode() if isinstance(contents, str) else contents)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        if sync:
+            sync_file(partial)
         partial.replace(path)
-    except OSError as error:  # a failed write names no file, and a failed rename names the partial one
-        raise OSError(error.errno, error.strerror, str(path)) from None
+    except OSError as error:  # a failed write names no file, and a failed rename names the temporary one
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, contents: str | bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+
+
+def sync_file(path: Path) -> None:
+    """Returns once the file's contents are on disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def cache_dir() -> Path:
+    """The folder for what outrider can make again, such as cost tables, compiled kernels and converted weights."""
     if chosen := os.environ.get("OUTRIDER_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrider"
 
 
 def refuse_newer_version(name: object, found: object, newest: int) -> None:
-    """`found` is the file's format version, as a number or as text. The caller deals with one that is neither."""
+    """Refuses a file from a later release. A version `found` that is not a number is left for the caller to refuse."""
     if (text := str(found)).isdecimal() and float(text) > newest:
         raise InputError(
             f"{name} has format version {text}, and this outrider reads up to {newest}. Upgrade outrider to use it."

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.files import cache_dir, write_atomically
+from outrider.platform.core.files import atomic_path, cache_dir, write_atomically
 from outrider.platform.data.uris import check_local, local_path, reporting_io_errors
 from outrider.tuning.output.manifest import file_hash, first_bytes
 
@@ -48,40 +48,33 @@ class OutputFile:
                 raise InputError(
                     f"{flag} would replace {path}, which has changed since outrider wrote it. Give another name."
                 )
-            with self._partial() as probe:
-                write_atomically(probe, "room")
+            with TemporaryDirectory(prefix=".outrider-", dir=real.parent) as folder:
+                write_atomically(Path(folder) / "probe", "probe")
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
         """Yields a path to write to, which then becomes the file. An earlier file is kept as NAME.previous-N.EXT."""
-        with reporting_io_errors(self._path, "write to"), self._partial() as partial:
-            yield partial
-            digest = file_hash(partial)
-            if self._path.exists() and self._path.stat().st_size and file_hash(self._path) != digest:
-                self._replace_keeping(partial)
-            else:
-                partial.replace(self._path)
+        path, previous = self._path, None
+        with reporting_io_errors(path, "write to"):
+            try:
+                with atomic_path(path) as partial:
+                    yield partial
+                    digest = file_hash(partial)
+                    if path.exists() and path.stat().st_size and file_hash(path) != digest:
+                        names = (path.with_stem(f"{path.stem}.previous-{n}") for n in count(1))
+                        previous = path.rename(next(name for name in names if not os.path.lexists(name)))
+            except BaseException:
+                if previous and not path.exists():
+                    previous.rename(path)
+                raise
+        if previous:
+            log.info("Moved the earlier %s to %s", path.name, previous)
         with suppress(OSError):  # without the record, an edited file is still kept when it is replaced
             self._record.unlink(missing_ok=True)
             write_atomically(self._record, str(digest))
 
-    def _replace_keeping(self, partial: Path) -> None:
-        names = (self._path.with_stem(f"{self._path.stem}.previous-{n}") for n in count(1))
-        previous = self._path.rename(next(name for name in names if not os.path.lexists(name)))
-        try:
-            partial.replace(self._path)
-        except OSError:
-            previous.rename(self._path)
-            raise
-        log.info("Moved the earlier %s to %s", self._path.name, previous)
-
     def _was_edited(self) -> bool:
         return self._record.is_file() and self._record.read_text() != file_hash(self._path)
-
-    @contextmanager
-    def _partial(self) -> Iterator[Path]:
-        with TemporaryDirectory(prefix=".outrider-", dir=self._path.parent) as folder:
-            yield Path(folder) / "partial"
 
 
 def create_file(path: Path, text: str) -> None:

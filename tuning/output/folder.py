@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.core.files import cache_dir, write_atomically
+from outrider.platform.core.files import cache_dir, sync_file, write_atomically
 from outrider.platform.data.uris import (
     check_local,
     is_remote,
@@ -172,8 +172,7 @@ def _synced_files(folder: Path) -> Manifest:
     """The hash of each file in the folder, once all of it is on the disk."""
     files: Manifest = {}
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync_file(path)
         files[path.relative_to(folder).as_posix()] = file_hash(path)
     return files
 

@@ -25,6 +25,7 @@ from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import OutriderError
+from outrider.platform.core.files import atomic_path
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
 from outrider.platform.kv_cache.allocator import KVSlotAllocator
@@ -187,9 +188,8 @@ class FeatureStore:
             "hidden": features.final_hidden_states
         }
         if len(data := save(tensors, _METADATA)) <= self._room:
-            partial = path.with_suffix(".partial")
-            partial.write_bytes(data)
-            partial.replace(path)
+            with atomic_path(path, only_writer=True, sync=False) as partial:
+                partial.write_bytes(data)
             self._room -= len(data)
 
     def _path(self, key: str) -> Path:

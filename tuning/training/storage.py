@@ -4,7 +4,6 @@ A run's metrics on disk, a JSON line for each step. It is also how workers tell 
 """
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,18 +11,14 @@ from typing import Any, TypeVar
 import torch
 
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.files import refuse_newer_version
+from outrider.platform.core.files import atomic_path, refuse_newer_version
 
 T = TypeVar("T")
 
 
 def save_atomically(contents: Any, path: Path) -> None:
-    partial = path.with_suffix(".partial")  # one name, so that kills leave at most one behind
-    with partial.open("wb") as file:
+    with atomic_path(path, only_writer=True) as partial, partial.open("wb") as file:
         torch.save(contents, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def whole_lines(path: Path) -> list[bytes]:

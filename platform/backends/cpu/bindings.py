@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.platform.core.errors import InputError, unknown_name_error
-from outrider.platform.core.files import cache_dir
+from outrider.platform.core.files import atomic_path, cache_dir
 
 INTERFACE_VERSION = 5
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16"]
@@ -137,12 +137,10 @@ def _compile_once(path: Path) -> None:
 
 
 def compile_to(path: Path, flags: Sequence[str], compiler: str | None = None) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     command = [*shlex.split(compiler or os.environ.get("CC") or "cc"), *FLAGS, *flags, *map(str, SOURCES.glob("*.c"))]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run([*command, "-o", str(partial), "-lm"], check=True, capture_output=True, text=True)
-        partial.replace(path)
+        with atomic_path(path) as partial:
+            subprocess.run([*command, "-o", str(partial), "-lm"], check=True, capture_output=True, text=True)
     except subprocess.CalledProcessError as error:
         raise KernelsUnavailable(f"{command[0]} could not compile them {error.stderr[-500:]}".strip()) from None
     except OSError as error:

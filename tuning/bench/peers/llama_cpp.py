@@ -31,12 +31,12 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
+from tempfile import NamedTemporaryFile
 from typing import Any, Self
 
 from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.core.files import cache_dir
+from outrider.platform.core.files import atomic_path, cache_dir
 from outrider.tuning.bench.peers.base import Peer, PeerConfig, PeerOutput, probe_choices
 
 _BUILD_HINT = "Run `benchmarks/build_llama_cpp.sh DIR` and set LLAMA_CPP_DIR to DIR."
@@ -89,17 +89,14 @@ def convert_to_gguf(checkout: LlamaCppBuild, folder: Path, weight_type: str) -> 
     path = cache_dir() / "gguf" / f"{_fingerprint(checkout, folder)}-{weight_type}.gguf"
     if path.exists():
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
     purpose = f"convert {folder} to {weight_type}"
-    with TemporaryDirectory(dir=path.parent) as scratch:
-        partial = Path(scratch) / path.name
+    with atomic_path(path) as partial:
         if weight_type in CONVERTER_TYPES:
             _run_tool(
                 purpose, sys.executable, checkout.converter, folder, "--outtype", weight_type, "--outfile", partial
             )
         else:
             _run_tool(purpose, checkout.quantize, convert_to_gguf(checkout, folder, "bf16"), partial, weight_type)
-        partial.replace(path)
     return path
 
 

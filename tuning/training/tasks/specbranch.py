@@ -105,9 +105,7 @@ class ForkPredictorModule(TrainModule):
         return {name: WeightedMean(int(rows.sum()), len(labels)) for name, rows in right.items()}
 
     def export(self, out: Path) -> dict[str, Any]:
-        partial = (out / FILE_NAME).with_suffix(".partial")
-        partial.write_bytes(predictor_bytes(self.network.state_dict(), self._target, self._draft_length))
-        partial.replace(out / FILE_NAME)
+        (out / FILE_NAME).write_bytes(predictor_bytes(self.network.state_dict(), self._target, self._draft_length))
         return {"method": "specbranch", "options": {"predictor": str(out)}}
 
     @cached_property

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
@@ -55,10 +54,6 @@ class DraftModelModule(TrainModule):
         return output.logits[0, first - len(tokens) :].float()
 
     def save(self, out: Path) -> None:
-        """config.json comes last, so that no kill leaves half a checkpoint that looks whole."""
-        with TemporaryDirectory(dir=out) as folder:
-            copy.deepcopy(self.model).to(self._stored).save_pretrained(folder)
-            if self.source.hf_tokenizer is not None:
-                self.source.hf_tokenizer.save_pretrained(folder)
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == "config.json"):
-                file.replace(out / file.name)
+        copy.deepcopy(self.model).to(self._stored).save_pretrained(out)
+        if self.source.hf_tokenizer is not None:
+            self.source.hf_tokenizer.save_pretrained(out)
