@@ -11,13 +11,13 @@ from torch import distributed as dist
 
 StoreEntries = dict[str, bytes]
 
-# For a rank that lives but never arrives. The first pass may compile kernels, and a lost rank is found by heartbeats.
+# How long a collective waits for a live rank, whose first pass may compile kernels. Heartbeats find a dead rank sooner.
 _TIMEOUT = timedelta(minutes=10)
 _TICK_S = 0.01
 
 
 class Rendezvous:
-    """The rendezvous. Each rank has a store in its own memory, and whoever holds the handles carries entries across.
+    """Connects one rank to its process group. Each rank has an in-memory store, whose entries the driver relays.
 
     torch's TCPStore would open a port that asks for no key, and look its peers' addresses up in DNS.
     """
@@ -25,18 +25,18 @@ class Rendezvous:
     def __init__(self, rank: int, ranks: int, device: str) -> None:
         self._store = dist.HashStore()
         self._store.set_timeout(_TIMEOUT)
-        self._group = ThreadPoolExecutor(1, "outrider-meeting").submit(_connect, self._store, rank, ranks, device)
+        self._group = ThreadPoolExecutor(1, "outrider-rendezvous").submit(_connect, self._store, rank, ranks, device)
 
     def exchange(self, known: StoreEntries) -> tuple[StoreEntries, "TorchCommunicator | None"]:
-        """Takes the others' entries. Returns all that it has, and the peers once they are connected."""
+        """Stores the other ranks' entries. Returns all entries, and the communicator once the group is connected."""
         for key in known.keys() - set(self._store.list_keys()):
             self._store.set(key, known[key])  # type: ignore[arg-type]
-        peers = TorchCommunicator(self._group.result()) if wait([self._group], _TICK_S).done else None
-        return {key: self._store.get(key) for key in self._store.list_keys()}, peers
+        communicator = TorchCommunicator(self._group.result()) if wait([self._group], _TICK_S).done else None
+        return {key: self._store.get(key) for key in self._store.list_keys()}, communicator
 
 
 class TorchCommunicator:
-    """Its calls run on the current stream, and never wait for a GPU, so a CUDA graph can capture them."""
+    """A rank's collectives. They run on the current stream and never synchronise, so CUDA graphs can capture them."""
 
     def __init__(self, group: Any) -> None:
         self._group, self.calls = group, 0
@@ -65,7 +65,7 @@ class TorchCommunicator:
 
 
 def _connect(store: Any, rank: int, ranks: int, device: str) -> Any:
-    """By default both libraries would choose an interface of their own."""
+    """Joins the process group on Ray's network interface, which NCCL and gloo would not choose by themselves."""
     import ray
 
     address, backends = ray.util.get_node_ip_address(), torch._C._distributed_c10d
@@ -77,7 +77,7 @@ def _connect(store: Any, rank: int, ranks: int, device: str) -> Any:
     if interface := _interface(address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     group = backends.ProcessGroupNCCL(store, rank, ranks, options)
-    group.eager_connect_single_device(torch.device("cuda", 0))  # now, since nobody carries entries later
+    group.eager_connect_single_device(torch.device("cuda", 0))  # now, while the driver still relays the store
     return group
 
 

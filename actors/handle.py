@@ -1,4 +1,4 @@
-"""How a role is called, wherever it lives."""
+"""Handles: one way to call a worker, whether it is in this process or in another."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -9,37 +9,41 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class WorkerDiedError(OutriderError):
-    """A role's process died, froze, never started or was closed. `role` is the name it was hosted under."""
+    """A worker's process died, froze, never started or was closed."""
 
-    def __init__(self, role: str, message: str) -> None:
+    def __init__(self, worker_name: str, message: str) -> None:
         super().__init__(message)
-        self.worker_name = role
+        self.worker_name = worker_name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.worker_name, *self.args)
 
 
 class Future(Protocol[T_co]):
+    """A call that has been started."""
+
     def result(self) -> T_co:
-        """Wait for the call, then return its value or raise its exception."""
+        """Waits for the call, then returns its value or raises its exception."""
 
 
 class Handle(Protocol):
+    """A caller's reference to a worker."""
+
     @property
     def traffic(self) -> int:
         """The bytes of calls and replies that this process has sent and received so far."""
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """Start `role.method(*args)`. One caller's calls run one at a time, first in, first out."""
+        """Starts `worker.method(*args)`. One caller's calls run one at a time, first in, first out."""
 
 
 class LocalHandle:
-    """A role in this process. Calls run at once, but fail where a remote call would: in `result`."""
+    """A handle to a worker in this process. A call runs at once, but raises in `result`, as a remote call does."""
 
     traffic = 0
 
-    def __init__(self, role: object) -> None:
-        self.worker = role
+    def __init__(self, worker: object) -> None:
+        self.worker = worker
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         try:
@@ -58,6 +62,8 @@ class _CompletedFuture:
 
 @dataclass(slots=True)
 class FailedFuture:
+    """A call that has already raised."""
+
     error: Exception
 
     def result(self) -> Any:

@@ -1,18 +1,18 @@
-"""Where roles live: in this process, or each on a Ray actor."""
+"""Where workers run: in this process, or each on a Ray actor."""
 
 import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Protocol, Self
 
 from outrider.actors.handle import Handle, LocalHandle
-from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.core.errors import InputError
 
 
 @dataclass(frozen=True)
 class DeviceSpec:
-    """What a role asks for. `gpus` and `cpus` are reserved. Without `threads` it has as many as a plain process."""
+    """The resources of one device. `gpus` and `cpus` are reserved; `threads` limits each worker's compute threads."""
 
     gpus: float = 0
     threads: int | None = None
@@ -20,11 +20,11 @@ class DeviceSpec:
 
     def __post_init__(self) -> None:
         if not (0 <= self.gpus <= 1 or (self.gpus > 1 and self.gpus % 1 == 0)):
-            raise InputError(f"A role takes a share of one GPU or a whole number of them, not {self.gpus}.")
+            raise InputError(f"A worker takes a share of one GPU or a whole number of them, not {self.gpus}.")
         if self.threads is not None and self.threads < 1:
-            raise InputError(f"A role needs at least one thread, not {self.threads}.")
+            raise InputError(f"A worker needs at least one thread, not {self.threads}.")
         if not 0 <= self.cpus < math.inf:
-            raise InputError(f"A role takes zero or more CPUs, not {self.cpus}.")
+            raise InputError(f"A worker takes zero or more CPUs, not {self.cpus}.")
 
 
 ANY_DEVICE = DeviceSpec()
@@ -32,7 +32,7 @@ ANY_DEVICE = DeviceSpec()
 
 @dataclass(frozen=True)
 class Timeouts:
-    """How long to wait before giving up."""
+    """How long a placement waits for an actor, and for a cluster to grow."""
 
     heartbeat_s: float = 15  # for any sign of life from an actor
     autoscale_s: float = 300  # for an autoscaler to add nodes
@@ -48,25 +48,27 @@ DEFAULT_TIMEOUTS = Timeouts()
 
 
 class Placement(Protocol):
+    """Reserves devices, and starts and stops workers on them."""
+
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
-        """Hold all of `devices`, or none, until `close`. `host` then knows them by name."""
+        """Reserves all of `devices`, or none, until `close`. `start_worker` then accepts their names."""
 
     def start_worker(
         self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
     ) -> Handle:
-        """Build `factory(*args)` and return a handle to it. `name` is what errors call the role."""
+        """Starts the worker `factory(*args)` and returns its handle. Error messages call the worker `name`."""
 
     def stop_worker(self, handle: Handle) -> None:
-        """End one role, whatever state it is in. A device from `reserve` stays reserved."""
+        """Ends one worker, in whatever state. A device from `reserve` stays reserved."""
 
     def free_cpus(self) -> list[float]:
         """The CPUs that nobody has reserved, on each live node."""
 
     def free_gpus(self) -> list[float]:
-        """And the GPUs."""
+        """The GPUs that nobody has reserved, on each live node."""
 
     def close(self) -> None:
-        """Release every role and device. Closing twice is harmless."""
+        """Releases every worker and device. Closing twice is harmless."""
 
     def __enter__(self) -> Self:
         return self
@@ -76,10 +78,10 @@ class Placement(Protocol):
 
 
 class LocalPlacement(Placement):
-    """Roles share this process, and so its threads and devices."""
+    """Runs every worker in this process, where all share the same threads and devices."""
 
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
-        """There is nobody to hold them against."""
+        """A single process has nothing to reserve."""
 
     def start_worker(
         self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
@@ -87,28 +89,14 @@ class LocalPlacement(Placement):
         return LocalHandle(factory(*args))
 
     def stop_worker(self, handle: Handle) -> None:
-        """A local role lives as long as its handle."""
+        """A local worker lives as long as its handle."""
 
     def free_cpus(self) -> list[float]:
         return [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
 
     def free_gpus(self) -> list[float]:
-        """It keeps no count of them."""
+        """GPUs are not counted without Ray."""
         return [0]
 
     def close(self) -> None:
-        """A local role lives as long as its handle."""
-
-
-def open_placement(kind: Literal["local", "ray"], patience: Timeouts = DEFAULT_TIMEOUTS) -> Placement:
-    if kind == "local":
-        return LocalPlacement()
-    if kind == "ray":
-        try:
-            from outrider.actors.ray.placement import RayPlacement
-        except ModuleNotFoundError as error:
-            if error.name != "ray":
-                raise
-            raise InputError("Placement 'ray' needs Ray: pip install 'ray[default]', or use 'local'.") from None
-        return RayPlacement(patience)
-    raise unknown_name_error("placement", kind, ["local", "ray"])
+        """A local worker lives as long as its handle."""

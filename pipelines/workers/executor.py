@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from outrider.actors.factory import open_placement
 from outrider.actors.handle import Future, Handle, WorkerDiedError
-from outrider.actors.placement import Placement, Timeouts, open_placement
+from outrider.actors.placement import Placement, Timeouts
 from outrider.pipelines.engine.outputs import EngineCoreOutputs
 from outrider.pipelines.engine.request import Request
 from outrider.pipelines.engine.timeline import TimelineEvent

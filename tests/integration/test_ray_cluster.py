@@ -17,8 +17,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import AutoscalingState
 
+from outrider.actors.factory import open_placement
 from outrider.actors.handle import WorkerDiedError
-from outrider.actors.placement import DeviceSpec, Timeouts, open_placement
+from outrider.actors.placement import DeviceSpec, Timeouts
 from outrider.actors.ray import placement_groups, priority
 from outrider.platform.core.errors import InputError, OutriderError
 from tests.support.paths import ROOT

@@ -13,8 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from outrider.actors.factory import open_placement
 from outrider.actors.handle import WorkerDiedError
-from outrider.actors.placement import DeviceSpec, Timeouts, open_placement
+from outrider.actors.placement import DeviceSpec, Timeouts
 from outrider.platform.core.errors import InputError, OutriderError
 from tests.support.paths import ROOT
 from tests.support.workers import EchoWorker, run_in_worker, still_running, wait_until

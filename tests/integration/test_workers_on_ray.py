@@ -200,7 +200,7 @@ class TestFaults:
             assert isinstance(pieces[-1].error, OutriderError) and "stage 1" in str(pieces[-1].error)
 
     def test_closing_releases_every_actor_and_group(self, made):
-        from outrider.actors.placement import open_placement
+        from outrider.actors.factory import open_placement
 
         with open_placement("ray"):  # to stay connected
             assert all(held())

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from outrider.actors.placement import open_placement
+from outrider.actors.factory import open_placement
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.workers.placement import device_count
 from outrider.platform.checkpoints.revisions import pin_revisions

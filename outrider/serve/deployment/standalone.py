@@ -21,7 +21,8 @@ import uvicorn
 import uvloop
 from ray import serve
 
-from outrider.actors.placement import Timeouts, open_placement
+from outrider.actors.factory import open_placement
+from outrider.actors.placement import Timeouts
 from outrider.actors.ray.low_overhead import low_overhead_ray
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.core.errors import InputError, OutriderError

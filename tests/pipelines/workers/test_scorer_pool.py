@@ -6,7 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from outrider.actors.placement import LocalPlacement, Timeouts, open_placement
+from outrider.actors.factory import open_placement
+from outrider.actors.placement import LocalPlacement, Timeouts
 from outrider.pipelines.workers.placement import needed_devices, plan_worker
 from outrider.pipelines.workers.scorer_pool import ScorerPool, check_scorer
 from outrider.platform.config import DecoderConfig
