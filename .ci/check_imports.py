@@ -37,7 +37,7 @@ def find_modules(root: Path) -> dict[str, Path]:
 
 def find_imports(root: Path, importer: str, path: Path) -> Iterator[Import]:
     tree = ast.parse(path.read_text(encoding="utf-8"))
-    for_types_only = {
+    type_only = {
         node
         for block in ast.walk(tree)
         if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING")
@@ -48,9 +48,7 @@ def find_imports(root: Path, importer: str, path: Path) -> Iterator[Import]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
             where = f"{path.relative_to(root)}:{node.lineno}"
-            yield from (
-                Import(where, importer, prefix + alias.name, node not in for_types_only) for alias in node.names
-            )
+            yield from (Import(where, importer, prefix + alias.name, node not in type_only) for alias in node.names)
 
 
 def module_of(name: str, modules: dict[str, Path]) -> str:

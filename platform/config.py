@@ -1,4 +1,4 @@
-"""A decoder: which models, which method, and where they run. It is what a decoder file holds."""
+"""The decoder config: which models to load, which method to decode with, and where to run them."""
 
 import dataclasses
 import textwrap
@@ -23,35 +23,39 @@ REVISION_KEYS = {"model": "revision", "draft": "draft_revision"}
 
 @dataclass(frozen=True)
 class DecoderConfig(Checked):
+    """The settings of one decoder. Each field is a key of a decoder file, an argument of `LLM` and a flag."""
+
     model: str
     method: str = "auto"
     draft: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     placement: Literal["local", "ray"] = "local"
     devices: int | dict[RoleName, float | dict[Literal["gpus", "cpus"], float]] = option(
-        1, "How many in all, or what each role gets", low=1, high=1024
+        1, "The number of devices, or the CPUs or GPUs of each role", low=1, high=1024
     )
-    pipeline_parallel: int = option(1, "Stages that the target's layers are split over", low=1, high=1024)
+    pipeline_parallel: int = option(1, "The number of pipeline stages that the target is split into", low=1, high=1024)
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    activations: Literal["float32", "bfloat16"] = option("float32", "What the C kernels multiply bfloat16 weights by")
+    activations: Literal["float32", "bfloat16"] = option(
+        "float32", "The activations' type in the C kernels' bfloat16 products"
+    )
     quantization: dict[RoleName, Literal["none", "int8", "int4"] | None] = field(default_factory=dict)
     backend: Literal["auto", "torch", "c", "triton"] = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     threads: int | None = option(None, "CPU threads; by default one for each core", low=1, high=256)
     cache_tokens: int | None = option(None, "Slots in the KV cache; by default sized from memory", low=2, high=1 << 30)
-    max_batch: int = option(64, "Requests that are decoded together", low=1, high=4096)
-    prefill_chunk: int = option(256, "Prompt tokens in one pass", low=1, high=16384)
-    actor_timeout_s: float = option(15.0, "An actor that is silent for this long is dead", low=1, high=86400)
-    autoscale_timeout_s: float = option(300.0, "How long an autoscaling cluster may take to grow", low=0, high=86400)
+    max_batch: int = option(64, "The most requests that are decoded together", low=1, high=4096)
+    prefill_chunk: int = option(256, "The most tokens of a prompt in one forward pass", low=1, high=16384)
+    actor_timeout_s: float = option(15.0, "Seconds of silence after which an actor counts as dead", low=1, high=86400)
+    autoscale_timeout_s: float = option(300.0, "Seconds to wait for an autoscaling cluster to grow", low=0, high=86400)
     reward: str | None = None  # a model, or FILE.py:FUNCTION
-    batch_invariant: bool = option(False, "On a GPU, sum each row in one order whatever else is in its pass")
-    tensor_parallel: int = option(1, "Ranks that each of the target's layers is split over", low=1, high=128)
+    batch_invariant: bool = option(False, "On a GPU, make a request's logits independent of its batch")
+    tensor_parallel: int = option(1, "The number of tensor-parallel ranks of the target", low=1, high=128)
     plugins: tuple[PluginFile, ...] = ()  # given as the names of Python files, which are run
-    draft_vocabulary: str | int | None = option(None, "What the drafter may guess: a file, or so many ids", low=1)
+    draft_vocabulary: str | int | None = option(None, "The tokens that may be drafted: a file, or a count", low=1)
     revision: str | None = option(None, "The hub commit, branch or tag of the model")
     draft_revision: str | None = option(None, "The hub commit, branch or tag of the draft model")
-    max_model_len: int | None = option(None, "The window, in place of the checkpoint's", low=2, high=1 << 30)
+    max_model_len: int | None = option(None, "The context length, in place of the checkpoint's", low=2, high=1 << 30)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plugins", read_plugins(self.plugins))
@@ -70,7 +74,7 @@ class DecoderConfig(Checked):
 
     @classmethod
     def from_values(cls, *layers: Mapping[str, Any]) -> "DecoderConfig":
-        """Later layers override earlier ones, mappings key by key.
+        """Builds a config from layers of settings. Later layers override earlier ones, and mappings merge key by key.
 
         A change of method drops the old method's options, and a change of model drops the old model's revision.
         """
@@ -103,7 +107,7 @@ class DecoderConfig(Checked):
         return ModelSource(self.draft, self.draft_revision)
 
     def with_draft_as_model(self) -> "DecoderConfig":
-        """These settings, for running the draft model on its own."""
+        """The config that runs the draft model as its target, with the same other settings."""
         own = self.draft_source
         return dataclasses.replace(
             self, model=own.name, revision=own.revision, max_model_len=None, draft=None, draft_revision=None
@@ -113,13 +117,16 @@ class DecoderConfig(Checked):
         return dataclasses.replace(self, placement="local", devices=1, tensor_parallel=1)
 
     def values(self) -> dict[str, Any]:
-        """The method, and every setting that differs from its default."""
+        """The model, the method, and every setting that differs from its default."""
         defaults = dataclasses.asdict(DecoderConfig(model="", method=""))
         values = dataclasses.asdict(self) | {"plugins": [plugin.path for plugin in self.plugins] or ()}
         return {key: value for key, value in values.items() if value != defaults[key]}
 
     def write(self, path: Path, notes: Sequence[str] = (), in_full: bool = True) -> None:
-        """Folders are written in full, since a relative one would be read back from beside the file."""
+        """Writes a decoder file, with `notes` as comments at its top.
+
+        With `in_full`, paths are made absolute, since a relative path is read back relative to the file.
+        """
         values = {"version": FORMAT_VERSION, **(resolve_paths(self.values(), Path()) if in_full else self.values())}
         if self.plugins:  # a relative name is that of a copy beside the file
             values["plugins"] = self.values()["plugins"]
@@ -133,18 +140,18 @@ def read_decoder_file(path: Path) -> dict[str, Any]:
 
 
 def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A model, a function, a predictor, a filter or a corpus that names something inside `folder` means that one."""
+    """The settings, with each relative path made absolute if it names a file or folder that exists under `folder`."""
 
     def found(own: Mapping[str, Any], *keys: str) -> dict[str, str]:
         paths = {key: folder / own[key] for key in keys if own.get(key) and isinstance(own[key], str)}
         return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
 
-    anchors: dict[str, Any] = found(values, "model", "draft", "reward", "draft_vocabulary")
+    resolved: dict[str, Any] = found(values, "model", "draft", "reward", "draft_vocabulary")
     if values.get("plugins"):
-        anchors["plugins"] = resolve_plugin_paths(folder, values["plugins"])
+        resolved["plugins"] = resolve_plugin_paths(folder, values["plugins"])
     file, _, function = str(values.get("reward")).rpartition(":")
     if file.endswith(".py") and (folder / file).exists():
-        anchors["reward"] = f"{(folder / file).resolve()}:{function}"
+        resolved["reward"] = f"{(folder / file).resolve()}:{function}"
     if isinstance(options := values.get("options"), Mapping):
-        anchors["options"] = {**options, **found(options, "predictor", "filter", "corpus")}
-    return {**values, **anchors}
+        resolved["options"] = {**options, **found(options, "predictor", "filter", "corpus")}
+    return {**values, **resolved}

@@ -1,6 +1,7 @@
-"""List edits and 4x4 puzzles whose valid answers are known exactly, after ParallelBench. Each item is one word.
+"""Synthetic tasks after ParallelBench: list edits and 4x4 puzzles whose valid answers are known exactly.
 
-A prompt is the task's name, its arguments, its items and `=`, as in `replace 1 x a b c =`. Indices count from 0.
+A prompt is the task's name, its arguments, its items and `=`, as in `replace 1 x a b c =`. Each item is one word, and
+indices count from 0.
 """
 
 import random
@@ -33,10 +34,13 @@ class AnswerSet(ABC):
     def _marginals(self, known: Mapping[int, str]) -> list[Marginal] | None: ...
 
     def marginals(self, known: Mapping[int, str], canvas: int) -> list[Marginal] | None:
-        """Of each position, over the answers that agree with the known words, if any does. END follows an answer."""
-        if any(word != END for place, word in known.items() if place >= self.length):
+        """The distribution of the word at each canvas position, over the answers that agree with the `known` words.
+
+        Positions after the answer hold END. The result is None if no answer agrees.
+        """
+        if any(word != END for position, word in known.items() if position >= self.length):
             return None
-        inside = self._marginals({place: word for place, word in known.items() if place < self.length})
+        inside = self._marginals({position: word for position, word in known.items() if position < self.length})
         return None if inside is None else (inside + [{END: 1.0}] * (canvas - self.length))[:canvas]
 
     def accepts(self, words: Sequence[str]) -> bool:
@@ -44,6 +48,8 @@ class AnswerSet(ABC):
 
 
 class ListedAnswers(AnswerSet):
+    """An answer set that is small enough to list."""
+
     def __init__(self, outputs: Iterable[Sequence[str]]) -> None:
         self.outputs = [tuple(output) for output in outputs]
         if not self.outputs:
@@ -55,13 +61,13 @@ class ListedAnswers(AnswerSet):
 
     def _marginals(self, known: Mapping[int, str]) -> list[Marginal] | None:
         agreeing = self.outputs
-        for place, word in known.items():
-            agreeing = [output for output in agreeing if output[place] == word]
-        return [_shares(column) for column in zip(*agreeing, strict=True)] if agreeing else None
+        for position, word in known.items():
+            agreeing = [output for output in agreeing if output[position] == word]
+        return [_frequencies(column) for column in zip(*agreeing, strict=True)] if agreeing else None
 
 
 class PermutedAnswers(AnswerSet):
-    """Too many to list, but each open position is equally likely to get any unused item."""
+    """All the permutations of some items. Each open position is equally likely to get any unused item."""
 
     def __init__(self, items: Words) -> None:
         self._items, self.length = items, len(items)
@@ -73,16 +79,16 @@ class PermutedAnswers(AnswerSet):
         unused = list((Counter(self._items) - Counter(known.values())).elements())
         if len(unused) + len(known) != self.length:
             return None
-        shares = _shares(unused)
-        return [{known[place]: 1.0} if place in known else shares for place in range(self.length)]
+        frequencies = _frequencies(unused)
+        return [{known[position]: 1.0} if position in known else frequencies for position in range(self.length)]
 
 
 @dataclass(frozen=True)
 class SyntheticTask:
-    answers: Callable[[Words], AnswerSet]  # raises ValueError for words that pose no such task
-    random_arguments: Callable[
-        [random.Random, int], Sequence[str]
-    ]  # random words for a list of that size, which puzzles ignore
+    """One kind of task: how to make random arguments for it, and how to find the valid answers to them."""
+
+    answers: Callable[[Words], AnswerSet]  # raises ValueError if the arguments are not valid
+    random_arguments: Callable[[random.Random, int], Sequence[str]]  # given a list size, which puzzles ignore
 
 
 def make_prompt(task: str, rng: random.Random, size: int) -> str:
@@ -90,7 +96,7 @@ def make_prompt(task: str, rng: random.Random, size: int) -> str:
 
 
 def answers_to(prompt: str) -> AnswerSet | None:
-    """None, if the text poses no task."""
+    """The valid answers to a prompt, or None if the prompt is not one of the tasks."""
     words = tuple(prompt.split())
     if len(words) < 3 or words[0] not in TASKS or words[-1] != "=" or "=" in words[:-1]:
         return None
@@ -101,11 +107,12 @@ def answers_to(prompt: str) -> AnswerSet | None:
 
 
 def solves(prompt: str, reply: str) -> bool:
+    """Whether `reply` is a valid answer to the task in `prompt`."""
     answers = answers_to(prompt)
     return answers is not None and answers.accepts(reply.split())
 
 
-def _shares(words: Sequence[str]) -> Marginal:
+def _frequencies(words: Sequence[str]) -> Marginal:
     return {word: words.count(word) / len(words) for word in dict.fromkeys(words)}
 
 
@@ -114,23 +121,23 @@ def _letters(rng: random.Random, size: int) -> list[str]:
 
 
 def _edit(added: int, removed: int, indexed: bool) -> SyntheticTask:
-    """Insertion, removal or replacement. Its words are the index if one is given, the new item if any, and the list."""
+    """A task that inserts, removes or replaces an item. The arguments are any index, any new item, and the list."""
 
     def answers(words: Words) -> AnswerSet:
         new, items = words[indexed : indexed + added], words[indexed + added :]
-        places = [at for at in range(len(items) + 1 - removed) if items and (not indexed or str(at) == words[0])]
-        return ListedAnswers(items[:at] + new + items[at + removed :] for at in places)
+        positions = [at for at in range(len(items) + 1 - removed) if items and (not indexed or str(at) == words[0])]
+        return ListedAnswers(items[:at] + new + items[at + removed :] for at in positions)
 
-    def pose(rng: random.Random, size: int) -> list[str]:
+    def random_arguments(rng: random.Random, size: int) -> list[str]:
         index = [str(rng.randrange(size + 1 - removed))] if indexed else []
         return index + _letters(rng, added + size)
 
-    return SyntheticTask(answers, pose)
+    return SyntheticTask(answers, random_arguments)
 
 
 @cache
 def _latin_squares() -> list[tuple[int, ...]]:
-    """All 576 over 0 to 3, row by row."""
+    """All 576 Latin squares of the numbers 0 to 3, each flattened row by row."""
     squares: list[tuple[int, ...]] = [()]
     for _ in range(4):
         longer = (square + row for square in squares for row in permutations(range(4)))
@@ -158,8 +165,8 @@ def _sudoku(cells: Words) -> ListedAnswers:
     return ListedAnswers(grid for grid in _sudoku_grids() if all(cells[at] in (_BLANK, grid[at]) for at in range(16)))
 
 
-def _pose_sudoku(rng: random.Random, size: int) -> Words:
-    """One with a single solution."""
+def _random_sudoku(rng: random.Random, size: int) -> Words:
+    """The cells of a random sudoku that has a single solution."""
     while True:
         grid, shown = rng.choice(_sudoku_grids()), rng.sample(range(16), _CLUES)
         cells = tuple(digit if at in shown else _BLANK for at, digit in enumerate(grid))
@@ -179,7 +186,7 @@ TASKS = {
     "remove-random": _edit(added=0, removed=1, indexed=False),
     "replace-random": _edit(added=1, removed=1, indexed=False),
     "latin": SyntheticTask(_latin, lambda rng, size: _letters(rng, 4)),
-    "sudoku": SyntheticTask(_sudoku, _pose_sudoku),
+    "sudoku": SyntheticTask(_sudoku, _random_sudoku),
 }
 SYMBOLS = (END, MASK, UNKNOWN, "=", _BLANK, *LETTERS, *_INDICES, *TASKS)  # in order of token id
 IDS = {symbol: id for id, symbol in enumerate(SYMBOLS)}

@@ -1,7 +1,8 @@
 """Prompt files, as people and programs save them.
 
-Bytes become text (`source`), text becomes rows (`json_rows`, `tables`), and rows become prompts (`layouts`), with a
-log's settings and times (`traffic`), its requests (`bodies`, `conversions`), or a trace's lengths (`traces`).
+`loader` drives three stages. Bytes become text (`source`), text becomes rows (`json_rows`, `tables`), and rows become
+prompts (`layouts`). A prompt keeps a log's settings and times (`log_fields`), its request (`request_bodies`,
+`conversions`), or a trace's lengths (`length_traces`).
 """
 
 from outrider.platform.prompts.limits import checked_messages

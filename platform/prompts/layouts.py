@@ -53,7 +53,11 @@ class FileLayout:
 
     @classmethod
     def of(cls, first_rows: Iterable[FileRow], column: str | None, raw: bool) -> "FileLayout":
-        """In a request log some chat has settings or a time, half or more await a reply, and none has an answer."""
+        """Infers the layout from the file's first rows.
+
+        The file is a request log if some chat has settings or a time, at least half await a reply, and none has a
+        reference answer.
+        """
         has_settings, has_answers, last_roles = False, False, []
         for row in first_rows:
             if isinstance(row.value, dict):
@@ -72,8 +76,8 @@ class FileLayout:
 def prompts_in(row: FileRow, index: int, layout: FileLayout, warn: Callable[[str], None]) -> Iterator[Prompt]:
     """The prompts in a row: one, several for a batched request, or none for a trace's failed request.
 
-    `index` counts the prompts before it. `warn` is told of a time that cannot be read, which is no error until a load
-    needs it.
+    `index` is the number of prompts before the row. `warn` is called for a time that cannot be read, which is an error
+    only if the arrivals are replayed.
     """
     column, unused = layout.column, set[str]()
     fields, wrapped = _unwrap(_fields(row.value), column)
@@ -112,7 +116,7 @@ def prompts_in(row: FileRow, index: int, layout: FileLayout, warn: Callable[[str
     body, left_out = _body(fields, key, is_request)
     values, system, has_id = _batch(fields[key], key), _system(fields), _id(fields) is not None
     for offset, value in enumerate(values):
-        prompt = _as_request(base, body or {}, value, system) if is_request else _fill(base, value, system)
+        prompt = _as_request(base, body or {}, value, system) if is_request else _with_content(base, value, system)
         if body is not None and not is_request:
             prompt = replace(prompt, body=body)
         if body is not None:
@@ -148,7 +152,10 @@ def _is_request(fields: Fields, key: str, wrapped: bool, layout: FileLayout) -> 
 
 
 def _body(fields: Fields, key: str, is_request: bool) -> tuple[Fields | None, set[str]]:
-    """The row's request but for its prompt, if it is more than sampling settings, and the fields that are unused."""
+    """Returns the row's request body without its prompt, and the names of the unused fields.
+
+    The body is None for a data set's row that has only sampling settings.
+    """
     if len(fields) == 1 and not is_request:
         return None, set()
     settings, nested = request_bodies.request_settings({name: value for name, value in fields.items() if name != key})
@@ -176,7 +183,7 @@ def _as_request(prompt: Prompt, body: Fields, value: object, system: str | None)
     prompt = replace(prompt, raw=True, body=body | {"prompt": value}, server_defaults=True)
     if isinstance(value, str) and value:
         return replace(prompt, text=checked_text(value, "The prompt"))
-    return _fill(prompt, value, None)
+    return _with_content(prompt, value, None)
 
 
 def _unwrap(fields: Fields, column: str | None) -> tuple[Fields, bool]:
@@ -268,7 +275,7 @@ def _batch(value: object, key: str) -> list[object]:
     return [value]
 
 
-def _fill(prompt: Prompt, value: object, system: str | None) -> Prompt:
+def _with_content(prompt: Prompt, value: object, system: str | None) -> Prompt:
     """`prompt` with `value` as its text, messages or token ids."""
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise _empty()

@@ -29,7 +29,7 @@ def trace_prompt(base: Prompt, fields: Fields, columns: tuple[str, str]) -> Prom
 
 
 def with_time_unit(fields: Fields, columns: tuple[str, str]) -> Fields:
-    """Mooncake's `timestamp` is in milliseconds. The Qwen traces, which have a `chat_id`, use seconds."""
+    """Marks Mooncake's `timestamp` as milliseconds. The Qwen traces, which have a `chat_id`, use seconds."""
     offset = log_fields.as_number(fields.get("timestamp"))
     if columns[0] != "input_length" or "chat_id" in fields or not isinstance(offset, int | float):
         return fields
@@ -95,7 +95,7 @@ def _block_size(lengths: Sequence[TraceLengths]) -> int:
 
 
 class _Passages:
-    """Cuts prompts from one text. A block goes on from the block before it, unless another block already does."""
+    """Cuts prompts from one text. A block's first child continues its text, and other children start elsewhere."""
 
     def __init__(self, tokens: list[int], block_size: int) -> None:
         if not tokens:

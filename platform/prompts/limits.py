@@ -1,7 +1,4 @@
-"""Bounds far above real use, so that a wrong or hostile file ends in a message and not in exhausted memory.
-
-The conversations and texts of a prompt file, checked as a request's are, and for their length.
-"""
+"""Limits on a prompt file. They are far above real use, and turn a wrong file into an error before memory runs out."""
 
 from outrider.platform.core.errors import InputError
 from outrider.platform.requests.messages import Message, check_characters, read_messages, text_length
@@ -13,14 +10,14 @@ MAX_NESTING = 200
 
 
 def checked_messages(messages: object) -> list[Message]:
-    """The chat as `read_messages` gives it, unless it is too long."""
+    """Validates a chat as the server does, and checks its length."""
     chat = read_messages(messages)
     check_length(text_length(chat), "The conversation")
     return chat
 
 
 def checked_text(text: str, what: str) -> str:
-    """`text`, unless it is too long or holds a character that tokenizers and terminals choke on."""
+    """Returns `text`, after checking its length and that it has no character that a tokenizer cannot take."""
     check_length(len(text), what)
     check_characters(text, what)
     return text

@@ -1,4 +1,4 @@
-"""From a path to prompts: tell the format, then read its rows."""
+"""Loads a prompt file: detects its format, reads its rows, and reports the bad ones."""
 
 import itertools
 import json
@@ -25,12 +25,14 @@ from outrider.platform.prompts.tables import looks_like_table, parquet_rows, tab
 log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("demo.jsonl")
-_LAYOUT_ROWS = 1000  # the first rows, from which a file's layout is told
+_LAYOUT_ROWS = 1000  # the first rows, from which a file's layout is inferred
 _CHAT_START = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _LISTED_ROWS, _LISTED_IF_ALL_ARE_BAD = 1000, 10
 
 
 class BadRow(NamedTuple):
+    """A row that cannot be run: where it is in its file, and why."""
+
     where: str
     cause: str
 
@@ -49,7 +51,7 @@ class BadRow(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptFile:
-    """A file's prompts and its bad rows. Those are reported later, together with the rows that a model cannot take."""
+    """A file's prompts and bad rows. The bad rows are reported later, with the rows that the model cannot take."""
 
     name: str
     prompts: list[Prompt]
@@ -64,7 +66,7 @@ class PromptFile:
         return replace(self, prompts=list(map(change, self.prompts)))
 
     def checked(self, check: Callable[[Prompt], object]) -> "PromptFile":
-        """The file with each prompt for which `check` raises an InputError as a bad row. Some row must be good."""
+        """A copy in which each prompt that fails `check` with an InputError is a bad row. Raises if no row is left."""
         file = replace(self, prompts=[], bad_rows=list(self.bad_rows))
         for prompt in self.prompts:
             try:
@@ -77,7 +79,7 @@ class PromptFile:
         return file
 
     def report_bad_rows(self, more: Iterable[BadRow] = (), *, none_left: bool = False) -> int:
-        """Lists the file's bad rows and `more`, in an error or, if they are to be skipped, a warning. Counts them."""
+        """Raises an error that lists the bad rows and `more`. If they are skipped, warns and returns their number."""
         rows = sorted({*self.bad_rows, *more}, key=lambda row: (row.number, row.cause))
         if not rows:
             return 0
@@ -105,7 +107,7 @@ def load_prompts(
     encoding: str | None = None,
     skip_bad_rows: bool = False,
 ) -> list[Prompt]:
-    """The prompts of a file, for a caller that has no model to check them against. `limit` and `seed` draw a sample."""
+    """The prompts of a file, for a caller that has no model to check them against. `limit` and `seed` take a sample."""
     file = read_prompt_file(path, column=column, encoding=encoding, skip_bad_rows=skip_bad_rows)
     file.require_text()
     file.report_bad_rows()
@@ -191,7 +193,7 @@ def describe_unused_fields(prompts: Sequence[Prompt]) -> str | None:
 
 
 def _until_unreadable(rows: Iterator[FileRow], faults: list[InputError]) -> Iterator[FileRow]:
-    """The rows before a fault that hides where the next row starts. The fault is added to `faults`."""
+    """Yields rows until an error hides where the next row starts. That error is appended to `faults`."""
     try:
         yield from rows
     except InputError as error:

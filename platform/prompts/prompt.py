@@ -1,7 +1,4 @@
-"""A prompt, and what is done with a list of them.
-
-A prompt's ids, with the conversation that they were made from.
-"""
+"""The record of one prompt from a file, and how a list of prompts is sampled and fingerprinted."""
 
 import hashlib
 import itertools
@@ -41,7 +38,7 @@ class Prompt:
     category: str | None = None
     reference: str | None = None
     max_tokens: int | None = None  # it replaces the default, and only a limit that the user gave caps it
-    scorer: str | None = None  # the name of a built-in one
+    scorer: str | None = None  # the name of a built-in scorer
     sampling: dict[str, Any] | None = None  # the row's own settings, by the names of SamplingParams
     arrival: float | None = None  # when it was logged, in seconds from any origin
     body: dict[str, Any] | None = None  # the row as an OpenAI request. With no prompt in it, the one above is used
@@ -78,7 +75,7 @@ class Prompt:
         return replace(self, sampling=None, body=body, server_defaults=False)
 
     def without_body(self) -> "Prompt":
-        """The prompt as outrider 0.1.0 read it, with no tools, schema or server's defaults, for work that it began."""
+        """The prompt with no tools, schema or server defaults. Sweeps and trainings of format 1 resume with this."""
         messages = self.messages and [{key: turn[key] for key in ("role", "content")} for turn in self.messages]
         return replace(self, messages=messages, body=None, server_defaults=False).with_reply_as_reference()
 
@@ -119,9 +116,9 @@ def _as_body(settings: Mapping[str, Any]) -> dict[str, Any]:
 def sample_prompts(
     prompts: Sequence[Prompt], limit: int | None, seed: int = 0, usable: Callable[[Prompt], bool] = lambda _: True
 ) -> list[Prompt]:
-    """At most `limit` usable prompts in their given order, drawn evenly from the categories.
+    """At most `limit` usable prompts in their given order, sampled evenly from the categories.
 
-    With the same seed, a larger sample contains every smaller one. `usable` is asked only about the prompts drawn.
+    With the same seed, a larger sample contains every smaller one. `usable` is asked only about sampled prompts.
     """
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}. Give 1 or more, or leave it out to use every prompt.")
@@ -131,13 +128,13 @@ def sample_prompts(
     categories: dict[str | None, list[int]] = {}
     for index, prompt in enumerate(prompts):
         categories.setdefault(prompt.category, []).append(index)
-    draws = []
+    order = []
     for members in categories.values():
         rng.shuffle(members)
-        seat = rng.random()
-        draws += [(round_, seat, index) for round_, index in enumerate(members)]
-    drawn = (index for _, _, index in sorted(draws) if usable(prompts[index]))
-    return [prompts[index] for index in sorted(itertools.islice(drawn, limit))]
+        tie_break = rng.random()
+        order += [(round_, tie_break, index) for round_, index in enumerate(members)]
+    candidates = (index for _, _, index in sorted(order) if usable(prompts[index]))
+    return [prompts[index] for index in sorted(itertools.islice(candidates, limit))]
 
 
 def fingerprint(prompts: Iterable[Prompt]) -> str:
@@ -167,11 +164,16 @@ def requests_fingerprint(prompts: Sequence[Prompt]) -> str | None:
 
 
 class TokenizedChat(list[int]):
-    """A reward model wants the bare question, and a model with another tokenizer must encode the chat for itself."""
+    """A chat's token ids, with the messages that they were made from.
 
-    def __init__(self, ids: Iterable[int], messages: Sequence[Mapping[str, Any]], switches: Mapping[str, Any]) -> None:
+    A reward model needs the bare question, and a model with another tokenizer must encode the messages for itself.
+    """
+
+    def __init__(
+        self, ids: Iterable[int], messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any]
+    ) -> None:
         super().__init__(ids)
-        self.messages, self.template_kwargs = messages, switches
+        self.messages, self.template_kwargs = messages, template_kwargs
 
     @property
     def question(self) -> str:

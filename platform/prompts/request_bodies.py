@@ -61,9 +61,9 @@ def has_request_fields(names: Iterable[str]) -> bool:
 
 
 def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> Fields:
-    """What the server reads of `settings`, but for the prompt. It asks for one reply, with no streaming."""
+    """The request body for `settings`, without the prompt. The body asks for one reply, with no streaming."""
     names = _REQUEST_FIELDS if is_request else _DATA_SET_FIELDS
-    passed_over = {
+    skipped = {
         *_DELIVERY_FIELDS,
         *LIMIT_COLUMNS,
         *log_fields.SAMPLING_COLUMNS,
@@ -72,7 +72,7 @@ def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> 
         "n",
         "best_of",
     }
-    body = {name: _json_value(value) for name, value in settings.items() if name in names and name not in passed_over}
+    body = {name: _json_value(value) for name, value in settings.items() if name in names and name not in skipped}
     if "cache_salt" in body:  # which is text, even if it spells a number
         body["cache_salt"] = str(settings["cache_salt"])
     for name in unsupported_fields(body) if body else ():
@@ -92,7 +92,7 @@ def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> 
 
 
 def check_body(body: Fields, is_chat: bool) -> None:
-    """Refuses what the server would, but for the prompt and what needs a model. The sampling is already checked."""
+    """Validates a body as the server does, leaving out the prompt, the sampling and the checks that need a model."""
     rest = {name: value for name, value in body.items() if name not in (*log_fields.SAMPLING_COLUMNS, "max_tokens")}
     _check_json(json.dumps(rest | ({"messages": [{"role": "user", "content": "?"}]} if is_chat else {"prompt": "?"})))
 

@@ -1,4 +1,4 @@
-"""What every file format yields, and the column names that they share."""
+"""The row that every file format yields, and the column names that all formats share."""
 
 import functools
 import re
@@ -32,6 +32,8 @@ LENGTH_COLUMNS = {
 
 
 class FileRow(NamedTuple):
+    """One row of a prompt file: where it is, and its parsed value or its error."""
+
     where: str
     value: object
     error: str | None = None  # why the row has no value

@@ -1,4 +1,4 @@
-"""From a path or an address to bytes, and from bytes to text."""
+"""Reads a prompt file's bytes from a path or an address, and decodes them into text."""
 
 import gzip
 import io
@@ -106,7 +106,7 @@ def bad_byte(byte: int, encoding: str = "in the file's encoding") -> str:
 
 
 def _is_utf8(data: bytes) -> bool:
-    """True too if a few rows are damaged. chardet would name another encoding, and so garble every good row."""
+    """Whether the data is mostly valid UTF-8. For a few damaged rows, chardet would garble all the good ones."""
     text = data.decode("utf-8", "replace")
     damaged = text.count("\ufffd") - data.count("\ufffd".encode())
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))

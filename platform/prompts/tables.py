@@ -33,6 +33,8 @@ _INTEGER = re.compile(r"(0|[1-9][0-9]{0,17})([.,]0)?")
 
 
 class _Header(NamedTuple):
+    """A line that may be the table's header, split by one delimiter."""
+
     line: int
     delimiter: str
     cells: list[str]
@@ -43,12 +45,12 @@ class _Header(NamedTuple):
 
     @property
     def only_names(self) -> bool:
-        """False for prose, which has punctuation, long phrases or a space after each comma."""
+        """Whether every cell looks like a column name. Prose has punctuation, long phrases or spaces after commas."""
         return all(_NAME.fullmatch(cell) for cell in self.cells)
 
     @property
     def is_certain(self) -> bool:
-        """Whether it has names that no row of data would: a prompt's column beside another of ours, or a trace's."""
+        """Whether the line has names that no row of data would have: a known second column, or a trace's columns."""
         return bool(length_columns(self.names)) or any(
             name in (*ID_COLUMNS, "category", "max_tokens") for name in self.names
         )
@@ -104,7 +106,7 @@ def table_rows(text: str, name: str, column: str | None) -> Iterator[FileRow]:
 
 
 def _check_lines_above(text: str, name: str, header: _Header) -> None:
-    """Titles above the header are named in a warning. Lines there that may be rows, or the real header, are refused."""
+    """Warns of titles above the header, and refuses lines there that may be rows or the real header."""
     above = _lines_above(text, header)
     if not above:
         return
@@ -126,7 +128,7 @@ def _check_lines_above(text: str, name: str, header: _Header) -> None:
 
 
 def _check_is_not_title(text: str, name: str, header: _Header) -> None:
-    """Refuses a title such as `EncodedProblem` over a header such as `id,prompt`."""
+    """Refuses a title such as `Question` over a header such as `id,prompt`."""
     if _filled(header.cells) > 1:
         return
     for other in _possible_headers(text):
@@ -253,7 +255,7 @@ def _without_nulls(value: object) -> object:
 
 
 def _in_microseconds(batch: Any) -> Any:
-    """Python's times hold no nanoseconds. Their zones go too, which leaves them in UTC."""
+    """Casts a batch's timestamps to microseconds in UTC, since Python's datetime holds no nanoseconds."""
     import pyarrow
 
     for index, field in enumerate(batch.schema):

@@ -1,0 +1,1 @@
+"""Scores a reply against a reference: final answers, formulas, and functions that the user supplies."""

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from outrider.platform.scoring.math_equal import math_equal
 
-_LONGEST = 500  # characters in a formula. Longer ones are compared as text
+_MAX_FORMULA = 500  # characters in a formula. Longer ones are compared as text
 _VOTE_SECONDS = 10.0  # of comparing formulas for one vote, after which the rest are compared as text
 
 _NUMBER = r"(?<![\d.])(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
@@ -15,14 +15,14 @@ _FRACTION = r"(-?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}"
 _RATIONAL = re.compile(rf"({_NUMBER})(?:/(\d+))?|{_FRACTION}")
 _MARKED = re.compile(rf"####[ \t]*\$?({_NUMBER}(?:/\d+)?)\.?\s*$", re.MULTILINE)  # alone, or it is a Markdown heading
 _MENTION = re.compile(
-    rf"\\[(\[](?P<bracketed>.{{1,{_LONGEST}}}?)\\[)\]]"
-    rf"|\$\$(?P<displayed>[^$]{{1,{_LONGEST}}})\$\$"
-    rf"|\$(?![\s$])(?P<inline>[^$\n]{{1,{_LONGEST}}})(?<![\s(])\$(?![\d.]?\d)"  # and not from one price to the next
+    rf"\\[(\[](?P<bracketed>.{{1,{_MAX_FORMULA}}}?)\\[)\]]"
+    rf"|\$\$(?P<displayed>[^$]{{1,{_MAX_FORMULA}}})\$\$"
+    rf"|\$(?![\s$])(?P<inline>[^$\n]{{1,{_MAX_FORMULA}}})(?<![\s(])\$(?![\d.]?\d)"  # and not from one price to the next
     r"|(?i:answer(?: is|:))[ :*(]{1,8}(?P<choice>[A-J]|(?i:yes|no|true|false))(?= ?(?:[).,*\n]|$))"
     rf"|(?P<bare>{_FRACTION}|{_NUMBER}(?:/\d+|(?:\^\d+)+)?)",
     re.DOTALL,
 )
-_DRESSING = re.compile(r"\\?\$|(?<!\\)\\[,!; ]|(?<=\d) ?\\text\{[a-z ]+\}$")  # currency, spacing and a unit
+_DECORATION = re.compile(r"\\?\$|(?<!\\)\\[,!; ]|(?<=\d) ?\\text\{[a-z ]+\}$")  # currency, spacing and a unit
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}|\n|\\[(\[]|\\boxed|\$")  # a word, or what sets a formula apart
 
 
@@ -33,7 +33,7 @@ def marked_answer(text: str) -> str | None:
 
 
 def final_answer(text: str) -> str | None:
-    """What is marked, or else the last number, formula or stated choice, as in "The answer is (B)"."""
+    """The marked answer, or else the last number, formula or stated choice, as in "The answer is (B)"."""
     if marked := marked_answer(text):
         return marked
     if re.search(r"[\\^]", text) and not _PROSE.search(text.strip()):
@@ -47,10 +47,10 @@ def final_answer(text: str) -> str | None:
 
 
 def same_answer(expected: str | None, found: str | None, formulas: bool = True) -> bool:
-    """Of two final answers. Without `formulas`, only their text and their values as plain numbers count."""
+    """Whether two final answers are equal. Without `formulas`, they are compared only as text and as plain numbers."""
     if expected is None or found is None:
         return False
-    if expected == found or max(len(expected), len(found)) > _LONGEST:
+    if expected == found or max(len(expected), len(found)) > _MAX_FORMULA:
         return expected == found
     first, second = _value(expected), _value(found)
     if first is not None and second is not None:
@@ -59,9 +59,9 @@ def same_answer(expected: str | None, found: str | None, formulas: bool = True) 
 
 
 def group_by_answer(replies: Sequence[str]) -> list[list[int]]:
-    """The indices of those that give the same answer, earliest first. A reply with no answer is in no group.
+    """Groups the replies' indices by final answer, earliest first. A reply with no answer is in no group.
 
-    If none has an answer, they are grouped by their words, whatever the case and punctuation. So it is never empty.
+    If no reply has an answer, they are grouped by their words, ignoring case and punctuation, so a group always exists.
     """
     answers = {index: answer for index, reply in enumerate(replies) if (answer := final_answer(reply))}
     groups: dict[str, list[int]] = {}
@@ -80,7 +80,7 @@ def _group_by_words(replies: Sequence[str]) -> list[list[int]]:
 
 
 def _boxed(text: str) -> str:
-    """Empty if the last box was cut short."""
+    """The contents of the last `\\boxed{}`. They are empty if there is no box, or if it is not closed."""
     _, opened, rest = text.rpartition("\\boxed{")
     depth = 1
     for brace in re.finditer(r"(?<!\\)[{}]", rest if opened else ""):
@@ -95,7 +95,7 @@ def _result(formula: str) -> str | None:
 
 
 def _tidy(answer: str) -> str | None:
-    answer = _DRESSING.sub("", " ".join(answer.replace("{,}", ",").split()).rstrip(". "))
+    answer = _DECORATION.sub("", " ".join(answer.replace("{,}", ",").split()).rstrip(". "))
     answer = re.sub(r"^\\text(?:bf)?\{\(?([^{}()]*)\)?\}$", r"\1", answer.strip())
     return (answer.upper() if answer.isalpha() else answer) or None
 
@@ -109,5 +109,5 @@ def _value(answer: str) -> Fraction | None:
 
 
 def _recurs(value: Fraction) -> bool:
-    """Whether its decimals never end, so that it can be written only rounded."""
-    return pow(10, _LONGEST, value.denominator) != 0
+    """Whether the value is a recurring decimal, which can be written only rounded."""
+    return pow(10, _MAX_FORMULA, value.denominator) != 0

@@ -1,7 +1,7 @@
 """Whether two LaTeX expressions are equal, as math-verify judges.
 
-It runs in a process of its own. Its time limits need the main thread, which a server's searches do not have, and no
-thread can be stopped in the middle of working out 9^9^9^9.
+math-verify runs in a process of its own. Its time limits need the main thread, which a server's searches do not have,
+and a thread cannot be stopped in the middle of working out 9^9^9^9.
 """
 
 import atexit
@@ -18,19 +18,19 @@ from functools import lru_cache
 
 from outrider.platform.core.errors import OutriderError
 
-_CPU_SECONDS = 2.0  # for a comparison. Time on the clock would make the verdict depend on the machine's load
+_CPU_SECONDS = 2.0  # for one comparison. Wall-clock time would make the verdict depend on the machine's load
 _MEMORY_BYTES = 1 << 30
 
 
 class _MathVerifyProcess:
-    """The process is started when it is first needed, and again after a comparison has ended it."""
+    """The process that runs math-verify. It starts on first use, and again after a comparison has run out of time."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
 
-    def ask(self, first: str, second: str) -> bool | None:
-        """None if it took too long."""
+    def compare(self, first: str, second: str) -> bool | None:
+        """Whether the two formulas are equal, or None if the comparison took too long."""
         with self._lock:
             verdict = ""
             try:
@@ -40,7 +40,7 @@ class _MathVerifyProcess:
                     print(json.dumps([first, second]), file=process.stdin, flush=True)
                     verdict = process.stdout.readline()
             finally:
-                if not verdict:  # after an interrupt too, or the next question would get this one's verdict
+                if not verdict:  # after an interrupt too, or the next comparison would get this one's verdict
                     self.close()
         return json.loads(verdict) if verdict else None
 
@@ -66,13 +66,16 @@ class _MathVerifyProcess:
 
 
 _checker = _MathVerifyProcess()
-_ask = lru_cache(4096)(_checker.ask)
+_compare = lru_cache(4096)(_checker.compare)
 atexit.register(_checker.close)
 
 
 def math_equal(first: str, second: str) -> bool:
-    """One that is too costly to work out equals nothing. That is found once, however many it is compared with."""
-    return all(_ask("0.5", each) is not None for each in (first, second)) and bool(_ask(first, second))
+    """Whether two formulas are equal. A formula that is too costly to evaluate equals nothing.
+
+    Each formula is first compared with a constant. That result is cached, so a costly formula times out only once.
+    """
+    return all(_compare("0.5", each) is not None for each in (first, second)) and bool(_compare(first, second))
 
 
 def _serve() -> None:
@@ -87,7 +90,7 @@ def _serve() -> None:
     with suppress(ValueError, OSError):  # not every system allows it
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     verdicts, sys.stdout = sys.stdout, sys.stderr
-    compare(r"\frac{\sqrt{2}}{2} + x^2", "1")  # so that no question is charged for the late imports
+    compare(r"\frac{\sqrt{2}}{2} + x^2", "1")  # so that no comparison is charged for the late imports
     print("ready", file=verdicts, flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # with no handler, its signal ends the process

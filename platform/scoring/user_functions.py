@@ -25,7 +25,7 @@ def is_function_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class FunctionFile:
-    """It carries the source, so an actor runs the same code on a node that lacks the file."""
+    """A scoring function's name and its file's source code, with which an actor can run it on any node."""
 
     file: str
     attribute: str
@@ -41,7 +41,7 @@ class FunctionFile:
             return cls(file, attribute, path, path.read_bytes())
 
     def check(self) -> None:
-        """Refuses what it can without running the file, which may load a model of its own."""
+        """Checks that the file compiles and names the function. The file is not run, since it may load a model."""
         with _loading(self.file):
             names = self._compile().co_names
         if self.attribute not in names and not re.search(rb"import\s*\*", self.source):
@@ -69,7 +69,7 @@ class FunctionFile:
 
 
 def describe_exception(error: BaseException, file: str) -> str:
-    """With its line in the user's file, since they get no traceback."""
+    """The exception in one line, with its line number in the user's file, since the user sees no traceback."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return f"{type(error).__name__}: {first_line(error)}" + (f" (line {lines[-1]})" if lines else "")
 

@@ -1,4 +1,4 @@
-"""A plug-in's file, as a decoder holds it. Reading one runs nothing."""
+"""Reads plug-in files into a decoder config. No plug-in code runs here."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ MAX_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class PluginFile:
-    """It carries the source, so an actor runs the same code on a node that lacks the file."""
+    """A plug-in's path and source code. With the source, an actor can run the plug-in on a node that lacks the file."""
 
     path: str
     source: bytes = field(repr=False)
@@ -39,7 +39,7 @@ class PluginFile:
 
 
 def read_plugins(given: object) -> tuple[PluginFile, ...]:
-    """From a file's name, or a list of them. A file that is named twice counts once."""
+    """Reads the plug-ins from one path or a list of paths. A file that is named twice counts once."""
     items = _listed(given)
     if not all(isinstance(item, str | PurePath | PluginFile) for item in items):
         raise InputError("plugins must be a list of Python files, such as [mine.py].", key=("plugins",))
@@ -48,7 +48,7 @@ def read_plugins(given: object) -> tuple[PluginFile, ...]:
 
 
 def resolve_plugin_paths(folder: Path, given: object) -> list[Any]:
-    """Names as a file in that folder means them. Code is never looked for anywhere else."""
+    """Resolves relative plug-in paths against `folder` alone, so that code is never picked up from anywhere else."""
     return [str(_path(item, folder)) if isinstance(item, str) else item for item in _listed(given)]
 
 

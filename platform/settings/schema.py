@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 from outrider.platform.core.errors import InputError, did_you_mean, under_setting, unknown_name_error
 
 T = TypeVar("T")
-# 1.000 may be a thousand.
+# A number in quotes. "1.000" does not match, since it may mean a thousand.
 _NUMBER = re.compile(r"(?!-?[1-9][0-9]{0,2}\.000$)-?[0-9]{1,20}(?P<fraction>\.[0-9]+)?")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
@@ -23,7 +23,10 @@ _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 def option(
     default: Any, help: str, *, low: float | None = None, high: float | None = None, search: Sequence[Any] = ()
 ) -> Any:
-    """A field with bounds on its value. `search` is where a sweep looks: a (low, high) tuple, or a list of choices."""
+    """Declares a dataclass field with help text and bounds.
+
+    `search` is the range that a sweep tries: a (low, high) tuple, or a list of choices.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "search": search})
 
 
@@ -39,7 +42,7 @@ class Checked:
 
 
 def check_value(kind: Any, name: str, value: Any) -> Any:
-    """The value as one field of a dataclass holds it, if it is of the field's type and within its bounds."""
+    """Converts `value` to the type of the field `name` of the dataclass `kind`, and checks the field's bounds."""
     value, bounds = _convert(name, value, _hints(kind)[name], name), kind.__dataclass_fields__[name].metadata
     if isinstance(value, int | float):
         if bounds.get("low") is not None and value < bounds["low"]:
@@ -73,7 +76,7 @@ def build(kind: type[T], values: object, what: str) -> T:
 
 
 def unquoted(value: Any, hint: Any) -> Any:
-    """The number or truth value that a text spells, where the type takes no text. Anything else is unchanged."""
+    """Parses a quoted number or boolean, if the type `hint` does not accept a string. Other values are unchanged."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         if isinstance(value, str) and any(_fits(value, choice) for choice in arguments):
@@ -96,7 +99,7 @@ def _hints(kind: type) -> dict[str, Any]:
 
 
 def _convert(name: str, value: Any, hint: Any, *key: Hashable) -> Any:
-    """`name` is what messages call the value, and `key` leads to it."""
+    """Converts `value` to the type `hint`. Errors call the value `name`, and `key` is its path in the settings."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         matching = [choice for choice in arguments if _fits(value, choice)]
@@ -126,19 +129,19 @@ def _advice(value: Any, hint: Any) -> str:
     is_number = (int in types_allowed or float in types_allowed) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
     if is_number or (bool in types_allowed and value.lower() in ("true", "false")):
         return " Remove the quotes."
-    return did_you_mean(value, _words(hint))
+    return did_you_mean(value, _literals(hint))
 
 
 def _convert_entry(name: str, key: Any, item: Any, key_hint: Any, item_hint: Any) -> tuple[Any, Any]:
-    if (words := _words(key_hint)) and not _fits(key, key_hint):
-        raise unknown_name_error(f"{name} key", key, words, value=item)
+    if (literals := _literals(key_hint)) and not _fits(key, key_hint):
+        raise unknown_name_error(f"{name} key", key, literals, value=item)
     return _convert(f"A key of {name}", key, key_hint), _convert(f"{name}[{key!r}]", item, item_hint, key)
 
 
-def _words(hint: Any) -> list[str]:
-    """The literal texts that a type allows."""
+def _literals(hint: Any) -> list[str]:
+    """The string literals that a type allows."""
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        return [word for choice in typing.get_args(hint) for word in _words(choice)]
+        return [word for choice in typing.get_args(hint) for word in _literals(choice)]
     return [word for word in typing.get_args(hint) if isinstance(word, str)]
 
 
@@ -158,7 +161,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def is_whole_number(value: object) -> bool:
-    """4.0 is one. A float beyond 2**53 is not, since it may have been rounded."""
+    """Whether `value` is an integer, or a float such as 4.0. A float beyond 2**53 may be rounded, so it is not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return False
     return isinstance(value, numbers.Integral) or (float(value).is_integer() and abs(float(value)) <= 2**53)

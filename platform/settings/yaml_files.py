@@ -1,4 +1,4 @@
-"""Reading the YAML files that users write, and writing files that are never seen half-done."""
+"""Reads and writes YAML settings files, and finds the line to which an error in a setting belongs."""
 
 import re
 from collections import deque
@@ -26,7 +26,7 @@ _QUOTED_OR_SPACES = re.compile(
 )
 
 
-def _as_typed(text: str) -> str:
+def _without_paste_artifacts(text: str) -> str:
     """Undoes what copying from a page adds: ``` lines around the text, and no-break spaces between its values."""
     text = text.removeprefix("\ufeff")
     if fenced := _CODE_FENCE.fullmatch(text):
@@ -39,11 +39,11 @@ class _LimitError(yaml.MarkedYAMLError):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, where YAML would silently keep the last, and aliases that expand without bound."""
+    """A YAML loader that refuses repeated keys, of which PyYAML keeps the last, and aliases that expand too far."""
 
     def __init__(self, text: str | bytes) -> None:
         super().__init__(text)  # which decodes all of the text into `buffer`, and ends that with a NUL
-        self.buffer = _as_typed(self.buffer.removesuffix("\0")) + "\0"
+        self.buffer = _without_paste_artifacts(self.buffer.removesuffix("\0")) + "\0"
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # each node's size and depth, with its aliases expanded
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
@@ -69,7 +69,7 @@ class _Loader(yaml.SafeLoader):
         return size, depth
 
     def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
-        """As YAML 1.2 reads them: 010 is ten, not eight, and 1:30 is text, not ninety."""
+        """Reads a number as YAML 1.2 does: 010 is ten, not eight, and 1:30 is text, not ninety."""
         text = self.construct_scalar(node)
         if ":" in text:
             return text
@@ -88,7 +88,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader` would take for a number, such as the commit 1234e56."""
+    """A YAML dumper that quotes the strings that `_Loader` would read as numbers, such as the commit 1234e56."""
 
 
 for _kind in (_Loader, _Dumper):
@@ -144,7 +144,7 @@ def read_settings(path: Path, version: int) -> dict[str, Any]:
 def naming_error_line(path: Path, overridden: bool = False) -> Iterator[None]:
     """Wraps the checking of a file's settings, so that an InputError names the file and the line of its key.
 
-    If they are `overridden` from elsewhere, an error that fits no line says so.
+    `overridden` means that flags changed some settings. An error that matches no line then says so.
     """
     try:
         yield
@@ -154,31 +154,37 @@ def naming_error_line(path: Path, overridden: bool = False) -> Iterator[None]:
         raise InputError(f"{path}{where}: {error}") from None
 
 
-class _Place(NamedTuple):
+class _Setting(NamedTuple):
+    """One setting in a YAML file: the path of keys that leads to it, its value and its line."""
+
     keys: tuple[object, ...]
     value: object  # `...` if it is not a scalar
     line: int
 
     def fits(self, error: InputError) -> bool:
-        """The error's keys may skip levels. Its value tells namesakes apart, and the file's value from a flag's."""
+        """Whether the error is about this setting.
+
+        The error's key path may skip levels. Its value tells apart settings of the same name, and a value in the file
+        from one that a flag gave.
+        """
         outer = iter(self.keys[:-1])
         if self.keys[-1] != error.key[-1] or not all(key in outer for key in error.key[:-1]):
             return False
         value = ... if isinstance(error.value, dict | list) else error.value
-        return error.value is ... or value == self.value or repr(value) == repr(self.value)  # NaN has only the latter
+        return error.value is ... or value == self.value or repr(value) == repr(self.value)  # repr matches NaN
 
 
 def _line_of(error: InputError, path: Path) -> int | None:
     if not error.key or not path.is_file():  # a pipe cannot be read twice
         return None
     try:
-        return next((place.line for place in _places(path.read_bytes()) if place.fits(error)), None)
-    except (OSError, yaml.YAMLError):  # it has changed since it was read
+        return next((setting.line for setting in _settings(path.read_bytes()) if setting.fits(error)), None)
+    except (OSError, yaml.YAMLError):  # the file has changed since it was read
         return None
 
 
-def _places(text: bytes) -> Iterator[_Place]:
-    """Every setting, outermost first. After them come the scalars as keys, since a name may be given as a value."""
+def _settings(text: bytes) -> Iterator[_Setting]:
+    """Every setting, outermost first. Then each scalar value again as a key, since an error's key may be a value."""
     loader = _Loader(text)
     root = loader.get_single_node()
     queue: deque[tuple[tuple[object, ...], yaml.Node | None]] = deque([((), root)])
@@ -187,8 +193,8 @@ def _places(text: bytes) -> Iterator[_Place]:
         keys, parent = queue.popleft()
         for key, start, node in _children(loader, parent):
             value = loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else ...
-            yield _Place((*keys, key), value, start.start_mark.line + 1)
-            names.append(_Place((*keys, key, value), value, node.start_mark.line + 1))
+            yield _Setting((*keys, key), value, start.start_mark.line + 1)
+            names.append(_Setting((*keys, key, value), value, node.start_mark.line + 1))
             if node not in seen:  # an alias's value is listed where it is defined
                 seen.add(node)
                 queue.append(((*keys, key), node))

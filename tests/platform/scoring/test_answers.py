@@ -53,7 +53,7 @@ def test_the_final_answer(text, answer):
     ids=lambda value: str(value)[:20],
 )
 def test_plain_numbers_need_no_library(first, second, same, monkeypatch):
-    monkeypatch.delattr(answers, "equivalent")
+    monkeypatch.delattr(answers, "math_equal")
     assert same_answer(first, second) is same
 
 
@@ -75,7 +75,7 @@ def test_formulas_are_grouped_by_value_in_any_thread_and_a_tower_of_powers_hangs
         patch.setattr(answers, "_VOTE_SECONDS", 600)  # however busy this machine is
         groups = thread.submit(group_by_answer, replies).result(120)
     assert groups == [[0, 8], [1, 3], [2, 4], [5], [6, 7], [9], [10]]
-    assert math_equal._ask("0.5", final_answer(replies[0])) is None  # it did run out of time
+    assert math_equal._compare("0.5", final_answer(replies[0])) is None  # it did run out of time
 
 
 def test_a_vote_that_is_out_of_time_compares_only_text_and_numbers(monkeypatch):
