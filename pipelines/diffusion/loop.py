@@ -30,7 +30,7 @@ from outrider.platform.core.errors import OutriderError
 
 @dataclass(frozen=True)
 class DiffusionLoop:
-    cast: LoopContext
+    context: LoopContext
     plan: DenoisingPlan
 
     @cached_property
@@ -39,8 +39,12 @@ class DiffusionLoop:
             DenoiserGroup,  # torch, which listing the methods does not need
         )
 
-        replicas = LocalHandle(DenoiserGroup(self.cast.replicas))
-        return [[BatchedMethod(replicas, "run")], [BatchedMethod(replicas, "copy")], self.cast.drafter_phase("score")]
+        replicas = LocalHandle(DenoiserGroup(self.context.replicas))
+        return [
+            [BatchedMethod(replicas, "run")],
+            [BatchedMethod(replicas, "copy")],
+            self.context.drafter_phase("score"),
+        ]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         return self._denoise(sequence, self.plan)
@@ -56,7 +60,7 @@ class DiffusionLoop:
         start, counts = parts.blocks.geometry.start, Counter[str]()
         sequence.max_length = min(sequence.max_length, len(sequence.request.prompt) + len(canvas) - start)
         sequence.prefills = False
-        rounds = RoundPlanner(parts, sequence.sampler, (yield AllocateSlots(len(canvas))), len(self.cast.replicas))
+        rounds = RoundPlanner(parts, sequence.sampler, (yield AllocateSlots(len(canvas))), len(self.context.replicas))
         branches, frame = [canvas], parts.blocks.advance(canvas)
         while True:
             work = yield from rounds.plan(branches, frame)
@@ -84,7 +88,7 @@ class DiffusionLoop:
 
     def _score(self, sequence: Sequence, passage: DraftScoreRequest) -> LoopCoroutine[Floats]:
         return call_and_wait(
-            self.cast.drafter_methods["score"],
+            self.context.drafter_methods["score"],
             passage._replace(cache_namespace=sequence.request.params.cache_namespace),
         )
 
@@ -98,11 +102,11 @@ class DiffusionLoop:
         after: Canvas,
         first: bool,
     ) -> None:
-        if self.cast.timeline.enabled:
+        if self.context.timeline.enabled:
             *shown, last = (_shown(each, start) for each in (*branches, after))
             scores = [verdict.score for verdict in verdicts]
             details = {"start": start, "branches": shown, "scores": scores, "winner": winner, "after": last}
-            self.cast.timeline.mark("round", {"request": sequence.request.id, "first": first} | details)
+            self.context.timeline.mark("round", {"request": sequence.request.id, "first": first} | details)
 
 
 def _shown(canvas: Canvas, start: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The callers' side of one engine. It has no thread of its own: whoever is waiting drives the engine for everyone."""
+"""The callers' side of one engine. It has no thread of its pending: whoever is waiting drives the engine for everyone."""
 
 import itertools
 import secrets
@@ -39,27 +39,27 @@ class EngineProtocol(Protocol):
 
 @dataclass
 class _PendingRequest:
-    """The caller's own copy of a request, from which any engine can go on."""
+    """The caller's pending copy of a request, from which any engine can go on."""
 
     request: Request
     inbox: deque[Piece]
-    progress: ResumeState
+    resume_state: ResumeState
 
 
 class EngineClient:
-    def __init__(self, works: EngineProtocol) -> None:
-        self._works: EngineProtocol | None = works
+    def __init__(self, engine: EngineProtocol) -> None:
+        self.engine: EngineProtocol | None = engine
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._unfinished: dict[int, _PendingRequest] = {}
         self._abandoned: deque[int] = deque()
         # Samples that the engine is given only once the first sample has scored their prompt, by that sample's id.
         self._deferred: dict[int, list[int]] = {}
-        self.scheduler_stats = SchedulerStats(0, 0, 0, works.slots)  # as of the last step
+        self.scheduler_stats = SchedulerStats(0, 0, 0, engine.slots)  # as of the last step
         self.fatal_error: WorkerDiedError | None = None  # of a host that could not be replaced
 
     @property
     def is_open(self) -> bool:
-        return self._works is not None
+        return self.engine is not None
 
     @property
     def has_work(self) -> bool:
@@ -85,9 +85,9 @@ class EngineClient:
         self._abandoned.extend(ids)
 
     def close(self) -> None:
-        """Waits for the step in progress. Replies that are unfinished then fail."""
+        """Waits for the step in resume_state. Replies that are unfinished then fail."""
         with self._turn():
-            self._works = None
+            self.engine = None
 
     def submit(self, jobs: Sequence[Job], inbox: deque[Piece], delays: Sequence[float] | None = None) -> dict[int, int]:
         """Returns the index of each request's job, by the request's id."""
@@ -109,85 +109,92 @@ class EngineClient:
     ) -> None:
         """`deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities."""
         waiting = {id for ids in (deferred or {}).values() for id in ids}
-        with self._turn(), self._engine() as works:
+        with self._turn(), self._recovering() as engine:
             self._deferred |= deferred or {}
             for request in requests:
-                progress = ResumeState(list(request.resume_from.tokens if request.resume_from else ()))
-                self._unfinished[request.id] = _PendingRequest(request, inbox, progress)
-            works.submit([request for request in requests if request.id not in waiting])
+                resume_state = ResumeState(list(request.resume_from.tokens if request.resume_from else ()))
+                self._unfinished[request.id] = _PendingRequest(request, inbox, resume_state)
+            engine.submit([request for request in requests if request.id not in waiting])
 
     def stats(self, id: int) -> Stats:
         """Of an unfinished request, as of its last piece."""
-        return self._unfinished[id].progress.stats if id in self._unfinished else Stats()
+        return self._unfinished[id].resume_state.stats if id in self._unfinished else Stats()
 
     def run_engine(self, inbox: deque[Piece], seconds: float = 0.0) -> None:
         """Runs the engine for a while, unless `inbox` has something already. It may still be empty afterwards."""
         with self._turn():
             if inbox:  # another caller's step filled it meanwhile
                 return
-            with self._engine() as works:
+            with self._recovering() as engine:
                 abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
                 if unfinished := [id for id in abandoned if self._unfinished.pop(id, None)]:
-                    works.cancel(unfinished)
-                self._submit_deferred(works)
-                self._deliver(works.advance(seconds))
+                    engine.cancel(unfinished)
+                self._submit_deferred(engine)
+                self._deliver(engine.advance(seconds))
 
     def inspect(self) -> None:
         """Finds a host that died while it had no work, and replaces it as a step would."""
-        with self._turn(), self._engine() as works:
-            works.inspect()
-            self._deliver(works.advance(0))
+        with self._turn(), self._recovering() as engine:
+            engine.inspect()
+            self._deliver(engine.advance(0))
 
-    def _submit_deferred(self, works: EngineProtocol) -> None:
+    def _submit_deferred(self, engine: EngineProtocol) -> None:
         """Starts the samples whose first sample has scored the prompt, or has failed."""
         for first in list(self._deferred):
-            if first in self._unfinished and not self._unfinished[first].progress.tokens:
+            if first in self._unfinished and not self._unfinished[first].resume_state.tokens:
                 continue
             if samples := [self._unfinished[id] for id in self._deferred.pop(first) if id in self._unfinished]:
-                works.submit([replace(own.request, delay=0, resume_from=own.progress) for own in samples])
+                engine.submit(
+                    [replace(pending.request, delay=0, resume_from=pending.resume_state) for pending in samples]
+                )
 
-    def _deliver(self, report: EngineCoreOutputs) -> None:
-        self.scheduler_stats = report.load
-        for piece in report.pieces:
+    def _deliver(self, outputs: EngineCoreOutputs) -> None:
+        self.scheduler_stats = outputs.scheduler_stats
+        for piece in outputs.pieces:
             for id in self._deferred.get(piece.request, ()) if piece.prompt_logprobs else ():
                 if sample := self._unfinished.get(id):
-                    sample.progress.prompt_logprobs = piece.prompt_logprobs or []
-            if own := self._unfinished.get(piece.request):
-                own.inbox.append(piece)
-                own.progress.tokens += piece.token_ids
-                own.progress.logprobs += piece.logprobs
-                own.progress.prompt_logprobs = piece.prompt_logprobs or own.progress.prompt_logprobs
-                own.progress.stats = report.stats.get(piece.request, own.progress.stats)
+                    sample.resume_state.prompt_logprobs = piece.prompt_logprobs or []
+            if pending := self._unfinished.get(piece.request):
+                pending.inbox.append(piece)
+                pending.resume_state.tokens += piece.token_ids
+                pending.resume_state.logprobs += piece.logprobs
+                pending.resume_state.prompt_logprobs = piece.prompt_logprobs or pending.resume_state.prompt_logprobs
+                pending.resume_state.stats = outputs.stats.get(piece.request, pending.resume_state.stats)
                 if piece.is_last:
                     del self._unfinished[piece.request]
 
     @contextmanager
-    def _engine(self) -> Iterator[EngineProtocol]:
+    def _recovering(self) -> Iterator[EngineProtocol]:
         """If a host is lost in the block, every unfinished request is resumed on a new engine, or fails by name."""
-        if self._works is None:
+        if self.engine is None:
             raise OutriderError("The decoder was closed or restarted while this reply was being written.")
         try:
             try:
-                yield self._works
+                yield self.engine
             except WorkerDiedError as lost:
-                self._resume(self._works, lost)
+                self._resume(self.engine, lost)
         except BaseException:  # such as Ctrl-C in mid-step, after which no request's state can be trusted
-            self._works = None
+            self.engine = None
             raise
 
-    def _resume(self, works: EngineProtocol, lost: WorkerDiedError) -> None:
+    def _resume(self, engine: EngineProtocol, lost: WorkerDiedError) -> None:
         try:
-            works.recover(lost)
+            engine.recover(lost)
             self._deferred.clear()
-            requests = [replace(own.request, delay=0, resume_from=own.progress) for own in self._unfinished.values()]
-            works.submit(requests)
+            requests = [
+                replace(pending.request, delay=0, resume_from=pending.resume_state)
+                for pending in self._unfinished.values()
+            ]
+            engine.submit(requests)
         except WorkerDiedError as again:  # the fleet limits how often
-            self._resume(works, again)
+            self._resume(engine, again)
         except OutriderError as error:
             failure = error if str(lost) in str(error) else OutriderError(f"{lost} It could not be replaced. {error}")
-            pieces = [Piece(id, sample=own.request.sample, error=failure) for id, own in self._unfinished.items()]
+            pieces = [
+                Piece(id, sample=pending.request.sample, error=failure) for id, pending in self._unfinished.items()
+            ]
             self._deliver(EngineCoreOutputs(pieces, {}, self.scheduler_stats))
-            self._works, self.fatal_error = None, WorkerDiedError(lost.worker_name, str(failure))
+            self.engine, self.fatal_error = None, WorkerDiedError(lost.worker_name, str(failure))
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -122,5 +122,5 @@ class SchedulerStats(NamedTuple):
 class EngineCoreOutputs(NamedTuple):
     pieces: list[Piece]
     stats: dict[int, Stats]  # of the requests that are still running
-    load: SchedulerStats
+    scheduler_stats: SchedulerStats
     lost: WorkerDiedError | None = None  # the drafter, if the engine has had to go on without it

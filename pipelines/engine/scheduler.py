@@ -1,34 +1,96 @@
-"""How many prompt tokens one step may prefill, so that a long prompt does not stall the replies beside it."""
+"""The scheduler: which requests run, which is preempted when the KV cache is full, and how much a step prefills."""
 
-_MIN_TOKENS = 8  # at a long context on a CPU, twice as many can take a whole step
-_LONGER_BY = 4  # a prompt does not wait for one that has this many times its length still to prefill
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from outrider.pipelines.engine.outputs import SchedulerStats
+from outrider.pipelines.engine.request import ModelLimits, Request
+from outrider.pipelines.engine.sequence import Sequence
+from outrider.platform.core.clock import Clock
+from outrider.platform.core.errors import OutriderError
+from outrider.platform.kv_cache.manager import KVCacheManager
+
+if TYPE_CHECKING:
+    from outrider.platform.text.tokenizer import Tokenizer
+
+_MAX_ADMITTED_TOKENS = 1 << 16  # the most prompt tokens that one step looks up in the prefix cache
+_MIN_CHUNK_TOKENS = 8  # at a long context on a CPU, twice as many can take a whole step
+_LONGER_BY = 4  # a prompt does not wait for another that has this many times its length left to prefill
+
+
+@dataclass
+class QueuedRequest:
+    """A waiting request. It gets its sequence only at the head of the queue, because a sequence copies the prompt."""
+
+    request: Request
+    arrival_time: float
+    sequence: Sequence | None = None
+
+
+class RequestQueue:
+    """The waiting requests, first come, first served."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._queued: OrderedDict[int, QueuedRequest] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._queued)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Appends the requests, whose delays must be in ascending order."""
+        now = self._clock.now()
+        self._queued |= {request.id: QueuedRequest(request, now + request.delay) for request in requests}
+
+    def prepend(self, sequence: Sequence) -> None:
+        self._queued[sequence.request.id] = QueuedRequest(sequence.request, sequence.arrival_time, sequence)
+        self._queued.move_to_end(sequence.request.id, last=False)
+
+    def remove(self, request_id: int) -> None:
+        self._queued.pop(request_id, None)
+
+    def peek(self, wait: bool) -> QueuedRequest | None:
+        """The next request, if it has arrived. With `wait`, this sleeps until it arrives."""
+        if not self._queued:
+            return None
+        queued = next(iter(self._queued.values()))
+        if (early := queued.arrival_time - self._clock.now()) > 0:
+            if not wait:
+                return None
+            self._clock.sleep(early)
+        return queued
 
 
 class PrefillBudget:
-    """The budget follows the measured time of a step, which grows with the context and differs between machines."""
+    """How many prompt tokens one step may prefill, so that a long prompt does not stall the replies beside it.
 
-    def __init__(self, chunk: int, max_step_s: float | None) -> None:
-        """With no `max_step_s`, every chunk has `chunk` tokens, and no decision depends on the clock."""
-        self._chunk, self._max_step_s = chunk, max_step_s
-        self._decode_s = 0.0  # of the latest step that prefilled nothing
-        self._min_tokens = min(chunk, _MIN_TOKENS)
-        self._tokens = chunk if max_step_s is None else self._min_tokens
+    With `max_step_s`, the budget follows the measured time of a step, which grows with the context and differs between
+    machines. Without it, every chunk has `max_chunk` tokens, and no decision depends on the clock.
+    """
 
-    def limits_steps(self, running: int) -> bool:
+    def __init__(self, max_chunk: int, max_step_s: float | None) -> None:
+        self._max_chunk, self._max_step_s = max_chunk, max_step_s
+        self._decode_s = 0.0  # the time of the latest step that prefilled nothing
+        self._min_tokens = min(max_chunk, _MIN_CHUNK_TOKENS)
+        self._tokens = max_chunk if max_step_s is None else self._min_tokens
+
+    def limits_steps(self, num_running: int) -> bool:
         """Whether steps must be kept short. A sequence that runs alone stalls no other."""
-        return self._max_step_s is not None and running > 1
+        return self._max_step_s is not None and num_running > 1
 
-    def has_room(self, prompt_tokens: int, backlogs: list[int]) -> bool:
-        """Whether a prompt may start beside running sequences that have `backlogs` tokens still to prefill."""
+    def admits(self, prompt_tokens: int, backlogs: list[int]) -> bool:
+        """Whether a prompt may start beside running sequences that have `backlogs` tokens left to prefill."""
         if self._max_step_s is not None:
             backlogs = [backlog for backlog in backlogs if backlog < _LONGER_BY * prompt_tokens]
         return sum(backlogs) < self._tokens
 
-    def chunk_size(self, running: int, prefilling: int) -> int:
-        """The next chunk's tokens, for one of the `prefilling` sequences among those `running`."""
-        if not self.limits_steps(running):
-            return self._chunk
-        return max(self._min_tokens, self._tokens // max(1, prefilling))
+    def chunk_size(self, num_running: int, num_prefilling: int) -> int:
+        """The most tokens in the next chunk of each sequence that is prefilling."""
+        if not self.limits_steps(num_running):
+            return self._max_chunk
+        return max(self._min_tokens, self._tokens // max(1, num_prefilling))
 
     def record(self, prefilled: int, seconds: float) -> None:
         """Fits the budget to a step's time. If decoding alone is over the limit, prefill may take as long again."""
@@ -39,6 +101,113 @@ class PrefillBudget:
             return
         allowed_s = max(self._max_step_s, 2 * self._decode_s)
         fitting = int(prefilled * allowed_s / seconds)
-        # A short step is mostly fixed cost, so it says only that at least so many tokens fit.
+        # A short step is mostly fixed cost, so it shows only that at least so many tokens fit.
         tokens = fitting if seconds > allowed_s else max(fitting, self._tokens)
-        self._tokens = min(self._chunk, max(self._min_tokens, tokens))
+        self._tokens = min(self._max_chunk, max(self._min_tokens, tokens))
+
+
+class Scheduler:
+    """Moves requests between the waiting queue and the running batch, within the limits of the batch and the KV cache.
+
+    Every running sequence takes part in every step. Its decode loop asks for slots as it learns the size of each pass.
+    """
+
+    def __init__(
+        self,
+        limits: ModelLimits,
+        tokenizer: "Tokenizer",
+        kv_cache_manager: KVCacheManager,
+        prefill_budget: PrefillBudget,
+        max_batch: int,
+        clock: Clock,
+    ) -> None:
+        self._limits, self._tokenizer, self._kv_cache_manager = limits, tokenizer, kv_cache_manager
+        self._prefill_budget, self._max_batch, self._clock = prefill_budget, max_batch, clock
+        self.waiting = RequestQueue(clock)
+        self.running: dict[int, Sequence] = {}  # by request id, oldest first
+        self._step_start = 0.0
+        self._prefill_in_step = self._prefill_in_next_step = 0  # prompt tokens
+
+    @property
+    def stats(self) -> SchedulerStats:
+        cache = self._kv_cache_manager
+        num_used_slots = cache.num_slots - cache.num_free_slots
+        return SchedulerStats(len(self.running), len(self.waiting), num_used_slots, cache.num_slots)
+
+    def schedule(self, may_wait: bool) -> Iterator[Sequence]:
+        """Begins a step, and admits waiting requests in order for as long as they fit.
+
+        The caller starts each sequence before it takes the next, so that the slots and the prefill of one count against
+        the next. With `may_wait`, an idle scheduler sleeps until the next request arrives.
+        """
+        admitted_tokens = 0
+        while len(self.running) < self._max_batch and admitted_tokens < _MAX_ADMITTED_TOKENS:
+            if not (queued := self.waiting.peek(wait=may_wait and not self.running and not admitted_tokens)):
+                break
+            sequence = queued.sequence = queued.sequence or self._new_sequence(queued)
+            if not self._can_admit(sequence):
+                break
+            self._admit(sequence)
+            admitted_tokens += len(sequence.tokens)
+            yield sequence
+        self._step_start = self._clock.now()
+        self._prefill_in_step, self._prefill_in_next_step = self._prefill_in_next_step, 0
+
+    def finish_step(self) -> None:
+        self._prefill_budget.record(self._prefill_in_step, self._clock.now() - self._step_start)
+
+    def schedule_prefill(self, remaining: int) -> int:
+        """How many of a sequence's `remaining` prompt tokens go into its next pass."""
+        num_prefilling = sum(sequence.num_tokens_to_prefill > 0 for sequence in self.running.values())
+        size = min(remaining, self._prefill_budget.chunk_size(len(self.running), num_prefilling))
+        self._prefill_in_next_step += size
+        return size
+
+    def limit_draft(self, sequence: Sequence) -> None:
+        """Bounds the sequence's next draft by its share of the free slots, and by the limit on a step's time."""
+        sequence.spare_slots = self._kv_cache_manager.num_free_slots // len(self.running)
+        sequence.needs_short_steps = self._prefill_budget.limits_steps(len(self.running))
+
+    def preempt_for(self, sequence: Sequence, num_slots: int) -> Sequence:
+        """Preempts and returns the youngest sequence, because `sequence` cannot get its slots. They may be the same."""
+        if len(self.running) == 1:
+            raise OutriderError(f"The cache has no room for {num_slots} more tokens. Raise cache_tokens.")
+        victim = next(reversed(self.running.values()))
+        victim.stats.preemptions += 1
+        victim.min_slots_to_resume = victim.cache.num_held + (num_slots if victim is sequence else 0)
+        self.requeue(victim)
+        return victim
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Frees a running sequence's slots, and puts it at the head of the queue with its committed tokens."""
+        self.remove(sequence.request.id)
+        self.waiting.prepend(sequence)
+
+    def remove(self, request_id: int) -> None:
+        """Drops a waiting or running request, if there is one with this id, and frees its slots."""
+        self.waiting.remove(request_id)
+        if sequence := self.running.pop(request_id, None):
+            self._kv_cache_manager.free(sequence.cache, sequence.tokens)
+
+    def _new_sequence(self, queued: QueuedRequest) -> Sequence:
+        cache = self._kv_cache_manager.new_sequence(queued.request.prompt, queued.request.params)
+        return Sequence(queued.request, self._tokenizer, self._limits, queued.arrival_time, cache)
+
+    def _can_admit(self, sequence: Sequence) -> bool:
+        prefilling = [other for other in self.running.values() if other.num_tokens_to_prefill]
+        backlogs = [other.num_tokens_to_prefill for other in prefilling]
+        num_slots = sum(backlogs) + max(len(sequence.tokens), sequence.min_slots_to_resume) + len(self.running)
+        if self.running and num_slots > self._kv_cache_manager.num_free_slots:
+            return False
+        if not self._prefill_budget.admits(len(sequence.tokens), backlogs):
+            return False
+        # An identical prompt that is still prefilling will soon be in the prefix cache.
+        return all(other.tokens != sequence.tokens for other in prefilling)
+
+    def _admit(self, sequence: Sequence) -> None:
+        now = self._clock.now()
+        self.waiting.remove(sequence.request.id)
+        self.running[sequence.request.id] = sequence
+        if not sequence.needs_prompt_logprobs:  # the prefix cache holds no log-probabilities
+            self._kv_cache_manager.reuse_prefix(sequence.cache, sequence.tokens)
+        sequence.admit(now)

@@ -1,4 +1,4 @@
-"""One request's text so far. Stops, length caps, streaming and counters happen here, once, for every method."""
+"""One request's tokens so far. Stops, length caps, streaming and counters are applied here, for every method."""
 
 from typing import TYPE_CHECKING, Literal
 
@@ -15,44 +15,61 @@ if TYPE_CHECKING:
 
 
 class Sequence:
-    """Between rounds, `cache` holds every one of `tokens` but the last, which is the next pass's first row."""
+    """The state of one request in an engine: its committed tokens, its KV slots and its counters.
 
-    def __init__(self, request: Request, table: KVSlotAllocator, tokenizer: "Tokenizer", room: ModelLimits) -> None:
-        params, progress, window, rewrites = (
-            request.params,
-            request.resume_from or ResumeState(),
-            room.max_model_len,
-            room.infills,
-        )
-        self.request, self.cache = request, SequenceKV(table, params.cache_namespace)
-        self.tokens = list(request.prompt)
-        self.sampler = Sampler.for_request(room.source, len(request.prompt), params, request.seed, request.sample)
-        self.stats = progress.stats
+    Between rounds every token but the last has been computed, and the last is the first row of the next pass. A
+    sequence that no model runs, such as the reply of a search, needs no `cache`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: "Tokenizer",
+        limits: ModelLimits,
+        arrival_time: float,
+        cache: SequenceKV | None = None,
+    ) -> None:
+        params, prompt, resumed = request.params, request.prompt, request.resume_from or ResumeState()
+        self.request, self.arrival_time = request, arrival_time
+        self.cache = SequenceKV(KVSlotAllocator(0)) if cache is None else cache
+        self.sampler = Sampler.for_request(limits.source, len(prompt), params, request.seed, request.sample)
+        self.stats = resumed.stats
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.spare_slots = 0  # its share of the free cache, which bounds a draft
+        self.spare_slots = 0  # its share of the free KV slots, which bounds a draft
         self.needs_short_steps = False  # whether a long step for this sequence would stall other callers' streams
-        self.min_slots_to_resume = 0  # that it was found to need, if it had to give way
-        self.prefills = True  # whether its schedule reads the prompt into `cache`
-        self.max_model_len, self._rewrites = window, rewrites
-        self.max_length = 2 * len(request.prompt) if rewrites else min(window, len(request.prompt) + params.max_tokens)
-        self.eos_token_ids = frozenset() if params.ignore_eos or rewrites else tokenizer.eos_token_ids
-        self._text = IncrementalDetokenizer.for_reply(
-            tokenizer, [] if rewrites else request.prompt, params.stop_strings
-        )
+        self.min_slots_to_resume = 0  # the fewest free KV slots needed to readmit it after a preemption
+        self.peak_slots = 0  # the most KV slots held since the last commit
+        self.prefills = True  # whether its decode loop prefills the prompt into `cache`
+        self.max_model_len, self._infills = limits.max_model_len, limits.infills
+        self.eos_token_ids = frozenset() if params.ignore_eos or self._infills else tokenizer.eos_token_ids
+
         pause = request.pause or Pause()
-        self._step = len(request.prompt) + pause.start  # where it starts
-        self.max_length = min(self.max_length, self._step + (pause.max_tokens or self.max_length))
-        self.tokens += (earlier := progress.tokens[: pause.start])
-        self._pacer = PauseChecker(pause, tokenizer.decode, self.tokens)
-        self._pieces = [self._text.extend(earlier), *map(self._append, progress.tokens[pause.start :])]
-        self._logprobs = list(progress.logprobs)
-        self.prompt_logprobs = list(progress.prompt_logprobs)
-        self._has_prompt_logprobs = bool(progress.prompt_logprobs)  # from another sample of the same prompt
-        self.due = 0.0  # when it arrives, and from then on when it last committed
-        self.peak_slots = 0  # slots held since then
+        self._step_start = len(prompt) + pause.start  # the position at which a search's step begins
+        longest = 2 * len(prompt) if self._infills else min(self.max_model_len, len(prompt) + params.max_tokens)
+        self.max_length = min(longest, self._step_start + (pause.max_tokens or longest))
+        before_step, in_step = resumed.tokens[: pause.start], resumed.tokens[pause.start :]
+        self.tokens = [*prompt, *before_step]
+        self._pause_checker = PauseChecker(pause, tokenizer.decode, self.tokens)
+        context = [] if self._infills else prompt
+        self._detokenizer = IncrementalDetokenizer.for_reply(tokenizer, context, params.stop_strings)
+        self._texts = [self._detokenizer.extend(before_step), *map(self._append, in_step)]
+        self._logprobs = list(resumed.logprobs)
+        self.prompt_logprobs = list(resumed.prompt_logprobs)
+        self._has_prompt_logprobs = bool(resumed.prompt_logprobs)  # from another sample of the same prompt
+
+        self._round_start = arrival_time
         self._admitted_at: float | None = None
         self._first_token_at: float | None = None
-        self._counted = self.stats.drafted, self.stats.draft_s  # at the last commit
+        self._at_last_commit = self.stats.drafted, self.stats.draft_s
+
+    @property
+    def num_computed_tokens(self) -> int:
+        """How many of `tokens` the target has run, which is the position of the next row. It is not a slot count."""
+        return self.cache.num_computed_tokens
+
+    @property
+    def num_tokens_to_prefill(self) -> int:
+        return len(self.tokens) - 1 - self.cache.num_computed_tokens if self.prefills else 0
 
     @property
     def num_remaining_tokens(self) -> int:
@@ -72,12 +89,11 @@ class Sequence:
         return self.request.params.prompt_logprobs is not None and not self.num_output_tokens
 
     def admit(self, now: float) -> None:
-        if self.needs_prompt_logprobs:  # a reused prefix would come without them
+        """Records that the sequence starts or restarts, with the cached prefix that it has been given."""
+        if self.needs_prompt_logprobs:
             self.prompt_logprobs = []
-        else:
-            self.cache.reuse_prefix(self.tokens[:-1])
         if self._admitted_at is None and not self.num_output_tokens:
-            self._admitted_at, self.stats.cached_tokens = now, len(self.cache)
+            self._admitted_at, self.stats.cached_tokens = now, self.num_computed_tokens
 
     def record_wait(self, seconds: float, for_draft: bool) -> None:
         if for_draft:
@@ -85,25 +101,18 @@ class Sequence:
         elif self.num_output_tokens:
             self.stats.verify_s += seconds
 
-    def release(self) -> None:
-        self.cache.cache_prefix(self.tokens)
-        self.cache.truncate(0)
-
     def commit(self, action: "CommitTokens", now: float) -> Piece:
-        """Takes tokens up to the first that ends the reply."""
+        """Appends the tokens up to the first that ends the reply, and returns them as a piece of the stream."""
         stats, start = self.stats, len(self.tokens)
-        scored = self.prompt_logprobs if self._owes_prompt_logprobs else None
+        prompt_logprobs = self.prompt_logprobs if self._owes_prompt_logprobs else None
         if self._first_token_at is None:
             self._first_token_at = now - stats.decode_s
         if not self.num_output_tokens and self._admitted_at is not None:
             stats.prefill_s = now - self._admitted_at
         text, seen = "", 0
         for seen, token in enumerate(action.tokens, 1):
-            pauses = (
-                action.token_stats
-                and len(self.tokens) > self._step
-                and self._pacer.ends_before(action.token_stats[seen - 1])
-            )
+            may_pause = action.token_stats and len(self.tokens) > self._step_start
+            pauses = may_pause and self._pause_checker.ends_before(action.token_stats[seen - 1])
             text += self._finish("length") if pauses else self._append(token)
             if self.finish_reason:
                 break
@@ -111,37 +120,39 @@ class Sequence:
             text += self._finish(action.finish_reason)
         kept = self.tokens[start:]
         logprobs, accepted = action.logprobs[: len(kept)], min(action.accepted, len(kept))
-        self._pieces.append(text)
+        self._texts.append(text)
         self._logprobs += logprobs
         stats.target_passes += action.passes
         stats.accepted += accepted
         stats.decode_s = now - self._first_token_at
-        drafted, draft_s = stats.drafted - self._counted[0], stats.draft_s - self._counted[1]
-        beat = RoundMetrics(
-            self.due, now, len(kept), drafted, accepted, action.copied, draft_s, self.peak_slots, action.forced
+        drafted, draft_s = stats.drafted - self._at_last_commit[0], stats.draft_s - self._at_last_commit[1]
+        metrics = RoundMetrics(
+            self._round_start, now, len(kept), drafted, accepted, action.copied, draft_s, self.peak_slots, action.forced
         )
-        self.due, self.peak_slots, self._counted = now, 0, (stats.drafted, stats.draft_s)
-        id, sample, odds = self.request.id, self.request.sample, action.token_stats[:seen]
-        return Piece(id, text, kept, sample, self._output(), None, logprobs, beat, scored, token_stats=odds)
+        self._round_start, self.peak_slots, self._at_last_commit = now, 0, (stats.drafted, stats.draft_s)
+        id, sample, token_stats = self.request.id, self.request.sample, action.token_stats[:seen]
+        return Piece(
+            id, text, kept, sample, self._output(), None, logprobs, metrics, prompt_logprobs, None, token_stats
+        )
 
     def _append(self, token: int) -> str:
         if token < 0:
-            self.sampler.metadata(self.tokens)  # which raises if the fault is the grammar's
+            self.sampler.metadata(self.tokens)  # raises if the grammar is the cause
             raise OutriderError(
                 f"The model's logits were not finite after {len(self.tokens)} tokens. "
                 "Its weights are damaged, or it overflows in this dtype: try float32."
             )
         self.tokens.append(token)
         ended = token in self.eos_token_ids
-        text = "" if ended else self._text.push(token)
-        pauses = len(self.tokens) > self._step and self._pacer.ends_after(token)
-        if ended or self._text.stopped or pauses or not self.num_remaining_tokens:
-            text += self._finish("stop" if ended or self._rewrites else "length")
+        text = "" if ended else self._detokenizer.push(token)
+        pauses = len(self.tokens) > self._step_start and self._pause_checker.ends_after(token)
+        if ended or self._detokenizer.stopped or pauses or not self.num_remaining_tokens:
+            text += self._finish("stop" if ended or self._infills else "length")
         return text
 
     def _finish(self, reason: Literal["stop", "length"]) -> str:
-        text = self._text.flush()
-        self.finish_reason = "stop" if self._text.stopped else reason
+        text = self._detokenizer.flush()
+        self.finish_reason = "stop" if self._detokenizer.stopped else reason
         return text
 
     def _output(self) -> Output | None:
@@ -149,7 +160,7 @@ class Sequence:
             return None
         request = self.request
         return Output(
-            text="".join(self._pieces),
+            text="".join(self._texts),
             token_ids=self.tokens[len(request.prompt) :],
             finish_reason=self.finish_reason,
             stats=self.stats,

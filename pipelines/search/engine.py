@@ -23,7 +23,6 @@ from outrider.pipelines.workers.scorer_pool import ScorerPool
 from outrider.pipelines.workers.target import OUTPUT_WAIT_S
 from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import InputError, OutriderError, as_request_error
-from outrider.platform.kv_cache.allocator import KVSlotAllocator
 from outrider.platform.models.reward.scorer import ScorerResults
 
 log = logging.getLogger(__name__)
@@ -122,8 +121,7 @@ class SearchEngine:
         company, method = self._company, self._method
         validate_request(request.prompt, request.params, self._room.vocab_size, self._room.max_model_len)
         _check_params(request, method, company)
-        reply = Sequence(request, KVSlotAllocator(0), company.generators["target"].tokenizer, self._room)
-        reply.due = due
+        reply = Sequence(request, company.generators["target"].tokenizer, self._room, due)
         reply.admit(self._clock.now())
         search = Search(request, self._options, company.generators, company.scorer_has_own_device)
         assert method.search

@@ -1,4 +1,4 @@
-"""The KV cache's bookkeeping: which slot holds which token of whom. The tensors belong to the back end."""
+"""Which slot of the KV cache holds which token of which sequence. A slot is a vLLM block of one token."""
 
 import heapq
 import itertools
@@ -9,102 +9,118 @@ import numpy as np
 
 from outrider.platform.core.segments import Int32Array
 
-_Key = int | tuple[int, bytes]  # a token, with its block's hash if it starts a block
-_Link = tuple[int | str, _Key]  # (the slot before, or the kind of mask at a sequence's start; the token's key)
+_TokenKey = int | tuple[int, bytes]  # a token id, with its block's hash if the token starts a block
+_PrefixKey = tuple[int | str, _TokenKey]  # the previous slot's serial number (or the namespace), and the token
 
 
 class KVCacheFull(Exception):
-    """Raised before anything changes, so the caller can make room and ask again."""
+    """Too few slots are free. Nothing has changed, so the caller can free some and try again."""
 
 
 class KVSlotAllocator:
-    """One slot for each token, with reference counts. Sealed slots outlive their holders, as reusable prefixes.
+    """Hands out one slot for each token, counts references to the slots, and indexes cached prefixes.
 
-    A holder lets go of its last slot first, so prefixes are evicted from their ends. A fork can still keep a sealed
-    slot alive after the one before it has gone. So a link is stored under a serial number that is never used again,
-    and whatever fills that slot next inherits no successors.
+    A cached slot stays in the prefix cache after its last reference is gone, until it is the least recently used and
+    its space is needed. Sequences free their last slot first, so a prefix is evicted from its end. A cached slot is
+    keyed by the serial number of the slot before it. Serial numbers are never reused, so a slot that is filled again
+    does not inherit the successors of its old token.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.num_slots = capacity
-        self._holders: Counter[int] = Counter()
-        self._untouched = 0  # slots from here on were never used, and cost no memory yet
+    def __init__(self, num_slots: int) -> None:
+        self.num_slots = num_slots
+        self._ref_counts: Counter[int] = Counter()
+        self._first_unused = 0  # slots from here on were never written, and cost no memory yet
         self._free: list[int] = []  # a heap, so that a sequence's slots tend to lie together
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._sealed: dict[_Link, int] = {}
-        self._links: dict[int, _Link] = {}
-        self._serials: dict[int, int] = {}
-        self._new_serials = itertools.count()
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, least recently used first
+        self._slots_by_key: dict[_PrefixKey, int] = {}
+        self._cached: dict[int, tuple[_PrefixKey, int]] = {}  # each cached slot's key and serial number
+        self._serials = itertools.count()
 
     @property
     def num_free(self) -> int:
-        return self.num_slots - len(self._holders)
+        """The slots that no sequence holds, including cached slots that could be evicted."""
+        return self.num_slots - len(self._ref_counts)
+
+    @property
+    def num_cached(self) -> int:
+        """The slots in the prefix cache, whether or not a sequence holds them."""
+        return len(self._cached)
 
     def allocate(self, count: int) -> list[int]:
         if count > self.num_free:
             raise KVCacheFull
         slots = [self._take_one() for _ in range(count)]
-        self._holders.update(slots)
+        self._ref_counts.update(slots)
         return slots
+
+    def retain(self, slot: int) -> None:
+        self._ref_counts[slot] += 1
+        self._evictable.pop(slot, None)
+
+    def free(self, slots: Sequence[int]) -> None:
+        for slot in reversed(slots):
+            self._ref_counts[slot] -= 1
+            if not self._ref_counts[slot]:
+                del self._ref_counts[slot]
+                if slot in self._cached:
+                    self._evictable[slot] = None
+                else:
+                    heapq.heappush(self._free, slot)
+
+    def lookup(self, previous: int | str, token: _TokenKey) -> int | None:
+        """The cached slot of `token` after the slot `previous`. For a first token, `previous` is the namespace."""
+        return self._slots_by_key.get(self._key(previous, token))
+
+    def cache_slot(self, previous: int | str, token: _TokenKey, slot: int) -> int:
+        """Adds a held slot to the prefix cache, and returns the slot that the caller now holds.
+
+        If the same prefix is cached already, `slot` is freed and the cached slot is shared instead.
+        """
+        key = self._key(previous, token)
+        cached = self._slots_by_key.setdefault(key, slot)
+        if cached == slot:
+            self._cached[slot] = key, next(self._serials)
+        else:
+            self.retain(cached)
+            self.free([slot])
+        return cached
+
+    def _key(self, previous: int | str, token: _TokenKey) -> _PrefixKey:
+        return (previous if isinstance(previous, str) else self._cached[previous][1]), token
 
     def _take_one(self) -> int:
         if self._free:
             return heapq.heappop(self._free)
-        if self._untouched < self.num_slots:
-            self._untouched += 1
-            return self._untouched - 1
-        slot, _ = self._idle.popitem(last=False)
-        del self._sealed[self._links.pop(slot)], self._serials[slot]
+        if self._first_unused < self.num_slots:
+            self._first_unused += 1
+            return self._first_unused - 1
+        return self._evict()
+
+    def _evict(self) -> int:
+        slot, _ = self._evictable.popitem(last=False)
+        del self._slots_by_key[self._cached.pop(slot)[0]]
         return slot
-
-    def retain(self, slot: int) -> None:
-        self._holders[slot] += 1
-        self._idle.pop(slot, None)
-
-    def free(self, slots: Sequence[int]) -> None:
-        for slot in reversed(slots):
-            self._holders[slot] -= 1
-            if not self._holders[slot]:
-                del self._holders[slot]
-                if slot in self._links:
-                    self._idle[slot] = None
-                else:
-                    heapq.heappush(self._free, slot)
-
-    def lookup(self, link: _Link) -> int | None:
-        return self._sealed.get(self._stored(link))
-
-    def cache_slot(self, link: _Link, slot: int) -> int:
-        """Makes a held slot findable. If its twin already is, the holder gets that one instead."""
-        link = self._stored(link)
-        twin = self._sealed.setdefault(link, slot)
-        if twin != slot:
-            self.retain(twin)
-            self.free([slot])
-        elif slot not in self._links:
-            self._links[slot], self._serials[slot] = link, next(self._new_serials)
-        elif self._links[slot] != link:  # a fork sealed it, after a slot that has since been evicted
-            del self._sealed[self._links[slot]]
-            self._links[slot] = link
-        return twin
-
-    def _stored(self, link: _Link) -> _Link:
-        before, token = link
-        return link if isinstance(before, str) else (self._serials[before], token)
 
 
 class SequenceKV:
-    """One sequence's slots: those of its settled tokens, in order, and those reserved for rows still on trial."""
+    """One sequence's block table: the slots of its computed tokens, and those reserved for a pass or a draft.
+
+    `num_computed_tokens` is the position of the next token, and `slots` is what that token attends to. They have the
+    same length only while no computed token's slot has been dropped, so never take `len(slots)` for a position.
+    """
 
     def __init__(
-        self, table: KVSlotAllocator, kind: str = "causal", block_hashes: Mapping[int, bytes] | None = None
+        self, allocator: KVSlotAllocator, namespace: str = "causal", block_hashes: Mapping[int, bytes] | None = None
     ) -> None:
-        """With `block_hashes`, by first position, each block is shared only with spans that have all of it."""
-        self._table, self.block_hashes = table, block_hashes or {}
-        self._kind = kind  # a prefix is reused only under the kind of mask that computed it
-        self._sealed = 0
-        self._reserved: list[int] = []
+        """Prefixes are shared only within a `namespace`, which stands for the tenant and the kind of attention mask.
+
+        `block_hashes` has each block's hash by its first position. A block is shared only whole.
+        """
+        self._allocator, self._namespace, self.block_hashes = allocator, namespace, block_hashes or {}
         self.slots: Int32Array = np.empty(0, np.int32)
+        self.num_computed_tokens = 0
+        self._num_cached_tokens = 0  # how many leading tokens are in the prefix cache
+        self._reserved: list[int] = []
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -114,52 +130,53 @@ class SequenceKV:
         return len(self.slots) + len(self._reserved)
 
     def reuse_prefix(self, tokens: Sequence[int]) -> None:
-        """Starts an empty span with the longest sealed prefix of `tokens`."""
+        """Starts an empty sequence with the longest cached prefix of `tokens`."""
         found: list[int] = []
         for position, token in enumerate(tokens):
-            slot = self._table.lookup((found[-1] if found else self._kind, self._key(position, token)))
+            slot = self._allocator.lookup(found[-1] if found else self._namespace, self._key(position, token))
             if slot is None:
                 break
-            self._table.retain(slot)
+            self._allocator.retain(slot)
             found.append(slot)
-        self.slots, self._sealed = np.array(found, np.int32), len(found)
+        self.slots = np.array(found, np.int32)
+        self.num_computed_tokens = self._num_cached_tokens = len(found)
 
     def allocate(self, count: int) -> Int32Array:
-        slots = self._table.allocate(count)
+        """Reserves slots, which `keep` later appends or frees."""
+        slots = self._allocator.allocate(count)
         self._reserved += slots
         return np.array(slots, np.int32)
 
-    def keep(self, slots: Sequence[int] | Int32Array, on_trial: Iterable[int] = ()) -> None:
-        """Appends these reserved slots, and gives back the other reserved ones unless they are still `on_trial`."""
-        kept, still = np.asarray(slots, np.int32), list(on_trial)
-        self._table.free(list(set(self._reserved).difference(kept.tolist(), still)))
-        self._reserved = still
+    def keep(self, slots: Sequence[int] | Int32Array, speculative: Iterable[int] = ()) -> None:
+        """Appends the reserved `slots` as computed tokens, and frees all other reserved slots but the `speculative`."""
+        kept, still_reserved = np.asarray(slots, np.int32), list(speculative)
+        self._allocator.free(list(set(self._reserved).difference(kept.tolist(), still_reserved)))
+        self._reserved = still_reserved
         self.slots = np.concatenate((self.slots, kept))
+        self.num_computed_tokens += len(kept)
 
-    def truncate(self, length: int) -> None:
-        """Gives back every reserved slot, and every settled one from position `length` on."""
+    def truncate(self, position: int) -> None:
+        """Frees every reserved slot, and the slots of the last computed tokens, back to `position`."""
         self.keep(())
-        self._table.free(self.slots[length:].tolist())
-        self.slots, self._sealed = self.slots[:length], min(self._sealed, length)
-
-    def fork(self) -> "SequenceKV":
-        """A span that shares the settled slots, which neither may overwrite from now on."""
-        twin = SequenceKV(self._table, self._kind, self.block_hashes)
-        twin.slots, twin._sealed = self.slots, self._sealed
-        for slot in self.slots.tolist():
-            self._table.retain(slot)
-        return twin
+        position = min(position, self.num_computed_tokens)
+        num_kept = max(0, len(self.slots) - (self.num_computed_tokens - position))
+        self._allocator.free(self.slots[num_kept:].tolist())
+        self.slots, self.num_computed_tokens = self.slots[:num_kept], position
+        self._num_cached_tokens = min(self._num_cached_tokens, position)
 
     def cache_prefix(self, tokens: Sequence[int]) -> None:
-        """Declares that the settled slots hold the start of `tokens` for good, so that others may reuse them."""
-        slots = self.slots.copy()
-        for position in range(self._sealed, min(len(slots), len(tokens))):
-            before = int(slots[position - 1]) if position else self._kind
-            slots[position] = self._table.cache_slot(
-                (before, self._key(position, tokens[position])), int(slots[position])
-            )
-            self._sealed = position + 1
-        self.slots = slots
+        """Adds the computed slots to the prefix cache, as the start of `tokens`. They must not be written again."""
+        slots = self._slots_by_position().copy()
+        positions = range(self._num_cached_tokens, min(len(slots), len(tokens)))
+        for position in positions:
+            previous, token = int(slots[position - 1]) if position else self._namespace, tokens[position]
+            slots[position] = self._allocator.cache_slot(previous, self._key(position, token), int(slots[position]))
+        if positions:
+            self.slots, self._num_cached_tokens = slots, positions.stop
 
-    def _key(self, position: int, token: int) -> _Key:
+    def _slots_by_position(self) -> Int32Array:
+        """`slots`, or none once a slot has been dropped: what is computed without a token is no prefix to share."""
+        return self.slots if len(self.slots) == self.num_computed_tokens else self.slots[:0]
+
+    def _key(self, position: int, token: int) -> _TokenKey:
         return (token, self.block_hashes[position]) if position in self.block_hashes else token

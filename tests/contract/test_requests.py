@@ -145,7 +145,7 @@ def test_the_draft_model_keeps_prefixes_apart_too(tiny):
     table, sealed = drafter_of(made).model.table, []
     for salt in ("a", "a", "b"):
         run(made, PROMPTS[:1], cache_salt=salt)
-        sealed.append(len(table._sealed))
+        sealed.append(table.num_cached)
     assert sealed == [sealed[0], sealed[0], 2 * sealed[0]]
 
 

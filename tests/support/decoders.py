@@ -76,15 +76,15 @@ def worker_of(made, role="target"):
 
 
 def drafter_of(made):
-    handle = worker_of(made).engine._schedule.cast.drafter
+    handle = worker_of(made).engine.decode_loop.context.drafter
     return worker_of(made, "draft").drafter if "draft" in made.model_info else handle and handle.worker
 
 
 def assert_nothing_held(made):
     scorer = getattr(worker_of(made, "draft"), "scorer", None) if "draft" in made.model_info else None
     engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
-    assert not engine.has_work and not made._client._unfinished
-    assert engine.table.num_free == engine.table.num_slots
+    assert not engine.has_work and not made._client.has_work
+    assert engine.kv_cache_manager.num_free_slots == engine.kv_cache_manager.num_slots
     assert not (drafter and drafter._histories)
     model = getattr(drafter, "model", scorer)
     if table := getattr(model._inner if isinstance(model, GreedyExpander) else model, "table", None):

@@ -49,7 +49,7 @@ class _Lane:
         heirs = [root, *root.descendants()] if root else []
         self.root, self.length = root, len(tokens)
         self.slots = {node: self.slots[node] for node in heirs if node in self.slots}
-        self.span.keep(kept, on_trial=self.slots.values())
+        self.span.keep(kept, speculative=self.slots.values())
 
     def spoil(self, length: int) -> None:
         """After a pass that failed, and so wrote nothing from `length` on."""
@@ -175,7 +175,7 @@ class DraftModelExpander(Expander):
         history.num_forward_tokens += len(slots)
         lane.slots |= zip(rows, slots[len(backlog) :].tolist(), strict=True)
         if backlog:
-            lane.span.keep(slots[: len(backlog)], on_trial=lane.slots.values())
+            lane.span.keep(slots[: len(backlog)], speculative=lane.slots.values())
 
         draws = [self._draw(history, node) for node in nodes]
         places, root = {node: row for row, node in enumerate(rows, len(backlog))}, len(tokens) - 1

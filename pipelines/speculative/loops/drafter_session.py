@@ -16,9 +16,9 @@ from outrider.platform.core.segments import Readout
 
 
 class DrafterSession:
-    def __init__(self, sequence: Sequence, cast: LoopContext) -> None:
+    def __init__(self, sequence: Sequence, context: LoopContext) -> None:
         self.hidden_states: list[HiddenStates] = []
-        self._sequence, self._cast = sequence, cast
+        self._sequence, self._context = sequence, context
         self._heard, self._has_sent_prompt = 0, False
         self._news: dict[str, Any] = {}  # fields of the next Sync, from the last pass
 
@@ -27,22 +27,22 @@ class DrafterSession:
 
     def __exit__(self, *exc_info: object) -> None:
         sequence = self._sequence
-        if self._cast.drafter:
+        if self._context.drafter:
             self.hidden_states = []
-            self._cast.drafter.call("release", self._sync(), sequence.finish_reason is not None)
+            self._context.drafter.call("release", self._sync(), sequence.finish_reason is not None)
 
     def prefill(self) -> LoopCoroutine[None]:
         """The target reads the prompt, and the drafter hears of it as early as it can make use of that."""
-        sequence, cast, needs = self._sequence, self._cast, self._cast.needs
+        sequence, context, needs = self._sequence, self._context, self._context.needs
         if needs.anchors and needs.whole_prompt:  # a reused prefix would come without its states
             sequence.cache.truncate(0)
             sequence.stats.cached_tokens = 0
-        elif cast.drafter and cast.drafter_is_remote and sequence.num_remaining_tokens > 2:
-            if cast.drafter_prefills_in_step:
-                yield from self._read_to(len(sequence.cache) + cast.prefill_chunk)
+        elif context.drafter and context.drafter_is_remote and sequence.num_remaining_tokens > 2:
+            if context.drafter_prefills_in_step:
+                yield from self._read_to(sequence.num_computed_tokens + context.prefill_chunk)
             else:
                 yield from self._tell()
-        yield from prefill(sequence, cast.target, needs.anchors, self._note_chunk)
+        yield from prefill(sequence, context.target, needs.anchors, self._note_chunk)
 
     def draft(self) -> LoopCoroutine[Tree]:
         """Asks for a draft and waits for it."""
@@ -57,9 +57,9 @@ class DrafterSession:
     def request(self, ahead: Tokens[int] = ()) -> LoopCoroutine[Call]:
         """Asks for a draft that follows the committed tokens and then `ahead`."""
         sync = self._sync(ahead)
-        if count := min(self._cast.needs.scratch_slots, sync.max_nodes):
+        if count := min(self._context.needs.scratch_slots, sync.max_nodes):
             sync = replace(sync, borrowed_kv=BorrowedKV(self._sequence.cache.slots, (yield AllocateSlots(count))))
-        call = Call(self._cast.drafter_methods["propose"], sync)
+        call = Call(self._context.drafter_methods["propose"], sync)
         yield call
         return call
 
@@ -72,7 +72,7 @@ class DrafterSession:
 
     def observe(self, tree: Tree, readout: Readout, accepted: list[int]) -> None:
         """Notes what the drafter needs of a pass. Call it after `collect`, and before the commit."""
-        needs, root = self._cast.needs, len(self._sequence.tokens) - 1
+        needs, root = self._context.needs, len(self._sequence.tokens) - 1
         self.hidden_states += (
             HiddenStates(n, root, to_array(readout.aux_hidden_states[n])[accepted])
             for n in needs.anchors
@@ -83,39 +83,40 @@ class DrafterSession:
                 path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)
             }
         if needs.top_logprobs:
-            odds = (dict(islice(row.items(), self._cast.successors)) for row in readout.alternatives)
+            odds = (dict(islice(row.items(), self._context.successors)) for row in readout.alternatives)
             self._news["top_logprobs"] = dict(zip(tree.paths(), odds, strict=False))
         if needs.attention and readout.attention_weights is not None:
-            columns = [*range(root), *(root + row for row in accepted)]
+            num_context = readout.attention_weights.shape[1] - len(readout.attention_weights)  # keys before the rows
+            columns = [*range(num_context), *(num_context + row for row in accepted)]
             self._news["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]
 
     def _note_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
-        is_last = len(self._sequence.cache) == len(self._sequence.tokens)
+        is_last = self._sequence.num_computed_tokens == len(self._sequence.tokens)
         for layer, tapped in readout.aux_hidden_states.items():
-            if self._cast.needs.whole_prompt:
+            if self._context.needs.whole_prompt:
                 self.hidden_states.append(HiddenStates(layer, start, to_array(tapped)))
             elif is_last:
                 self.hidden_states.append(HiddenStates(layer, start + len(tapped) - 1, to_array(tapped[-1:])))
         if self.hidden_states and not is_last:  # a whole prompt's would not fit a message
             yield from self._tell()
         elif (
-            self._cast.drafter
-            and self._cast.drafter_prefills_in_step
+            self._context.drafter
+            and self._context.drafter_prefills_in_step
             and not is_last
             and self._sequence.num_remaining_tokens > 2
         ):
-            yield from self._read_to(len(self._sequence.cache))
+            yield from self._read_to(self._sequence.num_computed_tokens)
 
     def _read_to(self, position: int) -> LoopCoroutine[None]:
         sync = replace(self._sync(), read_to=position)
         if self._has_sent_prompt:
             sync = replace(sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, block_hashes={})
         self._has_sent_prompt = True
-        yield Call(self._cast.drafter_methods["read"], sync, awaited=False)
+        yield Call(self._context.drafter_methods["read"], sync, awaited=False)
 
     def _tell(self) -> LoopCoroutine[None]:
         sync, self.hidden_states = self._sync(), []
-        yield Call(self._cast.drafter_methods["read"], sync, awaited=False)
+        yield Call(self._context.drafter_methods["read"], sync, awaited=False)
 
     def _sync(self, ahead: Tokens[int] = ()) -> Sync:
         sequence = self._sequence

@@ -30,10 +30,10 @@ class OverlappedLoop(AutoregressiveLoop):
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        return [[*self.cast.drafter_phase("propose", "read"), self.cast.target]]
+        return [[*self.context.drafter_phase("propose", "read"), self.context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast, unchecked = self.cast, list[int]()
+        cast, unchecked = self.context, list[int]()
         with DrafterSession(sequence, cast) as feed:
             yield from feed.prefill()
             while True:

@@ -32,11 +32,11 @@ class _InFlight:
 class PipelinedLoop(AutoregressiveLoop):
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        cast = self.cast
+        cast = self.context
         return [[*cast.drafter_phase("propose", "read"), *(role for role, _ in cast.stages), cast.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast, stats, pipe = self.cast, sequence.stats, deque[_InFlight]()  # oldest first
+        cast, stats, pipe = self.context, sequence.stats, deque[_InFlight]()  # oldest first
         with DrafterSession(sequence, cast) as feed:
             yield from feed.prefill()
             cycles = passes = 0
@@ -61,7 +61,7 @@ class PipelinedLoop(AutoregressiveLoop):
                     feed.hidden_states = [
                         states for states in feed.hidden_states if states.start <= oldest.positions[0]
                     ]
-                sequence.cache.keep(oldest.slots, on_trial=(int(entry.segment.slots[0]) for entry in pipe))
+                sequence.cache.keep(oldest.slots, speculative=(int(entry.segment.slots[0]) for entry in pipe))
                 before, passes = passes, -(-cycles // len(cast.stages))
                 yield replace(make_commit(sequence, readout, [0], [token], behind == [token]), passes=passes - before)
                 if pipe and guess:
@@ -72,10 +72,10 @@ class PipelinedLoop(AutoregressiveLoop):
         tokens, path = sequence.tokens, [*(entry.segment.tokens[0] for entry in pipe), token][1:]
         slots = yield AllocateSlots(1)
         context = np.concatenate((sequence.cache.slots, *(entry.segment.slots for entry in pipe)))
-        alternatives = max(self.cast.successors, num_requested_logprobs(sequence))
+        alternatives = max(self.context.successors, num_requested_logprobs(sequence))
         draws, weighs = [sequence.sampler.metadata(tokens, path)], sequence.request.return_token_stats
         want = OutputSpec(
-            [0], draws, num_logprobs=alternatives, logprob_stats=weighs, aux_hidden_layers=self.cast.needs.anchors
+            [0], draws, num_logprobs=alternatives, logprob_stats=weighs, aux_hidden_layers=self.context.needs.anchors
         )
         sequence.stats.target_tokens += 1
         pipe.append(_InFlight(Segment([token], [len(tokens) - 1 + len(path)], slots, context, want)))
@@ -84,7 +84,7 @@ class PipelinedLoop(AutoregressiveLoop):
         self, pipe: deque[_InFlight], feed: DrafterSession, ahead: list[int]
     ) -> LoopCoroutine[tuple[list[int], Readout | None]]:
         """Every token moves on by one stage. Returns the next guess, and the readout of a token that left."""
-        stages, calls = self.cast.stages, []
+        stages, calls = self.context.stages, []
         drafting = yield from feed.request(ahead)
         for entry in pipe:
             role, layers = stages[entry.depth]

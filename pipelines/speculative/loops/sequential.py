@@ -18,11 +18,11 @@ from outrider.platform.sampling.params import GREEDY_BELOW
 class AutoregressiveLoop:
     """A base for schedules whose phases serve the whole target."""
 
-    cast: LoopContext
+    context: LoopContext
 
     def without_speculation(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast = replace(self.cast, rule=accept_exact_match, logits=False, hidden=False, lossy=False)
-        return SequentialLoop(replace(cast, drafter=None, successors=0, needs=Needs()))(sequence)
+        context = replace(self.context, rule=accept_exact_match, logits=False, hidden=False, lossy=False)
+        return SequentialLoop(replace(context, drafter=None, successors=0, needs=Needs()))(sequence)
 
 
 @dataclass(frozen=True)
@@ -31,33 +31,43 @@ class SequentialLoop(AutoregressiveLoop):
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        return [self.cast.drafter_phase("propose"), [*self.cast.drafter_phase("prepare", "read"), self.cast.target]]
+        return [
+            self.context.drafter_phase("propose"),
+            [*self.context.drafter_phase("prepare", "read"), self.context.target],
+        ]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast, needs, logits = self.cast, self.cast.needs, self._wants_logits(sequence)
-        rule = accept_exact_match if cast.logits and not logits else cast.rule
-        with DrafterSession(sequence, cast) as feed:
-            yield from feed.prefill()
+        context, needs, logits = self.context, self.context.needs, self._wants_logits(sequence)
+        rule = accept_exact_match if context.logits and not logits else context.rule
+        with DrafterSession(sequence, context) as session:
+            yield from session.prefill()
             while True:
-                tree = (yield from feed.draft()) if cast.drafter else Tree()
+                tree = (yield from session.draft()) if context.drafter else Tree()
                 if self.drafter_prepares:
-                    yield Call(cast.drafter_methods["prepare"], sequence.request.id, awaited=False)
+                    yield Call(context.drafter_methods["prepare"], sequence.request.id, awaited=False)
                 segment, readout = yield from verify(
-                    sequence, cast.target, tree, cast.successors, logits, needs.anchors, needs.attention, cast.hidden
+                    sequence,
+                    context.target,
+                    tree,
+                    context.successors,
+                    logits,
+                    needs.anchors,
+                    needs.attention,
+                    context.hidden,
                 )
                 tree = replace(tree, counts={})  # the drafter's have been taken, and the rule adds its own
                 rows, token = rule(tree, readout, segment.output_spec.sampling)
                 for name, amount in tree.counts.items():
                     sequence.stats.count(name, amount)
                 sequence.cache.keep(segment.slots[rows])
-                feed.observe(tree, readout, rows)
+                session.observe(tree, readout, rows)
                 done = make_commit(sequence, readout, rows, [*(tree.tokens[row - 1] for row in rows[1:]), token])
                 copied = [index for index, row in enumerate(rows[1:]) if row in tree.copied_rows]
                 yield replace(done, copied=copied) if copied else done
 
     def _wants_logits(self, sequence: Sequence) -> bool:
         """At temperature 0 all lossless rules are `accept_exact_match`. A lossy one's tokens need log-probabilities too."""
-        cast, params = self.cast, sequence.request.params
-        if cast.lossy:
-            return cast.logits or params.logprobs is not None
-        return cast.logits and params.temperature >= GREEDY_BELOW
+        context, params = self.context, sequence.request.params
+        if context.lossy:
+            return context.logits or params.logprobs is not None
+        return context.logits and params.temperature >= GREEDY_BELOW

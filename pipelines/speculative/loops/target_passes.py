@@ -27,8 +27,7 @@ def prefill(
 ) -> LoopCoroutine[None]:
     """Brings the cache up to date a chunk at a time, so that other requests go on decoding, and commits a token."""
     tokens, cache = sequence.tokens, sequence.cache
-    while len(cache) < len(tokens):
-        start = len(cache)
+    while (start := sequence.num_computed_tokens) < len(tokens):
         end = start + (yield SchedulePrefill(len(tokens) - start))
         draws = [force_token(token) for token in tokens[start + 1 : end + 1]] if sequence.needs_prompt_logprobs else []
         scored, top = len(draws), sequence.request.params.prompt_logprobs

@@ -57,7 +57,7 @@ def test_a_cancelled_request_is_freed_within_a_round_even_in_its_prefill(runner)
             await anext(stream)
             while not made._client.scheduler_stats.num_running:
                 await asyncio.sleep(0.001)
-        return await settled(made), len(engine.table._sealed)
+        return await settled(made), engine.kv_cache_manager.num_cached_slots
 
     load, prefilled = wait(cancel(runner(method="plain", prefill_chunk=4)))
     assert load.num_used_slots == 0 and 0 < prefilled < 8000

@@ -1,6 +1,7 @@
 import gc
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -131,5 +132,29 @@ def test_thousands_of_requests_leave_memory_and_acceptance_level(tiny, method):
         objects.append(len(gc.get_objects()))
     assert objects[-1] - objects[1] < 300
     assert min(accepted) > 0.8 * max(accepted)
-    assert len(worker_of(made).engine.table._sealed) <= 64 and not drafter_of(made).model._lanes
+    assert worker_of(made).engine.kv_cache_manager.num_cached_slots <= 64 and not drafter_of(made).model._lanes
+    assert_nothing_held(made)
+
+
+@pytest.mark.parametrize("method", ["plain", "speculative"])
+def test_positions_do_not_depend_on_how_many_slots_a_sequence_holds(tiny, monkeypatch, method):
+    prompt = list(range(40))
+    expected = replies(run(decoder("plain", tiny()), [prompt]))
+    made = decoder(method, tiny(), tiny(), prefill_chunk=7)
+    engine, model, segments = worker_of(made).engine, worker_of(made).model, []
+    monkeypatch.setattr(model, "run", lambda batch, run=model.run: segments.extend(batch) or run(batch))
+    engine.submit(Request(-1, prompt, params(), 0))
+    engine.step()
+    sequence = engine.scheduler.running[-1]
+    sequence.cache._allocator.free(sequence.cache.slots[2:5].tolist())  # as a policy that evicts tokens would
+    sequence.cache.slots = np.delete(sequence.cache.slots, [2, 3, 4])
+    assert (sequence.num_computed_tokens, sequence.num_tokens_to_prefill) == (7, 32)
+    worker_of(made).advance(60)
+
+    for segment in segments[2:]:  # the second chunk was already queued
+        assert segment.positions[0] == len(segment.context) + 3
+        assert segment.tokens[0] == sequence.tokens[segment.positions[0]]
+    assert sequence.num_output_tokens == 24
+    again = run(made, [prompt])
+    assert again[0].stats.cached_tokens == 7 and replies(again) == expected
     assert_nothing_held(made)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.engine import core
+from outrider.pipelines.engine import core, scheduler
 from outrider.pipelines.methods.speculative.auto.auto import AutoDrafter
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.platform.config import DecoderConfig
@@ -99,8 +99,8 @@ def test_auto_catches_up_on_a_long_prompt_in_chunks_only_beside_another_stream(t
 
 def test_a_sample_that_waits_holds_no_copy_of_the_prompt_and_is_not_checked_again(tiny, monkeypatch):
     made, checked = [], []
-    monkeypatch.setattr(core, "check_request", lambda *args: checked.append(args))
-    monkeypatch.setattr(core, "Sequence", lambda *args, new=core.Sequence: made.append(args) or new(*args))
+    monkeypatch.setattr(core, "validate_request", lambda *args: checked.append(args))
+    monkeypatch.setattr(scheduler, "Sequence", lambda *args, new=scheduler.Sequence: made.append(args) or new(*args))
     with Decoder(DecoderConfig(tiny(), "plain", max_batch=2, threads=1)) as decoder:
         next(decoder.stream([([1, 2, 3], params(n=64))]))
     assert len(checked) == 1 and len(made) <= 3

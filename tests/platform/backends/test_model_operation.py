@@ -114,11 +114,11 @@ def test_a_bidirectional_block_is_overwritten(folder, model):
     assert not torch.allclose(fresh(model, tokens)[12], expected[12], atol=0.01)
 
 
-def test_forks_go_their_own_ways(model, same):
-    parent = SequenceKV(KVSlotAllocator(64))
+def test_sequences_that_share_a_prefix_go_their_own_ways(model, same):
+    parent, child = SequenceKV(allocator := KVSlotAllocator(64)), SequenceKV(allocator)
     extend(model, parent, TOKENS)
-    child = parent.fork()
-    child.truncate(17)
+    parent.cache_prefix(TOKENS)
+    child.reuse_prefix(TOKENS[:17])
     extend(model, child, [1, 2, 3])
     extend(model, parent, [4, 5])
     same(extend(model, parent, [6])[0], fresh(model, [*TOKENS, 4, 5, 6])[-1])

@@ -177,7 +177,7 @@ def test_token_recycling_fills_its_template_from_the_latest_successors():
 def test_token_recycling_learns_from_rejected_rows(tiny):
     made = decoder("token-recycling", tiny())
     outputs = run(made, logit_bias=LETTERS)
-    table = worker_of(made).engine._schedule.cast.drafter.worker._successors._held[None]
+    table = worker_of(made).engine.decode_loop.context.drafter.worker._successors._held[None]
     assert {id for output in outputs for id in output.token_ids} <= set(LETTERS)
     assert set(table) - set(LETTERS)
 
