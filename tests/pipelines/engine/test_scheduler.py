@@ -41,7 +41,7 @@ def beside_a_long_prompt(tiny, method, max_step_s):
         made.start()
         clock.count(worker_of(made).model, ROW_S)
         if config.draft:
-            clock.count(drafter_of(made).model._model, ROW_S / 4)
+            clock.count(drafter_of(made).expander._model, ROW_S / 4)
         jobs = [([1, 2, 3], params(max_tokens=400)), (LONG_PROMPT, params(max_tokens=12))]
         pieces = list(made.stream(jobs))
     ends = [piece.metrics.end for job, piece in pieces if job == 0]
