@@ -27,7 +27,7 @@ def entrants(model: str, draft: str, heads: list[str]) -> list[tuple[str, list[s
     names = [
         method.name
         for method in all_methods()
-        if draft and method.drafter and method.exactness == "exact" and (method.pipelined or not method.head)
+        if draft and method.has_drafter and method.exactness == "exact" and method.default_requirements.draft.any_model
     ]
     heats = [(draft, names[start : start + _HEAT]) for start in range(0, len(names), _HEAT)]
     for name in heads:

@@ -76,11 +76,12 @@ def _family(methods: list[Method]) -> Iterator[str]:
 
 def _facts(method: Method, shared: list[str]) -> Iterator[str]:
     yield f"{method.summary} **{method.exactness.capitalize()}.**"
-    draft = method.head_type.description if method.head_type else "a draft model"
-    draft += " or a draft model" if method.head_type and method.pipelined else ""
-    drafting = "unused" if method.own_draft or (method.search and not method.writes) else method.draft_model
+    draft = method.default_requirements.draft
+    drafting = "unused" if draft.in_target or (method.family == "guided" and not draft.generates) else draft.use
     for verb, level in (("Needs", "required"), ("Can use", "optional")):
-        if things := [thing for thing, use in ((draft, drafting), ("a scorer", method.reward)) if use == level]:
+        if things := [
+            thing for thing, use in ((draft.description, drafting), ("a scorer", method.reward)) if use == level
+        ]:
             yield f"{verb} {' and '.join(things)}."
     if chosen := [f"{slot}={name}" for slot, name in getattr(method, "defaults", {}).items() if slot in PLAIN_PARTS]:
         yield f"Its parts are {_names(chosen)}."

@@ -8,17 +8,20 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, dataclass_transform, get_args
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, dataclass_transform, get_args
 
 from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
 from outrider.pipelines.diffusion.parts import Commit, Confidence, DiffusionPart, EarlyStop, diffusion_part
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.diffusion import register_diffusion
-from outrider.pipelines.registry.method import Method, NoOptions, find_method, import_built_in, register
+from outrider.pipelines.registry.method import NoOptions, import_built_in, register
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements, draft_head
 from outrider.pipelines.registry.search import register_search
+from outrider.pipelines.registry.speculative import SpeculativeMethod, borrow_drafter
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
 from outrider.pipelines.search.path import Path
 from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Exactness
 from outrider.pipelines.speculative.acceptance.verified import Verified
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -71,7 +74,6 @@ NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _P = TypeVar("_P", bound=DiffusionPart)
-_Exactness = Literal["exact", "same-distribution", "lossy"]
 
 import_built_in()  # first, so that a clash of names is the plug-in's error
 
@@ -115,7 +117,7 @@ def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None 
 
             return Vetted(values, TargetView(Checkpoint(resources.config.model_source)))
 
-        register(Method(**_facts(name, kind, paper), options=_checked(options, Checked), drafter=make))
+        register(SpeculativeMethod(**_facts(name, kind, paper), options=_checked(options, Checked), drafter=make))
         return kind
 
     return declare
@@ -127,12 +129,11 @@ def shape(
     """For a generator of the options, the root and the `History`. A node that it yields gets `choices` children."""
 
     def declare(grow: _F) -> _F:
-        method = Method(
+        method = SpeculativeMethod(
             **_facts(name, grow, paper),
             options=_checked(options, Checked),
             drafter=lambda values, resources: TreeDrafter(resources, partial(grow, values), choices),
-            draft_model="required",
-            any_head=True,
+            requires=Requirements(DRAFT_MODEL_OR_HEAD),
         )
         register(method)
         return grow
@@ -144,7 +145,7 @@ def rule(
     name: str,
     options: type[RuleOptions] = RuleOptions,
     *,
-    exactness: _Exactness = "lossy",
+    exactness: Exactness = "lossy",
     alternatives: int = 8,
     paper: str | None = None,
 ) -> Callable[[_F], _F]:
@@ -153,23 +154,20 @@ def rule(
     A same-distribution rule is given a sampled chain, and a `Verified` in place of the readout.
     """
     samples = exactness == "same-distribution"
-    if exactness not in get_args(_Exactness):
-        raise ValueError(f"exactness must be one of {', '.join(get_args(_Exactness))}.")
+    if exactness not in get_args(Exactness):
+        raise ValueError(f"exactness must be one of {', '.join(get_args(Exactness))}.")
+    needs = Needs(logits=True) if samples else Needs(top_logprobs=alternatives)
 
     def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]) -> Any:
         return accept(tree, Verified(tree, readout, draws) if samples else readout)
 
     def declare(accept: _F) -> _F:
-        method = Method(
+        method = SpeculativeMethod(
             **_facts(name, accept, paper),
-            exactness=exactness,
             options=_checked(options, RuleOptions),
             drafter=partial(_chain, rule="rejection" if samples else "match"),
-            draft_model="required",
-            any_head=True,
-            successors=0 if samples else alternatives,
-            logits=samples,
-            tailor=lambda values: {"rule": partial(apply, partial(accept, values))},
+            requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none" if alternatives else "target"),
+            rule=lambda values: AcceptanceRule(partial(apply, partial(accept, values)), exactness, needs),
         )
         register(method)
         return accept
@@ -193,7 +191,9 @@ def search(name: str, options: type[SearchOptions] = SearchOptions, *, paper: st
     """For a generator of a `Search` and the options, which returns the reply. With `RewardOptions` it has a scorer."""
 
     def declare(explore: _F) -> _F:
-        register_search(explore, _checked(options, SearchOptions), **_facts(name, explore, paper), weighs=True)
+        register_search(
+            explore, _checked(options, SearchOptions), **_facts(name, explore, paper), return_token_stats=True
+        )
         return explore
 
     return declare
@@ -209,16 +209,16 @@ def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
             raise TypeError("A head's module needs a method loss(self, states, tokens).")
         kind = type("OwnHead", (PluginHead,), {"method": name, "network": network, "kind": f"a head trained by {name}"})
         facts = _facts(name, network, paper)
-        register(Method(**facts, options=RuleOptions, drafter=_chain, draft_model="required", head=kind))
+        register(
+            SpeculativeMethod(**facts, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind)))
+        )
         return network
 
     return declare
 
 
 def _chain(options: RuleOptions, resources: DrafterContext, rule: str = "match") -> Drafter:
-    method = find_method("speculative")
-    assert method.drafter
-    return method.drafter(method.configure({"draft_length": options.draft_length, "rule": rule}), resources)
+    return borrow_drafter("speculative", resources, draft_length=options.draft_length, rule=rule)
 
 
 def _facts(name: str, declared: object, paper: str | None) -> dict[str, Any]:

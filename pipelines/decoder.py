@@ -8,13 +8,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from outrider.pipelines.diffusion import plan as recipe
 from outrider.pipelines.engine.client import EngineClient, EngineProtocol, Job
 from outrider.pipelines.engine.outputs import Output, Piece
 from outrider.pipelines.engine.request import validate_request
 from outrider.pipelines.engine.timeline import TimelineEvent
-from outrider.pipelines.registry.method import install_plugins, resolve_method
+from outrider.pipelines.registry.method import find_method, install_plugins, requirements_of, resolve_method
 from outrider.pipelines.registry.plugins import warn_of_import_errors
+from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.generator import GeneratorInfo
 from outrider.pipelines.search.launcher import SearchLauncher
 from outrider.pipelines.speculative.head_detection import DraftSource, check_head
@@ -27,7 +27,7 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.models.builder import check_self_drafting, check_tensor_parallel
+from outrider.platform.models.builder import check_tensor_parallel
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.profiling.prices import Prices
 from outrider.platform.prompts import Prompt
@@ -35,7 +35,6 @@ from outrider.platform.requests import ChatRequest, CompletionRequest, read_requ
 from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
 from outrider.platform.sampling.grammar import compile_grammar
 from outrider.platform.sampling.params import SamplingParams
-from outrider.platform.settings.schema import unquoted
 from outrider.platform.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -93,35 +92,25 @@ class Decoder:
     def check(self, config: DecoderConfig) -> PlacementPlan:
         """Refuses a method or options that these models cannot run. Returns the hosts that it needs."""
         method, options = resolve_method(self._concrete(config))
-        if method.family != "plain" and (method.family == "diffusion") != bool(self.checkpoint.denoiser_spec):
-            kind, fitting = ("a", "fast-dllm") if self.checkpoint.denoiser_spec else ("not a", "auto")
-            raise InputError(
-                f"{config.model} is {kind} diffusion model, so {method.name} cannot decode it. Try {fitting}, or plain."
-            )
-        if config.draft_vocabulary and self.checkpoint.denoiser_spec:
-            raise InputError(
-                f"{config.model} is a diffusion model, whose drafts cannot be trimmed. Drop draft_vocabulary."
-            )
-        if method.shares_target:
-            check_self_drafting(method.name, config, self.checkpoint)
-        method.check(options, self.checkpoint)
-        if method.search:
+        method.check_target(config, options, self.checkpoint)
+        required = method.requirements(options)
+        if isinstance(method, SearchMethod):
             return self.check(self._crew.engine_config(config)) | self._crew.plan(config)
         name = DraftSource.of(config).name
-        if method.draft_model == "required" and not name:
-            needed = method.head_type.description if method.head_type and not method.pipelined else "a draft model"
+        if required.draft.use == "required" and not name:
+            needed = required.draft.description
             raise InputError(f"{method.name} needs {needed}. Name one with --draft, or use a method such as auto.")
-        with_draft = method.draft_model != "unused" and bool(name)
+        with_draft = required.draft.use != "unused" and bool(name)
         head, draft = self._open_draft(config) if with_draft else (None, None)
         if draft and config.placement == "local":
             plan_model(draft, config, "draft")
         if with_draft:
-            check_head(method, head, str(name))
-            if draft and not method.any_tokenizer and draft.name not in self._shares_tokenizer:
+            check_head(method.name, required.draft, head, str(name))
+            if draft and not required.draft.any_tokenizer and draft.name not in self._shares_tokenizer:
                 self.tokenizer.check_same_vocab(Tokenizer(draft))
                 self._shares_tokenizer.add(draft.name)
         return plan_engine_workers(
-            config, method, split_target(config, method, self.checkpoint.num_layers, head), with_draft
+            config, required, split_target(config, required, self.checkpoint.num_layers, head), with_draft
         )
 
     def check_weights(self, with_draft: bool, config: DecoderConfig | None = None) -> PlacementPlan:
@@ -182,7 +171,7 @@ class Decoder:
             self._start(config := replace(self.config, **changes))
             if not changes and isinstance(config.devices, int) and self.num_devices < config.devices:
                 log.warning("%s uses only %d of the %d devices.", config.method, self.num_devices, config.devices)
-            if not changes and config.reward and resolve_method(self.config)[0].reward == "unused":
+            if not changes and config.reward and requirements_of(self.config).reward == "unused":
                 log.warning("%s, as it is set, does not use the reward. Try best-of-n.", config.method)
 
     def stream(
@@ -260,12 +249,12 @@ class Decoder:
         fleet = self._executor = self._executor or Executor(config, self.tokenizer, self.overrides, budget=self._budget)
         hosted = config
         if config.placement == "ray":  # each node has a hub cache of its own, where a branch may mean another commit
-            with_draft = bool(layout.keys() & {"draft", "writer"}) and not resolve_method(config)[0].own_draft
+            with_draft = bool(layout.keys() & {"draft", "writer"}) and not requirements_of(config).draft.in_target
             hosted = pin_revisions(config, with_draft)
         self._budget.expect(hosted, layout)
         fleet.reserve(layout)
         self._layout, self._crew.loaded, works = layout, {}, cast(EngineProtocol, fleet)
-        if resolve_method(config)[0].search:
+        if isinstance(resolve_method(config)[0], SearchMethod):
             fleet.start(inner := self._crew.engine_config(hosted), self.check(inner))
             works = self._crew.start(hosted, fleet, self._budget.sized(layout))
         else:
@@ -281,8 +270,8 @@ class Decoder:
         return head, self._surveyor.checkpoint(source) if source and not head else None
 
     def _concrete(self, config: DecoderConfig) -> DecoderConfig:
-        """In a diffusion model the one other exact method spends more arithmetic, so `auto` is plain decoding."""
-        return replace(config, method="plain") if config.method == "auto" and self.checkpoint.denoiser_spec else config
+        """The config with the method that really runs on this target."""
+        return replace(config, method=find_method(config.method).name_for(self.checkpoint) or config.method)
 
     def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
         if prompt.token_ids is not None:
@@ -294,16 +283,20 @@ class Decoder:
 
     def _check_job(self, ids: list[int], params: SamplingParams) -> None:
         validate_request(ids, params, self.checkpoint.vocab_size, self.max_model_len)
-        if reading := self.checkpoint.denoiser_spec:
-            mask_id = unquoted(self.config.options.get("mask_id", reading.mask_id), int)
-            recipe.validate_diffusion_request(ids, params, replace(reading, mask_id=mask_id))
+        if self.checkpoint.denoiser_spec:
+            method, options = resolve_method(self.config)
+            method.check_request(options, self.checkpoint, ids, params)
         if params.grammar is not None:
             compile_grammar(self.config.model_source, params.grammar)
 
     def _check_search(self, params: SamplingParams) -> None:
         """A search's engine would refuse these log-probabilities too, but only once a stream had its status."""
-        if params.logprobs is None or not params.speculate or not (method := resolve_method(self.config)[0]).search:
+        if (
+            params.logprobs is None
+            or not params.speculate
+            or not isinstance(method := resolve_method(self.config)[0], SearchMethod)
+        ):
             return
-        if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.writes else None:
+        if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.draft_generates else None:
             problem = f"{method.name} cannot give these log-probabilities. Drop {name}, or set speculate to false."
             raise InputError(problem, key=(name,))

@@ -87,7 +87,8 @@ def bench(
     )
     if stand_in and (guided := [name for name, setup in setups.items() if setup.is_guided]):
         raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
-    if stand_in and (foreign := [name for name, own in setups.items() if find_method(own.method).any_tokenizer]):
+    drafts = {name: find_method(own.method).default_requirements.draft for name, own in setups.items()}
+    if stand_in and (foreign := [name for name, draft in drafts.items() if draft.any_tokenizer]):
         raise InputError(f"{foreign[0]} drafts in other tokens than a recording holds. Drop --stand-in.")
     scoring, server = AnswerScorer.from_name(scorer), EndpointClient(endpoint, endpoint_model) if endpoint else None
     config = replace(config, method=BASELINE, options=setups[BASELINE].options)

@@ -34,7 +34,7 @@ class ServerMetrics:
 
     def instrument(self, served: ServedModel) -> ServedModel:
         """The same decoder, with whatever it streams counted."""
-        searches = bool(find_method(served.decoder.config.method).search)
+        searches = find_method(served.decoder.config.method).family == "guided"
         self._watched.append(
             watched := _InstrumentedBackend(served.backend, _ModelMetrics(served.name, self._family), searches)
         )

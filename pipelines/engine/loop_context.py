@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from outrider.actors.handle import Handle
 from outrider.pipelines.engine.actions import BatchedMethod
 from outrider.pipelines.engine.timeline import Timeline
-from outrider.pipelines.speculative.acceptance.rule import AcceptFunction, accept_exact_match
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule
 from outrider.pipelines.speculative.drafter import Needs
 
 if TYPE_CHECKING:
@@ -26,12 +26,8 @@ class LoopContext:
     drafter: Handle | None = None
     drafter_is_remote: bool = False  # whether the drafter has a process of its own
     drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks
-    rule: AcceptFunction = accept_exact_match
-    logits: bool = False  # whether the rule reads them
-    hidden: bool = False  # whether it reads the final states
-    lossy: bool = False  # whether it may keep other tokens than the target's even at temperature 0
-    successors: int = 0  # how many of the target's best tokens at each row the drafter wants to see
-    needs: Needs = field(default_factory=Needs)  # what else it wants
+    needs: Needs = field(default_factory=Needs)  # the drafter's
+    rule: AcceptanceRule = EXACT_MATCH
 
     @cached_property
     def drafter_methods(self) -> dict[str, BatchedMethod]:

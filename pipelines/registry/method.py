@@ -1,21 +1,28 @@
-"""A method's one declaration, which the command line, the docs, the sweeps and the contract tests all read."""
+"""The base of a method's declaration, which the command line, the docs, the sweeps and the contract tests all read.
+
+Each family extends `Method` in a module of its own, beside this one.
+"""
 
 import dataclasses
 import importlib
 import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from outrider.pipelines import methods as built_in
 from outrider.pipelines.engine.actions import DecodeLoop
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.registry import plugins
-from outrider.pipelines.speculative.acceptance.rule import AcceptFunction, accept_exact_match
+from outrider.pipelines.registry.requirements import Replay, Requirements, Use
+from outrider.pipelines.speculative.acceptance.rule import Exactness
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings.plugin_files import PluginFile
 from outrider.platform.settings.schema import Checked, build
 
@@ -23,72 +30,112 @@ if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
     from outrider.platform.models.draft.head import DraftHead
 
+_T = TypeVar("_T")
+ByOptions = _T | Callable[[Any], _T]  # a constant, or a function of the method's options
+
 
 @dataclass(frozen=True)
 class NoOptions(Checked):
-    pass
+    """The options of a method that has none."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Method:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Method(ABC):
+    """A named way to decode: its description, its options, and what the rest of outrider asks of every family."""
+
+    family: ClassVar[str]
+    model_kinds: ClassVar[tuple[Literal["causal", "diffusion"], ...]] = ("causal",)  # the targets that it decodes
+    has_drafter: ClassVar[bool] = False
+    # Classes are named as "module:Class", so that listing the methods does not import torch.
+    launcher: ClassVar[str] = "outrider.pipelines.workers.launcher:Launcher"
+    draft_worker: ClassVar[str] = "outrider.pipelines.workers.draft:DraftWorker"
+
     name: str
     summary: str
     paper: str | None = None
-    deviations: str | None = None  # how it differs from the paper, beyond what its whole family does
+    deviations: str | None = None  # how the method differs from its paper, beyond what its whole family does
     aliases: tuple[str, ...] = ()
-    family: Literal["plain", "speculative", "diffusion", "guided"] = "speculative"
-    exactness: Literal["exact", "same-distribution", "lossy"] = "exact"
-    options: type[Any] = NoOptions  # a Checked dataclass of `option` fields
-    drafter: Callable[[Any, DrafterContext], Drafter] | None = None  # is given the options
-    schedule: Callable[[Any, LoopContext], DecodeLoop] = lambda options, cast: SequentialLoop(cast)
-    overlaps: bool = False  # whether its hosts compute at the same time
-    pipelined: bool = False  # whether it needs the target in stages
-    split: int | list[int] | None = None  # how many, or the layers in each, if the options say
-    replicas: int | None = 1  # the most copies of the target that it can use, one on each device. None is any number
-    rule: AcceptFunction = accept_exact_match
-    logits: bool = False  # whether the rule reads them. If so, at temperature 0 only a lossy one is called
-    hidden: bool = False  # whether it reads the target's final states
-    draft_model: Literal["unused", "optional", "required"] = "unused"
-    head: "str | type[DraftHead] | None" = None  # the layout that it drafts from. As "module:Class" it is imported late
-    any_head: bool = False  # whether every head that can guess will do for its draft model
-    own_draft: bool = False  # whether it drafts from the target's own checkpoint, whatever `draft` names
-    shares_target: bool = False  # whether its drafter runs on the target's own weights or cache, all on one device
-    any_tokenizer: bool = False  # whether its draft model may have another tokenizer than the target
-    chains: bool = False  # whether its draft model's guesses off the target's text never matter, so a recording will do
-    priced: bool = False  # whether the drafter needs the cost curves
-    successors: int = 0  # how many of the target's best tokens at each verified row the drafter is shown
-    successors_alone: int = 0  # as many, if the decoder has no draft model
-    reads_rejected: bool = False  # whether its drafter reads the draws of rejected rows, which no recording holds
-    search: Callable[[Any, Any], Any] | None = None  # a guided method's coroutine, given a Search and the options
-    reward: Literal["unused", "optional", "required"] = "unused"
-    writes: bool = False  # whether its draft model writes steps of its own, and so may have any tokenizer
-    weighs: bool = False  # whether its steps come with their tokens' odds
-    check: Callable[[Any, "Checkpoint"], object] = lambda options, target: None  # refuses options that do not fit it
-    tailor: Callable[[Any], dict[str, Any]] = lambda options: {}  # those of these fields that the options change
+    options: type[Any] = NoOptions  # a `Checked` dataclass of `option` fields
+    check: Callable[[Any, "Checkpoint"], object] = lambda options, target: None  # raises if the options do not fit
 
-    @property
-    def head_type(self) -> "type[DraftHead] | None":
-        return pkgutil.resolve_name(self.head) if isinstance(self.head, str) else self.head
+    @abstractmethod
+    def exactness_of(self, options: Any) -> Exactness:
+        """How the output compares with plain decoding's, under these options."""
+
+    def requirements(self, options: Any) -> Requirements:
+        return Requirements()
+
+    def decode_loop(self, options: Any, context: LoopContext) -> DecodeLoop:
+        return SequentialLoop(context)
+
+    def make_drafter(self, options: Any, context: DrafterContext) -> Drafter:
+        """Only a family with `has_drafter` implements this."""
+        raise NotImplementedError
+
+    def name_for(self, target: "Checkpoint") -> str | None:
+        """The name of another method that runs in place of this one on that target, if there is one."""
+        return None
+
+    def check_target(self, config: DecoderConfig, options: Any, target: "Checkpoint") -> None:
+        """Raises an `InputError` if the method cannot decode this target. No weights are loaded."""
+        if ("diffusion" if target.denoiser_spec else "causal") not in self.model_kinds:
+            kind, fitting = ("a", "fast-dllm") if target.denoiser_spec else ("not a", "auto")
+            raise InputError(
+                f"{config.model} is {kind} diffusion model, so {self.name} cannot decode it. Try {fitting}, or plain."
+            )
+        if config.draft_vocabulary and target.denoiser_spec:
+            raise InputError(
+                f"{config.model} is a diffusion model, whose drafts cannot be trimmed. Drop draft_vocabulary."
+            )
+        self.check(options, target)
+
+    def check_request(self, options: Any, target: "Checkpoint", prompt: list[int], params: SamplingParams) -> None:  # noqa: B027
+        """Raises an `InputError` if the method cannot serve this request."""
+
+    def replay(self, config: DecoderConfig, options: Any) -> Replay:
+        """Which models a sweep may replace with a recording of plain decoding."""
+        return self.requirements(options).replay if self.exactness_of(options) == "exact" else "none"
 
     def configure(self, values: Mapping[str, Any]) -> Any:
+        """Checks the values that a user gave, and returns the options."""
         return build(self.options_for(values), values, f"{self.name} option")
 
     def options_for(self, values: Mapping[str, Any]) -> type[Any]:
-        """In some families, an option chooses a part that has further options."""
+        """The options' class. It depends on the values where an option selects a part with further options."""
         return self.options
-
-    def given(self, options: Any) -> "Method":
-        return dataclasses.replace(self, **self.tailor(options))
-
-    def exactness_of(self, options: Any) -> str:
-        """A decoder is as its weakest part, and an option can choose a weaker rule."""
-        return self.given(options).exactness
 
     def describe_options(self, values: Mapping[str, Any] | None = None) -> dict[str, dict[str, Any]]:
         return {
             field.name: {"default": field.default, "search": (), **field.metadata}
             for field in dataclasses.fields(self.options_for(values or {}))
         }
+
+    # The rest describe the method with its default options, for listings.
+
+    @cached_property
+    def default_requirements(self) -> Requirements:
+        return self.requirements(self.configure({}))
+
+    @property
+    def exactness(self) -> Exactness:
+        return self.exactness_of(self.configure({}))
+
+    @property
+    def draft_model(self) -> Use:
+        return self.default_requirements.draft.use
+
+    @property
+    def reward(self) -> Use:
+        return self.default_requirements.reward
+
+    @property
+    def head_type(self) -> "type[DraftHead] | None":
+        """The kind of head that was made for this method, if there is one."""
+        return None
+
+
+def for_options(value: ByOptions[_T], options: Any) -> _T:
+    return value(options) if callable(value) else value
 
 
 _METHODS: dict[str, Method] = {}
@@ -100,7 +147,7 @@ def register(method: Method) -> None:
 
 
 def install_plugins(files: Sequence[PluginFile]) -> None:
-    """Adds these plug-ins' methods. One that fails to import is left out, and `plugins.faults` says why."""
+    """Registers these plug-ins' methods. A plug-in that fails to import is left out: see `plugins.import_errors`."""
     _import_all()
     plugins.install_files(files)
 
@@ -113,13 +160,15 @@ def find_method(name: str) -> Method:
 
 
 def resolve_method(config: DecoderConfig) -> tuple[Method, Any]:
-    """A decoder's method, as its options make it, and those options."""
+    """A decoder's method, and its checked options."""
     install_plugins(config.plugins)
     method = find_method(config.method)
-    options = method.configure(config.options)
-    if method.successors_alone and not config.draft:
-        method = dataclasses.replace(method, successors=method.successors_alone)
-    return method.given(options), options
+    return method, method.configure(config.options)
+
+
+def requirements_of(config: DecoderConfig) -> Requirements:
+    method, options = resolve_method(config)
+    return method.requirements(options)
 
 
 def all_methods() -> list[Method]:

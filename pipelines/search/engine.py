@@ -14,7 +14,7 @@ from outrider.pipelines.engine.client import EngineClient, next_request_id
 from outrider.pipelines.engine.outputs import EngineCoreOutputs, Piece
 from outrider.pipelines.engine.request import ModelLimits, Request, validate_request
 from outrider.pipelines.engine.sequence import Sequence
-from outrider.pipelines.registry.method import Method
+from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.generator import GeneratorInfo
 from outrider.pipelines.search.path import GeneratorRole
 from outrider.pipelines.search.request_state import SearchRequestState, StepRequest
@@ -40,7 +40,9 @@ class SearchContext:
 
 
 class SearchEngine:
-    def __init__(self, method: Method, options: Any, company: SearchContext, max_searches: int, clock: Clock) -> None:
+    def __init__(
+        self, method: SearchMethod, options: Any, company: SearchContext, max_searches: int, clock: Clock
+    ) -> None:
         self._method, self._options, self._company = method, options, company
         self._max_searches, self._clock = max_searches, clock
         target = company.generators["target"]
@@ -124,9 +126,8 @@ class SearchEngine:
         reply = Sequence(request, company.generators["target"].tokenizer, self._room, due)
         reply.admit(self._clock.now())
         search = Search(request, self._options, company.generators, company.scorer_has_own_device)
-        assert method.search
         errand = SearchRequestState(
-            reply, search, method.search(search, self._options), company.generators, method.weighs
+            reply, search, method.search(search, self._options), company.generators, method.return_token_stats
         )
         self._running[request.id] = errand
 
@@ -222,7 +223,7 @@ class SearchEngine:
         del self._running[errand.reply.request.id]
 
 
-def _check_params(request: Request, method: Method, company: SearchContext) -> None:
+def _check_params(request: Request, method: SearchMethod, company: SearchContext) -> None:
     refused = {"prompt_logprobs": "scores no prompt"}
     if draft := company.generators.get("draft"):
         refused["logprobs"] = "keeps steps that the target never reads"

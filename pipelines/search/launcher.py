@@ -4,7 +4,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from outrider.pipelines.engine.client import EngineClient
-from outrider.pipelines.registry.method import Method, find_method, resolve_method
+from outrider.pipelines.registry.method import find_method, resolve_method
+from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.engine import SearchContext, SearchEngine
 from outrider.pipelines.search.generator import GeneratorInfo
 from outrider.pipelines.search.path import GeneratorRole
@@ -33,12 +34,12 @@ class SearchLauncher:
 
     def engine_config(self, config: DecoderConfig) -> DecoderConfig:
         """For the engine that writes the target's steps."""
-        method, options = resolve_method(config)
+        method, options = _resolve(config)
         with under_setting("speculation"):
             inner = find_method(options.speculation)
             if inner.exactness != "exact" or inner.family == "diffusion":
                 raise InputError(f"speculation is {inner.name}, which would change the candidates. Try auto, or plain.")
-        foreign = method.writes and not self._voice(config).shares_ids
+        foreign = method.draft_generates and not self._voice(config).shares_ids
         max_batch = max(config.max_batch, _LEAST_BATCH)
         return replace(
             config, method=inner.name, options={}, draft=None if foreign else config.draft, max_batch=max_batch
@@ -46,11 +47,11 @@ class SearchLauncher:
 
     def plan(self, config: DecoderConfig) -> PlacementPlan:
         """Its own hosts. Refuses a method whose models are missing."""
-        method, options = resolve_method(config)
-        if method.reward == "required" and not config.reward:
+        method, options = _resolve(config)
+        if method.requirements(options).reward == "required" and not config.reward:
             raise InputError(f"{method.name} needs a reward model or function. Name one with --reward.")
-        seats = {"writer": plan_worker(config, "writer")} if method.writes else {}
-        if _is_scored(method, config):
+        seats = {"writer": plan_worker(config, "writer")} if method.draft_generates else {}
+        if method.requirements(options).reward != "unused":
             check_scorer(config, _settings(options))
             if options.scorers > 1 and config.placement != "ray":
                 raise InputError("A pool of scorers needs placement: ray.", key=("scorers",))
@@ -60,15 +61,15 @@ class SearchLauncher:
 
     def start(self, config: DecoderConfig, fleet: Executor, layout: PlacementPlan) -> SearchEngine:
         """`fleet` has started the target's engine, and `layout` is the whole decoder's."""
-        method, options = resolve_method(config)
+        method, options = _resolve(config)
         fleet.reserve(layout)
         voices: dict[GeneratorRole, GeneratorInfo] = {"target": _as_loaded(self._target, fleet)}
         engines: dict[GeneratorRole, EngineClient] = {"target": EngineClient(fleet)}
-        if method.writes:
+        if method.draft_generates:
             voices["draft"], engines["draft"] = self._start_writer(config, fleet, layout)
         seats = {name: seat for name, seat in layout.items() if seat.role == "reward"}
         scorers = self._start_scorers(config, _settings(options), fleet, seats) if seats else None
-        writing = layout["writer" if method.writes else "target"].device
+        writing = layout["writer" if method.draft_generates else "target"].device
         overlaps = bool(seats) and all(seat.device != writing for seat in seats.values())
         drafter = fleet.model_info.get("draft")
         company = SearchContext(voices, engines, scorers, overlaps, drafter.flops_per_token if drafter else 0)
@@ -127,8 +128,10 @@ def _as_loaded(voice: GeneratorInfo, fleet: Executor) -> GeneratorInfo:
     )
 
 
-def _is_scored(method: Method, config: DecoderConfig) -> bool:
-    return method.reward != "unused" and bool(config.reward)
+def _resolve(config: DecoderConfig) -> tuple[SearchMethod, Any]:
+    method, options = resolve_method(config)
+    assert isinstance(method, SearchMethod)
+    return method, options
 
 
 def _settings(options: ScorerSettings) -> ScorerSettings:

@@ -11,7 +11,8 @@ from outrider.pipelines.speculative.acceptance.rejection import (
     rejection_sampling,
     sample_token,
 )
-from outrider.pipelines.speculative.drafter import DrafterContext, History
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs
 from outrider.pipelines.speculative.drafters.draft_model import make_expander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter, TreePolicy
 from outrider.pipelines.speculative.expander import Expander, GreedyExpander
@@ -22,18 +23,17 @@ from outrider.platform.settings.schema import option
 TreeRule = Literal["match", "rejection"]
 ChainRule = Literal["match", "rejection", "block"]
 TOP_K_DEVIATION = f"A draft token is sampled from the drafter's best {DRAFT_TOP_K}."
-_RULES = {"rejection": rejection_sampling, "block": block_verification}
+REJECTION_SAMPLING = AcceptanceRule(rejection_sampling, "same-distribution", Needs(logits=True))
+BLOCK_VERIFICATION = replace(REJECTION_SAMPLING, accept=block_verification)
+_RULES = {"match": EXACT_MATCH, "rejection": REJECTION_SAMPLING, "block": BLOCK_VERIFICATION}
 
 
 def rule_option() -> Any:
     return option("match", "How drafts are accepted. Any but match keeps plain's distribution, and not its tokens")
 
 
-def rule_needs(options: Any) -> dict[str, Any]:
-    """What a method must declare for its `rule` option."""
-    if options.rule == "match":
-        return {}
-    return {"rule": _RULES[options.rule], "logits": True, "exactness": "same-distribution"}
+def chosen_rule(options: Any) -> AcceptanceRule:
+    return _RULES[options.rule]
 
 
 def drafter_for(

@@ -25,14 +25,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Needs:
-    """What a drafter is to be told of the target's work, besides the committed tokens."""
+    """What a drafter or an acceptance rule reads from the target's forward passes, besides the committed tokens."""
 
-    anchors: Sequence[int] = ()  # layers whose inputs come as `Sync.states`. One past the last is that one's output
-    whole_prompt: bool = True  # whether those of the prompt come for every token, and not just for its last
-    sampled_tokens: bool = False  # `Sync.drawn`
-    top_logprobs: bool = False  # `Sync.odds`, of as many successors as its method declares
+    anchors: Sequence[int] = ()  # layers whose inputs arrive in `Sync.states`. `num_layers` means the last one's output
+    whole_prompt: bool = True  # whether those hidden states arrive for every prompt token, and not just for the last
+    sampled_tokens: bool = False  # whether `Sync.sampled_tokens` is filled in
+    top_logprobs: int = 0  # how many of the target's likeliest tokens at each row `Sync.top_logprobs` or a rule gets
     attention: int = 0  # over how many of the last layers `Sync.attention` is averaged
-    scratch_slots: int = 0  # the most slots of the target's own cache that it uses, as `Sync.lease`
+    scratch_slots: int = 0  # the most slots of the target's KV cache that the drafter borrows, as `Sync.borrowed_kv`
+    logits: bool = False  # whether a rule gets `Readout.logits`
+    hidden_states: bool = False  # whether a rule gets `Readout.hidden_states`
+
+    def __or__(self, other: "Needs") -> "Needs":
+        """What satisfies both."""
+        merged = {name: max(own, getattr(other, name)) for name, own in vars(self).items() if name != "anchors"}
+        return Needs(tuple(dict.fromkeys((*self.anchors, *other.anchors))), **merged)
 
 
 class BorrowedKV(NamedTuple):

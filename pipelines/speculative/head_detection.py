@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from outrider.pipelines.registry.method import Method, all_methods, find_method, install_plugins
+from outrider.pipelines.registry.method import all_methods, find_method, install_plugins
 from outrider.pipelines.registry.plugins import import_errors
+from outrider.pipelines.registry.requirements import DraftRequirement
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig
@@ -34,7 +35,8 @@ def open_draft_model(source: ModelSource, target: Checkpoint, user: str) -> Chec
 
 def _kind_of(files: HeadFiles, target: Checkpoint) -> type[DraftHead] | None:
     # The pipeline module comes first, since it may be a lone file, which no other layout can open.
-    methods = sorted(all_methods(), key=lambda method: not method.pipelined)
+    methods = [method for method in all_methods() if method.head_type]
+    methods.sort(key=lambda method: not method.default_requirements.pipeline_stages)
     kinds = dict.fromkeys(kind for method in methods if (kind := method.head_type))
     if kind := next((kind for kind in kinds if kind.matches(files, target)), None):
         return kind
@@ -57,9 +59,9 @@ class DraftSource(NamedTuple):
     @classmethod
     def of(cls, config: DecoderConfig) -> "DraftSource":
         install_plugins(config.plugins)
-        method = find_method(config.method)
-        if method.own_draft:
-            return cls(config.model_source, bool(method.head))
+        draft = find_method(config.method).default_requirements.draft
+        if draft.in_target:
+            return cls(config.model_source, bool(draft.head))
         return cls(config.draft_source if config.draft else None)
 
     @property
@@ -75,14 +77,12 @@ def method_for_head(head: DraftHead) -> str:
     return next(method.name for method in all_methods() if method.head_type is type(head))
 
 
-def check_head(method: Method, head: DraftHead | None, name: str) -> None:
+def check_head(method: str, draft: DraftRequirement, head: DraftHead | None, name: str) -> None:
     """Refuses a draft that the method cannot use."""
-    own = method.head_type
-    if head and type(head) is not own and not (method.any_head and head.can_expand):
+    own = draft.head_type
+    if head and type(head) is not own and not (draft.any_head and head.can_expand):
         raise InputError(
-            f"{name} is {head.description}, which {method.name} cannot use. Use the method {method_for_head(head)}."
+            f"{name} is {head.description}, which {method} cannot use. Use the method {method_for_head(head)}."
         )
-    if not head and own and method.draft_model == "required" and not method.pipelined:
-        raise InputError(
-            f"{method.name} needs {own.description}, and {name} is not one. Use it with speculative, or auto."
-        )
+    if not head and own and not draft.any_model:
+        raise InputError(f"{method} needs {own.description}, and {name} is not one. Use it with speculative, or auto.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from outrider.pipelines.diffusion.canvas import DraftScoreRequest, Floats
 from outrider.pipelines.diffusion.draft_scorer import DiffusionDraftScorer
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of, resolve_method
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.pipelines.workers.base import ModelWorker
@@ -19,10 +19,10 @@ class DraftWorker(ModelWorker):
     scorer: DiffusionDraftScorer  # in its place, for a diffusion model
 
     def start(self, config: DecoderConfig, resources: DrafterContext) -> Needs:
-        if not resolve_method(config)[0].drafter:
+        if not resolve_method(config)[0].has_drafter:
             self.scorer = DiffusionDraftScorer(self.model)
             return Needs()
-        cost = self.curve(self.model) if resolve_method(config)[0].priced else None
+        cost = self.curve(self.model) if requirements_of(config).cost_tables else None
         self.drafter = make_drafter(
             config, replace(resources, draft_model=self.model, head=self._head, draft_cost=cost)
         )
@@ -63,5 +63,4 @@ def _log_errors(doing: str) -> Iterator[None]:
 
 def make_drafter(config: DecoderConfig, resources: DrafterContext) -> Drafter:
     method, options = resolve_method(config)
-    assert method.drafter
-    return method.drafter(options, resources)
+    return method.make_drafter(options, resources)

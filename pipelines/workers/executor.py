@@ -101,7 +101,9 @@ class Executor:
 
     def recover(self, lost: WorkerDiedError) -> None:
         """Begins afresh with a new host, and waits for no drafter. Raises if the host has been lost too often."""
-        spare = "draft" if find_method(self._config.method).drafter else None  # a denoiser's reply depends on its own
+        spare = (
+            "draft" if find_method(self._config.method).has_drafter else None
+        )  # a denoiser's reply depends on its own
         while True:
             if lost.worker_name == spare:
                 self._replace_drafter(lost)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from outrider.actors.handle import Handle, LocalHandle
 from outrider.actors.placement import LocalPlacement, Placement
-from outrider.pipelines.methods.speculative.self_drafting import quantspec
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of
 from outrider.pipelines.speculative.head_detection import DraftSource
 from outrider.pipelines.workers.placement import device_size
 from outrider.pipelines.workers.spec import PlacementPlan, WorkerSpec
@@ -59,7 +58,7 @@ class MemoryEstimator:
         if head:
             like = memory.memory_requirement(checkpoint, config, plan, range(max(1, head.num_layers)))
             demand = replace(like, model=source.name, weights=head.weight_bytes)
-        elif seat.role == "target" and (copy := _copy_type(config)):
+        elif seat.role == "target" and (copy := requirements_of(config).weight_copy):
             demand = memory.memory_requirement(checkpoint, config, plan)
             weights = demand.weights + memory.weight_bytes(checkpoint, replace(plan, quantization=copy))
             demand = replace(demand, model=f"{source}, with its {copy} copy", weights=weights)
@@ -115,7 +114,7 @@ class MemoryPlanner:
         """A seat with no host yet is surveyed by another on its GPU, or else by a visitor."""
         on_device = {seat.device: hosts[name] for name, seat in layout.items() if name in hosts}
         holding = {
-            "target": _copy_type(config),
+            "target": requirements_of(config).weight_copy,
             "draft": DraftSource.of(config),
         }  # what the method changes of each role
         keys = {
@@ -155,12 +154,6 @@ class MemoryPlanner:
         target = [name for name in tokens.keys() & layout.keys() if layout[name].role == "target"]
         shared = dict.fromkeys(target, min((tokens[name] for name in target), default=0))  # they have one slot table
         return {name: count for name, count in tokens.items() if name in layout} | shared
-
-
-def _copy_type(config: DecoderConfig) -> str | None:
-    """Of the second copy of its weights that the target's host loads, if the method drafts with one."""
-    options = resolve_method(config)[1]
-    return options.weights if isinstance(options, quantspec.Options) else None
 
 
 def _sized(layout: PlacementPlan, tokens: Mapping[str, int]) -> PlacementPlan:

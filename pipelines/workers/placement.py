@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from outrider.actors.placement import DeviceSpec
-from outrider.pipelines.registry.method import Method
+from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.workers.pipeline_parallel import even_split, layer_ranges
 from outrider.pipelines.workers.spec import PlacementPlan, WorkerSpec
 from outrider.platform.backends.loader import resolve_device
@@ -19,18 +19,20 @@ _DEFAULT_STAGES = 4
 _CORE_SHARES = (0.5, 0.25)  # so that a small machine can try a layout that is meant for a large one
 
 
-def plan_engine_workers(config: DecoderConfig, method: Method, split: Sequence[int], with_draft: bool) -> PlacementPlan:
+def plan_engine_workers(
+    config: DecoderConfig, required: Requirements, split: Sequence[int], with_draft: bool
+) -> PlacementPlan:
     parts: dict[str, range | None] = {f"stage {n}": layers for n, layers in enumerate(layer_ranges(split)[:-1], 1)}
     parts["target"] = layer_ranges(split)[-1] if parts else None
-    replicas = min(config.devices, method.replicas or config.devices) if isinstance(config.devices, int) else 1
+    replicas = min(config.devices, required.max_replicas or config.devices) if isinstance(config.devices, int) else 1
     replicas = replicas if config.tensor_parallel == 1 else 1
     if replicas > 1 and len(split) > 1:
-        raise InputError(f"{method.name} puts the whole model on each device, so it cannot be in stages as well.")
+        raise InputError(f"{config.method} puts the whole model on each device, so it cannot be in stages as well.")
     parts = dict.fromkeys(f"denoiser {n}" for n in range(1, replicas)) | parts
     if with_draft:
         parts["draft"] = None
     devices = {host: _device_name(config, host, index) for index, host in enumerate(parts, 1)}
-    together = Counter(devices.values()) if method.overlaps and config.placement == "ray" else Counter()
+    together = Counter(devices.values()) if required.concurrent and config.placement == "ray" else Counter()
     held = Counter(devices[host] for host, layers in parts.items() for _ in layers or ())
     layout = {
         host: WorkerSpec(
@@ -43,7 +45,7 @@ def plan_engine_workers(config: DecoderConfig, method: Method, split: Sequence[i
         )
         for host, device in devices.items()
     }
-    return layout if config.tensor_parallel == 1 else _with_ranks(config, layout, method.overlaps)
+    return layout if config.tensor_parallel == 1 else _with_ranks(config, layout, required.concurrent)
 
 
 def leader_of(host: str) -> str:
@@ -57,11 +59,12 @@ def plan_worker(config: DecoderConfig, host: str, place: int = 0) -> WorkerSpec:
     return WorkerSpec(_role(host), None, device, _kind(config, device), concurrent_workers=1, layer_fraction=1)
 
 
-def split_target(config: DecoderConfig, method: Method, layers: int, head: DraftHead | None) -> list[int]:
+def split_target(config: DecoderConfig, required: Requirements, layers: int, head: DraftHead | None) -> list[int]:
     """The number of layers in each stage."""
-    if not method.pipelined:
+    if not required.pipeline_stages:
         return even_split(layers, config.pipeline_parallel)
-    asked = method.split or (config.pipeline_parallel if config.pipeline_parallel > 1 else None)
+    configured = config.pipeline_parallel if config.pipeline_parallel > 1 else None
+    asked = configured if required.pipeline_stages == "auto" else required.pipeline_stages
     if isinstance(head, SpdHead):
         module = head.file
         if asked not in (None, module.stage_layers, len(module.stage_layers)):
@@ -75,7 +78,7 @@ def split_target(config: DecoderConfig, method: Method, layers: int, head: Draft
             raise InputError(f"stage_layers adds up to {sum(asked)}, but the target has {layers} layers.")
         return asked
     spare = (
-        (config.devices - bool(config.draft or method.own_draft)) // config.tensor_parallel
+        (config.devices - bool(config.draft or required.draft.in_target)) // config.tensor_parallel
         if isinstance(config.devices, int)
         else 0
     )

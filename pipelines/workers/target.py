@@ -70,21 +70,21 @@ class TargetWorker(StageWorker):
             timeline=self._timeline,
             replicas=[LocalHandle(DenoiserReplica(model, self._timeline)), *replicas],
         )
-        cost = self.curve(model) if method.priced else None
+        cost = self.curve(model) if method.requirements(options).cost_tables else None
         resources = DrafterContext(model.vocab_size, target_cost=cost, config=config, num_layers=len(whole))
         slots = min(loaded.cache_tokens for name, (_, loaded) in hosts.items() if name != "draft")
         denoising = self._checkpoint.denoiser_spec
         room = ModelLimits(
             config.model_source, model.vocab_size, model.max_model_len, slots, bool(denoising and denoising.infills)
         )
-        schedule = SequentialLoop(cast) if method.drafter else method.schedule(options, cast)
+        schedule = method.decode_loop(options, cast)
         engine = EngineCore(
             room, self._tokenizer, schedule, config.max_batch, config.prefill_chunk, self._clock, self._max_step_s
         )
         self._run = _EngineState(config, engine, cast, resources, model)
         if "draft" in others:
             self.join(others["draft"][0])
-        elif method.drafter and "draft" not in layout:
+        elif method.has_drafter and "draft" not in layout:
             self.join(None)
 
     def join(self, draft_host: Handle | None) -> None:
@@ -104,13 +104,8 @@ class TargetWorker(StageWorker):
             drafter_is_remote=bool(draft_host) and config.placement == "ray",
             drafter_prefills_in_step=bool(draft_host) and self._max_step_s is not None and not needs.anchors,
             needs=needs,
-            rule=method.rule,
-            logits=method.logits,
-            hidden=method.hidden,
-            lossy=method.exactness == "lossy",
-            successors=method.successors,
         )
-        engine.set_decode_loop(method.schedule(options, cast))
+        engine.set_decode_loop(method.decode_loop(options, cast))
         self._run = self._run._replace(draft_host=draft_host)
 
     def stop(self) -> None:

@@ -57,9 +57,13 @@ def test_a_perfect_drafter_is_right_in_every_round(model_method, tiny, temperatu
     for prompt in (PROMPTS[0], PROMPTS[0], [*PROMPTS[0], 1, 2], PROMPTS[1]):
         pieces = [piece for _, piece in made.stream([(prompt, params(temperature=temperature, max_tokens=40))])]
         misses = sum(len(piece.token_ids) == 1 for piece in pieces[1:-1])
-        if model_method.overlaps and model_method.name != "saguaro":  # all but the first and last tokens were drafted
+        if (
+            model_method.default_requirements.concurrent and model_method.name != "saguaro"
+        ):  # all but the first and last tokens were drafted
             misses = max(0, 38 - pieces[-1].output.stats.accepted)
-        assert misses <= (len(pieces) // 3 if model_method.priced else 0)  # an unsure guess may not be worth its row
+        assert misses <= (
+            len(pieces) // 3 if model_method.default_requirements.cost_tables else 0
+        )  # an unsure guess may not be worth its row
 
 
 def test_cancelling_frees_both_caches(method, tiny):

@@ -5,7 +5,9 @@ from tests.contract.conftest import THOROUGH
 from tests.support.exactness import assert_exact_method
 
 # A method that drafts from a head takes this with the tests of its loader.
-OTHERS = [m for m in all_methods() if m.exactness == "exact" and m.drafter and not m.head and m not in THOROUGH]
+OTHERS = [
+    m for m in all_methods() if m.exactness == "exact" and m.has_drafter and not m.head_type and m not in THOROUGH
+]
 
 
 @pytest.mark.parametrize("name", ["speculative", *(method.name for method in OTHERS)])

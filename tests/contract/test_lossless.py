@@ -36,7 +36,9 @@ def test_any_drafter_gives_the_plain_reply(model_method, tiny, drafter, temperat
     outputs = run(made, temperature=temperature)
     assert replies(outputs) == expected
     assert total(outputs, "drafted")
-    by_luck = 32 if model_method.overlaps else 24  # those also judge a guess at the target's own token
+    by_luck = (
+        32 if model_method.default_requirements.concurrent else 24
+    )  # those also judge a guess at the target's own token
     assert (total(outputs, "accepted") > by_luck) == ("seed" not in drafter)
     assert_nothing_held(made)
 
@@ -48,11 +50,13 @@ def test_every_back_end_gives_the_plain_reply(method, tiny, family, backend, tem
     expected = replies(plain_outputs(*models, FEW_PROMPTS, backend, temperature=temperature))
     outputs = run(decoder(method.name, *models, backend=backend), FEW_PROMPTS, temperature=temperature)
     assert replies(outputs) == expected
-    assert bool(total(outputs, "accepted")) == bool(method.drafter)
+    assert bool(total(outputs, "accepted")) == bool(method.has_drafter)
     for output in outputs:
         assert output.stats.accepted <= output.stats.drafted
         spare = output.stats.target_passes + output.stats.accepted - len(output.token_ids)
-        assert spare >= 0 if method.overlaps else spare == 0  # a drafter that is ahead takes the target's own token
+        assert (
+            spare >= 0 if method.default_requirements.concurrent else spare == 0
+        )  # a drafter that is ahead takes the target's own token
 
 
 @pytest.mark.parametrize("option", SAMPLING, ids=lambda option: next(iter(option)))
@@ -64,7 +68,7 @@ def test_sampling_options_reach_every_verified_row(method, tiny, option):
     assert replies(outputs) == replies(expected)
     assert [output.logprobs for output in outputs] == [output.logprobs for output in expected]
     assert all([len(each.top) for each in output.logprobs] == [3] * 24 for output in outputs)
-    assert bool(total(outputs, "drafted")) == bool(method.drafter)
+    assert bool(total(outputs, "drafted")) == bool(method.has_drafter)
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,11 @@ def test_forced_tokens_are_drafted_even_by_a_useless_drafter(method, tiny):
     pieces = [piece for _, piece in made.stream([job])]
     assert pieces[-1].output.text[:-1] == text
     forced = sum(len(piece.metrics.forced) for piece in pieces)
-    assert forced >= len(text) - 4 if method.drafter else not forced
-    if not method.drafter or method is find_method("spd"):  # a pipeline commits one token in each cycle
+    assert forced >= len(text) - 4 if method.has_drafter else not forced
+    if not method.has_drafter or method is find_method("spd"):  # a pipeline commits one token in each cycle
         assert len(pieces) == len(text) + 2
     else:  # a drafter that runs ahead of the target has its tokens judged a few at a time
-        assert len(pieces) <= (len(text) if method.overlaps else 5)
+        assert len(pieces) <= (len(text) if method.default_requirements.concurrent else 5)
 
 
 def test_a_grammar_can_start_inside_a_draft(method, tiny):
@@ -124,7 +124,7 @@ def test_a_request_can_go_without_speculation_beside_one_that_has_it(method, tin
     plain, usual = made.outputs([(PROMPTS[0], params(logit_bias=LETTERS, speculate=own)) for own in (False, True)])
     assert plain.token_ids == usual.token_ids
     assert (plain.stats.drafted, plain.stats.target_passes) == (0, 24)
-    assert bool(usual.stats.drafted) == bool(method.drafter)
+    assert bool(usual.stats.drafted) == bool(method.has_drafter)
     assert_nothing_held(made)
 
 

@@ -66,7 +66,7 @@ def test_a_missing_model_is_named_before_anything_loads(method, tiny):
     if method.reward == "required":
         with pytest.raises(InputError, match="--reward"):
             Decoder(DecoderConfig(tiny(), method.name, tiny()))
-    if method.writes:
+    if method.draft_generates:
         with pytest.raises(InputError, match="--draft"):
             Decoder(DecoderConfig(tiny(), method.name, reward=f"{REWARDS}:share_of_a"))
     with pytest.raises(InputError, match="would change the candidates"):

@@ -31,7 +31,7 @@ def test_a_cap_at_every_offset(method, tiny):
         outputs += run(made, FEW_PROMPTS[:1], max_tokens=cap, logprobs=0, temperature=1)
         assert replies(outputs[-1:]) == [(whole.token_ids[:cap], whole.text[:cap], "length")]
         assert len(outputs[-1].logprobs) == cap
-    assert bool(total(outputs, "accepted")) == bool(method.drafter)
+    assert bool(total(outputs, "accepted")) == bool(method.has_drafter)
     assert_nothing_held(made)
 
 
@@ -51,7 +51,7 @@ def test_a_stop_string_at_every_offset(method, tiny):
         assert [id for piece in pieces for id in piece.token_ids] == output.token_ids
         assert output.stats.accepted < len(output.logprobs) == len(output.token_ids)
         cut_in_a_block |= output.stats.target_passes + output.stats.accepted > len(output.token_ids)
-    assert cut_in_a_block == bool(method.drafter)
+    assert cut_in_a_block == bool(method.has_drafter)
     assert_nothing_held(made)
 
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
 from outrider.dashboards.methods_page import methods_page
-from outrider.pipelines.registry.method import Method, all_methods
+from outrider.pipelines.registry.method import all_methods, find_method
 from outrider.platform.settings.schema import Checked, option
 from tests.support.paths import ROOT
 
@@ -16,8 +16,8 @@ def test_an_entry_has_its_declaration_and_a_shared_option_is_described_once():
     class Options(Checked):
         mark: str = option("\n", "Where to stop", search=["\n", "end"])
 
-    facts = {"paper": "Someone, A Title", "deviations": "It is smaller.", "aliases": ("m",), "draft_model": "required"}
-    mine = Method(name="mine", summary="Guesses.", exactness="lossy", options=Options, **facts)
+    facts = {"paper": "Someone, A Title", "deviations": "It is smaller.", "aliases": ("m",)}
+    mine = replace(find_method("fuzzy-sd"), name="mine", summary="Guesses.", options=Options, **facts)
     line = '- `mark="\\n"` ("\\n", end): Where to stop'
     entry = "### mine\n\nGuesses. **Lossy.** Needs a draft model. Also named `m`. Paper: Someone, A Title."
     assert f"{entry}\n\n*Departures:* It is smaller.\n\n{line}\n" in methods_page([*all_methods(), mine])

@@ -210,4 +210,4 @@ def test_each_way_to_draft_equals_transformers_on_a_real_model():
             for output in outputs:
                 assert output.token_ids == expected.tolist(), method.name
                 assert output.text == tokenizer.decode(expected, skip_special_tokens=True)
-            assert bool(total(outputs, "accepted")) == bool(method.drafter), method.name
+            assert bool(total(outputs, "accepted")) == bool(method.has_drafter), method.name

@@ -73,11 +73,11 @@ class SmallCacheExpander(DraftModelExpander):
 
 
 def toy_method(name, options, guesser=None):
-    """The method, and a drafter of its own that takes the toy for a trained head."""
+    """The method's acceptance rule, and its drafter, which takes the toy for a trained head."""
     method = find_method(name)
     options = method.configure(options)
     head = SimpleNamespace(guesser=lambda resources: guesser or ToyExpander())
-    return method.given(options), method.drafter(
+    return method.acceptance_rule(options), method.make_drafter(
         options, DrafterContext(TOKENS, head, TARGET_COST, DRAFT_COST, head=head)
     )
 

@@ -6,7 +6,7 @@ from tests.support.decoders import DRAFT_COST, TARGET_COST, params
 
 def make_drafter(name, model=None, **options):
     method = find_method(name)
-    return method.drafter(method.configure(options), DrafterContext(257, model, TARGET_COST, DRAFT_COST))
+    return method.make_drafter(method.configure(options), DrafterContext(257, model, TARGET_COST, DRAFT_COST))
 
 
 def first_sync(tokens, id=0, prompt_length=0):

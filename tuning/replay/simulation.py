@@ -12,7 +12,7 @@ from typing import Any
 from outrider.actors.handle import Future, Handle, LocalHandle
 from outrider.actors.placement import ANY_DEVICE, DeviceSpec, LocalPlacement
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of, resolve_method
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.platform.backends.loader import ModelPlan, load_model
 from outrider.platform.backends.simulated.latency import SimulatedLatencyModel
@@ -84,8 +84,7 @@ class _SimulatedFuture:
 def is_replayable(config: DecoderConfig) -> bool:
     """Whether a method is exact and asks nothing else of a left-to-right target, so that a recording can be it."""
     method, options = resolve_method(config)
-    reads_more = method.successors or method.reads_rejected or method.logits or method.shares_target
-    return method.exactness == "exact" and not (reads_more or vars(options).get("predictor"))
+    return method.replay(config, options) != "none"
 
 
 class Replayer:
@@ -106,7 +105,7 @@ class Replayer:
         config, real = replace(self._config, method=setup.method, options=setup.options), set[str]()
         if not self._uses_recording(setup):
             real = {"target", "draft"}
-        elif (method := resolve_method(config)[0]).draft_model != "unused" and not method.chains:
+        elif (required := requirements_of(config)).draft.use != "unused" and required.replay != "all":
             real = {"draft"}
         if (key := frozenset(real)) not in self._decoders:
             self._decoders[key] = Decoder(self._config, self._overrides(key))

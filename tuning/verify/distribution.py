@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import Output
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.sampling.params import SamplingParams
@@ -128,7 +128,7 @@ def _next_token(job: Job, reply: list[int]) -> Job:
 def _draft_model(decoder: Decoder) -> Iterator[Decoder | None]:
     """The draft model on its own, if the method uses one: most faults lean towards what it would say."""
     config = decoder.config
-    if resolve_method(config)[0].draft_model == "unused" or not decoder.draft_checkpoint:
+    if requirements_of(config).draft.use == "unused" or not decoder.draft_checkpoint:
         yield None
         return
     device = config.device if config.placement == "local" else "auto"

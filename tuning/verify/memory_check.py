@@ -35,7 +35,9 @@ class ModelFootprint:
 
 def model_footprints(decoder: Decoder) -> list[ModelFootprint]:
     config, (method, options) = decoder.config, resolve_method(decoder.config)
-    if seats := decoder.check_weights(with_draft=not method.writes):  # a draft model that writes may have any tokenizer
+    if seats := decoder.check_weights(
+        with_draft=not method.requirements(options).draft.generates
+    ):  # a draft model that writes may have any tokenizer
         fits = [_planned_footprint(_checkpoint(decoder, seat.role), config, seat) for seat in seats.values()]
     else:
         decoder.start()

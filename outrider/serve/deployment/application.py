@@ -14,7 +14,7 @@ from outrider.actors.ray.placement import thread_variables
 from outrider.actors.ray.placement_groups import bundle_of
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.registry.method import install_plugins, resolve_method
+from outrider.pipelines.registry.method import install_plugins, requirements_of
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.platform.backends.loader import resolve_device
 from outrider.platform.checkpoints.revisions import pin_revisions
@@ -92,8 +92,8 @@ def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironm
 def with_pinned_revisions(offer: ModelDeployment) -> ModelDeployment:
     """Fixes the hub commits, so that a replica that starts later loads what the first did."""
     install_plugins(offer.decoder.plugins)
-    method = resolve_method(offer.decoder)[0]
-    with_draft = method.draft_model != "unused" and not method.own_draft
+    draft = requirements_of(offer.decoder).draft
+    with_draft = draft.use != "unused" and not draft.in_target
     return replace(offer, decoder=pin_revisions(offer.decoder, with_draft=with_draft))
 
 

@@ -83,7 +83,7 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
     try:
         decoder.start()
         # The window may be too short even for this, and a scorer may know only its own kind of question.
-        with suppress(OutriderError if find_method(config.method).search else InputError):
+        with suppress(OutriderError if find_method(config.method).family == "guided" else InputError):
             decoder.outputs(
                 [decoder.make_job(Prompt(0, "", text="Hello."), SamplingParams(max_tokens=_WARM_UP_TOKENS))]
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of
 from outrider.platform.core.errors import InputError
 from outrider.platform.requests import ChatRequest, CompletionRequest, RequestLimits
 from outrider.platform.requests.processor import PreparedRequest
@@ -20,8 +20,8 @@ class OpenAIModel:
         self.name, self.decoder, self.backend, self.limits = served.name, served.decoder, served.backend, limits
         self.tokenizer, self.checkpoint, config = self.decoder.tokenizer, self.decoder.checkpoint, self.decoder.config
         self.chat_format = self.decoder.request_processor.chat_format
-        method = resolve_method(config)[0]
-        self.has_draft_model = bool(config.draft or method.own_draft) and method.draft_model != "unused"
+        draft = requirements_of(config).draft
+        self.has_draft_model = bool(config.draft or draft.in_target) and draft.use != "unused"
         self._created = int(time.time())
 
     @property

@@ -45,5 +45,5 @@ register_search(
     name="beam-patience",
     summary="Beam search over tokens that waits for more finished replies than it has beams.",
     paper="Kasai et al., Beam Decoding with Controlled Patience",
-    weighs=True,
+    return_token_stats=True,
 )

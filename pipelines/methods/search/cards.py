@@ -54,5 +54,5 @@ register_search(
     summary="Samples a segment up to where the model grows unsure, and samples it again until its reward is enough.",
     paper="Li et al., Cascade Reward Sampling for Efficient Decoding-Time Alignment",
     deviations="Tries are made a few at a time. A segment may be one token, where the authors' code has at least four.",
-    weighs=True,
+    return_token_stats=True,
 )

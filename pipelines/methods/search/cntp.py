@@ -63,5 +63,5 @@ register_search(
     paper="Wang et al., Cautious Next Token Prediction",
     deviations="Entropy and perplexity are taken at temperature 1. The authors' code takes the entropy after the "
     "temperature and the filters.",
-    weighs=True,
+    return_token_stats=True,
 )

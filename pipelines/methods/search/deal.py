@@ -45,5 +45,5 @@ register_search(
     paper="Huang et al., DeAL: Decoding-time Alignment for Large Language Models",
     deviations="One path is kept. An alignment prompt or a mixture of rewards is yours to supply. The defaults are not "
     "the paper's.",
-    weighs=True,
+    return_token_stats=True,
 )

@@ -74,5 +74,5 @@ register_search(
     paper="Xu et al., φ-Decoding: Adaptive Foresight Sampling for Balanced Inference-Time Exploration and Exploitation",
     deviations="Unlike in the authors' code, lines and rollouts are sampled alike, a beam that pruning leaves short is "
     "filled with the likeliest lines, and the round that ends the search keeps its lines.",
-    weighs=True,
+    return_token_stats=True,
 )

@@ -43,5 +43,5 @@ register_search(
     paper="Azizi et al., Power-SMC: Low-Latency Sequence-Level Power Sampling for Training-Free LLM Reasoning",
     deviations="The exponent is ramped up by blocks, not by tokens. The authors' code also has a top-p filter, a least "
     "length and a stop at a boxed answer.",
-    weighs=True,
+    return_token_stats=True,
 )

@@ -49,5 +49,5 @@ register_search(
     summary="Draws each line by the model's confidence in a sampled future that begins with it.",
     paper="Ma et al., Non-myopic Generation of Language Models for Reasoning and Planning",
     deviations="The variant with a reward model is not built.",
-    weighs=True,
+    return_token_stats=True,
 )

@@ -63,5 +63,5 @@ register_search(
     aliases=("rsd",),
     summary="The draft model writes each step, and the target rewrites those that the scorer rates too low.",
     paper="Liao et al., Reward-Guided Speculative Decoding for Efficient LLM Reasoning",
-    writes=True,
+    draft_generates=True,
 )

@@ -1,7 +1,7 @@
 """Self-consistency: sample whole replies, and give one with the answer that gets the most votes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, candidates_option
@@ -28,10 +28,6 @@ def search(work: Search, options: Options) -> Searching[Path]:
     return replies[max(winners, key=weights.__getitem__)]
 
 
-def tailor(options: Options) -> dict[str, Any]:
-    return {"reward": "required" if options.votes == "reward" else "unused"}
-
-
 register_search(
     search,
     Options,
@@ -39,6 +35,5 @@ register_search(
     summary="Samples n whole replies, and votes on their final answers, equally or by reward.",
     paper="Wang et al., Self-Consistency Improves Chain of Thought Reasoning in Language Models",
     deviations="Votes may be weighted by reward.",
-    reward="optional",
-    tailor=tailor,
+    needs_reward=lambda options: options.votes == "reward",
 )

@@ -42,5 +42,5 @@ register_search(
     summary="The draft model writes the opening, and the target goes on from where it finds that likely.",
     paper="Song et al., Well Begun is Half Done: Low-resource Preference Alignment by Weak-to-Strong Decoding",
     deviations="Any draft model will do. The paper tunes one of its own.",
-    writes=True,
+    draft_generates=True,
 )

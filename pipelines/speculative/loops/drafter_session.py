@@ -83,7 +83,7 @@ class DrafterSession:
                 path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)
             }
         if needs.top_logprobs:
-            odds = (dict(islice(row.items(), self._context.successors)) for row in readout.alternatives)
+            odds = (dict(islice(row.items(), needs.top_logprobs)) for row in readout.alternatives)
             self._news["top_logprobs"] = dict(zip(tree.paths(), odds, strict=False))
         if needs.attention and readout.attention_weights is not None:
             num_context = readout.attention_weights.shape[1] - len(readout.attention_weights)  # keys before the rows

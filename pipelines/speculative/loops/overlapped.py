@@ -12,6 +12,7 @@ from functools import cached_property
 from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.acceptance.rule import accept_exact_match
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
 from outrider.pipelines.speculative.loops.sequential import AutoregressiveLoop
 from outrider.pipelines.speculative.loops.target_passes import make_commit, verify
@@ -34,14 +35,13 @@ class OverlappedLoop(AutoregressiveLoop):
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         cast, unchecked = self.context, list[int]()
+        needs = cast.needs | Needs(self.hidden_layers)
         with DrafterSession(sequence, cast) as feed:
             yield from feed.prefill()
             while True:
                 chain = Tree.chain(unchecked[: max(0, sequence.spare_slots - 1)])
                 drafting = yield from feed.request(ahead=chain.tokens)
-                segment, readout = yield from verify(
-                    sequence, cast.target, chain, cast.successors, taps=self.hidden_layers
-                )
+                segment, readout = yield from verify(sequence, cast.target, chain, needs)
                 onward = yield from feed.collect(drafting)
                 rows, token = accept_exact_match(chain, readout)
                 sequence.cache.keep(segment.slots[rows])

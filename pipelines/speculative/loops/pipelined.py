@@ -72,7 +72,7 @@ class PipelinedLoop(AutoregressiveLoop):
         tokens, path = sequence.tokens, [*(entry.segment.tokens[0] for entry in pipe), token][1:]
         slots = yield AllocateSlots(1)
         context = np.concatenate((sequence.cache.slots, *(entry.segment.slots for entry in pipe)))
-        alternatives = max(self.context.successors, num_requested_logprobs(sequence))
+        alternatives = max(self.context.needs.top_logprobs, num_requested_logprobs(sequence))
         draws, weighs = [sequence.sampler.metadata(tokens, path)], sequence.request.return_token_stats
         want = OutputSpec(
             [0], draws, num_logprobs=alternatives, logprob_stats=weighs, aux_hidden_layers=self.context.needs.anchors

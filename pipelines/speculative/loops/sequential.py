@@ -6,12 +6,11 @@ from functools import cached_property
 from outrider.pipelines.engine.actions import BatchedMethod, Call, LoopCoroutine
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.sequence import Sequence
-from outrider.pipelines.speculative.acceptance.rule import accept_exact_match
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH
 from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
 from outrider.pipelines.speculative.loops.target_passes import make_commit, verify
 from outrider.pipelines.speculative.tree import Tree
-from outrider.platform.sampling.params import GREEDY_BELOW
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,7 @@ class AutoregressiveLoop:
     context: LoopContext
 
     def without_speculation(self, sequence: Sequence) -> LoopCoroutine[None]:
-        context = replace(self.context, rule=accept_exact_match, logits=False, hidden=False, lossy=False)
-        return SequentialLoop(replace(context, drafter=None, successors=0, needs=Needs()))(sequence)
+        return SequentialLoop(replace(self.context, drafter=None, needs=Needs(), rule=EXACT_MATCH))(sequence)
 
 
 @dataclass(frozen=True)
@@ -37,26 +35,17 @@ class SequentialLoop(AutoregressiveLoop):
         ]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        context, needs, logits = self.context, self.context.needs, self._wants_logits(sequence)
-        rule = accept_exact_match if context.logits and not logits else context.rule
+        context, rule = self.context, self.context.rule.for_request(sequence.request.params)
+        needs = context.needs | rule.needs
         with DrafterSession(sequence, context) as session:
             yield from session.prefill()
             while True:
                 tree = (yield from session.draft()) if context.drafter else Tree()
                 if self.drafter_prepares:
                     yield Call(context.drafter_methods["prepare"], sequence.request.id, awaited=False)
-                segment, readout = yield from verify(
-                    sequence,
-                    context.target,
-                    tree,
-                    context.successors,
-                    logits,
-                    needs.anchors,
-                    needs.attention,
-                    context.hidden,
-                )
+                segment, readout = yield from verify(sequence, context.target, tree, needs)
                 tree = replace(tree, counts={})  # the drafter's have been taken, and the rule adds its own
-                rows, token = rule(tree, readout, segment.output_spec.sampling)
+                rows, token = rule.accept(tree, readout, segment.output_spec.sampling)
                 for name, amount in tree.counts.items():
                     sequence.stats.count(name, amount)
                 sequence.cache.keep(segment.slots[rows])
@@ -64,10 +53,3 @@ class SequentialLoop(AutoregressiveLoop):
                 done = make_commit(sequence, readout, rows, [*(tree.tokens[row - 1] for row in rows[1:]), token])
                 copied = [index for index, row in enumerate(rows[1:]) if row in tree.copied_rows]
                 yield replace(done, copied=copied) if copied else done
-
-    def _wants_logits(self, sequence: Sequence) -> bool:
-        """At temperature 0 all lossless rules are `accept_exact_match`. A lossy one's tokens need log-probabilities too."""
-        context, params = self.context, sequence.request.params
-        if context.lossy:
-            return context.logits or params.logprobs is not None
-        return context.logits and params.temperature >= GREEDY_BELOW

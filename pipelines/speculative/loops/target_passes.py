@@ -14,6 +14,7 @@ from outrider.pipelines.engine.actions import (
 )
 from outrider.pipelines.engine.outputs import TokenLogprob, TokenStats
 from outrider.pipelines.engine.sequence import Sequence
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.core.segments import OutputSpec, Readout, Segment, tree_mask
 from outrider.platform.sampling.sampler import force_token
@@ -56,14 +57,7 @@ def prefill(
 
 
 def verify(
-    sequence: Sequence,
-    target: BatchedMethod,
-    tree: Tree,
-    alternatives: int = 0,
-    logits: bool = False,
-    taps: Layers[int] = (),
-    attention: int = 0,
-    hidden: bool = False,
+    sequence: Sequence, target: BatchedMethod, tree: Tree, needs: Needs
 ) -> LoopCoroutine[tuple[Segment, Readout]]:
     """One pass over the last committed token and the tree beneath it, with a token drawn at every row."""
     tokens, paths = sequence.tokens, tree.paths()
@@ -72,12 +66,12 @@ def verify(
     want = OutputSpec(
         range(len(paths)),
         draws,
-        num_logprobs=max(alternatives, num_requested_logprobs(sequence)),
-        logits=logits,
-        hidden_states=hidden,
+        num_logprobs=max(needs.top_logprobs, num_requested_logprobs(sequence)),
+        logits=needs.logits,
+        hidden_states=needs.hidden_states,
         logprob_stats=sequence.request.return_token_stats,
-        aux_hidden_layers=taps,
-        attention_layers=attention,
+        aux_hidden_layers=needs.anchors,
+        attention_layers=needs.attention,
     )
     segment = Segment(
         tokens=tree.row_tokens(tokens[-1]),

@@ -39,7 +39,7 @@ def likeliest_rank_paths(options: TokenRecyclingOptions) -> list[tuple[int, ...]
 class TokenRecyclingDrafter(Drafter):
     def __init__(self, options: TokenRecyclingOptions, resources: DrafterContext) -> None:
         super().__init__()
-        self.needs, self._template = Needs(top_logprobs=True), likeliest_rank_paths(options)
+        self.needs, self._template = Needs(top_logprobs=len(HIT_RATES)), likeliest_rank_paths(options)
         self._successors = PerTenant(dict[int, list[int]])
 
     def observe(self, history: History, sync: Sync) -> None:

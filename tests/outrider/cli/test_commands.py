@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from outrider import LLM, SamplingParams
 from outrider.pipelines.registry import method as registry
 from outrider.pipelines.registry.method import all_methods, find_method
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.platform.config import DecoderConfig
 from tests.conftest import SMOL
 from tests.support.http_server import serving
@@ -145,7 +147,7 @@ def accept_everything(tree, readout, draws):
 
 @pytest.fixture
 def faulty(monkeypatch):
-    method = registry.Method(**vars(find_method("speculative")) | {"name": "faulty", "rule": accept_everything})
+    method = replace(find_method("speculative"), name="faulty", rule=AcceptanceRule(accept_everything))
     monkeypatch.setitem(registry._METHODS, "faulty", method)
 
 

@@ -62,9 +62,9 @@ GRAMMAR = 'start: "{\\"name\\": \\"" /[a-d]{3,9}/ "\\"}"'
 
 
 def law(name, options, params, guesser=None, **limits):
-    method, drafter = toy_method(name, options, guesser)
-    assert method.exactness == "same-distribution"
-    return round_distribution(drafter, method.rule, params, **limits)
+    rule, drafter = toy_method(name, options, guesser)
+    assert rule.exactness == "same-distribution"
+    return round_distribution(drafter, rule.accept, params, **limits)
 
 
 @pytest.mark.parametrize(("name", "options"), SOUND, ids=str)
@@ -259,10 +259,10 @@ def test_a_head_is_asked_without_noise_and_held_to_the_grammar():
 
 @pytest.mark.parametrize("name", IN_THE_ENGINE)
 def test_a_row_that_failed_fails_the_reply_only_if_it_is_reached(name):
-    method, drafter = toy_method(name, {})
+    rule, drafter = toy_method(name, {})
     tree, readout, draws = verified(propose(drafter, sampled(), max_depth=2), sampled())
     readout.tokens[1], readout.logits[1] = [-1], np.nan
-    ends = {(rows[-1], token) for (rows, token), _ in outcomes(lambda: method.rule(tree, readout, draws))}
+    ends = {(rows[-1], token) for (rows, token), _ in outcomes(lambda: rule.accept(tree, readout, draws))}
     assert {row for row, token in ends if token < 0} <= {1} and all(token < 0 for row, token in ends if row == 1)
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from outrider.actors.handle import LocalHandle
 from outrider.actors.placement import LocalPlacement
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.registry.method import resolve_method
+from outrider.pipelines.registry.method import requirements_of
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
 from outrider.pipelines.workers.placement import plan_engine_workers, plan_worker, split_target
@@ -75,9 +75,9 @@ class Cards(LocalPlacement):
 def settled(cards, model, draft=None, beside=(), budget=None, **settings):
     """The tokens of each host's cache."""
     config = DecoderConfig(model, "speculative" if draft else "plain", draft, device="cuda", **settings)
-    method, budget = resolve_method(config)[0], budget or MemoryPlanner()
+    required, budget = requirements_of(config), budget or MemoryPlanner()
     layout = plan_engine_workers(
-        config, method, split_target(config, method, Checkpoint(model).num_layers, None), bool(draft)
+        config, required, split_target(config, required, Checkpoint(model).num_layers, None), bool(draft)
     )
     hosts = {name: cards.host(name, MemoryEstimator, device=seat.device) for name, seat in layout.items()}
     budget.expect(config, layout := layout | {host: plan_worker(config, host, 1) for host in beside})

@@ -23,8 +23,8 @@ SAMPLING = {"temperature": 0.8, "logit_bias": LETTERS, "logprobs": 2}
         for each in all_methods()
         if each.family in ("plain", "speculative")
         and each.exactness == "exact"
-        and not each.shares_target
-        and (each.pipelined or not each.head)
+        and not each.default_requirements.shares_target
+        and each.default_requirements.draft.any_model
     ],
 )
 def test_every_method_runs_on_a_split_target(tiny, method):

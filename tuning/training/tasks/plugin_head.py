@@ -52,7 +52,7 @@ def plugin_tasks() -> dict[str, TaskSpec]:
             build_module=partial(PluginHeadModule, method.name),
         )
         for method in all_methods()
-        if isinstance(method.head, type) and issubclass(method.head, PluginHead)
+        if method.head_type and issubclass(method.head_type, PluginHead)
     }
 
 

@@ -7,10 +7,21 @@ from typing import Literal
 
 import numpy as np
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K, rejection_sample_children
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.pipelines.speculative.acceptance.verified import Verified
-from outrider.pipelines.speculative.draft_sampling import ConfidingDrafter
+from outrider.pipelines.speculative.draft_sampling import (
+    ConfidingDrafter,
+)
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
@@ -61,19 +72,16 @@ def keep_if_close(
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="fuzzy-sd",
         summary="Keeps a small model's token wherever its distribution is close to the target's.",
         paper="Holsman et al., Fuzzy Speculative Decoding for a Tunable Accuracy-Runtime Tradeoff",
         deviations=f"The divergence is over the drafter's best {DRAFT_TOP_K} tokens and their remainder. Above the threshold "
         "a token goes to rejection sampling, which gives the same distribution as the paper's fresh draw and keeps "
         "more. A token that the request's filters exclude is never kept.",
-        exactness="lossy",
         options=Options,
         drafter=lambda options, resources: ConfidingDrafter(resources, partial(grow_chain, options)),
-        logits=True,
-        draft_model="required",
-        any_head=True,
-        tailor=lambda options: {"rule": partial(keep_if_close, options)},
+        rule=lambda options: AcceptanceRule(partial(keep_if_close, options), "lossy", Needs(logits=True)),
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -8,11 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.acceptance.block import verify_block
 from outrider.pipelines.speculative.acceptance.rejection import normalised
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.pipelines.speculative.acceptance.verified import Verified
-from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION
+from outrider.pipelines.speculative.draft_sampling import (
+    TOP_K_DEVIATION,
+)
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.drafters.multi_path import MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
@@ -41,17 +52,14 @@ def greedy_block_verification(tree: Tree, readout: Readout, draws: Sequence[Samp
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="gbv",
         summary="A small model samples independent chains, and the target's favourite is verified as a block.",
         paper="Thomas and Pal, Greedy Multi-Path Block Verification for Faster Decoding in Speculative Sampling",
         deviations=f"Tokens are ranked by p/q, which the authors' code caps at 1. {TOP_K_DEVIATION}",
-        exactness="same-distribution",
         options=MultiPathOptions,
         drafter=MultiPathDrafter,
-        rule=greedy_block_verification,
-        logits=True,
-        draft_model="required",
-        any_head=True,
+        rule=AcceptanceRule(greedy_block_verification, "same-distribution", Needs(logits=True)),
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

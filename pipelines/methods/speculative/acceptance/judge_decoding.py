@@ -9,8 +9,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, accept_exact_match
 from outrider.pipelines.speculative.acceptance.verified import Verified
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.pipelines.speculative.tree import Tree
@@ -59,27 +66,25 @@ def keep_if_approved(
     return verified.descend(choose)
 
 
-def schedule(options: Options, cast: LoopContext) -> SequentialLoop:
+def make_loop(options: Options, cast: LoopContext) -> SequentialLoop:
     judge = open_judge(options, cast.checkpoint)
-    return SequentialLoop(replace(cast, rule=partial(keep_if_approved, judge, options.threshold)))
+    rule = replace(cast.rule, accept=partial(keep_if_approved, judge, options.threshold))
+    return SequentialLoop(replace(cast, rule=rule))
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name=NAME,
         summary="Keeps a small model's token if the target drew it, or if a classifier on the target approves of it.",
         paper="Bachmann et al., Judge Decoding: Faster Speculative Sampling Requires Going Beyond Model Alignment",
         deviations="The paper's judge learns from answers whose errors people marked. This one is model-labelled: a token "
         "is harmless if it leaves the target's own text about as likely. A token that the request's filters exclude "
         "is never kept.",
-        exactness="lossy",
         options=Options,
         drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), choices=1),
-        schedule=schedule,
+        loop=make_loop,
         check=open_judge,
-        logits=True,
-        hidden=True,
-        draft_model="required",
-        any_head=True,
+        rule=AcceptanceRule(accept_exact_match, "lossy", Needs(logits=True, hidden_states=True)),
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -5,9 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs
-from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION
+from outrider.pipelines.speculative.draft_sampling import (
+    TOP_K_DEVIATION,
+)
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.drafters.multi_path import MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import Tree
@@ -52,17 +63,14 @@ def _tries(accepted: FloatArray, candidates: int) -> float:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="spectr",
         summary="A small model samples independent chains, and each token is chosen among all that are still alive.",
         paper="Sun et al., SpecTr: Fast Speculative Decoding via Optimal Transport",
         deviations=f"The chains are checked as one tree, and not as a batch. {TOP_K_DEVIATION}",
-        exactness="same-distribution",
         options=MultiPathOptions,
         drafter=MultiPathDrafter,
-        rule=k_sequential,
-        logits=True,
-        draft_model="required",
-        any_head=True,
+        rule=AcceptanceRule(k_sequential, "same-distribution", Needs(logits=True)),
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

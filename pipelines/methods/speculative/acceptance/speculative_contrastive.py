@@ -10,11 +10,17 @@ from functools import partial
 
 import numpy as np
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K, rejection_sample_children
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_probs
 from outrider.pipelines.speculative.draft_sampling import ConfidingDrafter
-from outrider.pipelines.speculative.drafter import History
+from outrider.pipelines.speculative.drafter import History, Needs
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
@@ -63,18 +69,16 @@ def sample_contrast(
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="speculative-contrastive",
         summary="Contrastive decoding, whose amateur model drafts for it too.",
         paper="Yuan et al., Speculative Contrastive Decoding",
         deviations=f"Only the improved form of the contrast is built. The amateur is known by its best {DRAFT_TOP_K} tokens, "
         "which caps the gain of any other. Where nothing is drafted the token is the target's own: a reply's first, "
         "and its last if that takes a pass to itself.",
-        exactness="lossy",
         options=Options,
         drafter=lambda options, resources: ConfidingDrafter(resources, partial(chain_with_last_guesses, options)),
-        logits=True,
-        draft_model="required",
-        tailor=lambda options: {"rule": partial(sample_contrast, options)},
+        rule=lambda options: AcceptanceRule(partial(sample_contrast, options), "lossy", Needs(logits=True)),
+        requires=Requirements(DRAFT_MODEL),
     )
 )

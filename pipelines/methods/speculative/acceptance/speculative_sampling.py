@@ -2,21 +2,28 @@
 
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.acceptance.block import block_verification
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
-from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION, SampledDrafter
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    BLOCK_VERIFICATION,
+    REJECTION_SAMPLING,
+    TOP_K_DEVIATION,
+    SampledDrafter,
+)
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 
 sampled_chain = partial(
-    Method,
+    SpeculativeMethod,
     deviations=TOP_K_DEVIATION,
-    exactness="same-distribution",
     options=ChainOptions,
     drafter=lambda options, resources: SampledDrafter(resources, partial(grow_chain, options)),
-    logits=True,
-    draft_model="required",
-    any_head=True,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )
 
 register(
@@ -25,7 +32,7 @@ register(
         aliases=("speculative-sampling",),
         summary="A small model samples a chain, and each token is accepted with chance p/q.",
         paper="Chen et al., Accelerating Large Language Model Decoding with Speculative Sampling",
-        rule=rejection_sampling,
+        rule=REJECTION_SAMPLING,
     )
 )
 register(
@@ -33,6 +40,6 @@ register(
         name="block-verification",
         summary="A small model samples a chain, which is judged as a whole and not token by token.",
         paper="Sun et al., Block Verification Accelerates Speculative Decoding",
-        rule=block_verification,
+        rule=BLOCK_VERIFICATION,
     )
 )

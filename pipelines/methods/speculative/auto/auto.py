@@ -8,17 +8,30 @@ nodes compete for the target's rows, so under load none is sent.
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from outrider.pipelines.methods.speculative.auto.acceptance_estimator import AcceptanceEstimator, RunningRate
 from outrider.pipelines.methods.speculative.auto.cost_model import SpeculationCostModel
 from outrider.pipelines.methods.speculative.auto.merged_tree import MergedTree
 from outrider.pipelines.methods.speculative.auto.successor_table import TARGET_TOP_K, SuccessorTable
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DraftRequirement,
+    Replay,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.draft_model import make_expander
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree, best_nodes
+from outrider.platform.config import DecoderConfig
 from outrider.platform.settings.schema import Checked, option
+
+if TYPE_CHECKING:
+    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
 _LEAST_VALUE = 0.04  # a node is not worth its bookkeeping below this, even when its row is free
 _CHOICES = 4
@@ -43,7 +56,7 @@ class AutoDrafter(Drafter):
         super().__init__()
         assert resources.target_cost, "the method must declare that it is priced"
         self.model = make_expander(resources) if resources.draft_model else None
-        self.needs = self.model.needs if self.model else Needs(top_logprobs=True)
+        self.needs = self.model.needs if self.model else Needs(top_logprobs=TARGET_TOP_K)
         self._habits = PerTenant(SuccessorTable)
         self._options, self._target_cost, self._draft_cost = options, resources.target_cost, resources.draft_cost
         self._trees: dict[History, MergedTree] = {}
@@ -167,15 +180,24 @@ def _rank(grown: dict[MergedTree, list[Node]]) -> _Ranked:
     return sorted(pairs, key=lambda pair: -pair[0].value)
 
 
+class AutoMethod(SpeculativeMethod):
+    """The default method, which adapts to the kind of target and to whether there is a draft model."""
+
+    def name_for(self, target: "Checkpoint") -> str | None:
+        """On a diffusion model the only other exact method costs more arithmetic, so `auto` is plain decoding."""
+        return "plain" if target.denoiser_spec else None
+
+    def replay(self, config: DecoderConfig, options: Options) -> Replay:
+        """Without a draft model, the drafter learns from the target's logprobs, which a recording lacks."""
+        return "target" if config.draft else "none"
+
+
 register(
-    Method(
+    AutoMethod(
         name="auto",
         summary="Merges copying and the draft model, if there is one, in a tree sized by the measured cost of a pass.",
         options=Options,
         drafter=AutoDrafter,
-        draft_model="optional",
-        any_head=True,
-        priced=True,
-        successors_alone=TARGET_TOP_K,
+        requires=Requirements(DraftRequirement("optional", any_head=True), cost_tables=True),
     )
 )

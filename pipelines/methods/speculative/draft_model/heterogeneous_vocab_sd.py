@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DraftRequirement,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import option
@@ -24,7 +31,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="heterogeneous-vocab-sd",
         summary="A small model with another tokenizer drafts, through text or through the tokens that both have.",
         paper="Timor et al., Accelerating LLM Inference with Lossless Speculative Decoding Algorithms for "
@@ -33,7 +40,6 @@ register(
         "shared noise. String-level rejection sampling is not implemented.",
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        any_tokenizer=True,
+        requires=Requirements(DraftRequirement(any_tokenizer=True)),
     )
 )

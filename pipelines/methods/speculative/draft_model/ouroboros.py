@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.staged import StagedExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -80,7 +87,7 @@ def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="ouroboros",
         summary="A small model drafts phrase by phrase, from a pool that the target's rejected rows also feed.",
         paper="Zhao et al., Ouroboros: Generating Longer Drafts Phrase by Phrase for Faster Speculative Decoding",
@@ -90,7 +97,6 @@ register(
         ),
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        reads_rejected=True,
+        requires=Requirements(DRAFT_MODEL, replay="none"),
     )
 )

@@ -3,7 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
 from outrider.pipelines.speculative.tree import Node, Tree
@@ -60,14 +65,13 @@ class PardDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="pard",
         summary="A small model that was adapted to mask tokens drafts a whole chain in one pass.",
         paper="An et al., PARD: Accelerating LLM Inference with Low-Cost PARallel Draft Model Adaptation",
         deviations="PARD-2's mode that reads the target's features is not implemented.",
         options=Options,
         drafter=PardDrafter,
-        draft_model="required",
-        head="outrider.platform.models.draft.pard:PardHead",
+        requires=Requirements(draft_head("outrider.platform.models.draft.pard:PardHead")),
     )
 )

@@ -7,8 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import ChainRule, drafter_for, rule_needs, rule_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL,
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    ChainRule,
+    chosen_rule,
+    drafter_for,
+    rule_option,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
@@ -66,7 +79,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name=NAME,
         summary="A small model drafts a chain, until a head on it predicts that some token will be rejected.",
         paper="Huang et al., SpecDec++: Boosting Speculative Decoding via Adaptive Candidate Lengths",
@@ -76,8 +89,9 @@ register(
         options=Options,
         drafter=drafter,
         check=open_critic,
-        draft_model="required",
-        any_head=True,
-        tailor=lambda options: rule_needs(options) | {"any_head": not options.predictor},
+        rule=chosen_rule,
+        requires=lambda options: (
+            Requirements(DRAFT_MODEL, replay="none") if options.predictor else Requirements(DRAFT_MODEL_OR_HEAD)
+        ),
     )
 )

@@ -1,11 +1,13 @@
 """A small model drafts a chain."""
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import rule_needs
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.speculative.draft_sampling import chosen_rule
 from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
 
 register(
-    Method(
+    SpeculativeMethod(
         name="speculative",
         summary="A small model drafts a chain of tokens.",
         paper="Leviathan et al., Fast Inference from Transformers via Speculative Decoding",
@@ -13,9 +15,7 @@ register(
         "0 that accepts a little less, and returns the very text of plain decoding. `rule=rejection` is the paper's.",
         options=ChainRuleOptions,
         drafter=make_chain_drafter,
-        draft_model="required",
-        any_head=True,
-        chains=True,
-        tailor=rule_needs,
+        rule=chosen_rule,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="all"),
     )
 )

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.staged import StagedExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
@@ -55,7 +62,7 @@ def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="staged-sd",
         summary="A small model drafts a tree, and a trigram model saves it passes.",
         paper="Spector and Ré, Accelerating LLM Inference with Staged Speculative Decoding",
@@ -66,6 +73,6 @@ register(
         ),
         options=Options,
         drafter=drafter,
-        draft_model="required",
+        requires=Requirements(DRAFT_MODEL),
     )
 )

@@ -5,9 +5,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K
-from outrider.pipelines.speculative.draft_sampling import ChainRule, drafter_for, rule_needs, rule_option
+from outrider.pipelines.speculative.draft_sampling import (
+    ChainRule,
+    chosen_rule,
+    drafter_for,
+    rule_option,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.tree import Node
@@ -50,7 +62,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="svip",
         summary="A small model drafts a chain, until its own entropy says that a rejection is likely.",
         paper="Zhang et al., Draft Model Knows When to Stop: Self-Verification Speculative Decoding",
@@ -58,8 +70,7 @@ register(
         "temperature 0 it is that of the noisy scores. `rule=rejection` is the paper's.",
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        any_head=True,
-        tailor=rule_needs,
+        rule=chosen_rule,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

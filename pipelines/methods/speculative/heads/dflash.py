@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import rule_needs
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import chosen_rule
 from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
 from outrider.platform.settings.schema import option
 
@@ -14,7 +21,7 @@ class Options(ChainRuleOptions):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="dflash",
         summary="A block diffusion drafter reads the target's states, and fills a block of masks in one pass.",
         paper="Chen et al., DFlash: Block Diffusion for Flash Speculative Decoding",
@@ -22,8 +29,7 @@ register(
         "A block is always drafted at its trained size, and a shorter `draft_length` verifies only its start.",
         options=Options,
         drafter=make_chain_drafter,
-        tailor=rule_needs,
-        draft_model="required",
-        head="outrider.platform.models.draft.dflash:DFlashHead",
+        rule=chosen_rule,
+        requires=Requirements(draft_head("outrider.platform.models.draft.dflash:DFlashHead")),
     )
 )

@@ -6,7 +6,14 @@ The defaults suit a CPU; the authors' GPU settings are nodes=59, top_k=10, max_d
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
@@ -32,7 +39,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="eagle",
         aliases=("eagle2",),
         summary="A trained layer predicts the target's next final state, and drafts a tree ranked by its confidence.",
@@ -40,19 +47,17 @@ register(
         deviations=_DEVIATIONS,
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        head="outrider.platform.models.draft.eagle:EagleHead",
+        requires=Requirements(draft_head("outrider.platform.models.draft.eagle:EagleHead")),
     )
 )
 register(
-    Method(
+    SpeculativeMethod(
         name="eagle3",
         summary="A trained layer reads three of the target's layers, and drafts a tree ranked by its confidence.",
         paper="Li et al., EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test",
         deviations=_DEVIATIONS,
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        head="outrider.platform.models.draft.eagle:Eagle3Head",
+        requires=Requirements(draft_head("outrider.platform.models.draft.eagle:Eagle3Head")),
     )
 )

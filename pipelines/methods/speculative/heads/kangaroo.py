@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import option
@@ -18,7 +25,7 @@ class Options(ChainOptions):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="kangaroo",
         summary="The target's first layers and a trained adapter draft a chain, until they are unsure.",
         paper="Liu et al., Kangaroo: Lossless Self-Speculative Decoding via Double Early Exiting",
@@ -26,7 +33,6 @@ register(
         "target therefore runs them again when it verifies.",
         options=Options,
         drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), choices=1),
-        draft_model="required",
-        head="outrider.platform.models.draft.kangaroo:KangarooHead",
+        requires=Requirements(draft_head("outrider.platform.models.draft.kangaroo:KangarooHead")),
     )
 )

@@ -2,7 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.trees.ranked import RankedTreeOptions, make_ranked_tree_drafter
 
 if TYPE_CHECKING:
@@ -10,7 +17,7 @@ if TYPE_CHECKING:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="medusa",
         aliases=("blockwise-parallel",),
         summary="Heads on the target's last state each guess one place further on, and fill a tree.",
@@ -19,7 +26,6 @@ register(
         "is lossy. Stern et al. draft a chain, which is the method speculative with these heads.",
         options=RankedTreeOptions,
         drafter=make_ranked_tree_drafter,
-        draft_model="required",
-        head="outrider.platform.models.draft.medusa:MedusaHead",
+        requires=Requirements(draft_head("outrider.platform.models.draft.medusa:MedusaHead")),
     )
 )

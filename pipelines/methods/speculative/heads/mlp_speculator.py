@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node, best_nodes
@@ -28,7 +35,7 @@ def likeliest_chains(options: Options, root: Node, history: History) -> Growth:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="mlp-speculator",
         summary="A small recurrent network drafts from the target's last state and each token that it guessed.",
         paper="Wertheimer et al., Accelerating Production LLMs with Combined Token/Embedding Speculators",
@@ -37,7 +44,6 @@ register(
         drafter=lambda options, resources: TreeDrafter(
             resources, partial(likeliest_chains, options), options.candidates
         ),
-        draft_model="required",
-        head="outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead",
+        requires=Requirements(draft_head("outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead")),
     )
 )

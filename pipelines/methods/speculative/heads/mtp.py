@@ -3,8 +3,15 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import rule_needs
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+    draft_head,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import chosen_rule
 from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
 from outrider.platform.settings.schema import option
 
@@ -24,7 +31,7 @@ def check(options: Options, target: "Checkpoint") -> None:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="mtp",
         summary="The multi-token-prediction layer in the target's own checkpoint drafts a chain.",
         paper="DeepSeek-AI, DeepSeek-V3 Technical Report",
@@ -32,10 +39,8 @@ register(
         "If a checkpoint has further ones, they are not used.",
         options=Options,
         drafter=make_chain_drafter,
-        tailor=rule_needs,
-        draft_model="required",
-        head="outrider.platform.models.draft.mtp:MtpHead",
-        own_draft=True,
         check=check,
+        rule=chosen_rule,
+        requires=Requirements(draft_head("outrider.platform.models.draft.mtp:MtpHead", in_target=True)),
     )
 )

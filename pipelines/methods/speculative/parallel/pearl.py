@@ -1,9 +1,15 @@
 """PEARL: the drafter and the target work at the same time, with pre-verify and post-verify."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.registry.speculative import Source, open_source, source_needs, source_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    ExpanderName,
+    SpeculativeMethod,
+    expander_option,
+    expander_requirements,
+    named_expander,
+)
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
@@ -15,11 +21,11 @@ class Options(Checked):
     draft_length: int | None = option(
         None, "Tokens drafted in a round; by default from the measured speed ratio", low=1, high=256, search=(2, 10)
     )
-    drafter: Source = source_option()
+    drafter: ExpanderName = expander_option()
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="pearl",
         summary="The drafter goes on drafting while the target verifies, on another device.",
         paper="Liu et al., PEARL: Parallel Speculative Decoding with Adaptive Draft Length",
@@ -27,14 +33,12 @@ register(
         "width that still pays.",
         options=Options,
         drafter=lambda options, resources: AsyncDrafter(
-            open_source(options.drafter, resources), overlapped_draft_length(options.draft_length, resources)
+            named_expander(options.drafter, resources), overlapped_draft_length(options.draft_length, resources)
         ),
-        schedule=lambda options, cast: OverlappedLoop(cast),
-        overlaps=True,
-        chains=True,
-        draft_model="required",
-        tailor=lambda options: (
-            source_needs(options.drafter) | {"priced": options.drafter == "model" and not options.draft_length}
+        loop=lambda options, context: OverlappedLoop(context),
+        requires=lambda options: replace(
+            expander_requirements(options.drafter, chains_only=True),
+            cost_tables=options.drafter == "model" and not options.draft_length,
         ),
     )
 )

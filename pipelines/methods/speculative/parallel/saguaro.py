@@ -1,11 +1,17 @@
 """Speculative speculative decoding: the next draft is ready before the target has judged this one."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.registry.speculative import Source, open_source, source_needs, source_option
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    ExpanderName,
+    SpeculativeMethod,
+    expander_option,
+    expander_requirements,
+    named_expander,
+)
+from outrider.pipelines.speculative.draft_sampling import chosen_rule
 from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.speculative.drafters.saguaro import SaguaroDrafter, SaguaroSettings
 from outrider.pipelines.speculative.expander import GreedyExpander
@@ -26,7 +32,7 @@ class Options(Checked):
     )
     rule: Literal["match", "rejection"] = option("match", "rejection keeps plain's distribution, but not its tokens")
     sampler_x: float = option(1.0, "Saguaro sampling: scales the cached tokens' odds of being drafted", low=0, high=1)
-    drafter: Source = source_option()
+    drafter: ExpanderName = expander_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,21 +42,16 @@ class Options(Checked):
 
 def drafter(options: Options, resources: DrafterContext) -> SaguaroDrafter:
     samples = options.rule == "rejection"
-    guesser, damping = open_source(options.drafter, resources), options.sampler_x if samples else None
+    guesser, damping = named_expander(options.drafter, resources), options.sampler_x if samples else None
     return SaguaroDrafter(
         GreedyExpander(guesser) if samples else guesser,
-        open_source("prompt-lookup", resources),
+        named_expander("prompt-lookup", resources),
         SaguaroSettings(options.draft_length, options.branches, options.fan_out, options.fallback, damping),
     )
 
 
-def tailor(options: Options) -> dict[str, Any]:
-    rejection = {"rule": rejection_sampling, "logits": True, "exactness": "same-distribution"}
-    return source_needs(options.drafter) | (rejection if options.rule == "rejection" else {})
-
-
 register(
-    Method(
+    SpeculativeMethod(
         name="saguaro",
         aliases=("ssd",),
         summary="While the target verifies, the drafter prepares the next draft for the likeliest outcomes.",
@@ -60,9 +61,8 @@ register(
         "fan-out, `confidence`, is not in the paper, and hits more often than its geometric one.",
         options=Options,
         drafter=drafter,
-        schedule=lambda options, cast: SequentialLoop(cast, drafter_prepares=True),
-        overlaps=True,
-        draft_model="required",
-        tailor=tailor,
+        loop=lambda options, context: SequentialLoop(context, drafter_prepares=True),
+        rule=chosen_rule,
+        requires=lambda options: expander_requirements(options.drafter),
     )
 )

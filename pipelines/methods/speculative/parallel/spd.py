@@ -1,21 +1,33 @@
 """Speculative pipeline decoding: the target's stages each work on a different token, and a drafter keeps them fed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.registry.speculative import Source, open_source, source_needs, source_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DraftRequirement,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    ExpanderName,
+    SpeculativeMethod,
+    expander_option,
+    expander_requirements,
+    named_expander,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.pipelined import PipelinedLoop
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import Checked, option
 
+_HEAD = "outrider.platform.models.draft.spd:SpdHead"
+
 
 @dataclass(frozen=True)
 class Options(Checked):
     stages: int | None = option(None, "By default the module's, or as many as there are devices", low=1, high=1024)
     stage_layers: list[int] | None = option(None, "The layers in each stage, if they are not to be even")
-    drafter: Source | None = source_option(None)
+    drafter: ExpanderName | None = expander_option(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,11 +45,17 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
     if isinstance(resources.draft_model, SpdModel):
         return SpdDrafter(resources.draft_model, resources.vocab_size)
     source = options.drafter or ("model" if resources.draft_model else "prompt-lookup")
-    return AsyncDrafter(open_source(source, resources), window=lambda histories: 1)
+    return AsyncDrafter(named_expander(source, resources), window=lambda histories: 1)
+
+
+def requirements(options: Options) -> Requirements:
+    needed = expander_requirements(options.drafter or "model", chains_only=True)
+    draft = DraftRequirement(needed.draft.use if options.drafter else "optional", _HEAD)
+    return replace(needed, draft=draft, pipeline_stages=options.stage_layers or options.stages or "auto")
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="speculative-pipeline-decoding",
         aliases=("spd",),
         summary="Splits the target into stages, and keeps every one of them busy with a guessed token.",
@@ -47,15 +65,7 @@ register(
         "stage as the largest.",
         options=Options,
         drafter=drafter,
-        schedule=lambda options, cast: PipelinedLoop(cast),
-        overlaps=True,
-        chains=True,
-        draft_model="optional",
-        head="outrider.platform.models.draft.spd:SpdHead",
-        pipelined=True,
-        tailor=lambda options: (
-            {"split": options.stage_layers or options.stages}
-            | (source_needs(options.drafter) if options.drafter else {})
-        ),
+        loop=lambda options, context: PipelinedLoop(context),
+        requires=requirements,
     )
 )

@@ -1,11 +1,20 @@
 """SpecBranch: PEARL, with a fork at each doubtful token. The target's row at the fork selects a branch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.registry.speculative import Source, open_source, source_needs, source_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    ExpanderName,
+    SpeculativeMethod,
+    expander_option,
+    expander_requirements,
+    named_expander,
+)
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
@@ -25,7 +34,7 @@ class Options(Checked):
     branches: int = option(6, "The most branches at a fork", low=1, high=64, search=(2, 8))
     threshold: float = option(0.25, "Fork at a token less sure than this", low=0, high=1, search=(0.05, 0.7))
     predictor: str | None = option(None, "What `outrider train specbranch` wrote, to place the forks with")
-    drafter: Source = source_option()
+    drafter: ExpanderName = expander_option()
 
 
 def open_predictor(options: Options, target: "Checkpoint") -> "ForkPredictor | None":
@@ -36,7 +45,7 @@ def open_predictor(options: Options, target: "Checkpoint") -> "ForkPredictor | N
     return ForkPredictor(options.predictor, target) if options.predictor else None
 
 
-def schedule(options: Options, cast: LoopContext) -> OverlappedLoop:
+def make_loop(options: Options, cast: LoopContext) -> OverlappedLoop:
     predictor = open_predictor(options, cast.checkpoint)
 
     def cut(confidences: list[float], readout: Readout, row: int, token: int) -> int:
@@ -47,8 +56,14 @@ def schedule(options: Options, cast: LoopContext) -> OverlappedLoop:
     return OverlappedLoop(cast, cut, predictor.aux_layers if predictor else ())
 
 
+def requirements(options: Options) -> Requirements:
+    needed = expander_requirements(options.drafter)
+    cost_tables = options.drafter == "model" and not options.draft_length
+    return replace(needed, cost_tables=cost_tables, replay="none" if options.predictor else needed.replay)
+
+
 register(
-    Method(
+    SpeculativeMethod(
         name="specbranch",
         summary="PEARL that forks at doubtful tokens, and drafts every branch while the target verifies.",
         paper="Shen et al., SpecBranch: Speculative Decoding via Hybrid Drafting and Rollback-Aware Branch Parallelism",
@@ -57,16 +72,12 @@ register(
         "has a rival.",
         options=Options,
         drafter=lambda options, resources: AsyncDrafter(
-            open_source(options.drafter, resources),
+            named_expander(options.drafter, resources),
             overlapped_draft_length(options.draft_length, resources),
             options.branches,
         ),
-        schedule=schedule,
+        loop=make_loop,
         check=open_predictor,
-        overlaps=True,
-        draft_model="required",
-        tailor=lambda options: (
-            source_needs(options.drafter) | {"priced": options.drafter == "model" and not options.draft_length}
-        ),
+        requires=requirements,
     )
 )

@@ -4,7 +4,10 @@ import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
 from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixMatch
@@ -90,7 +93,7 @@ class AdedDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="aded",
         summary="Searches a table of trigrams, which starts from a corpus and adapts to the requests.",
         paper="Liu et al., Adaptive Draft-Verification for Efficient Large Language Model Decoding",

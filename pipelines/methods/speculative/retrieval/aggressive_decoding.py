@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.retrieval.corpus import TokenCorpus
 from outrider.pipelines.speculative.tree import Tree
@@ -39,7 +42,7 @@ class AggressiveDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="aggressive-decoding",
         summary="Copies the prompt for as long as the reply follows it, and finds its place again after a change.",
         paper="Ge et al., Lossless Acceleration for Seq2seq Generation with Aggressive Decoding",

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.ngram import MAX_CONTEXTS, MAX_SUCCESSORS, NgramModel
 from outrider.pipelines.speculative.tree import Tree
@@ -42,7 +45,7 @@ class AnpdDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="anpd",
         summary="Drafts each token from the highest order of n-gram that the request's own text has an entry for.",
         paper="Ou et al., Lossless Acceleration of Large Language Model via Adaptive N-gram Parallel Decoding",

@@ -1,10 +1,11 @@
 """Prompt lookup: copy what followed the earliest occurrence of the longest recent n-gram."""
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.retrieval.prompt_lookup import PromptLookupDrafter, PromptLookupOptions
 
 register(
-    Method(
+    SpeculativeMethod(
         name="prompt-lookup",
         summary="Copies a continuation from earlier in the prompt or the reply.",
         paper="Saxena, Prompt Lookup Decoding",

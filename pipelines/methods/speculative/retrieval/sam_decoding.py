@@ -3,9 +3,13 @@
 import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
-from outrider.pipelines.registry.method import Method, find_method, register
+from outrider.pipelines.registry.method import find_method, register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import SpeculativeMethod, borrow_drafter
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
 from outrider.pipelines.speculative.retrieval.suffix_automaton import (
@@ -47,9 +51,7 @@ class SamDrafter(Drafter):
         self._readings: dict[History, _MatchState] = defaultdict(_MatchState)
         self._fallback: Drafter | None = None
         if options.fallback != "none":
-            method = find_method(_FALLBACKS[options.fallback])
-            assert method.drafter
-            self._fallback = method.drafter(method.configure({"nodes": options.nodes}), resources)
+            self._fallback = borrow_drafter(_FALLBACKS[options.fallback], resources, nodes=options.nodes)
             self.needs = self._fallback.needs
 
     def observe(self, history: History, sync: Sync) -> None:
@@ -115,15 +117,14 @@ def _commonest(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth:
     return Tree.from_nodes(nodes[1:])
 
 
-def tailor(options: Options) -> dict[str, Any]:
-    if options.fallback == "none":
-        return {}
-    method = find_method(_FALLBACKS[options.fallback])
-    return {name: getattr(method, name) for name in ("draft_model", "any_head", "successors")}
+def requirements(options: Options) -> Requirements:
+    return (
+        Requirements() if options.fallback == "none" else find_method(_FALLBACKS[options.fallback]).default_requirements
+    )
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="sam-decoding",
         summary="Copies what followed the longest match in the request or a corpus, and hands short matches on.",
         paper="Hu et al., SAM Decoding: Speculative Decoding via Suffix Automaton",
@@ -134,6 +135,6 @@ register(
         options=Options,
         drafter=SamDrafter,
         check=lambda options, target: check_index(options.corpus, target),
-        tailor=tailor,
+        requires=requirements,
     )
 )

@@ -5,7 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR, Positions, TokenCorpus
 from outrider.pipelines.speculative.tenants import PerTenant
@@ -70,7 +73,7 @@ class SuffixDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="suffix-decoding",
         summary="Drafts frequent continuations from the request's own text and from earlier replies.",
         paper="Oliaro et al., SuffixDecoding",

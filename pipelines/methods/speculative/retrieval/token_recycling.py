@@ -1,14 +1,15 @@
 """Token Recycling: remember the target's best successors of each token, and draft a tree from that table."""
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.retrieval.token_recycling import (
-    HIT_RATES,
     TokenRecyclingDrafter,
     TokenRecyclingOptions,
 )
 
 register(
-    Method(
+    SpeculativeMethod(
         name="token-recycling",
         summary="Drafts a tree from the successors that the target last predicted for each token.",
         paper="Luo et al., Turning Trash into Treasure",
@@ -18,6 +19,6 @@ register(
         ),
         options=TokenRecyclingOptions,
         drafter=TokenRecyclingDrafter,
-        successors=len(HIT_RATES),
+        requires=Requirements(replay="none"),
     )
 )

@@ -3,7 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, HiddenStates, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
 from outrider.platform.core.model import Model
@@ -60,13 +66,13 @@ class ClaspDrafter(SelfDrafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="clasp",
         summary="The target drafts for itself, skipping layers that a dynamic programme chooses as the reply goes on.",
         paper="Chen et al., CLaSp: In-Context Layer Skip for Self-Speculative Decoding",
         deviations="It drafts a chain. By default it skips a quarter of the layers, since small models can spare few.",
         options=Options,
         drafter=ClaspDrafter,
-        shares_target=True,
+        requires=Requirements(shares_target=True, replay="none"),
     )
 )

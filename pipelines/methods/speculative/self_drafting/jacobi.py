@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -37,7 +43,7 @@ class JacobiDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="jacobi",
         summary="Solves a block of tokens at a time by fixed-point iteration, with no drafter but the target.",
         paper="Santilli et al., Accelerating Transformer Inference for Translation via Parallel Decoding",
@@ -47,6 +53,6 @@ register(
         ),
         options=Options,
         drafter=JacobiDrafter,
-        reads_rejected=True,
+        requires=Requirements(replay="none"),
     )
 )

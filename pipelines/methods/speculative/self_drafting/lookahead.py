@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, merge_paths
 from outrider.pipelines.speculative.tree import Tree
@@ -44,7 +50,7 @@ class LookaheadDrafter(Drafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="lookahead",
         summary="The target's own Jacobi iterations fill a pool of phrases, which the same passes verify.",
         paper="Fu et al., Break the Sequential Dependency of LLM Inference Using Lookahead Decoding",
@@ -54,6 +60,6 @@ register(
         ),
         options=Options,
         drafter=LookaheadDrafter,
-        reads_rejected=True,
+        requires=Requirements(replay="none"),
     )
 )

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.platform.settings.schema import Checked, option
 
@@ -22,7 +28,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="quantspec",
         summary="A 4-bit copy of the target drafts, over a coarse copy of the target's own cache.",
         paper="Tiwari et al., QuantSpec: Self-Speculative Decoding with Hierarchical Quantized KV Cache",
@@ -31,6 +37,6 @@ register(
         "weights save time, and it takes more memory, not less.",
         options=Options,
         drafter=drafter,
-        shares_target=True,
+        requires=lambda options: Requirements(shares_target=True, weight_copy=options.weights, replay="none"),
     )
 )

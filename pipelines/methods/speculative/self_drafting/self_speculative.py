@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
 from outrider.pipelines.speculative.tree import Tree
@@ -93,7 +99,7 @@ def check(options: Options, target: "Checkpoint") -> None:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="self-speculative",
         summary="The target drafts for itself, with a fixed set of sublayers skipped.",
         paper="Zhang et al., Draft & Verify: Lossless Large Language Model Acceleration via Self-Speculative Decoding",
@@ -101,7 +107,7 @@ register(
         "The paper times real decoding, with a Gaussian process.",
         options=Options,
         drafter=SelfSpeculativeDrafter,
-        shares_target=True,
         check=check,
+        requires=Requirements(shares_target=True, replay="none"),
     )
 )

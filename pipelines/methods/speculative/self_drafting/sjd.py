@@ -8,8 +8,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K, rejection_sampling, sample_draft_token
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K, sample_draft_token
+from outrider.pipelines.speculative.draft_sampling import REJECTION_SAMPLING
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.platform.settings.schema import Checked, option
@@ -23,7 +27,7 @@ class Options(Checked):
 class SpeculativeJacobiDrafter(Drafter):
     def __init__(self, options: Options, resources: DrafterContext) -> None:
         super().__init__()
-        self.needs, self._window = Needs(top_logprobs=True), options.window
+        self.needs, self._window = Needs(top_logprobs=DRAFT_TOP_K), options.window
         self._odds: dict[History, list[TokenProbs]] = {}
 
     def observe(self, history: History, sync: Sync) -> None:
@@ -54,7 +58,7 @@ def _probabilities(logprobs: Mapping[int, float]) -> TokenProbs:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="sjd",
         summary="Jacobi iteration over a sliding window, accepted by rejection sampling.",
         paper="Teng et al., Accelerating Auto-regressive Text-to-Image Generation with Speculative Jacobi Decoding",
@@ -63,11 +67,8 @@ register(
             "same random number in every pass. Under a grammar it is the likeliest. A new position repeats the token "
             "before it, since text has no row above."
         ),
-        exactness="same-distribution",
         options=Options,
         drafter=SpeculativeJacobiDrafter,
-        rule=rejection_sampling,
-        logits=True,
-        successors=DRAFT_TOP_K,
+        rule=REJECTION_SAMPLING,
     )
 )

@@ -8,8 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import TreeRule, drafter_for, rule_needs, rule_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    TreeRule,
+    chosen_rule,
+    drafter_for,
+    rule_option,
+)
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.tree import Node
@@ -43,7 +55,7 @@ def greedy_tree(options: Options, root: Node, history: History) -> Growth:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="dyspec",
         summary="A small model grows a tree greedily, by its own estimate of where the target will get to.",
         paper="Xiong et al., DySpec: Faster Speculative Decoding with Dynamic Token Tree Structure",
@@ -53,8 +65,7 @@ register(
         drafter=lambda options, resources: drafter_for(
             options.rule, resources, partial(greedy_tree, options), options.nodes
         ),
-        draft_model="required",
-        any_head=True,
-        tailor=rule_needs,
+        rule=chosen_rule,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -6,7 +6,12 @@ They come from Token Recycling's table of the successors that the target last pr
 import math
 from dataclasses import dataclass, replace
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.retrieval.token_recycling import (
@@ -31,7 +36,7 @@ class Options(Checked):
 class GraftDrafter(TreeDrafter):
     def __init__(self, options: Options, resources: DrafterContext) -> None:
         super().__init__(resources, self._prune_then_graft, options.width)
-        self.needs, self._options = replace(self.needs, top_logprobs=True), options
+        self.needs, self._options = replace(self.needs, top_logprobs=len(HIT_RATES)), options
         table = TokenRecyclingOptions(nodes=options.nodes, max_depth=options.max_depth)
         self._retriever = TokenRecyclingDrafter(table, resources)
 
@@ -58,7 +63,7 @@ class GraftDrafter(TreeDrafter):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="graft",
         summary="A small model drafts a tree, and retrieved tokens take the place of its unsure branches.",
         paper="Shen et al., Draft Less, Retrieve More: Hybrid Tree Construction for Speculative Decoding",
@@ -66,8 +71,6 @@ register(
         "proportion to the depth that it reached. The paper calibrates a few checkpoints, and warms up its table.",
         options=Options,
         drafter=GraftDrafter,
-        draft_model="required",
-        any_head=True,
-        successors=len(HIT_RATES),
+        requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none"),
     )
 )

@@ -6,9 +6,19 @@ from functools import partial, reduce
 from itertools import accumulate
 from operator import mul
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
-from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION, SampledDrafter
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    REJECTION_SAMPLING,
+    TOP_K_DEVIATION,
+    SampledDrafter,
+)
 from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.speculative.trees.static import TreePlan, grow_planned_tree
 from outrider.platform.core.errors import InputError
@@ -42,17 +52,14 @@ def drafter(options: Options, resources: DrafterContext) -> SampledDrafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="multi-candidate-sd",
         summary="A small model samples several tokens at each node, and they are tried one after another.",
         paper="Yang et al., Multi-Candidate Speculative Decoding",
         deviations=f"Only the variant without replacement is built. {TOP_K_DEVIATION}",
-        exactness="same-distribution",
         options=Options,
         drafter=drafter,
-        rule=rejection_sampling,
-        logits=True,
-        draft_model="required",
-        any_head=True,
+        rule=REJECTION_SAMPLING,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

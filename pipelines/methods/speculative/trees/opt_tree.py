@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
 from outrider.platform.settings.schema import Checked, option
@@ -17,7 +24,7 @@ class Options(Checked):
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="opt-tree",
         summary="A small model drafts the tree with the most expected tokens for its size.",
         paper="Wang et al., OPT-Tree: Speculative Decoding with Adaptive Draft Tree Structure",
@@ -27,7 +34,6 @@ register(
         drafter=lambda options, resources: TreeDrafter(
             resources, partial(grow_best_first, **vars(options)), options.nodes
         ),
-        draft_model="required",
-        any_head=True,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

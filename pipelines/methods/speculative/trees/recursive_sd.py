@@ -10,8 +10,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import TreeRule, drafter_for, node_rng, rule_needs, rule_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    TreeRule,
+    chosen_rule,
+    drafter_for,
+    node_rng,
+    rule_option,
+)
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.rng import RACE
@@ -48,7 +61,7 @@ def _arrivals(node: Node, time: float, history: History) -> Iterator[tuple[Node,
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="recursive-sd",
         summary="A small model drafts a tree by beam search, which samples chains without replacement.",
         paper="Jeon et al., Recursive Speculative Decoding",
@@ -56,8 +69,7 @@ register(
         "under the shared noise. The paper's RSD-C is `multi-candidate-sd`.",
         options=Options,
         drafter=lambda options, resources: drafter_for(options.rule, resources, partial(beam, options), options.width),
-        draft_model="required",
-        any_head=True,
-        tailor=rule_needs,
+        rule=chosen_rule,
+        requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

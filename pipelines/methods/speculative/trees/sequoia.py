@@ -9,8 +9,20 @@ from functools import cache, partial
 from itertools import product
 from weakref import WeakKeyDictionary
 
-from outrider.pipelines.registry.method import Method, register
-from outrider.pipelines.speculative.draft_sampling import TreeRule, drafter_for, rule_needs, rule_option
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.requirements import (
+    DRAFT_MODEL_OR_HEAD,
+    Requirements,
+)
+from outrider.pipelines.registry.speculative import (
+    SpeculativeMethod,
+)
+from outrider.pipelines.speculative.draft_sampling import (
+    TreeRule,
+    chosen_rule,
+    drafter_for,
+    rule_option,
+)
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.tenants import PerTenant
@@ -99,7 +111,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
 
 
 register(
-    Method(
+    SpeculativeMethod(
         name="sequoia",
         summary="A small model fills the fixed tree that is best for its hit rates and for this machine.",
         paper="Chen et al., Sequoia: Scalable, Robust, and Hardware-aware Speculative Decoding",
@@ -107,8 +119,7 @@ register(
         f"{len(PRIOR)} children, and the tree is priced for a batch of one. `rule=rejection` is the paper's.",
         options=Options,
         drafter=drafter,
-        draft_model="required",
-        any_head=True,
-        tailor=lambda options: rule_needs(options) | {"priced": not options.nodes},
+        rule=chosen_rule,
+        requires=lambda options: Requirements(DRAFT_MODEL_OR_HEAD, cost_tables=not options.nodes),
     )
 )

@@ -86,7 +86,7 @@ OWN_PROMPTS = {"aggressive-decoding": [[64, 64, 65, 65, 66, 66, 67, 67, 64, 66, 
     [
         (m.name, key)
         for m in all_methods()
-        if m.family == "speculative" and m.name not in TOY_METHODS and (m.pipelined or not m.head)
+        if m.family == "speculative" and m.name not in TOY_METHODS and m.default_requirements.draft.any_model
         for key in m.describe_options()
     ],
 )

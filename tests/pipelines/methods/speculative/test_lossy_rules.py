@@ -67,8 +67,8 @@ def test_fuzzy_sd_draws_from_the_drafter_where_it_is_close(threshold):
         is_close = len(path) < 2 and np.abs(toy(0, path) - toy(1, path)).sum() / 2 < threshold
         return toy(int(is_close), path)
 
-    method, drafter = toy_method("fuzzy-sd", {"divergence": "tv", "threshold": threshold, "draft_length": 2})
-    law = round_distribution(drafter, method.rule, sampled())
+    rule, drafter = toy_method("fuzzy-sd", {"divergence": "tv", "threshold": threshold, "draft_length": 2})
+    law = round_distribution(drafter, rule.accept, sampled())
     assert distance(law, expected) < 1e-9
     assert (distance(law, partial(plain, sampled())) > 0.01) == bool(threshold)
 
@@ -79,8 +79,8 @@ def test_speculative_contrastive_draws_from_the_contrast():
         weights = np.where(p >= 0.3 * p.max(), p**1.7 / q**0.7, 0) ** (1 / 0.8)
         return weights / weights.sum()
 
-    method, drafter = toy_method("speculative-contrastive", {"alpha": 0.3, "beta": 0.7, "draft_length": 2})
-    law = round_distribution(drafter, method.rule, sampled(temperature=0.8))
+    rule, drafter = toy_method("speculative-contrastive", {"alpha": 0.3, "beta": 0.7, "draft_length": 2})
+    law = round_distribution(drafter, rule.accept, sampled(temperature=0.8))
     assert distance(law, expected) < 1e-9 and max(map(len, law)) == 3
 
 

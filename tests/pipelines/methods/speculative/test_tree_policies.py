@@ -35,9 +35,9 @@ def ranks(plan, above=()):
 @pytest.mark.parametrize("name", TOY_METHODS)
 def test_every_option_changes_a_round(name):
     def rounds(options):
-        method, drafter = toy_method(name, options)
+        rule, drafter = toy_method(name, options)
         trees = [propose(drafter, sampled(), seed=seed) for seed in range(6)]
-        return [(tree.paths(), method.rule(*verified(tree, sampled()))) for tree in trees]
+        return [(tree.paths(), rule.accept(*verified(tree, sampled()))) for tree in trees]
 
     needs_files = {"predictor", "threshold"} if name == "judge-decoding" else {"predictor"}  # in test_lossy_rules.py
     for key in find_method(name).describe_options().keys() - needs_files:
