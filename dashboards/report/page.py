@@ -68,7 +68,7 @@ def _page(
         with_text=with_text,
         most_rows=_MAX_ROWS,
         most_tasks=charts.MAX_TASKS,
-        figures=formatting,
+        formatting=formatting,
         as_yaml=lambda values: without_credentials(yaml.safe_dump(values, sort_keys=False, allow_unicode=True)),
     )
 

@@ -41,9 +41,7 @@ def bench(
     max_score_loss: Annotated[
         float, Option(min=0, max=1, help="What a lossy method may lose in score, or else agreement, and still win.")
     ] = 0.01,
-    timeline: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a chrome_trace for Perfetto or Chrome.")
-    ] = None,
+    timeline: Annotated[Path | None, Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
     stand_in: Annotated[
         list[str] | None, Option(metavar="ROLE=MS", help="Predict: replay target or draft at so many ms a pass.")
     ] = None,

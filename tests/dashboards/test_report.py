@@ -91,7 +91,7 @@ def test_tables_and_figures_are_exported(written):
 
 
 def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
+    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.render", lambda _: {})
     task = "\uff1d1\x1b[2J\x9b\u202e\ud800"
     results = minimal_bench(row("a", 2), samples=[made.sample("a", task, task)])
     results.final.rows[1].speedup_by_category[task] = 2.0

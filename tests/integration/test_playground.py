@@ -41,7 +41,7 @@ class Stalling:
         finally:
             self.open -= 1
 
-    async def loads(self):
+    async def scheduler_stats(self):
         return {}
 
 
@@ -49,7 +49,7 @@ class Paused:
     """Passes pieces on one at a time, and holds the reply after its second canvas until it is released."""
 
     def __init__(self, backend):
-        self.backend, self.loads, self.released = backend, backend.scheduler_stats, False
+        self.backend, self.scheduler_stats, self.released = backend, backend.scheduler_stats, False
 
     async def stream(self, jobs):
         canvases = 0

@@ -82,7 +82,7 @@ def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path
         signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
 
     threading.Thread(target=terminate, daemon=True).start()
-    monkeypatch.setattr(pool, "Worker", Endless)
+    monkeypatch.setattr(pool, "SweepWorker", Endless)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with forked_workers(), pytest.raises(SystemExit, match="143"):
         run.run_sweep(read_sweep(sweep_file(workers=1)), str(tmp_path / "out"), lambda *_: [])
@@ -137,7 +137,7 @@ def test_a_trial_that_always_kills_its_worker_costs_only_itself(cluster, sweep_f
                 os._exit(1)
             return super().trial(setup, bars)
 
-    monkeypatch.setattr(pool, "Worker", Mortal)
+    monkeypatch.setattr(pool, "SweepWorker", Mortal)
     with as_client(cluster[0]):
         results, _ = run.run_sweep(read_sweep(sweep_file(trials=2, workers=1)), str(tmp_path / "out"), lambda *_: [])
     assert [trial.state for trial in results.trials] == ["FAIL", "COMPLETE"]

@@ -18,7 +18,7 @@ def in_process(monkeypatch):
 @pytest.fixture
 def tune(sweep_file, tmp_path, monkeypatch):
     """With no report or MLflow, which take longer than the sweep."""
-    monkeypatch.setattr(run, "keeping", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
+    monkeypatch.setattr(run, "open_tracking", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
 
     def go(out="out", **changes):
         return run.run_sweep(read_sweep(sweep_file(**{"workers": 1} | changes)), str(tmp_path / out), lambda *_: [])[0]

@@ -138,7 +138,7 @@ def test_a_job_names_no_path_in_its_temporary_folder(tune, guided, sweep_file, t
     upload = tmp_path / "runtime_resources" / "working_dir_files" / "package"
     shutil.copytree(tmp_path, upload, ignore=shutil.ignore_patterns("runtime_resources"))
     monkeypatch.chdir(upload)
-    monkeypatch.setattr("tests.tuning.sweep.test_run.read_sweep", lambda _: read_sweep(Path("sweep.yaml")))
+    monkeypatch.setattr("tests.support.sweeps.read_sweep", lambda _: read_sweep(Path("sweep.yaml")))
     tune()
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["reward"] == "./reward.py:share"
 

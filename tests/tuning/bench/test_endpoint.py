@@ -108,7 +108,7 @@ def test_each_prompt_goes_to_its_route_with_its_settings(server):
     replies = endpoint.run(prompts, params, LoadPattern(), False) + endpoint.run(
         prompts[:1], params[:1], LoadPattern(), True
     )
-    assert {(r.text, r.tokens, r.prompt_tokens, len(r.piece_s)) for r in replies} == {("é b", 7, 3, 2)}
+    assert {(r.text, r.tokens, r.prompt_tokens, len(r.chunk_times_s)) for r in replies} == {("é b", 7, 3, 2)}
     usual = {"model": "big", "stream": True, "stream_options": {"include_usage": True}}
     usual |= {"max_tokens": 256, "temperature": 0, "top_p": 1}
     assert server.seen[1:] == [
@@ -126,19 +126,21 @@ def test_chunks_are_never_counted_as_tokens(server):
 
 def test_a_closed_load_keeps_so_many_in_flight(server):
     replies = run(server, ["together"] * 6, LoadPattern(concurrency=3))
-    in_flight = [sum(other.arrived_s <= reply.arrived_s < other.piece_s[-1] for other in replies) for reply in replies]
+    in_flight = [
+        sum(other.arrived_s <= reply.arrived_s < other.chunk_times_s[-1] for other in replies) for reply in replies
+    ]
     assert max(in_flight) == 3
 
 
 def test_an_open_load_sends_each_when_it_is_due_without_waiting_for_replies(server):
     replies = run(server, ["together"] * 3, LoadPattern(arrivals="logged"), [100.25, 100.0, 100.125])
     assert [reply.arrived_s for reply in replies] == [0.25, 0, 0.125]
-    assert all(reply.piece_s[0] >= 0.25 for reply in replies)
+    assert all(reply.chunk_times_s[0] >= 0.25 for reply in replies)
 
 
 def test_waiting_for_a_seat_counts_against_the_request(server):
     replies = run(server, ["a", "b"], LoadPattern(concurrency=1, arrivals="logged"), [5.0, 5.0])
-    assert replies[1].arrived_s == 0 and replies[1].piece_s[0] > replies[0].piece_s[-1]
+    assert replies[1].arrived_s == 0 and replies[1].chunk_times_s[0] > replies[0].chunk_times_s[-1]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +221,7 @@ def test_an_empty_reply_is_a_reply_and_is_compared_like_any_other(server, cli, t
 def test_an_open_load_has_as_many_seats_as_outrider_gives_itself(server, monkeypatch):
     monkeypatch.setattr("outrider.tuning.bench.workload.DecoderConfig.max_batch", 1)
     replies = run(server, ["hang", "a"], LoadPattern(arrivals="logged"), [5.0, 5.0], timeout_s=1)
-    assert replies[1].piece_s[0] >= 1
+    assert replies[1].chunk_times_s[0] >= 1
 
 
 def test_the_engines_own_settings_are_sent_or_refused_by_name(server):

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.tuning.bench.peers import PeerConfig, check_peer, open_peer, transformers
+from outrider.tuning.bench.peers import check_peer, open_peer, transformers
+from outrider.tuning.bench.peers.base import PeerConfig
 from outrider.tuning.bench.peers.transformers import DraftingEstimate, GeneratePlan
 from tests.conftest import SMOL
 from tests.support.paths import ROOT
@@ -89,7 +90,7 @@ def test_transformers_stops_on_the_end_token_and_keeps_it(tiny, monkeypatch):
 
 def test_transformers_hands_an_fp32_prefill_to_a_bf16_decode(tiny, monkeypatch):
     monkeypatch.delenv("OUTRIDER_TRANSFORMERS_DTYPE", raising=False)
-    monkeypatch.setattr(transformers, "prefill_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(transformers, "fastest_prefill_dtype", lambda *_: torch.float32)
     monkeypatch.setattr(transformers, "pass_seconds", lambda model, rows: model.dtype.itemsize)
     expected = greedy(tiny.model, "float32", PROMPT, 6)
     with closing(open_peer("transformers", tiny)) as peer:

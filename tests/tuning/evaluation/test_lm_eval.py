@@ -155,7 +155,7 @@ def test_a_score_off_the_scale_is_refused(decoder, tmp_path):
 
 def test_names_are_checked_without_any_data(monkeypatch):
     few = lm_eval_tasks._task_manager_for(["gsm8k", "mmlu"], None)  # the whole one takes most of this file's time
-    monkeypatch.setattr(lm_eval_tasks, "_whole_catalogue", lambda include_path: few)
+    monkeypatch.setattr(lm_eval_tasks, "_full_task_manager", lambda include_path: few)
     LmEvalTasks(["gsm8k", "mmlu_generative"]).check()
     for name, message in (("gsm8", "nearest: gsm8k"), ("mmlu", "likelihood"), ("humaneval", "sandbox")):
         with pytest.raises(InputError, match=message):
@@ -199,11 +199,11 @@ def note(event, arguments):
         calls.append(arguments)
         raise OSError("this test allows no connections")
 sys.addaudithook(note)
-from outrider.tuning.evaluation import LmEvalHarness as Harness, LmEvalTasks as Tasks
+from outrider.tuning.evaluation import LmEvalHarness, LmEvalTasks
 import outrider.cli
 assert not {{"lm_eval", "datasets", "torch"}} & sys.modules.keys()
 {first}
-Harness(Tasks(["own"], include_path={write_task(tmp_path)!r}))
+LmEvalHarness(LmEvalTasks(["own"], include_path={write_task(tmp_path)!r}))
 assert not calls, calls
 """
     online = {"HF_HOME": str(tmp_path / "home")}  # and so without any variable that keeps the libraries offline

@@ -96,7 +96,7 @@ def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tun
         return real(decoder, setup, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(measure, "run", hungry)
+        patch.setattr(measure, "run_workload", hungry)
         assert [trial.error for trial in tune(trials=2).trials] == ["MemoryError: no room", None]
         with pytest.raises(OutriderError, match=r"Every trial failed.*no room"):
             tune("other", methods=["speculative"], trials=2)
@@ -107,7 +107,7 @@ def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tun
 def test_a_finalist_that_cannot_run_only_drops_out(tune, monkeypatch):  # noqa: F811
     before, real = tune(trials=2).final, measure.run_workload
     monkeypatch.setattr(
-        measure, "run", lambda d, own, *rest: 1 / 0 if own.method == "speculative" else real(d, own, *rest)
+        measure, "run_workload", lambda d, own, *rest: 1 / 0 if own.method == "speculative" else real(d, own, *rest)
     )
     after = tune(trials=2)
     assert not before.faults and list(after.final.faults) == ["speculative"] and after.best
@@ -179,7 +179,7 @@ def test_an_error_that_quotes_a_prompt_stays_on_this_machine(sweep_file, s3, tmp
     def quoting(decoder, setup, *rest):
         return int("say a") if setup.method == "speculative" else real(decoder, setup, *rest)
 
-    monkeypatch.setattr(measure, "run", quoting)
+    monkeypatch.setattr(measure, "run_workload", quoting)
     sweep = read_sweep(sweep_file(workers=1, trials=2, storage=f"sqlite:///{tmp_path}/study.db"))
     results, _ = run.run_sweep(sweep, s3.address("a"), lambda *_: [])
     with open_for_reading(s3.address("a")) as folder:
@@ -339,7 +339,7 @@ def test_postgresql_gets_every_trial_once(tune):  # noqa: F811
     ],
 )
 def test_there_is_a_worker_for_each_device_and_none_is_shared(sweep_file, tiny, decoder, settings, expected):
-    cluster = Mock(free_cores=lambda: [8, 8, 4], free_gpus=lambda: [4, 2, 0])
+    cluster = Mock(free_cpus=lambda: [8, 8, 4], free_gpus=lambda: [4, 2, 0])
     pool.reserve_workers(cluster, read_sweep(sweep_file(decoder={"model": tiny()} | decoder, **settings)), most=99)
     assert list(cluster.reserve.call_args.args[0].values()) == expected
 
@@ -358,7 +358,7 @@ def test_a_drafter_that_has_no_price_is_not_predicted_to_be_free(sweep_file, pro
 
 
 def test_a_method_that_wants_more_than_was_recorded_is_predicted_on_the_real_models(sweep_file, profile, monkeypatch):
-    monkeypatch.setattr(simulation, "reads_only_tokens", lambda config: True)  # as if it had not declared what it reads
+    monkeypatch.setattr(simulation, "is_replayable", lambda config: True)  # as if it had not declared what it reads
     sweep, setup = read_sweep(sweep_file(profile=profile)), MethodConfig("token-recycling")
     trial = SweepWorker(sweep).trial(setup, {}).trial
     assert (trial.state, trial.basis, trial.error) == ("COMPLETE", "predicted", None)

@@ -64,7 +64,7 @@ def test_a_biased_rule_is_caught(check, capsys, rule):
 
 def test_greedy_replies_must_still_be_identical(check, monkeypatch):
     monkeypatch.setattr(
-        "outrider.pipelines.speculative.loops.sequential.match_draws", accept_everything
+        "outrider.pipelines.speculative.loops.sequential.accept_exact_match", accept_everything
     )  # every rule's stand-in
     result = check(replace(SAMPLED, temperature=0))
     assert not result.passed and result.differences and result.verdict is None

@@ -1,27 +1,40 @@
-"""Other engines, run at their best on the same weights, prompt ids and threads, for `bench --peers`."""
+"""Peers: other engines that `bench --peers` runs, at their best settings, on the same weights, prompts and threads."""
 
-from importlib import import_module
-from types import ModuleType
+import os
+from collections.abc import Sequence
 
 from outrider.platform.core.errors import unknown_name_error
-from outrider.tuning.bench.peers.base import Peer, PeerConfig, PeerOutput
+from outrider.tuning.bench.peers.base import Peer, PeerConfig
+from outrider.tuning.bench.peers.llama_cpp import LlamaCppBuild, LlamaCppPeer
 
-__all__ = ["PEERS", "Peer", "PeerConfig", "PeerOutput", "check_peer", "open_peer"]
-
-PEERS = {"transformers": "transformers", "llama.cpp": "llama_cpp"}  # name: its package here
+# For each peer: the weight types that a short probe chooses from, and the environment variable that fixes the choice.
+_WEIGHT_TYPES = {
+    "transformers": (("bfloat16", "float32"), "OUTRIDER_TRANSFORMERS_DTYPE"),
+    "llama.cpp": (("bf16", "f16"), "OUTRIDER_LLAMA_CPP_WEIGHTS"),
+}
 
 
 def check_peer(name: str) -> None:
-    """Refuse a peer that is unknown or not installed, without loading a model."""
-    _package(name).check()
+    """Refuses a peer that is unknown or not installed. It loads no model and does not import torch."""
+    if name == "llama.cpp":
+        LlamaCppBuild.find()
+    _weight_types(name)
 
 
-def open_peer(name: str, setting: PeerConfig) -> Peer:
-    """Load every variant of a peer. The caller closes it."""
-    return _package(name).load(setting)
+def open_peer(name: str, config: PeerConfig) -> Peer:
+    """Loads every variant of a peer. The caller must close the peer."""
+    weight_types = _weight_types(name)
+    if name == "llama.cpp":
+        return LlamaCppPeer(config, LlamaCppBuild.find(), weight_types)
+    from outrider.tuning.bench.peers.transformers import TransformersPeer
+
+    return TransformersPeer(config, weight_types)
 
 
-def _package(name: str) -> ModuleType:
-    if name not in PEERS:
-        raise unknown_name_error("peer", name, PEERS)
-    return import_module(f"{__name__}.{PEERS[name]}")
+def _weight_types(peer: str) -> Sequence[str]:
+    if peer not in _WEIGHT_TYPES:
+        raise unknown_name_error("peer", peer, _WEIGHT_TYPES)
+    choices, variable = _WEIGHT_TYPES[peer]
+    if (fixed := os.environ.get(variable)) and fixed not in choices:
+        raise unknown_name_error(f"{variable} value", fixed, choices)
+    return [fixed] if fixed else choices

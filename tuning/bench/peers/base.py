@@ -1,12 +1,8 @@
 """What every peer is given, and what it gives back."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
-
-from outrider.platform.core.errors import unknown_name_error
 
 
 @dataclass(frozen=True)
@@ -39,13 +35,3 @@ class Peer(Protocol):
     def decode(self, variant: str, prompt: list[int], max_tokens: int) -> PeerOutput: ...
 
     def close(self) -> None: ...
-
-
-def probe_choices(variable: str, choices: Sequence[str]) -> list[str]:
-    """The choices left for a probe to try: all of them, or the one that an environment variable names."""
-    forced = os.environ.get(variable)
-    if not forced:
-        return list(choices)
-    if forced not in choices:
-        raise unknown_name_error(f"{variable} value", forced, choices)
-    return [forced]

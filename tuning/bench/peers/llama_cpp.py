@@ -26,6 +26,7 @@ import subprocess
 import sys
 import time
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -37,7 +38,7 @@ from typing import Any, Self
 from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import atomic_path, cache_dir
-from outrider.tuning.bench.peers.base import Peer, PeerConfig, PeerOutput, probe_choices
+from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput
 
 _BUILD_HINT = "Run `benchmarks/build_llama_cpp.sh DIR` and set LLAMA_CPP_DIR to DIR."
 
@@ -202,7 +203,7 @@ GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
 
 
 class LlamaCppPeer:
-    def __init__(self, setting: PeerConfig, checkout: LlamaCppBuild, weight_types: list[str]) -> None:
+    def __init__(self, setting: PeerConfig, checkout: LlamaCppBuild, weight_types: Sequence[str]) -> None:
         self._config = setting
         self._build = checkout
         self._check_device()
@@ -259,7 +260,7 @@ class LlamaCppPeer:
             flags += shlex.split(os.environ.get(variable, ""))
         return flags
 
-    def _fastest_type(self, weight_types: list[str], rows: int) -> str:
+    def _fastest_type(self, weight_types: Sequence[str], rows: int) -> str:
         """One row and several go through different kernels, which need not favour the same type."""
 
         def best_rate(weight_type: str) -> float:
@@ -280,16 +281,3 @@ class LlamaCppPeer:
                 f"The llama.cpp in LLAMA_CPP_DIR cannot use {self._config.device}. "
                 "Build it for that device, as with `benchmarks/build_llama_cpp.sh DIR -DGGML_CUDA=ON`."
             )
-
-
-def check() -> None:
-    LlamaCppBuild.find()
-    _weight_types()
-
-
-def load(setting: PeerConfig) -> Peer:
-    return LlamaCppPeer(setting, LlamaCppBuild.find(), _weight_types())
-
-
-def _weight_types() -> list[str]:
-    return probe_choices("OUTRIDER_LLAMA_CPP_WEIGHTS", ["bf16", "f16"])

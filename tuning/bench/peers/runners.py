@@ -15,7 +15,8 @@ from outrider.platform.requests.output_parser import ChatOutputParser
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.bench.measure import RepeatedOutputs, TimedOutput, WorkloadRunner
-from outrider.tuning.bench.peers import Peer, PeerConfig, open_peer
+from outrider.tuning.bench.peers import open_peer
+from outrider.tuning.bench.peers.base import Peer, PeerConfig
 from outrider.tuning.bench.workload import Workload
 from outrider.tuning.method_config import BASELINE
 

@@ -15,7 +15,7 @@ On a CPU a short probe picks the dtypes and draft lengths. `OUTRIDER_TRANSFORMER
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, Cache, GenerationConfig, PreTrainedModel
 
-from outrider.tuning.bench.peers.base import Peer, PeerConfig, PeerOutput, probe_choices
+from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput
 
 
 def clock(device: torch.device) -> float:
@@ -152,7 +152,7 @@ ASSISTANT_ACCEPTANCE = 0.77
 
 
 class TransformersPeer:
-    def __init__(self, setting: PeerConfig, dtype_names: list[str]) -> None:
+    def __init__(self, setting: PeerConfig, dtype_names: Sequence[str]) -> None:
         self._config = setting
         self._device = torch.device(setting.device)
         self._assistant: PreTrainedModel | None = None
@@ -268,16 +268,3 @@ def _threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def check() -> None:
-    _dtypes()
-
-
-def load(setting: PeerConfig) -> Peer:
-
-    return TransformersPeer(setting, _dtypes())
-
-
-def _dtypes() -> list[str]:
-    return probe_choices("OUTRIDER_TRANSFORMERS_DTYPE", ["bfloat16", "float32"])
