@@ -28,7 +28,7 @@ from outrider.platform.models.diffusion.families import (
     equivalent_config,
 )
 from outrider.platform.models.diffusion.spec import DenoiserSpec
-from outrider.platform.models.registry import NATIVE_TYPES, TIED_WEIGHTS, tensor_names
+from outrider.platform.models.registry import ARCHITECTURES, TIED_WEIGHTS, tensor_names
 
 _BUFFERS = (".attn.bias", ".attention.bias", "position_ids")  # causal masks and indices, which older files hold
 _DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -190,7 +190,7 @@ class Checkpoint:
         return self._lora.merge(self._stored_name(key), tensor) if self._lora else tensor
 
     def _unwrapped(self, stored: Collection[str]) -> dict[str, str]:
-        if self.config.model_type in NATIVE_TYPES:
+        if self.config.model_type in ARCHITECTURES:
             return unwrapped_names(stored, is_native=True)
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # which is slow to import
 

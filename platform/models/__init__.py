@@ -1,1 +1,1 @@
-"""Checkpoints, and the architectures that outrider runs natively."""
+"""Models as lists of operations: the architectures, diffusion families, draft heads, predictors and reward models."""

@@ -1,4 +1,4 @@
-"""The native decoder: Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, head norms and windows."""
+"""Builds the `Program` of a native checkpoint: the embedding, the architecture's layers, the final norm and the head."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,15 +20,13 @@ from outrider.platform.models.ops import (
     Op,
     Program,
     RMSNorm,
-    RopeAndCache,
     SelectRows,
-    SiluAndMul,
 )
-from outrider.platform.models.registry import is_native, sliding_window
+from outrider.platform.models.registry import NATIVE_NAMES, TIED_WEIGHTS, architecture, is_native
 from outrider.platform.models.sharding import UNSHARDED, Shard, tensor_parallel_sizes
-from outrider.platform.models.weight_loader import AxisShard, WeightLoader
+from outrider.platform.models.weight_loader import AxisShard, LayerLoader, WeightLoader, sharded_axes
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = TIED_WEIGHTS
 
 
 class _Configured(Protocol):
@@ -37,7 +35,7 @@ class _Configured(Protocol):
 
 
 def check_shape(checkpoint: _Configured) -> None:
-    """Refuses sizes that make no decoder, since the C kernels would trust them."""
+    """Refuses impossible sizes in the config, since the C kernels would trust them."""
     config = checkpoint.config
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     sizes = (heads, kv_heads, config.num_hidden_layers, config.hidden_size, config.intermediate_size, config.vocab_size)
@@ -51,7 +49,7 @@ def check_shape(checkpoint: _Configured) -> None:
 def check_native(checkpoint: Checkpoint, user: str, fix: str = "Choose another method for it.") -> None:
     if not is_native(checkpoint.config):
         raise InputError(
-            f"{user} needs a Llama, Mistral, Qwen2 or Qwen3 model, and {checkpoint.name} "
+            f"{user} needs a {NATIVE_NAMES} model, and {checkpoint.name} "
             f"({checkpoint.config.model_type}) runs through transformers. {fix}"
         )
     check_shape(checkpoint)
@@ -61,7 +59,7 @@ def check_tensor_parallel(checkpoint: Checkpoint, ranks: int) -> None:
     config = checkpoint.config
     if ranks > 1 and (not is_native(config) or checkpoint.is_oracle):
         raise InputError(
-            f"tensor_parallel needs a Llama, Mistral, Qwen2 or Qwen3 model, and {checkpoint.name} "
+            f"tensor_parallel needs a {NATIVE_NAMES} model, and {checkpoint.name} "
             f"({config.model_type}) does not run as one. Use pipeline_parallel."
         )
     if ranks > 1 and ranks not in (counts := tensor_parallel_sizes(config)):
@@ -80,7 +78,7 @@ def check_self_drafting(method: str, config: DecoderConfig, checkpoint: Checkpoi
 
 
 def buffer_widths(config: Any, shard: Shard = UNSHARDED) -> dict[Buffer, int]:
-    queries, keys, inner = map(len, _shares(config, shard))
+    queries, keys, inner = (len(axis.own) for axis in sharded_axes(config, shard))
     return {
         Buffer.HIDDEN: config.hidden_size,
         Buffer.NORMED: config.hidden_size,
@@ -95,11 +93,11 @@ def buffer_widths(config: Any, shard: Shard = UNSHARDED) -> dict[Buffer, int]:
 def decoder_program(
     checkpoint: Checkpoint, layers: range | None = None, head: bool = True, shard: Shard = UNSHARDED
 ) -> Program:
-    """The whole model, or the stage that holds only `layers`. With no `head` it gives states, and no logits."""
+    """The whole model, or the stage that holds only `layers`. Without `head`, it gives hidden states and no logits."""
     config = checkpoint.config
     layers = range(config.num_hidden_layers) if layers is None else layers
     frequencies, rope_scale = rope_frequencies(config)
-    list(_ops(checkpoint, layers, head, shard, dry=True))  # so that a misfit is found before any weight is read
+    list(_ops(checkpoint, layers, head, shard, dry=True))  # finds a missing or misshapen tensor before any is read
     return Program(
         layers=layers,
         num_heads=len(shard.heads(config.num_attention_heads)),
@@ -117,57 +115,27 @@ def decoder_program(
 
 
 def _ops(checkpoint: Checkpoint, layers: range, head: bool, shard: Shard, dry: bool = False) -> Iterator[Op]:
-    config, weights = checkpoint.config, WeightLoader(checkpoint, dry)
-    hidden, dim = config.hidden_size, head_dim(config)
-    queries, keys, inner = (
-        AxisShard(len(a), b) for a, b in zip(_shares(config, UNSHARDED), _shares(config, shard), strict=True)
-    )
-    stream = AxisShard(hidden, range(hidden))
+    config, weights, model = checkpoint.config, WeightLoader(checkpoint, dry), architecture(checkpoint.config)
+    for index, index_in_model in enumerate(layers):
+        layer = LayerLoader(weights, config, shard, index_in_model, index)
+        yield CaptureHidden(Buffer.HIDDEN, index)
+        for sublayer, ops in enumerate((model.attention(layer), model.mlp(layer)), 2 * index):
+            for op in ops:
+                yield replace(op, sublayer=sublayer)
+                if isinstance(op, Attention) and index_in_model == layers[-1]:  # the KV cache is now complete
+                    yield SelectRows((Buffer.HIDDEN, op.output), unless_captured=len(layers))
 
-    def spread(target: Buffer, prefix: str, **parts: AxisShard) -> Linear:
-        """One product for all the named projections, of which a rank has some of the outputs."""
-        return weights.linear(Buffer.NORMED, target, {prefix + name: own for name, own in parts.items()}, stream)
-
-    def collect(source: Buffer, name: str, inputs: AxisShard) -> Iterator[Op]:
-        """A rank has some of the inputs. Only the first adds the residual and the bias, so the sum has them once."""
-        product = weights.linear(source, Buffer.HIDDEN, {name: stream}, inputs)
-        yield replace(product, bias=None) if shard.rank else replace(product, accumulate=True)
-        if shard.collectives:
-            yield Collective(Buffer.HIDDEN, shard.collectives.sum)
-
-    for index, layer in enumerate(layers):
-        block = f"model.layers.{layer}."
-        attention, mlp = f"{block}self_attn.", f"{block}mlp."
-        head_norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
-        yield CaptureHidden(index)
-        yield RMSNorm(weights.vector(f"{block}input_layernorm.weight", hidden))
-        yield spread(Buffer.QKV, attention, q_proj=queries, k_proj=keys, v_proj=keys)
-        yield RopeAndCache(index, *(weights.vector(f"{attention}{name}.weight", dim) for name in head_norms))
-        yield Attention(index, sliding_window(config, layer))
-        if layer == layers[-1]:
-            yield SelectRows(unless_captured=len(layers))
-        yield from collect(Buffer.ATTENDED, f"{attention}o_proj", queries)
-        yield RMSNorm(weights.vector(f"{block}post_attention_layernorm.weight", hidden))
-        yield spread(Buffer.GATE_UP, mlp, gate_proj=inner, up_proj=inner)
-        yield SiluAndMul()
-        yield from collect(Buffer.ACTIVATED, f"{mlp}down_proj", inner)
-
-    yield CaptureHidden(len(layers))
-    yield SelectRows()
+    yield CaptureHidden(Buffer.HIDDEN, len(layers))
+    yield SelectRows((Buffer.HIDDEN,))
     if layers.stop == config.num_hidden_layers:
-        yield RMSNorm(weights.vector("model.norm.weight", hidden))
+        hidden = config.hidden_size
+        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, weights.vector("model.norm.weight", hidden))
         if head:
             tokens = AxisShard(config.vocab_size, shard.vocab_rows(config.vocab_size))
-            weight, scales = weights.matrix(lm_head_name(checkpoint), tokens, stream)
+            weight, scales = weights.matrix(lm_head_name(checkpoint), tokens, AxisShard(hidden, range(hidden)))
             yield Linear(Buffer.NORMED, Buffer.LOGITS, weight, scales=scales)
             if shard.collectives:
                 yield Collective(Buffer.LOGITS, shard.collectives.gather)
-
-
-def _shares(config: Any, shard: Shard) -> tuple[range, range, range]:
-    """A rank's rows of the queries', the keys' and the gate's matrices."""
-    heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, head_dim(config)
-    return shard.heads(heads, dim), shard.heads(kv_heads, dim), shard.mlp(config.intermediate_size)
 
 
 def embedding_table(checkpoint: Checkpoint) -> torch.Tensor:

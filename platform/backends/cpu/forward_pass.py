@@ -122,7 +122,7 @@ class CForwardPass:
             buffers.write(Buffer.HIDDEN, start, values[:, :width] if program.paired else values)
             if program.paired:
                 buffers.write(Buffer.NORMED, start, values[:, width:])
-        self.structure = c.PassStruct(
+        self.struct = c.PassStruct(
             threads=threads,
             rows=rows,
             segment_count=len(segments),
@@ -138,7 +138,7 @@ class CForwardPass:
             addresses = [
                 self._taps[layer].data_ptr() if layer in self._taps else None for layer in program.capturable_layers
             ]
-            self.structure.taps = (c_void_p * len(addresses))(*addresses)
+            self.struct.taps = (c_void_p * len(addresses))(*addresses)
 
     def copy(self, name: Buffer) -> Tensor:
         """Every row of a buffer, while the pass is paused."""

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ class TorchModel(Model):
 
     def without_sublayers(self, sublayers: Collection[int]) -> Model:
         view = copy.copy(self)
-        view._ops = list(compress(self._ops, ops.runs_without(sublayers, map(type, self._ops))))
+        view._ops = [op for op in self._ops if op.sublayer not in sublayers]
         view.weight_bytes = sum(op.weight.nbytes for op in view._ops if isinstance(op, ops.Linear))
         return view
 
@@ -89,11 +89,11 @@ class TorchModel(Model):
     def _apply(self, op: ops.Op, work: _Pass) -> None:
         buffers = work.buffers
         match op:
-            case ops.RMSNorm(gains):
-                buffers[Buffer.NORMED] = self._norm(buffers[Buffer.HIDDEN], gains)
-            case ops.Linear(source, target, weight, bias, adds):
-                product = functional.linear(buffers[source], weight, bias)
-                buffers[target] = buffers[target] + product if adds else product
+            case ops.RMSNorm(input, output, weight):
+                buffers[output] = self._norm(buffers[input], weight)
+            case ops.Linear(input, output, weight, bias, accumulate):
+                product = functional.linear(buffers[input], weight, bias)
+                buffers[output] = buffers[output] + product if accumulate else product
             case ops.Collective(name, run):
                 if missing := self._program.widths[name] - buffers[name].shape[1]:
                     buffers[name] = functional.pad(buffers[name], (0, missing))
@@ -101,22 +101,21 @@ class TorchModel(Model):
             case ops.RopeAndCache():
                 self._rope_store(op, work)
             case ops.Attention():
-                buffers[Buffer.ATTENDED] = self._attend(op, work)
-            case ops.SiluAndMul():
-                gate, up = buffers[Buffer.GATE_UP].chunk(2, -1)
-                buffers[Buffer.ACTIVATED] = functional.silu(gate) * up
-            case ops.CaptureHidden(index) if index in work.tapped:
-                work.taps[self._program.capturable_layers[index]] = buffers[Buffer.HIDDEN].float()
-            case ops.SelectRows(index) if index not in work.tapped and len(buffers[Buffer.HIDDEN]) > len(work.wanted):
-                narrowed = buffers.keys() & {Buffer.HIDDEN, Buffer.ATTENDED}
-                buffers |= {name: buffers[name][work.wanted] for name in narrowed}
+                buffers[op.output] = self._attend(op, work)
+            case ops.SiluAndMul(input, output):
+                gate, up = buffers[input].chunk(2, -1)
+                buffers[output] = functional.silu(gate) * up
+            case ops.CaptureHidden(input, index) if index in work.tapped:
+                work.taps[self._program.capturable_layers[index]] = buffers[input].float()
+            case ops.SelectRows(names, index) if index not in work.tapped and len(buffers[names[0]]) > len(work.wanted):
+                buffers |= {name: buffers[name][work.wanted] for name in names if name in buffers}
 
     def _norm(self, x: Tensor, gains: Tensor) -> Tensor:
         return functional.rms_norm(x.float(), gains.shape, eps=self._program.rms_norm_eps).to(x.dtype) * gains
 
     def _rope_store(self, op: ops.RopeAndCache, work: _Pass) -> None:
         program = self._program
-        heads = work.buffers[Buffer.QKV].unflatten(1, (-1, program.head_dim))
+        heads = work.buffers[op.buffer].unflatten(1, (-1, program.head_dim))
         queries, keys, values = heads.split([program.num_heads, program.num_kv_heads, program.num_kv_heads], 1)
         for part, gains in ((queries, op.q_norm_weight), (keys, op.k_norm_weight)):
             low, high = (part if gains is None else self._norm(part, gains)).chunk(2, -1)
@@ -126,12 +125,12 @@ class TorchModel(Model):
 
     def _attend(self, op: ops.Attention, work: _Pass) -> Tensor:
         if work.weights.wants(op):
-            work.weights.add(op, work.buffers[Buffer.QKV], lambda own: self._cache[op.layer, 0, self._indices(own)])
+            work.weights.add(op, work.buffers[op.input], lambda own: self._cache[op.layer, 0, self._indices(own)])
         if op.sliding_window not in work.masks:
             work.masks[op.sliding_window] = [
                 torch.as_tensor(s.full_mask(op.sliding_window), device=self._device) for s in work.segments
             ]
-        queries = work.buffers[Buffer.QKV].unflatten(1, (-1, self._program.head_dim))[:, : self._program.num_heads]
+        queries = work.buffers[op.input].unflatten(1, (-1, self._program.head_dim))[:, : self._program.num_heads]
         mixed = []
         for rows, slots, mask in zip(work.rows, work.keys, work.masks[op.sliding_window], strict=True):
             parts = (queries[rows], *self._cache[op.layer].index_select(1, slots))

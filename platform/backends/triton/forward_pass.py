@@ -36,8 +36,8 @@ MAX_SKINNY_ROWS = 16  # the most rows for which unquantised weights go to the Tr
 
 
 @dataclass(frozen=True)
-class PackedLinear:
-    """A Matmul whose weight is packed."""
+class PackedLinear(ops.Op):
+    """A `Linear` whose weight is packed for the matmul kernel."""
 
     input: Buffer
     output: Buffer
@@ -45,13 +45,10 @@ class PackedLinear:
     accumulate: bool
 
 
-DeviceOp = ops.Op | PackedLinear
-
-
-def op_to_device(op: ops.Op, device: str, dtype: torch.dtype, quantization: str | None) -> DeviceOp:
+def op_to_device(op: ops.Op, device: str, dtype: torch.dtype, quantization: str | None) -> ops.Op:
     if isinstance(op, ops.Linear):
         weight = PackedWeight.pack(op.weight, device, dtype, bias=op.bias, scales=op.scales, quantization=quantization)
-        return PackedLinear(op.input, op.output, weight, op.accumulate)
+        return PackedLinear(op.input, op.output, weight, op.accumulate, sublayer=op.sublayer)
     moved: dict[str, Any] = {name: part.to(device, dtype) for name, part in vars(op).items() if torch.is_tensor(part)}
     return replace(op, **moved)
 
@@ -59,7 +56,7 @@ def op_to_device(op: ops.Op, device: str, dtype: torch.dtype, quantization: str 
 @dataclass(frozen=True)
 class OpLauncher:
     program: Program  # with its embedding and frequencies on the device
-    device_ops: Sequence[DeviceOp]
+    device_ops: Sequence[ops.Op]
     cache: Tensor  # [layers, 2, slots, kv_heads, head_dim]
     kernels: KernelDispatcher
     batch_invariant: bool
@@ -92,48 +89,47 @@ class OpLauncher:
         self, step: PassViews, buffers: DeviceActivations, wanted: Tensor | None, taps: tuple[int, ...]
     ) -> Iterator[ops.Attention]:
         program, launch, batch, rows = self.program, self.kernels, step.batch, len(step.batch.slots)
-        residual: Tensor | None = None  # what is still to be added to HIDDEN. The next norm does that as it reads
+        residual: Tensor | None = None  # still to be added to HIDDEN, which the next norm does as it reads
 
         def at(name: Buffer | str) -> Tensor:
-            return buffers.get(name, rows)
-
-        def hidden() -> Tensor:
+            """The buffer's rows, with any pending residual added."""
             nonlocal residual
-            owed, residual = residual, None
-            return at(Buffer.HIDDEN) if owed is None else at(Buffer.HIDDEN).add_(owed)
+            if name is Buffer.HIDDEN and residual is not None:
+                buffers.get(name, rows).add_(residual)
+                residual = None
+            return buffers.get(name, rows)
 
         for op in self.device_ops:
             match op:
-                case ops.RMSNorm(gains):
-                    launch("norm", at(Buffer.HIDDEN), gains, program.rms_norm_eps, at(Buffer.NORMED), residual)
-                    residual = None
-                case PackedLinear(source, Buffer.HIDDEN, weight, True) if not self._is_shard:
-                    hidden()
-                    self._multiply(at(source), weight, residual := at("residual"), False)
-                case PackedLinear(source, target, weight, adds):
-                    self._multiply(hidden() if source is Buffer.HIDDEN else at(source), weight, at(target), adds)
-                case ops.Collective(name, combine):
-                    combine(at(name))
-                case ops.RopeAndCache(layer, query_gains, key_gains):
-                    rope = program.inv_freq, program.rope_scale, query_gains, key_gains, program.rms_norm_eps
-                    launch("rope_store", at(Buffer.QKV), self.cache[layer], batch, *rope)
-                case ops.Attention(layer, window):
+                case ops.RMSNorm(input, output, weight):
+                    fused, residual = (residual, None) if input is Buffer.HIDDEN else (None, residual)
+                    launch("norm", at(input), weight, program.rms_norm_eps, at(output), fused)
+                case PackedLinear(input, Buffer.HIDDEN, packed, True) if not self._is_shard:
+                    at(Buffer.HIDDEN)  # adds the previous residual, whose buffer is about to be overwritten
+                    self._multiply(at(input), packed, residual := at("residual"), False)
+                case PackedLinear(input, output, packed, accumulate):
+                    self._multiply(at(input), packed, at(output), accumulate)
+                case ops.Collective(name, run):
+                    run(at(name))
+                case ops.RopeAndCache(name, layer, q_norm_weight, k_norm_weight):
+                    rope = program.inv_freq, program.rope_scale, q_norm_weight, k_norm_weight, program.rms_norm_eps
+                    launch("rope_store", at(name), self.cache[layer], batch, *rope)
+                case ops.Attention(input, output, layer, window):
                     yield op
-                    out = at(Buffer.ATTENDED)
-                    launch("attend", at(Buffer.QKV), self.cache[layer], batch, out, window, self.batch_invariant)
-                case ops.SiluAndMul():
-                    launch("swiglu", at(Buffer.GATE_UP), at(Buffer.ACTIVATED))
-                case ops.CaptureHidden(index) if program.capturable_layers[index] in taps:
-                    at(f"tap {program.capturable_layers[index]}").copy_(hidden())
-                case ops.SelectRows(index) if wanted is not None and (
+                    launch("attend", at(input), self.cache[layer], batch, at(output), window, self.batch_invariant)
+                case ops.SiluAndMul(input, output):
+                    launch("swiglu", at(input), at(output))
+                case ops.CaptureHidden(input, index) if program.capturable_layers[index] in taps:
+                    at(f"tap {program.capturable_layers[index]}").copy_(at(input))
+                case ops.SelectRows(names, index) if wanted is not None and (
                     index is None or program.capturable_layers[index] not in taps
                 ):
                     if not len(wanted):
                         return
-                    for whole in (hidden(), at(Buffer.ATTENDED)):
+                    for whole in map(at, names):
                         whole[: len(wanted)] = whole.index_select(0, wanted)
                     rows, wanted = len(wanted), None
-        hidden()
+        at(Buffer.HIDDEN)
 
     @cached_property
     def _is_shard(self) -> bool:

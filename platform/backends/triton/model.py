@@ -27,7 +27,7 @@ from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOu
 from outrider.platform.backends.triton.load_check import check_last_layer
 from outrider.platform.core.model import KVExchange, Model
 from outrider.platform.core.segments import DeviceChain, Int32Array, OutputSpec, PendingTokens, Readout, Segment
-from outrider.platform.models.ops import Attention, Buffer, Program, check_segment
+from outrider.platform.models.ops import Attention, Buffer, Program
 
 STAGING_WORDS = 1 << 21  # about as many tokens of context in a pass. It doubles when that is too few
 
@@ -145,9 +145,7 @@ class TritonModel(Model):
 
     def _shape(self, segments: Sequence[Segment], rollouts: Sequence[DeviceChain] = ()) -> BatchShape:
         for segment in segments:
-            check_segment(segment, self._program, self.num_kv_slots)
-            if segment.input_hidden_states is None and self._program.embedding is None:
-                raise ValueError("A stage after the first takes hidden rows, not tokens.")
+            self._program.check_segment(segment, self.num_kv_slots)
         if any(not 0 <= slot < self.num_kv_slots for rollout in rollouts for slot in rollout.slots.tolist()):
             raise ValueError("A rollout's slots are not all in this model's cache.")
         return BatchShape.of(segments, self.vocab_size, max(map(len, rollouts), default=1))
@@ -184,7 +182,7 @@ class TritonModel(Model):
         self, weights: AttentionWeights, op: Attention, buffers: DeviceActivations, segments: Sequence[Segment]
     ) -> None:
         if weights.wants(op):
-            qkv = buffers.get(Buffer.QKV, sum(map(len, segments)))
+            qkv = buffers.get(op.input, sum(map(len, segments)))
             weights.add(op, qkv, lambda slots: self._cache[op.layer, 0, self._indices(slots)])
 
     def _fresh_buffers(self) -> DeviceActivations:

@@ -258,14 +258,14 @@ def _writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
     )
 
     def ops() -> Iterator[Op]:
-        yield RMSNorm(weights.vector(_NORM, hidden))
+        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, weights.vector(_NORM, hidden))
         for layer in body.layers:
             prefix = f"model.layers.{layer}.self_attn."
             parts = {prefix + name: AxisShard(size, range(size)) for name in ("k_proj", "v_proj")}
             both = weights.linear(Buffer.NORMED, Buffer.QKV, parts, AxisShard(hidden, range(hidden)))
             bias = None if both.bias is None else torch.cat((both.bias[:size], both.bias))
             yield Linear(Buffer.NORMED, Buffer.QKV, torch.cat((both.weight[:size], both.weight)), bias)
-            yield RopeAndCache(layer, *[weights.vector(f"{prefix}k_norm.weight", body.head_dim)] * 2)
+            yield RopeAndCache(Buffer.QKV, layer, *[weights.vector(f"{prefix}k_norm.weight", body.head_dim)] * 2)
 
     widths = dict.fromkeys(Buffer, 1) | {Buffer.HIDDEN: hidden, Buffer.NORMED: hidden, Buffer.QKV: 3 * size}
     return replace(body, num_heads=body.num_kv_heads, widths=widths, ops=ops())

@@ -268,30 +268,32 @@ class EagleWeights:
 
         for layer in range(self.num_layers):
             attention, mlp = f"layers.{layer}.self_attn.", f"layers.{layer}.mlp."
-            yield CaptureHidden(layer)
+            yield CaptureHidden(Buffer.HIDDEN, layer)
             if layer:
-                yield RMSNorm(self.gains("input_layernorm", layer))
+                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.gains("input_layernorm", layer))
                 yield Linear(Buffer.NORMED, Buffer.QKV, *joined(attention, self.hidden_size, **qkv))
             elif file.version == 1:
                 yield Linear(Buffer.HIDDEN, Buffer.QKV, *joined(attention, self.hidden_size, **qkv))
             else:
                 yield from self._paired(*joined(attention, 2 * self.hidden_size, **qkv))
             head_norms = ("q_norm", "k_norm") if file.config.model_type == "qwen3" else ()
-            yield RopeAndCache(layer, *(reader.take(f"{attention}{name}.weight", dim) for name in head_norms))
-            yield Attention(layer, file.sliding_windows[layer])
+            yield RopeAndCache(
+                Buffer.QKV, layer, *(reader.take(f"{attention}{name}.weight", dim) for name in head_norms)
+            )
+            yield Attention(Buffer.QKV, Buffer.ATTENDED, layer, file.sliding_windows[layer])
             if layer == self.num_layers - 1:
-                yield SelectRows(unless_captured=self.num_layers)
+                yield SelectRows((Buffer.HIDDEN, Buffer.ATTENDED), unless_captured=self.num_layers)
             yield Linear(
                 Buffer.ATTENDED, Buffer.HIDDEN, *joined(attention, qkv["q_proj"], o_proj=self.hidden_size), True
             )
-            yield RMSNorm(self.gains("post_attention_layernorm", layer))
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.gains("post_attention_layernorm", layer))
             yield Linear(Buffer.NORMED, Buffer.GATE_UP, *joined(mlp, self.hidden_size, gate_proj=inner, up_proj=inner))
-            yield SiluAndMul()
+            yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
             yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, *joined(mlp, inner, down_proj=self.hidden_size), True)
-        yield CaptureHidden(self.num_layers)
-        yield SelectRows()
+        yield CaptureHidden(Buffer.HIDDEN, self.num_layers)
+        yield SelectRows((Buffer.HIDDEN,))
         if file.version == 3:
-            yield RMSNorm(reader.take("norm.weight", self.hidden_size))
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, reader.take("norm.weight", self.hidden_size))
         if not dry:
             yield Linear(Buffer.NORMED if file.version == 3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_head())
 
@@ -303,7 +305,7 @@ class EagleWeights:
         if "norm_before_residual" in self.file.switches:  # then the state comes normed
             yield Linear(Buffer.HIDDEN, Buffer.QKV, of_state, accumulate=True)
         else:
-            yield RMSNorm(gains)
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, gains)
             yield Linear(Buffer.NORMED, Buffer.QKV, of_state, accumulate=True)
 
     def _sorted_head(self) -> Tensor:

@@ -156,18 +156,18 @@ class AdapterLayers:
 
     def _ops(self, scorer: Tensor | None) -> Iterator[Op]:
         for index, layer in enumerate(self._layers):
-            yield RMSNorm(layer["input_layernorm"])
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, layer["input_layernorm"])
             yield Linear(Buffer.NORMED, Buffer.QKV, torch.cat([layer[f"self_attn.{part}_proj"] for part in "qkv"]))
-            yield RopeAndCache(index)
-            yield Attention(index)
+            yield RopeAndCache(Buffer.QKV, index)
+            yield Attention(Buffer.QKV, Buffer.ATTENDED, index)
             if layer is self._layers[-1]:
-                yield SelectRows()
+                yield SelectRows((Buffer.HIDDEN, Buffer.ATTENDED))
             yield Linear(Buffer.ATTENDED, Buffer.HIDDEN, layer["self_attn.o_proj"].contiguous(), accumulate=True)
             if self._sizes.intermediate_size:
-                yield RMSNorm(layer["post_attention_layernorm"])
+                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, layer["post_attention_layernorm"])
                 yield Linear(Buffer.NORMED, Buffer.GATE_UP, torch.cat((layer["mlp.gate_proj"], layer["mlp.up_proj"])))
-                yield SiluAndMul()
+                yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
                 yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, layer["mlp.down_proj"].contiguous(), accumulate=True)
-        yield RMSNorm(self._gains)
+        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self._gains)
         if scorer is not None:
             yield Linear(Buffer.NORMED, Buffer.LOGITS, scorer)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../platform/csrc/native.h"
+#include "../../../platform/backends/cpu/csrc/native.h"
 
 static int64_t number(void) {
     int64_t value;
