@@ -38,9 +38,9 @@ def card(caplog):
     ("family", "shape", "settings", "more"),
     [
         ("llama", {}, {}, {}),
-        ("qwen2", ODD, {}, {"taps": [0, 1, 2]}),
-        ("qwen3", {"tie_word_embeddings": True}, {"batch_invariant": True}, {"taps": [1]}),
-        ("mistral", {"sliding_window": 5}, {}, {"attention": 2}),
+        ("qwen2", ODD, {}, {"aux_hidden_layers": [0, 1, 2]}),
+        ("qwen3", {"tie_word_embeddings": True}, {"batch_invariant": True}, {"aux_hidden_layers": [1]}),
+        ("mistral", {"sliding_window": 5}, {}, {"attention_layers": 2}),
         ("llama", {}, {"quantization": {"target": "int4"}}, {}),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_ragged_batch_gives_what_torch_does_when_a_graph_from_another_batch_re
     assert "CUDA graphs" in ours.description and "torch for" not in ours.description
     for seed in range(3):
         assert_alike(ours.run(ragged(seed, **more)), theirs.run(ragged(seed, **more)))
-    assert len(ours._graphs._replays) == (0 if "attention" in more else 1)
+    assert len(ours._graphs._replays) == (0 if "attention_layers" in more else 1)
 
 
 def test_passes_that_want_nothing_or_outgrow_the_ladder_or_the_staging_buffer(tiny, monkeypatch):
@@ -71,7 +71,7 @@ def test_passes_that_want_nothing_or_outgrow_the_ladder_or_the_staging_buffer(ti
 
 
 def test_the_least_recently_used_graph_is_dropped(tiny, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
     model = load(tiny())
     for rows in (1, 2, 1, 3, 4):
         model.run([chain(random_tokens(rows))])
@@ -94,8 +94,10 @@ def test_stages_hand_rows_on_and_a_pass_may_mix_rows_with_tokens(tiny):
     for seed in range(2):
         segment = chain(random_tokens(5 + seed, seed))
         [handed] = first.run([replace(segment, output_spec=OutputSpec(range(len(segment)), hidden_states=True))])
-        assert_alike(last.run([replace(segment, inputs=handed.hidden.cpu())]), theirs.run([segment]))
-    mixed = [replace(segment, input_hidden_states=handed.hidden.cpu()), chain([1, 2], slots=[20, 21])]
+        assert_alike(
+            last.run([replace(segment, input_hidden_states=handed.hidden_states.cpu())]), theirs.run([segment])
+        )
+    mixed = [replace(segment, input_hidden_states=handed.hidden_states.cpu()), chain([1, 2], slots=[20, 21])]
     assert_alike(load(tiny()).run(mixed), theirs.run(mixed))
     with pytest.raises(ValueError, match="hidden rows"):
         last.run([segment])
@@ -120,7 +122,7 @@ def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
     [whole] = theirs.run([chain(tokens, attention_mask=block_mask([6]))])
     torch.testing.assert_close(torch.cat(logits), whole.logits, atol=1e-3, rtol=0)
 
-    copies[1].load(slots + 100, copies[0].export(slots))
+    copies[1].import_kv(slots + 100, copies[0].export_kv(slots))
     step = [*tokens, 9]
     assert_alike(copies[1].run([chain(step, 6, range(100, 107))]), theirs.run([chain(step, 6)]))
 
@@ -154,9 +156,9 @@ def test_rollouts_of_any_lengths_draw_what_single_steps_do_and_feed_a_pass(tiny)
                 [readout] = theirs.run([chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], [draw]))])
                 tokens = [*tokens, *readout.tokens[0]]
             expected.append(tokens[-length:])
-        chains = ours.roll_out(rollouts)
+        chains = ours.launch_chains(rollouts)
         fed = [
-            Segment(own.after(5), range(len(own) + 1), slots, slots[:0], every_row(len(own) + 1))
+            Segment(own.with_first(5), range(len(own) + 1), slots, slots[:0], every_row(len(own) + 1))
             for index, own in enumerate(chains)
             for slots in [ids(range(len(own) + 1)) + 100 + 10 * index]
         ]

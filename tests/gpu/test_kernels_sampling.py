@@ -69,7 +69,7 @@ def test_every_figure_equals_the_reference():
         SamplingMetadata(0.9, 4, top_k=10, adjustments=only(1, 31, 32, 4095, 4096)),
     ]
     logits = logits_of(len(draws))
-    out = sampled(logits, draws, 4150, choices=3, alternatives=2, spread=True)
+    out = sampled(logits, draws, 4150, num_candidates=3, num_logprobs=2, spread=True)
     expected = sample_logits(logits, OutputSpec(range(len(draws)), draws, 3, 2, 4150, logprob_stats=True))
     assert out.tokens.tolist() == expected.tokens
     assert out.alternatives.tolist() == [list(row) for row in expected.alternatives]
@@ -100,7 +100,7 @@ def test_ties_stay_in_a_filter_and_go_to_the_lower_id():
 
 
 def test_banned_tokens_fill_the_last_ranks_with_no_confidence():
-    out = sampled(logits_of(1), [SamplingMetadata(1.0, KEY, adjustments=only(4100))], choices=3)
+    out = sampled(logits_of(1), [SamplingMetadata(1.0, KEY, adjustments=only(4100))], num_candidates=3)
     assert (out.tokens.tolist(), out.confidences.tolist()) == ([[4100, 0, 1]], [[1, 0, 0]])
 
 

@@ -99,8 +99,8 @@ def fake_gpu():
     with pytest.MonkeyPatch.context() as patch:
         for name, kernel in KERNELS.items():
             patch.setitem(KERNELS, name, replace(kernel, launch=partial(card.launch, kernel.reference)))
-        patch.setattr(triton, "obstacle", lambda device: None)
+        patch.setattr(triton, "unavailable_reason", lambda device: None)
         patch.setattr(model, "capture_on", lambda device: card.capture)
-        patch.setattr(model, "Staging", staging)
-        patch.setattr(model, "checked_kernels", lambda *kind: kernel_dispatch.KernelDispatcher())
+        patch.setattr(model, "StagingBuffers", staging)
+        patch.setattr(model, "checked_dispatcher", lambda *kind: kernel_dispatch.KernelDispatcher())
         yield card

@@ -80,8 +80,8 @@ def through(stages, segment):
     """The last stage's readout. Each other stage hands every row on, by way of numpy as between actors."""
     for stage in stages[:-1]:
         [handed] = stage.run([replace(segment, output_spec=OutputSpec(rows=range(len(segment)), hidden_states=True))])
-        assert handed.logits is None and handed.hidden.dtype == torch.float32
-        segment = replace(segment, inputs=torch.from_numpy(handed.hidden.numpy().copy()))
+        assert handed.logits is None and handed.hidden_states.dtype == torch.float32
+        segment = replace(segment, input_hidden_states=torch.from_numpy(handed.hidden_states.numpy().copy()))
     return stages[-1].run([segment])[0]
 
 

@@ -68,7 +68,12 @@ def exercise(model, heights=range(1, 14)):
     readouts += model.run([branches, chain(TOKENS[:3], slots=range(60, 63))])
     for height in heights:
         readouts += model.run([chain(TOKENS[: 37 + height], 37)])
-    tensors = [part for r in readouts for part in (r.logits, r.hidden, *r.taps.values()) if part is not None]
+    tensors = [
+        part
+        for r in readouts
+        for part in (r.logits, r.hidden_states, *r.aux_hidden_states.values())
+        if part is not None
+    ]
     return torch.cat([tensor.flatten() for tensor in tensors]), readouts[1]
 
 
@@ -290,7 +295,7 @@ def test_without_kernels_torch_takes_over_and_says_so_once(folder, setting, tmp_
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
     monkeypatch.setenv(*setting)
     monkeypatch.setitem(sys.modules, "outrider.platform._native", None)  # as if the package was built without them
-    monkeypatch.setattr(bindings, "library", bindings.load_library.__wrapped__)
+    monkeypatch.setattr(bindings, "load_library", bindings.load_library.__wrapped__)
     monkeypatch.setattr(loader, "_c_obstacle", loader.cache(loader._c_obstacle.__wrapped__))
     with caplog.at_level(logging.WARNING):
         assert all(load(folder).description.startswith("torch") for _ in range(2))

@@ -71,7 +71,7 @@ def test_two_stages_make_the_whole(folder, backend, model, same, cut):
             [chain(TOKENS[:end], start, output_spec=OutputSpec(rows=range(end - start), hidden_states=True))]
         )
         same(
-            logits(second, chain(TOKENS[:end], start, input_hidden_states=handed.hidden)),
+            logits(second, chain(TOKENS[:end], start, input_hidden_states=handed.hidden_states)),
             fresh(model, TOKENS)[start:end],
         )
     assert first.slot_bytes + second.slot_bytes == model.slot_bytes
@@ -152,7 +152,7 @@ def test_the_last_output_is_tapped_for_every_row(folder, model, same, rows):
     untapped = model.run([other, chain(TOKENS, output_spec=want)])
     tapped = model.run([other, chain(TOKENS, output_spec=replace(want, aux_hidden_layers=[3]))])
     assert_close(tapped[1].aux_hidden_states[3], module.model(torch.tensor([TOKENS])).last_hidden_state[0])
-    same(tapped[1].hidden, untapped[1].hidden)
+    same(tapped[1].hidden_states, untapped[1].hidden_states)
     for one, twin in zip(tapped, untapped, strict=True):
         same(one.logits, twin.logits)
     assert_close(
@@ -174,7 +174,7 @@ def test_a_stage_taps_from_its_input_to_its_output(folder, backend, model, same)
         ]
     )
     same(part.aux_hidden_states, whole.aux_hidden_states)
-    same(part.hidden, whole.aux_hidden_states[2][[7]])
+    same(part.hidden_states, whole.aux_hidden_states[2][[7]])
     for layer in (0, 3):
         with pytest.raises(ValueError):
             stage.run(
@@ -214,7 +214,7 @@ def test_exported_slots_load_elsewhere(folder, backend, model, same):
     expected, other = logits(model, chain(TOKENS)), load(folder, backend)
     entries, slots = model.export_kv(ids(range(15))), ids(range(100, 40, -3))
     model.run([chain(TOKENS[::-1])])
-    other.load(slots[:15], entries)
+    other.import_kv(slots[:15], entries)
     assert entries.nbytes == 15 * model.slot_bytes
     same(logits(other, chain(TOKENS, 15, slots)), expected[15:])
 
@@ -252,9 +252,12 @@ def test_devices_in_step_equal_one(folder, backend, model, same):
     even, odd = in_step(pair, [blocks[::2], blocks[1::2]])
     for actual, wanted in zip(even + odd, expected[::2] + expected[1::2], strict=True):
         assert actual.tokens == wanted.tokens
-        same([actual.logits, actual.logprob_stats, actual.taps], [wanted.logits, wanted.logprob_stats, wanted.taps])
+        same(
+            [actual.logits, actual.logprob_stats, actual.aux_hidden_states],
+            [wanted.logits, wanted.logprob_stats, wanted.aux_hidden_states],
+        )
     for each in pair:
-        same(each.export(ids(range(20))), model.export_kv(ids(range(20))))
+        same(each.export_kv(ids(range(20))), model.export_kv(ids(range(20))))
 
 
 def test_a_paused_pass_and_others_leave_each_other_alone(model, same):
@@ -284,7 +287,7 @@ def test_a_row_of_nans_is_reported_and_harms_no_other(folder, backend, same, for
     )
     good = chain(TOKENS, output_spec=want)
     [before] = model.run([good])
-    bad = replace(good, slots=good.slots + 50, inputs=torch.full((20, 40), torch.nan))
+    bad = replace(good, slots=good.slots + 50, input_hidden_states=torch.full((20, 40), torch.nan))
     failed, beside = model.run([bad, good])
     [after] = model.run([replace(good, slots=bad.slots)])
     assert failed.tokens == [[-1]]

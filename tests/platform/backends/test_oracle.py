@@ -124,9 +124,9 @@ def test_with_no_answer_it_is_uniform(oracle, text):
 def test_a_cache_moves_to_other_slots_of_another_oracle(oracle):
     first, second = load(oracle()), load(oracle())
     chances(first, "reverse a b =")
-    entries = first.export(np.arange(20, 24, dtype=np.int32))
+    entries = first.export_kv(np.arange(20, 24, dtype=np.int32))
     chances(first, "copy c d =")
-    second.load(np.int32([7, 3, 9, 1]), entries)
+    second.import_kv(np.int32([7, 3, 9, 1]), entries)
     assert chances(second, "<mask> <mask>", context=[7, 3, 9, 1]) == [{"b": 1}, {"a": 1}]
 
 

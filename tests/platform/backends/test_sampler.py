@@ -83,14 +83,14 @@ def chi_square_excess(counts, expected):
         logit_bias=st.dictionaries(st.integers(-2, SIZE + 20), st.sampled_from([-1e9, -100.0, 2.5, 1e9]), max_size=2),
     ),
     seed=st.sampled_from([0, -(1 << 63), (1 << 64) - 4]),
-    choices=st.sampled_from([1, 4, 500]),
-    alternatives=st.sampled_from([0, 3, 128]),
-    vocabulary=st.sampled_from([None, 1, 64, 500]),
+    num_candidates=st.sampled_from([1, 4, 500]),
+    num_logprobs=st.sampled_from([0, 3, 128]),
+    vocab_size=st.sampled_from([None, 1, 64, 500]),
 )
 @pytest.mark.slow
 def test_c_equals_the_reference(params, seed, choices, alternatives, vocabulary):
-    want = want_of(draws_of(params, 4, seed), choices=choices, alternatives=alternatives, vocabulary=vocabulary)
-    actual, expected = (each(LOGITS, replace(want, spread=True)) for each in (in_c, in_torch))
+    want = want_of(draws_of(params, 4, seed), num_candidates=choices, num_logprobs=alternatives, vocab_size=vocabulary)
+    actual, expected = (each(LOGITS, replace(want, logprob_stats=True)) for each in (in_c, in_torch))
     np.testing.assert_allclose(actual.logprob_stats, expected.logprob_stats, rtol=1e-6, atol=1e-4, equal_nan=False)
     np.testing.assert_allclose(actual.confidences, expected.confidences, atol=1e-3, equal_nan=False)
     np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-5, equal_nan=False)
@@ -110,7 +110,7 @@ def test_c_equals_the_reference(params, seed, choices, alternatives, vocabulary)
 def test_a_real_vocabulary_draws_the_same_tokens(instruction_set, monkeypatch):
     monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
     logits = 3 * torch.randn(49153, generator=torch.Generator().manual_seed(1))
-    want = want_of(draws_of(SamplingParams(temperature=1.0, top_p=0.9), 20), choices=3)
+    want = want_of(draws_of(SamplingParams(temperature=1.0, top_p=0.9), 20), num_candidates=3)
     assert in_c(logits, want).tokens == in_torch(logits, want).tokens
 
 
@@ -123,12 +123,12 @@ def test_a_real_vocabulary_draws_the_same_tokens(instruction_set, monkeypatch):
 def test_logits_that_are_not_finite_are_reported(read, draw, where, value):
     logits = LOGITS.clone()
     logits[where] = value
-    assert read(logits, want_of([draw], choices=2, alternatives=2)).tokens[0][0] == -1
+    assert read(logits, want_of([draw], num_candidates=2, num_logprobs=2)).tokens[0][0] == -1
 
 
 def test_impossible_tokens_do_not_displace_a_possible_one(read):
     readout = read(
-        torch.tensor([1.0, -math.inf, -math.inf]), want_of([SamplingMetadata(1.0, 1)], choices=3, alternatives=3)
+        torch.tensor([1.0, -math.inf, -math.inf]), want_of([SamplingMetadata(1.0, 1)], num_candidates=3, num_logprobs=3)
     )
     assert readout.confidences == [[1, 0, 0]]
     assert readout.alternatives == [{0: 0, 1: -math.inf, 2: -math.inf}]
@@ -149,30 +149,32 @@ def test_only_allowed_tokens_are_drawn(read, filters):
 @pytest.mark.parametrize("ban", [-math.inf, -1e9])
 def test_a_spread_is_taken_after_edits_and_before_temperature(read, ban):
     edits = LogitAdjustments(ids([0, 3]), np.array([[ban, 0, 0], [math.log(2), 0, 0]], np.float32), 1.0)
-    want = want_of([SamplingMetadata(3.0, key, top_k=3, adjustments=edits) for key in range(20)], spread=True)
+    want = want_of([SamplingMetadata(3.0, key, top_k=3, adjustments=edits) for key in range(20)], logprob_stats=True)
     readout, exact = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), want), np.array([0, 0.1, 0.2, 0.4, 0.3])
     drawn, entropy = np.array(readout.tokens)[:, 0], -(exact[1:] * np.log(exact[1:])).sum()
     assert set(drawn) == {2, 3, 4}
     np.testing.assert_allclose(
         readout.logprob_stats, [[*np.log([p, 0.4, 0.3]), entropy] for p in exact[drawn]], atol=1e-6
     )
-    unasked = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), replace(want, spread=False))
+    unasked = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), replace(want, logprob_stats=False))
     assert unasked.logprob_stats is None and unasked.tokens == readout.tokens
 
 
 def test_a_spread_has_the_same_bits_in_any_company(monkeypatch):
     logits = 3 * torch.randn(5003, generator=torch.Generator().manual_seed(1))
     draws = draws_of(SamplingParams(temperature=1.0, repetition_penalty=1.3), 6)
-    alone = np.concatenate([in_c(logits, want_of([draw], spread=True)).logprob_stats for draw in draws])
+    alone = np.concatenate([in_c(logits, want_of([draw], logprob_stats=True)).logprob_stats for draw in draws])
     sets = bindings.load_library().instruction_sets
     for instruction_set in sets[1:] or sets:  # on x86 the portable kernels round their products twice
         monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
-        np.testing.assert_array_equal(in_c(logits, want_of(draws, spread=True), threads=3).logprob_stats, alone)
+        np.testing.assert_array_equal(in_c(logits, want_of(draws, logprob_stats=True), threads=3).logprob_stats, alone)
 
 
 def test_the_lower_id_wins_a_tie(read):
     logits = torch.zeros(SIZE).index_fill(0, torch.tensor([17, 40, 90]), 1)
-    assert [read(logits, want_of([SamplingMetadata()], choices=count)).tokens[0][0] for count in (1, 2, 9)] == [17] * 3
+    assert [read(logits, want_of([SamplingMetadata()], num_candidates=count)).tokens[0][0] for count in (1, 2, 9)] == [
+        17
+    ] * 3
 
 
 @pytest.mark.parametrize("name", ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"])
@@ -218,7 +220,7 @@ def exact_probabilities(params):
 def test_samples_follow_the_processors_of_transformers(read, changes):
     params = SamplingParams(**{"temperature": 1.0} | changes)
     exact, draws = exact_probabilities(params), draws_of(params, 4000)
-    ranked = read(LOGITS, want_of(draws[:1], choices=SIZE))
+    ranked = read(LOGITS, want_of(draws[:1], num_candidates=SIZE))
     allowed = {token for token, confidence in zip(*ranked.tokens, *ranked.confidences, strict=True) if confidence}
     assert allowed == set(np.flatnonzero(exact))
     counts, common = np.bincount(first_tokens(read, LOGITS, draws), minlength=SIZE), exact > 0.002
@@ -240,6 +242,6 @@ def test_seeds_streams_and_positions_are_independent(seed, stream, path):
 def test_a_drafted_path_draws_as_committed_tokens_do():
     sampler = Sampler(SamplingParams(temperature=1.0, frequency_penalty=1.0, repetition_penalty=1.2), 1, 0, 3)
     readout = in_c(
-        LOGITS, want_of([sampler.metadata(HISTORY), sampler.metadata(HISTORY[:4], HISTORY[4:])], choices=SIZE)
+        LOGITS, want_of([sampler.metadata(HISTORY), sampler.metadata(HISTORY[:4], HISTORY[4:])], num_candidates=SIZE)
     )
     assert readout.confidences[0] == readout.confidences[1]

@@ -139,7 +139,7 @@ def test_the_adapter_taps_exports_and_loads(tiny):
     assert_close(readout.aux_hidden_states[1], states[1][0])
     assert_close(module.transformer.ln_f(readout.aux_hidden_states[2]), states[2][0])
     assert_close(readout.hidden_states, states[2][0])
-    second.load(segment.slots + 20, first.export(segment.slots))
+    second.import_kv(segment.slots + 20, first.export_kv(segment.slots))
     assert_close(logits(second, chain(tokens, 8, range(20, 29))), readout.logits[8:])
 
 
@@ -152,7 +152,11 @@ def test_adapted_stages_make_the_whole(tiny, family, ends):
     branches = tree(random_tokens(len(PARENTS), 1), PARENTS, range(12), range(100, 113), output_spec=want)
     for segment in (chain(tokens[:11]), chain(tokens, 11), branches):
         [expected], found = whole.run([segment]), through(stages, segment)
-        assert_close((found.logits, found.hidden, found.taps), (expected.logits, expected.hidden, expected.taps), 0)
+        assert_close(
+            (found.logits, found.hidden_states, found.aux_hidden_states),
+            (expected.logits, expected.hidden_states, expected.aux_hidden_states),
+            0,
+        )
     assert sum(stage.slot_bytes for stage in stages) == whole.slot_bytes
 
 
@@ -171,7 +175,9 @@ def test_adapted_stages_tap_and_refuse_what_is_not_theirs(tiny):
     first, last = stages = load_stages(folder, (1, 2), format="bfloat16")
     [whole] = load(folder, format="bfloat16").run([chain(tokens, output_spec=every_row(9, aux_hidden_layers=[0, 1]))])
     [part] = first.run([chain(tokens, output_spec=OutputSpec([2], hidden_states=True, aux_hidden_layers=[0, 1]))])
-    assert_close((part.aux_hidden_states, part.hidden), (whole.aux_hidden_states, whole.aux_hidden_states[1][[2]]), 0)
+    assert_close(
+        (part.aux_hidden_states, part.hidden_states), (whole.aux_hidden_states, whole.aux_hidden_states[1][[2]]), 0
+    )
     assert_close(through(stages, chain(tokens)).logits, whole.logits, 0)
     for stage, want, fault in (
         (first, every_row(9), "no logits"),
