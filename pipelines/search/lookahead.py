@@ -1,4 +1,4 @@
-"""What searches share that judge a step by the model's own confidence in what follows it. A step is a line."""
+"""Shared by the searches that rate a line of text by the model's own confidence in what follows the line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from outrider.pipelines.search.path import SearchStep
 
 @dataclass(frozen=True)
 class LineOptions(SearchOptions):
+    """The options of a search whose steps are lines."""
+
     step_tokens: int = step_tokens_option(64)
 
     @property
@@ -21,7 +23,7 @@ class LineOptions(SearchOptions):
 
 
 def mean_logprob(steps: Sequence[SearchStep]) -> float:
-    """The mean log-probability of their tokens."""
+    """The mean log-probability of the steps' tokens."""
     return sum(step.logprob for step in steps) / sum(map(len, steps))
 
 

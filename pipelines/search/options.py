@@ -10,17 +10,19 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class SearchOptions(Checked):
-    speculation: str = option("auto", "The exact method that writes the target's steps")
-    explore: float = option(0.8, "The temperature of rival candidates when the request is greedy", low=0.01, high=1000)
+    """The options of every search. A search's own options extend this class."""
+
+    speculation: str = option("auto", "The exact method that generates the target's steps")
+    explore: float = option(0.8, "The candidates' temperature when the request is greedy", low=0.01, high=1000)
 
 
 @dataclass(frozen=True)
 class RewardOptions(SearchOptions, ScorerSettings):
-    """For a search that has a scorer."""
+    """The options of a search that uses a scorer."""
 
-    scorers: int = option(1, "Actors in the pool, with placement: ray", low=1, high=256)
+    scorers: int = option(1, "The number of scorer actors, with placement: ray", low=1, high=256)
     separator: str = option("\n\n", "The text between a reply's steps")
-    combine: Literal["last", "min", "prod"] = option("last", "How the steps' rewards make one; prod favours few steps")
+    combine: Literal["last", "min", "prod"] = option("last", "How step rewards are combined; prod favours few steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,9 +30,13 @@ class RewardOptions(SearchOptions, ScorerSettings):
             raise InputError("separator cannot be empty.", key=("separator",))
 
 
-def candidates_option(default: int, help: str = "Candidates") -> int:
+def candidates_option(default: int, help: str = "The number of candidates") -> int:
     return option(default, help, low=1, high=1024, search=(2, 16))
 
 
 def step_tokens_option(default: int = 256) -> int:
     return option(default, "The most tokens in a step, for a reply that has no separator", low=1, high=1 << 20)
+
+
+def strength_option() -> float:
+    return option(8.0, "The reward's weight against the log-probability", low=0, high=1e6, search=(2.0, 32.0))

@@ -1,4 +1,4 @@
-"""A reply in the making. Paths never change, so a fork is just another path that shares the first steps."""
+"""Paths, the partial replies that a search explores, and the steps that they consist of."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,14 @@ GeneratorRole = Literal["target", "draft"]
 
 @dataclass(frozen=True, eq=False)
 class SearchStep:
+    """A stretch of a reply that one generator wrote."""
+
     generator: GeneratorRole
     text: str
     ids: Mapping[GeneratorRole, Sequence[int]]  # in each model's own tokenizer
-    token_stats: Sequence[TokenStats] = ()  # for each of the writer's tokens, if the search weighs them
+    token_stats: Sequence[TokenStats] = ()  # for each token, if the method sets `return_token_stats`
     logprobs: Sequence[TokenLogprob] = ()
-    next_entropy: float | None = None  # of the token before which it paused, if it paused for that
+    next_entropy: float | None = None  # of the next token, if high entropy there ended the step
 
     def __len__(self) -> int:
         return len(self.ids[self.generator])
@@ -28,22 +30,24 @@ class SearchStep:
 
     @cached_property
     def sampling_logprob(self) -> float:
-        """The log-probability with which it was drawn."""
+        """The step's log-probability under the distribution that it was sampled from."""
         return sum(each.processed_logprob for each in self.token_stats)
 
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    stream: int  # of the noise that drew its last step
+    """A partial or finished reply. A path is immutable, so a fork is another path with the same first steps."""
+
+    stream: int  # the random stream that sampled the last step
     steps: tuple[SearchStep, ...] = ()
     finish: Literal["stop", "length"] | None = None
 
-    def ids(self, writer: GeneratorRole = "target") -> list[int]:
-        return [id for step in self.steps for id in step.ids[writer]]
+    def ids(self, generator: GeneratorRole = "target") -> list[int]:
+        return [id for step in self.steps for id in step.ids[generator]]
 
     @cached_property
     def length(self) -> int:
-        """In the target's tokens."""
+        """The number of tokens, in the target's tokenizer."""
         return sum(len(step.ids["target"]) for step in self.steps)
 
     @cached_property
@@ -56,7 +60,7 @@ class Path:
 
 
 def shared_steps(paths: Sequence[Path]) -> tuple[SearchStep, ...]:
-    """Those that they all begin with."""
+    """The steps that all the paths begin with."""
     columns = zip(*(path.steps for path in paths), strict=False)
     count = next((n for n, steps in enumerate(columns) if len(set(steps)) > 1), min(len(p.steps) for p in paths))
     return paths[0].steps[:count]

@@ -1,4 +1,4 @@
-"""A search that branches at single tokens: each path's likeliest next ones, and the paths that they make."""
+"""Shared by the searches that branch at single tokens."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,15 @@ from outrider.platform.sampling.params import MAX_BIAS
 
 @dataclass(frozen=True)
 class TokenCandidate:
+    """A token that could follow a path."""
+
     path: Path
     token: int
     logprob: float  # after biases, penalties and any grammar
 
 
 def top_next_tokens(work: Search, paths: Sequence[Path], count: int) -> Searching[list[TokenCandidate]]:
-    """Up to `count` for each unfinished path, best first, from one pass. The method must declare that it weighs."""
+    """Up to `count` next tokens for each unfinished path, best first. The method must set `return_token_stats`."""
     probes = yield from work.extend(paths, Pause(max_tokens=1, num_candidates=count), temperature=0)
     return [
         TokenCandidate(path, token, math.log(probability))
@@ -28,9 +30,10 @@ def top_next_tokens(work: Search, paths: Sequence[Path], count: int) -> Searchin
     ]
 
 
-def append_tokens(work: Search, forks: Sequence[TokenCandidate]) -> Searching[list[Path]]:
+def append_tokens(work: Search, candidates: Sequence[TokenCandidate]) -> Searching[list[Path]]:
+    """Each candidate's path, extended by the candidate's token."""
     if work.params.logprobs is None:
-        return [work.append(fork.path, [fork.token]) for fork in forks]
-    # The log-probabilities that a request is shown come before any edits, so it takes a pass to find them.
-    steps = [work.start_step(fork.path, Pause(max_tokens=1), logit_bias={fork.token: MAX_BIAS}) for fork in forks]
+        return [work.append(each.path, [each.token]) for each in candidates]
+    # A request's log-probabilities are those before biases and penalties, so another pass must compute them.
+    steps = [work.start_step(each.path, Pause(max_tokens=1), logit_bias={each.token: MAX_BIAS}) for each in candidates]
     return (yield from wait(steps))

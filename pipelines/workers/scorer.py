@@ -42,7 +42,7 @@ class ScorerWorker:
             model.quantization,
             scorer.weight_bytes,
             scorer.slot_bytes,
-            scorer.capacity,
+            scorer.num_kv_slots,
         )
 
     def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:

@@ -1,4 +1,4 @@
-"""Tiny random reward models in each published layout, and what transformers alone makes of them."""
+"""Tiny random reward models in each published layout, and their rewards as transformers computes them."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def scorer(reward, settings=None, **config):
 
 
 def variant(source, folder, head=None, headless=False, **settings):
-    """A copy with further tensors of these shapes, and other settings."""
+    """Copies a checkpoint, adding random tensors of the shapes in `head`, and `settings` to its config."""
     shutil.copytree(source, folder)
     generator, weights = torch.Generator().manual_seed(1), load_file(folder / "model.safetensors")
     weights |= {name: 0.2 * torch.randn(shape, generator=generator) for name, shape in (head or {}).items()}
@@ -65,7 +65,7 @@ def build_all(tiny, root):
 
 
 def _sentencepiece():
-    """Like Mistral's: it adds a BOS and a leading space, and has the three published ids."""
+    """A tokenizer like Mistral's, which adds a BOS and a leading space, with Math-Shepherd's three ids."""
     placed = {PLUS: "▁+", MINUS: "▁-", TAG: "▁ки"}
     others = iter(["<unk>", "<s>", "▁", "\n", "к", "и", "▁к", *map(chr, range(33, 127))])
     vocabulary = {placed.get(id) or next(others, f"<{id}>"): id for id in range(TAG + 1)}
@@ -78,7 +78,7 @@ def _sentencepiece():
 
 @torch.no_grad()
 def expected(format, folder, problem, steps):
-    """As each model's card has it: one pass over the whole, read where the marker is found."""
+    """The rewards as each model's card computes them: one pass over the whole text, read at each marker."""
     tokenizer, weights = AutoTokenizer.from_pretrained(folder), load_file(Path(folder) / "model.safetensors")
 
     def run(auto_class, ids):

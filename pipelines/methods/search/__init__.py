@@ -1,0 +1,1 @@
+"""Guided search methods, one file for each paper."""

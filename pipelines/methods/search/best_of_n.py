@@ -1,4 +1,4 @@
-"""Best of n: whole replies, written side by side from one cached prompt, and the one that scores highest."""
+"""Best of n: generates n whole replies in parallel from one cached prompt, and keeps the highest scored."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,7 @@
-"""Cascade reward sampling: rejection sampling of segments, each of which ends where the model grows unsure.
+"""Cascade reward sampling: rejection sampling of segments, each of which ends before a token of high entropy.
 
-The bar rises with the length, from between the prompt's own reward and the goal, up to the goal. After `max_tries` the
-best try is kept.
+The reward threshold starts between the prompt's own reward and the goal, and rises to the goal with the reply's length.
+If `max_tries` tries fail, the best is kept.
 """
 
 import math
@@ -18,17 +18,17 @@ from outrider.platform.settings.schema import option
 @dataclass(frozen=True)
 class Options(RewardOptions):
     goal: float = option(0.95, "The reward that a reply of max_tokens should reach", search=(0.6, 1.0))
-    alpha: float = option(0.5, "Where the bar starts: 0 is the prompt's reward, and 1 the goal", low=0, high=1)
-    beta: float = option(0.05, "A shortfall of this much is accepted with chance 1/e; 0 accepts none", low=0)
-    entropy: float = option(3.0, "A segment ends before a token with so many nats", low=0, search=(1.0, 4.0))
-    max_tries: int = option(16, "For one segment", low=1, high=4096, search=(4, 32))
-    together: int = option(2, "Tries that are written side by side", low=1, high=256)
+    alpha: float = option(0.5, "The first threshold: 0 is the prompt's reward, and 1 is the goal", low=0, high=1)
+    beta: float = option(0.05, "A reward this far below the threshold passes with probability 1/e; 0 never", low=0)
+    entropy: float = option(3.0, "A segment ends before a token of this entropy, in nats", low=0, search=(1.0, 4.0))
+    max_tries: int = option(16, "The most tries for one segment", low=1, high=4096, search=(4, 32))
+    together: int = option(2, "Tries that are generated in parallel", low=1, high=256)
     step_tokens: int = step_tokens_option(32)
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
-    [own] = yield from work.score([path := work.root])
-    start = (1 - options.alpha) * own + options.alpha * options.goal
+    [prompt_reward] = yield from work.score([path := work.root])
+    start = (1 - options.alpha) * prompt_reward + options.alpha * options.goal
     while not path.finish:
         path = yield from _segment(work, options, path, start)
         work.settle(path)
@@ -40,8 +40,8 @@ def _segment(work: Search, options: Options, path: Path, start: float) -> Search
     while count := min(options.together, options.max_tries - len(tried)):
         tries = yield from work.extend([path] * count, segment, **work.candidate_sampling)
         for each, reward in zip(tries, (yield from work.score(tries)), strict=True):
-            bar = start + (options.goal - start) * each.length / work.params.max_tokens
-            if reward >= bar + options.beta * math.log(1 - work.random.random()):
+            threshold = start + (options.goal - start) * each.length / work.params.max_tokens
+            if reward >= threshold + options.beta * math.log(1 - work.random.random()):
                 return each
             tried[each] = reward
     return max(tried, key=tried.__getitem__)
@@ -51,7 +51,7 @@ register_search(
     search,
     Options,
     name="cards",
-    summary="Samples a segment up to where the model grows unsure, and samples it again until its reward is enough.",
+    summary="Samples a segment up to the next uncertain token, and resamples it until its reward passes a threshold.",
     paper="Li et al., Cascade Reward Sampling for Efficient Decoding-Time Alignment",
     deviations="Tries are made a few at a time. A segment may be one token, where the authors' code has at least four.",
     return_token_stats=True,

@@ -1,4 +1,4 @@
-"""Cautious next token prediction: where the model is unsure, try several clauses and keep the least perplexing."""
+"""Cautious next token prediction: at high entropy, samples several clauses and keeps the lowest perplexity."""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ PUNCTUATION = tuple(".,?!:;)]}\n")
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
-    n: int = candidates_option(10, "The most trials of a clause")
-    low: float = option(0.01, "The entropy from which the trials rise, in nats", low=0)
-    high: float = option(1.5, "The entropy at which they reach n", low=0, search=(1.0, 4.0))
+    n: int = candidates_option(10, "The most samples of one clause")
+    low: float = option(0.01, "The entropy, in nats, above which a clause is sampled more often", low=0)
+    high: float = option(1.5, "The entropy at which a clause is sampled n times", low=0, search=(1.0, 4.0))
     step_tokens: int = step_tokens_option(32)
 
     def __post_init__(self) -> None:
@@ -31,23 +31,21 @@ class Options(SearchOptions):
         return max(1, min(self.n, math.floor(self.n * (entropy - self.low) / (self.high - self.low))))
 
     @property
-    def unsure(self) -> float | None:
+    def branching_entropy(self) -> float | None:
         """The least entropy that gets two trials."""
         return self.low + 2 * (self.high - self.low) / self.n if self.n > 1 else None
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
-    calm, clause = (
-        Pause(max_tokens=options.step_tokens, entropy=options.unsure),
-        Pause(PUNCTUATION, options.step_tokens),
-    )
+    until_uncertain = Pause(max_tokens=options.step_tokens, entropy=options.branching_entropy)
+    clause = Pause(PUNCTUATION, options.step_tokens)
     path, entropy = work.root, None
     while not path.finish:
-        if entropy is None:  # a step reveals its first token's entropy, and is kept if that was low
-            [onward] = yield from work.extend([path], calm)
-            entropy = onward.steps[-1].token_stats[0].entropy
+        if entropy is None:  # a step reveals its first token's entropy, and is kept if that entropy is low
+            [extended] = yield from work.extend([path], until_uncertain)
+            entropy = extended.steps[-1].token_stats[0].entropy
             if options.trials(entropy) == 1:
-                path, entropy = onward, onward.steps[-1].next_entropy
+                path, entropy = extended, extended.steps[-1].next_entropy
         else:
             trials = yield from work.rivals([path] * options.trials(entropy), clause)
             path, entropy = max(trials, key=lambda trial: mean_logprob(trial.steps[-1:])), None

@@ -1,4 +1,4 @@
-"""First finish search: samples replies side by side, and gives the first to end."""
+"""First finish search: samples replies in parallel, and returns the first to end."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from outrider.platform.settings.schema import option
 @dataclass(frozen=True)
 class Options(SearchOptions):
     n: int = candidates_option(4)
-    block: int = option(16, "Tokens between looks for a winner. It changes only the cost", low=1, high=1 << 20)
+    block: int = option(16, "Tokens between checks for a finished reply; affects only the cost", low=1, high=1 << 20)
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
@@ -27,8 +27,8 @@ register_search(
     search,
     Options,
     name="first-finish-search",
-    summary="Samples n replies side by side, and gives the first to end.",
+    summary="Samples n replies in parallel, and returns the first to end.",
     paper="Agarwal et al., First Finish Search: Efficient Test-Time Scaling in Large Language Models",
-    deviations="The race is in tokens, not seconds, so the reply is the shortest whatever else the engine is doing. The "
-    "losers run to the end of the `block`.",
+    deviations="Replies are compared by tokens, not seconds, so the shortest wins whatever else the engine is doing. "
+    "The other replies run to the end of the `block`.",
 )

@@ -1,6 +1,6 @@
 """Minimum Bayes risk with a judge: the reply that scores best on average, with each of the others as the reference.
 
-A scorer that reads no reference makes it a costly best-of-n.
+With a scorer that ignores the reference, this method is a costly best-of-n.
 """
 
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
-    n: int = option(8, "Candidates, which take n(n - 1) judgements", low=1, high=128, search=(3, 12))
+    n: int = option(8, "The number of candidates; n(n - 1) pairs are scored", low=1, high=128, search=(3, 12))
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
     replies = yield from work.rivals([work.root] * options.n)
-    verdicts = {reply: [work.start_score(reply, other) for other in replies if other is not reply] for reply in replies}
+    scores = {reply: [work.start_score(reply, other) for other in replies if other is not reply] for reply in replies}
     totals = dict[Path, float]()
-    for reply, own in verdicts.items():
+    for reply, own in scores.items():
         totals[reply] = sum((yield from wait(own)))
     return max(replies, key=totals.__getitem__)
 

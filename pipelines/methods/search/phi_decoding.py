@@ -1,6 +1,6 @@
-"""Phi-decoding: a beam of lines, drawn by how much surer each line's rollout is, and by how many rollouts resemble it.
+"""Phi-decoding: a beam of lines, sampled by each rollout's gain in confidence and by how many rollouts resemble it.
 
-Unlikely lines are dropped before their rollouts, and the search ends once most rollouts fall in one cluster.
+Unlikely lines are pruned before their rollouts, and the search ends once most rollouts fall in one cluster.
 """
 
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ Beam = dict[Path, float]  # each path with the confidence of its last rollout
 
 @dataclass(frozen=True)
 class Options(LineOptions):
-    beams: int = option(4, "Paths that are kept", low=1, high=32, search=(1, 4))
-    branches: int = option(4, "Next lines for each", low=1, high=32, search=(2, 8))
+    beams: int = option(4, "The beam width", low=1, high=32, search=(1, 4))
+    branches: int = option(4, "Next lines sampled for each path", low=1, high=32, search=(2, 8))
     rounds: int = option(8, "The most lines that are searched for", low=1, high=1024, search=(2, 8))
     least_rounds: int = option(5, "Rounds before agreement can end the search", low=1, high=1024)
-    agreement: float = option(0.69, "The share of rollouts in one cluster that ends it", low=0, high=1)
-    clusters: int = option(3, "Of the rollouts' words", low=1, high=32)
-    deviations: float = option(1.0, "A line is dropped if its confidence is so many below the mean", low=0)
+    agreement: float = option(0.69, "The search ends once one cluster has this share of the rollouts", low=0, high=1)
+    clusters: int = option(3, "Clusters that the rollouts are grouped into, by their words", low=1, high=32)
+    deviations: float = option(1.0, "Prune a line this many standard deviations below the mean confidence", low=0)
     lookahead: int = option(1024, "The most tokens in a rollout", low=1, high=1 << 20, search=(32, 1024))
-    choice_temperature: float = option(0.1, "Of the draw by gains in confidence", low=1e-6, high=1000)
+    choice_temperature: float = option(0.1, "The temperature for choosing lines", low=1e-6, high=1000)
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
@@ -46,10 +46,10 @@ def search(work: Search, options: Options) -> Searching[Path]:
 
 
 def _round(work: Search, options: Options, beam: Beam) -> Searching[tuple[Beam, float]]:
-    """A finished path stays in the running, with its last line for a rollout."""
+    """Extends the beam by one line. A finished path stays a candidate, with its last line as its rollout."""
     parents = list(beam) * options.branches * (options.beams if work.root in beam else 1)
-    grown = yield from work.rivals(parents, options.line)
-    before = {path: beam[parent] for path, parent in zip(grown, parents, strict=True)}
+    children = yield from work.rivals(parents, options.line)
+    before = {path: beam[parent] for path, parent in zip(children, parents, strict=True)}
     lines = _pruned(list(before), options)
     rollouts = [path.steps[-1] for path in (yield from work.rivals(lines, Pause(max_tokens=options.lookahead)))]
     values = np.array([mean_logprob([rollout]) for rollout in rollouts])
@@ -62,15 +62,15 @@ def _round(work: Search, options: Options, beam: Beam) -> Searching[tuple[Beam, 
 
 def _pruned(paths: list[Path], options: Options) -> list[Path]:
     values = np.array([mean_logprob(path.steps[-1:]) for path in paths])
-    bar = min(values.mean() - options.deviations * values.std(), np.sort(values)[-options.beams :][0])
-    return [path for path, value in zip(paths, values, strict=True) if value >= bar]
+    threshold = min(values.mean() - options.deviations * values.std(), np.sort(values)[-options.beams :][0])
+    return [path for path, value in zip(paths, values, strict=True) if value >= threshold]
 
 
 register_search(
     search,
     Options,
     name="phi-decoding",
-    summary="A beam of lines, drawn by their rollouts' gain in confidence and by how those rollouts cluster.",
+    summary="A beam of lines, sampled by their rollouts' gain in confidence and by how those rollouts cluster.",
     paper="Xu et al., φ-Decoding: Adaptive Foresight Sampling for Balanced Inference-Time Exploration and Exploitation",
     deviations="Unlike in the authors' code, lines and rollouts are sampled alike, a beam that pruning leaves short is "
     "filled with the likeliest lines, and the round that ends the search keeps its lines.",

@@ -12,8 +12,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
-    beams: int = option(2, "Paths that are kept", low=1, high=256, search=(1, 4))
-    branches: int = option(4, "Next steps for each", low=1, high=256, search=(2, 8))
+    beams: int = option(2, "The beam width", low=1, high=256, search=(1, 4))
+    branches: int = option(4, "Next steps sampled for each path", low=1, high=256, search=(2, 8))
     step_tokens: int = step_tokens_option()
 
 
@@ -22,10 +22,10 @@ def search(work: Search, options: Options) -> Searching[Path]:
     step, rewards = Pause((options.separator,), options.step_tokens), dict[Path, float]()
     beam, parents = list[Path](), [work.root] * options.beams
     while parents:
-        grown = yield from work.rivals([path for path in parents for _ in range(options.branches)], step)
-        fresh = list({(path.text, path.finish): path for path in reversed(grown)}.values())[::-1]
-        rewards |= zip(fresh, (yield from work.score(fresh)), strict=True)
-        beam = sorted([*(path for path in beam if path.finish), *fresh], key=lambda p: -rewards[p])[: options.beams]
+        children = yield from work.rivals([path for path in parents for _ in range(options.branches)], step)
+        distinct = list({(path.text, path.finish): path for path in reversed(children)}.values())[::-1]
+        rewards |= zip(distinct, (yield from work.score(distinct)), strict=True)
+        beam = sorted([*(path for path in beam if path.finish), *distinct], key=lambda p: -rewards[p])[: options.beams]
         parents = [path for path in beam if not path.finish]
         work.settle(*beam)
     return beam[0]

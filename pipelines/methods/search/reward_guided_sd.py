@@ -1,7 +1,7 @@
 """Reward-guided speculative decoding: the draft model writes each step, and the target rewrites those that score low.
 
-The target's step is kept without being scored. Where the scorer has a device of its own, the drafter writes the next
-step while the last is being judged, which changes the time and the cost but never the text.
+The target's step is kept without being scored. Where the scorer has a device of its own, the draft model writes the
+next step while the last step is being scored, which changes the time and the cost but never the text.
 """
 
 from dataclasses import dataclass
@@ -18,10 +18,12 @@ from outrider.platform.settings.schema import option
 @dataclass(frozen=True)
 class Options(RewardOptions):
     threshold: float | tuple[float, ...] = option(
-        0.7, "The least reward that keeps a draft step. In a list, the last holds from there on", search=(0.05, 0.95)
+        0.7,
+        "The least reward that keeps a draft step; a list has one for each step, and its last repeats",
+        search=(0.05, 0.95),
     )
     step_tokens: int = step_tokens_option()
-    ahead: bool | None = option(None, "Draft during scoring. By default, if the scorer has a device of its own")
+    ahead: bool | None = option(None, "Draft the next step during scoring; default: if the scorer has its own device")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,8 +31,8 @@ class Options(RewardOptions):
             raise InputError("threshold needs at least one number.", key=("threshold",))
 
     def threshold_of(self, step: int) -> float:
-        schedule = self.threshold if isinstance(self.threshold, tuple) else (self.threshold,)
-        return schedule[min(step, len(schedule) - 1)]
+        thresholds = self.threshold if isinstance(self.threshold, tuple) else (self.threshold,)
+        return thresholds[min(step, len(thresholds) - 1)]
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
@@ -43,8 +45,8 @@ def search(work: Search, options: Options) -> Searching[Path]:
         kept = False
         if drafting := drafting or draft(path):
             [drafted] = yield from wait([drafting])
-            judging, drafting = work.start_score(drafted), draft(drafted) if ahead else None
-            [reward] = yield from wait([judging])
+            scoring, drafting = work.start_score(drafted), draft(drafted) if ahead else None
+            [reward] = yield from wait([scoring])
             kept = reward >= options.threshold_of(len(path.steps))
         if kept:
             path = drafted

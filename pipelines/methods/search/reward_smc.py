@@ -7,23 +7,22 @@ from dataclasses import dataclass
 
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
-from outrider.pipelines.search.options import RewardOptions
+from outrider.pipelines.search.options import RewardOptions, strength_option
 from outrider.pipelines.search.path import Path
 from outrider.pipelines.search.search import Search, Searching
 from outrider.pipelines.search.smc import ParticleOptions, run_smc
-from outrider.platform.settings.schema import option
 
 
 @dataclass(frozen=True)
 class Options(ParticleOptions, RewardOptions):
-    strength: float = option(8.0, "Nats for each unit of reward", low=0, high=1e6, search=(2.0, 32.0))
+    strength: float = strength_option()
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
-    def weigh(paths: list[Path]) -> Searching[list[float]]:
+    def log_weights(paths: list[Path]) -> Searching[list[float]]:
         return [options.strength * reward for reward in (yield from work.score(paths))]
 
-    return run_smc(work, options, lambda paths: work.rivals(paths, Pause(max_tokens=options.block)), weigh)
+    return run_smc(work, options, lambda paths: work.rivals(paths, Pause(max_tokens=options.block)), log_weights)
 
 
 register_search(
@@ -33,6 +32,6 @@ register_search(
     summary="Particles that are reweighted by their prefixes' rewards, and resampled block by block.",
     paper="Markovic-Voronov et al., Sampling for Quality: Training-Free Reward-Guided LLM Decoding via "
     "Sequential Monte Carlo",
-    deviations="Only the prefix-only variant is built, with no lookahead weights, Metropolis-Hastings moves or power on "
-    "the probability.",
+    deviations="Only the prefix-only variant is built, with no lookahead weights, Metropolis-Hastings moves or "
+    "power on the probability.",
 )

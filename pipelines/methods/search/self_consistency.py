@@ -1,4 +1,4 @@
-"""Self-consistency: sample whole replies, and give one with the answer that gets the most votes."""
+"""Self-consistency: samples whole replies, and returns a reply whose final answer gets the most votes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ from outrider.platform.settings.schema import option
 @dataclass(frozen=True)
 class Options(RewardOptions):
     n: int = candidates_option(8)
-    votes: Literal["equal", "reward"] = option("equal", "What a reply's vote weighs")
+    votes: Literal["equal", "reward"] = option("equal", "Whether votes count equally or by the reply's reward")
 
 
 def search(work: Search, options: Options) -> Searching[Path]:

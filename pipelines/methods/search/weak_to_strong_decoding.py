@@ -1,6 +1,7 @@
 """Weak-to-strong decoding: a small aligned model opens the reply, and the target takes over once it is confident.
 
-The opening is kept up to the first run of `window` tokens that the target finds likely enough, or else whole.
+The opening is kept up to the first `window` consecutive tokens that the target finds likely enough. If there are no
+such tokens, the whole opening is kept.
 """
 
 import math
@@ -17,8 +18,8 @@ from outrider.platform.settings.schema import option
 @dataclass(frozen=True)
 class Options(SearchOptions):
     opening: int = option(512, "The most tokens that the draft model writes", low=1, high=1 << 20, search=(16, 512))
-    window: int = option(6, "Tokens in a run", low=1, high=1024, search=(2, 12))
-    threshold: float = option(0.8, "The geometric mean of a run's probabilities", low=0, high=1, search=(0.3, 0.95))
+    window: int = option(6, "Consecutive tokens that the target must find likely", low=1, high=1024, search=(2, 12))
+    threshold: float = option(0.8, "The geometric mean probability to reach", low=0, high=1, search=(0.3, 0.95))
 
 
 def search(work: Search, options: Options) -> Searching[Path]:
@@ -39,8 +40,8 @@ register_search(
     search,
     Options,
     name="weak-to-strong-decoding",
-    summary="The draft model writes the opening, and the target goes on from where it finds that likely.",
+    summary="The draft model writes the opening, and the target takes over once it finds the opening likely.",
     paper="Song et al., Well Begun is Half Done: Low-resource Preference Alignment by Weak-to-Strong Decoding",
-    deviations="Any draft model will do. The paper tunes one of its own.",
+    deviations="Any draft model will do. The paper fine-tunes its own draft model.",
     draft_generates=True,
 )

@@ -1,1 +1,1 @@
-"""Reward models, judges and functions, behind one interface."""
+"""Scorers for guided search: reward models, judges and Python functions, behind one interface."""

@@ -1,4 +1,4 @@
-"""Causal reward models, through the model operation and its prefix cache."""
+"""Scores with a causal reward model, through `Model.run` and a prefix cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,108 +20,108 @@ from outrider.platform.profiling.flops import flops_per_token
 
 @dataclass(frozen=True)
 class _AllocatedInput:
-    """An input with a slot for every token. Those from `start` on are its own to compute."""
+    """An input that has a KV slot for every token."""
 
-    marked: RewardTokens
-    span: SequenceKV
-    start: int
+    tokens: RewardTokens
+    kv: SequenceKV
+    num_cached_tokens: int
 
 
 class CausalScorer(ModelScorer):
-    """A step's reward depends only on the tokens up to it, so it is cached with its slot.
+    """A scorer whose rewards depend only on earlier tokens, so that each reward is cached with its token's slot.
 
-    Slots are sealed before they are computed. A later input of the batch then finds them like any cached prefix, and
-    reads them in the same pass, since each layer stores its keys and values before any row attends.
+    Slots enter the prefix cache before they are computed. A later input of the same batch finds those slots like any
+    cached prefix, and can read them in the same pass, since each layer stores its keys and values before any row
+    attends.
     """
 
-    def __init__(self, checkpoint: Checkpoint, reading: RewardModelSpec, plan: ModelPlan, pass_rows: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: ModelPlan, pass_rows: int) -> None:
         native = plan.backend != "transformers"
-        # Other architectures may scale or cap their logits, so there the tokens' are left to transformers.
-        self._weights = reading.head.weights(checkpoint) if native or reading.head.layers else []
+        # Other architectures may scale or cap their logits, so transformers computes their token logits.
+        self._weights = spec.head.weights(checkpoint) if native or spec.head.layers else []
         if native:
             model = load_program(decoder_program(checkpoint, head=False), plan, weight_format(checkpoint, plan))
         else:
             model = load_model(checkpoint, plan)
-        super().__init__(checkpoint.name, reading, model.max_model_len)
+        super().__init__(checkpoint.name, spec, model.max_model_len)
         self._model, self._pass_rows, self._flops = model, pass_rows, flops_per_token(checkpoint, head=not native)
         self.description, self.weight_bytes = model.description, model.weight_bytes
-        self.slot_bytes, self.capacity = model.slot_bytes, model.num_kv_slots
+        self.slot_bytes, self.num_kv_slots = model.slot_bytes, model.num_kv_slots
         self.reset()
 
     def reset(self) -> None:
-        self._table = KVSlotAllocator(self.capacity)
+        self._allocator = KVSlotAllocator(self.num_kv_slots)
         self._rewards: dict[int, float] = {}  # by slot
 
     def _run(self, batch: list[EncodedInput]) -> list[ScorerOutput]:
-        scores, wave = [], list[_AllocatedInput]()
+        scores, sub_batch = [], list[_AllocatedInput]()
         try:
-            for marked, kind in batch:
-                if not (laid := self._lay(marked, kind)):
-                    scores += self._finish(wave)
-                    wave, laid = [], self._lay(marked, kind)
-                    assert laid, "an input that fits the cache fits once nothing else is held"
-                wave.append(laid)
-            return scores + self._finish(wave)
+            for tokens, namespace in batch:
+                if not (allocated := self._allocate(tokens, namespace)):
+                    scores += self._compute(sub_batch)
+                    sub_batch, allocated = [], self._allocate(tokens, namespace)
+                    assert allocated, "an input that fits the empty cache must fit now"
+                sub_batch.append(allocated)
+            return scores + self._compute(sub_batch)
         except BaseException:
-            self.reset()  # some sealed slots were never computed
+            self.reset()  # some slots in the prefix cache were never computed
             raise
 
-    def _lay(self, marked: RewardTokens, kind: str) -> _AllocatedInput | None:
-        """None if there is no room for it yet."""
-        keys = list(marked.ids)
-        for (
-            position
-        ) in marked.reward_positions:  # sealed under another name, so that a slot that is found has its reward
+    def _allocate(self, tokens: RewardTokens, namespace: str) -> _AllocatedInput | None:
+        """Returns None if the cache has too few free slots for the input."""
+        keys = list(tokens.ids)
+        # A reward position has its own prefix cache key, so a cache hit there always has a stored reward.
+        for position in tokens.reward_positions:
             keys[position] = ~keys[position]
-        span = SequenceKV(self._table, kind)
-        span.reuse_prefix(keys)
-        start = len(span)
+        kv = SequenceKV(self._allocator, namespace)
+        kv.reuse_prefix(keys)
+        start = len(kv)
         try:
-            span.keep(span.allocate(len(keys) - start))
+            kv.keep(kv.allocate(len(keys) - start))
         except KVCacheFull:
-            span.truncate(0)
+            kv.truncate(0)
             return None
-        span.cache_prefix(keys)
-        return _AllocatedInput(marked, span, start)
+        kv.cache_prefix(keys)
+        return _AllocatedInput(tokens, kv, start)
 
-    def _finish(self, wave: list[_AllocatedInput]) -> list[ScorerOutput]:
-        for segments in self._passes(wave):
+    def _compute(self, sub_batch: list[_AllocatedInput]) -> list[ScorerOutput]:
+        for segments in self._passes(sub_batch):
             for segment, readout in zip(segments, self._model.run(segments), strict=True):
                 slots = segment.slots[list(segment.output_spec.rows)].tolist()
-                self._rewards.update(zip(slots, self._read(readout) if slots else (), strict=True))
+                self._rewards.update(zip(slots, self._rewards_of(readout) if slots else (), strict=True))
         scores = []
-        for laid in wave:
-            rewards = [self._rewards[slot] for slot in laid.span.slots[laid.marked.reward_positions].tolist()]
-            computed = len(laid.span) - laid.start
+        for allocated in sub_batch:
+            rewards = [self._rewards[slot] for slot in allocated.kv.slots[allocated.tokens.reward_positions].tolist()]
+            computed = len(allocated.kv) - allocated.num_cached_tokens
             scores.append(ScorerOutput(rewards, computed, computed * self._flops))
-            laid.span.truncate(0)
+            allocated.kv.truncate(0)
         return scores
 
-    def _passes(self, wave: list[_AllocatedInput]) -> Iterator[list[Segment]]:
-        """In order, each as full as it may be."""
-        segments, room = [], self._pass_rows
-        for laid in wave:
-            start = laid.start
-            while start < len(laid.span):
-                segments.append(segment := self._segment(laid, range(start, min(start + room, len(laid.span)))))
-                start, room = start + len(segment), room - len(segment)
-                if not room:
+    def _passes(self, sub_batch: list[_AllocatedInput]) -> Iterator[list[Segment]]:
+        """Splits the uncached tokens into forward passes of at most `pass_rows` rows, in order."""
+        segments, free_rows = [], self._pass_rows
+        for allocated in sub_batch:
+            start = allocated.num_cached_tokens
+            while start < len(allocated.kv):
+                rows = range(start, min(start + free_rows, len(allocated.kv)))
+                segments.append(self._segment(allocated, rows))
+                start, free_rows = rows.stop, free_rows - len(rows)
+                if not free_rows:
                     yield segments
-                    segments, room = [], self._pass_rows
+                    segments, free_rows = [], self._pass_rows
         if segments:
             yield segments
 
-    def _segment(self, laid: _AllocatedInput, rows: range) -> Segment:
-        (ids, reads), slots, own = laid.marked, laid.span.slots, slice(rows.start, rows.stop)
-        wanted = [position - rows.start for position in reads if position in rows]
-        want = (
-            OutputSpec(wanted, hidden_states=bool(self._weights), logits=not self._weights) if wanted else OutputSpec()
-        )
-        return Segment(ids[own], rows, slots[own], slots[: rows.start], want)
+    def _segment(self, allocated: _AllocatedInput, rows: range) -> Segment:
+        (ids, positions), slots, part = allocated.tokens, allocated.kv.slots, slice(rows.start, rows.stop)
+        wanted = [position - rows.start for position in positions if position in rows]
+        own_head = bool(self._weights)
+        output_spec = OutputSpec(wanted, hidden_states=own_head, logits=not own_head) if wanted else OutputSpec()
+        return Segment(ids[part], rows, slots[part], slots[: rows.start], output_spec)
 
-    def _read(self, readout: Readout) -> list[float]:
-        """Row by row, so that a reward does not depend on the batch."""
-        head = self._reading.head
+    def _rewards_of(self, readout: Readout) -> list[float]:
+        """Applies the reward head row by row, so that a reward does not depend on the batch."""
+        head = self._spec.head
         if readout.hidden_states is not None:
             return [head.reward(mlp_forward(self._weights, row)) for row in readout.hidden_states.numpy(force=True)]
         assert readout.logits is not None

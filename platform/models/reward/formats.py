@@ -1,6 +1,7 @@
-"""The process reward models that `outrider train prm` saves: Skywork's layout, with a marker in config.json.
+"""Recognises a reward model's format, which decides how its input is built and where its rewards are read.
 
-Which kind of reward model a checkpoint is, and so what it is shown and how it is read.
+This module also saves the process reward models of `outrider train prm`, which have Skywork's layout and a marker in
+config.json.
 """
 
 import copy
@@ -26,10 +27,10 @@ VALUE_HEAD = "v_head.summary"
 
 
 def save_process_model(folder: Path, model: Any, head: nn.Linear, tokenizer: Any, separator: str = "\n\n") -> None:
-    """`model` is a causal language model of transformers, and `head` an `nn.Linear(hidden_size, 1)`.
+    """Saves a transformers causal language model with its value `head`, an `nn.Linear(hidden_size, 1)`.
 
-    A step's reward is `sigmoid(head(state))`, where the state is `model.base_model(ids).last_hidden_state` at that
-    step's read in `process.skywork_input(tokenizer, Attempt(problem, reply, separator))`.
+    A step's reward is `sigmoid(head(state))`. The state is `model.base_model(ids).last_hidden_state` at that step's
+    reward position in `process.skywork_input(tokenizer, ScorerInput(problem, reply, separator))`.
     """
     weights = model.state_dict() | {f"{VALUE_HEAD}.{name}": value for name, value in head.state_dict().items()}
     model.save_pretrained(folder, state_dict=weights)
@@ -40,7 +41,7 @@ def save_process_model(folder: Path, model: Any, head: nn.Linear, tokenizer: Any
 
 
 def trained_separator(checkpoint: Checkpoint) -> str | None:
-    """What closed each step in training. None for a checkpoint of another origin."""
+    """The text that ended each step in `outrider train prm`, or None if the checkpoint was trained elsewhere."""
     if (stated := getattr(checkpoint.config, CONFIG_KEY, None)) is None:
         return None
     where = f"{CONFIG_KEY} in config.json of {checkpoint.name}"
@@ -56,19 +57,19 @@ _ARCHITECTURES: dict[str, RewardFormat] = {
     "Qwen2ForRewardModel|Qwen2ForPrmModel": "skywork",
     r"\w+ForSequenceClassification": "classifier",
 }
-# These two are plain language models, and nothing in their files tells them from a judge.
+# These two formats are ordinary language models, so only the checkpoint's name tells them from a judge.
 _NAMES: dict[str, RewardFormat] = {"math-shepherd.*prm": "math-shepherd", "llama3.1-8b-prm-|rlhflow.*prm": "rlhflow"}
 _OWN_OPTIONS: dict[str, RewardFormat] = {"reward_label": "classifier", "reward_input": "classifier", "rubric": "judge"}
 
 
 @dataclass(frozen=True)
 class RewardModelSpec:
+    """How to build a reward model's input, and how to turn its output into a reward."""
+
     format: RewardFormat
-    encode: Callable[
-        [ScorerInput], Any
-    ]  # a `RewardTokens` if it is causal, and else the arguments of transformers' model
+    encode: Callable[[ScorerInput], Any]  # gives `RewardTokens` if `causal`, or else the transformers model's arguments
     head: RewardHead
-    causal: bool = True  # whether it runs through the model operation
+    causal: bool = True  # whether the model runs through `Model.run`, with a prefix cache
 
 
 def resolve_reward_model(checkpoint: Checkpoint, settings: ScorerSettings) -> RewardModelSpec:
@@ -83,12 +84,12 @@ def resolve_reward_model(checkpoint: Checkpoint, settings: ScorerSettings) -> Re
             raise InputError(problem, key=(name,))
     with under_setting("reward_format"):
         _check_fit(checkpoint, format)
-    reading = _classifier(checkpoint, settings) if format == "classifier" else _causal(checkpoint, format, settings)
+    spec = _classifier(checkpoint, settings) if format == "classifier" else _causal(checkpoint, format, settings)
     try:
-        reading.encode(ScorerInput("a", "b"))
+        spec.encode(ScorerInput("a", "b"))
     except Exception as error:  # a template is a program, and may raise anything
         raise InputError(f"{checkpoint.name} cannot be read as {format}: {error}. Check reward_format.") from None
-    return reading
+    return spec
 
 
 def _recognise(checkpoint: Checkpoint) -> RewardFormat:
@@ -105,25 +106,25 @@ def _recognise(checkpoint: Checkpoint) -> RewardFormat:
 
 
 def _check_fit(checkpoint: Checkpoint, format: RewardFormat) -> None:
-    tokenizer, fault = checkpoint.hf_tokenizer, None
+    tokenizer, problem = checkpoint.hf_tokenizer, None
     if format in ("qwen-prm", "rlhflow", "judge") and not tokenizer.chat_template:
-        fault = "has no chat template"
+        problem = "has no chat template"
     elif format == "qwen-prm" and process.QWEN_MARK not in tokenizer.get_added_vocab():
-        fault = f"has no token {process.QWEN_MARK}"
-    if fault:
+        problem = f"has no token {process.QWEN_MARK}"
+    if problem:
         raise InputError(
-            f"{checkpoint.name} {fault}, so it cannot be read as {format}. Set reward_format, or use another model."
+            f"{checkpoint.name} {problem}, so it cannot be read as {format}. Set reward_format, or use another model."
         )
 
 
 def _causal(checkpoint: Checkpoint, format: RewardFormat, settings: ScorerSettings) -> RewardModelSpec:
     tokenizer = checkpoint.hf_tokenizer
     if format == "judge":
-        show = partial(outcome.judge_input, tokenizer, rubric=settings.rubric or outcome.DEFAULT_RUBRIC)
-        return RewardModelSpec(format, show, outcome.judge_head(tokenizer))
+        encode = partial(outcome.judge_input, tokenizer, rubric=settings.rubric or outcome.DEFAULT_RUBRIC)
+        return RewardModelSpec(format, encode, outcome.judge_head(tokenizer))
     if format == "skywork":
-        show = partial(process.skywork_input, tokenizer, mark=trained_separator(checkpoint))
-        return RewardModelSpec(format, show, RewardHead([0], layers=[(VALUE_HEAD, 1)]))
+        encode = partial(process.skywork_input, tokenizer, mark=trained_separator(checkpoint))
+        return RewardModelSpec(format, encode, RewardHead([0], layers=[(VALUE_HEAD, 1)]))
     if format == "qwen-prm":
         layers = [("score.0", checkpoint.config.get_text_config().hidden_size), ("score.2", 2)]
         return RewardModelSpec(format, partial(process.qwen_input, tokenizer), RewardHead([1], [0], layers))
@@ -134,12 +135,13 @@ def _causal(checkpoint: Checkpoint, format: RewardFormat, settings: ScorerSettin
 
 def _classifier(checkpoint: Checkpoint, settings: ScorerSettings) -> RewardModelSpec:
     tokenizer, config = checkpoint.hf_tokenizer, checkpoint.config
-    shown = outcome.default_input_format(checkpoint) if settings.reward_input == "auto" else settings.reward_input
-    if shown == "chat" and not tokenizer.chat_template:
+    layout = outcome.default_input_format(checkpoint) if settings.reward_input == "auto" else settings.reward_input
+    if layout == "chat" and not tokenizer.chat_template:
         problem = f"{checkpoint.name} has no chat template. Set reward_input to reply or pair."
         raise InputError(problem, key=("reward_input",))
     head = outcome.classifier_head(checkpoint, settings.reward_label)
     if is_native(config):
-        show = partial(outcome.causal_classifier_input, tokenizer, shown=shown, pad_id=config.pad_token_id)
-        return RewardModelSpec("classifier", show, head)
-    return RewardModelSpec("classifier", partial(outcome.classifier_input, tokenizer, shown=shown), head, causal=False)
+        encode = partial(outcome.causal_classifier_input, tokenizer, layout=layout, pad_id=config.pad_token_id)
+        return RewardModelSpec("classifier", encode, head)
+    encode = partial(outcome.classifier_input, tokenizer, layout=layout)
+    return RewardModelSpec("classifier", encode, head, causal=False)

@@ -1,4 +1,4 @@
-"""From a model's final state to a reward between 0 and 1."""
+"""The reward head, which turns a model's final hidden state into a reward between 0 and 1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from outrider.platform.models.predictors.base import Floats
 
 @dataclass(frozen=True)
 class RewardHead:
-    """Linear layers with ReLUs between them, and then a softmax over some of their outputs."""
+    """Linear layers with ReLUs between them. The reward is the softmax mass of the `good` outputs against the `bad`."""
 
     good: Sequence[int]
-    bad: Sequence[int] = ()  # with none, the reward is the sigmoid of the good output
-    layers: Sequence[tuple[str, int]] = ()  # each one's name and width. With none, the outputs are the tokens' logits
+    bad: Sequence[int] = ()  # if empty, the reward is the sigmoid of the good output
+    layers: Sequence[tuple[str, int]] = ()  # each layer's name and width. If empty, the LM head is used
 
     @property
     def outputs(self) -> list[int]:
         return [*self.good, *self.bad]
 
     def weights(self, checkpoint: Checkpoint) -> list[tuple[Floats, Floats]]:
-        """The last layer is cut down to `outputs`, so no vocabulary is computed."""
+        """Each layer's matrix and bias. The last layer keeps only the rows of `outputs`, never a whole vocabulary."""
         shapes = self.layers or [(lm_head_name(checkpoint).removesuffix(".weight"), checkpoint.vocab_size)]
         layers, inputs = [], checkpoint.config.get_text_config().hidden_size
         for index, (name, width) in enumerate(shapes, 1):
@@ -37,7 +37,7 @@ class RewardHead:
         return layers
 
     def reward(self, logits: Floats) -> float:
-        """`logits` are those of `outputs`. NaN unless all are finite."""
+        """The reward for the logits of `outputs`, or NaN if any logit is not finite."""
         if not np.isfinite(logits).all():
             return np.nan
         good, bad = np.split(logits.astype(np.float64), [len(self.good)])

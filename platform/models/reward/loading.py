@@ -1,4 +1,4 @@
-"""Chooses how a decoder's reward model will run, which can be refused early, and then loads it."""
+"""Plans how a decoder's reward model will run, and loads it."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from outrider.platform.models.reward.scorer import ScorerSettings
 
 @dataclass(frozen=True)
 class ScorerPlan:
+    """A reward model that has been checked and planned, without reading its weights."""
+
     checkpoint: Checkpoint
     spec: RewardModelSpec
     model: ModelPlan
@@ -22,17 +24,16 @@ class ScorerPlan:
     def load(self) -> ModelScorer:
         if self.spec.causal:
             return CausalScorer(self.checkpoint, self.spec, self.model, self.pass_rows)
-        from outrider.platform.models.reward.classifier import (
-            ClassifierScorer,  # transformers' models are slow to import
-        )
+        # Imported late, since transformers' models are slow to import.
+        from outrider.platform.models.reward.classifier import ClassifierScorer
 
         return ClassifierScorer(self.checkpoint, self.spec, self.model)
 
 
-def plan_scorer(config: DecoderConfig, settings: ScorerSettings, sharers: int = 1) -> ScorerPlan:
-    """`sharers` scorers use the cores at once."""
+def plan_scorer(config: DecoderConfig, settings: ScorerSettings, concurrent_workers: int = 1) -> ScorerPlan:
+    """Raises `InputError` if `config.reward` cannot run. `concurrent_workers` scorers share the cores."""
     checkpoint = Checkpoint(str(config.reward))
-    reading = resolve_reward_model(checkpoint, settings)
-    language_model = reading.causal and not (reading.head.layers and is_native(checkpoint.config))
-    plan = plan_model(checkpoint, config, "reward", sharers, language_model=language_model)
-    return ScorerPlan(checkpoint, reading, plan, config.prefill_chunk)
+    spec = resolve_reward_model(checkpoint, settings)
+    language_model = spec.causal and not (spec.head.layers and is_native(checkpoint.config))
+    plan = plan_model(checkpoint, config, "reward", concurrent_workers, language_model=language_model)
+    return ScorerPlan(checkpoint, spec, plan, config.prefill_chunk)

@@ -1,4 +1,4 @@
-"""What the scorers that run a model share: each attempt succeeds or fails by itself."""
+"""The base class of the scorers that run a model."""
 
 import logging
 import math
@@ -12,54 +12,56 @@ from outrider.platform.models.reward.scorer import Scorer, ScorerInput, ScorerOu
 
 log = logging.getLogger(__name__)
 
-EncodedInput = tuple[Any, str]  # what `RewardModelSpec.show` gave, and the attempt's kind of cache
+EncodedInput = tuple[Any, str]  # the result of `RewardModelSpec.encode`, and the input's prefix cache namespace
 
 
 class ModelScorer(Scorer):
-    description: str  # these four as in `Model`
+    """Encodes and scores a batch so that a bad input fails alone. A subclass implements `_run`."""
+
+    description: str  # these four attributes are as in `Model`
     weight_bytes: int
-    slot_bytes = capacity = 0
+    slot_bytes = num_kv_slots = 0
 
-    def __init__(self, name: str, reading: RewardModelSpec, window: int) -> None:
-        self._name, self._reading, self._window = name, reading, window
+    def __init__(self, name: str, spec: RewardModelSpec, max_model_len: int) -> None:
+        self._name, self._spec, self._max_model_len = name, spec, max_model_len
 
-    def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:
-        shown = [self._show(attempt) for attempt in attempts]
-        scores = iter(self._score([each for each in shown if not isinstance(each, OutriderError)]))
-        return [each if isinstance(each, OutriderError) else next(scores) for each in shown]
+    def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
+        encoded = [self._encode(each) for each in inputs]
+        scores = iter(self._score([each for each in encoded if not isinstance(each, OutriderError)]))
+        return [each if isinstance(each, OutriderError) else next(scores) for each in encoded]
 
     @abstractmethod
     def _run(self, batch: list[EncodedInput]) -> list[ScorerOutput]: ...
 
-    def _show(self, attempt: ScorerInput) -> EncodedInput | OutriderError:
+    def _encode(self, input: ScorerInput) -> EncodedInput | OutriderError:
         try:
-            shown = self._reading.encode(attempt)
-        except Exception as error:  # such as a template's, or a tokenizer's for text that is not Unicode
+            encoded = self._spec.encode(input)
+        except Exception as error:  # a chat template may raise, and so may a tokenizer on invalid Unicode
             return InputError(f"The scorer {self._name} cannot read this prompt and reply: {first_line(error)}")
-        length = len(shown.ids if self._reading.causal else shown["input_ids"])
-        if length > self._window:
+        length = len(encoded.ids if self._spec.causal else encoded["input_ids"])
+        if length > self._max_model_len:
             return InputError(
-                f"The scorer {self._name} has a window of {self._window:,} tokens, and this reply needs {length:,}. "
-                "Nothing is cut off: shorten the prompt, lower max_tokens, or use a scorer with a longer window."
+                f"The scorer {self._name} has a window of {self._max_model_len:,} tokens, and this reply needs "
+                f"{length:,}. Nothing is cut off: shorten the prompt, lower max_tokens, or use a longer window."
             )
-        if 0 < self.capacity < length:
+        if 0 < self.num_kv_slots < length:
             return InputError(
-                f"The scorer {self._name} has a cache of {self.capacity:,} tokens, and this reply needs {length:,}. "
-                "Raise cache_tokens."
+                f"The scorer {self._name} has a cache of {self.num_kv_slots:,} tokens, and this reply needs "
+                f"{length:,}. Raise cache_tokens."
             )
-        return shown, attempt.cache_namespace
+        return encoded, input.cache_namespace
 
     def _score(self, batch: list[EncodedInput]) -> ScorerResults:
-        """A batch that fails is halved until the attempt at fault stands alone."""
+        """Scores a batch. A batch that fails is split in halves until the input at fault is alone."""
         try:
             scores = self._run(batch)
             if all(math.isfinite(reward) for score in scores for reward in score.rewards):
                 return list(scores)
-            fault = "returned NaN. Its weights may be damaged, or overflow their type: try dtype: float32."
+            problem = "returned NaN. Its weights may be damaged, or overflow their type: try dtype: float32."
         except Exception as error:
             log.debug("A scorer failed", exc_info=True)
-            fault = f"failed: {type(error).__name__}: {first_line(error)}"
-        self.reset()  # a NaN may have spread to a prefix that others share
+            problem = f"failed: {type(error).__name__}: {first_line(error)}"
+        self.reset()  # a NaN may have spread to a prefix that other inputs share
         if len(batch) == 1:
-            return [OutriderError(f"The scorer {self._name} {fault}")]
+            return [OutriderError(f"The scorer {self._name} {problem}")]
         return [*self._score(batch[: len(batch) // 2]), *self._score(batch[len(batch) // 2 :])]

@@ -1,4 +1,4 @@
-"""What classifiers and judges are shown. Each gives one reward, for the whole reply."""
+"""The inputs and heads of outcome reward models (classifiers and judges), which give one reward for a whole reply."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,32 +15,32 @@ _GOOD_LABELS = ("positive", "entailment")
 
 
 def default_input_format(checkpoint: Checkpoint) -> ClassifierInputFormat:
-    """A lone output, with no chat template, marks a cross-encoder."""
+    """Guesses what a classifier reads. A model with one output and no chat template is taken for a cross-encoder."""
     if checkpoint.hf_tokenizer.chat_template:
         return "chat"
     labels = [str(label).lower() for label in checkpoint.config.id2label.values()]
     return "pair" if len(labels) == 1 or "entailment" in labels else "reply"
 
 
-def classifier_input(tokenizer: Any, attempt: ScorerInput, shown: ClassifierInputFormat) -> Mapping[str, list[int]]:
-    """The ids, and whatever else the model takes for each."""
-    texts = [attempt.reply]
-    if shown == "chat":
-        texts = [render(tokenizer, [("user", attempt.prompt), ("assistant", attempt.reply)])]
-    elif shown == "pair":
-        texts = [attempt.prompt if attempt.reference is None else attempt.reference, attempt.reply]
+def classifier_input(tokenizer: Any, input: ScorerInput, layout: ClassifierInputFormat) -> Mapping[str, list[int]]:
+    """The token ids, and the model's other per-token arguments."""
+    texts = [input.reply]
+    if layout == "chat":
+        texts = [render(tokenizer, [("user", input.prompt), ("assistant", input.reply)])]
+    elif layout == "pair":
+        texts = [input.prompt if input.reference is None else input.reference, input.reply]
     batches = [[text] for text in texts]  # outside a batch, an empty second text would not make a pair
-    encoded = tokenizer(*batches, add_special_tokens=shown != "chat", verbose=False)
+    encoded = tokenizer(*batches, add_special_tokens=layout != "chat", verbose=False)
     if not encoded["input_ids"][0]:
         return tokenizer(tokenizer.bos_token or tokenizer.eos_token or " ", add_special_tokens=False)
     return {name: values[0] for name, values in encoded.items()}
 
 
 def causal_classifier_input(
-    tokenizer: Any, attempt: ScorerInput, shown: ClassifierInputFormat, pad_id: int | None
+    tokenizer: Any, input: ScorerInput, layout: ClassifierInputFormat, pad_id: int | None
 ) -> RewardTokens:
-    """As transformers does, it reads the last token that is not the pad token, which a template may end with."""
-    ids = classifier_input(tokenizer, attempt, shown)["input_ids"]
+    """Reads the reward at the last token that is not padding, as transformers does. A template may end in padding."""
+    ids = classifier_input(tokenizer, input, layout)["input_ids"]
     last = next((position for position in reversed(range(len(ids))) if ids[position] != pad_id), 0)
     return RewardTokens(ids[: last + 1], [last])
 
@@ -49,23 +49,23 @@ def classifier_head(checkpoint: Checkpoint, label: str | int | None) -> RewardHe
     config = checkpoint.config
     names = [str(config.id2label[index]) for index in sorted(config.id2label)]
     good = _class(checkpoint.name, names, label)
-    rivals = [] if config.problem_type in ("multi_label_classification", "regression") else range(len(names))
-    return RewardHead([good], [index for index in rivals if index != good], [("score", len(names))])
+    others = [] if config.problem_type in ("multi_label_classification", "regression") else range(len(names))
+    return RewardHead([good], [index for index in others if index != good], [("score", len(names))])
 
 
-def judge_input(tokenizer: Any, attempt: ScorerInput, rubric: str) -> RewardTokens:
-    """The reply comes after all that its rivals share, which is then cached once."""
-    parts, question = {"Prompt": attempt.prompt, "Reference": attempt.reference, "Reply": attempt.reply}, rubric
-    if attempt.reference is not None:
+def judge_input(tokenizer: Any, input: ScorerInput, rubric: str) -> RewardTokens:
+    """The judge's question. The reply follows the text that all candidates share, so that text is cached once."""
+    parts, question = {"Prompt": input.prompt, "Reference": input.reference, "Reply": input.reply}, rubric
+    if input.reference is not None:
         question = f"{_BY_REFERENCE} {rubric}"
-    shown = "".join(f"{title}:\n{text}\n\n" for title, text in parts.items() if text is not None)
-    turn = ("user", f"{shown}{question} Answer Yes or No.")
+    sections = "".join(f"{title}:\n{text}\n\n" for title, text in parts.items() if text is not None)
+    turn = ("user", f"{sections}{question} Answer Yes or No.")
     ids = encode(tokenizer, render(tokenizer, [turn], add_generation_prompt=True, enable_thinking=False))
     return RewardTokens(ids, [len(ids) - 1])
 
 
 def judge_head(tokenizer: Any) -> RewardHead:
-    """The first token of each way to write yes, against those of no."""
+    """A head that compares the first token of each spelling of yes with those of no."""
     yes, no = (
         {encode(tokenizer, spelling)[0] for spelling in (word, word.lower(), f" {word}", f" {word.lower()}")}
         for word in ("Yes", "No")

@@ -1,8 +1,6 @@
-"""What every scorer takes and gives. It is given text, so its tokenizer is its own business.
+"""The scorer interface, its settings, and the scorer that calls a Python function.
 
-How to read the model or function that a decoder's `reward` names.
-
-A Python function as a scorer.
+A scorer is given text, so its tokenizer may differ from the target's.
 """
 
 import math
@@ -22,26 +20,26 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class ScorerInput:
-    """A reply, or the start of one. It may be empty."""
+    """A reply to score, which may be unfinished or empty."""
 
     prompt: str  # with no chat template
     reply: str
-    separator: str = "\n\n"  # between its steps
-    reference: str | None = None  # another reply, to judge it by
+    separator: str = "\n\n"  # between the reply's steps
+    reference: str | None = None  # another reply to compare this reply with
     cache_namespace: str = "causal"  # as in SamplingParams
 
     @property
     def steps(self) -> list[str]:
-        """Without the separators or blank steps, but never none."""
+        """The reply's steps, without separators or blank steps. An empty reply has one empty step."""
         return [step for step in self.reply.split(self.separator) if step.strip()] or [""]
 
 
 @dataclass(frozen=True)
 class ScorerOutput:
-    """A model's rewards lie between 0 and 1. A function's may be any finite numbers."""
+    """One input's rewards. A model's rewards lie between 0 and 1; a function may return any finite numbers."""
 
-    rewards: list[float]  # one for each step, or from a scorer that does not judge steps, one for the whole
-    tokens: int = 0  # that were computed for it, and not found in a cache
+    rewards: list[float]  # one for each step, or a single reward for the whole reply
+    tokens: int = 0  # computed for this input, and not found in the prefix cache
     flops: float = 0.0  # estimated
 
 
@@ -49,15 +47,14 @@ ScorerResults = list[ScorerOutput | OutriderError]
 
 
 class Scorer(ABC):
+    """Gives rewards to replies. A scorer keeps no state for a request, so a call can be repeated on another scorer."""
+
     @abstractmethod
-    def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:
-        """As one batch. An attempt that cannot be scored has its error in its place, and the others are unharmed.
+    def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
+        """Scores a batch. An input that cannot be scored gets an error in its place, and does not affect the others."""
 
-        It keeps nothing for a request. What it has read is found again as a cached prefix, so a call can be repeated.
-        """
-
-    def reset(self) -> None:  # noqa: B027 (most have no cache)
-        """Empties its cache."""
+    def reset(self) -> None:  # noqa: B027 (most scorers have no cache)
+        """Empties the scorer's prefix cache."""
 
 
 RewardFormat = Literal["auto", "qwen-prm", "skywork", "rlhflow", "math-shepherd", "classifier", "judge"]
@@ -66,26 +63,30 @@ ClassifierInputFormat = Literal["auto", "reply", "pair", "chat"]
 
 @dataclass(frozen=True)
 class ScorerSettings(Checked):
-    reward_format: RewardFormat = option("auto", "How the reward model is read")
-    reward_label: str | int | None = option(None, "The classifier's good class, by name or index", low=0)
+    """The options that say how to read the model that a decoder's `reward` names."""
+
+    reward_format: RewardFormat = option("auto", "The reward model's format; auto detects it from the checkpoint")
+    reward_label: str | int | None = option(None, "The classifier's class that counts as good, by name or index", low=0)
     reward_input: ClassifierInputFormat = option(
-        "auto", "What a classifier is shown: the reply, it and the prompt as a pair, or a chat"
+        "auto", "A classifier's input: the reply alone, the prompt and reply as a pair, or a chat"
     )
     rubric: str | None = option(None, "The question that a judge answers with yes or no")
 
 
 class FunctionScorer(Scorer):
+    """A scorer that calls the user's Python function."""
+
     def __init__(self, source: FunctionFile) -> None:
         self._file, self._function = source.file, source.load()
         self._name = f"{source.path.name}:{source.attribute}"
 
-    def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:
+    def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
         with redirect_stdout(sys.stderr):  # standard output is for results
-            return [self._score(attempt) for attempt in attempts]
+            return [self._score(each) for each in inputs]
 
-    def _score(self, attempt: ScorerInput) -> ScorerOutput | OutriderError:
+    def _score(self, input: ScorerInput) -> ScorerOutput | OutriderError:
         try:
-            value = self._function(attempt.prompt, attempt.reply, attempt.reference)
+            value = self._function(input.prompt, input.reply, input.reference)
             value = value.tolist() if hasattr(value, "tolist") else value
             rewards = value if isinstance(value, list | tuple) else [value]
             if rewards and all(isinstance(each, numbers.Real) and math.isfinite(each) for each in rewards):

@@ -22,7 +22,7 @@ DEEP = {"num_hidden_layers": 5}
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Search, "__init__"), (SearchRequestState, "written"), (SearchRequestState, "judged")]
+    ("owner", "name"), [(Search, "__init__"), (SearchRequestState, "finish_step"), (SearchRequestState, "finish_score")]
 )
 def test_a_fault_in_one_search_spares_the_others(tiny, monkeypatch, owner, name):
     made, real, faults = guided("best-of-n", tiny(), n=2), getattr(owner, name), [KeyError("a fault")]
@@ -78,7 +78,7 @@ def test_dropped_paths_are_freed_while_the_search_goes_on(tiny, monkeypatch):
         counts.append(len(alive))
         return path
 
-    monkeypatch.setattr(Search, "grown", counted)
+    monkeypatch.setattr(Search, "add_step", counted)
     run(guided("beam-patience", tiny()), PROMPTS[1:2], max_tokens=32)
     assert len(counts) > 200 and max(counts) < 40
 

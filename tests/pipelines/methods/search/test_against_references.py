@@ -40,7 +40,7 @@ class Reference:
         return self.tokenizer.encode(character)[0]
 
     def rows(self, prompt, reply, bias=None):
-        """The log-probabilities at each of the reply's places, and at the next."""
+        """The log-probabilities at each of the reply's positions, and at the next."""
         with torch.no_grad():
             logits = self.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :]
         for id, amount in (bias or {}).items():
@@ -73,8 +73,8 @@ def run(tiny, tmp_path_factory):
 @pytest.fixture
 def written(monkeypatch):
     """Each path that a step made, in order."""
-    paths, grown = [], Search.add_step
-    monkeypatch.setattr(Search, "grown", lambda *given: paths.append(grown(*given)) or paths[-1])
+    paths, add_step = [], Search.add_step
+    monkeypatch.setattr(Search, "add_step", lambda *given: paths.append(add_step(*given)) or paths[-1])
     return paths
 
 
@@ -82,7 +82,7 @@ def ids(outputs):
     return [output.token_ids for output in outputs]
 
 
-def heirs(paths, steps):
+def children(paths, steps):
     return [path for path in paths if path.steps[:-1] == tuple(steps)]
 
 
@@ -102,37 +102,39 @@ def test_a_patience_of_one_is_the_beam_search_of_transformers(run, reference, en
 
 def test_patience_searches_deeper_and_finds_likelier_replies(run, reference):
     bias = {END_ID: 3}
-    hasty, patient = (run("beam-patience", {"patience": p}, logit_bias=bias, max_tokens=20) for p in (0.25, 4))
+    impatient, patient = (run("beam-patience", {"patience": p}, logit_bias=bias, max_tokens=20) for p in (0.25, 4))
     gains = [
         reference.logprobs(prompt, late.token_ids, bias).mean()
         - reference.logprobs(prompt, early.token_ids, bias).mean()
-        for prompt, early, late in zip(PROMPTS, hasty, patient, strict=True)
+        for prompt, early, late in zip(PROMPTS, impatient, patient, strict=True)
     ]
     assert min(gains) >= 0 < max(gains)
-    assert any(late.stats.target_passes > early.stats.target_passes for early, late in zip(hasty, patient, strict=True))
+    assert any(
+        late.stats.target_passes > early.stats.target_passes for early, late in zip(impatient, patient, strict=True)
+    )
 
 
 def test_beams_keep_to_a_grammar_and_to_stops_and_report_the_models_own_logprobs(run, reference):
     sampling = {"grammar": "start: /[ab]{3}cd[ef]/", "stop": "cd", "prompts": PROMPTS[:1]}
-    [quiet], [told] = run("beam-patience", **sampling), run("beam-patience", logprobs=1, **sampling)
-    assert (len(quiet.text), set(quiet.text) - set("ab"), quiet.finish_reason) == (3, set(), "stop")
-    assert (told.text, told.token_ids) == (quiet.text, quiet.token_ids)
-    expected = reference.logprobs(PROMPTS[0], told.token_ids)
-    assert [each.logprob for each in told.logprobs] == pytest.approx(expected, abs=1e-3)
+    [without], [with_logprobs] = run("beam-patience", **sampling), run("beam-patience", logprobs=1, **sampling)
+    assert (len(without.text), set(without.text) - set("ab"), without.finish_reason) == (3, set(), "stop")
+    assert (with_logprobs.text, with_logprobs.token_ids) == (without.text, without.token_ids)
+    expected = reference.logprobs(PROMPTS[0], with_logprobs.token_ids)
+    assert [each.logprob for each in with_logprobs.logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 def test_deal_adds_the_reward_of_a_greedy_lookahead_to_each_tokens_logprob(run, reference):
     prompt, reply = PROMPTS[0], []
 
-    def merit(token, logprob):
-        future = [*reply, token]
-        while len(future) < min(len(reply) + 3, 6):
-            future.append(int(reference.rows(prompt, future)[-1].argmax()))
-        return logprob + 8 * FUNCTIONS["letters"]("", reference.tokenizer.decode(future).rstrip("\ufffd"), None)
+    def score(token, logprob):
+        rollout = [*reply, token]
+        while len(rollout) < min(len(reply) + 3, 6):
+            rollout.append(int(reference.rows(prompt, rollout)[-1].argmax()))
+        return logprob + 8 * FUNCTIONS["letters"]("", reference.tokenizer.decode(rollout).rstrip("\ufffd"), None)
 
     while len(reply) < 6:
         best = reference.rows(prompt, reply)[-1].topk(3)
-        reply.append(max(zip(best.indices.tolist(), best.values.tolist(), strict=True), key=lambda f: merit(*f))[0])
+        reply.append(max(zip(best.indices.tolist(), best.values.tolist(), strict=True), key=lambda f: score(*f))[0])
     settings = {"prompts": [prompt], "max_tokens": 6}
     greedy = ids(run("plain", **settings))
     assert ids(run("deal", {"n": 3, "lookahead": 2}, reward="letters", **settings)) == [reply] != greedy
@@ -146,18 +148,20 @@ def test_cntp_tries_more_clauses_the_higher_the_entropy_and_keeps_the_least_perp
     reply = next(path for path in written if path.ids() == output.token_ids)
     rows = reference.rows(prompt, output.token_ids, bias)
     counts = (6 * (-(rows * rows.exp()).sum(-1) - low) / (high - low)).floor().clamp(1, 6).int().tolist()
-    place, seen = 0, set()
+    position, seen = 0, set()
     for index, step in enumerate(reply.steps):
-        seen.add(count := counts[place])
+        seen.add(count := counts[position])
         if count == 1:
-            assert set(counts[place : place + len(step)]) == {1}
+            assert set(counts[position : position + len(step)]) == {1}
         else:
-            rivals = heirs(written, reply.steps[:index])
-            assert len(rivals) in (count, count + 1)  # a first step may have been needed to find the entropy
-            best = max(rivals[-count:], key=lambda path: reference.logprobs(prompt, path.ids(), bias)[place:].mean())
+            candidates = children(written, reply.steps[:index])
+            assert len(candidates) in (count, count + 1)  # a first step may have been needed to find the entropy
+            best = max(
+                candidates[-count:], key=lambda path: reference.logprobs(prompt, path.ids(), bias)[position:].mean()
+            )
             assert best.steps[-1] is step
             assert step.text.endswith(cntp.PUNCTUATION) or step is reply.steps[-1]
-        place += len(step)
+        position += len(step)
     assert 1 in seen and len(seen) > 2
 
 
@@ -188,10 +192,10 @@ def test_mbr_keeps_the_reply_that_the_others_rate_best(run, written, prompt):
 
 @pytest.mark.parametrize(("centre", "scale"), [(0.5, 0.05), (0.7, 0.3), (1.1, 0.2), (-0.1, 0.5)])
 def test_optscale_recovers_a_truncated_normal(centre, scale):
-    draws = np.random.default_rng(0).normal(centre, scale, 100_000)
-    draws = draws[(draws > 0) & (draws < 1)]
+    samples = np.random.default_rng(0).normal(centre, scale, 100_000)
+    samples = samples[(samples > 0) & (samples < 1)]
     for share in (0.1, 0.5, 0.95):
-        assert prob_below(np.quantile(draws, share), draws) == pytest.approx(share, abs=0.01)
+        assert prob_below(np.quantile(samples, share), samples) == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +205,7 @@ def test_optscale_fits_rewards_that_are_nothing_like_normal(rewards, below):
     assert prob_below(0.9, rewards) == pytest.approx(below, abs=0.01)
 
 
-def test_optscale_draws_the_fewest_samples_that_should_reach_the_goal(run, written):
+def test_optscale_takes_the_fewest_samples_that_should_reach_the_goal(run, written):
     counts = []
     for goal in (0.01, 0.2, 0.99):
         written.clear()
@@ -230,16 +234,16 @@ def test_the_target_takes_over_after_the_first_run_that_it_finds_likely(run, ref
 
 
 @pytest.mark.parametrize("recycle", [False, True])
-def test_predictive_decoding_takes_the_first_line_of_the_likeliest_future(run, reference, written, recycle):
+def test_predictive_decoding_takes_the_first_line_of_the_likeliest_rollout(run, reference, written, recycle):
     options = {"n": 4, "lookahead": 3, "step_tokens": 2, "choice_temperature": 1e-6, "recycle": recycle}
     [output] = run("predictive-decoding", options, PROMPTS[:1], ignore_eos=True, max_tokens=16)
-    reply, futures, recycled = [], [], 0
+    reply, rollouts, recycled = [], [], 0
     while len(reply) < 16:
         count = 4 * min(3, (16 - len(reply)) // 2)
         fresh, written = [path.ids() for path in written[count - 4 : count]], written[count:]
-        futures = [pair for pair in futures if recycle and pair[1][: len(reply)] == reply != pair[1]]
-        futures += [(reference.logprobs(PROMPTS[0], future)[len(reply) :].mean(), future) for future in fresh]
-        reply, recycled = max(futures)[1][: len(reply) + 2], recycled + (max(futures)[1] not in fresh)
+        rollouts = [pair for pair in rollouts if recycle and pair[1][: len(reply)] == reply != pair[1]]
+        rollouts += [(reference.logprobs(PROMPTS[0], rollout)[len(reply) :].mean(), rollout) for rollout in fresh]
+        reply, recycled = max(rollouts)[1][: len(reply) + 2], recycled + (max(rollouts)[1] not in fresh)
     assert output.token_ids == reply
     assert bool(recycled) == recycle
 
@@ -256,9 +260,9 @@ def test_texts_cluster_by_their_words():
 def test_phi_decoding_rolls_out_only_the_likely_lines(run, reference, written):
     options = {"beams": 2, "branches": 6, "rounds": 1, "step_tokens": 3, "lookahead": 4}
     [output] = run("phi-decoding", options, PROMPTS[:1], ignore_eos=True)
-    lines = heirs(written, ())
+    lines = children(written, ())
     values = np.array([reference.logprobs(PROMPTS[0], line.ids()).mean() for line in lines])
-    likely = [bool(heirs(written, line.steps)) for line in lines]
+    likely = [bool(children(written, line.steps)) for line in lines]
     assert likely == list(values >= values.mean() - values.std())
     assert output.stats.rollouts == sum(likely) < len(lines) == 12
 
@@ -271,7 +275,7 @@ def test_phi_decoding_stops_searching_once_the_rollouts_agree(run, reference, ag
     assert output.stats.steps == rounds + 1
 
 
-def test_phi_decoding_draws_half_by_advantage_and_half_by_cluster(run, written, monkeypatch):
+def test_phi_decoding_samples_half_by_advantage_and_half_by_cluster(run, written, monkeypatch):
     """The clusters back the first of two lines, so it always wins if it gains more, and else half of the time."""
     monkeypatch.setattr(phi_decoding, "cluster_shares", lambda texts, *rest: np.array([30.0, 0])[: len(texts)])
     options = {"beams": 1, "branches": 2, "rounds": 1, "step_tokens": 2, "lookahead": 1, "deviations": 2}

@@ -27,10 +27,10 @@ def classify(name, *texts, **switches):
 
 def test_a_sentiment_classifier_reads_the_reply_alone():
     replies = ["What a lovely, warm and funny film.", "", "A dull and dreadful waste of time, sadly.", "It is a film."]
-    made, chances = scorer(SST2), classify(SST2, *replies).softmax(-1)
-    assert (found := rewards(made, *replies)) == pytest.approx(chances[:, 1].tolist(), abs=1e-5)
+    made, probs = scorer(SST2), classify(SST2, *replies).softmax(-1)
+    assert (found := rewards(made, *replies)) == pytest.approx(probs[:, 1].tolist(), abs=1e-5)
     assert found[0] > 0.99 > 0.01 > found[2]
-    assert rewards(scorer(SST2, {"reward_label": "negative"}), *replies) == pytest.approx(chances[:, 0], abs=1e-5)
+    assert rewards(scorer(SST2, {"reward_label": "negative"}), *replies) == pytest.approx(probs[:, 0], abs=1e-5)
     long, short = made.score([ScorerInput("", "good " * 511), ScorerInput("", "good")])
     assert "window of 512 tokens, and this reply needs 513" in str(long)
     assert short.tokens == 3 and short.flops == 3 * 2 * (6 * 12 * 768**2 + 768**2 + 2 * 768)
@@ -39,9 +39,9 @@ def test_a_sentiment_classifier_reads_the_reply_alone():
 def test_a_cross_encoder_pairs_the_reply_with_the_prompt_or_the_reference():
     made, replies = scorer(MARCO), ["Paris is the capital of France.", "Bananas are rich in potassium.", ""]
     for first, reference in ((QUESTION, None), ("Are bananas healthy?", "Are bananas healthy?")):
-        wanted = classify(MARCO, *[(first, reply) for reply in replies]).sigmoid()[:, 0].tolist()
-        assert rewards(made, *replies, reference=reference) == pytest.approx(wanted, rel=1e-3)
-        assert (wanted[0] > wanted[1]) == (reference is None)
+        expected = classify(MARCO, *[(first, reply) for reply in replies]).sigmoid()[:, 0].tolist()
+        assert rewards(made, *replies, reference=reference) == pytest.approx(expected, rel=1e-3)
+        assert (expected[0] > expected[1]) == (reference is None)
     alone = rewards(scorer(MARCO, {"reward_input": "reply"}), replies[0])
     assert alone == pytest.approx(classify(MARCO, replies[0]).sigmoid()[0].tolist(), rel=1e-3)
 

@@ -24,7 +24,7 @@ def prms(tiny, tmp_path_factory):
     return build_all(tiny, tmp_path_factory.mktemp("prms"))
 
 
-def attempt(*steps, problem=PROBLEM, **others):
+def scorer_input(*steps, problem=PROBLEM, **others):
     return ScorerInput(problem, "\n\n".join(steps), **others)
 
 
@@ -34,20 +34,23 @@ def test_each_format_is_recognised_and_equals_transformers(prms, format, steps):
     wanted = expected(format, prms[format], PROBLEM, steps)
     assert len(set(wanted)) == len(steps)
     for backend in ("auto", "torch"):
-        [score] = scorer(prms[format], backend=backend).score([attempt(*steps)])
+        [score] = scorer(prms[format], backend=backend).score([scorer_input(*steps)])
         assert score.rewards == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_step_is_computed_once_in_a_batch_and_from_step_to_step(prms, format):
-    made, rivals = scorer(prms[format], prefill_chunk=50), [attempt(*STEPS[:2], last) for last in ("a", "bc", "a", "d")]
+    made, candidates = (
+        scorer(prms[format], prefill_chunk=50),
+        [scorer_input(*STEPS[:2], last) for last in ("a", "bc", "a", "d")],
+    )
     alone = []
-    for rival in rivals:
-        alone += made.score([rival])
+    for candidate in candidates:
+        alone += made.score([candidate])
         made.reset()
-    together = made.score(rivals)
+    together = made.score(candidates)
     made.reset()
-    stepwise = [made.score([attempt(*STEPS[:count], *last)])[0] for count, last in ((1, ""), (2, ""), (2, "a"))]
+    stepwise = [made.score([scorer_input(*STEPS[:count], *last)])[0] for count, last in ((1, ""), (2, ""), (2, "a"))]
     rounding = 1e-5 if format == "own, not native" else 0
     for found, single in zip([*together, stepwise[-1]], [*alone, alone[0]], strict=True):
         assert found.rewards == pytest.approx(single.rewards, abs=rounding, rel=0)
@@ -58,33 +61,34 @@ def test_a_step_is_computed_once_in_a_batch_and_from_step_to_step(prms, format):
 
 @pytest.mark.parametrize("format", FORMATS[:4])
 def test_a_marker_in_the_text_is_no_step(prms, format):
-    [score] = scorer(prms[format]).score([attempt("a <extra_0> ки\n+ b", "+", problem="x ки <extra_0>\n\ny")])
+    [score] = scorer(prms[format]).score([scorer_input("a <extra_0> ки\n+ b", "+", problem="x ки <extra_0>\n\ny")])
     assert len(score.rewards) == 2
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
 def test_a_small_cache_gives_the_same_rewards(prms, backend):
-    """Slots are evicted and used again, batches outgrow the cache, and a step's closer is another's plain text."""
+    """Slots are evicted and used again, batches outgrow the cache, and one step's end token is plain text in another."""
     small = scorer(prms["own"], backend=backend, cache_tokens=40, prefill_chunk=7)
-    fresh, draw = scorer(prms["own"], backend=backend), random.Random(0)
+    fresh, rng = scorer(prms["own"], backend=backend), random.Random(0)
     for _ in range(15):
         batch = [
-            ScorerInput(draw.choice(["p", "qq"]), "".join(draw.choices("ab\n\n", k=draw.randrange(14))))
-            for _ in range(9)
+            ScorerInput(rng.choice(["p", "qq"]), "".join(rng.choices("ab\n\n", k=rng.randrange(14)))) for _ in range(9)
         ]
         for each, score in zip(batch, small.score(batch), strict=True):
             fresh.reset()
             assert score.rewards == pytest.approx(fresh.score([each])[0].rewards, abs=1e-5)
-        assert small._table.num_free == 40
+        assert small._allocator.num_free == 40
 
 
 def test_tenants_share_no_prefix(prms):
-    first, other, same = scorer(prms["own"]).score([attempt("a", cache_kind=kind) for kind in ("x", "y", "x")])
+    first, other, same = scorer(prms["own"]).score(
+        [scorer_input("a", cache_namespace=kind) for kind in ("x", "y", "x")]
+    )
     assert (first.tokens, other.tokens, same.tokens) == (len(PROBLEM) + 3, len(PROBLEM) + 3, 0)
 
 
 def test_our_own_model_keeps_the_mark_that_it_was_trained_with(prms):
-    usual, other = scorer(prms["own"]).score([attempt("a", "b"), ScorerInput(PROBLEM, "a;b", ";")])
+    usual, other = scorer(prms["own"]).score([scorer_input("a", "b"), ScorerInput(PROBLEM, "a;b", ";")])
     assert usual.rewards == other.rewards
 
 
@@ -94,27 +98,27 @@ def test_flops_count_what_a_token_is_multiplied_by(tiny, prms):
     assert flops_per_token(Checkpoint(tiny("gpt2"))) == 2 * (2 * 12 * 64 * 64 + 257 * 64)
     assert flops_per_token(Checkpoint(str(prms["qwen-prm"]))) == 2 * (BODY + 66 * 64)
     made = scorer(prms["rlhflow"])
-    [score] = made.score([attempt("a")])
+    [score] = made.score([scorer_input("a")])
     assert score.flops == score.tokens * 2 * BODY
     assert made.weight_bytes < 4 * (BODY + 257 * 64)  # no vocabulary head is held
 
 
 def test_quantization_applies(prms):
     whole, rounded = (scorer(prms["own"], quantization={"reward": kind}) for kind in ("none", "int8"))
-    exact, near = (made.score([attempt(*STEPS)])[0].rewards for made in (whole, rounded))
+    exact, near = (made.score([scorer_input(*STEPS)])[0].rewards for made in (whole, rounded))
     assert near != exact and near == pytest.approx(exact, abs=0.05)
     assert rounded.weight_bytes < whole.weight_bytes / 3
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
-def test_a_bad_attempt_fails_alone(prms, tmp_path, backend):
+def test_a_bad_input_fails_alone(prms, tmp_path, backend):
     folder = variant(prms["own"], tmp_path / "damaged")
     weights, [poison] = load_file(folder / "model.safetensors"), Checkpoint(str(folder)).hf_tokenizer.encode("!")
     weights["model.embed_tokens.weight"][poison] = torch.nan
     save_file(weights, folder / "model.safetensors")
-    made, good = scorer(folder, backend=backend, cache_tokens=300), attempt("a", "b")
+    made, good = scorer(folder, backend=backend, cache_tokens=300), scorer_input("a", "b")
     faults = {"NaN": "a\n\n!", "window of 512 tokens": "x" * 600, "cache of 300": "x" * 400, "cannot read": "\ud800"}
-    *errors, score = made.score([*map(attempt, faults.values()), good])
+    *errors, score = made.score([*map(scorer_input, faults.values()), good])
     for message, error in zip(faults, errors, strict=True):
         assert isinstance(error, OutriderError) and message in str(error) and "damaged" in str(error)
     assert score.rewards == pytest.approx(scorer(prms["own"]).score([good])[0].rewards, abs=1e-5)
@@ -128,8 +132,8 @@ def test_an_interrupted_batch_leaves_nothing_in_the_cache(prms, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(made._model, "run", interrupt)
-        made.score([attempt(*STEPS)])
-    assert made.score([attempt(*STEPS)]) == scorer(prms["own"]).score([attempt(*STEPS)])
+        made.score([scorer_input(*STEPS)])
+    assert made.score([scorer_input(*STEPS)]) == scorer(prms["own"]).score([scorer_input(*STEPS)])
 
 
 def test_a_format_can_be_named_or_found_in_the_weights(prms, tmp_path):
@@ -138,7 +142,7 @@ def test_a_format_can_be_named_or_found_in_the_weights(prms, tmp_path):
         ("skywork", {"architectures": ["Qwen2ForCausalLM"]}, {}),
     ):
         renamed = variant(prms[format], tmp_path / "models" / format[0], **changes)
-        assert scorer(renamed, settings).score([attempt("a")]) == scorer(prms[format]).score([attempt("a")])
+        assert scorer(renamed, settings).score([scorer_input("a")]) == scorer(prms[format]).score([scorer_input("a")])
     with pytest.raises(InputError, match=r"v_head\.summary\.weight .* is missing"):
         scorer(prms["rlhflow"], {"reward_format": "skywork"})
 
