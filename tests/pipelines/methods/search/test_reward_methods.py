@@ -22,7 +22,7 @@ ENDS = {"logit_bias": STEPS | {END: 47.0}, "ignore_eos": False}
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-@pytest.mark.parametrize(("threshold", "writer"), [(0, {"seed": 1}), (1.01, {})], ids=["drafter", "target"])
+@pytest.mark.parametrize(("threshold", "generator"), [(0, {"seed": 1}), (1.01, {})], ids=["drafter", "target"])
 def test_rsd_at_its_extremes_is_one_model_alone(tiny, threshold, generator, ahead):
     outputs = run(guided("rsd", tiny(), tiny(seed=1), threshold=threshold, ahead=ahead, step_tokens=5), **ENDS)
     assert replies(outputs) == replies(run(decoder("plain", tiny(**generator)), **ENDS))

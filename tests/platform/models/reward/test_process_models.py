@@ -67,7 +67,7 @@ def test_a_marker_in_the_text_is_no_step(prms, format):
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
 def test_a_small_cache_gives_the_same_rewards(prms, backend):
-    """Slots are evicted and used again, batches outgrow the cache, and one step's end token is plain text in another."""
+    """Slots are evicted and used again, batches outgrow the cache, and a step's end token is also plain text."""
     small = scorer(prms["own"], backend=backend, cache_tokens=40, prefill_chunk=7)
     fresh, rng = scorer(prms["own"], backend=backend), random.Random(0)
     for _ in range(15):
