@@ -1,9 +1,8 @@
-"""The kinds of `train` that make a whole model: `oracle`, and `denoiser` from scratch or from a causal model.
-
-`train prm`, which samples by default, and without a prompt file learns from generated word problems.
-"""
+"""`outrider train`, which checks the flags of each kind of training and prints the result."""
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -17,18 +16,18 @@ from outrider.platform.core.errors import InputError
 
 
 def train(
-    kind: Annotated[str, Argument(metavar="KIND", help="Such as spd, prm or denoiser. --set gives its options.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where results go. A run already there is carried on.")],
+    kind: Annotated[str, Argument(metavar="KIND", help="What to train, such as eagle3, prm or denoiser.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The output folder. A run that is already there is resumed.")],
     decoding: DecoderFlags,
     sampling: SamplingFlags,
     source: PromptFlags,
-    cache_gb: Annotated[float, Option(min=0, help="Disk for features. What does not fit is recomputed.")] = 20,
-    workers: Annotated[int, Option(min=1, help="More than 1 share each batch, through Ray Train.")] = 1,
-    concurrency: Annotated[int | None, Option(min=1, help="Replies that the target writes together.")] = None,
+    cache_gb: Annotated[float, Option(min=0, help="Disk for hidden states. The rest are recomputed.")] = 20,
+    workers: Annotated[int, Option(min=1, help="Ray Train workers that share each batch.")] = 1,
+    concurrency: Annotated[int | None, Option(min=1, help="Replies that the target generates at once.")] = None,
     tracking: Annotated[str | None, Option(metavar="URI", help="An MLflow address, in place of DIR/mlflow.db.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a module or a reward model on a model's own replies to your prompts. Or make a denoiser."""
+    """Train a drafter or a reward model on a model's own replies to your prompts, or make a denoiser."""
     from outrider.tuning.output import check_training_out
 
     check_training_out(out, kind, decoding.config)
@@ -48,15 +47,12 @@ def train(
         raise InputError("Name a file of prompts with --prompts. The model's replies to them are the training text.")
     config, params = replace(decoding, set=None).resolve(max_batch=concurrency), sampling.resolve()
     prompts = source.for_training(sampling, config)
-    from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
-
-    from outrider.tuning.training import train as training
+    # These imports load torch, so they come after the checks that need none.
+    from outrider.tuning.training import train as feature_training
     from outrider.tuning.training.experiment import Experiment
-    from outrider.tuning.training.tasks import learn2pd as filtering
-    from outrider.tuning.training.tasks.calibration import CALIBRATIONS
-    from outrider.tuning.training.tasks.calibration import train as choosing
+    from outrider.tuning.training.tasks import learn2pd
+    from outrider.tuning.training.tasks.calibration import train as calibration
 
-    disable_progress_bar()  # it would draw over ours
     experiment = Experiment(
         kind=kind,
         decoder=config,
@@ -69,21 +65,18 @@ def train(
         workers=workers,
         tracking=tracking,
     )
-    trainer = filtering if kind == "learn2pd" else choosing if kind in CALIBRATIONS else training
-    with progress_bar() as progress:
-        outcome = trainer.train(experiment, out, progress)
+    module = learn2pd if kind == "learn2pd" else calibration if kind in calibration.CALIBRATIONS else feature_training
+    with _training_progress() as progress:
+        result = module.train(experiment, out, progress)
     if as_json:
-        print(json.dumps(asdict(outcome)))
+        print(json.dumps(asdict(result)))
         return
-    steps = f" for {outcome.steps:,} steps" if outcome.steps else ""
-    print(f"Trained {outcome.kind}{steps} on {outcome.tokens:,} tokens. On held-out replies:")
-    for name, value in outcome.metrics.items():
-        if name.startswith("held_out/"):
-            print(f"  {name.removeprefix('held_out/'):<24} {value:.3f}")
-    print(f"Use it with --config {outcome.decoder_file}")
+    steps = f" for {result.steps:,} steps" if result.steps else ""
+    print(f"Trained {result.kind}{steps} on {result.tokens:,} tokens. On held-out replies:")
+    _print_held_out(result.metrics, result.decoder_file)
 
 
-_FROM_SCRATCH = {"set", "seed", "device", "threads", "tracking"}  # the flags that it reads
+_FROM_SCRATCH = {"set", "seed", "device", "threads", "tracking"}  # the flags that training from scratch reads
 
 
 def train_denoiser(
@@ -110,28 +103,23 @@ def train_denoiser(
         _refuse(set(flags) - _FROM_SCRATCH, "{} is for converting a model. Name one with --model, or leave it out.")
         config = replace(decoding, model=str(out)).resolve()
     params = sampling.resolve()
-    from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
-
+    # These imports load torch, so they come after the checks that need none.
     from outrider.tuning.training.experiment import Experiment
     from outrider.tuning.training.tasks.denoiser import train
 
-    disable_progress_bar()  # it would draw over ours
-    with progress_bar() as progress:
+    with _training_progress() as progress:
         if converting:
             experiment = Experiment(
                 kind, config, prompts, params, source.raw, decoding.options, source.limit, tracking=tracking
             )
-            outcome = train.convert(experiment, out, progress)
+            result = train.convert(experiment, out, progress)
         else:
-            outcome = train.train_from_scratch(config, out, params.seed or 0, tracking, progress)
+            result = train.train_from_scratch(config, out, params.seed or 0, tracking, progress)
     if as_json:
-        print(json.dumps({"kind": kind} | asdict(outcome)))
+        print(json.dumps({"kind": kind} | asdict(result)))
         return
-    print(f"Trained a denoiser for {outcome.steps:,} steps. On held-out prompts:")
-    for name, value in outcome.metrics.items():
-        if name.startswith("held_out/"):
-            print(f"  {name.removeprefix('held_out/'):<24} {value:.3f}")
-    print(f"Use it with --config {outcome.decoder_file}")
+    print(f"Trained a denoiser for {result.steps:,} steps. On held-out prompts:")
+    _print_held_out(result.metrics, result.decoder_file)
 
 
 def _write_oracle(out: Path, as_json: bool) -> None:
@@ -141,13 +129,27 @@ def _write_oracle(out: Path, as_json: bool) -> None:
     print(json.dumps({"kind": "oracle", "decoder_file": str(path)}) if as_json else f"Use it with --config {path}")
 
 
+def _training_progress() -> AbstractContextManager[Callable[[str, int, int], None]]:
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()  # transformers' bar would draw over ours
+    return progress_bar()
+
+
+def _print_held_out(metrics: dict[str, float], decoder_file: str) -> None:
+    for name, value in metrics.items():
+        if name.startswith("held_out/"):
+            print(f"  {name.removeprefix('held_out/'):<24} {value:.3f}")
+    print(f"Use it with --config {decoder_file}")
+
+
 def _refuse(flags: set[str], message: str) -> None:
     if flags:
         raise InputError(message.format("--" + min(flags).replace("_", "-")))
 
 
-_TEMPERATURE = 0.8
-_PROBLEMS, _LIMIT, _MAX_TOKENS = 10_000, 500, 64  # of the generated problems
+_TEMPERATURE = 0.8  # the default of `train prm`, whose rollouts must differ
+_PROBLEMS, _LIMIT, _MAX_TOKENS = 10_000, 500, 64  # of the word problems that are used without --prompts
 
 
 def train_prm(
@@ -174,21 +176,19 @@ def train_prm(
     else:
         params = sampling.resolve(temperature=_TEMPERATURE, max_tokens=_MAX_TOKENS)
         prompts, limit, options = word_problems("train", _PROBLEMS), limit or _LIMIT, {"separator": SEPARATOR} | options
-    from transformers.utils.logging import disable_progress_bar  # after the checks that need no torch
-
+    # These imports load torch, so they come after the checks that need none.
     from outrider.tuning.training.experiment import Experiment
     from outrider.tuning.training.tasks.prm.train import train
 
-    disable_progress_bar()  # it would draw over ours
     experiment = Experiment("prm", config, prompts, params, source.raw, options, limit, cache_bytes, tracking=tracking)
-    with progress_bar() as progress:
-        outcome = train(experiment, out, progress)
+    with _training_progress() as progress:
+        result = train(experiment, out, progress)
     if as_json:
-        print(json.dumps(asdict(outcome)))
+        print(json.dumps(asdict(result)))
         return
-    metrics, auc = outcome.metrics, outcome.metrics.get("held_out/auc")
-    print(f"The model solved {metrics['solved']:.0%} of its tries at {outcome.texts:,} problems.")
+    metrics, auc = result.metrics, result.metrics.get("held_out/auc")
+    print(f"The model solved {metrics['solved']:.0%} of its tries at {result.texts:,} problems.")
     print(f"Rollouts labelled {metrics['labelled_steps']:,} steps. On held-out problems:")
     print(f"  loss  {metrics['held_out/loss']:.3f}")
     print("  auc   none, since it takes both good and bad steps" if auc is None else f"  auc   {auc:.3f}")
-    print(f"Use it with --config {outcome.decoder_file}")
+    print(f"Use it with --config {result.decoder_file}")

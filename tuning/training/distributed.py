@@ -26,7 +26,7 @@ from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.platform.backends.loader import resolve_device
 from outrider.platform.core.errors import InputError, OutriderError, first_line
 from outrider.platform.profiling import machine
-from outrider.tuning.training.feature_task import FeatureTask
+from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.trainer import Trainer
 
 _POLL_SECONDS = 0.5
@@ -54,7 +54,7 @@ def cluster_for(workers: int, device: str) -> Iterator[None]:
         session.release()
 
 
-def fit_on_workers(run: FeatureTask, workers: int, poll: Callable[[], None]) -> None:
+def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> None:
     """Returns when the last checkpoint is written, and calls `poll` meanwhile."""
     device, scratch = resolve_device(run.decoder), run.folder / "ray"
     threads = run.decoder.threads or max(1, machine.default_threads() // workers)
@@ -74,6 +74,7 @@ def fit_on_workers(run: FeatureTask, workers: int, poll: Callable[[], None]) -> 
     fitted = _in_background(trainer.fit)
     while not wait([fitted], _POLL_SECONDS).done:
         poll()
+    poll()
     shutil.rmtree(scratch, ignore_errors=True)
     if error := fitted.exception():
         cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
@@ -100,7 +101,7 @@ def _in_background(work: Callable[[], object]) -> Future[object]:
     return future
 
 
-def _work(run: FeatureTask, rendezvous: Path) -> None:
+def _work(run: FeatureRun, rendezvous: Path) -> None:
     if not rendezvous.parent.exists():
         raise InputError(f"A worker cannot see {run.out}. Put --out on a file system that every node mounts.")
     if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
@@ -111,5 +112,5 @@ def _work(run: FeatureTask, rendezvous: Path) -> None:
     torch.set_num_threads(run.decoder.threads or 1)
     backend = "nccl" if run.decoder.device == "cuda" else "gloo"
     distributed.init_process_group(backend, store=distributed.FileStore(str(rendezvous)), rank=rank, world_size=workers)
-    Trainer(run, rank, workers).fit()
+    Trainer(FeatureTask(run, rank, workers), run.folder, rank).fit()
     distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""What a training is asked for, and the fingerprints that tie a folder to it."""
+"""The inputs and the result of a training, and the fingerprints that tie an output folder to those inputs."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,16 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.engine.client import Job
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.config import DecoderConfig
+from outrider.platform.checkpoints.revisions import pin_revisions
+from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import write_atomically
-from outrider.platform.prompts import Prompt, fingerprint, requests_fingerprint
+from outrider.platform.prompts import Prompt, fingerprint, requests_fingerprint, sample_prompts
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings.yaml_files import dump_yaml, read_settings
 from outrider.tuning.output.names import EXPERIMENT
+from outrider.tuning.training.data import prompt_key
 
 FORMAT_VERSION = 2
 VERSION_1_NAMES = "version_1_names"
+_SHARED_SETTINGS = ("model", "revision", "max_model_len", "draft", "draft_revision", "chat_template_kwargs")
 _VERSION_1_SAMPLING = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "n", "logprobs"),
     *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "grammar", "prompt_logprobs"),
@@ -25,20 +31,38 @@ _VERSION_1_SAMPLING = (
 
 @dataclass(frozen=True)
 class Experiment:
+    """Everything that `outrider train` is asked for, except the output folder."""
+
     kind: str
-    decoder: DecoderConfig  # its method and options play no part
+    decoder: DecoderConfig  # its method is not used
     prompts: list[Prompt]
     params: SamplingParams = field(default_factory=SamplingParams)
     raw: bool = False
-    # The rest may change while the text is kept.
+    # The fields below may change from run to run in one folder, whose texts are then reused.
     options: Mapping[str, Any] = field(default_factory=dict)
     limit: int | None = None
     cache_bytes: int = 20 * 10**9
     workers: int = 1
     tracking: str | None = None
 
+    def resolved_decoder(self) -> DecoderConfig:
+        """The decoder with its models' absolute paths, since workers start in another folder."""
+        return replace(self.decoder, **resolve_paths(shared_settings(self.decoder), Path()))
+
+    def distinct_jobs(self, target: Decoder) -> dict[str, Job]:
+        """The prompts as jobs by key. A repeated prompt is answered once, so it is not both trained on and held out."""
+        if self.params.stop_strings:
+            raise InputError("Training text ends only at an end token or --max-tokens. Leave --stop out.")
+        if self.decoder.placement != "local":
+            raise InputError("Training is spread with --workers, not with a placement. Leave placement out.")
+        jobs = (target.make_job(prompt, self.params, self.raw) for prompt in sample_prompts(self.prompts, self.limit))
+        distinct = {prompt_key(ids, params.max_tokens): (ids, params) for ids, params in jobs}
+        if len(distinct) < 2:
+            raise InputError("Training needs at least two different prompts, since one is held out. Give more.")
+        return distinct
+
     def fingerprints(self, kind: str, target: Checkpoint) -> dict[str, str]:
-        """Of each thing that decides the text, and of what is made from it."""
+        """A hash of the kind, and one of each input that decides the training texts."""
         params = replace(self.params, seed=(self.params.seed or 0) if self.params.temperature else 0)
         return {
             "kind": short_hash(kind),
@@ -47,6 +71,30 @@ class Experiment:
             "requests": short_hash(requests_fingerprint(self.prompts)),  # the rows' tools, schemas and settings
             "sampling": _sampling_fingerprint(params),
         }
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """What `outrider train` prints."""
+
+    kind: str
+    texts: int
+    tokens: int  # in the target's replies
+    steps: int
+    metrics: dict[str, float]  # of the last step
+    decoder_file: str
+    tracking: str | None  # the MLflow address, or None if tracking failed
+
+
+def shared_settings(config: DecoderConfig) -> dict[str, object]:
+    """The settings that a decoder must share with the training, so that the module sees the states it learnt from."""
+    pinned = pin_revisions(config, with_draft=False)
+    return {key: value for key, value in pinned.values().items() if key in _SHARED_SETTINGS}
+
+
+def run_folder(out: Path, settings: object, code: bytes = b"") -> Path:
+    """The folder is named for all that decides the weights, so other settings neither resume nor replace the run."""
+    return out / "runs" / hashlib.sha256(repr(settings).encode() + code).hexdigest()[:12]
 
 
 def model_fingerprint(config: DecoderConfig, model: Checkpoint) -> str:
@@ -67,7 +115,7 @@ def _sampling_fingerprint(params: SamplingParams) -> str:
 
 
 def recorded_name(out: Path, identity: str) -> str:
-    """What the runs in this folder call a model: its identity, unless version 1 had already named it."""
+    """The name under which this folder's runs know a model: its identity, or the name that version 1 gave it."""
     stored = read_settings(out / EXPERIMENT, FORMAT_VERSION) if (out / EXPERIMENT).exists() else {}
     return str(stored.get(VERSION_1_NAMES, {}).get(identity, identity))
 

@@ -1,9 +1,8 @@
-"""A kind's one declaration: its options, the features that it needs, and the module that learns from them.
+"""Training a module on the frozen target's texts and features: draft heads, draft models and the reward model.
 
-One training run, as plain data that any worker can act on.
+Each such kind of `outrider train` declares a `TaskSpec`, which builds a `TrainModule`.
 """
 
-import hashlib
 import math
 import random
 from abc import ABC, abstractmethod
@@ -13,74 +12,81 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, distributed, nn
 
 from outrider.platform.backends.loader import resolve_device
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.config import DecoderConfig
+from outrider.platform.sampling.sampler import derive_key
 from outrider.platform.settings.schema import Checked, build, option
-from outrider.tuning.training.data import TrainingExample, TrainingText
-from outrider.tuning.training.experiment import recorded_name
+from outrider.tuning.training.data import TrainingExample, TrainingText, num_held_out
+from outrider.tuning.training.experiment import recorded_name, run_folder
 from outrider.tuning.training.features import FeatureDataset, FeatureExtractor, FeatureStore
-from outrider.tuning.training.storage import MetricsLog
+from outrider.tuning.training.trainer import TrainingTask
 
 
 @dataclass(frozen=True)
 class TrainingOptions(Checked):
-    """What every kind takes. A kind's own options extend these, and may change their defaults."""
+    """The options of every feature task. A task's own options extend these, and may change their defaults."""
 
-    epochs: int = option(3, "Passes over the text", low=1)
+    epochs: int = option(3, "Passes over the training texts", low=1)
     batch: int = option(8, "Texts in a step, over all the workers", low=1)
-    learning_rate: float = option(3e-3, "At its peak, from which it falls in a line to zero", low=0, high=10)
-    warmup: int = option(20, "Steps to that peak", low=0)
-    weight_decay: float = option(0.0, "Of matrices, as in AdamW", low=0, high=10)
-    held_out: int = option(32, "Texts that are scored and not trained on; at most a fifth of them all", low=1)
+    learning_rate: float = option(3e-3, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    warmup: int = option(20, "Steps over which the learning rate rises to its peak", low=0)
+    weight_decay: float = option(0.0, "AdamW's weight decay, for matrices only", low=0, high=10)
+    held_out: int = option(32, "Texts that are evaluated and not trained on; at most a fifth of all texts", low=1)
 
 
 class WeightedMean(NamedTuple):
-    """A ratio kept in two parts, so that texts and workers add up."""
+    """A metric as a numerator and a denominator, so that it can be summed over texts and workers."""
 
     total: float
     weight: float
 
 
 class TrainModule(nn.Module, ABC):
-    """It may draw from torch's global generator, which is seeded for each text so that a resumed run repeats."""
+    """A network with its loss, its metrics and its export.
+
+    It may use torch's global generator, which is seeded for each text and step so that a resumed run repeats.
+    """
 
     @abstractmethod
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        """Summed over the rows that count, and how many those are."""
+        """Returns the loss summed over the text's trained rows, and the number of those rows."""
 
     @abstractmethod
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        """The metrics of one held-out text."""
+        """Returns the metrics of one held-out text."""
 
     @abstractmethod
     def export(self, out: Path) -> dict[str, Any]:
-        """Writes the trained files with `save_atomically`, and returns the decoder settings that use them."""
+        """Writes the trained files into an empty folder, and returns the decoder settings that use them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec:
+    """The declaration of a feature task: its name and options, the features that it needs, and its module."""
+
     name: str
     summary: str
     aliases: tuple[str, ...] = ()
     options: type[TrainingOptions] = TrainingOptions
     needs_draft: bool = False
-    aux_hidden_layers: Callable[
-        [Any, Checkpoint], tuple[int, ...]
-    ]  # is given the options, and refuses those unfit for the target
-    build_module: Callable[
-        [Any, DecoderConfig, FeatureDataset], TrainModule
-    ]  # is given the options, and the texts to train on
+    # Given the options and the target, returns the layers whose inputs are needed, or refuses an unfit target.
+    aux_hidden_layers: Callable[[Any, Checkpoint], tuple[int, ...]] = lambda options, target: ()
+    # Given the options, the decoder's settings and the training texts.
+    build_module: Callable[[Any, DecoderConfig, FeatureDataset], TrainModule]
 
     def configure(self, values: Mapping[str, Any]) -> TrainingOptions:
         return build(self.options, values, f"{self.name} training option")
 
 
 @dataclass(frozen=True)
-class FeatureTask:
+class FeatureRun:
+    """One run of a feature task, as plain data from which any worker can build the task."""
+
     spec: TaskSpec
     options: TrainingOptions
     decoder: DecoderConfig
@@ -91,21 +97,19 @@ class FeatureTask:
 
     @cached_property
     def folder(self) -> Path:
-        """Named for all that decides the weights, so that other options neither resume this run nor replace it."""
         draft = self.decoder.draft and recorded_name(self.out, model_identity(self.decoder.draft_source))
-        recipe = (asdict(self.options), draft, self.seed, [text.key for text in self.texts])
-        code = b"".join(plugin.source for plugin in self.decoder.plugins)
-        return self.out / "runs" / hashlib.sha256(repr(recipe).encode() + code).hexdigest()[:12]
+        settings = (asdict(self.options), draft, self.seed, [text.key for text in self.texts])
+        return run_folder(self.out, settings, b"".join(plugin.source for plugin in self.decoder.plugins))
 
     @property
     def held_out(self) -> list[TrainingText]:
-        return self.texts[: max(1, min(self.options.held_out, len(self.texts) // 5))]
+        return self.texts[: num_held_out(self.options.held_out, len(self.texts))]
 
     @property
     def training_texts(self) -> list[TrainingText]:
         return self.texts[len(self.held_out) :]
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.training_texts) / self.options.batch)
 
@@ -113,24 +117,87 @@ class FeatureTask:
     def num_steps(self) -> int:
         return self.options.epochs * self.steps_per_epoch
 
-    def batch(self, step: int) -> list[TrainingText]:
-        """Steps count from 0."""
-        epoch, index = divmod(step, self.steps_per_epoch)
-        random.Random(f"{self.seed} {epoch}").shuffle(texts := self.training_texts)
-        return texts[index :: self.steps_per_epoch]
+    def dataset(self) -> FeatureDataset:
+        store = FeatureStore(self.out / "features", self.aux_hidden_layers)
+        extractor = FeatureExtractor(self.decoder, self.aux_hidden_layers)
+        return FeatureDataset(self.training_texts, store, extractor, resolve_device(self.decoder))
+
+
+class FeatureTask(TrainingTask):
+    """A `FeatureRun` on one worker. With a process group, the workers share each batch and sum their gradients."""
+
+    module: TrainModule
+
+    def __init__(self, run: FeatureRun, rank: int = 0, world_size: int = 1) -> None:
+        self.run, self.dataset, self._rank, self._world_size = run, run.dataset(), rank, world_size
+        self.num_steps, self.eval_interval = run.num_steps, run.steps_per_epoch
+        torch.manual_seed(derive_key(run.seed, 0))
+        self.module = run.spec.build_module(run.options, run.decoder, self.dataset).to(self.dataset.device)
+        self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
+        for weight in self._weights:  # every worker must reduce the same tensors, whichever its own texts touch
+            weight.grad = torch.zeros_like(weight)
+        groups = [
+            {"params": [each for each in self._weights if each.ndim == 2], "weight_decay": run.options.weight_decay},
+            {"params": [each for each in self._weights if each.ndim != 2], "weight_decay": 0.0},
+        ]
+        self.optimizers = [torch.optim.AdamW(groups, run.options.learning_rate, betas=(0.9, 0.99), fused=True)]
 
     def learning_rate(self, step: int) -> float:
-        warmup = min(self.options.warmup, self.num_steps // 4)
-        return self.options.learning_rate * min(
-            (step + 1) / (warmup + 1), (self.num_steps - step) / (self.num_steps - warmup)
-        )
+        options, steps = self.run.options, self.num_steps
+        warmup = min(options.warmup, steps // 4)
+        return options.learning_rate * min((step + 1) / (warmup + 1), (steps - step) / (steps - warmup))
 
-    def dataset(self) -> FeatureDataset:
-        store, teacher = (
-            FeatureStore(self.out / "features", self.aux_hidden_layers),
-            FeatureExtractor(self.decoder, self.aux_hidden_layers),
-        )
-        return FeatureDataset(self.training_texts, store, teacher, resolve_device(self.decoder))
+    def compute_gradients(self, step: int) -> float:
+        """Runs one text at a time, so that no text is padded and memory does not grow with the batch."""
+        self.module.train().zero_grad(set_to_none=False)
+        epoch, index = divmod(step, self.run.steps_per_epoch)
+        random.Random(f"{self.run.seed} {epoch}").shuffle(texts := self.run.training_texts)
+        sums = torch.zeros(2, device=self.dataset.device)
+        for text in self._shard(texts[index :: self.run.steps_per_epoch]):
+            loss, rows = self.module.loss(self._seeded_example(text, step))
+            if rows:
+                loss.backward()
+                sums += torch.stack((loss.detach(), loss.new_tensor(rows)))
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        if self._world_size > 1:
+            for tensor in (sums, *gradients):
+                distributed.all_reduce(tensor)
+        count = max(1.0, float(sums[1]))
+        for gradient in gradients:
+            gradient /= count
+        return float(sums[0]) / count
 
-    def journal(self) -> MetricsLog:
-        return MetricsLog(self.folder / "metrics.jsonl")
+    def evaluate(self) -> dict[str, float]:
+        self.module.eval()
+        per_text = []
+        for text in self._shard(self.run.held_out):
+            example = self._seeded_example(text, 0)
+            loss, rows = self.module.loss(example)
+            per_text.append({"loss": WeightedMean(float(loss), rows)} | self.module.evaluate(example))
+        if self._world_size > 1:
+            shards: list[Any] = [None] * self._world_size
+            distributed.all_gather_object(shards, per_text)
+            per_text = [metrics for shard in shards for metrics in shard]
+        sums: dict[str, WeightedMean] = {}
+        for name, mean in (item for metrics in per_text for item in metrics.items()):
+            before = sums.get(name, WeightedMean(0, 0))
+            sums[name] = WeightedMean(before.total + mean.total, before.weight + mean.weight)
+        return {name: total / weight for name, (total, weight) in sums.items() if weight}
+
+    def export(self, out: Path) -> dict[str, Any]:
+        return self.module.export(out)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A feature task's checkpoint.pt has these keys, which are a released format."""
+        return {"learner": self.module.state_dict(), "optimizer": self.optimizers[0].state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict({"network": state["learner"], "optimizers": [state["optimizer"]]})
+
+    def _shard(self, texts: list[TrainingText]) -> list[TrainingText]:
+        return texts[self._rank :: self._world_size]
+
+    def _seeded_example(self, text: TrainingText, step: int) -> TrainingExample:
+        example = self.dataset.example(text)
+        torch.manual_seed(derive_key(derive_key(self.run.seed, int(text.key, 16)), step))
+        return example

@@ -1,12 +1,4 @@
-"""The frozen target, as a source of text and features.
-
-It batches its own passes, since the engine hands back tokens only and a second pass for features would cost nearly
-as much as writing the text.
-
-Features on disk, a file for each text, within a budget. Any file may be missing: it is only a cache.
-
-Texts with their features, which are read from disk if they fitted there, and computed again if not.
-"""
+"""The frozen target as a source of texts and features, and the cache of those features on disk."""
 
 import re
 from collections import deque
@@ -30,6 +22,8 @@ from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
 from outrider.platform.kv_cache.allocator import KVSlotAllocator
 from outrider.platform.sampling.sampler import Sampler, derive_key
+from outrider.platform.text.tokenizer import Tokenizer
+from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.data import TargetFeatures, TrainingExample, TrainingText, common_prefix
 
 
@@ -54,10 +48,11 @@ class FeatureExtractor:
         checkpoint = Checkpoint(self._config.model_source)
         return load_model(checkpoint, plan_model(checkpoint, self._config, "target"))
 
-    def generate(self, jobs: Mapping[str, Job], end_ids: frozenset[int]) -> Iterator[TrainingExample]:
+    def generate(self, jobs: Mapping[str, Job]) -> Iterator[TrainingExample]:
         """Answers the jobs, which are given by key, and yields each as it ends."""
         if not jobs:
             return
+        end_ids = Tokenizer(Checkpoint(self._config.model_source)).eos_token_ids
         waiting, table = deque(jobs.items()), KVSlotAllocator(self._model.num_kv_slots)
         running: list[_Reply] = []
         shared, opening = self._read_opening([prompt for prompt, _ in jobs.values()], table)
@@ -77,6 +72,13 @@ class FeatureExtractor:
                 running.remove(reply)
                 table.free(reply.slots[len(shared) :].tolist())
                 yield TrainingExample(reply.text, self._gather(reply.readouts))
+
+    def generate_texts(self, jobs: Mapping[str, Job]) -> Iterator[TrainingText]:
+        return (example.text for example in self.generate(jobs))
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return Checkpoint(self._config.model_source).config.get_text_config().hidden_size
 
     def extract(self, text: TrainingText) -> TargetFeatures:
         """What `write` gave with this text: bit for bit on the C back end, and up to rounding elsewhere.
@@ -143,25 +145,27 @@ _HEADER_BYTES = 128  # at most, for each entry of a file's header
 
 
 class FeatureStore:
-    def __init__(self, folder: Path, taps: Sequence[int]) -> None:
-        self._folder, self._taps = folder, taps
-        self._room = 0  # bytes. It only reads until it is opened
+    """A file of features for each text, within a budget of bytes. It is only a cache, so any file may be missing."""
+
+    def __init__(self, folder: Path, aux_hidden_layers: Sequence[int]) -> None:
+        self._folder, self._keys = folder, {layer: f"tap.{layer}" for layer in aux_hidden_layers}
+        self._free_bytes = 0  # so the store is read-only until it is opened
 
     def open(self, budget: int, keys: Collection[str]) -> None:
-        """Becomes the one writer. Drops what is of no use, and then what is over budget, keeping `keys` first."""
+        """Becomes the one writer. Deletes the unusable files, and then those over the budget, keeping `keys` first."""
         self._folder.mkdir(exist_ok=True)
-        self._room = budget
+        self._free_bytes = budget
         ours = (path for path in self._folder.iterdir() if _OWN_NAME.fullmatch(path.name))
         for path in sorted(ours, key=lambda path: (path.stem not in keys, path.name)):
-            if path == self._path(path.stem) and path.stem in self and path.stat().st_size <= self._room:
-                self._room -= path.stat().st_size
+            if path == self._path(path.stem) and path.stem in self and path.stat().st_size <= self._free_bytes:
+                self._free_bytes -= path.stat().st_size
             else:
                 path.unlink()
 
     def __contains__(self, key: str) -> bool:
         try:
             with safe_open(self._path(key), "pt") as file:
-                return file.metadata() == _METADATA and {f"tap.{layer}" for layer in self._taps} <= set(file.keys())
+                return file.metadata() == _METADATA and set(self._keys.values()) <= set(file.keys())
         except (OSError, SafetensorError):
             return False
 
@@ -169,28 +173,30 @@ class FeatureStore:
         if key not in self:
             return None
         with safe_open(self._path(key), "pt") as file:
-            return TargetFeatures(
-                {layer: file.get_tensor(f"tap.{layer}") for layer in self._taps}, file.get_tensor("hidden")
-            )
-
-    def has_room(self, text: TrainingText, width: int) -> bool:
-        """Tells before they are computed whether a text's features would be kept."""
-        rows = len(self._taps) * (len(text.tokens) - 1) + len(text.reply)
-        return 2 * rows * width + _HEADER_BYTES * (len(self._taps) + 2) <= self._room
+            aux = {layer: file.get_tensor(name) for layer, name in self._keys.items()}
+            return TargetFeatures(aux, file.get_tensor("hidden"))
 
     def put(self, key: str, features: TargetFeatures) -> None:
-        """Keeps them if they fit. Nothing is evicted: every epoch reads every text once, so no text is hotter."""
+        """Stores the features if they fit. Nothing is evicted, since every epoch reads every text exactly once."""
         path = self._path(key)
-        if path.exists():  # of a text that was lost, and may have been written differently this time
-            self._room += path.stat().st_size
+        if path.exists():  # its text was lost in a kill, and may have come out differently this time
+            self._free_bytes += path.stat().st_size
             path.unlink()
-        tensors = {f"tap.{layer}": rows for layer, rows in features.aux_hidden_states.items()} | {
-            "hidden": features.final_hidden_states
-        }
-        if len(data := save(tensors, _METADATA)) <= self._room:
+        aux = {self._keys[layer]: rows for layer, rows in features.aux_hidden_states.items()}
+        if len(data := save(aux | {"hidden": features.final_hidden_states}, _METADATA)) <= self._free_bytes:
             with atomic_path(path, only_writer=True, sync=False) as partial:
                 partial.write_bytes(data)
-            self._room -= len(data)
+            self._free_bytes -= len(data)
+
+    def fill(self, texts: Sequence[TrainingText], extractor: FeatureExtractor, progress: ProgressCallback) -> int:
+        """Computes and stores the missing features that fit. Returns how many texts still have none."""
+        missing = [text for text in texts if text.key not in self]
+        for done, text in enumerate(missing):
+            rows = len(self._keys) * (len(text.tokens) - 1) + len(text.reply)
+            if 2 * rows * extractor.hidden_size + _HEADER_BYTES * (len(self._keys) + 2) <= self._free_bytes:
+                progress("caching features", done, len(missing))
+                self.put(text.key, extractor.extract(text))
+        return sum(text.key not in self for text in missing)
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.safetensors"
@@ -198,6 +204,8 @@ class FeatureStore:
 
 @dataclass(frozen=True)
 class FeatureDataset:
+    """Texts with their features, which are read from the store, or recomputed if they did not fit there."""
+
     texts: list[TrainingText]
     store: FeatureStore
     extractor: FeatureExtractor

@@ -115,7 +115,7 @@ def open_training_folder(
         if is_tracked:
             check_store(output, tracking)
 
-    with open_output(out, check) as output:
+    with open_output(out.resolve(), check) as output:
         if source:
             upgrade_folder(output.folder, source[0].decoder, source[1])
         if (output.folder / EXPERIMENT).exists():

@@ -1,10 +1,7 @@
-"""Files that survive a kill at any moment.
-
-A run's metrics on disk, a JSON line for each step. It is also how workers tell the driver of their progress.
-"""
+"""Training files that survive a kill at any moment: torch files, and JSON lines that are only appended to."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +11,9 @@ from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import atomic_path, refuse_newer_version
 
 T = TypeVar("T")
+MetricsByStep = dict[int, dict[str, float]]
+
+METRICS_FORMAT_VERSION = 1
 
 
 def save_atomically(contents: Any, path: Path) -> None:
@@ -21,18 +21,14 @@ def save_atomically(contents: Any, path: Path) -> None:
         torch.save(contents, file)
 
 
-def whole_lines(path: Path) -> list[bytes]:
-    """The lines of a file that is appended to. One that a kill left unfinished is cut off."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        data = file.read()
-        file.truncate(end := data.rfind(b"\n") + 1)
-    return data[:end].splitlines()
+def append_row(path: Path, version: int, row: Mapping[str, Any], separators: tuple[str, str] | None = None) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps({"version": version, **row}, separators=separators) + "\n")
 
 
 def read_rows(path: Path, version: int, parse: Callable[[Any], T]) -> Iterator[T]:
-    """What the target wrote, from a JSON line for each prompt."""
-    for number, line in enumerate(whole_lines(path), 1):
+    """Parses a file that has a JSON line for each prompt that the target has answered."""
+    for number, line in enumerate(_complete_lines(path), 1):
         where = f"{path}, line {number}"
         try:
             row = json.loads(line)
@@ -45,32 +41,36 @@ def read_rows(path: Path, version: int, parse: Callable[[Any], T]) -> Iterator[T
         yield parsed
 
 
-FORMAT_VERSION = 1
-
-Steps = dict[int, dict[str, float]]
-
-
 class MetricsLog:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._read = 0  # bytes
+    """A run's metrics.jsonl, with a line for each step. The driver reads it to follow the workers' progress."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._bytes_read = folder / "metrics.jsonl", 0
 
     def recover(self) -> None:
-        """Makes it fit to append to after a kill. What it holds by now is no longer news."""
-        whole_lines(self._path)
-        self.news()
+        """Drops a line that a kill left unfinished, and marks all the other lines as read."""
+        _complete_lines(self._path)
+        self.read_new()
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, "step": step, "metrics": metrics}) + "\n")
+        append_row(self._path, METRICS_FORMAT_VERSION, {"step": step, "metrics": metrics})
 
-    def news(self) -> Steps:
-        """The steps that were appended since the last call."""
+    def read_new(self) -> MetricsByStep:
+        """Returns the steps that were appended since the last call."""
         with self._path.open("rb") as file:
-            file.seek(self._read)
+            file.seek(self._bytes_read)
             lines = [line for line in file if line.endswith(b"\n")]
-        self._read += sum(map(len, lines))
+        self._bytes_read += sum(map(len, lines))
         rows = [json.loads(line) for line in lines]
         for row in rows:
-            refuse_newer_version(self._path, row["version"], FORMAT_VERSION)
+            refuse_newer_version(self._path, row["version"], METRICS_FORMAT_VERSION)
         return {row["step"]: row["metrics"] for row in rows}
+
+
+def _complete_lines(path: Path) -> list[bytes]:
+    """Returns the file's lines, after cutting from the file a last line that a kill left unfinished."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        data = file.read()
+        file.truncate(end := data.rfind(b"\n") + 1)
+    return data[:end].splitlines()

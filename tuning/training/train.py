@@ -1,10 +1,15 @@
-"""A whole training: check, write the text, fit, export. Each step carries on from what the folder holds."""
+"""Trains a feature task from start to end: check the input, generate the texts, fit, and export.
+
+Each stage resumes from what the output folder holds. The other kinds of training reuse `TrackedRun` and `fit`.
+"""
 
 import logging
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
@@ -12,97 +17,120 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.speculative.head_detection import open_draft_model
 from outrider.platform.backends.loader import resolve_device
-from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.checkpoints.revisions import pin_revisions
-from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import write_atomically
-from outrider.platform.prompts import sample_prompts
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.progress import ProgressCallback, no_progress
 from outrider.tuning.results.tracking import TrainingTracker
-from outrider.tuning.training.data import TrainingText, append_text, prompt_key, read_texts
-from outrider.tuning.training.experiment import Experiment
-from outrider.tuning.training.feature_task import FeatureTask, TaskSpec
+from outrider.tuning.training.data import TrainingText, load_or_generate_texts
+from outrider.tuning.training.experiment import Experiment, TrainingResult, shared_settings
+from outrider.tuning.training.feature_task import FeatureRun, FeatureTask, TaskSpec
 from outrider.tuning.training.features import FeatureExtractor, FeatureStore
 from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.registry import find_task
+from outrider.tuning.training.storage import MetricsByStep, MetricsLog
 from outrider.tuning.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_SHARED_SETTINGS = ("model", "revision", "max_model_len", "draft", "draft_revision", "chat_template_kwargs")
-_REPORT_SECONDS = 1.0  # a write to MLflow can take longer than a step
+_REPORT_SECONDS = 5.0  # between writes to MLflow, each of which can take longer than a step
 
 
-@dataclass(frozen=True)
-class TrainingResult:
-    kind: str
-    texts: int
-    tokens: int  # that the target wrote
-    steps: int
-    metrics: dict[str, float]  # of the last step
-    decoder_file: str
-    tracking: str | None  # the MLflow address, unless it failed
+class TrackedRun:
+    """A context in which the steps of a run's metrics log are copied to an MLflow run, which a resumed run reuses."""
+
+    def __init__(self, kind: str, folder: Path, params: Mapping[str, Any], address: str | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._log, self._unsent, self._sent_at = MetricsLog(folder), MetricsByStep(), time.monotonic()
+        self._log.recover()
+        id_file, out = folder / "mlflow_run", folder.parents[1]
+        self.tracker = TrainingTracker(address, out, f"train {kind}", id_file.read_text() if id_file.exists() else None)
+        if self.tracker.run:
+            write_atomically(id_file, self.tracker.run)
+        self.tracker.log_params({**params, "folder": folder.name})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.tracker.log_metrics(self._unsent | self._log.read_new())
+        self.tracker.close("FAILED" if error_type else "FINISHED")
+
+    @property
+    def address(self) -> str | None:
+        """The MLflow address, or None if tracking has failed."""
+        return self.tracker.address if self.tracker.run else None
+
+    def poll(self) -> int:
+        """Reads the log's new steps. Returns the latest of them, or 0 if there are none."""
+        self._unsent |= (steps := self._log.read_new())
+        if self._unsent and time.monotonic() - self._sent_at >= _REPORT_SECONDS:
+            self.tracker.log_metrics(self._unsent)
+            self._unsent, self._sent_at = {}, time.monotonic()
+        return max(steps, default=0)
+
+    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Adds metrics that go to MLflow and not to the log."""
+        self._unsent[step] = metrics
 
 
 def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> TrainingResult:
-    kind, config = find_task(experiment.kind), experiment.decoder
-    config = replace(config, **resolve_paths(shared_settings(config), Path()))  # workers start in another folder
-    options = kind.configure({"batch": max(kind.options.batch, experiment.workers), **experiment.options})
+    spec, config = find_task(experiment.kind), experiment.resolved_decoder()
+    options = spec.configure({"batch": max(spec.options.batch, experiment.workers), **experiment.options})
     target = Decoder(replace(config, method="plain", options={}, draft=None))
-    taps, jobs = kind.aux_hidden_layers(options, target.checkpoint), distinct_jobs(experiment, target)
-    _check_draft(kind, config, target)
+    layers, jobs = spec.aux_hidden_layers(options, target.checkpoint), experiment.distinct_jobs(target)
+    _check_draft(spec, config, target)
     if experiment.workers > options.batch:
         raise InputError(f"{experiment.workers} workers cannot share a batch of {options.batch}. Raise batch.")
     target.check_weights(with_draft=False)
     if config.threads:
         torch.set_num_threads(config.threads)
 
-    out, fingerprints = out.resolve(), experiment.fingerprints(kind.name, target.checkpoint)
-    folder = open_training_folder(out, fingerprints, (experiment, target.checkpoint), tracking=experiment.tracking)
-    with folder as output, _cluster(experiment):
-        out = output.folder
-        texts = _prepare(experiment, jobs, taps, target.tokenizer.eos_token_ids, out, progress)
-        run = FeatureTask(kind, options, config, taps, texts, experiment.params.seed or 0, out)
-        tracker, status = open_tracker(run, experiment.tracking), "FAILED"
-        try:
-            trainer = fit(run, experiment.workers, tracker, progress)
-            decoder_file = export(output, trainer.module.export, shared_settings(config))
-            status = "FINISHED"
-        finally:
-            tracker.close(status)
-    tokens, address = sum(len(text.reply) for text in texts), tracker.address if tracker.run else None
-    return TrainingResult(kind.name, len(texts), tokens, run.num_steps, trainer.metrics, decoder_file, address)
+    fingerprints, source = experiment.fingerprints(spec.name, target.checkpoint), (experiment, target.checkpoint)
+    with open_training_folder(out, fingerprints, source, tracking=experiment.tracking) as output, _cluster(experiment):
+        texts = _prepare_texts(experiment, jobs, layers, output.folder, progress)
+        run = FeatureRun(spec, options, config, layers, texts, experiment.params.seed or 0, output.folder)
+        with track(run, experiment.tracking) as tracked:
+            trainer = fit(run, experiment.workers, tracked, progress)
+            decoder_file = export(output, trainer.task.export, shared_settings(config))
+    tokens = sum(len(text.reply) for text in texts)
+    return TrainingResult(spec.name, len(texts), tokens, run.num_steps, trainer.metrics, decoder_file, tracked.address)
 
 
-def distinct_jobs(experiment: Experiment, target: Decoder) -> dict[str, Job]:
-    """By key, so that a repeated prompt is answered once, and cannot be both trained on and held out."""
-    if experiment.params.stop_strings:
-        raise InputError("Training text ends only at an end token or --max-tokens. Leave --stop out.")
-    if experiment.decoder.placement != "local":
-        raise InputError("Training is spread with --workers, not with a placement. Leave placement out.")
-    prompts = sample_prompts(experiment.prompts, experiment.limit)
-    jobs = (target.make_job(prompt, experiment.params, experiment.raw) for prompt in prompts)
-    distinct = {prompt_key(ids, params.max_tokens): (ids, params) for ids, params in jobs}
-    if len(distinct) < 2:
-        raise InputError("Training needs at least two different prompts, since one is held out. Give more.")
-    return distinct
+def track(run: FeatureRun, address: str | None) -> TrackedRun:
+    params = asdict(run.options) | {"texts": len(run.texts), "seed": run.seed}
+    return TrackedRun(run.spec.name, run.folder, params, address)
 
 
-def _check_draft(kind: TaskSpec, config: DecoderConfig, target: Decoder) -> None:
-    if kind.needs_draft and not config.draft:
-        raise InputError(f"Training {kind.name} needs a draft model. Name one with --draft.")
-    if config.draft and not kind.needs_draft:
-        raise InputError(f"Training {kind.name} uses no draft model. Leave it out.")
+def fit(run: FeatureRun, workers: int, tracked: TrackedRun, progress: ProgressCallback) -> Trainer:
+    def report() -> None:
+        if step := tracked.poll():
+            epoch = (step - 1) // run.steps_per_epoch + 1
+            progress(f"training, epoch {epoch} of {run.options.epochs}", step, run.num_steps)
+
+    progress("starting to train", 0, run.num_steps)
+    if workers > 1:
+        from outrider.tuning.training.distributed import fit_on_workers
+
+        fit_on_workers(run, workers, report)
+    trainer = Trainer(FeatureTask(run), run.folder)
+    trainer.fit(report)  # after workers, this finds their last checkpoint and takes no step
+    return trainer
+
+
+def _check_draft(spec: TaskSpec, config: DecoderConfig, target: Decoder) -> None:
+    if spec.needs_draft and not config.draft:
+        raise InputError(f"Training {spec.name} needs a draft model. Name one with --draft.")
+    if config.draft and not spec.needs_draft:
+        raise InputError(f"Training {spec.name} uses no draft model. Leave --draft out.")
     if config.draft:
-        target.tokenizer.check_same_vocab(
-            Tokenizer(open_draft_model(config.draft_source, target.checkpoint, f"training {kind.name}"))
-        )
+        draft = open_draft_model(config.draft_source, target.checkpoint, f"training {spec.name}")
+        target.tokenizer.check_same_vocab(Tokenizer(draft))
 
 
 def _cluster(experiment: Experiment) -> AbstractContextManager[None]:
-    """Taken before the text is written, so that a refusal does not come hours in. One worker needs no Ray."""
+    """Connects to Ray before the texts are generated, so that a cluster that is too small is refused at once."""
     if experiment.workers == 1:
         return nullcontext()
     from outrider.tuning.training.distributed import cluster_for
@@ -110,71 +138,19 @@ def _cluster(experiment: Experiment) -> AbstractContextManager[None]:
     return cluster_for(experiment.workers, resolve_device(experiment.decoder))
 
 
-def _prepare(
-    experiment: Experiment,
-    jobs: dict[str, Job],
-    taps: tuple[int, ...],
-    end_ids: frozenset[int],
-    out: Path,
-    progress: ProgressCallback,
+def _prepare_texts(
+    experiment: Experiment, jobs: dict[str, Job], layers: tuple[int, ...], out: Path, progress: ProgressCallback
 ) -> list[TrainingText]:
-    """The text of every job, with as many of their features on disk as fit."""
-    teacher, store = FeatureExtractor(experiment.decoder, taps), FeatureStore(out / "features", taps)
-    texts = {key: text for key, text in read_texts(out / "text.jsonl").items() if key in jobs}
-    store.open(experiment.cache_bytes, texts)
-    for example in teacher.generate({key: job for key, job in jobs.items() if key not in texts}, end_ids):
-        store.put(example.text.key, example.features)  # first, so that no text is ever left with another's features
-        append_text(out / "text.jsonl", example.text)
-        texts[example.text.key] = example.text
-        progress("writing the training text", len(texts), len(jobs))
+    """Returns every job's text, and leaves as many of their features on disk as the budget allows."""
+    extractor, store = FeatureExtractor(experiment.decoder, layers), FeatureStore(out / "features", layers)
 
-    width = Checkpoint(experiment.decoder.model_source).config.get_text_config().hidden_size
-    missing = [text for key, text in texts.items() if key not in store]
-    for done, text in enumerate(missing):
-        if store.has_room(text, width):
-            progress("caching features", done, len(missing))
-            store.put(text.key, teacher.extract(text))
-    if left := sum(text.key not in store for text in missing):
+    def generate(missing: dict[str, Job]) -> Iterator[TrainingText]:
+        store.open(experiment.cache_bytes, jobs.keys() - missing.keys())
+        for example in extractor.generate(missing):
+            store.put(example.text.key, example.features)  # first, so that a stored text never has stale features
+            yield example.text
+
+    texts = load_or_generate_texts(out, jobs, generate, progress)
+    if left := store.fill(texts, extractor, progress):
         log.info("The features of %d of %d texts are over --cache-gb, and will be recomputed.", left, len(texts))
-    return [texts[key] for key in sorted(texts)]
-
-
-def open_tracker(run: FeatureTask, address: str | None) -> TrainingTracker:
-    note = run.folder / "mlflow_run"
-    tracker = TrainingTracker(address, run.out, f"train {run.spec.name}", note.read_text() if note.exists() else None)
-    run.folder.mkdir(parents=True, exist_ok=True)
-    if tracker.run:
-        write_atomically(note, tracker.run)
-    tracker.log_params(asdict(run.options) | {"texts": len(run.texts), "seed": run.seed, "folder": run.folder.name})
-    return tracker
-
-
-def fit(run: FeatureTask, workers: int, tracker: TrainingTracker, progress: ProgressCallback) -> Trainer:
-    journal, reported_at = run.journal(), 0.0
-    journal.recover()
-
-    def report(at_once: bool = False) -> None:
-        nonlocal reported_at
-        if (at_once or time.monotonic() - reported_at >= _REPORT_SECONDS) and (steps := journal.news()):
-            tracker.log_metrics(steps)
-            epoch = (max(steps) - 1) // run.steps_per_epoch + 1
-            progress(f"training, epoch {epoch} of {run.options.epochs}", max(steps), run.num_steps)
-            reported_at = time.monotonic()
-
-    progress("starting to train", 0, run.num_steps)
-    try:
-        if workers > 1:
-            from outrider.tuning.training.distributed import fit_on_workers
-
-            fit_on_workers(run, workers, report)
-        trainer = Trainer(run)
-        trainer.fit(report)  # after workers, it only reads their last checkpoint
-    finally:
-        report(at_once=True)
-    return trainer
-
-
-def shared_settings(config: DecoderConfig) -> dict[str, object]:
-    """What a decoder must share with the training for the module to see the states that it learnt from."""
-    pinned = pin_revisions(config, with_draft=False)
-    return {key: value for key, value in pinned.values().items() if key in _SHARED_SETTINGS}
+    return texts

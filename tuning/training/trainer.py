@@ -1,123 +1,106 @@
-"""The training loop of one worker. With a process group, it is one of several that share each batch."""
+"""The one training loop, and the interface of what it trains."""
 
 import math
 import pickle
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import nn
 
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import refuse_newer_version
-from outrider.platform.sampling.sampler import derive_key
-from outrider.tuning.training.data import TrainingExample, TrainingText
-from outrider.tuning.training.feature_task import FeatureTask, WeightedMean
-from outrider.tuning.training.storage import save_atomically
+from outrider.tuning.training.storage import MetricsLog, save_atomically
 
 FORMAT_VERSION = 1
-SAVE_SECONDS = 60.0  # the most work that a kill can lose
-_CLIP = 1.0
+SAVE_SECONDS = 60.0  # between checkpoints, and so the most work that a kill can lose
+
+
+class TrainingTask(ABC):
+    """A module with its data, loss and optimizers.
+
+    A step's batch and noise must depend only on the seed and the step's number, so that a resumed run ends with the
+    same weights as an unbroken one. Steps count from 0.
+    """
+
+    module: nn.Module
+    optimizers: list[torch.optim.Optimizer]
+    num_steps: int
+    eval_interval: int  # steps between evaluations. The last step is always followed by one
+    max_grad_norm: float | None = 1.0
+
+    @abstractmethod
+    def learning_rate(self, step: int) -> float: ...
+
+    @abstractmethod
+    def compute_gradients(self, step: int) -> float:
+        """Replaces the module's gradients with those of this step's batch, and returns the batch's mean loss."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """Returns the metrics on the held-out data."""
+
+    @abstractmethod
+    def export(self, out: Path) -> dict[str, Any]:
+        """Writes the trained files into an empty folder, and returns the decoder settings that use them."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"network": self.module.state_dict(), "optimizers": [each.state_dict() for each in self.optimizers]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.module.load_state_dict(state["network"])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
 
 
 class Trainer:
-    def __init__(self, run: FeatureTask, rank: int = 0, workers: int = 1) -> None:
-        self._run, self._rank, self._workers = run, rank, workers
-        self._corpus, self._path = run.dataset(), run.folder / "checkpoint.pt"
-        torch.manual_seed(derive_key(run.seed, 0))
-        self.module = run.spec.build_module(run.options, run.decoder, self._corpus).to(self._corpus.device)
-        self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
-        self._optimizer = self._make_optimizer()
-        self.step = 0
+    """Runs a task's steps, with gradient clipping, evaluation, checkpoints and a log of the metrics."""
+
+    def __init__(self, task: TrainingTask, folder: Path | None = None, rank: int = 0) -> None:
+        """Resumes from the checkpoint in `folder`, to which only rank 0 writes. With no folder, nothing is saved."""
+        self.task, self._save_to = task, folder if rank == 0 else None
+        self.step = 0  # how many steps are done
         self.metrics: dict[str, float] = {}  # of the last step
-        if self._path.exists():
-            self._restore()
+        if folder and (path := folder / "checkpoint.pt").exists():
+            self._load_checkpoint(path)
 
     def fit(self, after_step: Callable[[], None] = lambda: None) -> None:
-        run, saved_at = self._run, time.monotonic()
-        while self.step < run.num_steps:
-            self.metrics = self._learn()
+        task, saved_at = self.task, time.monotonic()
+        while self.step < task.num_steps:
+            self.metrics = self._train_step()
             self.step += 1
-            if self.step % run.steps_per_epoch == 0:
-                self.metrics |= self._score()
-            if self._rank == 0:
-                run.journal().append(self.step, self.metrics)
-                if self.step == run.num_steps or time.monotonic() - saved_at >= SAVE_SECONDS:
-                    self._save()
+            is_last = self.step == task.num_steps
+            if is_last or self.step % task.eval_interval == 0:
+                with torch.no_grad():
+                    self.metrics |= {f"held_out/{name}": value for name, value in task.evaluate().items()}
+            if self._save_to:
+                MetricsLog(self._save_to).append(self.step, self.metrics)
+                if is_last or time.monotonic() - saved_at >= SAVE_SECONDS:
+                    progress = {"version": FORMAT_VERSION, "step": self.step, "metrics": self.metrics}
+                    save_atomically(progress | task.state_dict(), self._save_to / "checkpoint.pt")
                     saved_at = time.monotonic()
             after_step()
 
-    def _learn(self) -> dict[str, float]:
-        """Texts go through one at a time, so none is padded and memory does not grow with the batch."""
-        self.module.train()
-        self._optimizer.zero_grad(set_to_none=False)
-        sums = torch.zeros(2, device=self._corpus.device)
-        for text in self._share(self._run.batch(self.step)):
-            loss, rows = self.module.loss(self._example(text, self.step))
-            if rows:
-                loss.backward()
-                sums += torch.stack((loss.detach(), loss.new_tensor(rows)))
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        if self._workers > 1:
-            for tensor in (sums, *gradients):
-                distributed.all_reduce(tensor)
-        total, count = float(sums[0]), max(1.0, float(sums[1]))
-        for gradient in gradients:
-            gradient /= count
-        if not math.isfinite(total + float(torch.nn.utils.clip_grad_norm_(self._weights, _CLIP))):
+    def _train_step(self) -> dict[str, float]:
+        task = self.task
+        loss, learning_rate = task.compute_gradients(self.step), task.learning_rate(self.step)
+        norm = nn.utils.clip_grad_norm_(task.module.parameters(), task.max_grad_norm) if task.max_grad_norm else 0
+        if not math.isfinite(loss + float(norm)):
             raise OutriderError(f"The loss or its gradient is not finite at step {self.step}. Lower learning_rate.")
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._run.learning_rate(self.step)
-        self._optimizer.step()
-        return {"loss": total / count, "learning_rate": self._run.learning_rate(self.step)}
+        for optimizer in task.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
+        return {"loss": loss, "learning_rate": learning_rate}
 
-    @torch.no_grad()
-    def _score(self) -> dict[str, float]:
-        self.module.eval()
-        scores = []
-        for text in self._share(self._run.held_out):
-            example = self._example(text, 0)
-            loss, rows = self.module.loss(example)
-            scores.append({"loss": WeightedMean(float(loss), rows)} | self.module.evaluate(example))
-        if self._workers > 1:
-            shares: list[Any] = [None] * self._workers
-            distributed.all_gather_object(shares, scores)
-            scores = [score for share in shares for score in share]
-        sums: dict[str, WeightedMean] = {}
-        for name, mean in (item for score in scores for item in score.items()):
-            before = sums.get(name, WeightedMean(0, 0))
-            sums[name] = WeightedMean(before.total + mean.total, before.weight + mean.weight)
-        return {f"held_out/{name}": total / weight for name, (total, weight) in sums.items() if weight}
-
-    def _share(self, texts: list[TrainingText]) -> list[TrainingText]:
-        return texts[self._rank :: self._workers]
-
-    def _example(self, text: TrainingText, step: int) -> TrainingExample:
-        example = self._corpus.example(text)
-        torch.manual_seed(derive_key(derive_key(self._run.seed, int(text.key, 16)), step))
-        return example
-
-    def _make_optimizer(self) -> torch.optim.Optimizer:
-        options = self._run.options
-        for weight in self._weights:  # every worker must reduce the same tensors, whichever its texts touch
-            weight.grad = torch.zeros_like(weight)
-        matrices: list[Tensor] = [weight for weight in self._weights if weight.ndim == 2]
-        others: list[Tensor] = [weight for weight in self._weights if weight.ndim != 2]
-        groups = [{"params": matrices, "weight_decay": options.weight_decay}, {"params": others, "weight_decay": 0.0}]
-        return torch.optim.AdamW(groups, options.learning_rate, betas=(0.9, 0.99), fused=True)
-
-    def _save(self) -> None:
-        state = {"learner": self.module.state_dict(), "optimizer": self._optimizer.state_dict()}
-        save_atomically({"version": FORMAT_VERSION, "step": self.step, "metrics": self.metrics} | state, self._path)
-
-    def _restore(self) -> None:
-        fix = "Delete it to train again from the start, on the same text."
+    def _load_checkpoint(self, path: Path) -> None:
         try:
-            state = torch.load(self._path, map_location="cpu", weights_only=True)
-            refuse_newer_version(self._path, state["version"], FORMAT_VERSION)
-            self.module.load_state_dict(state["learner"])
-            self._optimizer.load_state_dict(state["optimizer"])
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            refuse_newer_version(path, state["version"], FORMAT_VERSION)
+            self.task.load_state_dict(state)
         except (RuntimeError, OSError, EOFError, KeyError, pickle.UnpicklingError):
-            raise InputError(f"{self._path} is damaged. {fix}") from None
+            raise InputError(f"{path} is damaged. Delete it to train again from the first step.") from None
         self.step, self.metrics = state["step"], state["metrics"]

@@ -290,7 +290,7 @@ def test_a_full_disk_leaves_a_single_file_as_it_was(cli, tmp_path):
 
 
 def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, prompts, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
+    monkeypatch.setattr("outrider.tuning.training.train.TrainingTracker", lambda *_: Mock(run=None))
 
     def train(epochs, *flags):
         data = ["--model", tiny(), "--prompts", prompts, "--max-tokens", 8, "--ignore-eos"]
@@ -319,7 +319,7 @@ def test_training_leaves_edits_alone_and_exports_whole_or_not_at_all(cli, tiny, 
 
 
 def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prompts, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.tuning.training.train.open_tracker", lambda run, _: untracked(run))
+    monkeypatch.setattr("outrider.tuning.training.train.TrainingTracker", lambda *_: Mock(run=None))
     out, previous = tmp_path / "out", tmp_path / "out/previous/1"
     data = ["--model", tiny(), "--prompts", prompts, "--max-tokens", 8, "--ignore-eos", "--out", out]
     assert cli("train", "medusa", *data, "--set", "epochs=1")[0] == 0
@@ -370,11 +370,6 @@ def test_a_link_to_another_folders_store_leaves_its_artifacts_where_they_are(tmp
     assert store.read_bytes() == before
     relocate(tmp_path)
     assert store.read_bytes() != before
-
-
-def untracked(run):
-    run.folder.mkdir(parents=True, exist_ok=True)
-    return Mock(run=None)
 
 
 def test_training_in_a_ray_jobs_folder_keeps_all_its_files_outside(cli, tiny, prompts, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.segments import OutputSpec, Segment
 from outrider.platform.models.draft.spd import SpdFile, load_spd_model
 from outrider.tuning.training.data import read_texts
-from outrider.tuning.training.feature_task import FeatureTask
+from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.features import FeatureExtractor
 from outrider.tuning.training.registry import find_task
 from outrider.tuning.training.tasks.spd.layout import SpdLayout, SpdRows, count_accepted
@@ -146,17 +146,16 @@ def test_the_exported_module_gives_in_decoding_the_logits_that_it_was_trained_on
     options = kind.configure(options | {"epochs": 1, "batch": 4, "learning_rate": 0.01})
     config = DecoderConfig(model, device="cpu", threads=1, quantization={"draft": "none"})
     texts = list(read_texts(trained / "text.jsonl").values())
-    run = FeatureTask(kind, options, config, kind.aux_hidden_layers(options, target), texts, 0, tmp_path)
-    run.folder.mkdir(parents=True)
-    (trainer := Trainer(run)).fit()
-    learner, network, layout = trainer.module, trainer.module.network, trainer.module.network.layout
-    learner.export(tmp_path)
+    run = FeatureRun(kind, options, config, kind.aux_hidden_layers(options, target), texts, 0, tmp_path)
+    Trainer(task := FeatureTask(run)).fit()
+    network, layout = task.module.network, task.module.network.layout
+    task.export(tmp_path)
     file = SpdFile(str(tmp_path), target)
     module = load_spd_model(file, plan_model(target, config, "draft"))
     assert (file.stage_layers, file.aux_layers) == (list(layout.stage_layers), list(layout.anchors))
 
     example = run.dataset().example(max(texts, key=lambda text: len(text.reply)))
-    taps, ids = example.features.aux_hidden_states, learner.guessable
+    taps, ids = example.features.aux_hidden_states, task.module.guessable
     for fill, guess in itertools.product(range(1, layout.stages + 1), (5, 9)):
         slots = np.arange(example.text.prompt_length + guess, dtype=np.int32)
         depths = [gap if gap < fill else layout.stages for gap in reversed(slots)]
@@ -188,13 +187,16 @@ def test_the_text_is_what_the_engine_decodes(model, trained):
 
 def test_sampled_text_does_not_depend_on_the_batch_or_the_cache(model):
     config = DecoderConfig(model, device="cpu", threads=1)
-    jobs = {f"{n:x}": (list(range(n, 2 * n)), SamplingParams(max_tokens=40, temperature=1)) for n in range(1, 13)}
+    jobs = {
+        f"{n:x}": (list(range(n, 2 * n)), SamplingParams(max_tokens=40, temperature=1, ignore_eos=True))
+        for n in range(1, 13)
+    }
     roomy, tight = (
         FeatureExtractor(config, [0, 3]),
         FeatureExtractor(replace(config, cache_tokens=128, prefill_chunk=3), [0, 3]),
     )
-    written = {example.text.key: example for example in roomy.generate(jobs, frozenset())}
-    for example in list(tight.generate(jobs, frozenset())):
+    written = {example.text.key: example for example in roomy.generate(jobs)}
+    for example in list(tight.generate(jobs)):
         first = written.pop(example.text.key)
         assert example.text == first.text
         for features in (example.features, tight.extract(example.text)):
@@ -223,7 +225,7 @@ def test_mlflow_has_the_curves(trained):
 KILLER = """
 import os, signal, sys
 from outrider.cli import main
-from outrider.tuning.training import train, trainer
+from outrider.tuning.training import data, train, trainer
 
 def killing(function, calls):
     def call(*arguments):
@@ -234,7 +236,7 @@ def killing(function, calls):
 
 trainer.SAVE_SECONDS = 0
 train.TrainingTracker.__init__ = lambda self, *_: vars(self).update(run=None)  # spares the import of MLflow
-for module, name in ((train, "append_text"), (trainer, "save_atomically")):
+for module, name in ((data, "append_text"), (trainer, "save_atomically")):
     original = getattr(module, name)
     if (child := os.fork()) == 0:
         setattr(module, name, killing(original, [1] * 16))
@@ -277,7 +279,7 @@ def test_other_options_reuse_the_text_and_leave_the_first_run_whole(train, train
     code, output, errors = train(copied, "--set", "epochs=1", "--limit", 20)
     assert (code, json.loads(output)["texts"], json.loads(output)["tracking"]) == (0, 20, None)
     assert errors.count("MLflow failed") == 1
-    monkeypatch.setattr(Trainer, "_learn", None)
+    monkeypatch.setattr(Trainer, "_train_step", None)
     assert train(copied)[0] == 0
     assert (copied / "module.pt").read_bytes() == (trained / "module.pt").read_bytes()
 

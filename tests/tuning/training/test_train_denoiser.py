@@ -11,8 +11,9 @@ from outrider import LLM, SamplingParams
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.tasks import IDS, SYMBOLS, TASKS
+from outrider.tuning.training import trainer
 from outrider.tuning.training.data import TrainingText
-from outrider.tuning.training.tasks.denoiser import train, trainer
+from outrider.tuning.training.tasks.denoiser import train
 from outrider.tuning.training.tasks.denoiser.conversion import ConversionTask
 from outrider.tuning.training.tasks.denoiser.model_files import is_held_out
 from outrider.tuning.training.tasks.denoiser.options import ConversionOptions, ScratchOptions
@@ -57,18 +58,18 @@ def test_its_prompts_are_in_equal_shares_and_never_trained_on(trained):
     rows = [json.loads(line) for line in (trained / "prompts.jsonl").read_text().splitlines()]
     assert [row["category"] for row in rows] == ["copy", "reverse", "sort", "shuffle"] * 50
     assert all(is_held_out(row["prompt"]) and ("reference" in row) == (row["category"] != "shuffle") for row in rows)
-    course, rng = ScratchTask(ScratchOptions(**SMALL, tasks=list(TASKS))), random.Random(0)
-    for canvas, targets in (course.sample_example(rng) for _ in range(200)):
+    task, rng = ScratchTask(ScratchOptions(**SMALL, tasks=list(TASKS))), random.Random(0)
+    for canvas, targets in (task.sample_example(rng) for _ in range(200)):
         assert not is_held_out(" ".join(SYMBOLS[token] for token in canvas.tokens[:-16]))
         assert list(canvas.rows) == [row for row, token in enumerate(canvas.tokens) if token == IDS["<mask>"]]
         assert torch.allclose(targets.sum(1), torch.ones(len(canvas.rows)))
 
 
 def test_packed_texts_do_not_see_each_other():
-    course, rng = ScratchTask(ScratchOptions(**SMALL | {"layers": 2})), random.Random(0)
-    canvases = [course.sample_example(rng)[0] for _ in range(7)]
-    alone = torch.cat([packed_logits(course.network, [canvas]) for canvas in canvases])
-    assert torch.allclose(packed_logits(course.network, canvases), alone, atol=1e-5)
+    task, rng = ScratchTask(ScratchOptions(**SMALL | {"layers": 2})), random.Random(0)
+    canvases = [task.sample_example(rng)[0] for _ in range(7)]
+    alone = torch.cat([packed_logits(task.module, [canvas]) for canvas in canvases])
+    assert torch.allclose(packed_logits(task.module, canvases), alone, atol=1e-5)
 
 
 def test_an_interrupted_run_ends_with_the_same_weights(trained, shared_store, tmp_path, monkeypatch):
@@ -91,17 +92,17 @@ def test_an_interrupted_run_ends_with_the_same_weights(trained, shared_store, tm
 def test_a_conversion_trains_on_what_decoding_will_compute(tiny, prompt_length):
     """Each target's logits are those of the row before it, in a pass over the clean blocks and one noisy block."""
     text = TrainingText("", list(range(10, 23)), prompt_length)
-    course = ConversionTask(ConversionOptions(), Checkpoint(tiny()), [text, text])
-    canvas, targets = course.sample_example(random.Random(1))
+    task = ConversionTask(ConversionOptions(), Checkpoint(tiny()), [text, text], 0, "cpu")
+    canvas, targets = task.sample_example(random.Random(1))
     noisy = dict(zip(canvas.positions, canvas.tokens, strict=True))
     masked = [place for place, token in noisy.items() if token == 257]
     assert [text.tokens[place] for place in masked] == targets.tolist() and min(masked) >= prompt_length
-    for place, logits in zip(masked, packed_logits(course.network, [canvas]), strict=True):
+    for place, logits in zip(masked, packed_logits(task.module, [canvas]), strict=True):
         start = place // 4 * 4
         tokens = text.tokens[:start] + [noisy[at] for at in range(start, min(start + 4, 13))]
         blocks = torch.arange(len(tokens)) // 4
         bias = torch.where(blocks[:, None] >= blocks, 0.0, -torch.inf)[None, None]
-        expected = course.network(torch.tensor([tokens]), attention_mask=bias).logits[0, place - 1]
+        expected = task.module(torch.tensor([tokens]), attention_mask=bias).logits[0, place - 1]
         assert torch.allclose(logits, expected, atol=1e-4)
 
 

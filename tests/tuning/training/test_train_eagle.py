@@ -40,10 +40,10 @@ def trained(request, tiny, tmp_path_factory):
 @torch.no_grad()
 def test_the_loaded_head_computes_what_the_trained_module_does(trained):
     _, target, head, trainer = trained
-    network, text = trainer.module.network, (example := next(iter(trainer._corpus))).text
+    network, text = trainer.task.module.network, (example := next(iter(trainer.task.dataset))).text
     reading, start = network.inputs(example), text.prompt_length + 2
     played = ScriptedSequence(eagle_expander(head, target), 0)
-    played.taps = example.features.taps
+    played.taps = example.features.aux_hidden_states
     root = played.tell(text.tokens[: start + 2])
     nodes = [root, *root.add_path(text.tokens[start + 2 : start + 5])]
     guesses = played.guesser.expand({played.history: nodes}, 257)
@@ -59,12 +59,12 @@ def test_the_loaded_head_computes_what_the_trained_module_does(trained):
 
 def test_training_lowers_the_loss_and_its_head_drafts(trained):
     kind, target, head, trainer = trained
-    lines = map(json.loads, (trainer._run.folder / "metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, (trainer.task.run.folder / "metrics.jsonl").read_text().splitlines())
     losses = [line["metrics"]["loss"] for line in lines]
     assert sum(losses[-3:]) < sum(losses[:3])
     assert 1 < trainer.metrics["held_out/accept_length"] < 4
 
-    prompts = [text.tokens[: text.prompt_length] for text in trainer._run.held_out]
+    prompts = [text.tokens[: text.prompt_length] for text in trainer.task.run.held_out]
     outputs = run(decoder(kind, target, head), prompts)
     assert replies(outputs) == replies(run(decoder("plain", target), prompts))
     assert total(outputs, "accepted") > len(prompts)

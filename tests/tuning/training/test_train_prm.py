@@ -46,8 +46,8 @@ def curves():
     logged = {}
 
     class Tracker:
-        run, curves = None, logged.update
-        __init__ = describe = close = lambda *_: None
+        run, log_metrics = None, logged.update
+        __init__ = log_params = close = lambda *_: None
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "TrainingTracker", Tracker)

@@ -8,20 +8,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outrider.pipelines.methods.speculative.acceptance.judge_decoding import NAME
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.segments import OutputSpec, SamplingMetadata
+from outrider.platform.core.segments import OutputSpec
 from outrider.platform.sampling.sampler import force_token
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingText
 from outrider.tuning.training.feature_task import TaskSpec
 from outrider.tuning.training.registry import register_task
-from outrider.tuning.training.token_classifier import (
-    ClassifierModule,
-    ClassifierOptions,
-    Substitution,
-    TeacherForcedModel,
-)
+from outrider.tuning.training.teacher_forcing import Substitution, TeacherForcedModel
+from outrider.tuning.training.token_classifier import ClassifierModule, ClassifierOptions
+
+NAME = "judge-decoding"
 
 
 @dataclass(frozen=True)
@@ -31,35 +28,30 @@ class Options(ClassifierOptions):
 
 
 class JudgeClassifierModule(ClassifierModule):
+    """A linear classifier on the target's hidden state at a drafted token that differs from the target's own."""
+
     def __init__(self, options: Options, config: DecoderConfig) -> None:
-        expert = TeacherForcedModel(config, "target")
-        super().__init__(NAME, options, config, expert.checkpoint, blocks=0)
-        self._options, self._expert, self._draft = options, expert, TeacherForcedModel(config, "draft")
+        target, draft = (TeacherForcedModel(config, role, substitutes=True) for role in ("target", "draft"))
+        super().__init__(NAME, options, config, target.checkpoint, blocks=0)
+        self._options, self._target_model, self._draft_model = options, target, draft
 
     def label(self, text: TrainingText) -> list[tuple[Tensor, bool]]:
         reply, horizon = text.reply, self._options.horizon
-        guesses = [
-            guess for guess, _ in self._draft.read(text, [SamplingMetadata()] * len(reply), self._target.vocab_size)
-        ]
-        own = [logprob for _, logprob in self._expert.read(text, [force_token(token) for token in reply])]
-        branches = []
-        for place in range(min(len(guesses), len(own) - 1)):
-            if guesses[place] != reply[place]:  # it starts a token early, at the row that scores the guess
-                tokens = [text.tokens[text.prompt_length + place - 1], guesses[place]]
-                tokens += reply[place + 1 : min(place + 1 + horizon, len(own))]
-                want = OutputSpec(
-                    range(len(tokens) - 1),
-                    [force_token(token) for token in tokens[1:]],
-                    num_logprobs=1,
-                    hidden_states=True,
-                )
-                branches.append(Substitution(place - 1, tokens[:-1], want))
-        lessons = []
-        for (before, fed, _), readout in zip(branches, self._expert.substitute(text, branches), strict=True):
+        drafted = self._draft_model.greedy_tokens(text, self._target.vocab_size)
+        logprobs, substitutions = self._target_model.reply_logprobs(text), []
+        for index in range(min(len(drafted), len(logprobs) - 1)):
+            if drafted[index] != reply[index]:  # start one token early, at the row that scores the drafted token
+                tokens = [text.tokens[text.prompt_length + index - 1], drafted[index]]
+                tokens += reply[index + 1 : min(index + 1 + horizon, len(logprobs))]
+                forced = [force_token(token) for token in tokens[1:]]
+                spec = OutputSpec(range(len(forced)), forced, num_logprobs=1, hidden_states=True)
+                substitutions.append(Substitution(index - 1, tokens[:-1], spec))
+        labelled, readouts = [], self._target_model.substitute(text, substitutions)
+        for (start, inputs, _), readout in zip(substitutions, readouts, strict=True):
             assert readout.hidden_states is not None
-            cost = sum(own[before + 1 : before + 1 + len(fed)]) - sum(readout.logprobs)
-            lessons.append((readout.hidden_states[1], cost <= self._options.tolerance))
-        return lessons
+            cost = sum(logprobs[start + 1 : start + 1 + len(inputs)]) - sum(readout.logprobs)
+            labelled.append((readout.hidden_states[1], cost <= self._options.tolerance))
+        return labelled
 
 
 register_task(
@@ -69,7 +61,6 @@ register_task(
         summary="The classifier that keeps harmless draft tokens in judge decoding. The target labels them itself",
         options=Options,
         needs_draft=True,
-        aux_hidden_layers=lambda options, target: (),
         build_module=lambda options, config, corpus: JudgeClassifierModule(options, config),
     )
 )

@@ -5,9 +5,9 @@ A whole fit: decode slowly, rehearse those replies, and teach the filter which p
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,24 +27,23 @@ from outrider.pipelines.engine.core import EngineCore
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.request import ModelLimits, Request
 from outrider.pipelines.engine.timeline import Timeline
-from outrider.pipelines.methods.diffusion.learn2pd import LearnedCommit
+from outrider.pipelines.registry.method import find_method
 from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.backends.torch.threads import one_torch_thread
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.config import DecoderConfig
 from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.files import write_atomically
 from outrider.platform.core.segments import Mask
 from outrider.platform.models.predictors.commit_filter import FILE_NAME, filter_bytes
 from outrider.platform.sampling.sampler import derive_key
 from outrider.platform.settings.schema import build, option
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.progress import ProgressCallback, no_progress
-from outrider.tuning.training.data import TrainingText, append_text, read_texts
-from outrider.tuning.training.experiment import Experiment
+from outrider.tuning.training.data import TrainingText, append_text, num_held_out, read_texts
+from outrider.tuning.training.experiment import Experiment, TrainingResult, shared_settings
 from outrider.tuning.training.folder import export, open_training_folder
-from outrider.tuning.training.train import TrainingResult, distinct_jobs, shared_settings
+from outrider.tuning.training.trainer import Trainer, TrainingTask
 
 
 class FilterExample(NamedTuple):
@@ -135,15 +134,59 @@ class Options(CanvasOptions):
     held_out: int = option(32, "Texts that are scored and not trained on; at most a fifth of them all", low=1)
 
 
+class FilterTask(TrainingTask):
+    """Fits the filter, two square layers, to say which proposals of a round were final.
+
+    It samples its batches from one stream of torch's generator, so it keeps no checkpoint and always starts afresh.
+    """
+
+    max_grad_norm = None
+
+    def __init__(self, options: Options, rounds: list[list[FilterExample]], seed: int, decoder: DecoderConfig) -> None:
+        """`rounds` has the examples of each text. `decoder` has the model and the options that the export records."""
+        self._options, self._decoder, held_out = options, decoder, num_held_out(options.held_out, len(rounds))
+        self._held_out, self._examples = _stacked(rounds[:held_out]), _stacked(rounds[held_out:])
+        self.num_steps = self.eval_interval = options.steps
+        width = self._examples[0].shape[1]
+        torch.manual_seed(seed)
+        self.module = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        self.optimizers = [torch.optim.AdamW(self.module.parameters(), options.learning_rate)]
+
+    def learning_rate(self, step: int) -> float:
+        return self._options.learning_rate
+
+    def compute_gradients(self, step: int) -> float:
+        rows = torch.randint(len(self._examples[0]), (self._options.batch,))
+        features, is_final, is_counted = (column[rows] for column in self._examples)
+        self.optimizers[0].zero_grad()
+        loss = binary_cross_entropy_with_logits(self.module(features), is_final.float(), is_counted.float())
+        loss.backward()
+        return loss.item()
+
+    def evaluate(self) -> dict[str, float]:
+        """Uses the method's default threshold. `final_share` is the precision of committing every proposal."""
+        features, is_final, is_counted = self._held_out
+        threshold = find_method("learn2pd").configure({}).filter_threshold
+        passed, is_final = (self.module(features).sigmoid() > threshold)[is_counted], is_final[is_counted]
+        right = int((passed & is_final).sum())
+        return {
+            "precision": right / max(1, int(passed.sum())),
+            "recall": right / max(1, int(is_final.sum())),
+            "final_share": float(is_final.float().mean()),
+        }
+
+    def export(self, out: Path) -> dict[str, Any]:
+        weights = {name: tensor.numpy() for name, tensor in self.module.state_dict().items()}
+        (out / FILE_NAME).write_bytes(filter_bytes(weights, self._decoder.model))
+        return {"method": "learn2pd", "options": {**self._decoder.options, "filter": str(out)}}
+
+
 def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> TrainingResult:
-    config, out = (
-        replace(experiment.decoder, **resolve_paths(shared_settings(experiment.decoder), Path())),
-        out.resolve(),
-    )
+    config, seed = experiment.resolved_decoder(), experiment.params.seed or 0
     options = build(Options, canvas_values(config.options) | dict(experiment.options), "learn2pd training option")
     given = {key: value for key, value in canvas_values(asdict(options)).items() if value is not None}
     source = _checked(experiment, replace(config, method="plain", options=given))
-    checkpoint, jobs, seed = source.checkpoint, distinct_jobs(experiment, source), experiment.params.seed or 0
+    checkpoint, jobs = source.checkpoint, experiment.distinct_jobs(source)
     plain = DenoisingPlan(options, checkpoint)
     given["block_size"] = plain.block_size
     keys = sorted(jobs)  # as good as shuffled
@@ -159,45 +202,15 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
         rehearsal = TeacherForcedRecipe(options, checkpoint, {id: text.tokens for id, text in enumerate(texts)})
         for done, _ in enumerate(denoiser.replies(rehearsal, requests), 1):
             progress("rehearsing the replies", done, len(requests))
-        lessons, held = [rehearsal.examples[id] for id in range(len(keys))], min(options.held_out, len(keys) // 5) or 1
-        network = fit([each for own in lessons[held:] for each in own], options, seed, progress)
-        metrics = scores(network, [each for own in lessons[:held] for each in own])
         given |= {} if plain.spec.attention == "full" else {"blocks": "sequential"}
-        decoder_file = export(output, partial(_write_filter, network, config.model, given), shared_settings(config))
+        with torch.random.fork_rng(devices=[]), one_torch_thread():
+            rounds = [rehearsal.examples[id] for id in range(len(keys))]
+            trainer = Trainer(FilterTask(options, rounds, seed, replace(config, options=given)))
+            trainer.fit(lambda: progress("fitting the filter", trainer.step, options.steps))
+        decoder_file = export(output, trainer.task.export, shared_settings(config))
+    metrics = {name: value for name, value in trainer.metrics.items() if name.startswith("held_out/")}
     tokens = sum(len(text.reply) for text in texts)
     return TrainingResult("learn2pd", len(texts), tokens, options.steps, metrics, decoder_file, None)
-
-
-def fit(
-    lessons: list[FilterExample], options: Options, seed: int, progress: ProgressCallback = no_progress
-) -> nn.Module:
-    features, final, asked = _stacked(lessons)
-    width = features.shape[1]
-    with torch.random.fork_rng(devices=[]), one_torch_thread():
-        torch.manual_seed(seed)
-        network = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
-        optimiser = torch.optim.AdamW(network.parameters(), options.learning_rate)
-        for step in range(1, options.steps + 1):
-            rows = torch.randint(len(features), (options.batch,))
-            optimiser.zero_grad()
-            binary_cross_entropy_with_logits(
-                network(features[rows]), final[rows].float(), asked[rows].float()
-            ).backward()
-            optimiser.step()
-            progress("fitting the filter", step, options.steps)
-    return network.requires_grad_(False)
-
-
-def scores(network: nn.Module, lessons: list[FilterExample]) -> dict[str, float]:
-    """At the default bar. `final_share` is the precision of committing everything."""
-    features, final, asked = _stacked(lessons)
-    passed, final = (network(features).sigmoid() > LearnedCommit.filter_threshold)[asked], final[asked]
-    right = int((passed & final).sum())
-    return {
-        "held_out/precision": right / max(1, int(passed.sum())),
-        "held_out/recall": right / max(1, int(final.sum())),
-        "held_out/final_share": float(final.float().mean()),
-    }
 
 
 def _checked(experiment: Experiment, config: DecoderConfig) -> Decoder:
@@ -227,11 +240,6 @@ def _slow_texts(
     return [texts[key] for key in keys]
 
 
-def _stacked(lessons: list[FilterExample]) -> list[Tensor]:
-    return [torch.from_numpy(np.stack(column)) for column in zip(*lessons, strict=True)]
-
-
-def _write_filter(network: nn.Module, model: str, options: dict[str, object], out: Path) -> dict[str, object]:
-    weights = {key: own.numpy() for key, own in network.state_dict().items()}
-    write_atomically(out / FILE_NAME, filter_bytes(weights, model))
-    return {"method": "learn2pd", "options": options | {"filter": str(out)}}
+def _stacked(rounds: list[list[FilterExample]]) -> list[Tensor]:
+    """Each field of the examples, as one tensor."""
+    return [torch.from_numpy(np.stack(column)) for column in zip(*chain.from_iterable(rounds), strict=True)]

@@ -6,16 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.model import Model
-from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
 from outrider.platform.models.predictors.fork_predictor import (
     ACCEPTANCE_CLASSES,
     FILE_NAME,
@@ -29,6 +25,7 @@ from outrider.tuning.training.data import TrainingExample, TrainingText
 from outrider.tuning.training.feature_task import TaskSpec, TrainingOptions, TrainModule, WeightedMean
 from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.registry import register_task
+from outrider.tuning.training.teacher_forcing import TeacherForcedModel
 
 _NONE, _SOME, _ALL = range(len(ACCEPTANCE_CLASSES))
 
@@ -51,40 +48,22 @@ def acceptance_labels(matches: Sequence[bool], draft_length: int) -> list[int]:
 
 
 class ForkLabeller:
-    """While a draft is right it reads the target's own tokens, so one teacher-forced pass judges every draft."""
+    """Labels a text by one teacher-forced pass, since a draft reads the target's own tokens as long as it is right.
 
-    def __init__(self, config: DecoderConfig, vocabulary: int, draft_length: int) -> None:
-        self._config, self._vocabulary, self._draft_length = config, vocabulary, draft_length
+    It compares the draft model's likeliest tokens. On sampled text that is cautious, since a real draft shares the
+    target's noise.
+    """
+
+    def __init__(self, config: DecoderConfig, vocab_size: int, draft_length: int) -> None:
+        self._draft_model = TeacherForcedModel(config, "draft")
+        self._vocab_size, self._draft_length = vocab_size, draft_length
         self._labels: dict[str, list[int]] = {}
 
     def __call__(self, text: TrainingText) -> list[int]:
         if text.key not in self._labels:
-            self._labels[text.key] = acceptance_labels(self._matches(text), self._draft_length)
+            pairs = zip(self._draft_model.greedy_tokens(text, self._vocab_size), text.reply, strict=False)
+            self._labels[text.key] = acceptance_labels([ours == theirs for ours, theirs in pairs], self._draft_length)
         return self._labels[text.key]
-
-    @cached_property
-    def _model(self) -> Model:
-        """Held as it will be when it drafts, since quantisation changes which of its guesses are right."""
-        assert self._config.draft
-        checkpoint = Checkpoint(self._config.draft_source)
-        return load_model(checkpoint, plan_model(checkpoint, self._config, "draft"))
-
-    def _matches(self, text: TrainingText) -> list[bool]:
-        """Whether each token of the reply is the draft model's likeliest, as far as that model can read.
-
-        On sampled text this is a cautious label, since a real draft shares the target's noise.
-        """
-        model, chunk = self._model, self._config.prefill_chunk
-        tokens = [token if token < model.vocab_size else 0 for token in text.tokens[:-1]]
-        slots = np.arange(min(len(tokens), model.max_model_len, model.num_kv_slots), dtype=np.int32)
-        guesses: list[list[int]] = []
-        for start in range(0, len(slots), chunk):
-            stop = min(start + chunk, len(slots))
-            rows = range(max(0, text.prompt_length - 1 - start), stop - start)
-            want = OutputSpec(rows, [SamplingMetadata()] * len(rows), vocab_size=self._vocabulary)
-            segment = Segment(tokens[start:stop], range(start, stop), slots[start:stop], slots[:start], want)
-            guesses += model.run([segment])[0].tokens
-        return [guess == token for (guess,), token in zip(guesses, text.reply, strict=False)]
 
 
 class ForkPredictorModule(TrainModule):

@@ -4,19 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outrider.pipelines.methods.speculative.draft_model.specdec_plus_plus import NAME
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.segments import OutputSpec, SamplingMetadata
+from outrider.platform.core.segments import OutputSpec
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingText
 from outrider.tuning.training.feature_task import TaskSpec
 from outrider.tuning.training.registry import register_task
-from outrider.tuning.training.token_classifier import (
-    ClassifierModule,
-    ClassifierOptions,
-    Substitution,
-    TeacherForcedModel,
-)
+from outrider.tuning.training.teacher_forcing import Substitution, TeacherForcedModel
+from outrider.tuning.training.token_classifier import ClassifierModule, ClassifierOptions
+
+NAME = "specdec-plus-plus"
 
 
 @dataclass(frozen=True)
@@ -26,25 +23,21 @@ class Options(ClassifierOptions):
 
 
 class AcceptanceClassifierModule(ClassifierModule):
+    """A classifier on the draft model's hidden state at a drafted token, which predicts whether it is accepted."""
+
     def __init__(self, options: Options, config: DecoderConfig) -> None:
-        draft = TeacherForcedModel(config, "draft")
+        draft = TeacherForcedModel(config, "draft", substitutes=True)
         super().__init__(NAME, options, config, draft.checkpoint, options.blocks)
-        self._draft = draft
+        self._draft_model = draft
 
     def label(self, text: TrainingText) -> list[tuple[Tensor, bool]]:
-        """A guess is only ever checked after accepted ones, so each is made after the target's own text."""
-        guesses = self._draft.read(text, [SamplingMetadata()] * len(text.reply), self._target.vocab_size)
-        branches = [
-            Substitution(place, [guess], OutputSpec([0], hidden_states=True))
-            for place, (guess, _) in enumerate(guesses)
-        ]
-        return [
-            (readout.hidden_states[0], guess == token)
-            for readout, (guess, _), token in zip(
-                self._draft.substitute(text, branches), guesses, text.reply, strict=False
-            )
-            if readout.hidden_states is not None
-        ]
+        """A drafted token is verified only after accepted ones, so each is drafted after the target's own text."""
+        drafted = self._draft_model.greedy_tokens(text, self._target.vocab_size)
+        spec = OutputSpec([0], hidden_states=True)
+        substitutions = [Substitution(index, [token], spec) for index, token in enumerate(drafted)]
+        states = [readout.hidden_states for readout in self._draft_model.substitute(text, substitutions)]
+        rows = zip(states, drafted, text.reply, strict=False)
+        return [(state[0], token == expected) for state, token, expected in rows if state is not None]
 
 
 register_task(
@@ -53,7 +46,6 @@ register_task(
         summary="The head that tells SpecDec++ when to stop drafting, for one target and draft model",
         options=Options,
         needs_draft=True,
-        aux_hidden_layers=lambda options, target: (),
         build_module=lambda options, config, corpus: AcceptanceClassifierModule(options, config),
     )
 )

@@ -14,7 +14,7 @@ from outrider.platform.prompts import Prompt
 from outrider.platform.sampling.sampler import Sampler
 from outrider.tuning.training.data import TrainingText
 from outrider.tuning.training.experiment import Experiment
-from outrider.tuning.training.feature_task import FeatureTask
+from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.features import FeatureExtractor
 from outrider.tuning.training.registry import find_task
 from outrider.tuning.training.tasks.draft_model.pard import Options, PardModule, conditional_drop
@@ -31,11 +31,10 @@ def trained(name, target, draft, out, **options):
     """Its metrics, its decoder settings, and the prompts that it was trained on."""
     kind, config = find_task(name), DecoderConfig(target, draft=draft, threads=1)
     jobs = {f"{n:x}": ([n, 3 * n], params(max_tokens=16)) for n in range(20)}
-    texts = [example.text for example in FeatureExtractor(config, ()).generate(jobs, frozenset())]
-    course = FeatureTask(kind, kind.configure(options), config, (), texts, 0, out)
-    course.folder.mkdir(parents=True)
-    (trainer := Trainer(course)).fit()
-    return trainer.metrics, trainer.module.export(out), [text.tokens[:2] for text in course.training_texts]
+    texts = list(FeatureExtractor(config, ()).generate_texts(jobs))
+    course = FeatureRun(kind, kind.configure(options), config, (), texts, 0, out)
+    (trainer := Trainer(FeatureTask(course))).fit()
+    return trainer.metrics, trainer.task.export(out), [text.tokens[:2] for text in course.training_texts]
 
 
 def distillation(target, draft):

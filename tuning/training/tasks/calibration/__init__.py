@@ -1,6 +1,1 @@
-"""What `outrider train` chooses from the target's replies by a search, with no weights to fit."""
-
-CALIBRATIONS = {
-    "draft-vocab-trimming": "outrider.tuning.training.tasks.calibration.vocabulary:CHOICE",
-    "self-speculative": "outrider.tuning.training.tasks.calibration.skipped_layers:CHOICE",
-}
+"""Calibrations: kinds of `outrider train` that search for settings on the target's replies, and fit no weights."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.methods.speculative.self_drafting import self_speculative
+from outrider.pipelines.registry.method import find_method
 from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -23,8 +23,9 @@ from outrider.platform.sampling.sampler import force_token
 from outrider.platform.settings.schema import Checked, option
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.data import TrainingText
-from outrider.tuning.training.tasks.calibration.train import CalibrationResult, CalibrationSpec
+from outrider.tuning.training.tasks.calibration.spec import CalibrationResult, CalibrationSpec
 
+_METHOD_DEFAULTS = find_method("self-speculative").configure({})
 _CHUNK = 256
 _SEEDS = 12  # sizes of set that are tried first, each of the sublayers that are missed least
 
@@ -33,8 +34,8 @@ _SEEDS = 12  # sizes of set that are tried first, each of the sublayers that are
 class Options(Checked):
     trials: int = option(100, "Sets that are tried, after each sublayer alone", low=1)
     tokens: int = option(512, "Of replies, that each set is scored on", low=2, high=1 << 16)
-    draft_length: int = option(self_speculative.Options.draft_length, "As the method has it", low=1, high=256)
-    min_confidence: float = option(self_speculative.Options.min_confidence, "Likewise", low=0, high=1)
+    draft_length: int = option(_METHOD_DEFAULTS.draft_length, "As the method has it", low=1, high=256)
+    min_confidence: float = option(_METHOD_DEFAULTS.min_confidence, "Likewise", low=0, high=1)
 
 
 class SkipSetScore(NamedTuple):
@@ -147,9 +148,7 @@ def _choose(
         "min_confidence": options.min_confidence,
     }
     metrics = {"skipped": len(skipped), "tokens_per_pass": score.tokens_per_pass, "predicted_speedup": score.speedup}
-    return CalibrationResult(
-        {"method": "self-speculative", "options": settings}, {f"held_out/{k}": v for k, v in metrics.items()}
-    )
+    return CalibrationResult({"method": "self-speculative", "options": settings}, metrics)
 
 
-CHOICE = CalibrationSpec(options=Options, check=_check, search=_choose)
+SPEC = CalibrationSpec(options=Options, check=_check, search=_choose)

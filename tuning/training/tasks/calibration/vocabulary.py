@@ -23,7 +23,7 @@ from outrider.platform.settings.schema import Checked, option
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.data import TrainingText
-from outrider.tuning.training.tasks.calibration.train import CalibrationResult, CalibrationSpec
+from outrider.tuning.training.tasks.calibration.spec import CalibrationResult, CalibrationSpec
 
 _FOLDS = 10
 
@@ -88,9 +88,7 @@ def _choose(
     kept = np.sort(ranking(replies, vocabulary)[:size])
     write_atomically(out / FILE_NAME, TrimmedVocab(tuple(kept.tolist()), vocabulary).file_bytes())
     metrics = {"kept_tokens": size, "coverage": float(covered[size - 1]), "draft_flops_saved": float(saved[size - 1])}
-    return CalibrationResult(
-        {"draft_vocabulary": str(out / FILE_NAME)}, {f"held_out/{k}": v for k, v in metrics.items()}
-    )
+    return CalibrationResult({"draft_vocabulary": str(out / FILE_NAME)}, metrics)
 
 
-CHOICE = CalibrationSpec(options=Options, check=_check, search=_choose)
+SPEC = CalibrationSpec(options=Options, check=_check, search=_choose)

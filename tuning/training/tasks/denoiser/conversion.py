@@ -1,19 +1,20 @@
 """A causal model, taught to fill blocks. It keeps its shift and an absolute grid, the nearest to what it knows."""
 
 import random
-from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from outrider.platform.backends.hf.hooked_module import load_module
 from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.errors import InputError
 from outrider.platform.models.diffusion.spec import DenoiserSpec
-from outrider.tuning.training.data import TrainingText
+from outrider.platform.models.registry import is_native
+from outrider.tuning.training.data import TrainingText, num_held_out
 from outrider.tuning.training.tasks.denoiser.model_files import denoiser_config_entry
 from outrider.tuning.training.tasks.denoiser.options import ConversionOptions
 from outrider.tuning.training.tasks.denoiser.packing import NoisedText, packed_logits
@@ -22,50 +23,64 @@ from outrider.tuning.training.tasks.denoiser.task import DenoiserTask, noise_lev
 MASK = "<|mask|>"
 
 
-class ConversionTask(DenoiserTask):
-    def __init__(self, options: ConversionOptions, source: Checkpoint, texts: Sequence[TrainingText]) -> None:
-        self._source, self._size = source, options.block_size
-        held_out = max(1, min(options.held_out, len(texts) // 5))
-        self._held_out, self._texts = texts[:held_out], texts[held_out:]
-        self._tokenizer = deepcopy(source.hf_tokenizer)  # it gains a mask token
-        self.network = load_module(AutoModelForCausalLM, source, torch.float32)
-        self._mask_id = self._add_mask()
-        denoising = DenoiserSpec(
-            mask_id=self._mask_id, attention="block", shifted=True, grid="absolute", block_size=self._size
+def check_convertible(checkpoint: Checkpoint) -> None:
+    if checkpoint.denoiser_spec:
+        raise InputError(f"{checkpoint.name} is already a diffusion model. Give a causal one.")
+    if not is_native(checkpoint.config):
+        raise InputError(
+            f"{checkpoint.name} ({checkpoint.config.model_type}) cannot run under block attention. "
+            "Give a Llama, Mistral, Qwen2 or Qwen3 model."
         )
-        self.network.config.update(denoiser_config_entry(denoising))
+    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise InputError(f"{checkpoint.name} has no tokenizer files, so it cannot be given a mask token. Add them.")
+
+
+class ConversionTask(DenoiserTask):
+    """Gives a causal model a mask token, and trains the model to fill blocks of its own replies."""
+
+    def __init__(
+        self, options: ConversionOptions, source: Checkpoint, texts: list[TrainingText], seed: int, device: str
+    ) -> None:
+        self._source, held_out = source, num_held_out(options.held_out, len(texts))
+        self._held_out, self._texts = texts[:held_out], texts[held_out:]
+        self._tokenizer = deepcopy(source.hf_tokenizer)  # since it gains a mask token
+        model = load_module(AutoModelForCausalLM, source, torch.float32)
+        self._mask_id, size = self._add_mask_token(model), options.block_size
+        spec = DenoiserSpec(mask_id=self._mask_id, attention="block", shifted=True, grid="absolute", block_size=size)
+        model.config.update(denoiser_config_entry(spec))
+        super().__init__(model, options, seed, device)
 
     def sample_example(self, rng: random.Random) -> tuple[NoisedText, Tensor]:
         return self._noised(rng.choice(self._texts), rng)
 
-    def score(self) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         """Accuracy is of one guess at each masked token, under the same noise every time."""
         rng, loss, right, count = random.Random(0), 0.0, 0, 0
         for canvas, targets in (self._noised(text, rng) for text in self._held_out):
-            logits = packed_logits(self.network, [canvas]).cpu()
+            logits = packed_logits(self.module, [canvas]).cpu()
             loss += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
             right += int((logits.argmax(-1) == targets).sum())
             count += len(targets)
         return {"loss": loss / count, "accuracy": right / count}
 
-    def export(self, out: Path) -> None:
-        self.network.to(self._source.dtype).save_pretrained(out)
+    def save_model(self, out: Path) -> None:
+        self.module.to(self._source.dtype).save_pretrained(out)
         self._tokenizer.save_pretrained(out)
 
     @torch.no_grad()
-    def _add_mask(self) -> int:
+    def _add_mask_token(self, model: PreTrainedModel) -> int:
         """Its rows start as the mean of the others, which stands for no token and is never the likeliest."""
         self._tokenizer.add_special_tokens({"mask_token": MASK})
         mask_id: int = self._tokenizer.mask_token_id
         if mask_id >= self._source.vocab_size:
-            self.network.resize_token_embeddings(mask_id + 1, mean_resizing=False)
-        for table in (self.network.get_input_embeddings().weight, self.network.get_output_embeddings().weight):
+            model.resize_token_embeddings(mask_id + 1, mean_resizing=False)
+        for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
             table[mask_id] = table[:mask_id].mean(0)
         return mask_id
 
     def _noised(self, text: TrainingText, rng: random.Random) -> tuple[NoisedText, Tensor]:
         """The clean text, and then a noisy copy of each block of the reply, which sees the clean blocks before it."""
-        size, clean = self._size, list(text.tokens)
+        size, clean = self.options.block_size, list(text.tokens)
         if clean[-1] in self._source.eos_token_ids or clean[-1] == self._tokenizer.eos_token_id:
             clean += clean[-1:] * (-len(clean) % size)
         first = text.prompt_length // size * size

@@ -20,11 +20,6 @@ class DenoiserTrainingOptions(Checked):
     block_size: int = option(4, "Of block attention", low=1)
     score_every: int = option(500, "Steps between scores on held-out texts", low=1)
 
-    def rate(self, step: int) -> float:
-        """Steps count from 0."""
-        warmup = min(self.warmup, self.steps // 4)
-        return self.learning_rate * min((step + 1) / (warmup + 1), 1, 2 * (self.steps - step) / self.steps)
-
 
 @dataclass(frozen=True)
 class ScratchOptions(DenoiserTrainingOptions):

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import LlamaForCausalLM
 
 from outrider.platform.core.segments import block_mask
+from outrider.platform.sampling.sampler import derive_key
 from outrider.platform.tasks import END, IDS, MASK, SYMBOLS, answers_to, solves
 from outrider.tuning.training.tasks.denoiser import model_files
 from outrider.tuning.training.tasks.denoiser.model_files import CANVAS
@@ -22,22 +23,26 @@ SCORED = ("copy", "reverse", "sort", "shuffle")
 
 
 class ScratchTask(DenoiserTask):
-    def __init__(self, options: ScratchOptions) -> None:
-        self._options = options
-        config = model_files.task_config(options.layers, options.width, options.block_size, CANVAS)
-        self.network = LlamaForCausalLM(config)
-        # Small embeddings would be drowned by the first updates of the layers.
-        torch.nn.init.normal_(self.network.model.embed_tokens.weight, std=0.5)
+    """Trains a small Llama from random weights, on fresh prompts of the list tasks."""
+
+    options: ScratchOptions
+
+    def __init__(self, options: ScratchOptions, seed: int = 0, device: str = "cpu") -> None:
+        torch.manual_seed(derive_key(seed, 0))
+        model = LlamaForCausalLM(model_files.task_config(options.layers, options.width, options.block_size, CANVAS))
+        # Small embeddings would be swamped by the first updates of the layers.
+        torch.nn.init.normal_(model.model.embed_tokens.weight, std=0.5)
+        super().__init__(model, options, seed, device)
         self._held_out = model_files.held_out_prompts([task for task in SCORED if task in options.tasks] or SCORED)
 
     def sample_example(self, rng: random.Random) -> tuple[NoisedText, Tensor]:
         """The targets are exact marginals. That is the usual loss, without the noise of one sampled answer."""
-        prompt = model_files.sample_prompt(rng.choice(self._options.tasks), rng, held_out=False)
+        prompt = model_files.sample_prompt(rng.choice(self.options.tasks), rng, held_out=False)
         answers = answers_to(prompt)
         assert answers is not None
         words = (*answers.sample(rng), *[END] * CANVAS)
-        blocked = rng.random() < self._options.block_share
-        size = self._options.block_size if blocked else CANVAS
+        blocked = rng.random() < self.options.block_share
+        size = self.options.block_size if blocked else CANVAS
         blocks = [range(start, min(start + size, CANVAS)) for start in range(0, CANVAS, size)]
         clean = rng.choice((0, rng.randrange(min(answers.length // size + 1, len(blocks)))))
 
@@ -56,12 +61,12 @@ class ScratchTask(DenoiserTask):
         canvas = _canvas(prompt, known, [0, *(block.stop for block in blocks)] if blocked else [CANVAS])
         return canvas, torch.from_numpy(targets[_open(known)])
 
-    def score(self) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         """The share of each task that is solved greedily under full attention, a token a pass, the surest first."""
         replies: list[dict[int, str]] = [{} for _ in self._held_out]
         for _ in range(CANVAS):
             canvases = [_canvas(*pair, [CANVAS]) for pair in zip(self._held_out, replies, strict=True)]
-            chances, tokens = packed_logits(self.network, canvases).softmax(-1).unflatten(0, (len(replies), -1)).max(-1)
+            chances, tokens = packed_logits(self.module, canvases).softmax(-1).unflatten(0, (len(replies), -1)).max(-1)
             for known, row, proposed in zip(replies, chances.argmax(1).tolist(), tokens.tolist(), strict=True):
                 known[_open(known)[row]] = SYMBOLS[proposed[row]]
         solved: dict[str, list[bool]] = {}
@@ -70,8 +75,8 @@ class ScratchTask(DenoiserTask):
             solved.setdefault(prompt.split()[0], []).append(solves(prompt, reply))
         return {task: fmean(results) for task, results in solved.items()}
 
-    def export(self, out: Path) -> None:
-        self.network.save_pretrained(out)
+    def save_model(self, out: Path) -> None:
+        self.module.save_pretrained(out)
         model_files.write_tokenizer(out)
         model_files.write_prompts(out, self._held_out, CANVAS)
 

@@ -1,26 +1,22 @@
 """FastDraft's alignment step (Zafrir et al.): a small model learns the target's odds along the target's own text."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.model import Model
-from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
 from outrider.platform.models.builder import check_native, lm_head_name
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingExample, TrainingText
 from outrider.tuning.training.feature_task import WeightedMean
 from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.tasks.draft_model.base import DraftModelModule, FineTuningOptions
+from outrider.tuning.training.teacher_forcing import TeacherForcedModel
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,9 @@ class FastDraftModule(DraftModelModule):
 
     def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
         super().__init__(options, config, corpus)
-        self._loss, self._config, target = options.loss, config, Checkpoint(config.model_source)
+        self._loss, target = options.loss, Checkpoint(config.model_source)
+        unquantized = replace(config, quantization={"draft": "none"}, draft_vocabulary=None)
+        self._untrained = TeacherForcedModel(unquantized, "draft")
         if options.loss != "ce":
             head = target.read(lm_head_name(target), target.vocab_size, target.config.hidden_size)
             dtype = torch.bfloat16 if self._autocasts else torch.float32
@@ -71,21 +69,10 @@ class FastDraftModule(DraftModelModule):
         self.save(out)
         return {"draft": str(out)}
 
-    @cached_property
-    def _untrained(self) -> Model:
-        config = replace(self._config, quantization={"draft": "none"}, draft_vocabulary=None)
-        return load_model(self.source, plan_model(self.source, config, "draft"))
-
     def _untrained_agreement(self, text: TrainingText) -> WeightedMean:
-        """How often the target's token was the drafter's first choice to begin with."""
-        tokens = self.input_ids(text).tolist()[: self._untrained.num_kv_slots + 1]
-        slots, rows = np.arange(len(tokens) - 1, dtype=np.int32), range(text.prompt_length - 1, len(tokens) - 1)
-        [readout] = self._untrained.run(
-            [Segment(tokens[:-1], slots, slots, slots[:0], OutputSpec(rows, [SamplingMetadata()] * len(rows)))]
-        )
-        return WeightedMean(
-            sum(guess == token for (guess,), token in zip(readout.tokens, text.reply, strict=False)), len(rows)
-        )
+        """How often the target's token was the draft model's first choice before training."""
+        pairs = list(zip(self._untrained.greedy_tokens(text), text.reply, strict=False))
+        return WeightedMean(sum(ours == theirs for ours, theirs in pairs), len(pairs))
 
     def _along(self, text: TrainingText) -> tuple[Tensor, Tensor]:
         """The logits for each token of the reply that the window reaches, and those tokens."""

@@ -3,7 +3,6 @@
 Samples solutions, and rolls each of their steps out to an answer, after Math-Shepherd (Wang et al., 2024).
 """
 
-import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from outrider.platform.prompts.prompt import TokenizedChat
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import derive_key
 from outrider.tuning.evaluation.scoring import AnswerScorer
-from outrider.tuning.training.storage import read_rows
+from outrider.tuning.training.storage import append_row, read_rows
 
 FORMAT_VERSION = 1
 SolutionSteps = tuple[str, ...]
@@ -81,8 +80,7 @@ def read_records(path: Path) -> dict[str, ProblemRecord]:
 
 
 def append_record(path: Path, record: ProblemRecord) -> None:
-    with path.open("a") as file:
-        file.write(json.dumps({"version": FORMAT_VERSION} | vars(record)) + "\n")
+    append_row(path, FORMAT_VERSION, vars(record))
 
 
 class EncodedProblem(NamedTuple):

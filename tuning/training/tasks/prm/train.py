@@ -1,6 +1,6 @@
-"""The fit, as a run of the trainer that the other kinds use.
+"""Trains a process reward model from start to end: check the input, label, cache the features, fit, and export.
 
-A whole training: check, label, cache the features, fit, export. Each step carries on from what the folder holds.
+Each stage resumes from what the output folder holds.
 """
 
 import math
@@ -12,11 +12,12 @@ from statistics import fmean
 from typing import cast
 
 import torch
+from torch import nn
 
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.backends.loader import plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.config import DecoderConfig, resolve_paths
+from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.registry import has_sliding_window, is_native
 from outrider.platform.prompts import sample_prompts
@@ -24,9 +25,15 @@ from outrider.platform.sampling.params import GREEDY_BELOW
 from outrider.platform.settings.schema import option
 from outrider.tuning.evaluation.scoring import AnswerScorer
 from outrider.tuning.progress import ProgressCallback, no_progress
-from outrider.tuning.training.data import TrainingText, prompt_key
-from outrider.tuning.training.experiment import Experiment, model_fingerprint, recorded_name
-from outrider.tuning.training.feature_task import FeatureTask, TaskSpec, TrainingOptions, TrainModule
+from outrider.tuning.training.data import TrainingText, num_held_out, prompt_key
+from outrider.tuning.training.experiment import (
+    Experiment,
+    TrainingResult,
+    model_fingerprint,
+    recorded_name,
+    shared_settings,
+)
+from outrider.tuning.training.feature_task import FeatureRun, TaskSpec, TrainingOptions, TrainModule
 from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.tasks.prm.module import PrmModule, auc
@@ -38,7 +45,7 @@ from outrider.tuning.training.tasks.prm.rollouts import (
     read_records,
 )
 from outrider.tuning.training.tasks.prm.step_trees import BackboneExtractor, StepTree, build_step_trees
-from outrider.tuning.training.train import TrainingResult, fit, open_tracker, shared_settings
+from outrider.tuning.training.train import fit, track
 
 _SAMPLE = 1024  # trees, to which the head is first fitted alone
 
@@ -59,32 +66,32 @@ class Options(TrainingOptions):
         if not self.separator:
             raise InputError('separator cannot be empty. For a line break, give separator="\\n", with the quotes.')
 
-    def trained(self, backbone: Checkpoint) -> range:
+    def trained_layers(self, backbone: Checkpoint) -> range:
         depth = self.depth or math.ceil(backbone.num_layers * 3 / 5)
         return range(max(0, depth - self.layers), depth)
 
 
 @dataclass(frozen=True)
-class PrmTask(FeatureTask):
-    """Its decoder's model is the backbone, and its texts are lessons, in order of their problems' keys."""
+class PrmRun(FeatureRun):
+    """A run whose model is the backbone, and whose texts are step trees, in order of their problems' keys."""
 
     texts: list[StepTree]  # type: ignore[assignment]
 
     @cached_property
     def held_out(self) -> list[TrainingText]:
-        """Whole problems, since the trees of one have steps in common."""
-        problems = sorted({lesson.problem for lesson in self.texts})
-        last = problems[max(1, min(self.options.held_out, len(problems) // 5)) - 1]
-        return [lesson for lesson in self.texts if lesson.problem <= last]
+        """Whole problems are held out, since the trees of one problem have steps in common."""
+        problems = sorted({tree.problem for tree in self.texts})
+        last = problems[num_held_out(self.options.held_out, len(problems)) - 1]
+        return [tree for tree in self.texts if tree.problem <= last]
 
     def dataset(self) -> FeatureDataset:
         return replace(super().dataset(), extractor=BackboneExtractor(self.decoder, self.aux_hidden_layers))
 
     @torch.no_grad()
-    def held_out_auc(self, learner: TrainModule) -> float | None:
-        corpus, lessons = self.dataset(), self.texts[: len(self.held_out)]
-        logits = torch.cat([learner.eval()(corpus.example(lesson)).cpu() for lesson in lessons])
-        return auc(logits, torch.tensor([label for lesson in lessons for label in lesson.labels]))
+    def held_out_auc(self, module: nn.Module) -> float | None:
+        dataset, trees = self.dataset(), self.texts[: len(self.held_out)]
+        logits = torch.cat([module.eval()(dataset.example(tree)).cpu() for tree in trees])
+        return auc(logits, torch.tensor([label for tree in trees for label in tree.labels]))
 
 
 def _taps(options: Options, backbone: Checkpoint) -> tuple[int, ...]:
@@ -97,25 +104,22 @@ def _taps(options: Options, backbone: Checkpoint) -> tuple[int, ...]:
         raise InputError(f"{backbone.name} has no tokenizer files, and a reward model reads text. Add them.")
     if (options.depth or 0) > backbone.num_layers:
         raise InputError(f"depth is {options.depth}, and {backbone.name} has {backbone.num_layers} layers. Lower it.")
-    return (options.trained(backbone).start,)
+    return (options.trained_layers(backbone).start,)
 
 
-def _learner(options: Options, config: DecoderConfig, corpus: FeatureDataset) -> TrainModule:
+def _build_module(options: Options, config: DecoderConfig, dataset: FeatureDataset) -> TrainModule:
     backbone = Checkpoint(config.model_source)
-    return PrmModule(backbone, options.trained(backbone), options.separator, islice(corpus, _SAMPLE))
+    return PrmModule(backbone, options.trained_layers(backbone), options.separator, islice(dataset, _SAMPLE))
 
 
 SPEC = TaskSpec(
-    name="prm", summary="A process reward model.", options=Options, aux_hidden_layers=_taps, build_module=_learner
+    name="prm", summary="A process reward model", options=Options, aux_hidden_layers=_taps, build_module=_build_module
 )
 
 
 def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> TrainingResult:
-    """The decoder's model writes the solutions. Its draft model, if it has one, is the backbone."""
-    config, out = (
-        replace(experiment.decoder, **resolve_paths(shared_settings(experiment.decoder), Path())),
-        out.resolve(),
-    )
+    """The decoder's model generates the solutions. It is also the backbone, unless the decoder has a draft model."""
+    config = experiment.resolved_decoder()
     if config.placement != "local" or config.reward:
         raise InputError("train prm takes no --placement or --reward. Leave them out.")
     options = cast(Options, SPEC.configure(experiment.options))
@@ -123,43 +127,34 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
     frozen = replace(config, quantization={})
     if config.draft:
         frozen = replace(frozen, model=config.draft, revision=config.draft_revision, max_model_len=None)
-    taps = SPEC.aux_hidden_layers(options, backbone := Checkpoint(frozen.model_source))
-    window = min(backbone.max_model_len, plan_model(backbone, frozen, "target").num_kv_slots)
-    questions, labeller = (
-        encode_problems(experiment, source),
-        RolloutLabeller(source, options.separator, options.solutions, options.rollouts),
-    )
+    layers = SPEC.aux_hidden_layers(options, backbone := Checkpoint(frozen.model_source))
+    max_len = min(backbone.max_model_len, plan_model(backbone, frozen, "target").num_kv_slots)
+    problems = encode_problems(experiment, source)
+    labeller = RolloutLabeller(source, options.separator, options.solutions, options.rollouts)
     source.check_weights(with_draft=False)
 
     labelling = {name: repr(getattr(options, name)).encode().hex() for name in ("solutions", "rollouts", "separator")}
     fingerprints, target = experiment.fingerprints("prm", source.checkpoint) | labelling, source.checkpoint
     with open_training_folder(out, fingerprints, (experiment, target), tracking=experiment.tracking) as output:
-        out = output.folder
         with source:
-            records = label(labeller, questions, out / "labels.jsonl", progress)
-        name = recorded_name(out, model_fingerprint(frozen, backbone))
-        texts = [
-            lesson for record in records for lesson in build_step_trees(record, backbone.hf_tokenizer, window, name)
-        ]
-        _check_lessons(texts, backbone, window)
-        run = PrmTask(SPEC, options, frozen, taps, texts, experiment.params.seed or 0, out)
-        _cache_features(run, experiment.cache_bytes, backbone.config.hidden_size, progress)
+            records = label(labeller, problems, output.folder / "labels.jsonl", progress)
+        name = recorded_name(output.folder, model_fingerprint(frozen, backbone))
+        trees = [tree for record in records for tree in build_step_trees(record, backbone.hf_tokenizer, max_len, name)]
+        _check_trees(trees, backbone, max_len)
+        run = PrmRun(SPEC, options, frozen, layers, trees, experiment.params.seed or 0, output.folder)
+        _cache_features(run, experiment.cache_bytes, progress)
         if config.threads:
             torch.set_num_threads(config.threads)
-        tracker, status = open_tracker(run, experiment.tracking), "FAILED"
-        try:
-            trainer = fit(run, 1, tracker, progress)
-            metrics = trainer.metrics | _counts(records, texts)
-            if (auc := run.held_out_auc(trainer.module)) is not None:
+        with track(run, experiment.tracking) as tracked:
+            trainer = fit(run, 1, tracked, progress)
+            metrics = trainer.metrics | _counts(records, trees)
+            if (auc := run.held_out_auc(trainer.task.module)) is not None:
                 metrics["held_out/auc"] = auc
-            tracker.log_metrics({run.num_steps: metrics})
+            tracked.add_metrics(run.num_steps, metrics)
             settings = shared_settings(replace(config, draft=None, draft_revision=None))
-            decoder_file = export(output, trainer.module.export, settings)
-            status = "FINISHED"
-        finally:
-            tracker.close(status)
-    tokens, address = sum(len(text.tokens) for text in texts), tracker.address if tracker.run else None
-    return TrainingResult("prm", len(records), tokens, run.num_steps, metrics, decoder_file, address)
+            decoder_file = export(output, trainer.task.export, settings)
+    tokens = sum(len(tree.tokens) for tree in trees)
+    return TrainingResult("prm", len(records), tokens, run.num_steps, metrics, decoder_file, tracked.address)
 
 
 def encode_problems(experiment: Experiment, source: Decoder) -> list[EncodedProblem]:
@@ -193,23 +188,20 @@ def label(
     return [records[key] for key in sorted(question.key for question in questions)]
 
 
-def _check_lessons(texts: list[StepTree], backbone: Checkpoint, window: int) -> None:
+def _check_trees(texts: list[StepTree], backbone: Checkpoint, max_len: int) -> None:
     if len({text.problem for text in texts}) < 2:
         raise InputError(
-            f"The problems are too long for the {window:,} tokens of {backbone.name}. Name another --draft."
+            f"The problems are too long for the {max_len:,} tokens of {backbone.name}. Name another --draft."
         )
     if len(labels := {label for text in texts for label in text.labels}) == 1:
         fix = "harder problems" if labels.pop() else "easier problems, a larger --model or more --max-tokens"
         raise InputError(f"Every reply got the same score, so there is nothing to learn. Try {fix}.")
 
 
-def _cache_features(run: PrmTask, budget: int, width: int, progress: ProgressCallback) -> None:
-    corpus = run.dataset()
-    corpus.store.open(budget, {text.key for text in run.texts})
-    for done, text in enumerate(run.texts):
-        if text.key not in corpus.store and corpus.store.has_room(text, width):
-            progress("caching features", done, len(run.texts))
-            corpus.store.put(text.key, corpus.extractor.extract(text))
+def _cache_features(run: PrmRun, budget: int, progress: ProgressCallback) -> None:
+    dataset = run.dataset()
+    dataset.store.open(budget, {tree.key for tree in run.texts})
+    dataset.store.fill(run.texts, dataset.extractor, progress)
 
 
 def _counts(records: list[ProblemRecord], texts: list[StepTree]) -> dict[str, float]:

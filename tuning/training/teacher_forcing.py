@@ -1,0 +1,79 @@
+"""Teacher forcing: what a model would have produced at each position of a training text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.model import Model
+from outrider.platform.core.segments import OutputSpec, Readout, SamplingMetadata, Segment
+from outrider.platform.sampling.sampler import force_token
+from outrider.tuning.training.data import TrainingText
+
+
+class Substitution(NamedTuple):
+    """Tokens to run in place of some of a reply's own."""
+
+    start: int  # the index in the reply of the first token that is replaced
+    tokens: Sequence[int]
+    output_spec: OutputSpec
+
+
+class TeacherForcedModel:
+    """The target or the draft model, loaded as for decoding, since quantisation changes its states and its tokens."""
+
+    def __init__(self, config: DecoderConfig, role: Literal["target", "draft"], substitutes: bool = False) -> None:
+        """With `substitutes`, the upper half of the KV cache is kept free for `substitute`."""
+        self._config, self._role, self._substitutes = config, role, substitutes
+        self.checkpoint = Checkpoint(config.model_source if role == "target" else config.draft_source)
+
+    @cached_property
+    def _model(self) -> Model:
+        return load_model(self.checkpoint, plan_model(self.checkpoint, self._config, self._role))
+
+    def greedy_tokens(self, text: TrainingText, vocab_size: int | None = None) -> list[int]:
+        """The model's likeliest token at each position of the reply, as far as the model's context reaches."""
+        readouts = self._prefill(text, [SamplingMetadata()] * len(text.reply), 0, vocab_size)
+        return [token for readout in readouts for (token,) in readout.tokens]
+
+    def reply_logprobs(self, text: TrainingText) -> list[float]:
+        """The log-probability of each token of the reply, as far as the model's context reaches."""
+        readouts = self._prefill(text, [force_token(token) for token in text.reply], 1, None)
+        return [logprob for readout in readouts for logprob in readout.logprobs]
+
+    def substitute(self, text: TrainingText, substitutions: Sequence[Substitution]) -> list[Readout]:
+        """Runs each substitution after the tokens before it. `text` must be the last text that this model has run."""
+        half, readouts = self._model.num_kv_slots // 2, list[Readout]()
+        width = max((len(each.tokens) for each in substitutions), default=1)
+        batch_size = max(1, min(self._config.prefill_chunk, half) // width)
+        for first in range(0, len(substitutions), batch_size):
+            segments = []
+            for index, (start, tokens, spec) in enumerate(substitutions[first : first + batch_size]):
+                at, slots = text.prompt_length + start, half + index * width + np.arange(len(tokens), dtype=np.int32)
+                positions = range(at, at + len(tokens))
+                segments.append(Segment(self._in_vocab(tokens), positions, slots, np.arange(at, dtype=np.int32), spec))
+            readouts += self._model.run(segments)
+        return readouts
+
+    def _prefill(
+        self, text: TrainingText, sampling: list[SamplingMetadata], num_logprobs: int, vocab_size: int | None
+    ) -> list[Readout]:
+        model, chunk, first, readouts = self._model, self._config.prefill_chunk, text.prompt_length - 1, []
+        limit = min(model.max_model_len, model.num_kv_slots // (2 if self._substitutes else 1)) - self._substitutes
+        slots = np.arange(min(len(text.tokens) - 1, limit), dtype=np.int32)
+        for start in range(0, len(slots), chunk):
+            stop = min(start + chunk, len(slots))
+            rows = range(max(0, first - start), stop - start)
+            own = sampling[max(0, start - first) :][: len(rows)]
+            spec = OutputSpec(rows, own, num_logprobs=num_logprobs, vocab_size=vocab_size)
+            tokens = self._in_vocab(text.tokens[start:stop])
+            readouts += model.run([Segment(tokens, range(start, stop), slots[start:stop], slots[:start], spec)])
+        return readouts
+
+    def _in_vocab(self, tokens: Sequence[int]) -> list[int]:
+        """As in drafting, an id that the model lacks is read as 0."""
+        return [token if token < self._model.vocab_size else 0 for token in tokens]
