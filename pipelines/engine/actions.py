@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class BatchedMethod:
-    """A method behind a handle that takes a list of payloads, and returns a result for each."""
+    """A worker's method that takes a list of payloads, and returns a result for each, or None."""
 
     handle: Handle
     method: str

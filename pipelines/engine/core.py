@@ -36,13 +36,13 @@ log = logging.getLogger(__name__)
 class _Batch:
     """The calls that went to one batched method together."""
 
-    future: Future[list[Any]]
+    future: Future[list[Any] | None]
     size: int
     results: list[Any] | None = None
 
     def result(self, call: Call, index: int) -> Any:
         try:
-            self.results = self.results or self.future.result()
+            self.results = self.results or self.future.result() or [None] * self.size
         except Exception as error:
             if self.size == 1 or isinstance(error, WorkerDiedError):
                 raise
@@ -141,8 +141,10 @@ class EngineCore:
         return pieces
 
     def _start(self, sequence: Sequence) -> None:
-        loop = self.decode_loop if sequence.request.params.speculate else self.decode_loop.without_speculation
-        self._tasks[sequence.request.id] = task = _Task(sequence, loop(sequence))
+        request = sequence.request
+        speculates = request.params.speculate and request.aux_hidden_layers is None
+        loop = self.decode_loop if speculates else self.decode_loop.without_speculation
+        self._tasks[request.id] = task = _Task(sequence, loop(sequence))
         self._resume(task)
 
     def _run(self, phase: list[BatchedMethod]) -> None:

@@ -31,9 +31,9 @@ class LoopContext:
 
     @cached_property
     def drafter_methods(self) -> dict[str, BatchedMethod]:
-        """The drafter's methods that take batches."""
+        """The drafter's batched methods. Waiting for it to read a prompt is part of prefill, and not of drafting."""
         methods = ("read", "propose", "prepare", "score")
-        return {name: BatchedMethod(self.drafter, name, is_drafter=True) for name in methods} if self.drafter else {}
+        return {name: BatchedMethod(self.drafter, name, name != "read") for name in methods} if self.drafter else {}
 
     def drafter_phase(self, *methods: str) -> list[BatchedMethod]:
         return [self.drafter_methods[method] for method in methods if self.drafter]

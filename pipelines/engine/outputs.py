@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from outrider.actors.handle import WorkerDiedError
 from outrider.platform.core.errors import OutriderError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class TokenStats(NamedTuple):
@@ -87,6 +90,13 @@ class RoundMetrics(NamedTuple):
     forced: Collection[int] = ()  # those of the tokens that were drafted because the grammar allows no other
 
 
+class TargetHiddenStates(NamedTuple):
+    """The target's hidden states for a finished request, in bfloat16 on the CPU."""
+
+    aux: "dict[int, Tensor]"  # by layer: its input for every token of the prompt and the reply but the last
+    final: "Tensor"  # the final normed state from which each token of the reply was sampled
+
+
 @dataclass(frozen=True)
 class Piece:
     """What one round committed. A request's last piece carries its output, or the error that ended it."""
@@ -101,9 +111,9 @@ class Piece:
     metrics: RoundMetrics | None = None
     prompt_logprobs: list[TokenLogprob] | None = None  # in the piece with the first token, if they were asked for
     canvas: list[int] | None = None  # with `trace`, in a piece with no tokens: the whole reply so far, and -1 for masks
-    token_stats: list[TokenStats] = field(
-        default_factory=list
-    )  # of its tokens, and any before which it paused, if they are weighed
+    # With `return_token_stats`: one for each token, and one more for a token before which the request paused.
+    token_stats: list[TokenStats] = field(default_factory=list)
+    hidden_states: TargetHiddenStates | None = None  # in the last piece, if the request has `aux_hidden_layers`
 
     @property
     def is_last(self) -> bool:

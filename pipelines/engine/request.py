@@ -53,7 +53,9 @@ class Request:
     delay: float = 0.0  # seconds from its submission to its arrival
     resume_from: ResumeState | None = None
     pause: Pause | None = None  # at which it ends early, as if by length
-    return_token_stats: bool = False  # whether its pieces carry odds
+    return_token_stats: bool = False  # whether its pieces carry `token_stats`
+    # If given, even empty, the request is decoded plainly, and its last piece carries `hidden_states` of these layers.
+    aux_hidden_layers: Sequence[int] | None = None
 
 
 def validate_request(prompt: list[int], params: SamplingParams, vocabulary: int, window: int) -> None:

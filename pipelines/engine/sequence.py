@@ -1,8 +1,9 @@
 """One request's tokens so far. Stops, length caps, streaming and counters are applied here, for every method."""
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal
 
-from outrider.pipelines.engine.outputs import Output, Piece, RoundMetrics
+from outrider.pipelines.engine.outputs import Output, Piece, RoundMetrics, TargetHiddenStates
 from outrider.pipelines.engine.request import ModelLimits, Pause, PauseChecker, Request, ResumeState
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
@@ -40,6 +41,7 @@ class Sequence:
         self.min_slots_to_resume = 0  # the fewest free KV slots needed to readmit it after a preemption
         self.peak_slots = 0  # the most KV slots held since the last commit
         self.prefills = True  # whether its decode loop prefills the prompt into `cache`
+        self.hidden_states: Callable[[], TargetHiddenStates] | None = None  # gathers them for the last piece
         self.max_model_len, self._infills = limits.max_model_len, limits.infills
         self.eos_token_ids = frozenset() if params.ignore_eos or self._infills else tokenizer.eos_token_ids
 
@@ -95,6 +97,13 @@ class Sequence:
         if self._admitted_at is None and not self.num_output_tokens:
             self._admitted_at, self.stats.cached_tokens = now, self.num_computed_tokens
 
+    def require_hidden_states(self, layers: Iterable[int]) -> None:
+        """Cuts the reused prefix back to the tokens for which the inputs of all these layers are cached too."""
+        for layer in layers:
+            self.cache.truncate(self.cache.num_tokens_with_hidden_states(layer))
+        if not self.num_output_tokens:
+            self.stats.cached_tokens = min(self.stats.cached_tokens, self.num_computed_tokens)
+
     def record_wait(self, seconds: float, for_draft: bool) -> None:
         if for_draft:
             self.stats.draft_s += seconds
@@ -130,9 +139,17 @@ class Sequence:
             self._round_start, now, len(kept), drafted, accepted, action.copied, draft_s, self.peak_slots, action.forced
         )
         self._round_start, self.peak_slots, self._at_last_commit = now, 0, (stats.drafted, stats.draft_s)
-        id, sample, token_stats = self.request.id, self.request.sample, action.token_stats[:seen]
         return Piece(
-            id, text, kept, sample, self._output(), None, logprobs, metrics, prompt_logprobs, None, token_stats
+            self.request.id,
+            text,
+            kept,
+            self.request.sample,
+            self._output(),
+            logprobs=logprobs,
+            metrics=metrics,
+            prompt_logprobs=prompt_logprobs,
+            token_stats=action.token_stats[:seen],
+            hidden_states=self.hidden_states() if self.hidden_states and self.finish_reason else None,
         )
 
     def _append(self, token: int) -> str:

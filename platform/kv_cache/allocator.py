@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from outrider.platform.core.segments import Int32Array
+from outrider.platform.kv_cache.hidden_states import HiddenStateCache, Rows
 
 _TokenKey = int | tuple[int, bytes]  # a token id, with its block's hash if the token starts a block
 _PrefixKey = tuple[int | str, _TokenKey]  # the previous slot's serial number (or the namespace), and the token
@@ -27,7 +28,7 @@ class KVSlotAllocator:
     """
 
     def __init__(self, num_slots: int) -> None:
-        self.num_slots = num_slots
+        self.num_slots, self.hidden_states = num_slots, HiddenStateCache()
         self._ref_counts: Counter[int] = Counter()
         self._first_unused = 0  # slots from here on were never written, and cost no memory yet
         self._free: list[int] = []  # a heap, so that a sequence's slots tend to lie together
@@ -66,6 +67,8 @@ class KVSlotAllocator:
                     self._evictable[slot] = None
                 else:
                     heapq.heappush(self._free, slot)
+                    if self.hidden_states.num_bytes:
+                        self.hidden_states.drop(slot)
 
     def lookup(self, previous: int | str, token: _TokenKey) -> int | None:
         """The cached slot of `token` after the slot `previous`. For a first token, `previous` is the namespace."""
@@ -82,8 +85,16 @@ class KVSlotAllocator:
             self._cached[slot] = key, next(self._serials)
         else:
             self.retain(cached)
+            self.hidden_states.move(slot, cached)
             self.free([slot])
         return cached
+
+    def store_hidden_states(self, layer: int, slots: list[int], rows: Rows) -> None:
+        """Stores a layer's rows with these held slots. Cached prefixes are evicted if the rows would not fit."""
+        states = self.hidden_states
+        while states.num_bytes + rows.nbytes > states.max_bytes and self._evictable:
+            heapq.heappush(self._free, self._evict())
+        states.store(layer, slots, rows)
 
     def _key(self, previous: int | str, token: _TokenKey) -> _PrefixKey:
         return (previous if isinstance(previous, str) else self._cached[previous][1]), token
@@ -99,6 +110,7 @@ class KVSlotAllocator:
     def _evict(self) -> int:
         slot, _ = self._evictable.popitem(last=False)
         del self._slots_by_key[self._cached.pop(slot)[0]]
+        self.hidden_states.drop(slot)
         return slot
 
 
@@ -173,6 +185,18 @@ class SequenceKV:
             slots[position] = self._allocator.cache_slot(previous, self._key(position, token), int(slots[position]))
         if positions:
             self.slots, self._num_cached_tokens = slots, positions.stop
+
+    def store_hidden_states(self, layer: int, start: int, rows: Rows) -> None:
+        """Keeps a layer's input for the computed tokens from position `start` on, for as long as their slots live."""
+        self._allocator.store_hidden_states(layer, self._slots_by_position()[start : start + len(rows)].tolist(), rows)
+
+    def num_tokens_with_hidden_states(self, layer: int) -> int:
+        """How many leading tokens have a stored input of this layer."""
+        return self._allocator.hidden_states.num_leading(layer, self._slots_by_position().tolist())
+
+    def hidden_states(self, layer: int, start: int, stop: int) -> Rows:
+        """A copy of the layer's stored input for these positions."""
+        return self._allocator.hidden_states.read(layer, self._slots_by_position()[start:stop].tolist())
 
     def _slots_by_position(self) -> Int32Array:
         """`slots`, or none once a slot has been dropped: what is computed without a token is no prefix to share."""

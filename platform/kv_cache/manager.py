@@ -28,6 +28,11 @@ class KVCacheManager:
     def num_cached_slots(self) -> int:
         return self._allocator.num_cached
 
+    @property
+    def hidden_state_bytes(self) -> int:
+        """The host memory that the hidden states of running sequences and cached prefixes take."""
+        return self._allocator.hidden_states.num_bytes
+
     def new_sequence(self, prompt: Sequence[int], params: SamplingParams) -> SequenceKV:
         """An empty block table in the namespace of the request's tenant."""
         if is_anonymous(params.cache_salt):

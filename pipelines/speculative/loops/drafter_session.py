@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
-from outrider.pipelines.engine.actions import AllocateSlots, Call, LoopCoroutine, Wait
+from outrider.pipelines.engine.actions import AllocateSlots, Call, LoopCoroutine, Wait, call_and_wait
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.drafter import BorrowedKV, HiddenStates, Sync
@@ -13,6 +13,7 @@ from outrider.pipelines.speculative.loops.target_passes import prefill
 from outrider.pipelines.speculative.tree import Tree, constrain_to_grammar
 from outrider.pipelines.workers.pipeline_parallel import to_array
 from outrider.platform.core.segments import Readout
+from outrider.platform.kv_cache.hidden_states import Rows
 
 
 class DrafterSession:
@@ -34,9 +35,8 @@ class DrafterSession:
     def prefill(self) -> LoopCoroutine[None]:
         """The target reads the prompt, and the drafter hears of it as early as it can make use of that."""
         sequence, context, needs = self._sequence, self._context, self._context.needs
-        if needs.anchors and needs.whole_prompt:  # a reused prefix would come without its states
-            sequence.cache.truncate(0)
-            sequence.stats.cached_tokens = 0
+        if needs.anchors and needs.whole_prompt:
+            yield from self._send_cached_hidden_states()
         elif context.drafter and context.drafter_is_remote and sequence.num_remaining_tokens > 2:
             if context.drafter_prefills_in_step:
                 yield from self._read_to(sequence.num_computed_tokens + context.prefill_chunk)
@@ -73,11 +73,9 @@ class DrafterSession:
     def observe(self, tree: Tree, readout: Readout, accepted: list[int]) -> None:
         """Notes what the drafter needs of a pass. Call it after `collect`, and before the commit."""
         needs, root = self._context.needs, len(self._sequence.tokens) - 1
-        self.hidden_states += (
-            HiddenStates(n, root, to_array(readout.aux_hidden_states[n])[accepted])
-            for n in needs.anchors
-            if n in readout.aux_hidden_states
-        )
+        for layer in needs.anchors:
+            if layer in readout.aux_hidden_states:
+                self._add_hidden_states(layer, root, to_array(readout.aux_hidden_states[layer])[accepted])
         if needs.sampled_tokens:
             self._news["sampled_tokens"] = {
                 path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)
@@ -90,13 +88,28 @@ class DrafterSession:
             columns = [*range(num_context), *(num_context + row for row in accepted)]
             self._news["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]
 
+    def _add_hidden_states(self, layer: int, start: int, rows: Rows) -> None:
+        """Queues the rows for the drafter, and caches them if a later request with this prefix would need them."""
+        self.hidden_states.append(HiddenStates(layer, start, rows))
+        if self._context.needs.whole_prompt:
+            self._sequence.cache.store_hidden_states(layer, start, rows)
+
+    def _send_cached_hidden_states(self) -> LoopCoroutine[None]:
+        """Sends the states of the reused prefix, a chunk in each step, just as prefilling the prefix would."""
+        sequence, context = self._sequence, self._context
+        sequence.require_hidden_states(layers := context.needs.anchors)
+        for start in range(0, sequence.num_computed_tokens, context.prefill_chunk):
+            stop = start + context.prefill_chunk
+            states = [HiddenStates(n, start, sequence.cache.hidden_states(n, start, stop)) for n in layers]
+            yield from call_and_wait(context.drafter_methods["read"], replace(self._sync(), states=states))
+
     def _note_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
         is_last = self._sequence.num_computed_tokens == len(self._sequence.tokens)
         for layer, tapped in readout.aux_hidden_states.items():
             if self._context.needs.whole_prompt:
-                self.hidden_states.append(HiddenStates(layer, start, to_array(tapped)))
+                self._add_hidden_states(layer, start, to_array(tapped))
             elif is_last:
-                self.hidden_states.append(HiddenStates(layer, start + len(tapped) - 1, to_array(tapped[-1:])))
+                self._add_hidden_states(layer, start + len(tapped) - 1, to_array(tapped[-1:]))
         if self.hidden_states and not is_last:  # a whole prompt's would not fit a message
             yield from self._tell()
         elif (

@@ -9,6 +9,7 @@ from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH
 from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
+from outrider.pipelines.speculative.loops.hidden_states import decode_with_hidden_states
 from outrider.pipelines.speculative.loops.target_passes import make_commit, verify
 from outrider.pipelines.speculative.tree import Tree
 
@@ -20,6 +21,8 @@ class AutoregressiveLoop:
     context: LoopContext
 
     def without_speculation(self, sequence: Sequence) -> LoopCoroutine[None]:
+        if sequence.request.aux_hidden_layers is not None:
+            return decode_with_hidden_states(sequence, self.context.target)
         return SequentialLoop(replace(self.context, drafter=None, needs=Needs(), rule=EXACT_MATCH))(sequence)
 
 

@@ -20,6 +20,18 @@ from outrider.platform.core.segments import OutputSpec, Readout, Segment, tree_m
 from outrider.platform.sampling.sampler import force_token
 
 
+def compute_tokens(
+    sequence: Sequence, target: BatchedMethod, count: int, output_spec: OutputSpec
+) -> LoopCoroutine[Readout]:
+    """Runs the sequence's next `count` committed tokens through the target, and keeps their slots."""
+    start, slots = sequence.num_computed_tokens, (yield AllocateSlots(count))
+    tokens, positions = sequence.tokens[start : start + count], range(start, start + count)
+    readout = yield from call_and_wait(target, Segment(tokens, positions, slots, sequence.cache.slots, output_spec))
+    sequence.stats.target_tokens += count
+    sequence.cache.keep(slots)
+    return readout
+
+
 def prefill(
     sequence: Sequence,
     target: BatchedMethod,
@@ -43,12 +55,7 @@ def prefill(
             logprob_stats=sequence.request.return_token_stats,
             aux_hidden_layers=taps,
         )
-        slots = yield AllocateSlots(end - start)
-        readout = yield from call_and_wait(
-            target, Segment(tokens[start:end], range(start, end), slots, cache.slots, want)
-        )
-        sequence.stats.target_tokens += len(slots)
-        cache.keep(slots)
+        readout = yield from compute_tokens(sequence, target, end - start, want)
         cache.cache_prefix(tokens)
         sequence.prompt_logprobs += _logprobs(readout, range(scored), top)
         if note:
