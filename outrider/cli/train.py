@@ -1,6 +1,7 @@
 """`outrider train`, which checks the flags of each kind of training and prints the result."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -28,9 +29,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a drafter or a reward model on a model's own replies to your prompts, or make a denoiser."""
-    from outrider.tuning.output import check_training_out
-
-    check_training_out(out, kind, decoding.config)
+    _check_out(out, kind, decoding.config)
     if decoding.method:
         raise InputError("train takes a KIND, and no --method. Leave it out.")
     if kind in ("denoiser", "oracle", "prm") and workers > 1:
@@ -127,6 +126,17 @@ def _write_oracle(out: Path, as_json: bool) -> None:
 
     path = Path(write_oracle(out.resolve())) / "decoder.yaml"
     print(json.dumps({"kind": "oracle", "decoder_file": str(path)}) if as_json else f"Use it with --config {path}")
+
+
+def _check_out(out: Path, kind: str, config: Path | None) -> None:
+    """Refuses an --out that is not a local folder, or whose decoder file is the command's own --config."""
+    from outrider.platform.data.uris import check_local, local_path
+    from outrider.tuning.output.names import CALIBRATION_FILES, DECODER
+
+    check_local(out, "--out")
+    decoder_file = local_path(out) / (CALIBRATION_FILES[kind][0] if kind in CALIBRATION_FILES else DECODER)
+    if config and os.path.realpath(config) == os.path.realpath(decoder_file):
+        raise InputError(f"This command both uses {config} and would replace it. Give another --out.")
 
 
 def _training_progress() -> AbstractContextManager[Callable[[str, int, int], None]]:

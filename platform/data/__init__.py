@@ -1,0 +1,1 @@
+"""Locating data: local paths and remote addresses."""

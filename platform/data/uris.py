@@ -19,7 +19,7 @@ _FILE_URL = re.compile(r"file://(localhost)?(?=/)")
 # A pasted secret may hold a bare "/", "?" or "@". In Azure's addresses, a lone name before the "@" is the container.
 _LOGIN = re.compile(r"(?<=://)([^/?:]*:.*|(?<!abfs://)(?<!abfss://)[^/?]*)@")
 _URL_AS_PATH = re.compile(r"(s3|gs|gcs|abfss?|hdfs|https?|file):/")  # Path has dropped the second slash
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PUBLIC_OPTIONS = ("endpoint_override", "region", "scheme")
 
 
@@ -90,7 +90,7 @@ def full_disk_reason(error: BaseException | None) -> str | None:
     """The system's words for a full disk or quota, if that caused the error. Libraries wrap it in their own types."""
     while error:
         code, text = getattr(error, "errno", None), "" if isinstance(error, OutriderError) else str(error)
-        if found := next((each for each in _NO_ROOM if each == code or f"(os error {each})" in text), None):
+        if found := next((each for each in _DISK_FULL if each == code or f"(os error {each})" in text), None):
             return os.strerror(found)
         if "database or disk is full" in text:  # SQLite
             return os.strerror(errno.ENOSPC)

@@ -14,7 +14,6 @@ from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import write_atomically
 from outrider.platform.data.uris import redacted, resolve_relative_to
 from outrider.tuning.output import open_for_reading, open_output, remote
-from outrider.tuning.output import remote as mirror
 from outrider.tuning.output.remote import RemoteStore
 from tests.support.outputs import address, file_size_limit  # noqa: F401
 from tests.support.paths import ROOT
@@ -22,7 +21,7 @@ from tests.support.paths import ROOT
 HOLDER = """
 import sys
 from outrider.tuning.output import remote as lease, open_output
-lease.BEAT_S, lease.EXPIRY_S = 0.1, 1
+lease.HEARTBEAT_S, lease.EXPIRY_S = 0.1, 1
 with open_output(sys.argv[1]) as out:
     for n in range(10**6):
         out.journal().append_logs([{"n": n}, {"n": n}])
@@ -31,13 +30,13 @@ with open_output(sys.argv[1]) as out:
 
 
 @pytest.fixture(autouse=True)
-def quick_beats(monkeypatch):
-    monkeypatch.setattr(remote, "BEAT_S", 0.1)
+def quick_heartbeats(monkeypatch):
+    monkeypatch.setattr(remote, "HEARTBEAT_S", 0.1)
 
 
 @pytest.fixture
 def move(monkeypatch, tmp_path):
-    """Goes on as another machine, which shares no lock with this one."""
+    """Makes the test go on as another machine, which shares no lock with this one."""
     return lambda: monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / secrets.token_hex(4)))
 
 
@@ -77,7 +76,7 @@ def test_a_study_and_its_files_resume_from_the_address_alone(address, move):  # 
         assert contents(folder / "plots") == {"2 é.gz": b"\xff", "4 é.gz": b"\xff"}
 
 
-def test_publishing_sends_changes_and_removals_only(s3):
+def test_an_upload_sends_changes_and_removals_only(s3):
     with open_output(s3.address("a")) as out:
         for name in ("kept", "changed", "gone", ".partial"):
             write_atomically(out.folder / "in" / name, "x" * 1000)
@@ -168,9 +167,9 @@ def test_a_file_that_is_deleted_while_it_is_read_is_absent(s3):
 
 def test_a_late_append_of_a_revoked_writer_is_written_over(s3):
     for name, line in {"000000/0": 1, "000000/8": 7, "000001/8": 2}.items():
-        s3.write(f"a/{mirror._APPENDS}/{name}", b'{"n":%d}\n' % line)
+        s3.write(f"a/{remote._APPENDS}/{name}", b'{"n":%d}\n' % line)
     assert numbers(s3.address("a")) == [1, 2]
-    s3.write(f"a/{mirror._APPENDS}/000001/99", b'{"n":3}\n')
+    s3.write(f"a/{remote._APPENDS}/000001/99", b'{"n":3}\n')
     with pytest.raises(InputError, match="was deleted"):
         numbers(s3.address("a"))
 
@@ -265,10 +264,10 @@ def test_bad_addresses_are_bad_input_and_show_no_secret(s3, tmp_path):
         ("runs/a?b@c", "runs/a?b@c"),
     ],
 )
-def test_redacted(address, shown):  # noqa: F811
+def test_an_address_is_shown_without_its_credentials(address, shown):  # noqa: F811
     assert redacted(address) == shown
 
 
-def test_beside():
+def test_an_address_in_a_file_is_relative_to_that_file():
     found = [resolve_relative_to(Path("in/sweep.yaml"), address) for address in ("a", "/a", "~/a", "s3://b/a")]  # noqa: F811
     assert found == ["in/a", "/a", str(Path.home() / "a"), "s3://b/a"]

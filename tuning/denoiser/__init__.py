@@ -1,1 +1,1 @@
-"""Denoisers to run: exact oracles, a small one trained from scratch, and causal models converted."""
+"""The oracle denoiser, which answers the list tasks exactly and has no weights."""

@@ -1,4 +1,4 @@
-"""The folder of an oracle: a denoiser's files, with no weights."""
+"""Writes an oracle's folder, which has a denoiser's config and tokenizer, and no weights."""
 
 from pathlib import Path
 

@@ -23,7 +23,7 @@ from outrider.tuning.output.manifest import file_hash, first_bytes
 log = logging.getLogger(__name__)
 
 FileFormat = Literal["profile", "corpus index", "timeline", "canvas page"]
-_STARTS: dict[FileFormat, bytes] = {
+_FORMAT_PREFIXES: dict[FileFormat, bytes] = {
     "profile": rb'\{\n "version": \d+,\n "hardware": ',
     "corpus index": rb'.{8}\{"__metadata__":\{"outrider-corpus-index":',
     "timeline": rb'\{"traceEvents": \[(\]|\{"ph": "M", "name": "process_name", "pid": 1,)',
@@ -32,19 +32,21 @@ _STARTS: dict[FileFormat, bytes] = {
 
 
 class OutputFile:
+    """A path that a command will write one file to, checked before the command does any work."""
+
     def __init__(self, path: Path, flag: str, format: FileFormat, inputs: Iterable[Path] = ()) -> None:
-        """Refuses, before any work, a path that cannot be written or that holds anything but an earlier such file."""
+        """Refuses a path that cannot be written, or that holds anything but an unedited earlier file of this format."""
         check_local(path, flag)
         self._path = real = Path(os.path.realpath(local_path(path)))
-        self._record = cache_dir() / "output-files" / hashlib.sha256(os.fsencode(real)).hexdigest()
+        self._hash_file = cache_dir() / "output-files" / hashlib.sha256(os.fsencode(real)).hexdigest()
         if (real.exists() and not real.is_file()) or not real.parent.is_dir():
             raise InputError(f"{flag} needs a file name in a folder that exists, not {path}.")
         if str(real) in map(os.path.realpath, inputs):
             raise InputError(f"{flag} would replace {path}, which this command reads. Give another name.")
         with reporting_io_errors(path, "write to", InputError):
-            if real.exists() and real.stat().st_size and not re.match(_STARTS[format], first_bytes(real), re.DOTALL):
+            if (start := first_bytes(real)) and not re.match(_FORMAT_PREFIXES[format], start, re.DOTALL):
                 raise InputError(f"{flag} would replace {path}, which is not outrider's {format}. Give another name.")
-            if real.exists() and real.stat().st_size and self._was_edited():
+            if start and self._hash_file.is_file() and self._hash_file.read_text() != file_hash(real):
                 raise InputError(
                     f"{flag} would replace {path}, which has changed since outrider wrote it. Give another name."
                 )
@@ -69,16 +71,13 @@ class OutputFile:
                 raise
         if previous:
             log.info("Moved the earlier %s to %s", path.name, previous)
-        with suppress(OSError):  # without the record, an edited file is still kept when it is replaced
-            self._record.unlink(missing_ok=True)
-            write_atomically(self._record, str(digest))
-
-    def _was_edited(self) -> bool:
-        return self._record.is_file() and self._record.read_text() != file_hash(self._path)
+        with suppress(OSError):  # without the hash, an edited file is still kept when it is replaced
+            self._hash_file.unlink(missing_ok=True)
+            write_atomically(self._hash_file, str(digest))
 
 
 def create_file(path: Path, text: str) -> None:
-    """Writes a file that is the user's from then on, so it never replaces one. After an error nothing is left."""
+    """Writes a new file, which is the user's from then on. It replaces no file, and leaves none after an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(exist_ok=False)
     try:

@@ -1,9 +1,4 @@
-"""An output folder that is open for writing: which files a command may change, and how it replaces them.
-
-Opening an address for its one writer, or for reading.
-
-The files that a command reads, which none of its outputs may replace.
-"""
+"""An output folder: opening it for its one writer or for reading, and replacing its files without losing any."""
 
 import hashlib
 import logging
@@ -31,7 +26,7 @@ from outrider.platform.data.uris import (
     reporting_io_errors,
 )
 from outrider.tuning.output.manifest import MANIFEST, Manifest, file_hash, read_manifest, write_manifest
-from outrider.tuning.output.names import CALIBRATION_FILES, DECODER, JOURNAL, RESULTS
+from outrider.tuning.output.names import JOURNAL, RESULTS
 from outrider.tuning.output.remote import LocalMirror, RemoteStore, WriterLease, download, in_use_error
 from outrider.tuning.output.renames import STAGING, Rename, finish_interrupted, is_interrupted, rename_all
 from outrider.tuning.ray_job import job_working_dir
@@ -45,13 +40,16 @@ log = logging.getLogger(__name__)
 
 PREVIOUS = "previous"  # its subfolders 1, 2... hold what later runs have replaced
 _NEW, _OLD = f"{STAGING}/new", f"{STAGING}/old"
-_MARKERS = (RESULTS, "config.json")  # readers take a set of files to be there if these are, so they are renamed in last
+_MARKERS = (RESULTS, "config.json")  # readers take these as proof of a whole set of files, so they are renamed in last
+_LOCK = ".lock"
 
 
 class OutputFolder:
+    """An output folder that is open for writing. It decides which files a command may change, and replaces them."""
+
     def __init__(self, address: str, folder: Path, mirror: LocalMirror | None = None) -> None:
-        self.address = address  # durable, and fit to print
-        self.folder = folder  # local, to work in
+        self.address = address  # where the results stay. It has no credentials, so it may be printed
+        self.folder = folder  # the local folder to work in
         self._mirror = mirror
         self._journal: StudyJournal | None = None
         self.moved_to: Path | None = None  # the folder that took the earlier files in the latest `replacing`, if any
@@ -118,12 +116,11 @@ class OutputFolder:
                 self._mirror.upload(Path(name).as_posix())
 
     def journal(self) -> "StudyJournal":
-        """Optuna's back end for `study.journal`, which needs no publishing."""
+        """Optuna's back end for `study.journal`. At a remote address it uploads each append itself."""
         from outrider.tuning.output.journal import StudyJournal
 
-        self._journal = self._journal or StudyJournal(
-            self.folder / JOURNAL, self._mirror.append if self._mirror else None
-        )
+        upload = self._mirror.append if self._mirror else None
+        self._journal = self._journal or StudyJournal(self.folder / JOURNAL, upload)
         return self._journal
 
     def _commit(self, new: Manifest, names: Collection[str], keep_previous: bool) -> None:
@@ -158,6 +155,7 @@ class OutputFolder:
         return found is not None and manifest[name] in (found, None)
 
     def _is_disposable(self, name: str, manifest: Manifest, new: Manifest) -> bool:
+        """Whether deleting the file loses no edit: it is as outrider wrote it, or equals its replacement."""
         found = file_hash(self.folder / name)
         return found is not None and found in (manifest.get(name), new.get(name))
 
@@ -169,7 +167,7 @@ class OutputFolder:
 
 
 def _synced_files(folder: Path) -> Manifest:
-    """The hash of each file in the folder, once all of it is on the disk."""
+    """Flushes every file in the folder to disk, and returns their hashes."""
     files: Manifest = {}
     for path in filter(Path.is_file, sorted(folder.rglob("*"))):
         sync_file(path)
@@ -177,26 +175,23 @@ def _synced_files(folder: Path) -> Manifest:
     return files
 
 
-_LOCK = ".lock"
-
-
 @contextmanager
 def open_output(
     address: str | Path, check: Callable[[OutputFolder], None] = lambda out: None
 ) -> Iterator[OutputFolder]:
-    """Refuses an address that another run is writing to, or that has no room. `check` may refuse it for its files."""
+    """Opens an address for writing. Refuses one that is in use or full, or whose files `check` raises for."""
     with _open_remote(RemoteStore(str(address))) if is_remote(address) else _open_local(address, check) as output:
         with reporting_io_errors(output.address, "write to", InputError):
             finish_interrupted(output.folder)
             check(output)
-            write_atomically(output.folder / STAGING / "probe", "room")
+            write_atomically(output.folder / STAGING / "probe", "probe")
             shutil.rmtree(output.folder / STAGING)
         yield output
 
 
 @contextmanager
 def open_for_reading(address: str | Path) -> Iterator[Path]:
-    """A local folder with what is at the address, to be read only. It does not disturb a writer."""
+    """Yields a local folder with the address's files, for reading only. A running writer is not disturbed."""
     if is_remote(address):
         store = RemoteStore(str(address))
         with tempfile.TemporaryDirectory(prefix="outrider-") as copy:
@@ -231,7 +226,10 @@ def _open_local(address: str | Path, check: Callable[[OutputFolder], None]) -> I
 
 @contextmanager
 def _open_remote(store: RemoteStore) -> Iterator[OutputFolder]:
-    """The mirror has a fixed place, so that a killed run's is cleared by the next, which its lock tells of the kill."""
+    """Mirrors the store in a locked folder of the cache, which is the same folder for every run into this address.
+
+    Holding that lock proves that this machine's last writer has ended, so its lease need not be waited for.
+    """
     home = cache_dir().absolute() / "outputs" / hashlib.sha256(store.address.encode()).hexdigest()[:16]
     folder, record, name = home / "mirror", home / "writer", f"{time.time_ns()}-{secrets.token_hex(4)}"
     with _locked(home, store.address), ExitStack() as stack:
@@ -271,7 +269,7 @@ def _locked(folder: Path, address: str) -> Iterator[None]:
 
 @contextmanager
 def _as_bad_input() -> Iterator[None]:
-    """A store that fails at the first touch was most likely named wrongly."""
+    """Reports errors as bad input, since a store that fails at its first use most likely has a wrong address."""
     try:
         yield
     except OutriderError as error:
@@ -279,14 +277,14 @@ def _as_bad_input() -> Iterator[None]:
 
 
 def _durable(path: Path) -> Path:
-    """The path in full, or its counterpart in the home folder if it depends on a Ray job's temporary one."""
+    """The absolute path. One in a Ray job's temporary working folder is mapped to ~/outrider-results."""
     whole = Path(os.path.normpath(Path.cwd() / path))
     upload = job_working_dir(whole) or (None if path.is_absolute() else job_working_dir(Path.cwd()))
     if upload is None:
         return path.resolve()
     parts = [part for part in Path(os.path.relpath(whole, upload)).parts if part != os.pardir]
     folder = Path.home().joinpath("outrider-results", *parts)
-    log.warning("Ray deletes a job's working folder, so %s stands for %s on this node.", path, folder)
+    log.warning("Ray deletes a job's working folder, so %s is taken to mean %s on this node.", path, folder)
     return folder
 
 
@@ -295,11 +293,3 @@ def input_files(config: "DecoderConfig", *others: str | Path | None) -> list[Pat
     names = [config.model, config.draft, config.reward, config.draft_vocabulary, *config.options.values(), *others]
     paths = [local_path(name) for name in names if isinstance(name, str | Path) and not is_remote(name)]
     return [*paths, *(path / "config.json" for path in paths)]
-
-
-def check_training_out(out: Path, kind: str, config: Path | None) -> None:
-    """Refuses an --out of `train` that is not a local folder, or that holds the --config which it would replace."""
-    check_local(out, "--out")
-    decoder_file = local_path(out) / (CALIBRATION_FILES[kind][0] if kind in CALIBRATION_FILES else DECODER)
-    if config and os.path.realpath(config) == os.path.realpath(decoder_file):
-        raise InputError(f"This command both uses {config} and would replace it. Give another --out.")

@@ -17,10 +17,10 @@ _BETWEEN, _END = b" \n", b"}\n"
 
 
 class StudyJournal(JournalFileBackend):
-    """For the one writer of a folder, so it takes no lock. `ship` is given each append's offset and bytes."""
+    """A sweep's journal. It takes no file lock, since a folder has one writer. `upload` gets each offset and append."""
 
-    def __init__(self, path: Path, ship: Callable[[int, bytes], None] | None = None) -> None:
-        self._path, self._ship = path, ship
+    def __init__(self, path: Path, upload: Callable[[int, bytes], None] | None = None) -> None:
+        self._path, self._upload = path, upload
         self._appending = threading.Lock()
         with reporting_io_errors(path, "write to"):
             super().__init__(str(path))
@@ -38,8 +38,8 @@ class StudyJournal(JournalFileBackend):
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                if self._ship:
-                    self._ship(offset, data)
+                if self._upload:
+                    self._upload(offset, data)
             except BaseException:
                 os.truncate(self._path, offset)
                 raise

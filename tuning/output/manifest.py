@@ -1,9 +1,4 @@
-"""Which files outrider wrote in a folder that has no manifest, as those of the first release have none.
-
-The answer is inferred from the folder's contents, so these files are moved aside when they are replaced, never deleted.
-
-A folder's manifest: the name and the SHA-256 of each file that outrider wrote there.
-"""
+"""A folder's manifest: the name and the SHA-256 of each file that outrider wrote there."""
 
 import hashlib
 import json
@@ -15,13 +10,47 @@ from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import refuse_newer_version, write_atomically
 from outrider.tuning.output import names
 
+MANIFEST, FORMAT_VERSION = ".outrider-manifest.json", 1
+
+# A hash of None marks a file from before the folder had a manifest, which the user may or may not have edited.
+Manifest = dict[str, str | None]
+
 _FIRST_BYTES = 1 << 16
 _JOURNAL_START = b'{"op_code":0,"worker_id":'
 _EXPERIMENT_LINE = re.compile(rb"^(model: \W?[0-9a-f]{16}|kind: \W?denoiser from scratch)\W?\r?$", re.MULTILINE)
 _SWEEP_STUDY = re.compile(rb'[^\n]*"study_name":"sweep"[^\n]*\n([^\n]*\Z|[^\n]*"user_attr":\{"sweep":)')
 
 
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists():
+        return dict.fromkeys(infer_written_files(folder))
+    try:
+        values = json.loads(path.read_bytes())
+        version, files = int(values["version"]), dict(values["files"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path} is damaged. Delete it, which loses no results.") from None
+    refuse_newer_version(path, version, FORMAT_VERSION)
+    return files
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "files": dict(sorted(manifest.items()))}, indent=1))
+
+
+def file_hash(path: Path) -> str | None:
+    """The SHA-256 of a regular file, or None for anything else. A link is the user's, whatever it points to."""
+    if path.is_symlink() or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def infer_written_files(folder: Path) -> list[str]:
+    """Which files outrider wrote in a folder that has no manifest, such as one from release 0.1.0.
+
+    The answer is inferred from the folder's contents, so a replaced file among these is moved aside, never deleted.
+    """
     found: list[str] = []
     if results := _saved_results(folder / names.RESULTS):
         found += [name for name in names.RESULT_FILES[results["kind"]] if name != names.BEST or results.get("best")]
@@ -66,34 +95,3 @@ def _saved_results(path: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return values if isinstance(values, dict) and values.get("kind") in ("bench", "sweep") else None
-
-
-MANIFEST, FORMAT_VERSION = ".outrider-manifest.json", 1
-
-# A hash of None marks a file from before the folder had a manifest, which the user may or may not have edited.
-Manifest = dict[str, str | None]
-
-
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not path.exists():
-        return dict.fromkeys(infer_written_files(folder))
-    try:
-        values = json.loads(path.read_bytes())
-        version, files = int(values["version"]), dict(values["files"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path} is damaged. Delete it, which loses no results.") from None
-    refuse_newer_version(path, version, FORMAT_VERSION)
-    return files
-
-
-def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "files": dict(sorted(manifest.items()))}, indent=1))
-
-
-def file_hash(path: Path) -> str | None:
-    """The SHA-256 of a regular file, or None for anything else. A link is the user's, whatever it points to."""
-    if path.is_symlink() or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
