@@ -10,7 +10,7 @@ from outrider.pipelines.registry.method import ByOptions, Method, find_method, f
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule, Exactness
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
-from outrider.pipelines.speculative.drafters.draft_model import make_expander
+from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.expander import DrafterAsExpander, Expander
 from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.platform.config import DecoderConfig

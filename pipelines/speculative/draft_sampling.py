@@ -13,7 +13,7 @@ from outrider.pipelines.speculative.acceptance.rejection import (
 )
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs
-from outrider.pipelines.speculative.drafters.draft_model import make_expander
+from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter, TreePolicy
 from outrider.pipelines.speculative.expander import Expander, GreedyExpander
 from outrider.pipelines.speculative.rng import DRAFT, KeyedRNG

@@ -1,4 +1,4 @@
-"""The drafter's side of speculation: the messages that it gets, and the base that every drafter extends."""
+"""The drafter interface: the updates that a drafter receives, its copy of each request, and its base class."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -43,14 +43,14 @@ class Needs:
 
 
 class BorrowedKV(NamedTuple):
-    """The target's cache, for a drafter that runs the target's weights. It lasts for one draft."""
+    """Slots of the target's KV cache, lent for one draft to a drafter that runs the target's weights."""
 
-    context: Int32Array  # of every committed token but the last. They are only to be read
-    scratch: Int32Array  # fewer than were asked for if the cache is nearly full
+    context: Int32Array  # the slots of every committed token but the last. The drafter must not write to them
+    scratch: Int32Array  # slots for drafted tokens. There are fewer than were asked for if the cache is nearly full
 
 
 class HiddenStates(NamedTuple):
-    """The input of one of the target's layers, for consecutive positions."""
+    """The input of one of the target's layers, with a row for each position from `start` on."""
 
     layer: int
     start: int
@@ -59,44 +59,46 @@ class HiddenStates(NamedTuple):
 
 @dataclass(frozen=True)
 class Sync:
-    """What happened to a sequence since the drafter last heard of it, and how large a draft it can take."""
+    """What has happened to a request since the drafter's last update, and how large a draft the request can take."""
 
     request_id: int
-    keep_length: int
-    new_tokens: list[int]
-    sampler: Sampler | None  # sent only with keep_length 0
+    keep_length: int  # how many of the request's tokens the drafter already has
+    new_tokens: list[int]  # the committed tokens after those
+    sampler: Sampler | None  # sent only when `keep_length` is 0
     max_depth: int
     max_nodes: int
-    unverified_tokens: Sequence[
-        int
-    ] = ()  # drafted tokens that the target is still checking. The draft is to follow them
-    states: Sequence[HiddenStates] = ()  # those that have become known, of committed tokens and of `ahead`
-    # The target's draw at each row of the last tree, accepted or not, by the row's path. A grammar may have changed it.
+    unverified_tokens: Sequence[int] = ()  # drafted tokens that the target is still verifying. The draft follows them
+    states: Sequence[HiddenStates] = ()  # the target's new hidden states, of committed and unverified tokens
+    # The token that the target sampled at each row of the last tree, accepted or not. The key is the row's path in
+    # the tree that was verified, which a grammar may have changed.
     sampled_tokens: Mapping[tuple[int, ...], int] = field(default_factory=dict)
-    # Likewise its best successors, best first, with their log-probabilities.
+    # The target's top tokens at each of those rows, best first, with their logprobs.
     top_logprobs: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
-    attention: NDArray[np.float32] | None = None  # that the last token with a state paid to itself and each before it
+    attention: NDArray[np.float32] | None = None  # the attention weights of the last token that has hidden states
     borrowed_kv: BorrowedKV | None = None
     block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
-    read_to: int | None = None  # how much of the prompt to read ahead, if not all of it
-    needs_short_steps: bool = False  # whether reading a long prompt at once would stall other callers' streams
+    read_to: int | None = None  # the position at which the drafter's prefill stops. None means the whole prompt
+    needs_short_steps: bool = False  # whether prefilling a long prompt at once would stall other requests' streams
 
 
 @dataclass(eq=False)
 class History:
-    """The drafter's copy of a sequence. Between calls it holds only committed tokens."""
+    """The drafter's copy of a request. Between calls, `tokens` holds only the prompt and the committed tokens.
+
+    The limits and `unverified_tokens`, `read_to` and `needs_short_steps` are those of the latest `Sync`.
+    """
 
     sampler: Sampler
     tokens: list[int] = field(default_factory=list)
     max_depth: int = 0
     max_nodes: int = 0
     unverified_tokens: Sequence[int] = ()
-    num_assumed_tokens: int = 0  # how many of the last tokens are there only for the length of one draft
-    num_forward_tokens: int = 0  # rows that a draft model has run for it since the last draft was sent
-    counts: Counter[str] = field(default_factory=Counter)  # to add to the request's stats, with the next draft
-    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # if the prompt is shared only in whole blocks
-    read_to: int | None = None  # the position at which `read_ahead` stops, if the prompt is read in chunks
-    needs_short_steps: bool = False  # as in the latest Sync
+    num_assumed_tokens: int = 0  # how many of the last `tokens` are not committed, and go again after this draft
+    num_forward_tokens: int = 0  # how many tokens a draft model has computed since the last draft was sent
+    counts: Counter[str] = field(default_factory=Counter)  # added to the request's stats with the next draft
+    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # set if the prompt is shared only in whole blocks
+    read_to: int | None = None
+    needs_short_steps: bool = False
 
     @property
     def output_tokens(self) -> list[int]:
@@ -105,34 +107,84 @@ class History:
 
 @dataclass(frozen=True)
 class DrafterContext:
-    """What a drafter is built from. Each is there if its method declared a need for it."""
+    """What a drafter is built from. An optional field is set if the drafter's method declares that it needs it."""
 
     vocab_size: int  # the target's
     draft_model: Model | None = None
     target_cost: CostTable | None = None
     draft_cost: CostTable | None = None
     config: DecoderConfig | None = None
-    head: "DraftHead | None" = None  # that `model` was loaded from, if it is not an ordinary model
-    target: Model | None = None  # for a drafter with no model of its own, which runs beside it
+    head: "DraftHead | None" = None  # set if `draft_model` was loaded from a trained head
+    target: Model | None = None  # set for a drafter that runs in the target's worker
     num_layers: int = 0  # the target's
 
 
-class Drafter(ABC):
-    def __init__(self) -> None:
-        self.needs = Needs()
+class DraftComponent:
+    """The per-request lifecycle that drafters, expanders and draft KV caches share.
+
+    `observe` is called with every update, `prefill` while the target prefills the prompt, and `forget` at the end.
+    A component that is built on another takes over its `needs`, and by default passes each of these calls on to it.
+    """
+
+    needs = Needs()
+    _wrapped: "DraftComponent | None" = None
+
+    def __init__(self, wrapped: "DraftComponent | None" = None) -> None:
+        self._wrapped, self.needs = wrapped, wrapped.needs if wrapped else Needs()
+
+    @property
+    def num_used_slots(self) -> int:
+        """How many slots of the component's own KV cache requests hold. It is 0 if there is no such cache."""
+        return self._wrapped.num_used_slots if self._wrapped else 0
+
+    def observe(self, history: History, sync: Sync) -> None:
+        """Takes in an update, after its tokens have been added to `history`."""
+        if self._wrapped:
+            self._wrapped.observe(history, sync)
+
+    def prefill(self, history: History) -> None:
+        """Processes the prompt early, so that the request's first draft does not have to."""
+        if self._wrapped:
+            self._wrapped.prefill(history)
+
+    def forget(self, history: History, finished: bool) -> None:
+        """Frees the request's state. `finished` is false if the request was cancelled or preempted."""
+        if self._wrapped:
+            self._wrapped.forget(history, finished)
+
+
+class Drafter(DraftComponent, ABC):
+    """Proposes a tree of draft tokens for each request in a batch. vLLM calls this a proposer.
+
+    A subclass implements `draft`. Decode loops call `read`, `propose`, `prepare` and `release`.
+    """
+
+    def __init__(self, wrapped: DraftComponent | None = None) -> None:
+        super().__init__(wrapped)
         self._histories: dict[int, History] = {}
+
+    @property
+    def num_requests(self) -> int:
+        return len(self._histories)
+
+    @abstractmethod
+    def draft(self, histories: list[History]) -> list[Tree]:
+        """Returns a tree for each request, within that request's `max_depth` and `max_nodes`."""
 
     def propose(self, syncs: list[Sync]) -> list[Tree]:
         histories = [self.apply_sync(sync) for sync in syncs]
-        return [_billed(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
+        return [_with_counts(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
 
     def read(self, syncs: list[Sync]) -> None:
-        """Lets the drafter read these prompts while the target prefills them."""
+        """Prefills these requests' prompts while the target does the same."""
         for sync in syncs:
             self.prefill(self.apply_sync(sync))
 
+    def prepare(self, request_ids: list[int]) -> None:
+        """Works on the next drafts while the target verifies these requests, if the decode loop asks for that."""
+
     def release(self, sync: Sync, finished: bool) -> None:
-        """The sequence ended, or else it was cancelled or preempted."""
+        """Applies a request's last update and frees its state."""
         try:
             self.forget(self.apply_sync(sync), finished)
         except Exception:  # nobody waits for this call, so the error would otherwise go unseen
@@ -144,33 +196,15 @@ class Drafter(ABC):
             self._histories[sync.request_id] = History(sync.sampler, block_hashes=sync.block_hashes)
         history = self._histories[sync.request_id]
         history.tokens[sync.keep_length :] = sync.new_tokens
-        history.max_depth, history.max_nodes, history.unverified_tokens = (
-            sync.max_depth,
-            sync.max_nodes,
-            sync.unverified_tokens,
-        )
+        history.max_depth, history.max_nodes = sync.max_depth, sync.max_nodes
+        history.unverified_tokens = sync.unverified_tokens
         history.read_to, history.needs_short_steps = sync.read_to, sync.needs_short_steps
         self.observe(history, sync)
         return history
 
-    @abstractmethod
-    def draft(self, histories: list[History]) -> list[Tree]:
-        """A tree for each, within its `max_depth` and `max_nodes`."""
 
-    def prefill(self, history: History) -> None:  # noqa: B027 (optional)
-        """Does early what the sequence's first draft would have to."""
-
-    def observe(self, history: History, sync: Sync) -> None:  # noqa: B027 (optional)
-        """Learns from what the target saw."""
-
-    def prepare(self, sequences: list[int]) -> None:  # noqa: B027 (optional)
-        """Works while the target verifies these sequences' drafts, if the schedule asks for that."""
-
-    def forget(self, history: History, finished: bool) -> None:  # noqa: B027 (optional)
-        """Frees whatever was kept for the sequence."""
-
-
-def _billed(tree: Tree, history: History) -> Tree:
+def _with_counts(tree: Tree, history: History) -> Tree:
+    """Moves the request's counters to the tree, which carries them to the engine."""
     counts = {**history.counts} | ({"draft_tokens": history.num_forward_tokens} if history.num_forward_tokens else {})
     history.num_forward_tokens = 0
     history.counts.clear()

@@ -109,6 +109,13 @@ class Node:
     def depth(self) -> int:
         return len(self.path)
 
+    @property
+    def root(self) -> "Node":
+        node = self
+        while node.parent:
+            node = node.parent
+        return node
+
     def add(self, token: int, chance: float) -> "Node":
         self.children[token] = child = Node(token, self, chance)
         return child

@@ -142,7 +142,7 @@ def test_one_tenant_gains_nothing_from_the_text_of_another(method, tiny):
 
 def test_the_draft_model_keeps_prefixes_apart_too(tiny):
     made = decoder("speculative", tiny(), tiny())
-    table, sealed = drafter_of(made).expander.table, []
+    table, sealed = drafter_of(made).expander.kv_cache.allocator, []
     for salt in ("a", "a", "b"):
         run(made, PROMPTS[:1], cache_salt=salt)
         sealed.append(table.num_cached)

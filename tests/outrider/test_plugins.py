@@ -267,7 +267,7 @@ def test_a_head_guesses_what_its_module_computes_from_the_targets_state(trained,
     model.model.layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0]))
     with Decoder(DecoderConfig.read("out/decoder.yaml", {"threads": 1})) as made, torch.no_grad():
         made.start()
-        guesser, state = drafter_of(made).model, model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0, -1]
+        guesser, state = drafter_of(made).expander, model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0, -1]
         network, history = guesser._model._network, History(Sampler(params(), 0, 0, len(tokens)), tokens)
         for token in (tokens[-1], 5, 9):
             embedded = model.model.embed_tokens.weight[token]

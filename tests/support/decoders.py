@@ -6,7 +6,6 @@ from functools import cache
 import pytest
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.speculative.expander import GreedyExpander
 from outrider.pipelines.workers.draft import DraftWorker
 from outrider.pipelines.workers.target import TargetWorker
 from outrider.platform.config import DecoderConfig
@@ -85,7 +84,6 @@ def assert_nothing_held(made):
     engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
     assert not engine.has_work and not made._client.has_work
     assert engine.kv_cache_manager.num_free_slots == engine.kv_cache_manager.num_slots
-    assert not (drafter and drafter._histories)
-    model = getattr(drafter, "model", scorer)
-    if table := getattr(model._inner if isinstance(model, GreedyExpander) else model, "table", None):
+    assert not (drafter and (drafter.num_requests or drafter.num_used_slots))
+    if table := getattr(scorer, "table", None):
         assert table.num_free == table.num_slots

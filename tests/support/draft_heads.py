@@ -1,4 +1,4 @@
-"""Records what a head's guesser says inside a running engine, to be compared with a computation from scratch."""
+"""Records what a head's expander says inside a running engine, to be compared with a computation from scratch."""
 
 import json
 from pathlib import Path
@@ -18,15 +18,15 @@ def assert_expansions_match(expected_logits, target, draft, deepest, prompts=PRO
     """
     options = {"nodes": CHOICES, "min_gain": 0.0}
     made = decoder("opt-tree", target, draft, options, prefill_chunk=7, **settings)
-    guesser, seen = drafter_of(made).model, []
-    expand = guesser.expand
+    expander, seen = drafter_of(made).expander, []
+    expand = expander.expand
 
     def recording(frontiers, choices):
         guesses = expand(frontiers, choices)
         seen.extend((list(h.tokens), node.path, guesses.get(node)) for h, own in frontiers.items() for node in own)
         return guesses
 
-    guesser.expand = recording
+    expander.expand = recording
     outputs = run(made, prompts, max_tokens=7, logit_bias=LETTERS)
     assert_nothing_held(made)
     assert 0 < total(outputs, "accepted") < total(outputs, "drafted")

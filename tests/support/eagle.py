@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from outrider.pipelines.speculative.drafter import DrafterContext, HiddenStates, History, Sync
+from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.head_detection import open_head
 from outrider.pipelines.speculative.tree import Node
 from outrider.platform.backends.loader import ModelPlan
@@ -136,15 +137,15 @@ class RandomEagleHead:
 def eagle_expander(folder, target, backend="c", capacity=512):
     head = open_head(folder, Checkpoint(target))
     model = head.load(ModelPlan(backend, DEVICE if backend == "triton" else "cpu", "float32", None, 1, capacity))
-    return head.guesser(DrafterContext(VOCABULARY, model))
+    return make_expander(DrafterContext(VOCABULARY, model, head=head))
 
 
 class ScriptedSequence:
     """A sequence whose target states are random."""
 
-    def __init__(self, guesser, seed):
+    def __init__(self, expander, seed):
         random = torch.Generator().manual_seed(seed)
-        self.guesser, self.history, self.told = guesser, History(Sampler(params(), 0, 0, 1)), 0
+        self.expander, self.history, self.told = expander, History(Sampler(params(), 0, 0, 1)), 0
         self.taps = (
             torch.randn(LAYERS + 1, 400, WIDTH, generator=random) * (1 + torch.arange(LAYERS + 1))[:, None, None]
         )
@@ -153,8 +154,8 @@ class ScriptedSequence:
     def tell(self, tokens, known=None):
         self.history.tokens += tokens
         start, self.told = self.told, known or len(self.history.tokens) - 1
-        states = [HiddenStates(n, start, self.taps[n][start : self.told].numpy()) for n in self.guesser.needs.anchors]
-        self.guesser.observe(self.history, Sync(0, 0, [], None, 9, 9, states=states))
+        states = [HiddenStates(n, start, self.taps[n][start : self.told].numpy()) for n in self.expander.needs.anchors]
+        self.expander.observe(self.history, Sync(0, 0, [], None, 9, 9, states=states))
         return Node(self.history.tokens[-1])
 
 

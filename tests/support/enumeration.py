@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.drafter import DrafterContext, Sync
+from outrider.pipelines.speculative.drafters import factory
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
 from outrider.pipelines.speculative.expander import Expander
 from outrider.pipelines.speculative.rng import KeyedRNG
@@ -55,31 +57,27 @@ class ToyExpander(Expander):
         }
         return {node: {token: float(q) for token, q in own if q} for node, own in ranked.items()}
 
-    def forget(self, history, finished=False):
-        pass
-
 
 class SmallCacheExpander(DraftModelExpander):
     """The toy's guesses, at the nodes that a real draft model's cache of so many slots has room for."""
 
     def __init__(self, slots):
-        super().__init__(SimpleNamespace(capacity=slots, window=99, vocabulary=TOKENS), TOKENS)
+        super().__init__(SimpleNamespace(num_kv_slots=slots, max_model_len=99, vocab_size=TOKENS), TOKENS)
 
     def expand(self, frontiers, choices):
         return ToyExpander().expand({None: super().expand(frontiers, choices)}, choices)
 
-    def _run(self, segments):
-        return [Readout([[0]] * len(each.want.rows), [[1.0]] * len(each.want.rows)) for each in segments]
+    def _forward(self, segments):
+        return [Readout([[0]] * len(each.output_spec.rows), [[1.0]] * len(each.output_spec.rows)) for each in segments]
 
 
 def toy_method(name, options, guesser=None):
-    """The method's acceptance rule, and its drafter, which takes the toy for a trained head."""
+    """The method's acceptance rule, and its drafter, which takes the toy for the draft model."""
     method = find_method(name)
     options = method.configure(options)
-    head = SimpleNamespace(guesser=lambda resources: guesser or ToyExpander())
-    return method.acceptance_rule(options), method.make_drafter(
-        options, DrafterContext(TOKENS, head, TARGET_COST, DRAFT_COST, head=head)
-    )
+    with patch.object(factory, "DraftModelExpander", lambda model, vocab_size: guesser or ToyExpander()):
+        drafter = method.make_drafter(options, DrafterContext(TOKENS, SimpleNamespace(), TARGET_COST, DRAFT_COST))
+    return method.acceptance_rule(options), drafter
 
 
 def propose(drafter, params, max_depth=9, max_nodes=99, seed=0):

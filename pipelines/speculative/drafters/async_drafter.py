@@ -1,22 +1,21 @@
-"""The base of drafters that work ahead of the target. Their tree outlives the round, and so does its cache.
-
-Drafts on from the tokens that the target is still checking, and may fork where it starts.
-"""
+"""Drafters that work ahead of the target. Their trees, and the KV entries of those trees, outlive the round."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from outrider.pipelines.speculative.drafter import Drafter, History, Sync
-from outrider.pipelines.speculative.expander import Expander
+from outrider.pipelines.speculative.drafter import Drafter, History
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, grow_trees
+from outrider.pipelines.speculative.expander import Expander, Frontiers
 from outrider.pipelines.speculative.tree import Node, Tree
+
+DraftLengthFn = Callable[[list[History]], int]  # how many tokens to draft for each request of this batch
 
 
 @dataclass
 class DraftChain:
-    """Nodes that are to follow `start`, one beneath another."""
+    """A chain of `length` nodes that is being grown beneath `start`."""
 
     history: History
     start: Node
@@ -29,13 +28,15 @@ class DraftChain:
 
 
 class PersistentTreeDrafter(Drafter):
-    def __init__(self, guesser: Expander, choices: int) -> None:
-        super().__init__()
-        self.expander, self.needs, self._choices = guesser, guesser.needs, choices
-        self._roots: dict[History, tuple[Node, int]] = {}  # each with the length of the text that it ends
+    """Keeps each request's tree between rounds. A commit moves the root down, so a rejection needs no rollback."""
+
+    def __init__(self, expander: Expander, num_candidates: int) -> None:
+        super().__init__(expander)
+        self.expander, self._num_candidates = expander, num_candidates
+        self._roots: dict[History, tuple[Node, int]] = {}  # each root, with the length of the text that it ends
 
     def root(self, history: History) -> Node:
-        """The node of the last committed token, with all that was drafted beneath it."""
+        """Returns the node of the last committed token, with everything that was drafted beneath it."""
         root, length = self._roots.get(history) or (Node(history.tokens[-1]), len(history.tokens))
         if length < len(history.tokens):
             root = root.add_path(history.tokens[length:])[-1]
@@ -43,60 +44,51 @@ class PersistentTreeDrafter(Drafter):
         self._roots[history] = root, len(history.tokens)
         return root
 
-    def expand_nodes(self, nodes: Iterable[tuple[History, Node]]) -> None:
-        """Finds the guesses of those that have none yet, in one pass."""
-        frontiers = defaultdict(list)
-        for history, node in nodes:
-            if node.next_token_probs is None:
-                frontiers[history].append(node)
-        guesses = self.expander.expand(frontiers, self._choices) if frontiers else {}
-        for frontier in frontiers.values():
-            for node in frontier:
-                node.next_token_probs = guesses.get(node, {})
+    def expand_nodes(self, frontiers: Frontiers) -> None:
+        """Sets `next_token_probs` on the nodes that have not been expanded yet, in one call of the expander."""
+        new = {h: rest for h, nodes in frontiers.items() if (rest := [n for n in nodes if n.next_token_probs is None])}
+        probs = self.expander.expand(new, self._num_candidates) if new else {}
+        for nodes in new.values():
+            for node in nodes:
+                node.next_token_probs = probs.get(node, {})
 
     def grow(self, chains: list[DraftChain]) -> None:
-        """Brings the chains to their lengths, with one pass for each step that any of them still lacks."""
-        while chains := [chain for chain in chains if self.follow(chain)]:
-            self.expand_nodes((chain.history, chain.tip) for chain in chains)
+        """Brings all the chains to their lengths together."""
+        grow_trees({self.extend_chain(chain): chain.history for chain in chains}, self.expand_nodes)
 
-    def follow(self, chain: DraftChain) -> bool:
-        """Takes the chain as far as it goes with no pass. Returns whether it now waits for one."""
+    def extend_chain(self, chain: DraftChain) -> Growth:
+        """Follows the nodes that were drafted earlier, and yields the chain's tip whenever that must be expanded."""
         while len(chain.nodes) < chain.length:
             tip = chain.tip
+            if not tip.children and tip.next_token_probs is None:
+                yield [tip]
             if not tip.children and not tip.next_token_probs:
-                return tip.next_token_probs is None
-            chain.nodes.append(next(iter(tip.children.values())) if tip.children else self.choose(chain))
-        return False
+                break
+            chain.nodes.append(next(iter(tip.children.values())) if tip.children else self.add_child(chain))
+        return chain.nodes
 
-    def choose(self, chain: DraftChain) -> Node:
-        """Adds the child that continues a chain whose tip has guesses."""
+    def add_child(self, chain: DraftChain) -> Node:
+        """Chooses the token that follows the chain's expanded tip, and adds its node to the tree."""
         assert chain.tip.next_token_probs
         return chain.tip.add(*next(iter(chain.tip.next_token_probs.items())))
 
-    def prefill(self, history: History) -> None:
-        self.expander.prefill(history)
-
-    def observe(self, history: History, sync: Sync) -> None:
-        self.expander.observe(history, sync)
-
     def forget(self, history: History, finished: bool) -> None:
         self._roots.pop(history, None)
-        self.expander.forget(history, finished)
-
-
-DraftLengthFn = Callable[[list[History]], int]  # how many tokens to draft for each sequence of this batch
+        super().forget(history, finished)
 
 
 class AsyncDrafter(PersistentTreeDrafter):
-    def __init__(self, guesser: Expander, window: DraftLengthFn, branches: int = 1) -> None:
-        super().__init__(guesser, choices=branches)
-        self._window, self._branches = window, branches
+    """Drafts on from the tokens that the target is still verifying. The draft may fork at its first token."""
+
+    def __init__(self, expander: Expander, draft_length: DraftLengthFn, branches: int = 1) -> None:
+        super().__init__(expander, num_candidates=branches)
+        self._draft_length, self._max_branches = draft_length, branches
 
     def draft(self, histories: list[History]) -> list[Tree]:
-        window, tips = self._window(histories), {h: self._tip(h) for h in histories if h.max_depth}
-        self.expand_nodes(tips.items())
+        length, tips = self._draft_length(histories), {h: self._last_unverified(h) for h in histories if h.max_depth}
+        self.expand_nodes({history: [tip] for history, tip in tips.items()})
         branches = {
-            history: [DraftChain(history, head, min(window, history.max_depth) - 1) for head in self._fork(tip)]
+            history: [DraftChain(history, first, min(length, history.max_depth) - 1) for first in self._fork(tip)]
             for history, tip in tips.items()
         }
         self.grow([chain for chains in branches.values() for chain in chains])
@@ -105,12 +97,12 @@ class AsyncDrafter(PersistentTreeDrafter):
             for history in histories
         ]
 
-    def _tip(self, history: History) -> Node:
+    def _last_unverified(self, history: History) -> Node:
         root = self.root(history)
         return [root, *root.add_path(history.unverified_tokens)][-1]
 
     def _fork(self, tip: Node) -> list[Node]:
-        """The more the first guess is in doubt, the more of them are followed."""
-        guesses = tip.next_token_probs or {}
-        count = max(1, math.ceil(self._branches * (1 - max(guesses.values(), default=1))))
-        return [tip.children.get(token) or tip.add(token, chance) for token, chance in islice(guesses.items(), count)]
+        """Returns the first node of each branch. The lower the top confidence is, the more branches there are."""
+        probs = tip.next_token_probs or {}
+        count = max(1, math.ceil(self._max_branches * (1 - max(probs.values(), default=1))))
+        return [tip.children.get(token) or tip.add(token, prob) for token, prob in islice(probs.items(), count)]

@@ -91,11 +91,11 @@ class SharedVocabExpander(DraftModelExpander):
         self._shared, self._own = shared, {theirs: ours for ours, theirs in shared.items()}
         self._columns, self._reduced = np.array(list(shared)), ReducedVocab(list(shared.values()), vocabulary)
 
-    def _draw(self, history: History, node: Node) -> SamplingMetadata:
+    def _sampling_metadata(self, history: History, node: Node) -> SamplingMetadata:
         original = self.originals[history]
         return original.sampler.metadata(original.tokens, [self._shared[token] for token in node.path])
 
-    def _run(self, segments: list[Segment]) -> list[Readout]:
+    def _forward(self, segments: list[Segment]) -> list[Readout]:
         answers = []
         asked = [
             replace(segment, output_spec=OutputSpec(segment.output_spec.rows, logits=True)) for segment in segments
@@ -110,7 +110,6 @@ class SharedVocabExpander(DraftModelExpander):
 
 class CrossVocabDrafter(Drafter):
     def __init__(self, resources: DrafterContext, shape: TreePolicy, intersects: bool) -> None:
-        super().__init__()
         assert resources.draft_model and resources.config
         target, draft = Checkpoint(resources.config.model_source), Checkpoint(resources.config.draft_source)
         for checkpoint in (target, draft):
@@ -125,7 +124,8 @@ class CrossVocabDrafter(Drafter):
             if intersects
             else DraftModelExpander(resources.draft_model, resources.draft_model.vocab_size)
         )
-        self._chains = TreeDrafter(self.expander, shape, choices=1)
+        super().__init__(self.expander)
+        self._chains = TreeDrafter(self.expander, shape, num_candidates=1)
         self._shadows: dict[History, tuple[History, Retokenizer]] = {}
 
     def draft(self, histories: list[History]) -> list[Tree]:
@@ -139,12 +139,12 @@ class CrossVocabDrafter(Drafter):
         shadow = self._shadow(history)
         if history.read_to is not None:  # the same share of the prompt, in the draft model's tokens
             shadow.read_to = history.read_to * len(shadow.tokens) // len(history.tokens)
-        self.expander.prefill(shadow)
+        super().prefill(shadow)
 
     def forget(self, history: History, finished: bool) -> None:
         if history in self._shadows:
             shadow, _ = self._shadows.pop(history)
-            self.expander.forget(shadow, finished)
+            super().forget(shadow, finished)
             if isinstance(self.expander, SharedVocabExpander):
                 del self.expander.originals[shadow]
 
@@ -155,7 +155,7 @@ class CrossVocabDrafter(Drafter):
             if isinstance(self.expander, SharedVocabExpander):
                 self.expander.originals[shadow] = history
         shadow, retokenized = self._shadows[history]
-        self.expander.rewrite(shadow, tokens := retokenized(history.tokens))
+        self.expander.replace_tokens(shadow, tokens := retokenized(history.tokens))
         shadow.max_depth = history.max_depth if tokens and not retokenized.is_mid_character else 0
         return shadow
 

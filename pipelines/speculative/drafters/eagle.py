@@ -1,193 +1,137 @@
-"""Guesses from a head that feeds its own output state back.
+"""The expander of EAGLE, EAGLE-3 and multi-token-prediction heads, which feed their own hidden state back.
 
-A committed token's row is made from the target's true state, and is kept. A drafted token's is made from its parent's
-output, and lasts one round even if the token is accepted.
+The heads' models are in `platform/models/draft/eagle.py` and `mtp.py`. Position t of such a head's KV cache is computed
+from the hidden state at t and token t + 1. For a committed token that is the target's hidden state, and the entry is
+kept. For a drafted token it is the head's own output at the parent node, so the entry lasts only one round, even if the
+token is accepted.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from outrider.pipelines.speculative.drafter import History, Needs, Sync
-from outrider.pipelines.speculative.expander import Expander, forced_tokens, to_token_probs
+from outrider.pipelines.speculative.drafter import History, Needs
+from outrider.pipelines.speculative.drafters.kv_cache import (
+    MAX_TOKENS_WITH_ROOT,
+    PREFILL_CHUNK,
+    DraftKVCache,
+    add_nodes,
+    uncomputed_nodes,
+)
+from outrider.pipelines.speculative.expander import Expander, Frontiers, forced_tokens, to_token_probs
 from outrider.pipelines.speculative.tree import Node, TokenProbs
-from outrider.platform.core.segments import OutputSpec, Segment
-from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
+from outrider.platform.core.segments import OutputSpec, Readout, Segment
 from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel, Rows
 
-_CHUNK = 256
-_RIDE_ALONG = 24  # a backlog up to this long joins the root's pass instead of taking its own
 
-
-class _Row(NamedTuple):
-    """Of a node that has been run."""
-
-    guesses: TokenProbs
-    output: Rows
-    lineage: tuple[int, ...]  # where it and its ancestors, the root apart, are among the lane's `drafted`
-
-
-@dataclass
-class _Lane:
-    span: SequenceKV
-    taps: dict[int, list[Rows]]  # by layer: the target's states from position `start` on
-    start: int = 0
-    rows: dict[Node, _Row] = field(default_factory=dict)
-    drafted: list[int] = field(default_factory=list)  # slots
-
-    @property
-    def known(self) -> int:
-        """How many positions the target's states have come for."""
-        return self.start + min(map(len, self.taps.values()))
-
-    def restart(self, root: int) -> None:
-        """Drops the last tree, and the rows from position `root` on."""
-        self.span.truncate(root)
-        self.rows, self.drafted = {}, []
-
-    def keep(self, segment: Segment) -> None:
-        """The last row's states stay, as it may be asked for again."""
-        self.span.keep(segment.slots)
-        spent, self.start = len(self.span) - 1 - self.start, len(self.span) - 1
-        for states in self.taps.values():
-            del states[:spent]
+class _NodeOutput(NamedTuple):
+    probs: TokenProbs
+    hidden_state: Rows  # the input of the node's children
 
 
 class EagleExpander(Expander):
+    """Expands a tree with an `AutoregressiveHeadModel`, in one forward pass for each level."""
+
     level_by_level = True
 
-    def __init__(self, model: AutoregressiveHeadModel, vocabulary: int) -> None:
-        self.needs, self.table = Needs(sorted(set(model.aux_layers))), KVSlotAllocator(model.num_kv_slots)
-        self._model, self._vocabulary = model, vocabulary
-        self._lanes: dict[History, _Lane] = {}
+    def __init__(self, model: AutoregressiveHeadModel, vocab_size: int) -> None:
+        self.kv_cache = DraftKVCache[_NodeOutput](model.num_kv_slots, Needs(anchors=sorted(set(model.aux_layers))))
+        super().__init__(self.kv_cache)
+        self._model, self._vocab_size = model, vocab_size
 
     @property
     def num_free_slots(self) -> int:
-        return self.table.num_free
-
-    def observe(self, history: History, sync: Sync) -> None:
-        if history not in self._lanes:
-            self._lanes[history] = _Lane(SequenceKV(self.table), {layer: [] for layer in self._model.aux_layers})
-        lane = self._lanes[history]
-        for layer, start, rows in sync.states:
-            if (heard := lane.start + len(lane.taps[layer]) - start) >= 0:
-                lane.taps[layer].extend(rows[heard:])
+        return self.kv_cache.allocator.num_free
 
     def num_pending_tokens(self, history: History) -> int:
-        lane = self._lanes[history]
-        lane.restart(len(history.tokens) - 2)
-        return len(history.tokens) - 1 - len(lane.span)
+        state = self.kv_cache[history]
+        state.truncate(len(history.tokens) - 2)
+        return len(history.tokens) - 1 - state.kv.num_computed_tokens
 
     def prefill(self, history: History) -> None:
-        self._read_backlog(history, len(history.tokens) if history.read_to is None else history.read_to)
+        self._prefill(history, len(history.tokens) if history.read_to is None else history.read_to)
 
-    def _read_backlog(self, history: History, stop: int) -> None:
-        lane = self._lanes[history]
-        stop = min(stop, lane.known, len(history.tokens) - 2, len(lane.span) + self.table.num_free)
-        while stop - len(lane.span) > _RIDE_ALONG:
-            segment = self._committed(history, min(stop, len(lane.span) + _CHUNK))
-            self._model.forward([segment], self._fused({history: segment}))
-            lane.keep(segment)
-
-    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
-        """A pass for each level that has not been run yet. A sequence that does not fit gets no guesses."""
-        guesses = forced_tokens(frontiers)
-        waiting = self._admit({h: [node for node in nodes if node not in guesses] for h, nodes in frontiers.items()})
-        if roots := {h: nodes[:1] for h, nodes in waiting.items() if not nodes[0].parent}:
-            self._run_roots(roots, choices)
-        while level := {h: ready for h, nodes in waiting.items() if (ready := self._ready(h, nodes))}:
-            self._run_level(level, choices)
+    def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
+        probs = forced_tokens(frontiers)
+        waiting = self._admit({h: [node for node in nodes if node not in probs] for h, nodes in frontiers.items()})
+        if roots := {history: nodes[:1] for history, nodes in waiting.items() if not nodes[0].parent}:
+            self._forward_roots(roots, num_candidates)
+        while level := {history: ready for history, nodes in waiting.items() if (ready := self._ready(history, nodes))}:
+            self._forward_level(level, num_candidates)
         for history, nodes in frontiers.items():
-            rows = self._lanes[history].rows
-            guesses |= {node: rows[node].guesses for node in nodes if node in rows and node not in guesses}
-        return guesses
+            outputs = self.kv_cache[history].outputs
+            probs |= {node: outputs[node].probs for node in nodes if node in outputs and node not in probs}
+        return probs
 
-    def forget(self, history: History, finished: bool = False) -> None:
-        if lane := self._lanes.pop(history, None):
-            lane.restart(0)
-
-    def _admit(self, frontiers: dict[History, list[Node]]) -> dict[History, list[Node]]:
-        """What must be run for each sequence that fits, parents first."""
-        admitted, promised = {}, 0
+    def _admit(self, frontiers: Frontiers) -> Frontiers:
+        """Returns the nodes to compute, for the requests whose hidden states have arrived and whose nodes fit."""
+        admitted, num_promised = {}, 0
         for history, nodes in frontiers.items():
-            lane = self._lanes[history]
-            if not (missing := _with_ancestors(nodes, lane.rows)) or lane.known < len(history.tokens) - 1:
+            state = self.kv_cache[history]
+            missing = uncomputed_nodes(nodes, state.outputs)
+            if not missing or state.num_known_positions < len(history.tokens) - 1:
                 continue
-            needed = len(missing) + (0 if missing[0].parent else self.num_pending_tokens(history) - 1)
-            deepest = len(history.tokens) - 2 + max(node.depth for node in nodes)
-            if promised + needed <= self.table.num_free and deepest < self._model.max_model_len:
-                admitted[history], promised = missing, promised + needed
+            num_slots = len(missing) + (0 if missing[0].parent else self.num_pending_tokens(history) - 1)
+            last_position = len(history.tokens) - 2 + max(node.depth for node in nodes)
+            if num_promised + num_slots <= self.num_free_slots and last_position < self._model.max_model_len:
+                admitted[history], num_promised = missing, num_promised + num_slots
         return admitted
 
     def _ready(self, history: History, nodes: list[Node]) -> list[Node]:
-        rows = self._lanes[history].rows
-        return [node for node in nodes if node.parent in rows and node not in rows]
+        outputs = self.kv_cache[history].outputs
+        return [node for node in nodes if node.parent in outputs and node not in outputs]
 
-    def _run_roots(self, roots: dict[History, list[Node]], choices: int) -> None:
-        segments = {}
+    def _prefill(self, history: History, stop: int) -> None:
+        """Computes the positions before `stop` and before the root, unless so few are left that they can join it."""
+        state = self.kv_cache[history]
+        stop = min(stop, state.num_known_positions, len(history.tokens) - 2)
+        while (count := min(stop - state.kv.num_computed_tokens, self.num_free_slots)) > MAX_TOKENS_WITH_ROOT:
+            self._forward_committed({history: (min(count, PREFILL_CHUNK), OutputSpec())})
+
+    def _forward_roots(self, roots: Frontiers, num_candidates: int) -> None:
+        work = {}
         for history, nodes in roots.items():
-            self._read_backlog(history, len(history.tokens))
-            segment = self._committed(history, len(history.tokens) - 1)
-            segments[history] = replace(segment, output_spec=self._want(history, nodes, len(segment), choices))
-        results = self._model.forward(list(segments.values()), self._fused(segments))
-        for (history, [root]), (readout, outputs) in zip(roots.items(), results, strict=True):
-            lane = self._lanes[history]
-            lane.keep(segments[history])
-            lane.rows[root] = _Row(to_token_probs(readout.tokens[0], readout.confidences[0]), outputs[0], ())
+            self._prefill(history, len(history.tokens))
+            count = len(history.tokens) - 1 - self.kv_cache[history].kv.num_computed_tokens
+            work[history] = count, self._output_spec(history, nodes, count, num_candidates)
+        self._store(roots, self._forward_committed(work))
 
-    def _run_level(self, level: dict[History, list[Node]], choices: int) -> None:
-        segments, lineages, states = [], {}, []
+    def _forward_committed(self, work: dict[History, tuple[int, OutputSpec]]) -> list[tuple[Readout, Rows]]:
+        """Computes and keeps each request's next so many positions, from the target's hidden states."""
+        states, segments, inputs = [self.kv_cache[history] for history in work], [], []
+        for state, (history, (count, output_spec)) in zip(states, work.items(), strict=True):
+            start = state.kv.num_computed_tokens
+            segments.append(state.next_segment(history.tokens[start + 1 : start + 1 + count], output_spec=output_spec))
+            inputs.append(state.read_hidden_states(self._model.aux_layers, start, count))
+            history.num_forward_tokens += count
+        results = self._model.forward(segments, self._model.fuse(np.concatenate(inputs)))
+        for state, segment in zip(states, segments, strict=True):
+            state.kv.keep(segment.slots)
+            state.discard_hidden_states(
+                state.kv.num_computed_tokens - 1
+            )  # the root's stays, since its pass may be repeated
+        return results
+
+    def _forward_level(self, level: Frontiers, num_candidates: int) -> None:
+        segments, inputs = [], []
         for history, nodes in level.items():
-            lane, root = self._lanes[history], len(history.tokens) - 2
-            sees = np.zeros((len(nodes), len(lane.drafted) + len(nodes)), bool)
-            for row, node in enumerate(nodes):
-                assert node.parent
-                parent = lane.rows[node.parent]
-                lineages[node] = (*parent.lineage, len(lane.drafted) + row)
-                sees[row].put(lineages[node], True)
-                states.append(parent.output)
-            tokens, positions = [node.token for node in nodes], [root + node.depth for node in nodes]
-            context = np.concatenate((lane.span.slots, np.array(lane.drafted, np.int32)))
-            want = self._want(history, nodes, len(nodes), choices)
-            segments.append(Segment(tokens, positions, lane.span.allocate(len(nodes)), context, want, sees))
+            state, root_position = self.kv_cache[history], len(history.tokens) - 2
+            slots = state.kv.allocate(len(nodes))
+            context, mask = add_nodes(state.node_slots, state.kv.slots, nodes, slots)
+            tokens, positions = [node.token for node in nodes], [root_position + node.depth for node in nodes]
+            output_spec = self._output_spec(history, nodes, len(nodes), num_candidates)
+            segments.append(Segment(tokens, positions, slots, context, output_spec, mask))
+            inputs += [state.outputs[node.parent].hidden_state for node in nodes]
             history.num_forward_tokens += len(nodes)
-        results = self._model.forward(segments, np.array(states))
-        for (history, nodes), segment, (readout, outputs) in zip(level.items(), segments, results, strict=True):
-            lane = self._lanes[history]
-            lane.drafted += segment.slots.tolist()
-            for node, tokens, sureness, output in zip(nodes, readout.tokens, readout.confidences, outputs, strict=True):
-                lane.rows[node] = _Row(to_token_probs(tokens, sureness), output, lineages[node])
+        self._store(level, self._model.forward(segments, np.array(inputs)))
 
-    def _committed(self, history: History, stop: int) -> Segment:
-        """The rows that follow those in the cache, up to that position."""
-        span = self._lanes[history].span
-        start = len(span)
-        history.num_forward_tokens += stop - start
-        return Segment(
-            history.tokens[start + 1 : stop + 1], range(start, stop), span.allocate(stop - start), span.slots
-        )
+    def _store(self, level: Frontiers, results: list[tuple[Readout, Rows]]) -> None:
+        for (history, nodes), (readout, rows) in zip(level.items(), results, strict=True):
+            outputs = self.kv_cache[history].outputs
+            for node, tokens, confidences, row in zip(nodes, readout.tokens, readout.confidences, rows, strict=True):
+                outputs[node] = _NodeOutput(to_token_probs(tokens, confidences), row)
 
-    def _fused(self, segments: dict[History, Segment]) -> Rows:
-        taps = []
-        for history, segment in segments.items():
-            lane = self._lanes[history]
-            first = len(lane.span) - lane.start
-            taps.append(np.hstack([lane.taps[layer][first : first + len(segment)] for layer in self._model.aux_layers]))
-        return self._model.fuse(np.concatenate(taps))
-
-    def _want(self, history: History, nodes: list[Node], rows: int, choices: int) -> OutputSpec:
-        """The nodes are the last of a segment's rows."""
-        draws = [history.sampler.metadata(history.tokens, node.path) for node in nodes]
-        return OutputSpec(range(rows - len(nodes), rows), draws, choices, vocab_size=self._vocabulary)
-
-
-def _with_ancestors(nodes: Iterable[Node], done: dict[Node, _Row]) -> list[Node]:
-    """Those that are not done, parents first."""
-    missing: dict[Node, None] = {}
-    for node in nodes:
-        ancestor: Node | None = node
-        while ancestor and ancestor not in done and ancestor not in missing:
-            missing[ancestor], ancestor = None, ancestor.parent
-    return sorted(missing, key=lambda node: node.depth)
+    def _output_spec(self, history: History, nodes: list[Node], num_rows: int, num_candidates: int) -> OutputSpec:
+        """Asks for candidates at the nodes, which are the last of a segment's `num_rows` rows."""
+        sampling = [history.sampler.metadata(history.tokens, node.path) for node in nodes]
+        return OutputSpec(range(num_rows - len(nodes), num_rows), sampling, num_candidates, vocab_size=self._vocab_size)

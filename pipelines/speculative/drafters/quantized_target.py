@@ -1,4 +1,4 @@
-"""A quantised copy of the target, which drafts over a coarse copy of the target's own cache."""
+"""QuantSpec's expander: a quantised copy of the target, which drafts over a quantised copy of the target's KV cache."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,20 +7,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs, Sync
-from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
+from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs
+from outrider.pipelines.speculative.drafters.kv_cache import PREFILL_CHUNK, DraftKVCache
+from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
 from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.backends.torch.threads import one_torch_thread
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
-from outrider.platform.kv_cache.allocator import KVCacheFull, KVSlotAllocator, SequenceKV
+from outrider.platform.core.segments import Int32Array
+from outrider.platform.kv_cache.allocator import KVCacheFull, SequenceKV
 from outrider.platform.models.architectures.base import head_dim
-
-_CHUNK = 256  # entries copied at a time
 
 
 def fake_quantize_kv(entries: Tensor, bits: int) -> Tensor:
-    """A group of [tokens, layers, 2, heads, channels]. A key's channel shares a grid, and so does a token's value."""
+    """Rounds a group of KV entries, [tokens, layers, 2, heads, channels]: keys per channel, and values per token."""
     parts = []
     for part, axis in zip(entries.float().unbind(2), (0, -1), strict=True):
         low = part.amin(axis, keepdim=True)
@@ -29,53 +29,43 @@ def fake_quantize_kv(entries: Tensor, bits: int) -> Tensor:
     return torch.stack(parts, 2)
 
 
-class QuantizedTargetDrafter(SelfDrafter):
-    def __init__(self, resources: DrafterContext, length: int, weights: Literal["int4", "int8"], bits: int) -> None:
-        super().__init__(length)
-        assert resources.target and resources.config
-        if resources.target.simulated_cost:  # on a simulated clock, its drafts would be free
+class QuantizedTargetExpander(SelfDraftExpander):
+    """Copies the target's new KV entries in each round, and expands up to `max_nodes` nodes in its own KV cache."""
+
+    def __init__(self, context: DrafterContext, max_nodes: int, weights: Literal["int4", "int8"], bits: int) -> None:
+        assert context.target and context.config
+        if context.target.simulated_cost:  # on a simulated clock, its drafts would be free
             raise InputError("quantspec's copy has no price, so it cannot be predicted. Run it for real.")
-        checkpoint = Checkpoint(resources.config.model_source)
-        plan = plan_model(checkpoint, replace(resources.config, quantization={"draft": weights}), "draft")
+        checkpoint = Checkpoint(context.config.model_source)
+        plan = plan_model(checkpoint, replace(context.config, quantization={"draft": weights}), "draft")
         if plan.backend not in ("c", "torch"):
             raise InputError(
                 f"quantspec cannot read the cache of the {plan.backend} back end. Use backend: c or torch."
             )
-        self._target, self._model = resources.target, load_model(checkpoint, plan)
-        self._bits, self._group = bits, head_dim(checkpoint.config)
-        self.needs, self.table = Needs(scratch_slots=1), KVSlotAllocator(self._model.num_kv_slots)
-        self._spans: dict[History, SequenceKV] = {}
-        self._leases: dict[History, BorrowedKV | None] = {}
+        self._target, model = context.target, load_model(checkpoint, plan)
+        self._max_nodes, self._bits, self._head_dim = max_nodes, bits, head_dim(checkpoint.config)
+        self.kv_cache = DraftKVCache[None](model.num_kv_slots)
+        # It writes nothing to the target's cache, but only a drafter that asks for a slot is lent the context.
+        super().__init__(model, Needs(scratch_slots=1), self.kv_cache)
 
-    def observe(self, history: History, sync: Sync) -> None:
-        self._leases[history] = sync.borrowed_kv
-
-    def round_context(self, history: History) -> SelfDraftContext | None:
-        span, lease = self._spans.setdefault(history, SequenceKV(self.table)), self._leases[history]
-        span.keep(())
+    def start_round(self, history: History, borrowed: BorrowedKV) -> SelfDraftContext | None:
+        kv = self.kv_cache[history].kv
+        kv.keep(())
         with suppress(KVCacheFull), one_torch_thread():
-            if lease:
-                self._copy(span, lease)
-                scratch = span.allocate(min(self._length, self.table.num_free))
-                return SelfDraftContext(self._model, BorrowedKV(span.slots, scratch), 0.0)
+            self._copy_entries(kv, borrowed.context)
+            scratch = kv.allocate(min(self._max_nodes, self.kv_cache.allocator.num_free))
+            return SelfDraftContext(self._model, BorrowedKV(kv.slots, scratch))
         return None
 
-    def forget(self, history: History, finished: bool) -> None:
-        del self._leases[history]
-        if history in self._spans:
-            self._spans.pop(history).truncate(0)
-
-    def _copy(self, span: SequenceKV, lease: BorrowedKV) -> None:
-        """A group is rounded once a whole one has followed it, so the latest entries are always exact."""
-        before, slots = len(span), span.allocate(len(lease.context) - len(span))
-        for start in range(0, len(slots), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            self._model.import_kv(slots[part], self._target.export_kv(lease.context[before:][part]))
-        span.keep(slots)
-        for group in range(max(0, before // self._group - 1), len(span) // self._group - 1):
-            if self._bits:
-                entries = self._model.export_kv(own := span.slots[group * self._group : (group + 1) * self._group])
-                entries[..., : self._group] = fake_quantize_kv(
-                    entries[..., : self._group], self._bits
-                )  # the rest is padding
-                self._model.import_kv(own, entries)
+    def _copy_entries(self, kv: SequenceKV, target_slots: Int32Array) -> None:
+        """A group of `head_dim` tokens is rounded once a whole group follows it, so the newest entries are exact."""
+        num_copied, size = len(kv.slots), self._head_dim
+        slots = kv.allocate(len(target_slots) - num_copied)
+        for start in range(0, len(slots), PREFILL_CHUNK):
+            part = slice(start, start + PREFILL_CHUNK)
+            self._model.import_kv(slots[part], self._target.export_kv(target_slots[num_copied:][part]))
+        kv.keep(slots)
+        for group in range(max(0, num_copied // size - 1), len(kv.slots) // size - 1) if self._bits else ():
+            entries = self._model.export_kv(group_slots := kv.slots[group * size : (group + 1) * size])
+            entries[..., :size] = fake_quantize_kv(entries[..., :size], self._bits)  # the other channels are padding
+            self._model.import_kv(group_slots, entries)

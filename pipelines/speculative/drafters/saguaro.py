@@ -75,7 +75,7 @@ class SaguaroDrafter(PersistentTreeDrafter):
     def __init__(self, guesser: Expander, quick: Expander, settings: SaguaroSettings) -> None:
         """`quick` makes the drafts of the fast fallback."""
         ranks = max(FanOutModel.ranks_needed, 2 + 2 * settings.branches // (settings.length + 1))
-        super().__init__(guesser, choices=ranks if settings.damping is None else max(ranks, DRAFT_TOP_K))
+        super().__init__(guesser, ranks if settings.damping is None else max(ranks, DRAFT_TOP_K))
         self._quick, self._settings, self._fit = quick, settings, FanOutModel()
         self._sent: dict[History, tuple[DraftChain, int]] = {}  # each with the length of the text that it followed
 
@@ -88,7 +88,7 @@ class SaguaroDrafter(PersistentTreeDrafter):
             self.grow(chains)
         else:
             for chain in chains:
-                self.follow(chain)
+                next(self.extend_chain(chain), None)  # as far as the chain goes without a forward pass
                 if not chain.nodes:
                     self._copy(chain)
         trees = [Tree.from_nodes(chain.nodes) for chain in chains]
@@ -97,11 +97,11 @@ class SaguaroDrafter(PersistentTreeDrafter):
             tree.counts.update(cache_lookups=int(hit is not None), cache_hits=int(bool(hit)))
         return trees
 
-    def prepare(self, sequences: list[int]) -> None:
-        sent = [self._sent[history][0] for id in sequences if (history := self._histories.get(id)) in self._sent]
+    def prepare(self, request_ids: list[int]) -> None:
+        sent = [self._sent[history][0] for id in request_ids if (history := self._histories.get(id)) in self._sent]
         slots = {chain.history: [chain.start, *chain.nodes][: chain.history.max_depth - 1] for chain in sent}
         slots = {history: nodes for history, nodes in slots.items() if history.max_depth > 1}
-        self.expand_nodes((history, node) for history, nodes in slots.items() for node in nodes)
+        self.expand_nodes(slots)
         branches = []
         for history, nodes in slots.items():
             for node, token, chance in self._likely_outcomes(nodes):
@@ -109,10 +109,10 @@ class SaguaroDrafter(PersistentTreeDrafter):
                 branches.append(DraftChain(history, head, min(self._settings.length, history.max_depth - head.depth)))
         self.grow(branches)
 
-    def choose(self, chain: DraftChain) -> Node:
+    def add_child(self, chain: DraftChain) -> Node:
         settings, tip, history = self._settings, chain.tip, chain.history
         if settings.damping is None or not (draw := history.sampler.metadata(history.tokens, tip.path)).temperature:
-            return super().choose(chain)
+            return super().add_child(chain)
         assert tip.next_token_probs
         # Damping the tokens that will be cached, and the one that may be drafted, moves the residual onto them.
         damped = self._shares(settings.length)[len(chain.nodes)] + 1

@@ -1,59 +1,72 @@
-"""A chain drafted by a cheaper form of the target, which starts from the cache that the target itself wrote."""
+"""Self-drafting: a cheaper form of the target expands nodes, over KV entries that the target itself wrote."""
 
-from abc import abstractmethod
 from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from outrider.pipelines.speculative.drafter import BorrowedKV, Drafter, History
-from outrider.pipelines.speculative.tree import Node, Tree
+from outrider.pipelines.speculative.drafter import BorrowedKV, DraftComponent, History, Needs, Sync
+from outrider.pipelines.speculative.drafters.kv_cache import add_nodes, uncomputed_nodes
+from outrider.pipelines.speculative.expander import Expander, Frontiers, to_token_probs
+from outrider.pipelines.speculative.tree import Node, TokenProbs
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment
 
 
-class SelfDraftContext(NamedTuple):
+@dataclass
+class SelfDraftContext:
+    """The model that drafts for one request in one round, and the slots of that model's KV cache that it may use."""
+
     model: Model
-    kv: BorrowedKV  # of that model's cache
-    min_confidence: float  # the chain ends after a token less sure than this
+    kv: BorrowedKV
+    node_slots: dict[Node, int] = field(default_factory=dict)  # the nodes that have been computed, parents first
 
 
-class SelfDrafter(Drafter):
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._length = length
+class SelfDraftExpander(Expander):
+    """Expands nodes with a model that shares the target's KV cache. Each node takes one of `needs.scratch_slots`."""
 
-    @abstractmethod
-    def round_context(self, history: History) -> SelfDraftContext | None:
-        """What this round's chain is drafted with, if it can be."""
+    def __init__(self, model: Model, needs: Needs, wrapped: DraftComponent | None = None) -> None:
+        super().__init__(wrapped)
+        self._model, self.needs = model, needs
+        self._borrowed: dict[History, BorrowedKV | None] = {}
+        self._contexts: dict[History, SelfDraftContext | None] = {}
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        roots = {history: Node(history.tokens[-1]) for history in histories}
-        footings = {h: footing for h in histories if h.max_depth and (footing := self.round_context(h))}
-        tips = {history: roots[history] for history in footings}
-        while tips := {h: tip for h, tip in tips.items() if self._goes_on(h, tip, footings[h])}:
-            batches = defaultdict[Model, list[History]](list)
-            for history in tips:
-                batches[footings[history].model].append(history)
-            for model, batch in batches.items():
-                readouts = model.run([_step(history, tips[history], footings[history].kv) for history in batch])
-                for history, readout in zip(batch, readouts, strict=True):
-                    history.num_forward_tokens += 1
-                    tip, token = tips.pop(history), readout.tokens[0][0]
-                    if token >= 0:
-                        tips[history] = tip.add(token, readout.confidences[0][0])
-        return [Tree.from_nodes(root.descendants()) for root in roots.values()]
+    def start_round(self, history: History, borrowed: BorrowedKV) -> SelfDraftContext | None:
+        """Chooses what to draft with in this round. None means that the request gets no draft."""
+        return SelfDraftContext(self._model, borrowed)
 
-    def _goes_on(self, history: History, tip: Node, footing: SelfDraftContext) -> bool:
-        room = min(self._length, history.max_depth, len(footing.kv.scratch))
-        return tip.depth < room and tip.chance >= footing.min_confidence
+    def observe(self, history: History, sync: Sync) -> None:
+        self._borrowed[history] = sync.borrowed_kv
+        self._contexts.pop(history, None)
+
+    def forget(self, history: History, finished: bool) -> None:
+        self._borrowed.pop(history, None)
+        self._contexts.pop(history, None)
+        super().forget(history, finished)
+
+    def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
+        """Runs one forward pass for each model in use. The nodes that find no scratch slot are not expanded."""
+        batches, probs = defaultdict[Model, list[tuple[Segment, list[Node]]]](list), dict[Node, TokenProbs]()
+        for history, nodes in frontiers.items():
+            if history not in self._contexts:
+                borrowed = self._borrowed[history]
+                self._contexts[history] = self.start_round(history, borrowed) if borrowed else None
+            if (context := self._contexts[history]) and (work := _segment(history, context, nodes, num_candidates)):
+                batches[context.model].append(work)
+        for model, batch in batches.items():
+            for (_, nodes), readout in zip(batch, model.run([segment for segment, _ in batch]), strict=True):
+                probs |= zip(nodes, map(to_token_probs, readout.tokens, readout.confidences), strict=True)
+        return probs
 
 
-def _step(history: History, tip: Node, lease: BorrowedKV) -> Segment:
-    return Segment(
-        tokens=[tip.token],
-        positions=[len(history.tokens) - 1 + tip.depth],
-        slots=lease.scratch[tip.depth : tip.depth + 1],
-        context=np.concatenate((lease.context, lease.scratch[: tip.depth])),
-        output_spec=OutputSpec([0], [history.sampler.metadata(history.tokens, tip.path)]),
-    )
+def _segment(
+    history: History, context: SelfDraftContext, nodes: list[Node], num_candidates: int
+) -> tuple[Segment, list[Node]] | None:
+    """Returns a segment for as many of the nodes and their uncomputed ancestors as fit, and the nodes in it."""
+    free = context.kv.scratch[len(context.node_slots) :]
+    if not (nodes := uncomputed_nodes(nodes, context.node_slots)[: len(free)]):
+        return None
+    history.num_forward_tokens += len(nodes)
+    slots, positions = free[: len(nodes)], [len(history.tokens) - 1 + node.depth for node in nodes]
+    cached, mask = add_nodes(context.node_slots, context.kv.context, nodes, slots)
+    sampling = [history.sampler.metadata(history.tokens, node.path) for node in nodes]
+    output_spec = OutputSpec(range(len(nodes)), sampling, num_candidates)
+    return Segment([node.token for node in nodes], positions, slots, cached, output_spec, mask), nodes

@@ -1,69 +1,66 @@
-"""Drafting for the drafter: a cheaper source hints at a draft model's next nodes, which then ride along in its pass.
+"""Staged speculation: a cheaper source predicts the draft model's next nodes, which are computed in the same pass.
 
-A node that has been run is expanded without another pass. The guesses are the model's own, so the draft is unchanged.
+A node that was computed early is later expanded with no forward pass. The candidates are still the draft model's own,
+so the draft does not change.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 
 from outrider.pipelines.speculative.drafter import DrafterContext, History
-from outrider.pipelines.speculative.drafters.draft_model import make_expander
-from outrider.pipelines.speculative.expander import Expander
+from outrider.pipelines.speculative.drafters.factory import make_expander
+from outrider.pipelines.speculative.expander import Expander, Frontiers
 from outrider.pipelines.speculative.retrieval.ngram import TokenPath
 from outrider.pipelines.speculative.tree import Node, TokenProbs
 
 
 class StagedExpander(Expander):
-    """For a shape that grows level by level."""
+    """Wraps the draft model's expander, for a tree policy that grows level by level. A subclass gives the hints."""
 
-    def __init__(self, resources: DrafterContext) -> None:
-        self._model = make_expander(resources)
-        self._roots: dict[History, tuple[Node, Node]] = {}  # the shape's, and that of all the nodes run this round
+    def __init__(self, context: DrafterContext) -> None:
+        self.expander = make_expander(context)
+        super().__init__(self.expander)
+        self._roots: dict[History, tuple[Node, Node]] = {}  # the policy's root, and the root of the shadow tree
 
     @abstractmethod
     def hints(self, history: History, node: Node) -> Iterable[TokenPath]:
-        """What may follow the node."""
+        """Returns paths that are likely to follow the node."""
 
     @abstractmethod
-    def learn(self, history: History, node: Node, guesses: Mapping[TokenPath, TokenProbs]) -> None:
-        """Is told the model's guesses after the node, and along those hints."""
+    def learn(self, history: History, node: Node, probs: Mapping[TokenPath, TokenProbs]) -> None:
+        """Receives the draft model's candidates at the node and along its hints, by their paths from the node."""
 
-    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
-        twins = {node: self._twin(history, node) for history, nodes in frontiers.items() for node in nodes}
+    def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
+        shadows = {node: self._shadow(history, node) for history, nodes in frontiers.items() for node in nodes}
         hinted = {
-            (history, node): self._with_hints(history, node, twins[node])
+            (history, node): self._with_hints(history, node, shadows[node])
             for history, nodes in frontiers.items()
             for node in nodes
-            if twins[node].next_token_probs is None
+            if shadows[node].next_token_probs is None
         }
-        rows: dict[History, list[Node]] = {}
+        batch: Frontiers = {}
         for (history, _), nodes in hinted.items():
-            rows.setdefault(history, []).extend(nodes)
-        guesses = self._model.expand(rows, choices)
+            batch.setdefault(history, []).extend(nodes)
+        probs = self.expander.expand(batch, num_candidates)
         for (history, node), nodes in hinted.items():
-            for row in nodes:
-                row.next_token_probs = guesses.get(row, {})
-            self.learn(
-                history, node, {row.path[node.depth :]: row.next_token_probs for row in nodes if row.next_token_probs}
-            )
-        return {node: twin.next_token_probs or {} for node, twin in twins.items()}
+            for shadow in nodes:
+                shadow.next_token_probs = probs.get(shadow, {})
+            self.learn(history, node, {each.path[node.depth :]: probs[each] for each in nodes if probs.get(each)})
+        return {node: shadow.next_token_probs or {} for node, shadow in shadows.items()}
 
-    def prefill(self, history: History) -> None:
-        self._model.prefill(history)
-
-    def forget(self, history: History, finished: bool = False) -> None:
+    def forget(self, history: History, finished: bool) -> None:
         self._roots.pop(history, None)
-        self._model.forget(history, finished)
+        super().forget(history, finished)
 
-    def _twin(self, history: History, node: Node) -> Node:
-        """The shape's tree holds only the model's guesses, so the hints are grafted to another."""
+    def _shadow(self, history: History, node: Node) -> Node:
+        """Returns the node's copy in the shadow tree, which also holds the hints that the policy must not see."""
         if not node.parent and (history not in self._roots or self._roots[history][0] is not node):
             self._roots[history] = node, Node(node.token)
         root = self._roots[history][1]
         return [root, *root.add_path(node.path)][-1]
 
-    def _with_hints(self, history: History, node: Node, twin: Node) -> list[Node]:
-        if not history.sampler.grammar:  # hints know nothing of a grammar
+    def _with_hints(self, history: History, node: Node, shadow: Node) -> list[Node]:
+        if not history.sampler.grammar:  # a hint might break the grammar
             for hint in self.hints(history, node):
-                twin.add_path(hint[: history.max_depth - 1 - node.depth])
-        return [twin, *twin.descendants()]
+                shadow.add_path(hint[: history.max_depth - 1 - node.depth])
+        return [shadow, *shadow.descendants()]

@@ -1,71 +1,81 @@
-"""A drafter made of a guesser and a shape, which says what to expand next and when to stop."""
+"""The tree-growing loop, and the drafter that is made of an expander and a tree policy."""
 
 from collections.abc import Callable, Generator
 from typing import cast
 
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
-from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander, make_expander
-from outrider.pipelines.speculative.expander import Expander
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
+from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
+from outrider.pipelines.speculative.drafters.factory import make_expander
+from outrider.pipelines.speculative.expander import Expander, Frontiers
 from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
 
-# A shape yields the nodes to expand, finds their children attached when it resumes, and returns the nodes to send.
-# What it adds to `History.counts` goes into the request's stats.
+# A tree policy is a generator. It yields the nodes to expand, finds their children attached when it resumes, and
+# returns the nodes to send to the target. What it adds to `History.counts` goes into the request's stats.
 Growth = Generator[list[Node], None, list[Node]]
 TreePolicy = Callable[[Node, History], Growth]
 
 
+def grow_trees(growths: dict[Growth, History], expand: Callable[[Frontiers], None]) -> dict[Growth, list[Node]]:
+    """Runs the generators in lockstep, with one call of `expand` for each step. Returns what each one returned."""
+    results: dict[Growth, list[Node]] = {}
+    while True:
+        frontiers: Frontiers = {}
+        for growth, history in growths.items():
+            if growth not in results:
+                try:
+                    nodes = next(growth)
+                except StopIteration as done:
+                    results[growth] = done.value
+                else:
+                    frontiers.setdefault(history, []).extend(nodes)
+        if not frontiers:
+            return results
+        expand(frontiers)
+
+
 class TreeDrafter(Drafter):
-    def __init__(self, source: DrafterContext | Expander, shape: TreePolicy, choices: int) -> None:
-        """Given resources, it guesses with the decoder's `draft`."""
-        super().__init__()
+    """Grows a new tree in each round. The policy chooses the nodes, and each gets up to `num_candidates` children."""
+
+    def __init__(self, source: DrafterContext | Expander, tree_policy: TreePolicy, num_candidates: int) -> None:
+        """If `source` is a context, the expander is that of the decoder's `draft`."""
         self.expander = source if isinstance(source, Expander) else make_expander(source)
-        self.needs = self.expander.needs
-        self._shape, self._choices = shape, choices
+        super().__init__(self.expander)
+        self._tree_policy, self._num_candidates = tree_policy, num_candidates
 
     def draft(self, histories: list[History]) -> list[Tree]:
         trees = dict.fromkeys(histories, Tree())
         roots = {history: Node(history.tokens[-1]) for history in histories if history.max_depth}
-        growing = {history: self._shape(root, history) for history, root in roots.items()}
-        while growing:  # all the sequences take each step in one pass
-            frontiers = {}
-            for history, growth in list(growing.items()):
-                try:
-                    frontiers[history] = next(growth)
-                except StopIteration as done:
-                    trees[history] = self.pack(roots[history], done.value)
-                    del growing[history]
-            guessed = self.expander.expand(frontiers, self._choices)
-            for history, nodes in frontiers.items():
-                for node in filter(guessed.get, nodes):
-                    self.attach(history, node, guessed[node])
+        growths = {self._tree_policy(root, history): history for history, root in roots.items()}
+        for growth, nodes in grow_trees(growths, self._expand).items():
+            trees[growths[growth]] = self.pack(roots[growths[growth]], nodes)
         return list(trees.values())
 
-    def attach(self, history: History, node: Node, guesses: TokenProbs) -> None:
-        for token, confidence in guesses.items():
+    def attach(self, history: History, node: Node, probs: TokenProbs) -> None:
+        """Adds the children of a node that has been expanded."""
+        for token, confidence in probs.items():
             node.add(token, confidence)
 
     def pack(self, root: Node, nodes: list[Node]) -> Tree:
+        """Flattens the nodes that the tree policy returned."""
         return Tree.from_nodes(nodes)
 
-    def observe(self, history: History, sync: Sync) -> None:
-        self.expander.observe(history, sync)
-
-    def prefill(self, history: History) -> None:
-        self.expander.prefill(history)
-
-    def forget(self, history: History, finished: bool) -> None:
-        self.expander.forget(history, finished)
+    def _expand(self, frontiers: Frontiers) -> None:
+        probs = self.expander.expand(frontiers, self._num_candidates)
+        for history, nodes in frontiers.items():
+            for node in filter(probs.get, nodes):
+                self.attach(history, node, probs[node])
 
 
 class ChainDrafter(TreeDrafter):
-    """For a shape that is a chain of a fixed length. Where it can, the device grows that with no help from the host."""
+    """Drafts a chain of a fixed length. If it can, it has the device run all the steps without waiting for the CPU."""
 
-    def __init__(self, source: DrafterContext | Expander, shape: TreePolicy, length: int) -> None:
-        super().__init__(source, shape, choices=1)
+    def __init__(self, source: DrafterContext | Expander, tree_policy: TreePolicy, length: int) -> None:
+        super().__init__(source, tree_policy, num_candidates=1)
         self._length = length
 
     def draft(self, histories: list[History]) -> list[Tree]:
-        if not isinstance(self.expander, DraftModelExpander) or not all(map(self.expander.can_roll_out, histories)):
+        expander = self.expander
+        if not isinstance(expander, DraftModelExpander) or not all(map(expander.can_launch_chain, histories)):
             return super().draft(histories)
-        chains = self.expander.roll_out({h: min(self._length, h.max_depth) for h in histories if h.max_depth})
+        chains = expander.launch_chains({h: min(self._length, h.max_depth) for h in histories if h.max_depth})
         return [Tree.chain(cast(list[int], chains.get(history, []))) for history in histories]

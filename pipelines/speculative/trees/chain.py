@@ -21,9 +21,10 @@ class ChainRuleOptions(ChainOptions):
     rule: ChainRule = rule_option()
 
 
-def grow_chain(options: ChainOptions, root: Node, history: History) -> Growth:
-    tip = root
-    while tip.depth < min(options.draft_length, history.max_depth) and tip.chance >= options.min_confidence:
+def grow_chain(options: ChainOptions, root: Node, history: History, min_confidence: float | None = None) -> Growth:
+    """If `min_confidence` is given, it replaces the option for this round."""
+    tip, threshold = root, options.min_confidence if min_confidence is None else min_confidence
+    while tip.depth < min(options.draft_length, history.max_depth) and tip.chance >= threshold:
         yield [tip]
         if not tip.children:
             break

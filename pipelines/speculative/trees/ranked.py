@@ -53,4 +53,6 @@ def make_ranked_tree_drafter(options: RankedTreeOptions, resources: DrafterConte
     else:
         depth = min(cast("MultiHeadModel", resources.draft_model).num_heads, 64)
         template = likeliest_rank_paths(TokenRecyclingOptions(nodes=options.nodes, max_depth=depth))
-    return TreeDrafter(resources, partial(grow_ranked_tree, template), choices=1 + max(path[-1] for path in template))
+    return TreeDrafter(
+        resources, partial(grow_ranked_tree, template), num_candidates=1 + max(path[-1] for path in template)
+    )

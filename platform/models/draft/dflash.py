@@ -10,27 +10,21 @@ Guesses from DFlash. A round has one pass, and a node's guesses are those of the
 A DFlash drafter, which guesses a whole block from the target's states in one pass.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig
 
-from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
-from outrider.pipelines.speculative.expander import Expander, forced_tokens, to_token_probs
-from outrider.pipelines.speculative.tree import Node, TokenProbs
 from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
-from outrider.platform.backends.torch.sampler import sample_logits
 from outrider.platform.backends.torch.threads import one_torch_thread
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.weight_files import TensorHeaders
 from outrider.platform.core.errors import InputError, first_line
-from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment, block_mask
-from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
+from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
 from outrider.platform.models.builder import decoder_program
 from outrider.platform.models.draft.composite_checkpoint import EMBEDDING_PREFIX, LM_HEAD_PREFIX, CompositeCheckpoint
 from outrider.platform.models.draft.head import CompositeHead, HeadFiles, LinearWeights, reduced_token_ids
@@ -223,6 +217,7 @@ class DFlashModel(WrappedModel):
         held_as, width = weight_format(weights, plan), weights.config.hidden_size
         program = replace(decoder_program(weights), embedding=None)
         super().__init__(load_program(program, plan, held_as), weights.target.vocab_size, weights.reduced())
+        self.config = weights.settings
         self._writer = load_program(_writer(weights, program), replace(plan, num_kv_slots=CHUNK), held_as)
         matrix = weights.read(_FC, width, len(weights.settings.aux_layers) * width)
         self._projection, self._embedding = (
@@ -271,117 +266,6 @@ def _writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
     return replace(body, num_heads=body.num_kv_heads, widths=widths, ops=ops())
 
 
-@dataclass
-class _Lane:
-    span: SequenceKV
-    unwritten: dict[int, list[NDArray[np.float32]]] = field(default_factory=lambda: defaultdict(list))  # by anchor
-    block: Readout | None = None  # of this round
-
-    @property
-    def waiting(self) -> int:
-        return min(map(len, self.unwritten.values()), default=0)
-
-
-class DFlashExpander(Expander):
-    def __init__(self, model: DFlashModel, settings: DFlashConfig) -> None:
-        self.needs, self.table = Needs(anchors=sorted(set(settings.aux_layers))), KVSlotAllocator(model.num_kv_slots)
-        self._model, self._settings = model, settings
-        self._sees = None if settings.causal else block_mask([settings.block_size])
-        self._lanes: dict[History, _Lane] = {}
-
-    def observe(self, history: History, sync: Sync) -> None:
-        lane = self._lanes.setdefault(history, _Lane(SequenceKV(self.table)))
-        lane.block = None
-        for layer, start, rows in sync.states:
-            known = len(lane.span) + len(lane.unwritten[layer])
-            if start <= known:  # a repeated call brings some again, and a sequence that was dropped has a gap
-                lane.unwritten[layer].extend(rows[known - start :])
-        if lane.waiting >= CHUNK:  # so that a sequence that nobody drafts for holds few
-            self._write([history])
-
-    def prefill(self, history: History) -> None:
-        self._write([history])
-
-    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
-        self._run_blocks([history for history in frontiers if not self._lanes[history].block], choices)
-        guesses: dict[Node, TokenProbs] = {}
-        for history, frontier in frontiers.items():
-            depths = self._depths(history)
-            if (block := self._lanes[history].block) and (nodes := [node for node in frontier if node.depth < depths]):
-                guesses |= zip(nodes, _guesses(block, history, nodes, choices), strict=True)
-        return guesses | forced_tokens(frontiers)
-
-    def forget(self, history: History, finished: bool = False) -> None:
-        if lane := self._lanes.pop(history, None):
-            lane.span.truncate(0)
-
-    def _depths(self, history: History) -> int:
-        return min(self._settings.block_size - 1, history.max_depth)
-
-    def _write(self, histories: Sequence[History]) -> None:
-        """A sequence that does not fit is dropped, and gets no more guesses: its states will not come again."""
-        work = []
-        for history in histories:
-            lane = self._lanes[history]
-            if lane.waiting > self.table.num_free or len(history.tokens) > self._model.max_model_len:
-                lane.span.truncate(0)
-                lane.unwritten.clear()
-            elif lane.waiting:
-                work.append((lane, lane.span.allocate(lane.waiting)))
-        if not work:
-            return
-        states = [np.hstack([np.stack(lane.unwritten[n]) for n in self._settings.aux_layers]) for lane, _ in work]
-        positions = [len(lane.span) + np.arange(len(slots), dtype=np.int32) for lane, slots in work]
-        self._model.write(np.concatenate(states), np.concatenate(positions), np.concatenate([own for _, own in work]))
-        for lane, slots in work:
-            lane.span.keep(slots)
-            lane.unwritten.clear()
-
-    def _run_blocks(self, histories: list[History], choices: int) -> None:
-        self._write(histories)
-        segments = {
-            history: self._segment(history, choices)
-            for history in histories
-            if len(self._lanes[history].span) == len(history.tokens) - 1
-            and self._depths(history)
-            and self.table.num_free >= self._settings.block_size
-        }
-        try:
-            readouts = self._model.run(list(segments.values())) if segments else []
-        finally:
-            for history in segments:
-                self._lanes[history].span.keep(())
-        for history, readout in zip(segments, readouts, strict=True):
-            self._lanes[history].block = readout
-            history.num_forward_tokens += self._settings.block_size
-
-    def _segment(self, history: History, choices: int) -> Segment:
-        """Penalties and grammars depend on a node's path, so with those the draws have to wait for the nodes."""
-        tokens, sampler, span, size = (
-            history.tokens,
-            history.sampler,
-            self._lanes[history].span,
-            self._settings.block_size,
-        )
-        rows = range(1, 1 + self._depths(history))
-        if sampler.grammar or sampler.params.has_penalties:
-            want = OutputSpec(rows, logits=True)
-        else:
-            want = OutputSpec(rows, [sampler.metadata(tokens, [0] * (row - 1)) for row in rows], choices)
-        block = [tokens[-1], *[self._settings.mask_token_id] * (size - 1)]
-        return Segment(block, range(len(span), len(span) + size), span.allocate(size), span.slots, want, self._sees)
-
-
-def _guesses(block: Readout, history: History, nodes: list[Node], choices: int) -> list[TokenProbs]:
-    rows = [node.depth for node in nodes]
-    if block.logits is not None:
-        draws = [history.sampler.metadata(history.tokens, node.path) for node in nodes]
-        with one_torch_thread():
-            block = sample_logits(block.logits[rows], OutputSpec(range(len(rows)), draws, choices))
-        rows = list(range(len(rows)))
-    return [to_token_probs(block.tokens[row][:choices], block.confidences[row][:choices]) for row in rows]
-
-
 class DFlashHead(CompositeHead):
     description = "a DFlash drafter"
     checkpoint: DFlashWeights
@@ -395,6 +279,3 @@ class DFlashHead(CompositeHead):
 
     def load(self, plan: ModelPlan) -> DFlashModel:
         return DFlashModel(self.checkpoint, plan)
-
-    def guesser(self, resources: DrafterContext) -> DFlashExpander:
-        return DFlashExpander(cast(DFlashModel, resources.draft_model), self.checkpoint.settings)

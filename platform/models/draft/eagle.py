@@ -20,8 +20,6 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from outrider.pipelines.speculative.drafter import DrafterContext
-from outrider.pipelines.speculative.drafters.eagle import EagleExpander
 from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, first_line
@@ -417,10 +415,6 @@ class EagleHead(DraftHead):
 
     def load(self, plan: ModelPlan) -> Model:
         return (Eagle3Model if self.version == 3 else EagleModel)(self._weights(), plan)
-
-    def guesser(self, resources: DrafterContext) -> EagleExpander:
-        assert isinstance(resources.draft_model, AutoregressiveHeadModel)
-        return EagleExpander(resources.draft_model, resources.vocab_size)
 
     def _weights(self) -> EagleWeights:
         return EagleWeights(EagleConfig(self.files, self.target, self.version))

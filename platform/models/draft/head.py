@@ -33,10 +33,7 @@ from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.settings.schema import build
 
 if TYPE_CHECKING:
-    from outrider.pipelines.speculative.drafter import DrafterContext
-    from outrider.pipelines.speculative.expander import Expander
     from outrider.platform.backends.loader import ModelPlan
-    from outrider.platform.checkpoints.checkpoint import Checkpoint
 
 
 class HeadFiles:
@@ -170,6 +167,7 @@ class DraftHead(ABC):
 
     description: ClassVar[str]  # as in "an EAGLE-3 head"
     is_model: ClassVar[bool] = False  # whether its files also load as a whole language model
+    can_expand: ClassVar[bool] = True  # whether an expander can draft from it, so that any tree policy can
     num_layers: int  # of its own that keep a cache, each taken to be as wide as those of `shape`
     weight_bytes: int
     flops_per_token: float
@@ -189,14 +187,6 @@ class DraftHead(ABC):
 
         The model is timed on segments of bare tokens, which must cost what a step of drafting does.
         """
-
-    def guesser(self, resources: "DrafterContext") -> "Expander":
-        """With one, any shape can draft from this head. `resources.model` is what `load` gave."""
-        raise NotImplementedError
-
-    @property
-    def can_expand(self) -> bool:
-        return type(self).guesser is not DraftHead.guesser
 
 
 class CompositeHead(DraftHead):

@@ -11,9 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.pipelines.speculative.drafter import DrafterContext
-from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
-from outrider.pipelines.speculative.expander import Expander
 from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.repository import WEIGHT_FILES
@@ -106,10 +103,6 @@ class KangarooHead(DraftHead):
         like = replace(shallow, inv_freq=frequencies, rope_scale=1.0, rms_norm_eps=settings.rms_norm_eps)
         rest = adapter.program(like, target.read(lm_head_name(target), target.vocab_size, width))
         return KangarooModel(load_program(shallow, plan, held_as), load_program(rest, plan, held_as))
-
-    def guesser(self, resources: DrafterContext) -> Expander:
-        assert resources.draft_model
-        return DraftModelExpander(resources.draft_model, resources.vocab_size)
 
     def _adapter(self) -> tuple[_Settings, AdapterLayers]:
         reader = HeadReader(self.files, self.target, "kangaroo", self.files.tensors())

@@ -9,12 +9,10 @@ from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from outrider.pipelines.speculative.drafter import DrafterContext
-from outrider.pipelines.speculative.drafters.eagle import EagleExpander
 from outrider.platform.backends.loader import ModelPlan, load_model, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.weight_files import TensorHeaders
@@ -198,6 +196,3 @@ class MtpHead(CompositeHead):
 
     def load(self, plan: ModelPlan) -> MtpModel:
         return MtpModel(self.checkpoint, plan)
-
-    def guesser(self, resources: DrafterContext) -> EagleExpander:
-        return EagleExpander(cast(MtpModel, resources.draft_model), resources.vocab_size)

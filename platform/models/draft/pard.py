@@ -2,9 +2,6 @@
 
 import math
 
-from outrider.pipelines.speculative.drafter import DrafterContext
-from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
-from outrider.pipelines.speculative.expander import Expander
 from outrider.platform.backends.loader import ModelPlan, load_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
@@ -42,8 +39,3 @@ class PardHead(DraftHead):
 
     def load(self, plan: ModelPlan) -> Model:
         return load_model(self.checkpoint, plan)
-
-    def guesser(self, resources: DrafterContext) -> Expander:
-        """It can still guess a token at a time."""
-        assert resources.draft_model
-        return DraftModelExpander(resources.draft_model, resources.vocab_size)

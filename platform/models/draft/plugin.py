@@ -9,15 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
-from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
-from outrider.pipelines.speculative.expander import Expander, forced_tokens, to_token_probs
-from outrider.pipelines.speculative.tree import Node, TokenProbs
 from outrider.platform.backends.loader import ModelPlan, prepare_torch
 from outrider.platform.backends.torch.sampler import sample_logits
 from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -25,7 +21,7 @@ from outrider.platform.checkpoints.fp8 import dequantize_fp8
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import refuse_newer_version, write_atomically
 from outrider.platform.core.model import Model
-from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
+from outrider.platform.core.segments import Int32Array, Readout, Segment
 from outrider.platform.models.builder import embedding_table, lm_head_name
 from outrider.platform.models.draft.head import DraftHead, HeadFiles
 from outrider.platform.models.registry import is_native
@@ -82,8 +78,6 @@ def require_native(checkpoint: Checkpoint) -> Checkpoint:
 FORMAT_VERSION = 1
 METHOD_KEY = "outrider_plugin_head"  # of config.json, which names the method
 
-_Place = tuple[History, tuple[int, ...]]  # a node, by its path
-
 
 class PluginHead(DraftHead):
     """Each plug-in's head is a subclass."""
@@ -125,10 +119,6 @@ class PluginHead(DraftHead):
             raise InputError(f"{self.name} does not fit the module of {self.method}. {misfit} Train again.") from None
         return PluginHeadModel(self, network.to(plan.device).eval(), target, plan)
 
-    def guesser(self, resources: DrafterContext) -> Expander:
-        assert isinstance(resources.draft_model, PluginHeadModel)
-        return PluginHeadExpander(resources.draft_model)
-
 
 class PluginHeadModel(Model):
     slot_bytes = 0
@@ -158,51 +148,6 @@ class PluginHeadModel(Model):
 
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
         """It has no cache."""
-
-
-class PluginHeadExpander(Expander):
-    level_by_level = True
-
-    def __init__(self, model: PluginHeadModel) -> None:
-        self._model, self.needs = model, Needs(anchors=(model.target.layers,), whole_prompt=False)
-        self._newest: dict[History, tuple[int, Tensor]] = {}  # the target's state, with its position
-        self._states: dict[History, dict[tuple[int, ...], Tensor]] = {}  # that the module gave, by path
-
-    def observe(self, history: History, sync: Sync) -> None:
-        for layer, start, rows in sync.states:
-            if layer == self._model.target.layers:
-                output = torch.from_numpy(np.array(rows[-1])).to(self._model.device)
-                self._newest[history] = start + len(rows) - 1, self._model.target.normed(output)
-                self._states[history] = {}
-
-    def expand(self, frontiers: dict[History, list[Node]], choices: int) -> dict[Node, TokenProbs]:
-        guesses = forced_tokens(frontiers)
-        current = (h for h in frontiers if h in self._newest and self._newest[h][0] == len(h.tokens) - 2)
-        places = {node: (h, node.path) for h in current for node in frontiers[h] if node not in guesses}
-        if places:
-            logits = self._step(list(places.values()))
-            draws = [history.sampler.metadata(history.tokens, path) for history, path in places.values()]
-            readout = sample_logits(
-                logits, OutputSpec(range(len(places)), draws, choices, vocab_size=self._model.vocab_size)
-            )
-            for node, tokens, confidences in zip(places, readout.tokens, readout.confidences, strict=True):
-                guesses[node] = to_token_probs(tokens, confidences)
-        return guesses
-
-    def forget(self, history: History, finished: bool = False) -> None:
-        self._newest.pop(history, None)
-        self._states.pop(history, None)
-
-    def _step(self, places: list[_Place]) -> Tensor:
-        """The logits at each, in one call once their parents have been run."""
-        if parents := {(h, path[:-1]): None for h, path in places if path and path[:-1] not in self._states[h]}:
-            self._step(list(parents))
-        before = [self._states[h][path[:-1]] if path else self._newest[h][1] for h, path in places]
-        states, logits = self._model.step(torch.stack(before), [(path or h.tokens)[-1] for h, path in places])
-        for (history, path), state in zip(places, states, strict=True):
-            self._states[history][path] = state
-            history.num_forward_tokens += 1
-        return logits
 
 
 def _shape(target: Checkpoint) -> dict[str, int]:

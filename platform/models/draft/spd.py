@@ -286,6 +286,7 @@ def _first_block(level: int) -> int:
 
 class SpdHead(DraftHead):
     description = "a pipeline module"
+    can_expand = False
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         super().__init__(files, target)

@@ -132,7 +132,9 @@ def test_thousands_of_requests_leave_memory_and_acceptance_level(tiny, method):
         objects.append(len(gc.get_objects()))
     assert objects[-1] - objects[1] < 300
     assert min(accepted) > 0.8 * max(accepted)
-    assert worker_of(made).engine.kv_cache_manager.num_cached_slots <= 64 and not drafter_of(made).model._lanes
+    assert (
+        worker_of(made).engine.kv_cache_manager.num_cached_slots <= 64 and not drafter_of(made).expander.kv_cache.states
+    )
     assert_nothing_held(made)
 
 

@@ -212,8 +212,8 @@ def test_chains_that_share_a_full_cache_are_never_stopped_midway(head, tiny, tmp
     target = tiny(num_hidden_layers=LAYERS) if head else tiny()
     draft = RandomEagleHead(3).save(tmp_path) if head else tiny(blur=0.1)
     made = decoder("gbv", target, draft, {"paths": 3})
-    guesser, asked = drafter_of(made).model._inner, []
-    expand, guesser.table.num_slots = guesser.expand, 60
+    guesser, asked = drafter_of(made).expander.expander, []
+    expand, guesser.kv_cache.allocator.num_slots = guesser.expand, 60
 
     def recording(frontiers, choices):
         guesses = expand(frontiers, choices)

@@ -46,7 +46,7 @@ def test_the_loaded_head_computes_what_the_trained_module_does(trained):
     played.taps = example.features.aux_hidden_states
     root = played.tell(text.tokens[: start + 2])
     nodes = [root, *root.add_path(text.tokens[start + 2 : start + 5])]
-    guesses = played.guesser.expand({played.history: nodes}, 257)
+    guesses = played.expander.expand({played.history: nodes}, 257)
 
     drafts = network.begin(reading, start - 3).select(torch.tensor([0, 3]))
     for node in nodes:

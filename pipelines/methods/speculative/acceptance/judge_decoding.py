@@ -81,7 +81,7 @@ register(
         "is harmless if it leaves the target's own text about as likely. A token that the request's filters exclude "
         "is never kept.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), choices=1),
+        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), num_candidates=1),
         loop=make_loop,
         check=open_judge,
         rule=AcceptanceRule(accept_exact_match, "lossy", Needs(logits=True, hidden_states=True)),

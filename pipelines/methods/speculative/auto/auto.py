@@ -24,7 +24,7 @@ from outrider.pipelines.registry.speculative import (
     SpeculativeMethod,
 )
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
-from outrider.pipelines.speculative.drafters.draft_model import make_expander
+from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree, best_nodes
 from outrider.platform.config import DecoderConfig
@@ -53,9 +53,9 @@ class Options(Checked):
 
 class AutoDrafter(Drafter):
     def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__()
         assert resources.target_cost, "the method must declare that it is priced"
         self.model = make_expander(resources) if resources.draft_model else None
+        super().__init__(self.model)
         self.needs = self.model.needs if self.model else Needs(top_logprobs=TARGET_TOP_K)
         self._habits = PerTenant(SuccessorTable)
         self._options, self._target_cost, self._draft_cost = options, resources.target_cost, resources.draft_cost
@@ -97,17 +97,19 @@ class AutoDrafter(Drafter):
 
     def observe(self, history: History, sync: Sync) -> None:
         if self.model:
-            self.model.observe(history, sync)
+            super().observe(history, sync)
         elif tree := self._trees.get(history):
             tree.observe(sync)
+
+    def prefill(self, history: History) -> None:
+        """The draft model gets a prompt only once that is expected to pay, in `_catch_up`."""
 
     def forget(self, history: History, finished: bool) -> None:
         if tree := self._trees.pop(history, None):
             tree.update_rates(self._first_choice)
         if finished:
             self._reply_lengths.append(len(history.output_tokens))
-        if self.model:
-            self.model.forget(history)
+        super().forget(history, finished)
 
     def _restart(self, history: History) -> MergedTree:
         if history not in self._trees:

@@ -33,10 +33,9 @@ class Options(Checked):
 class PhraseExpander(StagedExpander):
     """The draft model decodes by lookahead."""
 
-    needs = Needs(sampled_tokens=True)
-
     def __init__(self, options: Options, resources: DrafterContext) -> None:
         super().__init__(resources)
+        self.needs = Needs(sampled_tokens=True)
         self._options, self._pools = options, PerTenant(lambda: NgramPool(options.guesses))
         self._windows: dict[History, JacobiWindow] = {}
         self._sent: dict[
@@ -75,7 +74,7 @@ class PhraseExpander(StagedExpander):
                 pool.add(path[-ngram:])
         pool.add_text(history.tokens, sync.keep_length, ngram)
 
-    def forget(self, history: History, finished: bool = False) -> None:
+    def forget(self, history: History, finished: bool) -> None:
         self._windows.pop(history, None)
         self._sent.pop(history, None)
         super().forget(history, finished)
@@ -83,7 +82,7 @@ class PhraseExpander(StagedExpander):
 
 def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
     phrasebook = PhraseExpander(options, resources)
-    return TreeDrafter(phrasebook, phrasebook.lengthened_chain, choices=1)
+    return TreeDrafter(phrasebook, phrasebook.lengthened_chain, num_candidates=1)
 
 
 register(

@@ -25,10 +25,10 @@ class Options(Checked):
 
 
 class MaskTokenExpander(DraftModelExpander):
-    def _forced(self, frontiers: dict[History, list[Node]]) -> dict[Node, dict[int, float]]:
+    def _forced_tokens(self, frontiers: dict[History, list[Node]]) -> dict[Node, dict[int, float]]:
         return {}
 
-    def _draw(self, history: History, node: Node) -> SamplingMetadata:
+    def _sampling_metadata(self, history: History, node: Node) -> SamplingMetadata:
         """Past a mask, a grammar cannot say what is allowed."""
         sampler = replace(history.sampler, grammar=None) if node.depth else history.sampler
         return sampler.metadata(history.tokens, node.path)
@@ -36,14 +36,15 @@ class MaskTokenExpander(DraftModelExpander):
 
 class PardDrafter(Drafter):
     def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__()
         assert resources.draft_model
-        self.model, self._length = MaskTokenExpander(resources.draft_model, resources.vocab_size), options.draft_length
+        self.expander = MaskTokenExpander(resources.draft_model, resources.vocab_size)
+        super().__init__(self.expander)
+        self._length = options.draft_length
         self._mask = cast("PardHead", resources.head).mask_token
 
     def draft(self, histories: list[History]) -> list[Tree]:
         rows = {history: self._rows(history) for history in histories if history.max_depth}
-        guesses, trees = self.model.expand(rows, 1), []
+        guesses, trees = self.expander.expand(rows, 1), []
         for history in histories:
             tip = root = Node(history.tokens[-1])
             for row in rows.get(history, ()):
@@ -52,12 +53,6 @@ class PardDrafter(Drafter):
                 tip = tip.add(*next(iter(guesses[row].items())))
             trees.append(Tree.from_nodes(root.descendants()))
         return trees
-
-    def prefill(self, history: History) -> None:
-        self.model.prefill(history)
-
-    def forget(self, history: History, finished: bool) -> None:
-        self.model.forget(history, finished)
 
     def _rows(self, history: History) -> list[Node]:
         root = Node(history.tokens[-1])

@@ -32,7 +32,7 @@ register(
         deviations="The drafter has its own copy of the first layers, which may be quantised or on another device. The "
         "target therefore runs them again when it verifies.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), choices=1),
+        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), num_candidates=1),
         requires=Requirements(draft_head("outrider.platform.models.draft.kangaroo:KangarooHead")),
     )
 )

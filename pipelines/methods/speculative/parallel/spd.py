@@ -45,7 +45,7 @@ def drafter(options: Options, resources: DrafterContext) -> Drafter:
     if isinstance(resources.draft_model, SpdModel):
         return SpdDrafter(resources.draft_model, resources.vocab_size)
     source = options.drafter or ("model" if resources.draft_model else "prompt-lookup")
-    return AsyncDrafter(named_expander(source, resources), window=lambda histories: 1)
+    return AsyncDrafter(named_expander(source, resources), draft_length=lambda histories: 1)
 
 
 def requirements(options: Options) -> Requirements:

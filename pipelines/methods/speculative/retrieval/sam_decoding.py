@@ -45,14 +45,13 @@ class _MatchState:
 
 class SamDrafter(Drafter):
     def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__()
         self._options = options
         self._corpus = None if options.corpus is None else read_index(options.corpus, resources.vocab_size)
         self._readings: dict[History, _MatchState] = defaultdict(_MatchState)
         self._fallback: Drafter | None = None
         if options.fallback != "none":
             self._fallback = borrow_drafter(_FALLBACKS[options.fallback], resources, nodes=options.nodes)
-            self.needs = self._fallback.needs
+        super().__init__(self._fallback)
 
     def observe(self, history: History, sync: Sync) -> None:
         reading = self._readings[history]
@@ -60,8 +59,7 @@ class SamDrafter(Drafter):
         reading.own.extend(news)
         if self._corpus:
             reading.in_corpus = self._corpus.advance(reading.in_corpus, news)
-        if self._fallback:  # whichever of the two drafted
-            self._fallback.observe(history, sync)
+        super().observe(history, sync)  # the fallback learns from the rounds that it did not draft, too
 
     def draft(self, histories: list[History]) -> list[Tree]:
         if not self._fallback:
@@ -71,14 +69,9 @@ class SamDrafter(Drafter):
         trees.update(zip(rest, self._fallback.draft(rest), strict=True))
         return list(trees.values())
 
-    def prefill(self, history: History) -> None:
-        if self._fallback:
-            self._fallback.prefill(history)
-
     def forget(self, history: History, finished: bool) -> None:
         self._readings.pop(history, None)
-        if self._fallback:
-            self._fallback.forget(history, finished)
+        super().forget(history, finished)
 
     def _long_copy(self, history: History) -> Tree:
         options, reading = self._options, self._readings[history]

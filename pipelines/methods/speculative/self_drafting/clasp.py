@@ -1,7 +1,10 @@
 """CLaSp: the layers to skip are chosen again as the reply goes on, to best reproduce the last token's true states."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import (
@@ -11,7 +14,9 @@ from outrider.pipelines.registry.speculative import (
     SpeculativeMethod,
 )
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, HiddenStates, History, Needs, Sync
-from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
+from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.core.model import Model
 from outrider.platform.settings.schema import Checked, option
 
@@ -25,44 +30,49 @@ class Options(Checked):
 
 
 @dataclass
-class _Lane:
-    lease: BorrowedKV | None = None
-    states: list[HiddenStates] = field(default_factory=list)
-    model: Model | None = None
-    age: int = 0  # of the model, in rounds
+class _RequestState:
+    hidden_states: Sequence[HiddenStates] = ()  # of the latest update
+    model: Model | None = None  # the target without the layers that were last chosen
+    age: int = 0  # rounds since that choice
 
 
-class ClaspDrafter(SelfDrafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+class ClaspExpander(SelfDraftExpander):
+    """Chooses the layers to skip for each request, and chooses again every `interval` rounds."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         from outrider.pipelines.speculative.drafters.skip_layer_search import SkipLayerSearch  # it imports torch
 
-        super().__init__(options.draft_length)
-        assert resources.target and resources.num_layers
-        self._options, self._target = options, resources.target
-        self._skips = min(resources.num_layers - 1, math.ceil(options.skip_share * resources.num_layers))
-        self._choose = SkipLayerSearch(resources.target, resources.num_layers, self._skips)
-        scratch = max(options.draft_length, self._skips)
-        self.needs = Needs(anchors=range(resources.num_layers + 1), whole_prompt=False, scratch_slots=scratch)
-        self._lanes: dict[History, _Lane] = {}
+        assert context.target and context.num_layers
+        layers = context.num_layers
+        self._interval, self._num_skipped = options.interval, min(layers - 1, math.ceil(options.skip_share * layers))
+        self._search = SkipLayerSearch(context.target, layers, self._num_skipped)
+        scratch = max(options.draft_length, self._num_skipped)
+        super().__init__(context.target, Needs(anchors=range(layers + 1), whole_prompt=False, scratch_slots=scratch))
+        self._states: dict[History, _RequestState] = defaultdict(_RequestState)
 
     def observe(self, history: History, sync: Sync) -> None:
-        lane = self._lanes.setdefault(history, _Lane())
-        lane.lease, lane.states = sync.borrowed_kv, list(sync.states)
+        super().observe(history, sync)
+        self._states[history].hidden_states = list(sync.states)
 
-    def round_context(self, history: History) -> SelfDraftContext | None:
-        lane = self._lanes[history]
-        if not lane.lease:
-            return None
-        if (not lane.model or lane.age >= self._options.interval) and len(lane.lease.scratch) >= self._skips:
-            latest = {states.layer: states.rows[-1] for states in lane.states}
-            layers = self._choose([latest[layer] for layer in self.needs.anchors], lane.lease)
-            lane.model, lane.age = self._target.without_sublayers({2 * n + part for n in layers for part in (0, 1)}), 0
-            history.num_forward_tokens += self._skips
-        lane.age += 1
-        return SelfDraftContext(lane.model, lane.lease, self._options.min_confidence) if lane.model else None
+    def start_round(self, history: History, borrowed: BorrowedKV) -> SelfDraftContext | None:
+        state = self._states[history]
+        if (not state.model or state.age >= self._interval) and len(borrowed.scratch) >= self._num_skipped:
+            newest = {layer: rows[-1] for layer, _, rows in state.hidden_states}
+            skipped = self._search([newest[layer] for layer in self.needs.anchors], borrowed)
+            state.model = self._model.without_sublayers({2 * layer + part for layer in skipped for part in (0, 1)})
+            state.age = 0
+            history.num_forward_tokens += self._num_skipped
+        state.age += 1
+        return SelfDraftContext(state.model, borrowed) if state.model else None
 
     def forget(self, history: History, finished: bool) -> None:
-        del self._lanes[history]
+        del self._states[history]
+        super().forget(history, finished)
+
+
+def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
+    chain = partial(grow_chain, ChainOptions(options.draft_length, options.min_confidence))
+    return TreeDrafter(ClaspExpander(options, context), chain, num_candidates=1)
 
 
 register(
@@ -72,7 +82,7 @@ register(
         paper="Chen et al., CLaSp: In-Context Layer Skip for Self-Speculative Decoding",
         deviations="It drafts a chain. By default it skips a quarter of the layers, since small models can spare few.",
         options=Options,
-        drafter=ClaspDrafter,
+        drafter=drafter,
         requires=Requirements(shares_target=True, replay="none"),
     )
 )

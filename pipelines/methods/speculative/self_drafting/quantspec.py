@@ -1,6 +1,7 @@
 """QuantSpec: the target drafts for itself with 4-bit weights, over a 4-bit form of its own cache."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from outrider.pipelines.registry.method import register
@@ -11,6 +12,8 @@ from outrider.pipelines.registry.speculative import (
     SpeculativeMethod,
 )
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import Checked, option
 
 
@@ -22,9 +25,10 @@ class Options(Checked):
 
 
 def drafter(options: Options, resources: DrafterContext) -> Drafter:
-    from outrider.pipelines.speculative.drafters.quantized_target import QuantizedTargetDrafter  # it imports torch
+    from outrider.pipelines.speculative.drafters.quantized_target import QuantizedTargetExpander  # it imports torch
 
-    return QuantizedTargetDrafter(resources, options.draft_length, options.weights, options.cache_bits)
+    expander = QuantizedTargetExpander(resources, options.draft_length, options.weights, options.cache_bits)
+    return TreeDrafter(expander, partial(grow_chain, ChainOptions(options.draft_length)), num_candidates=1)
 
 
 register(

@@ -1,5 +1,6 @@
 """Draft & Verify: the target drafts for itself with some sublayers left out, and stops when it is unsure."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,9 +12,11 @@ from outrider.pipelines.registry.requirements import (
 from outrider.pipelines.registry.speculative import (
     SpeculativeMethod,
 )
-from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs, Sync
-from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDrafter
-from outrider.pipelines.speculative.tree import Tree
+from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafters.self_draft import SelfDraftExpander
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
+from outrider.pipelines.speculative.tree import Node, Tree
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import Checked, option
 
@@ -56,27 +59,19 @@ class ExitThreshold:
             self.threshold -= _STEP
 
 
-class SelfSpeculativeDrafter(SelfDrafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__(options.draft_length)
-        assert resources.target and resources.num_layers
-        self.needs, self._options = Needs(scratch_slots=options.draft_length), options
-        self._model = resources.target.without_sublayers(options.sublayers(resources.num_layers))
-        self._exits: dict[History, ExitThreshold] = {}
-        self._leases: dict[History, BorrowedKV | None] = {}
+class SelfSpeculativeDrafter(TreeDrafter):
+    """Drafts a chain with the target less the skipped sublayers, up to each request's own exit threshold."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
+        assert context.target and context.num_layers
+        model = context.target.without_sublayers(options.sublayers(context.num_layers))
+        super().__init__(SelfDraftExpander(model, Needs(scratch_slots=options.draft_length)), self._grow, 1)
+        self._options, self._chain = options, ChainOptions(options.draft_length)
+        self._exits: dict[History, ExitThreshold] = defaultdict(lambda: ExitThreshold(options.min_confidence))
 
     def observe(self, history: History, sync: Sync) -> None:
-        self._exits.setdefault(history, ExitThreshold(self._options.min_confidence)).learn(
-            sync.new_tokens, self._options
-        )
-        self._leases[history] = sync.borrowed_kv
-
-    def round_context(self, history: History) -> SelfDraftContext | None:
-        return (
-            SelfDraftContext(self._model, lease, self._exits[history].threshold)
-            if (lease := self._leases[history])
-            else None
-        )
+        super().observe(history, sync)
+        self._exits[history].learn(sync.new_tokens, self._options)
 
     def draft(self, histories: list[History]) -> list[Tree]:
         trees = super().draft(histories)
@@ -85,7 +80,11 @@ class SelfSpeculativeDrafter(SelfDrafter):
         return trees
 
     def forget(self, history: History, finished: bool) -> None:
-        del self._exits[history], self._leases[history]
+        del self._exits[history]
+        super().forget(history, finished)
+
+    def _grow(self, root: Node, history: History) -> Growth:
+        return grow_chain(self._chain, root, history, self._exits[history].threshold)
 
 
 def check(options: Options, target: "Checkpoint") -> None:

@@ -235,8 +235,7 @@ def test_hints_save_the_draft_model_passes_and_change_no_draft(tiny, monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(model, "run", lambda segments, run=model.run: passes.append(1) or run(segments))
             outputs = run(made, FEW_PROMPTS, max_tokens=48)
-        table = drafter_of(made).model._model.table
-        assert table.num_free == table.num_slots
+        assert not drafter_of(made).num_used_slots
         return [(output.stats.drafted, output.stats.accepted) for output in outputs], len(passes)
 
     drafts, passes = measure()

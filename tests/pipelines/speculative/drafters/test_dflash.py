@@ -115,7 +115,7 @@ def test_a_round_is_one_pass_drawn_as_the_target_would_at_each_place(target, tmp
     assert total(outputs, "draft_tokens") == BLOCK * sum(bool(tree.tokens) for *_, tree in rounds)
     for sampler, tokens, tree in rounds:
         for path, token in zip(tree.paths(), tree.tokens, strict=False):
-            want = OutputSpec([0], [sampler.draw(tokens, path)])
+            want = OutputSpec([0], [sampler.metadata(tokens, path)])
             assert sample_logits(expected(tokens, path).detach()[None], want).tokens == [[token]]
 
 
@@ -125,9 +125,9 @@ def test_it_keeps_the_contract(target, tmp_path):
 
 def test_a_long_prompt_is_written_in_pieces_under_auto(target, tmp_path):
     made, prompt = decoder("auto", target, write(tmp_path), prefill_chunk=150), [7 * i % 256 for i in range(400)]
-    guesser, seen = drafter_of(made).model, []
-    expand = guesser.expand
-    guesser.expand = lambda own, choices: seen.append(([*next(iter(own)).tokens], expand(own, choices))) or seen[-1][1]
+    expander, seen = drafter_of(made).model, []
+    expand = expander.expand
+    expander.expand = lambda own, choices: seen.append(([*next(iter(own)).tokens], expand(own, choices))) or seen[-1][1]
     run(made, [prompt], max_tokens=8)
     tokens, guesses = seen[0]
     best = next(own for node, own in guesses.items() if not node.parent)

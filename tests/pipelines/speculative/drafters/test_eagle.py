@@ -101,18 +101,18 @@ def assert_guessed(guesses, logits):
     [*((name, "c") for name in VARIANTS), *((name, "torch") for name in ("authors", "norms", "speculators", "first"))],
 )
 def test_guesses_at_each_level_after_a_chunked_prompt_and_after_a_rejection(variant, backend, saved, target):
-    guesser, (head, _) = eagle_expander(saved[variant], target, backend), VARIANTS[variant]
-    long, short = ScriptedSequence(guesser, 0), ScriptedSequence(guesser, 1)
+    expander, (head, _) = eagle_expander(saved[variant], target, backend), VARIANTS[variant]
+    long, short = ScriptedSequence(expander, 0), ScriptedSequence(expander, 1)
 
     def expand(frontiers):
-        guesses = guesser.expand({played.history: nodes for played, nodes in frontiers.items()}, 3)
+        guesses = expander.expand({played.history: nodes for played, nodes in frontiers.items()}, 3)
         for played, node in ((played, node) for played, nodes in frontiers.items() for node in nodes):
             assert len(guesses[node]) == 3
             assert_guessed(guesses[node], head.logits(target, played.taps, played.history.tokens, node.path))
 
     long.tell(long.prompt[:70], known=30)
-    guesser.prefill(long.history)
-    assert guesser.table.num_free == 512 - 30
+    expander.prefill(long.history)
+    assert expander.num_free_slots == 512 - 30
     root, other = long.tell(long.prompt[70:71]), short.tell(short.prompt[:2])
     expand({long: [root], short: [other]})
     expand({long: [root.add(5, 1), root.add(6, 1)], short: other.add_path([1, 2, 3])[-1:]})
@@ -122,8 +122,8 @@ def test_guesses_at_each_level_after_a_chunked_prompt_and_after_a_rejection(vari
     root, other = long.tell([6, 7, 9]), short.tell([4])
     expand({long: root.add_path([8, 8]), short: [other]})
     for played in (long, short):
-        guesser.forget(played.history)
-    assert guesser.table.num_free == 512
+        expander.forget(played.history, finished=True)
+    assert expander.num_free_slots == 512
 
 
 @pytest.mark.slow
@@ -131,14 +131,14 @@ def test_the_triton_back_end_takes_paired_inputs(saved, target):
     pytest.importorskip("triton")
     played = ScriptedSequence(eagle_expander(saved["authors"], target, "triton", 16), 0)
     [node] = played.tell(played.prompt[:4]).add_path([5])
-    guesses = played.guesser.expand({played.history: [node]}, 2)
+    guesses = played.expander.expand({played.history: [node]}, 2)
     assert_guessed(guesses[node], VARIANTS["authors"][0].logits(target, played.taps, played.history.tokens, [5]))
 
 
 def test_a_sequence_that_does_not_fit_gets_no_guesses_and_the_others_do(saved, target):
-    guesser = eagle_expander(saved["authors"], target, capacity=40)
-    roots = {p.history: [p.tell(p.prompt[:n])] for n, p in ((n, ScriptedSequence(guesser, n)) for n in (30, 20, 10))}
-    guesses = guesser.expand(roots, 1)
+    expander = eagle_expander(saved["authors"], target, capacity=40)
+    roots = {p.history: [p.tell(p.prompt[:n])] for n, p in ((n, ScriptedSequence(expander, n)) for n in (30, 20, 10))}
+    guesses = expander.expand(roots, 1)
     assert [root in guesses for [root] in roots.values()] == [True, False, True]
 
 
@@ -146,8 +146,8 @@ def test_a_sequence_that_does_not_fit_gets_no_guesses_and_the_others_do(saved, t
 def test_in_decoding_a_head_reads_the_states_that_transformers_computes(method, variant, saved, target, monkeypatch):
     seen, expand = [], EagleExpander.expand
 
-    def spy(guesser, frontiers, choices):
-        guesses = expand(guesser, frontiers, choices)
+    def spy(expander, frontiers, choices):
+        guesses = expand(expander, frontiers, choices)
         seen.extend((list(h.tokens), n.path, guesses[n]) for h, nodes in frontiers.items() for n in nodes[-1:])
         return guesses
 

@@ -8,6 +8,7 @@ import torch
 from outrider.pipelines.methods.speculative.heads import mlp_speculator
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.drafter import DrafterContext, HiddenStates, History, Sync
+from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.head_detection import method_for_head, open_head
 from outrider.pipelines.speculative.tree import Node
 from outrider.pipelines.speculative.trees.ranked import grow_ranked_tree
@@ -35,33 +36,33 @@ def target(tiny):
 
 
 class Bench:
-    """A head's guesser, which is told the states of a real pass of the target."""
+    """A head's expander, which is told the states of a real pass of the target."""
 
     def __init__(self, target, folder, backend="c"):
         config = DecoderConfig(target, "plain", backend=backend, quantization=UNQUANTISED, threads=1, cache_tokens=999)
         checkpoint = Checkpoint(target)
         plan, self.head = plan_model(checkpoint, config, "draft"), open_head(folder, checkpoint)
         self.target, self.model = load_model(checkpoint, plan), self.head.load(plan)
-        self.guesser = self.head.guesser(DrafterContext(TOKENS, self.model))
+        self.expander = make_expander(DrafterContext(TOKENS, self.model, head=self.head))
 
     def commit(self, tokens, history=None):
         history = history or History(Sampler(SamplingParams(temperature=0), 0, 0, len(tokens)), max_depth=9)
         start, history.tokens = max(0, len(history.tokens) - 1), list(tokens)
         slots, want = (
             np.arange(len(tokens) - 1, dtype=np.int32),
-            OutputSpec(aux_hidden_layers=self.guesser.needs.anchors),
+            OutputSpec(aux_hidden_layers=self.expander.needs.anchors),
         )
         [readout] = self.target.run([Segment(tokens[:-1], slots, slots, slots[:0], want)])
         states = [HiddenStates(layer, start, rows[start:].numpy()) for layer, rows in readout.aux_hidden_states.items()]
         for _ in ("failed", "repeated"):
-            self.guesser.observe(history, Sync(0, 0, [], None, 9, 9, states=states))
+            self.expander.observe(history, Sync(0, 0, [], None, 9, 9, states=states))
         return history
 
     def odds(self, histories, paths):
         """The whole distribution after each path of each sequence, all asked for at once."""
         roots = {history: Node(history.tokens[-1]) for history in histories}
         nodes = {history: [[root, *root.add_path(path)][-1] for path in paths] for history, root in roots.items()}
-        guesses = self.guesser.expand(nodes, TOKENS)
+        guesses = self.expander.expand(nodes, TOKENS)
         return torch.tensor([[[guesses[n].get(t, 0.0) for t in range(TOKENS)] for n in own] for own in nodes.values()])
 
 
@@ -90,7 +91,8 @@ def test_a_head_keeps_the_contract_and_serves_other_shapes(method, target, tmp_p
         outputs = run(made := decoder(shape, target, folder))
         assert replies(outputs) == expected and total(outputs, "draft_tokens")
         assert_nothing_held(made)
-        assert not drafter_of(made).model._lanes  # most heads have no cache whose slots would show a leak
+        expander = drafter_of(made).model if shape == "auto" else drafter_of(made).expander
+        assert not expander.kv_cache.states  # most heads take no slots that would show a leak
     assert min(measure_cost_table(Bench(target, folder).model, widths=(1, 2)).seconds) > 0
 
 
@@ -109,7 +111,7 @@ def test_heads_with_one_scorer_read_it_once_in_a_round(target, tmp_path, monkeyp
     for paths in ([()], [(1,), (2,)], [(1, 2), (1, 3)]):
         assert bench.odds([history], paths)[0, -1].argmax() == logits(history.tokens, paths[-1]).argmax()
     assert rows == [3]
-    assert not bench.guesser.expand({history: Node(0).add_path([1, 2, 3])[-1:]}, 1)  # there is no fourth head
+    assert not bench.expander.expand({history: Node(0).add_path([1, 2, 3])[-1:]}, 1)  # there is no fourth head
 
 
 def grown(shape, guesses, max_nodes=99):

@@ -132,24 +132,19 @@ def test_keys_are_rounded_by_channel_and_values_by_token():
 
 def test_quantspec_drafts_over_the_targets_entries_with_the_older_ones_rounded(tiny, monkeypatch):
     made, seen = decoder("quantspec", tiny()), []
-    drafter = drafter_of(made)
+    expander = drafter_of(made).expander
 
-    def footing(history, own=drafter.round_context):
-        found = own(history)
-        seen.append(
-            (
-                found.model.export_kv(found.lease.context),
-                worker_of(made).model.export_kv(drafter._leases[history].context),
-            )
-        )
-        return found
+    def recording(history, borrowed, start_round=expander.start_round):
+        context = start_round(history, borrowed)
+        seen.append((context.model.export_kv(context.kv.context), worker_of(made).model.export_kv(borrowed.context)))
+        return context
 
-    monkeypatch.setattr(drafter, "footing", footing)
+    monkeypatch.setattr(expander, "start_round", recording)
     assert total(run(made, PROMPTS[:1]), "accepted")
     ours, true = seen[-1]
     assert 48 <= len(true) < 64 and torch.equal(ours[32:], true[32:])
     assert torch.equal(ours[:32], torch.cat([fake_quantize_kv(group, 4) for group in true[:32].split(16)]))
-    assert not torch.equal(ours[:32], true[:32]) and drafter.table.num_free == drafter.table.num_slots
+    assert not torch.equal(ours[:32], true[:32]) and not expander.num_used_slots
 
 
 @pytest.mark.parametrize("method", ["self-speculative", "clasp", "quantspec"])

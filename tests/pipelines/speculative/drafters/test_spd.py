@@ -140,7 +140,7 @@ def cycle(drafter, passes, pipes, accept=True, repeats=1):
         for pipe, tree, actual in zip(pipes, trees, passes[-1][1], strict=True):
             assert_close(actual[0], pipe.expected(), 1e-3)
             assert tree == Tree.chain(
-                sample_logits(actual, OutputSpec([0], [pipe.sampler.draw(pipe.tokens, pipe.ahead)])).tokens[0]
+                sample_logits(actual, OutputSpec([0], [pipe.sampler.metadata(pipe.tokens, pipe.ahead)])).tokens[0]
             )
     for pipe, tree in zip(pipes, trees, strict=True):
         pipe.advance(tree.tokens[0], accept)
@@ -166,11 +166,11 @@ def test_guesses_match_full_recomputation_through_fills_and_flushes(tmp_path, ta
     assert len(passes) == 18  # both sequences share each
     assert max(max(lengths) for lengths, _ in passes[1:]) <= len(module.stage_layers) + 1
 
-    lanes = drafter.model._lanes.values()
-    assert all(len(lane.states) < 2 * len(module.stage_layers) for lane in lanes)
+    states = drafter.kv_cache.states.values()
+    assert all(len(rows) < 2 * len(module.stage_layers) for state in states for rows in state.hidden_states.values())
     for pipe in pipes:
         drafter.release(pipe.sync(), finished=True)
-    assert not lanes and drafter.model.table.num_free == module.num_kv_slots
+    assert not states and not drafter.num_used_slots
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_a_failed_pass_leaves_no_rows_behind(tmp_path, target, monkeypatch):
         patch.setattr(module, "run", lambda _: 1 / 0)
         drafter.propose([pipe.sync()])
     cycle(drafter, passes, [pipe])
-    assert drafter.model.table.num_free == module.num_kv_slots - 10
+    assert drafter.num_used_slots == 10
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"backend": "torch", "dtype": "bfloat16"}])
