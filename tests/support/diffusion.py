@@ -126,7 +126,7 @@ def make_part(slot, name, length=16, attention="full", checkpoint=None, **option
 
 def make_proposals(on, probabilities, ids=None):
     """For the first masks, each with a token of its own unless `ids` are given."""
-    at = on.masks(range(len(on)))[: len(probabilities)]
+    at = on.mask_positions(range(len(on)))[: len(probabilities)]
     return Proposals(at, np.array(ids or at), np.log(np.array(probabilities, np.float32))[:, None].repeat(4, 1))
 
 

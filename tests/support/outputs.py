@@ -1,5 +1,9 @@
+"""Output addresses, and a full disk."""
+
 import resource
+import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 
@@ -15,6 +19,7 @@ def file_size_limit(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with patch.object(sys, "dont_write_bytecode", True):  # an import would leave a truncated .pyc behind
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

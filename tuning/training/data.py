@@ -1,15 +1,20 @@
 """Training data: the target's replies, which are kept in text.jsonl, and its hidden states over them."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from outrider.pipelines.engine.client import Job
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.engine.client import Job, next_request_id
+from outrider.pipelines.engine.outputs import Piece
+from outrider.pipelines.engine.request import Request
+from outrider.platform.sampling.sampler import derive_key
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.storage import append_row, read_rows
 
@@ -82,6 +87,25 @@ def read_texts(path: Path) -> dict[str, TrainingText]:
 def append_text(path: Path, text: TrainingText) -> None:
     row = {"key": text.key, "prompt": text.tokens[: text.prompt_length], "reply": text.reply}
     append_row(path, FORMAT_VERSION, row, separators=(",", ":"))
+
+
+def run_jobs(decoder: Decoder, jobs: Mapping[str, Job], **request_fields: Any) -> Iterator[tuple[TrainingText, Piece]]:
+    """Decodes one reply to each job, and yields each text with its last piece as soon as it ends.
+
+    A reply's seed is derived from its key, so it does not depend on which other jobs are run with it.
+    """
+    keys = {next_request_id(): key for key in jobs}
+    seeds = {key: derive_key(params.seed or 0, int(key, 16)) for key, (_, params) in jobs.items()}
+    client, inbox = decoder.engine_client(), deque[Piece]()
+    client.submit_requests([Request(id, *jobs[key], seeds[key], **request_fields) for id, key in keys.items()], inbox)
+    while keys:
+        while not inbox:
+            client.run_engine(inbox)
+        if (piece := inbox.popleft()).error:
+            raise piece.error
+        if piece.output:
+            prompt, _ = jobs[key := keys.pop(piece.request)]
+            yield TrainingText(key, [*prompt, *piece.output.token_ids], len(prompt)), piece
 
 
 def load_or_generate_texts(

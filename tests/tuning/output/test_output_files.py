@@ -167,7 +167,7 @@ def test_a_list_of_renames_cannot_lead_out_of_the_folder(tmp_path):
 def bench(cli, tiny, prompts, monkeypatch):
     """With no charts, which take longer than the bench."""
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
+    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.render", lambda _: {})
     flags = ["--model", tiny(), "--prompts", prompts, "--methods", "plain", "--max-tokens", 4, "--repeats", 1]
     return lambda *more: cli("bench", *flags, *more)
 
@@ -220,7 +220,7 @@ def test_text_reaches_a_bucket_only_with_log_text(bench, cli, s3, tmp_path):
 
 
 def test_a_report_replaces_its_own_files_and_keeps_those_from_before_the_manifest(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.pictures", lambda _: {})
+    monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.render", lambda _: {})
     saved.write_results(minimal_bench(made.row("a", 2)), run := tmp_path / "run")
     put(run, {"tables/methods.tex": "edited", "figures/tasks.png": "stale", "figures/search.pdf": "mine"})
     for _ in range(2):

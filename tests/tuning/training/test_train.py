@@ -275,7 +275,7 @@ def test_the_disk_budget_holds_and_changes_nothing(train, trained, tmp_path):
 
 
 def test_other_options_reuse_the_text_and_leave_the_first_run_whole(train, trained, copied, monkeypatch):
-    monkeypatch.setattr(FeatureExtractor, "_model", None)
+    monkeypatch.setattr(FeatureExtractor, "_decoder", None)
     code, output, errors = train(copied, "--set", "epochs=1", "--limit", 20)
     assert (code, json.loads(output)["texts"], json.loads(output)["tracking"]) == (0, 20, None)
     assert errors.count("MLflow failed") == 1

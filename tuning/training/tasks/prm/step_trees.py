@@ -34,16 +34,16 @@ class StepTree(TrainingText):
 
 
 class BackboneExtractor(FeatureExtractor):
-    """The frozen layers."""
+    """Runs the backbone's frozen layers over a tree of tokens, which no request to the engine can express."""
 
     @cached_property
     def _model(self) -> Model:
         checkpoint = Checkpoint(self._config.model_source)
-        return load_model(checkpoint, plan_model(checkpoint, self._config, "target"), range(max(1, *self._taps)))
+        return load_model(checkpoint, plan_model(checkpoint, self._config, "target"), range(max(1, *self._layers)))
 
     def extract(self, text: TrainingText) -> TargetFeatures:
         assert isinstance(text, StepTree)
-        slots, want = np.arange(len(text.tokens), dtype=np.int32), OutputSpec(aux_hidden_layers=self._taps)
+        slots, want = np.arange(len(text.tokens), dtype=np.int32), OutputSpec(aux_hidden_layers=self._layers)
         [readout] = self._model.run(
             [Segment(text.tokens, text.positions, slots, slots[:0], want, tree_mask(text.parents))]
         )
