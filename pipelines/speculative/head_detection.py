@@ -1,4 +1,4 @@
-"""Tells which head a decoder's `draft` is, from its files alone."""
+"""Detects from its files whether a decoder's `draft` is a trained head, and of which type."""
 
 from typing import NamedTuple
 
@@ -10,37 +10,37 @@ from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.draft.head import FORMAT_VERSION, DraftHead, HeadFiles
-from outrider.platform.models.draft.plugin import METHOD_KEY as OWN_KEY
+from outrider.platform.models.draft.plugin import METHOD_KEY
 
 
 def open_head(source: ModelSource | str, target: Checkpoint) -> DraftHead | None:
-    """None for an ordinary model."""
+    """Opens the head and checks it against the target. Returns None if `source` is an ordinary model."""
     files = HeadFiles(source)
-    kind = _kind_of(files, target)
-    if kind and (version := files.config.get("outrider_format", FORMAT_VERSION)) != FORMAT_VERSION:
+    head_type = _detect_head_type(files, target)
+    if head_type and (version := files.config.get("outrider_format", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(
             f"{source} has format version {version}, and this outrider reads {FORMAT_VERSION}. Upgrade it."
         )
-    return kind(files, target) if kind else None
+    return head_type(files, target) if head_type else None
 
 
 def open_draft_model(source: ModelSource, target: Checkpoint, user: str) -> Checkpoint:
-    """For a `user` that runs the draft by itself. Some heads' configs would pass for a model's."""
-    if (kind := _kind_of(HeadFiles(source), target)) and not kind.is_model:
+    """Opens a draft that `user` runs as a whole model. It refuses a head, whose config might pass for a model's."""
+    if (head_type := _detect_head_type(HeadFiles(source), target)) and not head_type.is_model:
         raise InputError(
-            f"{source} is {kind.description}, and {user} needs a whole model. Name a small one with --draft."
+            f"{source} is {head_type.description}, and {user} needs a whole model. Name a small one with --draft."
         )
     return Checkpoint(source)
 
 
-def _kind_of(files: HeadFiles, target: Checkpoint) -> type[DraftHead] | None:
-    # The pipeline module comes first, since it may be a lone file, which no other layout can open.
+def _detect_head_type(files: HeadFiles, target: Checkpoint) -> type[DraftHead] | None:
+    # SPD's module is tried first, since it may be a single file, which no other type of head can open.
     methods = [method for method in all_methods() if method.head_type]
     methods.sort(key=lambda method: not method.default_requirements.pipeline_stages)
-    kinds = dict.fromkeys(kind for method in methods if (kind := method.head_type))
-    if kind := next((kind for kind in kinds if kind.matches(files, target)), None):
-        return kind
-    if method := files.config.get(OWN_KEY):
+    head_types = dict.fromkeys(head_type for method in methods if (head_type := method.head_type))
+    if head_type := next((head_type for head_type in head_types if head_type.matches(files, target)), None):
+        return head_type
+    if method := files.config.get(METHOD_KEY):
         fix = " ".join(import_errors()) or "Name its file with --plugin."
         raise InputError(f"{files.name} is the head of the plug-in {method}, which is not loaded. {fix}")
     if other := files.config.get("speculators_model_type"):
@@ -51,10 +51,10 @@ def _kind_of(files: HeadFiles, target: Checkpoint) -> type[DraftHead] | None:
 
 
 class DraftSource(NamedTuple):
-    """What a decoder's method drafts with."""
+    """The checkpoint that a decoder's method drafts from, if there is one."""
 
     source: ModelSource | None
-    may_be_head: bool = True  # a method that drafts with the target's own layers is not after a head among them
+    may_be_head: bool = True  # false if the method runs the target's required layers, and ignores any head among them
 
     @classmethod
     def of(cls, config: DecoderConfig) -> "DraftSource":
@@ -73,16 +73,18 @@ class DraftSource(NamedTuple):
 
 
 def method_for_head(head: DraftHead) -> str:
-    """The method that it was trained for."""
+    """Returns the name of the method that the head was trained for."""
     return next(method.name for method in all_methods() if method.head_type is type(head))
 
 
 def check_head(method: str, draft: DraftRequirement, head: DraftHead | None, name: str) -> None:
     """Refuses a draft that the method cannot use."""
-    own = draft.head_type
-    if head and type(head) is not own and not (draft.any_head and head.can_expand):
+    required = draft.head_type
+    if head and type(head) is not required and not (draft.any_head and head.can_expand):
         raise InputError(
             f"{name} is {head.description}, which {method} cannot use. Use the method {method_for_head(head)}."
         )
-    if not head and own and not draft.any_model:
-        raise InputError(f"{method} needs {own.description}, and {name} is not one. Use it with speculative, or auto.")
+    if not head and required and not draft.any_model:
+        raise InputError(
+            f"{method} needs {required.description}, and {name} is not one. Use it with speculative, or auto."
+        )

@@ -1,4 +1,7 @@
-"""What a drafter learns from one request's text may show in the speed of another, so it is kept by `cache_salt`."""
+"""Keeps what a drafter learns across requests apart by tenant, which is the request's `cache_salt`.
+
+Otherwise one tenant's text could show in the speed of another tenant's requests.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,14 +24,15 @@ class _RequestState(Generic[T]):
 
 
 class PerTenant(Generic[T]):
-    """A value for each `cache_salt`. The salt unused for longest is forgotten first, which costs it only speed.
+    """A value for each `cache_salt`, indexed by `History`. The least recently used is evicted, which costs only speed.
 
-    A salt that the server made for one request displaces no tenant, and its value goes with the request's sequences.
+    A single-use salt, which the server makes for a request with no tenant, evicts nothing. Its value lasts as long as
+    that request's sequences.
     """
 
     def __init__(self, make: Callable[[], T], *, holds_text: bool = True) -> None:
-        """If the values hold no text, requests that have no tenant share one value."""
-        self._make, self._holds_text, self._held = make, holds_text, OrderedDict[str | None, T]()
+        """If the values hold no text, all the requests that have no tenant share one value."""
+        self._make, self._holds_text, self._by_tenant = make, holds_text, OrderedDict[str | None, T]()
         self._by_request = WeakValueDictionary[str | None, _RequestState[T]]()
         self._by_sequence = WeakKeyDictionary[History, _RequestState[T]]()
 
@@ -44,9 +48,9 @@ class PerTenant(Generic[T]):
         return self._by_sequence[history].value
 
     def _of_tenant(self, salt: str | None) -> T:
-        if salt not in self._held:
-            self._held[salt] = self._make()
-            if len(self._held) > MAX_TENANTS:
-                self._held.popitem(last=False)
-        self._held.move_to_end(salt)
-        return self._held[salt]
+        if salt not in self._by_tenant:
+            self._by_tenant[salt] = self._make()
+            if len(self._by_tenant) > MAX_TENANTS:
+                self._by_tenant.popitem(last=False)
+        self._by_tenant.move_to_end(salt)
+        return self._by_tenant[salt]

@@ -1,7 +1,4 @@
-"""A draft: as nodes while a drafter grows it, and as two flat lists when it travels to the target.
-
-A draft under a grammar: what cannot be accepted is dropped, and what must be is drafted for nothing.
-"""
+"""The draft tree: linked `Node`s while a drafter grows it, and a flat `Tree` when it is sent to the target."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,29 +10,29 @@ from outrider.platform.core.segments import PendingTokens
 from outrider.platform.sampling.grammar import is_token_allowed
 from outrider.platform.sampling.sampler import Sampler
 
-TokenProbs = dict[int, float]  # a node's likeliest successors, best first, with confidences
+TokenProbs = dict[int, float]  # the likeliest tokens after a node, best first, with their confidences
+
+_MAX_FORCED_TOKENS = 32  # that `constrain_to_grammar` appends to one draft
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Row 0 is the token that the draft follows, and row i + 1 holds `tokens[i]`. An empty tree is a plain step."""
+    """A draft. Row 0 is the token that the draft follows, and row i + 1 holds `tokens[i]`. It may be empty."""
 
-    tokens: list[int] = field(default_factory=list)  # or Pending, for a chain that a device is still drawing
-    parents: list[int] = field(default_factory=list)  # each token's parent row, which comes before its own
+    tokens: list[int] = field(default_factory=list)  # or `PendingTokens`, for a chain that a device is still sampling
+    parents: list[int] = field(default_factory=list)  # each token's parent row, which comes before its own row
     confidences: list[float] = field(default_factory=list, compare=False)  # the drafter's confidence in each token
-    proposal_probs: dict[int, TokenProbs] = field(
-        default_factory=dict, compare=False
-    )  # by row: what a sampled token was drawn from
-    sample_indices: dict[int, list[int]] = field(default_factory=dict, compare=False)  # by row, as in a Node
-    next_token_probs: dict[int, TokenProbs] = field(
-        default_factory=dict, compare=False
-    )  # by row: what the drafter expects next
-    copied_rows: set[int] = field(default_factory=set, compare=False)  # rows, if the drafter has another source too
-    counts: dict[str, int] = field(default_factory=dict, compare=False)  # to add to the request's stats
+    # These three hold the `Node` attributes of the same names, by row.
+    proposal_probs: dict[int, TokenProbs] = field(default_factory=dict, compare=False)
+    sample_indices: dict[int, list[int]] = field(default_factory=dict, compare=False)
+    next_token_probs: dict[int, TokenProbs] = field(default_factory=dict, compare=False)
+    # The rows that were copied from earlier text, if the drafter also has another source of tokens.
+    copied_rows: set[int] = field(default_factory=set, compare=False)
+    counts: dict[str, int] = field(default_factory=dict, compare=False)  # added to the request's stats
 
     @classmethod
     def from_nodes(cls, nodes: Iterable["Node"]) -> "Tree":
-        """`nodes` come after their parents, and leave out the one that the draft follows."""
+        """`nodes` must come parents first, and must not include the node that the draft follows."""
         tree, rows = cls(), dict[Node | None, int]()
         for row, node in enumerate(nodes, 1):
             rows[node] = row
@@ -56,7 +53,7 @@ class Tree:
         self.counts[name] = self.counts.get(name, 0) + amount
 
     def paths(self) -> list[tuple[int, ...]]:
-        """For each row, the drafted tokens down to it. Pending ones show as 0, since no draw depends on them."""
+        """Returns the drafted tokens down to each row. Pending tokens show as 0, as no sampling depends on them."""
         paths: list[tuple[int, ...]] = [()]
         tokens = [0] * len(self.tokens) if isinstance(self.tokens, PendingTokens) else self.tokens
         for token, parent in zip(tokens, self.parents, strict=True):
@@ -64,11 +61,11 @@ class Tree:
         return paths
 
     def row_tokens(self, root: int) -> Sequence[int]:
-        """Each row's token. It does not wait for pending ones."""
+        """Returns each row's token, without waiting for tokens that a device is still sampling."""
         return self.tokens.with_first(root) if isinstance(self.tokens, PendingTokens) else [root, *self.tokens]
 
     def branch(self, token: int) -> list[int]:
-        """The indices of the chain that starts with `token` and goes on through first children. It may be empty."""
+        """Returns the indices in `tokens` of the root's child `token` and its line of first children, or none."""
         indices: list[int] = []
         for index, parent in enumerate(self.parents):
             if parent == indices[-1] + 1 if indices else (parent, self.tokens[index]) == (0, token):
@@ -77,6 +74,8 @@ class Tree:
 
 
 class Node:
+    """A token in a draft tree that is being grown. The root is the last committed token."""
+
     __slots__ = (
         "chance",
         "children",
@@ -92,18 +91,15 @@ class Node:
 
     def __init__(self, token: int, parent: "Node | None" = None, chance: float = 1.0) -> None:
         self.token, self.parent = token, parent
-        self.chance = chance  # that the target accepts it, once it has accepted the parent
-        self.value: float = chance * parent.value if parent else 1.0  # that the target accepts the whole path
-        self.path: tuple[int, ...] = (*parent.path, token) if parent else ()
+        self.chance = chance  # the confidence that the target accepts this token, if it accepts the parent
+        self.value: float = chance * parent.value if parent else 1.0  # the confidence in the whole path
+        self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # the tokens below the root, down to here
         self.children: dict[int, Node] = {}
-        self.next_token_probs: TokenProbs | None = None  # kept by drafters whose tree outlives a round
-        self.proposal_probs: TokenProbs | None = None  # what the token was sampled from, if it was not simply chosen
-        self.sample_indices: list[int] | None = (
-            None  # if its parent's successors were drawn independently, those that gave it
-        )
-        self.hidden_state: NDArray[np.float32] | None = (
-            None  # the draft model's final one at this token, if it keeps them
-        )
+        self.next_token_probs: TokenProbs | None = None  # the expander's result here, if the drafter keeps that
+        self.proposal_probs: TokenProbs | None = None  # the distribution that the token was sampled from, if it was
+        # If the parent's children are i.i.d. samples: the indices of the samples that produced this token.
+        self.sample_indices: list[int] | None = None
+        self.hidden_state: NDArray[np.float32] | None = None  # the draft model's final hidden state, if asked for
 
     @property
     def depth(self) -> int:
@@ -121,7 +117,7 @@ class Node:
         return child
 
     def add_path(self, tokens: Iterable[int]) -> list["Node"]:
-        """The nodes beneath this one that spell `tokens`, added where they are missing."""
+        """Returns the path of nodes that holds `tokens` beneath this node, and adds those that are missing."""
         path = [self]
         for token in tokens:
             path.append(path[-1].children.get(token) or path[-1].add(token, 1.0))
@@ -135,14 +131,14 @@ class Node:
             node.path, node.value = node.path[depth:], node.chance * node.parent.value
 
     def descendants(self) -> Iterator["Node"]:
-        """Parents first."""
+        """Yields every node beneath this one, parents first."""
         queue = [self]
         for node in queue:
             queue += node.children.values()
             yield from node.children.values()
 
     def match_path(self, tokens: Iterable[int]) -> list["Node"]:
-        """The nodes beneath this one that spell the start of `tokens`."""
+        """Returns the longest existing path beneath this node that is a prefix of `tokens`."""
         path = [self]
         for token in tokens:
             if token not in path[-1].children:
@@ -152,15 +148,15 @@ class Node:
 
 
 def best_nodes(nodes: Iterable[Node], count: int) -> list[Node]:
-    """The most valuable of `nodes`, given parents first. They form a tree, as no child outranks its parent."""
+    """Returns the nodes of highest `value`. Given parents first, they form a tree, as no child outranks its parent."""
     return sorted(nodes, key=lambda node: -node.value)[:count]
 
 
-_MAX_FORCED_TOKENS = 32
-
-
 def constrain_to_grammar(tree: Tree, sampler: Sampler, tokens: list[int], max_depth: int, max_nodes: int) -> Tree:
-    """A chain stays a chain. Only the likeliest path is lengthened, since another's rows would seldom repay."""
+    """Drops the tokens that the request's grammar forbids, and appends the tokens that it forces.
+
+    A chain stays a chain. Only the likeliest path is extended, since extra rows on another path would seldom pay.
+    """
     if not sampler.grammar:
         return tree
     reply, paths, rows, kept = tokens[sampler.prompt_length :], tree.paths(), {0: 0}, Tree()
@@ -170,9 +166,9 @@ def constrain_to_grammar(tree: Tree, sampler: Sampler, tokens: list[int], max_de
             rows[row] = len(rows)
             kept.tokens.append(token)
             kept.parents.append(rows[parent])
-    kept.proposal_probs.update((rows[row], odds) for row, odds in tree.proposal_probs.items() if row in rows)
-    kept.sample_indices.update((rows[row], turns) for row, turns in tree.sample_indices.items() if row in rows)
-    kept.next_token_probs.update((rows[row], beliefs) for row, beliefs in tree.next_token_probs.items() if row in rows)
+    kept.proposal_probs.update((rows[row], probs) for row, probs in tree.proposal_probs.items() if row in rows)
+    kept.sample_indices.update((rows[row], indices) for row, indices in tree.sample_indices.items() if row in rows)
+    kept.next_token_probs.update((rows[row], probs) for row, probs in tree.next_token_probs.items() if row in rows)
     kept.copied_rows.update(rows[row] for row in tree.copied_rows if row in rows)
 
     tip = 0

@@ -1,6 +1,7 @@
-"""Between two tokenizers: a sequence kept in the drafter's tokens, and a draft model held to the tokens both have.
+"""Drafting with a draft model whose tokenizer differs from the target's.
 
-A drafter whose model has a tokenizer of its own. It drafts a sequence that shadows the target's.
+The draft model works on a shadow of each request, in its own token ids. Its draft is translated through text, or else
+it is restricted to the tokens that both vocabularies have.
 """
 
 import codecs
@@ -23,8 +24,8 @@ from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
 from outrider.platform.text.tokenizer import Tokenizer
 
-_LOOKBEHIND = 12  # tokens that may be encoded again, in search of the start of a word
-_SPELLINGS = str.maketrans({"▁": "Ġ", "\n": "Ċ", "\t": "ĉ"})  # SentencePiece's, as a byte-level vocabulary has them
+_LOOKBEHIND = 12  # how many of the last tokens are searched for the start of a word
+_TO_BYTE_LEVEL = str.maketrans({"▁": "Ġ", "\n": "Ċ", "\t": "ĉ"})  # from the spelling of SentencePiece
 
 
 def tokens_to_bytes(tokenizer: Tokenizer, tokens: list[int]) -> bytes:
@@ -32,21 +33,24 @@ def tokens_to_bytes(tokenizer: Tokenizer, tokens: list[int]) -> bytes:
 
 
 def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The tokens of `text` in the middle of another. Some tokenizers put a space before the start of a text."""
+    """Encodes `text` as the continuation of other text, without the space that some tokenizers put at the start."""
     wanted = text.encode()
     for before in ("", "\n"):
         tokens = tokenizer.encode(before + text, special_tokens=False)
         for start in range(3 if before else 1):
             if tokens_to_bytes(tokenizer, tokens[start:]) == wanted:
                 return tokens[start:]
-    return tokenizer.encode(text, special_tokens=False)  # it changes the text, which costs only acceptance
+    return tokenizer.encode(text, special_tokens=False)  # this alters the text, which can only lower acceptance
 
 
 class Retokenizer:
-    """Follows one sequence. New text can change how its last word is split, so that word is encoded again."""
+    """Translates one request's growing text from the target's tokens to the draft model's.
 
-    def __init__(self, target: Tokenizer, drafter: Tokenizer) -> None:
-        self._target, self._drafter, self._read = target, drafter, 0
+    New text can change how the last word is split, so that word is encoded again each time.
+    """
+
+    def __init__(self, target: Tokenizer, draft: Tokenizer) -> None:
+        self._target, self._draft, self._num_decoded = target, draft, 0
         self._decoder, self._tokens = codecs.getincrementaldecoder("utf-8")("replace"), list[int]()
 
     @property
@@ -54,85 +58,93 @@ class Retokenizer:
         return bool(self._decoder.getstate()[0])
 
     def __call__(self, committed: list[int]) -> list[int]:
-        """The drafter's tokens for the whole characters of the target's."""
-        text, self._read = self._decoder.decode(tokens_to_bytes(self._target, committed[self._read :])), len(committed)
+        """Returns the draft model's tokens for the complete characters in the target's `committed` tokens."""
+        text, self._num_decoded = (
+            self._decoder.decode(tokens_to_bytes(self._target, committed[self._num_decoded :])),
+            len(committed),
+        )
         if not self._tokens:
-            self._tokens = self._drafter.encode(text)
+            self._tokens = self._draft.encode(text)
         elif text:
             cut = self._last_word()
-            tail = tokens_to_bytes(self._drafter, self._tokens[cut:]).decode(errors="replace")
-            self._tokens = self._tokens[:cut] + encode_continuation(self._drafter, tail + text)
+            tail = tokens_to_bytes(self._draft, self._tokens[cut:]).decode(errors="replace")
+            self._tokens = self._tokens[:cut] + encode_continuation(self._draft, tail + text)
         return self._tokens
 
     def _last_word(self) -> int:
-        """Where it starts, with the white space before it. Failing that, a recent character."""
+        """Returns the index of the token that starts the last word's white space, or else of a recent character."""
         recent = range(max(0, len(self._tokens) - _LOOKBEHIND), len(self._tokens))
-        pieces = {index: self._drafter.token_bytes(self._tokens[index]) for index in recent}
+        pieces = {index: self._draft.token_bytes(self._tokens[index]) for index in recent}
         words = [i for i in recent[1:] if pieces[i][:1].isspace() and not pieces[i - 1][-1:].isspace()]
         characters = (i for i in recent if not b"\x80" <= pieces[i][:1] < b"\xc0")
         return words[-1] if words else next(characters, len(self._tokens))
 
 
-def shared_token_ids(target: Checkpoint, drafter: Checkpoint) -> dict[int, int]:
-    """The target's id for each of the drafter's that it has too."""
-    ours, theirs = (
-        {name.translate(_SPELLINGS): id for name, id in own.hf_tokenizer.get_vocab().items() if id < own.vocab_size}
-        for own in (target, drafter)
+def shared_token_ids(target: Checkpoint, draft: Checkpoint) -> dict[int, int]:
+    """Maps the draft model's id of each shared token to the target's id, in the order of the target's ids."""
+    target_ids, draft_ids = (
+        {name.translate(_TO_BYTE_LEVEL): id for name, id in own.hf_tokenizer.get_vocab().items() if id < own.vocab_size}
+        for own in (target, draft)
     )
-    return {theirs[name]: ours[name] for name in sorted(ours.keys() & theirs.keys(), key=ours.__getitem__)}
+    shared = sorted(target_ids.keys() & draft_ids.keys(), key=target_ids.__getitem__)
+    return {draft_ids[name]: target_ids[name] for name in shared}
 
 
 class SharedVocabExpander(DraftModelExpander):
-    """It reads and guesses its own ids, but draws among the shared tokens as the target would, under its noise."""
+    """Works in the draft model's ids, but samples only the shared tokens, with the target's ids and Gumbel noise."""
 
-    def __init__(self, model: Model, shared: dict[int, int], vocabulary: int) -> None:
-        super().__init__(model, vocabulary)
-        self.originals: dict[History, History] = {}  # the target's sequence for each of its own
-        self._shared, self._own = shared, {theirs: ours for ours, theirs in shared.items()}
-        self._columns, self._reduced = np.array(list(shared)), ReducedVocab(list(shared.values()), vocabulary)
+    def __init__(self, model: Model, shared: dict[int, int], vocab_size: int) -> None:
+        super().__init__(model, vocab_size)
+        self.originals: dict[History, History] = {}  # the request that each shadow follows
+        self._target_ids, self._draft_ids = shared, {target: draft for draft, target in shared.items()}
+        self._columns, self._reduced = np.array(list(shared)), ReducedVocab(list(shared.values()), vocab_size)
 
     def _sampling_metadata(self, history: History, node: Node) -> SamplingMetadata:
         original = self.originals[history]
-        return original.sampler.metadata(original.tokens, [self._shared[token] for token in node.path])
+        return original.sampler.metadata(original.tokens, [self._target_ids[token] for token in node.path])
 
     def _forward(self, segments: list[Segment]) -> list[Readout]:
-        answers = []
-        asked = [
+        outputs = []
+        with_logits = [
             replace(segment, output_spec=OutputSpec(segment.output_spec.rows, logits=True)) for segment in segments
         ]
-        for segment, readout in zip(segments, self._model.run(asked), strict=True):
+        for segment, readout in zip(segments, self._model.run(with_logits), strict=True):
             assert readout.logits is not None
             logits = torch.from_numpy(readout.logits.numpy(force=True)[:, self._columns])
-            answer = self._reduced.expand_output(segment.output_spec, Readout(logits=logits))
-            answers.append(replace(answer, tokens=[[self._own.get(id, -1) for id in row] for row in answer.tokens]))
-        return answers
+            output = self._reduced.expand_output(segment.output_spec, Readout(logits=logits))
+            outputs.append(
+                replace(output, tokens=[[self._draft_ids.get(id, -1) for id in row] for row in output.tokens])
+            )
+        return outputs
 
 
 class CrossVocabDrafter(Drafter):
-    def __init__(self, resources: DrafterContext, shape: TreePolicy, intersects: bool) -> None:
-        assert resources.draft_model and resources.config
-        target, draft = Checkpoint(resources.config.model_source), Checkpoint(resources.config.draft_source)
+    """Drafts a chain for each request's shadow. With `shared_only` it maps the ids, and otherwise the text."""
+
+    def __init__(self, context: DrafterContext, tree_policy: TreePolicy, shared_only: bool) -> None:
+        assert context.draft_model and context.config
+        target, draft = Checkpoint(context.config.model_source), Checkpoint(context.config.draft_source)
         for checkpoint in (target, draft):
             if checkpoint.hf_tokenizer is None:
                 raise InputError(f"{checkpoint.name} has no tokenizer files, which translation needs. Add them.")
-        self._target, self._drafter, self._vocabulary = Tokenizer(target), Tokenizer(draft), resources.vocab_size
-        self._shared = shared_token_ids(target, draft) if intersects else {}
-        if intersects and not self._shared:
+        self._target, self._draft, self._vocab_size = Tokenizer(target), Tokenizer(draft), context.vocab_size
+        self._shared = shared_token_ids(target, draft) if shared_only else {}
+        if shared_only and not self._shared:
             raise InputError(f"{draft.name} and {target.name} share no token. Set bridge=string.")
         self.expander = (
-            SharedVocabExpander(resources.draft_model, self._shared, resources.vocab_size)
-            if intersects
-            else DraftModelExpander(resources.draft_model, resources.draft_model.vocab_size)
+            SharedVocabExpander(context.draft_model, self._shared, context.vocab_size)
+            if shared_only
+            else DraftModelExpander(context.draft_model, context.draft_model.vocab_size)
         )
         super().__init__(self.expander)
-        self._chains = TreeDrafter(self.expander, shape, num_candidates=1)
+        self._chains = TreeDrafter(self.expander, tree_policy, num_candidates=1)
         self._shadows: dict[History, tuple[History, Retokenizer]] = {}
 
     def draft(self, histories: list[History]) -> list[Tree]:
         shadows, trees = [self._shadow(history) for history in histories], []
         for history, shadow, chain in zip(histories, shadows, self._chains.draft(shadows), strict=True):
             history.num_forward_tokens, shadow.num_forward_tokens = shadow.num_forward_tokens, 0
-            trees.append(Tree.chain(self._translated(chain.tokens)[: history.max_depth]))
+            trees.append(Tree.chain(self._to_target_ids(chain.tokens)[: history.max_depth]))
         return trees
 
     def prefill(self, history: History) -> None:
@@ -151,16 +163,16 @@ class CrossVocabDrafter(Drafter):
     def _shadow(self, history: History) -> History:
         if history not in self._shadows:
             shadow = History(Sampler(SamplingParams(cache_salt=history.sampler.params.cache_salt), 0, 0, 0))
-            self._shadows[history] = shadow, Retokenizer(self._target, self._drafter)
+            self._shadows[history] = shadow, Retokenizer(self._target, self._draft)
             if isinstance(self.expander, SharedVocabExpander):
                 self.expander.originals[shadow] = history
-        shadow, retokenized = self._shadows[history]
-        self.expander.replace_tokens(shadow, tokens := retokenized(history.tokens))
-        shadow.max_depth = history.max_depth if tokens and not retokenized.is_mid_character else 0
+        shadow, retokenize = self._shadows[history]
+        self.expander.replace_tokens(shadow, tokens := retokenize(history.tokens))
+        shadow.max_depth = history.max_depth if tokens and not retokenize.is_mid_character else 0
         return shadow
 
-    def _translated(self, drafted: list[int]) -> list[int]:
+    def _to_target_ids(self, drafted: list[int]) -> list[int]:
         if self._shared:
             return [self._shared[token] for token in drafted]
-        text = tokens_to_bytes(self._drafter, drafted).decode(errors="replace").partition("\ufffd")[0]
-        return list(takewhile(lambda token: token < self._vocabulary, encode_continuation(self._target, text)))
+        text = tokens_to_bytes(self._draft, drafted).decode(errors="replace").partition("\ufffd")[0]
+        return list(takewhile(lambda token: token < self._vocab_size, encode_continuation(self._target, text)))

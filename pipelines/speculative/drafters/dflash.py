@@ -17,7 +17,7 @@ _BLOCK = "block"  # the key of the round's one readout, in `DraftKVState.outputs
 
 
 class DFlashExpander(Expander):
-    """Runs one forward pass over a block of masks in each round. A node gets the candidates of the mask at its depth."""
+    """Runs one forward pass over a block of masks in a round. A node gets the candidates of the mask at its depth."""
 
     def __init__(self, model: DFlashModel) -> None:
         self._model, self._config = model, model.config

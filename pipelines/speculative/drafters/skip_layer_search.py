@@ -1,4 +1,4 @@
-"""CLaSp's dynamic programme: which layers the last token could best have done without."""
+"""CLaSp's dynamic programme, which finds the layers whose skipping changes the last token's hidden state least."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,52 +11,47 @@ from outrider.pipelines.speculative.drafter import BorrowedKV
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment
 
-State = NDArray[np.float32]
+HiddenState = NDArray[np.float32]
 
 
-class _Route(NamedTuple):
-    state: State
-    skipped: tuple[int, ...]
+class _Candidate(NamedTuple):
+    hidden_state: HiddenState
+    skipped: tuple[int, ...]  # the layers that were skipped to reach it
 
 
 class SkipLayerSearch:
-    def __init__(self, target: Model, layers: int, skips: int) -> None:
-        every = set(range(2 * layers))
-        self._alone, self._skips = [target.without_sublayers(every - {2 * n, 2 * n + 1}) for n in range(layers)], skips
+    """Chooses `num_skipped` of the target's layers, by running the last token through one layer at a time."""
 
-    def __call__(self, states: Sequence[State], lease: BorrowedKV) -> tuple[int, ...]:
-        """`states` are each layer's input and the last one's output, for the last token of the lease's context.
+    def __init__(self, target: Model, num_layers: int, num_skipped: int) -> None:
+        sublayers, self._num_skipped = set(range(2 * num_layers)), num_skipped
+        self._single_layers = [target.without_sublayers(sublayers - {2 * n, 2 * n + 1}) for n in range(num_layers)]
 
-        After each layer it keeps one route for each number of skips: that whose state is nearest the true one.
+    def __call__(self, true_states: Sequence[HiddenState], kv: BorrowedKV, position: int) -> tuple[int, ...]:
+        """`true_states` are each layer's input and the last layer's output, at the last token of `kv.context`.
+
+        After each layer, it keeps one candidate for each number of skipped layers: the one nearest the true state.
         """
-        routes = [_Route(states[0], ())]
-        for layer, true in enumerate(states[1:]):
-            through = [_Route(true, ()), *self._through(layer, routes[1:], lease)]
-            around = [_Route(state, (*skipped, layer)) for state, skipped in routes[: self._skips]]
-            routes = through[:1]
-            for count, route in enumerate(around, 1):
-                rivals = [*through[count : count + 1], route]
-                routes.append(rivals[int(np.argmax([_cosine(rival.state, true) for rival in rivals]))])
-        return routes[-1].skipped
+        best = [_Candidate(true_states[0], ())]
+        for layer, true in enumerate(true_states[1:]):
+            through = [_Candidate(true, ()), *self._run_layer(layer, best[1:], kv, position)]
+            around = [_Candidate(state, (*skipped, layer)) for state, skipped in best[: self._num_skipped]]
+            best = through[:1]
+            for count, skipping in enumerate(around, 1):
+                pair = [*through[count : count + 1], skipping]
+                best.append(pair[int(np.argmax([_cosine(candidate.hidden_state, true) for candidate in pair]))])
+        return best[-1].skipped
 
-    def _through(self, layer: int, routes: list[_Route], lease: BorrowedKV) -> list[_Route]:
-        """All in one pass, as siblings that stand in for the token."""
-        if not (count := len(routes)):
+    def _run_layer(self, layer: int, candidates: list[_Candidate], kv: BorrowedKV, position: int) -> list[_Candidate]:
+        """Runs all the candidates in one forward pass, as siblings at the last token's position."""
+        if not (count := len(candidates)):
             return []
-        context, output = lease.context[:-1], len(self._alone)
-        inputs, sees = torch.from_numpy(np.stack([route.state for route in routes])), np.eye(count, dtype=bool)
-        segment = Segment(
-            (),
-            [len(context)] * count,
-            lease.scratch[:count],
-            context,
-            OutputSpec(aux_hidden_layers=[output]),
-            sees,
-            inputs,
-        )
-        states = self._alone[layer].run([segment])[0].aux_hidden_states[output].numpy(force=True)
-        return [_Route(state, route.skipped) for state, route in zip(states, routes, strict=True)]
+        context, output = kv.context[:-1], len(self._single_layers)
+        inputs = torch.from_numpy(np.stack([candidate.hidden_state for candidate in candidates]))
+        output_spec, mask = OutputSpec(aux_hidden_layers=[output]), np.eye(count, dtype=bool)
+        segment = Segment((), [position] * count, kv.scratch[:count], context, output_spec, mask, inputs)
+        rows = self._single_layers[layer].run([segment])[0].aux_hidden_states[output].numpy(force=True)
+        return [_Candidate(row, candidate.skipped) for row, candidate in zip(rows, candidates, strict=True)]
 
 
-def _cosine(a: State, b: State) -> float:
+def _cosine(a: HiddenState, b: HiddenState) -> float:
     return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) or 1))

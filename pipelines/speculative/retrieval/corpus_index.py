@@ -1,4 +1,4 @@
-"""A user's corpus as a file: its suffix automaton in safetensors, tied to the tokenizer that read it."""
+"""The corpus index that `outrider index` writes: a suffix automaton in safetensors, tied to one tokenizer."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _REMEDY = "Make one: outrider index FILES --model MODEL --out INDEX."
 
 
 def write_index(path: Path, documents: Iterable[Sequence[int]], model: "Checkpoint") -> dict[str, int]:
-    """Returns how many documents and tokens it holds. A document that repeats an earlier one is left out."""
+    """Writes the index, and returns its counts of documents and tokens. A repeated document is indexed once."""
     distinct, tokens = dict[tuple[int, ...], None](), 0
     for document in map(tuple, documents):
         if document and document not in distinct:
@@ -41,52 +41,54 @@ def write_index(path: Path, documents: Iterable[Sequence[int]], model: "Checkpoi
     for document in distinct:
         automaton.extend((*document, SEPARATOR))
     frozen, sizes = automaton.freeze(), {"documents": len(distinct), "tokens": tokens}
-    about = {"version": _VERSION, "model": model.name, "tokenizer": _tokenizer_hash(model), "hash": _hash(frozen)}
-    write_atomically(path, save(vars(frozen), {_FORMAT: json.dumps(about)}))  # one key, as several have no fixed order
+    metadata = {"version": _VERSION, "model": model.name, "tokenizer": _tokenizer_hash(model), "hash": _hash(frozen)}
+    write_atomically(
+        path, save(vars(frozen), {_FORMAT: json.dumps(metadata)})
+    )  # several keys would be in no fixed order
     return sizes
 
 
 def check_index(name: str | None, target: "Checkpoint") -> None:
-    """Refuses one that was made with another tokenizer. It reads only the header."""
+    """Refuses an index that was made with another tokenizer than the target's. Only the file's header is read."""
     if name is None:
         return
-    with _opened(name) as (about, _):
-        if about.get("tokenizer") != _tokenizer_hash(target):
+    with _opened(name) as (metadata, _):
+        if metadata.get("tokenizer") != _tokenizer_hash(target):
             raise InputError(
-                f"{name} was indexed with the tokenizer of {about.get('model')}, and {target.name} has another. "
+                f"{name} was indexed with the tokenizer of {metadata.get('model')}, and {target.name} has another. "
                 f"Index the corpus again with --model {target.name}."
             )
 
 
-def read_index(name: str, vocabulary: int) -> FrozenSuffixAutomaton:
-    with _opened(name) as (about, file):
+def read_index(name: str, vocab_size: int) -> FrozenSuffixAutomaton:
+    with _opened(name) as (metadata, file):
         index = FrozenSuffixAutomaton(*(file.get_tensor(field.name) for field in fields(FrozenSuffixAutomaton)))
-    if about.get("hash") != _hash(index) or not index.is_valid():
+    if metadata.get("hash") != _hash(index) or not index.is_valid():
         raise InputError(f"{name} is damaged. Index the corpus again.")
-    if (largest := max(index.tokens.max(), index.labels.max())) >= vocabulary:
-        raise InputError(f"{name} holds token id {largest}, and the target has only {vocabulary} ids. {_REMEDY}")
+    if (largest := max(index.tokens.max(), index.labels.max())) >= vocab_size:
+        raise InputError(f"{name} holds token id {largest}, and the target has only {vocab_size} ids. {_REMEDY}")
     return index
 
 
 @contextmanager
 def _opened(name: str) -> Iterator[tuple[dict[str, Any], Any]]:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if not path.is_file():
         raise InputError(f"There is no corpus index at {name}. {_REMEDY}")
     try:
         with safe_open(path, "np") as file:
-            about = json.loads((file.metadata() or {}).get(_FORMAT, "null"))
-            version = about.get("version") if isinstance(about, dict) else None
+            metadata = json.loads((file.metadata() or {}).get(_FORMAT, "null"))
+            version = metadata.get("version") if isinstance(metadata, dict) else None
             refuse_newer_version(name, version, _VERSION)
             if version != _VERSION:
                 raise InputError(f"{name} is not a corpus index. {_REMEDY}")
-            yield about, file
+            yield metadata, file
     except (SafetensorError, OSError, TypeError, RecursionError, json.JSONDecodeError) as error:
         raise InputError(f"{name} is not a corpus index, or is cut short ({first_line(error)}). {_REMEDY}") from None
 
 
 def _tokenizer_hash(model: "Checkpoint") -> str:
-    """Without the added tokens, which differ between a base model and those that are tuned from it."""
+    """Leaves out the added tokens, which differ between a base model and its fine-tuned variants."""
     if (tokenizer := model.hf_tokenizer) is None:
         return "none"
     entries = tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()

@@ -1,7 +1,4 @@
-"""An n-gram model that learns as it goes, and backs off to the longest context that it has seen.
-
-Lookahead decoding's two structures: a window of Jacobi iterations, and the pool of phrases that it fills.
-"""
+"""N-gram structures: an online back-off model, and lookahead decoding's n-gram pool and Jacobi window."""
 
 import random
 from collections import OrderedDict
@@ -11,14 +8,20 @@ from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.tree import Node
 
 MAX_CONTEXTS = 100_000
-MAX_SUCCESSORS = 32  # of each
+MAX_SUCCESSORS = 32  # for each context
+
+TokenPath = tuple[int, ...]  # the tokens beneath a tree's root, down to one node
+SampledTokens = Mapping[TokenPath, int]  # the token that a model sampled at each node of a tree
 
 
 class NgramModel:
-    """The context that has gone unseen for longest is forgotten first, and so is the rarest successor."""
+    """An n-gram model that learns online, and backs off to the longest context that it has seen.
+
+    When it is full, it evicts the least recently updated context, or a context's rarest successor.
+    """
 
     def __init__(self, order: int) -> None:
-        self._reach = order - 1
+        self._max_context = order - 1
         self._counts = OrderedDict[tuple[int, ...], dict[int, float]]()
 
     def add(self, before: Sequence[int], token: int, weight: float = 1.0) -> None:
@@ -33,30 +36,26 @@ class NgramModel:
 
     def add_text(self, tokens: Sequence[int], start: int) -> None:
         """Adds the tokens from `start` on."""
-        for place in range(start, len(tokens)):
-            self.add(tokens[max(0, place - self._reach) : place], tokens[place])
+        for position in range(start, len(tokens)):
+            self.add(tokens[max(0, position - self._max_context) : position], tokens[position])
 
     def successor_counts(self, before: Sequence[int]) -> dict[int, float]:
-        """Each successor's count, the latest last. There are none for a token that was never followed."""
+        """Returns the counts after the longest known context, with the most recent successor last. It may be empty."""
         return next(filter(None, map(self._counts.get, self._contexts(before))), {})
 
     def _contexts(self, before: Sequence[int]) -> list[tuple[int, ...]]:
-        """Longest first."""
-        return [tuple(before[-length:]) for length in range(min(self._reach, len(before)), 0, -1)]
-
-
-TokenPath = tuple[int, ...]  # the tokens beneath a root, down to one node
-SampledTokens = Mapping[TokenPath, int]  # a model's draw at each node of a tree that it has run
+        """Returns the suffixes that the model conditions on, longest first."""
+        return [tuple(before[-length:]) for length in range(min(self._max_context, len(before)), 0, -1)]
 
 
 class NgramPool:
-    """For each token, the latest few continuations that were seen."""
+    """Keeps the `size` most recent phrases that followed each token."""
 
     def __init__(self, size: int) -> None:
         self._size, self._phrases = size, dict[int, list[TokenPath]]()
 
     def __getitem__(self, token: int) -> list[TokenPath]:
-        """Latest first."""
+        """Returns the token's phrases, most recent first."""
         return self._phrases.get(token, [])
 
     def add(self, ngram: Sequence[int]) -> None:
@@ -73,24 +72,26 @@ class NgramPool:
 
 
 class JacobiWindow:
-    """The last `ngram` - 1 iterations, oldest first. The oldest is a chain that starts at the root, and every other
-    cell hangs beneath the older one in its column. So a column, with the draw at its foot, is an n-gram.
+    """The last `ngram` - 1 Jacobi iterations, as rows of `width` tokens, oldest first.
+
+    In the draft tree, the oldest row is a chain that starts at the root. Every other token is a child of the token in
+    the same column of the row before. So a column, with the token that is sampled at its leaf, is an n-gram.
     """
 
     def __init__(self, tokens: Sequence[int], width: int, ngram: int) -> None:
         self._rows, self._ngram = [random.Random(len(tokens)).choices(tokens, k=width)], ngram
 
     def columns(self) -> list[TokenPath]:
-        """The path to each one's foot."""
+        """Returns the path to each column's leaf."""
         oldest, *newer = self._rows
         return [(*oldest[1 : column + 1], *(row[column] for row in newer)) for column in range(len(oldest))]
 
-    def advance(self, root: int, drawn: SampledTokens) -> Iterator[TokenPath]:
-        """Takes one iteration, if all of the window was run. Returns the n-grams which that completes."""
-        feet = self.columns()
-        if not all(foot in drawn for foot in feet):
+    def advance(self, root: int, sampled: SampledTokens) -> Iterator[TokenPath]:
+        """Adds an iteration, if the whole window was computed. Returns the n-grams that the iteration completes."""
+        leaves = self.columns()
+        if not all(leaf in sampled for leaf in leaves):
             return iter(())
-        self._rows.append([drawn[foot] for foot in feet])
+        self._rows.append([sampled[leaf] for leaf in leaves])
         if len(self._rows) < self._ngram:
             return iter(())
         oldest = self._rows.pop(0)
@@ -98,7 +99,7 @@ class JacobiWindow:
 
 
 def merge_paths(paths: Iterable[TokenPath], history: History) -> list[Node]:
-    """As much of the paths as a draft may hold, the first ones first. They share the nodes that they have in common."""
+    """Merges the paths into one tree, and returns as many nodes as the request's limits allow, earlier paths first."""
     root = Node(history.tokens[-1])
     nodes = dict.fromkeys(node for path in paths for node in root.add_path(path[: history.max_depth]))
     return list(nodes)[: history.max_nodes]

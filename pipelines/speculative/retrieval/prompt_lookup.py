@@ -1,3 +1,5 @@
+"""Prompt lookup's drafter, which copies what followed an earlier occurrence of the request's last tokens."""
+
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -10,10 +12,16 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class PromptLookupOptions(Checked):
-    draft_length: int = option(5, "The most tokens copied; Spec-Bench has 10", low=1, high=256, search=(1, 16))
-    max_ngram: int = option(3, "The longest suffix to look for", low=1, high=64, search=(3, 6))
-    min_ngram: int = option(1, "The shortest match that is trusted", low=1, high=64, search=(1, 3))
-    short_copies: bool = option(True, "Use a match too near the end for a whole draft; Spec-Bench does not")
+    """The options of `PromptLookupDrafter`."""
+
+    draft_length: int = option(
+        5, "The most tokens copied in a round; Spec-Bench uses 10", low=1, high=256, search=(1, 16)
+    )
+    max_ngram: int = option(3, "The longest suffix of the text to look up", low=1, high=64, search=(3, 6))
+    min_ngram: int = option(1, "The shortest match to copy from", low=1, high=64, search=(1, 3))
+    short_copies: bool = option(
+        True, "Also copy from a match that has fewer than draft_length tokens after it; Spec-Bench does not"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -22,7 +30,9 @@ class PromptLookupOptions(Checked):
 
 
 class PromptLookupDrafter(Drafter):
-    def __init__(self, options: PromptLookupOptions, resources: DrafterContext) -> None:
+    """Drafts a chain from the earliest occurrence of the longest matching suffix in the request's own text."""
+
+    def __init__(self, options: PromptLookupOptions, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
         self._texts: dict[History, TokenCorpus] = defaultdict(TokenCorpus)
@@ -38,7 +48,7 @@ class PromptLookupDrafter(Drafter):
         text.sync(history.tokens, history.num_assumed_tokens)
         matches = text.matches(history.tokens[-options.max_ngram :])
         for length in range(len(matches), options.min_ngram - 1, -1):
-            wanted = max(options.draft_length, length + 1)  # more than the match, so that it cannot meet the suffix
+            wanted = max(options.draft_length, length + 1)  # so that the match cannot overlap the suffix
             copy = text.read(matches[length - 1][0], wanted)
             if options.short_copies or len(copy) == wanted:
                 return copy[: min(options.draft_length, history.max_depth)]

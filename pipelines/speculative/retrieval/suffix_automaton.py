@@ -1,6 +1,6 @@
 """Suffix automata, which find the longest suffix of one text in another at constant amortised cost for each token.
 
-A state stands for the substrings that end at the same places. Its link leads to the state of their next shorter suffix.
+A state stands for the substrings that end at the same positions. Its link is the state of their next shorter suffix.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,18 +15,20 @@ from outrider.platform.core.segments import Int32Array
 
 
 class SuffixMatch(NamedTuple):
+    """A matched suffix: its state in the automaton, and its length in tokens."""
+
     state: int = 0
     length: int = 0
 
 
 class SuffixAutomaton:
-    """Of a text that grows."""
+    """The suffix automaton of a text, built online as the text grows."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self._edges: list[dict[int, int]] = [{}]
         self._links, self._lengths = [-1], [0]
-        self._ends = [0]  # the place after each state's earliest occurrence
+        self._ends = [0]  # the position after each state's earliest occurrence
         self._last = 0
 
     def extend(self, tokens: Iterable[int]) -> None:
@@ -48,23 +50,23 @@ class SuffixAutomaton:
                 edges[state][token], state = clone, links[state]
 
     def longest_repeat(self) -> SuffixMatch:
-        """The longest suffix of the text that also occurs earlier in it."""
+        """Returns the longest suffix of the text that also occurs earlier in it."""
         state = max(self._links[self._last], 0)
         return SuffixMatch(state, self._lengths[state])
 
     def continuation(self, state: int, count: int) -> list[int]:
-        """What follows the state's earliest occurrence."""
+        """Returns up to `count` tokens that follow the state's earliest occurrence."""
         return self.tokens[self._ends[state] : self._ends[state] + count] if state else []
 
     def state_with_continuation(self, state: int, count: int) -> int:
-        """The state, or else the longest suffix of it that is followed by so many tokens, or else the shortest."""
+        """Shortens the match until `count` tokens follow its earliest occurrence, or it can get no shorter."""
         while self._ends[state] + count > len(self.tokens) and self._links[state] > 0:
             state = self._links[state]
         return state
 
     def freeze(self) -> "FrozenSuffixAutomaton":
         lengths, ends = np.array(self._lengths, np.int32), np.array(self._ends, np.int32)
-        counts = (lengths == ends).astype(int).tolist()  # each place is first reached by the state of its whole prefix
+        counts = (lengths == ends).astype(int).tolist()  # the state of each prefix of the text starts at 1
         for state in np.argsort(-lengths)[:-1].tolist():
             counts[self._links[state]] += counts[state]
         degrees = np.fromiter(map(len, self._edges), np.int32)
@@ -87,19 +89,19 @@ class SuffixAutomaton:
 
 @dataclass(frozen=True, eq=False)
 class FrozenSuffixAutomaton:
-    """Of documents that each end in a gap, as flat arrays."""
+    """A read-only suffix automaton in flat arrays, of documents that each end in `SEPARATOR`."""
 
     tokens: Int32Array
     links: Int32Array
     lengths: Int32Array
     ends: Int32Array
-    counts: Int32Array  # of each state's occurrences
-    starts: Int32Array  # a state's edges lie from its own to the next state's, sorted by label
+    counts: Int32Array  # how often each state occurs
+    starts: Int32Array  # the edges of state s are `starts[s]` up to `starts[s + 1]`, sorted by label
     labels: Int32Array
     targets: Int32Array
 
     def advance(self, match: SuffixMatch, tokens: Sequence[int]) -> SuffixMatch:
-        """From the longest suffix of some text that occurs here, to that of the text with these tokens added."""
+        """Given the longest match of a text's suffix in the corpus, returns the longest after `tokens` are appended."""
         state, length = match
         for token in tokens:
             while not (after := self._step(state, token)) and state:
@@ -109,12 +111,12 @@ class FrozenSuffixAutomaton:
         return SuffixMatch(state, length)
 
     def continuation(self, state: int, count: int) -> list[int]:
-        """What follows the state's earliest occurrence, within its document."""
+        """Returns up to `count` tokens that follow the state's earliest occurrence, within its document."""
         following = self.tokens[self.ends[state] :][:count].tolist() if state else []
         return list(takewhile(lambda token: token != SEPARATOR, following))
 
     def successors(self, state: int, count: int) -> list[tuple[int, float, int]]:
-        """The commonest tokens after the state, each with its share of the occurrences and the state that it gives."""
+        """Returns the commonest tokens after the state, each with its relative frequency and its next state."""
         edges = slice(self.starts[state], self.starts[state + 1])
         labels, targets = self.labels[edges], self.targets[edges]
         shares = self.counts[targets] / self.counts[state]
@@ -123,7 +125,7 @@ class FrozenSuffixAutomaton:
         return list(zip(labels[best].tolist(), shares[best].tolist(), targets[best].tolist(), strict=True))
 
     def is_valid(self) -> bool:
-        """Whether every walk ends, and stays within the arrays."""
+        """Whether every walk along links or edges ends, and stays within the arrays."""
         states, edges = self.links.size, self.labels.size
         sizes = [array.size for array in (self.lengths, self.ends, self.counts, self.starts, self.targets)]
         return (
@@ -139,7 +141,7 @@ class FrozenSuffixAutomaton:
         )
 
     def _step(self, state: int, token: int) -> int:
-        """0 if there is no such edge."""
+        """Returns the state that the token's edge leads to, or 0 if there is no such edge."""
         start, stop = self.starts[state : state + 2].tolist()
         edge = start + int(self.labels[start:stop].searchsorted(np.int32(token)))
         return int(self.targets[edge]) if edge < stop and self.labels[edge] == token else 0

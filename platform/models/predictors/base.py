@@ -1,7 +1,4 @@
-"""The small networks that run beside a model, one input at a time.
-
-The one file of a small network that `outrider train` wrote, for a method's option to name.
-"""
+"""What the predictors share: the file that `outrider train` writes, and an MLP in numpy."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,33 +15,35 @@ Floats = NDArray[np.float32]
 
 
 def mlp_forward(layers: Sequence[tuple[Floats, Floats]], values: Floats) -> Floats:
-    """Each layer is a matrix and a bias, and a ReLU lies between each two."""
+    """Runs one input through the layers. Each is a matrix and a bias, with a ReLU between layers."""
     for index, (matrix, bias) in enumerate(layers):
-        # einsum stays on this thread, where a matrix product would wake those of BLAS.
+        # einsum stays on this thread, where a matrix product would wake BLAS's threads.
         values = np.einsum("oi,i->o", matrix, np.maximum(values, 0) if index else values) + bias
     return values
 
 
 class PredictorFile:
-    def __init__(self, name: str, file_name: str, marks: Mapping[str, str], what: str, kind: str) -> None:
-        """`name` is the file or its folder, and `marks` the metadata that it must have, with the `version`.
+    """A predictor's safetensors file, which is read and checked when this object is made."""
 
-        Messages call it a `what`, which that `kind` of training makes.
+    def __init__(self, name: str, file_name: str, expected: Mapping[str, str], noun: str, task: str) -> None:
+        """`name` is the file or its folder. `expected` is the metadata that the file must have, including `version`.
+
+        Error messages call the file a `noun`, and tell the user to run `outrider train` with `task`.
         """
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
-        self._path, self._kind = path / file_name if path.is_dir() else path, kind
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        self._path, self._task = path / file_name if path.is_dir() else path, task
         if not self._path.is_file():
-            raise self.error(f"There is no {what} at {self._path}")
+            raise self.error(f"There is no {noun} at {self._path}")
         try:
             with safe_open(self._path, "np") as file:
                 self.metadata: dict[str, str] = file.metadata() or {}
-                self._check(marks, what)
+                self._check(expected, noun)
                 self.tensors: dict[str, Floats] = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError, TypeError) as error:  # the last, for a type that numpy lacks
+        except (SafetensorError, OSError, TypeError) as error:  # TypeError is for a dtype that numpy lacks
             raise self.error(f"{self._path} is cut short or damaged ({first_line(error)})") from None
 
     def layers(self, shapes: Mapping[str, Sequence[int]]) -> list[tuple[Floats, Floats]]:
-        """`shapes` has all its tensors, in order: each layer's matrix, and then that layer's bias."""
+        """Returns each layer's matrix and bias. `shapes` must list all the file's tensors, in that order."""
         for key in sorted(shapes.keys() | self.tensors.keys()):
             if key not in shapes or key not in self.tensors or self.tensors[key].shape != tuple(shapes[key]):
                 raise self.error(f"Tensor {key} of {self._path} is missing, unknown or misshapen")
@@ -52,11 +51,13 @@ class PredictorFile:
         return list(zip(arrays[::2], arrays[1::2], strict=True))
 
     def error(self, fault: str) -> InputError:
-        return InputError(f"{fault}. Make one: outrider train {self._kind}.")
+        return InputError(f"{fault}. Make one: outrider train {self._task}.")
 
-    def _check(self, marks: Mapping[str, str], what: str) -> None:
-        if any(self.metadata.get(key) != mark for key, mark in marks.items() if key != "version"):
-            raise self.error(f"{self._path} is not a {what} for {self._kind}")
-        refuse_newer_version(self._path, version := self.metadata.get("version"), int(marks["version"]))
-        if version != marks["version"]:
-            raise self.error(f"{self._path} has format version {version}, and this outrider reads {marks['version']}")
+    def _check(self, expected: Mapping[str, str], noun: str) -> None:
+        if any(self.metadata.get(key) != value for key, value in expected.items() if key != "version"):
+            raise self.error(f"{self._path} is not a {noun} for {self._task}")
+        refuse_newer_version(self._path, version := self.metadata.get("version"), int(expected["version"]))
+        if version != expected["version"]:
+            raise self.error(
+                f"{self._path} has format version {version}, and this outrider reads {expected['version']}"
+            )

@@ -1,4 +1,4 @@
-"""SpecBranch's fork predictor: from the target's last states, how much of the next draft it will accept."""
+"""SpecBranch's fork predictor, which tells from the target's hidden states how much of a draft will be accepted."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -20,20 +20,20 @@ Floats = NDArray[np.float32]
 
 ACCEPTANCE_CLASSES: tuple[AcceptanceClass, ...] = ("none", "some", "all")
 FILE_NAME = "predictor.safetensors"
-_MARKS = {"format": "outrider-fork-predictor", "version": "1"}
-_SHAPE = ("hidden_size", "num_hidden_layers", "vocab_size")
-_TAPS, _WIDTHS, _DROPOUT = 4, (256, 64, len(ACCEPTANCE_CLASSES)), 0.2
+_METADATA = {"format": "outrider-fork-predictor", "version": "1"}
+_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "vocab_size")
+_NUM_AUX_LAYERS, _WIDTHS, _DROPOUT = 4, (256, 64, len(ACCEPTANCE_CLASSES)), 0.2
 
 
 def predictor_layers(target: Checkpoint) -> list[int]:
-    """The taps that give the outputs of the target's last layers."""
+    """Returns the `aux_hidden_layers` that give the outputs of the target's last layers."""
     check_native(target, "A fork predictor", "Leave the predictor out, and the draft's confidence places the forks.")
     layers = target.config.num_hidden_layers
-    return list(range(max(1, layers + 1 - _TAPS), layers + 1))
+    return list(range(max(1, layers + 1 - _NUM_AUX_LAYERS), layers + 1))
 
 
 class ForkFeatures:
-    """The network's input, in training as in use: the last layers' outputs at a row, and the token that it drew."""
+    """Builds the network's input, for training and decoding: the last layers' outputs, and the sampled token."""
 
     def __init__(self, target: Checkpoint) -> None:
         self.aux_layers = predictor_layers(target)
@@ -41,13 +41,13 @@ class ForkFeatures:
         self._embedding = NumpyEmbedding.of(target)
 
     def __call__(self, states: Sequence[Floats], tokens: Sequence[int]) -> Floats:
-        """`states` has a matrix for each tap. Each part is normed, as deep states dwarf an embedding."""
+        """`states` has a matrix for each layer. Each part is normalised, as deep hidden states dwarf an embedding."""
         parts = np.stack([*states, self._embedding[tokens]], axis=1)
         return (parts / np.sqrt(np.square(parts).mean(-1, keepdims=True) + 1e-12)).reshape(len(tokens), self.width)
 
 
 class ForkNetwork(nn.Module):
-    """The predictor as it is trained."""
+    """The fork predictor as a torch module, for training."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -62,17 +62,19 @@ class ForkNetwork(nn.Module):
 
 
 def predictor_bytes(weights: Mapping[str, Tensor], target: Checkpoint, draft_length: int) -> bytes:
-    """The file for a `ForkNetwork`'s state dict, which learnt from drafts of that length."""
-    metadata = _MARKS | {"target": target.name, "draft_length": str(draft_length)}
-    metadata |= {size: str(getattr(target.config, size)) for size in _SHAPE}
+    """Serialises the state dict of a `ForkNetwork` that was trained on drafts of `draft_length` tokens."""
+    metadata = _METADATA | {"target": target.name, "draft_length": str(draft_length)}
+    metadata |= {size: str(getattr(target.config, size)) for size in _SIZE_KEYS}
     return save({key: value.detach().cpu().contiguous() for key, value in weights.items()}, metadata)
 
 
 class ForkPredictor:
+    """A trained fork predictor, checked against the target and run in numpy."""
+
     def __init__(self, name: str, target: Checkpoint) -> None:
         self.name, self.aux_layers = name, predictor_layers(target)
-        file = PredictorFile(name, FILE_NAME, _MARKS, "fork predictor", "specbranch")
-        for size in _SHAPE:
+        file = PredictorFile(name, FILE_NAME, _METADATA, "fork predictor", "specbranch")
+        for size in _SIZE_KEYS:
             if (own := file.metadata.get(size)) != (expected := str(getattr(target.config, size))):
                 raise file.error(
                     f"{name} was trained for {file.metadata.get('target', 'another model')}, and does not fit "
@@ -86,7 +88,7 @@ class ForkPredictor:
         self._layers = file.layers({key: tensor.shape for key, tensor in network.state_dict().items()})
 
     def __call__(self, readout: Readout, row: int, token: int) -> AcceptanceClass:
-        """How many of the drafted tokens after `token` will be accepted. `row` is the row of the pass that drew it."""
+        """Predicts how much of the draft after `token` will be accepted. `token` was sampled at `row` of `readout`."""
         states = [
             readout.aux_hidden_states[layer][row : row + 1].float().numpy(force=True) for layer in self.aux_layers
         ]

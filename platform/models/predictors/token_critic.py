@@ -1,4 +1,4 @@
-"""A small classifier on a model's final state at a drafted token: the chance that the token is a good one."""
+"""The token critic of SpecDec++ and Judge Decoding: a classifier on a model's final hidden state at a draft token."""
 
 import numpy as np
 import torch
@@ -11,13 +11,13 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.models.predictors.base import PredictorFile
 
 FILE_NAME = "critic.safetensors"
-_MARKS = {"format": "outrider-token-critic", "version": "1"}
-_SHAPE = ("hidden_size", "num_hidden_layers", "vocab_size")
+_METADATA = {"format": "outrider-token-critic", "version": "1"}
+_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "vocab_size")
 _EPSILON = 1e-12
 
 
 class CriticNetwork(nn.Module):
-    """The critic as it is trained: residual blocks, if any, and then a logit."""
+    """The critic as a torch module, for training: residual blocks, if any, and then one logit."""
 
     def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
@@ -32,28 +32,30 @@ class CriticNetwork(nn.Module):
 
 
 def critic_bytes(network: CriticNetwork, kind: str, target: Checkpoint, reads: Checkpoint) -> bytes:
-    """`kind` is the method that it serves, and `reads` the model whose states it is given."""
-    metadata = _MARKS | {"kind": kind}
+    """Serialises the network. `kind` is the method that uses it, and `reads` the model whose hidden states it takes."""
+    metadata = _METADATA | {"kind": kind}
     for role, checkpoint in (("target", target), ("reads", reads)):
         metadata |= {role: checkpoint.name, f"{role}_shape": _shape(checkpoint)}
     return save({key: value.detach().cpu().contiguous() for key, value in network.state_dict().items()}, metadata)
 
 
 class TokenCritic:
+    """A trained critic, run in numpy. It gives the probability that a draft token should be accepted."""
+
     def __init__(self, name: str, kind: str, target: Checkpoint) -> None:
         self._name = name
-        self._file = file = PredictorFile(name, FILE_NAME, _MARKS | {"kind": kind}, "predictor", kind)
+        self._file = file = PredictorFile(name, FILE_NAME, _METADATA | {"kind": kind}, "predictor", kind)
         self._check("target", target)
         with torch.device("meta"):
             network = CriticNetwork(np.size(file.tensors.get("out.weight", 0)), len(file.tensors) // 2 - 1)
         *self._blocks, self._out = file.layers({key: own.shape for key, own in network.state_dict().items()})
 
     def check_input_model(self, model: Checkpoint) -> None:
-        """Refuses a model whose states it did not learn from."""
+        """Refuses a model of other sizes than the one whose hidden states the critic was trained on."""
         self._check("reads", model)
 
     def __call__(self, state: NDArray[np.float32]) -> float:
-        """In numpy's einsum, which stays on this thread where torch or BLAS would wake others."""
+        """Uses numpy's einsum, which stays on this thread where torch or BLAS would wake others."""
         state = state / np.sqrt(np.square(state).mean() + _EPSILON)
         for matrix, bias in self._blocks:
             inner = np.einsum("oi,i->o", matrix, state) + bias
@@ -71,7 +73,7 @@ class TokenCritic:
 
 def _shape(checkpoint: Checkpoint) -> str:
     config = checkpoint.config.get_text_config()
-    return ", ".join(f"{size} {getattr(config, size)}" for size in _SHAPE)
+    return ", ".join(f"{size} {getattr(config, size)}" for size in _SIZE_KEYS)
 
 
 def _sigmoid(values: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -58,7 +58,7 @@ class ClaspExpander(SelfDraftExpander):
         state = self._states[history]
         if (not state.model or state.age >= self._interval) and len(borrowed.scratch) >= self._num_skipped:
             newest = {layer: rows[-1] for layer, _, rows in state.hidden_states}
-            skipped = self._search([newest[layer] for layer in self.needs.anchors], borrowed)
+            skipped = self._search([newest[layer] for layer in self.needs.anchors], borrowed, len(history.tokens) - 2)
             state.model = self._model.without_sublayers({2 * layer + part for layer in skipped for part in (0, 1)})
             state.age = 0
             history.num_forward_tokens += self._num_skipped

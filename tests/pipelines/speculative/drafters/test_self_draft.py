@@ -97,7 +97,7 @@ def test_the_dynamic_programme_matches_one_run_on_transformers(deep, backend):
         routes.sort(key=lambda route: float(torch.cosine_similarity(route[0], true[layer + 1][-1], 0)))
         best = {len(skipped): (state, skipped) for state, skipped in routes}
     lease = BorrowedKV(SLOTS, SLOTS[:skips] + 11)
-    assert SkipLayerSearch(model, 5, skips)([rows[-1].numpy() for rows in true], lease) == best[skips][1]
+    assert SkipLayerSearch(model, 5, skips)([rows[-1].numpy() for rows in true], lease, 10) == best[skips][1]
 
 
 def test_the_exit_threshold_follows_acceptance():
