@@ -1,1 +1,1 @@
-"""Training small modules against a frozen target, on text that the target writes."""
+"""`outrider train`. `trainer.py` has the one training loop, and `tasks/` has each thing that can be trained."""

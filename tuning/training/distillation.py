@@ -1,7 +1,4 @@
-"""The base of kinds whose rows are scored by the target's own frozen head, and taught its distribution.
-
-The target's frozen embeddings, as an input to heads.
-"""
+"""The base of the draft heads that share the target's frozen LM head, and are distilled from its distribution."""
 
 import json
 from abc import abstractmethod
@@ -26,48 +23,52 @@ from outrider.tuning.training.feature_task import TrainingOptions, TrainModule, 
 from outrider.tuning.training.features import FeatureDataset
 
 _NEGATIVES = 256  # random tokens in each softmax, which keep the rare ones' logits in check
-_DECAY = 0.8  # of the loss, for each place further on
+_DECAY = 0.8  # of the loss, for each further draft position
 
 
 @dataclass(frozen=True)
 class DistillationOptions(TrainingOptions):
+    """The options of a head that is distilled through the target's LM head."""
+
     batch: int = option(4, "Texts in a step, over all the workers", low=1)
     candidates: int = option(2048, "Frequent tokens in the loss's softmax, beside each text's own", low=1)
-    sharpness: float = option(1.5, "The target's logits are multiplied by this in the loss", low=0.01, high=100)
+    sharpness: float = option(1.5, "Multiplies the target's logits in the loss", low=0.01, high=100)
 
 
 class DistillationModule(TrainModule):
-    scorer: Tensor  # the target's head
-    common: Tensor  # token ids
+    """A head whose hidden states the target's LM head turns into logits. The loss is a sampled softmax."""
 
-    def __init__(self, options: DistillationOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
+    lm_head: Tensor  # the target's
+    common: Tensor  # the ids of the commonest tokens
+
+    def __init__(self, options: DistillationOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
         super().__init__()
         self.target = target = Checkpoint(config.model_source)
         self.width, self._sharpness = target.config.hidden_size, options.sharpness
-        ranked = tokens_by_frequency((text.reply for text in corpus.texts), target.vocab_size)
+        ranked = tokens_by_frequency((text.reply for text in dataset.texts), target.vocab_size)
         self.register_buffer("common", ranked[: options.candidates], persistent=False)
-        scorer = target.read(lm_head_name(target), target.vocab_size, self.width)
-        self.register_buffer("scorer", scorer.float(), persistent=False)
+        lm_head = target.read(lm_head_name(target), target.vocab_size, self.width)
+        self.register_buffer("lm_head", lm_head.float(), persistent=False)
 
     @abstractmethod
     def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
-        """For each place further on, the rows that guess the reply's last tokens, one for each."""
+        """Yields, for each draft position, the hidden states that predict the reply's last tokens, one row each."""
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        own, others = self.common.new_tensor(example.text.tokens), torch.randint(len(self.scorer), (_NEGATIVES,))
-        scorer = self.scorer[torch.cat((self.common, own, others.to(own.device))).unique()]
-        theirs = (self._sharpness * example.features.final_hidden_states @ scorer.T).softmax(-1)
-        total = theirs.new_zeros(())
-        for place, rows in enumerate(self.draft_hidden_states(example)):
-            total = total + _DECAY**place * functional.cross_entropy(
-                rows @ scorer.T, theirs[-len(rows) :], reduction="sum"
+        own, others = self.common.new_tensor(example.text.tokens), torch.randint(len(self.lm_head), (_NEGATIVES,))
+        lm_head = self.lm_head[torch.cat((self.common, own, others.to(own.device))).unique()]
+        target_probs = (self._sharpness * example.features.final_hidden_states @ lm_head.T).softmax(-1)
+        total = target_probs.new_zeros(())
+        for depth, rows in enumerate(self.draft_hidden_states(example)):
+            total = total + _DECAY**depth * functional.cross_entropy(
+                rows @ lm_head.T, target_probs[-len(rows) :], reduction="sum"
             )
-        return total, len(theirs) - 1
+        return total, len(target_probs) - 1
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
         reply = self.common.new_tensor(example.text.reply)
-        hits = [(rows @ self.scorer.T).argmax(-1) == reply[-len(rows) :] for rows in self.draft_hidden_states(example)]
-        return {f"accuracy_{place}": WeightedMean(int(own.sum()), len(own)) for place, own in enumerate(hits, 1)}
+        hits = [(rows @ self.lm_head.T).argmax(-1) == reply[-len(rows) :] for rows in self.draft_hidden_states(example)]
+        return {f"accuracy_{depth}": WeightedMean(int(own.sum()), len(own)) for depth, own in enumerate(hits, 1)}
 
     def write_config(self, out: Path, settings: Mapping[str, Any]) -> None:
         shared = {"outrider_format": FORMAT_VERSION, "base_model_name_or_path": self.target.name, "dtype": "bfloat16"}
@@ -83,7 +84,7 @@ def write_safetensors(out: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 class ScaledEmbedding(nn.Module):
-    """They are scaled to unit size, or the weights that read them would learn far more slowly than a state's."""
+    """The target's frozen embeddings at unit scale, so that the weights that read them learn as fast as the rest."""
 
     table: Tensor
 

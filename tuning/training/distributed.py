@@ -1,4 +1,4 @@
-"""Data-parallel training on Ray Train. The workers share the output folder, and meet through a file in it."""
+"""Data-parallel training on Ray Train. The workers share the output folder, and rendezvous through a file in it."""
 
 import ipaddress
 import os
@@ -33,17 +33,17 @@ _POLL_SECONDS = 0.5
 
 
 class _RayTrainer(DataParallelTrainer):
-    """Not TorchTrainer, whose rendezvous listens on every interface and asks for no token."""
+    """Ray's trainer without TorchTrainer's rendezvous, which listens on every interface and asks for no token."""
 
     def _create_default_callbacks(self) -> list[object]:
-        # This one polls a dashboard, which the embedded Ray lacks. The group that it guards ends with the job anyway.
+        # The cleaner polls a dashboard, which the embedded Ray lacks. Its placement group ends with the job anyway.
         callbacks = super()._create_default_callbacks()
         return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
 @contextmanager
 def cluster_for(workers: int, device: str) -> Iterator[None]:
-    """Holds Ray. One that is too small is refused, since Ray Train would wait on it for ever."""
+    """Connects to Ray. A cluster that is too small is refused, since Ray Train would wait on it for ever."""
     session.acquire()
     try:
         if (found := ray.cluster_resources().get(resource := _resource(device), 0)) < workers:
@@ -55,7 +55,7 @@ def cluster_for(workers: int, device: str) -> Iterator[None]:
 
 
 def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> None:
-    """Returns when the last checkpoint is written, and calls `poll` meanwhile."""
+    """Trains until the last checkpoint is written, and calls `poll` at intervals meanwhile."""
     device, scratch = resolve_device(run.decoder), run.folder / "ray"
     threads = run.decoder.threads or max(1, machine.default_threads() // workers)
     run = replace(run, decoder=replace(run.decoder, device=device, threads=threads))
@@ -80,7 +80,7 @@ def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> N
         cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
         if isinstance(cause, OutriderError):
             raise cause
-        raise OutriderError(f"A worker failed ({first_line(cause)}). The same command carries the run on.")
+        raise OutriderError(f"A worker failed ({first_line(cause)}). Run the same command again to resume.")
 
 
 def _resource(device: str) -> str:
@@ -88,7 +88,7 @@ def _resource(device: str) -> str:
 
 
 def _in_background(work: Callable[[], object]) -> Future[object]:
-    """On a thread that Ctrl-C need not wait for. There, Ray Train also leaves the signal's handler alone."""
+    """Runs `work` on a daemon thread, which Ctrl-C need not wait for. There Ray Train also sets no signal handler."""
     future: Future[object] = Future()
 
     def run() -> None:

@@ -1,7 +1,4 @@
-"""Upgrades a training folder from version 1, which knew a local model only by its path and its files' sizes.
-
-The output folder of a training: holding it for one experiment, and exporting a trained model into it.
-"""
+"""A training's output folder: opening it for one experiment, exporting into it, and upgrading an old one."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,53 +30,11 @@ from outrider.tuning.training.experiment import (
 )
 from outrider.tuning.training.features import FeatureExtractor, FeatureStore
 
-# How far recomputed states may lie from stored ones, as a share of their norm. A GPU computes in 16 bits.
+# How far recomputed hidden states may lie from stored ones, as a share of their norm. A GPU computes in 16 bits.
 _FLOAT32_TOLERANCE, _16_BIT_TOLERANCE = 0.01, 0.05
-
-
-def upgrade_folder(out: Path, config: DecoderConfig, target: Checkpoint) -> None:
-    """Records the target's identity in a folder of version 1. Any other folder, or another model's, is left alone."""
-    if not (path := out / EXPERIMENT).exists():
-        return
-    stored = read_settings(path, FORMAT_VERSION)
-    if stored.get("model") != _version_1_fingerprint(config, target) or not _features_match(out, config, target):
-        return
-    # The runs in the folder are named after these models, a local one by its absolute path, and keep their names.
-    config = replace(config, **resolve_paths({"draft": config.draft}, Path()))
-    names = {model_identity(config.draft_source): config.draft} if config.draft else {}
-    if stored.get("kind") == short_hash("prm"):
-        backbone, unquantised = (
-            Checkpoint(config.draft_source) if config.draft else target,
-            replace(config, quantization={}),
-        )
-        names[model_fingerprint(unquantised, backbone)] = _version_1_fingerprint(unquantised, backbone)
-    write_fingerprints(out, stored | {"model": model_fingerprint(config, target), VERSION_1_NAMES: names})
-
-
-def _version_1_fingerprint(config: DecoderConfig, model: Checkpoint) -> str:
-    paths = {stored.file.path for stored, _, _ in model.tensors.values()}
-    weights = model.revision or sorted((path.name, path.stat().st_size) for path in paths)
-    return short_hash((model.revision or model.folder, weights, config.dtype, config.quantization.get("target")))
-
-
-def _features_match(out: Path, config: DecoderConfig, target: Checkpoint) -> bool:
-    """Whether the target still computes one text's stored states, which shows that its weights have not changed."""
-    store = FeatureStore(out / "features", ())
-    texts = [] if target.revision else [text for text in read_texts(out / "text.jsonl").values() if text.key in store]
-    if not texts or not (stored := store.get((text := min(texts, key=lambda text: len(text.tokens))).key)):
-        return True
-    old, new = (
-        stored.final_hidden_states.float(),
-        FeatureExtractor(config, ()).extract(text).final_hidden_states.float(),
-    )
-    in_float32 = resolve_device(config) == "cpu" and config.dtype in ("auto", "float32")
-    tolerance = _FLOAT32_TOLERANCE if in_float32 else _16_BIT_TOLERANCE
-    return old.shape == new.shape and bool((new - old).norm() <= tolerance * old.norm())
-
-
 _WORKING_FILES = ("text.jsonl", "labels.jsonl", "features", "runs")  # a run adds to these as it goes
 
-DecoderSettings = Mapping[str, Any]  # of a decoder
+DecoderSettings = Mapping[str, Any]
 
 
 @contextmanager
@@ -92,7 +47,7 @@ def open_training_folder(
     tracking: str | None = None,
     is_tracked: bool = True,
 ) -> Iterator[OutputFolder]:
-    """Holds the folder if it is new or is this experiment's, and if no file of the user's is among the `exports`.
+    """Opens a folder that is new or is this experiment's, unless a file of the user's has a name among `exports`.
 
     `source` is the experiment and its target model, for any training but one from scratch. Work in the
     `folder` of what this yields, which is not `out` if that lies in a Ray job's temporary folder.
@@ -109,7 +64,7 @@ def open_training_folder(
         if os.path.lexists(experiment) and EXPERIMENT not in manifest and not is_experiment(experiment):
             read_settings(experiment, FORMAT_VERSION)  # refuses a newer version, whose layout may differ
             raise output.conflict(EXPERIMENT)
-        # Once this training has exported, the manifest tells which of the names its kind uses.
+        # Once this training has exported, the manifest tells which of `exports` its kind really writes.
         names = [name for name in exports if name in manifest or DECODER not in manifest or DECODER not in exports]
         output.check(names, input_files(source[0].decoder) if source else ())
         if is_tracked:
@@ -118,11 +73,9 @@ def open_training_folder(
     with open_output(out.resolve(), check) as output:
         if source:
             upgrade_folder(output.folder, source[0].decoder, source[1])
-        if (output.folder / EXPERIMENT).exists():
+        if (path := output.folder / EXPERIMENT).exists():
             # Version 1 did not use a row's tools or schema, and stored no hash of them.
-            stored = {"requests": fingerprints.get("requests")} | read_settings(
-                output.folder / EXPERIMENT, FORMAT_VERSION
-            )
+            stored = {"requests": fingerprints.get("requests")} | read_settings(path, FORMAT_VERSION)
             if changed := [part for part, hash in fingerprints.items() if stored.get(part) != hash]:
                 raise InputError(
                     f"{output.address} holds an experiment that differs in its {', '.join(changed)}. "
@@ -167,3 +120,42 @@ def _with_paths_in(folder: Path, values: DecoderSettings, exported: DecoderSetti
         elif isinstance(value, str) and Path(value).is_relative_to(staged):
             changed[key] = str(folder / Path(value).relative_to(staged))
     return changed
+
+
+def upgrade_folder(out: Path, config: DecoderConfig, target: Checkpoint) -> None:
+    """Records the target's identity in a folder of version 1, which knew a local model only by its path and file sizes.
+
+    Any other folder, or another model's, is left alone.
+    """
+    if not (path := out / EXPERIMENT).exists():
+        return
+    stored = read_settings(path, FORMAT_VERSION)
+    if stored.get("model") != _version_1_fingerprint(config, target) or not _features_match(out, config, target):
+        return
+    # The runs in the folder are named after these models, a local one by its absolute path, and keep their names.
+    config = replace(config, **resolve_paths({"draft": config.draft}, Path()))
+    names = {model_identity(config.draft_source): config.draft} if config.draft else {}
+    if stored.get("kind") == short_hash("prm"):
+        backbone = Checkpoint(config.draft_source) if config.draft else target
+        unquantised = replace(config, quantization={})
+        names[model_fingerprint(unquantised, backbone)] = _version_1_fingerprint(unquantised, backbone)
+    write_fingerprints(out, stored | {"model": model_fingerprint(config, target), VERSION_1_NAMES: names})
+
+
+def _version_1_fingerprint(config: DecoderConfig, model: Checkpoint) -> str:
+    paths = {stored.file.path for stored, _, _ in model.tensors.values()}
+    weights = model.revision or sorted((path.name, path.stat().st_size) for path in paths)
+    return short_hash((model.revision or model.folder, weights, config.dtype, config.quantization.get("target")))
+
+
+def _features_match(out: Path, config: DecoderConfig, target: Checkpoint) -> bool:
+    """Whether the target still computes one text's stored states, which shows that its weights have not changed."""
+    store = FeatureStore(out / "features", ())
+    texts = [] if target.revision else [text for text in read_texts(out / "text.jsonl").values() if text.key in store]
+    if not texts or not (stored := store.get((text := min(texts, key=lambda text: len(text.tokens))).key)):
+        return True
+    old = stored.final_hidden_states.float()
+    new = FeatureExtractor(config, ()).extract(text).final_hidden_states.float()
+    in_float32 = resolve_device(config) == "cpu" and config.dtype in ("auto", "float32")
+    tolerance = _FLOAT32_TOLERANCE if in_float32 else _16_BIT_TOLERANCE
+    return old.shape == new.shape and bool((new - old).norm() <= tolerance * old.norm())

@@ -20,24 +20,28 @@ from outrider.tuning.training.feature_task import TrainingOptions, TrainModule, 
 
 @dataclass(frozen=True)
 class ClassifierOptions(TrainingOptions):
-    epochs: int = option(10, "Passes over the text", low=1)
-    caution: float = option(1.0, "What a bad token weighs in the loss, against a good one's 1", low=0.01, high=100)
+    """The options of a token classifier."""
+
+    epochs: int = option(10, "Passes over the training texts", low=1)
+    caution: float = option(1.0, "A bad token's weight in the loss, where a good token's is 1", low=0.01, high=100)
 
 
 class ClassifierModule(TrainModule):
+    """A classifier of drafted tokens as good or bad, from a hidden state of the model `source`."""
+
     def __init__(
-        self, method: str, options: ClassifierOptions, config: DecoderConfig, reads: Checkpoint, blocks: int
+        self, method: str, options: ClassifierOptions, config: DecoderConfig, source: Checkpoint, blocks: int
     ) -> None:
         super().__init__()
         self._method, self._caution = method, options.caution
-        self._target, self._reads = Checkpoint(config.model_source), reads
-        self._width = reads.config.get_text_config().hidden_size
-        self._lessons: dict[str, tuple[Tensor, Tensor]] = {}  # by text, in bfloat16
+        self._target, self._source = Checkpoint(config.model_source), source
+        self._width = source.config.get_text_config().hidden_size
+        self._labelled: dict[str, tuple[Tensor, Tensor]] = {}  # states in bfloat16 and labels, by the text's key
         self.network = CriticNetwork(self._width, blocks)
 
     @abstractmethod
     def label(self, text: TrainingText) -> list[tuple[Tensor, bool]]:
-        """The state at each drafted token that the text teaches about, and whether that token is good."""
+        """Returns the hidden state at each labelled draft token of the text, and whether that token is good."""
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         logits, good = self._classify(example.text)
@@ -45,7 +49,7 @@ class ClassifierModule(TrainModule):
         return binary_cross_entropy_with_logits(logits, good.float(), weights, reduction="sum"), len(good)
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        """A useful critic's `precision` is well above `good_share`, which approving of everything would reach."""
+        """A useful classifier's `precision` is well above `good_share`, which approving of everything would reach."""
         logits, good = self._classify(example.text)
         approved = logits > 0
         hits = int((approved & good).sum())
@@ -57,14 +61,14 @@ class ClassifierModule(TrainModule):
         }
 
     def export(self, out: Path) -> dict[str, Any]:
-        write_atomically(out / FILE_NAME, critic_bytes(self.network, self._method, self._target, self._reads))
+        write_atomically(out / FILE_NAME, critic_bytes(self.network, self._method, self._target, self._source))
         return {"method": self._method, "options": {"predictor": str(out)}}
 
     def _classify(self, text: TrainingText) -> tuple[Tensor, Tensor]:
-        if text.key not in self._lessons:
-            lessons = self.label(text)
-            states = torch.stack([state for state, _ in lessons]) if lessons else torch.empty(0, self._width)
-            good = torch.tensor([good for _, good in lessons], dtype=torch.bool)
-            self._lessons[text.key] = states.to("cpu", torch.bfloat16), good
-        (states, good), device = self._lessons[text.key], self.network.out.weight.device
+        if text.key not in self._labelled:
+            labelled = self.label(text)
+            states = torch.stack([state for state, _ in labelled]) if labelled else torch.empty(0, self._width)
+            good = torch.tensor([good for _, good in labelled], dtype=torch.bool)
+            self._labelled[text.key] = states.to("cpu", torch.bfloat16), good
+        (states, good), device = self._labelled[text.key], self.network.out.weight.device
         return self.network(states.to(device).float()), good.to(device)

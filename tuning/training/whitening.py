@@ -1,4 +1,4 @@
-"""Fixed changes of basis, under which every direction of a state learns at about the same pace.
+"""Whitening: a fixed change of basis, under which every direction of a hidden state learns at about the same pace.
 
 A residual stream grows a hundredfold with depth, and a few of its channels are far larger than the rest.
 """
@@ -18,5 +18,5 @@ def whitener(rows: Tensor, damping: float) -> Tensor:
 
 
 def regression(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """The matrix that best takes whitened inputs to their outputs."""
+    """The ridge-regression matrix that maps whitened inputs to their outputs."""
     return torch.linalg.solve(inputs.T @ inputs + 0.01 * torch.eye(inputs.shape[1]), inputs.T @ outputs)

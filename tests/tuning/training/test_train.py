@@ -155,7 +155,7 @@ def test_the_exported_module_gives_in_decoding_the_logits_that_it_was_trained_on
     assert (file.stage_layers, file.aux_layers) == (list(layout.stage_layers), list(layout.anchors))
 
     example = run.dataset().example(max(texts, key=lambda text: len(text.reply)))
-    taps, ids = example.features.aux_hidden_states, task.module.guessable
+    taps, ids = example.features.aux_hidden_states, task.module.draft_vocab
     for fill, guess in itertools.product(range(1, layout.stages + 1), (5, 9)):
         slots = np.arange(example.text.prompt_length + guess, dtype=np.int32)
         depths = [gap if gap < fill else layout.stages for gap in reversed(slots)]

@@ -1,1 +1,1 @@
-"""One file for each thing that can be trained."""
+"""A module or a package for each thing that `outrider train` can train."""

@@ -1,7 +1,7 @@
 """Judge decoding's classifier. It is model-labelled: no person and no reference says which tokens are harmless.
 
-Wherever the draft model's guess differs from the target's text, the target reads the guess and then that text's next
-few tokens. The guess is harmless if those, with it, are not much less likely than they were with the target's token.
+Wherever the draft model's token differs from the target's text, the target reads the drafted token and then the text's
+next few tokens. The drafted token is harmless if that run is not much less likely than the target's own was.
 """
 
 from dataclasses import dataclass
@@ -23,8 +23,10 @@ NAME = "judge-decoding"
 
 @dataclass(frozen=True)
 class Options(ClassifierOptions):
-    horizon: int = option(4, "Tokens after a guess by which it is judged", low=1, high=64)
-    tolerance: float = option(4.0, "The most log-probability that a harmless guess costs, in nats", low=0)
+    """The options of `outrider train judge-decoding`."""
+
+    horizon: int = option(4, "How many following tokens a drafted token is judged by", low=1, high=64)
+    tolerance: float = option(4.0, "The most log-probability that a harmless token may cost, in nats", low=0)
 
 
 class JudgeClassifierModule(ClassifierModule):
@@ -61,6 +63,6 @@ register_task(
         summary="The classifier that keeps harmless draft tokens in judge decoding. The target labels them itself",
         options=Options,
         needs_draft=True,
-        build_module=lambda options, config, corpus: JudgeClassifierModule(options, config),
+        build_module=lambda options, config, dataset: JudgeClassifierModule(options, config),
     )
 )

@@ -1,4 +1,4 @@
-"""Kangaroo's adapter, saved as its authors do."""
+"""Kangaroo's adapter, exported in its authors' layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,30 +27,34 @@ _INHERITED = ("hidden_size", "vocab_size", "num_attention_heads", "num_key_value
 
 @dataclass(frozen=True)
 class Options(DistillationOptions):
+    """The options of `outrider train kangaroo`."""
+
     exit_layer: int = option(2, "How many of the target's layers come before the adapter", low=1)
 
 
 class KangarooModule(DistillationModule):
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
+    """One attention layer between the target's first layers and its LM head."""
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
         # transformers' model code takes seconds to import.
         from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
-        super().__init__(options, config, corpus)
-        self._exit, theirs = options.exit_layer, self.target.config
-        self._settings = {size: getattr(theirs, size) for size in (*_INHERITED, "rms_norm_eps")}
+        super().__init__(options, config, dataset)
+        self._exit, target_config = options.exit_layer, self.target.config
+        self._settings = {size: getattr(target_config, size) for size in (*_INHERITED, "rms_norm_eps")}
         self._settings |= {"num_hidden_layers": 1, "rope_theta": ROPE_BASE}
-        own: Any = AutoConfig.for_model("llama", **self._settings, attn_implementation="sdpa")
-        self.rotary, self.self_attn = LlamaRotaryEmbedding(own), LlamaAttention(own, 0)
-        self.input_layernorm, self.norm = (nn.RMSNorm(self.width, theirs.rms_norm_eps) for _ in range(2))
-        with torch.no_grad():  # it starts as a plain early exit
+        adapter_config: Any = AutoConfig.for_model("llama", **self._settings, attn_implementation="sdpa")
+        self.rotary, self.self_attn = LlamaRotaryEmbedding(adapter_config), LlamaAttention(adapter_config, 0)
+        self.input_layernorm, self.norm = (nn.RMSNorm(self.width, target_config.rms_norm_eps) for _ in range(2))
+        with torch.no_grad():  # the adapter starts as a plain early exit
             self.self_attn.o_proj.weight.zero_()
             self.norm.weight.copy_(self.target.read("model.norm.weight", self.width))
 
     def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
         if count := len(example.text.reply) - 1:
             rows = example.features.aux_hidden_states[self._exit][None]
-            turns = self.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
-            yield self.norm(rows + self.self_attn(self.input_layernorm(rows), turns, None)[0])[0, -count:]
+            cos_sin = self.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
+            yield self.norm(rows + self.self_attn(self.input_layernorm(rows), cos_sin, None)[0])[0, -count:]
 
     def export(self, out: Path) -> dict[str, Any]:
         tensors = {name if name == "norm.weight" else f"layers.0.{name}": t for name, t in self.state_dict().items()}
@@ -59,7 +63,7 @@ class KangarooModule(DistillationModule):
         return {"method": "kangaroo", "draft": str(out)}
 
 
-def _taps(options: Options, target: Checkpoint) -> tuple[int, ...]:
+def _aux_hidden_layers(options: Options, target: Checkpoint) -> tuple[int, ...]:
     check_native(target, "kangaroo")
     if options.exit_layer >= target.num_layers:
         raise InputError(f"exit_layer must be below the target's {target.num_layers} layers, not {options.exit_layer}.")
@@ -76,7 +80,7 @@ register_task(
         name="kangaroo",
         summary="An attention layer between the target's first layers and its head",
         options=Options,
-        aux_hidden_layers=_taps,
+        aux_hidden_layers=_aux_hidden_layers,
         build_module=KangarooModule,
     )
 )

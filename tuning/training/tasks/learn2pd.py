@@ -131,7 +131,7 @@ class Options(CanvasOptions):
     steps: int = option(4000, "Of AdamW", low=1)
     batch: int = option(512, "Rounds in a step", low=1, high=1 << 20)
     learning_rate: float = option(3e-3, "Of AdamW", low=0, high=10)
-    held_out: int = option(32, "Texts that are scored and not trained on; at most a fifth of them all", low=1)
+    held_out: int = option(32, "Texts that are evaluated and not trained on; at most a fifth of all texts", low=1)
 
 
 class FilterTask(TrainingTask):

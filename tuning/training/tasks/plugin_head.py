@@ -1,4 +1,4 @@
-"""The head of a plug-in as a kind to train, made of its module and that module's loss."""
+"""A training task for each plug-in's head, made from the plug-in's torch module and that module's loss."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,15 @@ from outrider.tuning.training.features import FeatureDataset
 
 
 class PluginHeadModule(TrainModule):
-    def __init__(self, name: str, options: TrainingOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        """It finds the head by name, since a worker has only the plug-in's source."""
+    """Trains a plug-in's network on the target's final hidden states and the reply's tokens."""
+
+    def __init__(self, name: str, options: TrainingOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        """The head is found by its method's name, since a worker has only the plug-in's source."""
         super().__init__()
         head = resolve_method(replace(config, method=name, options={}))[0].head_type
         assert head and issubclass(head, PluginHead)
         self._head, self._plugins, self._target = head, config.plugins, Checkpoint(config.model_source)
-        self.network: Any = head.network(TargetView(self._target, corpus.device))
+        self.network: Any = head.network(TargetView(self._target, dataset.device))
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         states, tokens = _reply(example)
@@ -48,7 +50,7 @@ def plugin_tasks() -> dict[str, TaskSpec]:
         method.name: TaskSpec(
             name=method.name,
             summary=method.summary,
-            aux_hidden_layers=_taps,
+            aux_hidden_layers=_aux_hidden_layers,
             build_module=partial(PluginHeadModule, method.name),
         )
         for method in all_methods()
@@ -56,8 +58,8 @@ def plugin_tasks() -> dict[str, TaskSpec]:
     }
 
 
-def _taps(options: TrainingOptions, target: Checkpoint) -> tuple[int, ...]:
-    """The final states come with every text."""
+def _aux_hidden_layers(options: TrainingOptions, target: Checkpoint) -> tuple[int, ...]:
+    """No layer is needed, since every text comes with its final hidden states."""
     require_native(target)
     return ()
 

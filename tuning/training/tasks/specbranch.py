@@ -32,12 +32,14 @@ _NONE, _SOME, _ALL = range(len(ACCEPTANCE_CLASSES))
 
 @dataclass(frozen=True)
 class Options(TrainingOptions):
+    """The options of `outrider train specbranch`."""
+
     draft_length: int = option(4, "How many accepted tokens count as all of a draft", low=1)
-    learning_rate: float = option(1e-3, "At its peak, from which it falls in a line to zero", low=0, high=10)
+    learning_rate: float = option(1e-3, "The peak learning rate, which decays linearly to zero", low=0, high=10)
 
 
 def acceptance_labels(matches: Sequence[bool], draft_length: int) -> list[int]:
-    """For each token of a reply, the class of the draft after it. The last few have none if the reply ends too soon."""
+    """For each token of a reply, the class of the draft after it. The last few may have none, if the reply ends."""
     labels = []
     for start in range(1, len(matches)):
         draft = matches[start : start + draft_length]
@@ -67,9 +69,11 @@ class ForkLabeller:
 
 
 class ForkPredictorModule(TrainModule):
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
+    """Predicts from the target's hidden states whether none, some or all of the next draft is accepted."""
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
         super().__init__()
-        self._target, self._draft_length, self._corpus = Checkpoint(config.model_source), options.draft_length, corpus
+        self._target, self._draft_length, self._dataset = Checkpoint(config.model_source), options.draft_length, dataset
         self._features = ForkFeatures(self._target)
         self._label = ForkLabeller(config, self._target.vocab_size, options.draft_length)
         self.network = ForkNetwork(self._features.width)
@@ -90,14 +94,15 @@ class ForkPredictorModule(TrainModule):
     @cached_property
     def _majority(self) -> int:
         """The commonest class in training. Always answering it is the accuracy to beat."""
-        labels = [label for text in self._corpus.texts for label in self._label(text)]
+        labels = [label for text in self._dataset.texts for label in self._label(text)]
         return max(range(len(ACCEPTANCE_CLASSES)), key=labels.count)
 
     def _classify(self, example: TrainingExample) -> tuple[Tensor, Tensor]:
-        text, device = example.text, self._corpus.device
-        labels, first = self._label(text), text.prompt_length - 1  # the row that drew the reply's first token
+        text, device = example.text, self._dataset.device
+        labels, first = self._label(text), text.prompt_length - 1  # the row that sampled the reply's first token
         states = [
-            example.features.aux_hidden_states[tap][first : first + len(labels)] for tap in self._features.aux_layers
+            example.features.aux_hidden_states[layer][first : first + len(labels)]
+            for layer in self._features.aux_layers
         ]
         inputs = self._features([rows.numpy(force=True) for rows in states], text.reply[: len(labels)])
         return self.network(torch.from_numpy(inputs).to(device)), torch.tensor(labels, dtype=torch.long, device=device)

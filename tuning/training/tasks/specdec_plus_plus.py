@@ -1,4 +1,4 @@
-"""SpecDec++'s acceptance head, fitted to which of a draft model's guesses are the target's own tokens."""
+"""SpecDec++'s acceptance head, fitted to which of a draft model's tokens are the target's own."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,9 @@ NAME = "specdec-plus-plus"
 
 @dataclass(frozen=True)
 class Options(ClassifierOptions):
-    learning_rate: float = option(1e-3, "At its peak, from which it falls in a line to zero", low=0, high=10)
+    """The options of `outrider train specdec-plus-plus`."""
+
+    learning_rate: float = option(1e-3, "The peak learning rate, which decays linearly to zero", low=0, high=10)
     blocks: int = option(1, "Residual blocks before the last layer", low=0, high=8)
 
 
@@ -46,6 +48,6 @@ register_task(
         summary="The head that tells SpecDec++ when to stop drafting, for one target and draft model",
         options=Options,
         needs_draft=True,
-        build_module=lambda options, config, corpus: AcceptanceClassifierModule(options, config),
+        build_module=lambda options, config, dataset: AcceptanceClassifierModule(options, config),
     )
 )

@@ -1,4 +1,4 @@
-"""Which sublayers self-speculative decoding skips: those that give the least time for a token of the target's text."""
+"""Chooses the sublayers that self-speculative decoding skips: the set with the best predicted speedup."""
 
 import math
 from collections.abc import Collection
@@ -27,37 +27,41 @@ from outrider.tuning.training.tasks.calibration.spec import CalibrationResult, C
 
 _METHOD_DEFAULTS = find_method("self-speculative").configure({})
 _CHUNK = 256
-_SEEDS = 12  # sizes of set that are tried first, each of the sublayers that are missed least
+_FIRST_SIZES = 12  # set sizes that are tried first, each with the sublayers whose loss hurts least
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    trials: int = option(100, "Sets that are tried, after each sublayer alone", low=1)
-    tokens: int = option(512, "Of replies, that each set is scored on", low=2, high=1 << 16)
-    draft_length: int = option(_METHOD_DEFAULTS.draft_length, "As the method has it", low=1, high=256)
-    min_confidence: float = option(_METHOD_DEFAULTS.min_confidence, "Likewise", low=0, high=1)
+    """The options of `outrider train self-speculative`."""
+
+    trials: int = option(100, "Skip sets that are tried, after each sublayer has been tried alone", low=1)
+    tokens: int = option(512, "Reply tokens on which each skip set is scored", low=2, high=1 << 16)
+    draft_length: int = option(_METHOD_DEFAULTS.draft_length, "The method's draft_length", low=1, high=256)
+    min_confidence: float = option(_METHOD_DEFAULTS.min_confidence, "The method's min_confidence", low=0, high=1)
 
 
 class SkipSetScore(NamedTuple):
+    """How well the target drafts for itself with a set of sublayers skipped."""
+
     speedup: float
     tokens_per_pass: float
     logprob: float  # the mean, of the target's tokens
 
 
 class SkipSetEvaluator:
-    """While a draft is right it reads the target's own tokens, so one pass judges a draft from every few of them."""
+    """Scores a skip set by teacher forcing, since a draft reads the target's own tokens as long as it is right."""
 
     def __init__(self, model: Model, cost: CostTable, texts: list[TrainingText], options: Options) -> None:
-        """It writes the texts to the cache, as many as `options.tokens` and the cache allow."""
+        """Prefills as many of the texts as `options.tokens` and the KV cache allow."""
         self._model, self._cost, self._options = model, cost, options
         self._segments: list[Segment] = []
         self._replies: list[list[int]] = []
         free = 0
         for text in texts:
-            room = min(
+            limit = min(
                 options.tokens - sum(map(len, self._replies)), (model.num_kv_slots - free - text.prompt_length) // 2
             )
-            if reply := text.reply[1 : 1 + max(0, min(room, _CHUNK))]:
+            if reply := text.reply[1 : 1 + max(0, min(limit, _CHUNK))]:
                 free = self._add(text.tokens[: text.prompt_length + len(reply)], reply, free)
         if not self._replies:
             raise InputError("No reply of two tokens or more fits the cache. Raise --max-tokens, or cache_tokens.")
@@ -69,55 +73,55 @@ class SkipSetEvaluator:
         for segment, reply in zip(self._segments, self._replies, strict=True):
             [readout] = view.run([segment])
             logprobs += readout.logprobs
-            guesses = [next(iter(row.items())) for row in readout.alternatives]
+            top_tokens = [next(iter(row.items())) for row in readout.alternatives]
             for start in range(0, len(reply), options.draft_length):
                 own = slice(start, start + options.draft_length)
-                drafted, accepted = simulate_draft(guesses[own], reply[own], options.min_confidence)
+                drafted, accepted = simulate_draft(top_tokens[own], reply[own], options.min_confidence)
                 tokens, rounds = tokens + accepted + 1, rounds + 1
                 seconds += drafted * step + self._cost(drafted + 1)
         return SkipSetScore(tokens * self._cost(1) / seconds, tokens / rounds, float(np.mean(logprobs)))
 
     def _add(self, tokens: list[int], reply: list[int], free: int) -> int:
-        """A draft's rows see the true entries before its start, and then only each other."""
+        """Adds a text from slot `free` on. A draft attends to the target's KV before its start, and then to itself."""
         true, scratch = np.split(np.arange(free, free + len(tokens) + len(reply), dtype=np.int32), [len(tokens)])
         for start in range(0, len(tokens), _CHUNK):
             own = range(start, min(start + _CHUNK, len(tokens)))
             self._model.run([Segment(tokens[start : own.stop], own, true[start : own.stop], true[:start])])
         rows = np.arange(len(reply))
         starts = (rows - rows % self._options.draft_length)[:, None]
-        sees = np.hstack((rows < starts, (starts <= rows) & (rows <= rows[:, None])))
+        attention_mask = np.hstack((rows < starts, (starts <= rows) & (rows <= rows[:, None])))
         want = OutputSpec(range(len(reply)), [force_token(token) for token in reply], num_logprobs=1)
         positions = range(len(tokens) - len(reply), len(tokens))
-        self._segments.append(Segment(tokens[positions.start :], positions, scratch, true, want, sees))
+        self._segments.append(Segment(tokens[positions.start :], positions, scratch, true, want, attention_mask))
         self._replies.append(reply)
         return free + len(true) + len(scratch)
 
 
-def simulate_draft(guesses: list[tuple[int, float]], reply: list[int], min_confidence: float) -> tuple[int, int]:
-    """How many are drafted and accepted. After a wrong guess, the confidences along the true text stand in."""
-    unsure = (count for count, (_, logprob) in enumerate(guesses, 1) if math.exp(logprob) < min_confidence)
-    drafted = next(unsure, len(guesses))
-    return drafted, next((i for i in range(drafted) if guesses[i][0] != reply[i]), drafted)
+def simulate_draft(top_tokens: list[tuple[int, float]], reply: list[int], min_confidence: float) -> tuple[int, int]:
+    """How many are drafted and accepted. After a wrong token, the confidences on the true text are used."""
+    unsure = (count for count, (_, logprob) in enumerate(top_tokens, 1) if math.exp(logprob) < min_confidence)
+    drafted = next(unsure, len(top_tokens))
+    return drafted, next((i for i in range(drafted) if top_tokens[i][0] != reply[i]), drafted)
 
 
-def search(rehearse: SkipSetEvaluator, layers: int, trials: int, progress: ProgressCallback) -> list[int]:
+def search(evaluate: SkipSetEvaluator, layers: int, trials: int, progress: ProgressCallback) -> list[int]:
     import optuna
 
-    every, missed = range(2 * layers), {}
+    every, harm = range(2 * layers), {}
     for sublayer in every:
-        missed[sublayer] = -rehearse({sublayer}).logprob
-        progress("skipping each sublayer alone", len(missed), len(every))
-    order = sorted(every, key=missed.__getitem__)
+        harm[sublayer] = -evaluate({sublayer}).logprob
+        progress("skipping each sublayer alone", len(harm), len(every))
+    order = sorted(every, key=harm.__getitem__)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=0, multivariate=True, n_startup_trials=1)
     study, scores = optuna.create_study(direction="maximize", sampler=sampler), dict[tuple[int, ...], float]()
-    for size in sorted({math.ceil(layers * (seed + 1) / _SEEDS) for seed in range(_SEEDS)}):
+    for size in sorted({math.ceil(layers * (seed + 1) / _FIRST_SIZES) for seed in range(_FIRST_SIZES)}):
         study.enqueue_trial({str(sublayer): sublayer in order[:size] for sublayer in every})
     for done in range(1, trials + 1):
         trial = study.ask()
         skipped = tuple(sublayer for sublayer in every if trial.suggest_categorical(str(sublayer), [False, True]))
         if skipped not in scores:
-            scores[skipped] = rehearse(skipped).speedup
+            scores[skipped] = evaluate(skipped).speedup
         study.tell(trial, scores[skipped])
         progress("searching for the set", done, trials)
     return list(max(scores, key=scores.__getitem__))
@@ -125,7 +129,7 @@ def search(rehearse: SkipSetEvaluator, layers: int, trials: int, progress: Progr
 
 def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     if config.draft:
-        raise InputError("Training self-speculative uses no draft model. Leave it out.")
+        raise InputError("Training self-speculative uses no draft model. Leave --draft out.")
     check_self_drafting("self-speculative", config, target.checkpoint)
     if plan_model(target.checkpoint, config, "target").backend == "triton":
         raise InputError("The triton back end cannot skip sublayers. Use backend: torch.")

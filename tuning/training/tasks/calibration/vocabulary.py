@@ -1,6 +1,6 @@
-"""Which tokens a drafter's head keeps (Ben Shoham, Balancing Coverage and Draft Latency in Vocabulary Trimming).
+"""Chooses a drafter's trimmed vocabulary (Ben Shoham, Balancing Coverage and Draft Latency in Vocabulary Trimming).
 
-It keeps the commonest tokens of the target's replies. Their number weighs coverage against the arithmetic saved.
+The commonest tokens of the target's replies are kept. Their number weighs coverage against the FLOPs that are saved.
 """
 
 from dataclasses import dataclass
@@ -32,22 +32,24 @@ Curve = NDArray[np.float64]  # entry i is for a head of i + 1 tokens
 
 @dataclass(frozen=True)
 class Options(Checked):
-    coverage_weight: float = option(0.8, "Of coverage, against the share of a draft step saved", low=0, high=1)
+    """The options of `outrider train draft-vocab-trimming`."""
+
+    coverage_weight: float = option(0.8, "The weight of coverage, against the share of FLOPs saved", low=0, high=1)
     min_coverage: float = option(0.9, "The least share of a reply's tokens that must be kept", low=0, high=1)
-    size: int | None = option(None, "Keep this many tokens, whatever those two say", low=1)
+    size: int | None = option(None, "Keep this many tokens, whatever the other options say", low=1)
 
 
-def ranking(replies: list[list[int]], vocabulary: int) -> NDArray[np.intp]:
+def ranking(replies: list[list[int]], vocab_size: int) -> NDArray[np.intp]:
     """Ids, commonest first. Ties go to the lower id, which in a BPE vocabulary is the commoner token."""
-    return np.argsort(-_counts(replies, vocabulary), kind="stable")
+    return np.argsort(-_counts(replies, vocab_size), kind="stable")
 
 
-def coverage(replies: list[list[int]], vocabulary: int) -> Curve:
-    """Of replies that had no part in the ranking, since any text is wholly covered by its own few tokens."""
-    hits = np.zeros(vocabulary)
+def coverage(replies: list[list[int]], vocab_size: int) -> Curve:
+    """The coverage at each size. It is cross-validated, since any text is wholly covered by its own few tokens."""
+    hits = np.zeros(vocab_size)
     for fold in range(min(_FOLDS, len(replies))):
         others = [reply for index, reply in enumerate(replies) if index % _FOLDS != fold]
-        hits += _counts(replies[fold::_FOLDS], vocabulary)[ranking(others, vocabulary)]
+        hits += _counts(replies[fold::_FOLDS], vocab_size)[ranking(others, vocab_size)]
     return hits.cumsum() / max(1, hits.sum())
 
 
@@ -57,12 +59,12 @@ def best_size(covered: Curve, saved: Curve, options: Options) -> int:
     return min(options.size or 1 + int(utility.argmax()), len(covered))
 
 
-def _counts(replies: list[list[int]], vocabulary: int) -> NDArray[np.intp]:
-    return np.bincount([token for reply in replies for token in reply], minlength=vocabulary)[:vocabulary]
+def _counts(replies: list[list[int]], vocab_size: int) -> NDArray[np.intp]:
+    return np.bincount([token for reply in replies for token in reply], minlength=vocab_size)[:vocab_size]
 
 
 def _drafter(config: DecoderConfig) -> tuple[Checkpoint, float]:
-    """A model with a head of the drafter's shape, and the arithmetic of a draft step."""
+    """Returns a model whose LM head has the shape of the drafter's, and the FLOPs of drafting one token."""
     if head := open_head(config.draft_source, target := Checkpoint(config.model_source)):
         return (head.checkpoint if isinstance(head, PardHead) else target), head.flops_per_token
     return (draft := Checkpoint(config.draft_source)), flops_per_token(draft)
@@ -80,13 +82,13 @@ def _choose(
     options: Options, config: DecoderConfig, texts: list[TrainingText], out: Path, progress: ProgressCallback
 ) -> CalibrationResult:
     drafter, flops = _drafter(config)
-    replies, vocabulary = [text.reply for text in texts], drafter.vocab_size
-    covered = coverage(replies, vocabulary)
-    head_share = min(1.0, 2 * drafter.config.hidden_size * vocabulary / flops)
-    saved = head_share * (1 - np.arange(1, vocabulary + 1) / vocabulary)
+    replies, vocab_size = [text.reply for text in texts], drafter.vocab_size
+    covered = coverage(replies, vocab_size)
+    head_share = min(1.0, 2 * drafter.config.hidden_size * vocab_size / flops)
+    saved = head_share * (1 - np.arange(1, vocab_size + 1) / vocab_size)
     size = best_size(covered, saved, options)
-    kept = np.sort(ranking(replies, vocabulary)[:size])
-    write_atomically(out / FILE_NAME, TrimmedVocab(tuple(kept.tolist()), vocabulary).file_bytes())
+    kept = np.sort(ranking(replies, vocab_size)[:size])
+    write_atomically(out / FILE_NAME, TrimmedVocab(tuple(kept.tolist()), vocab_size).file_bytes())
     metrics = {"kept_tokens": size, "coverage": float(covered[size - 1]), "draft_flops_saved": float(saved[size - 1])}
     return CalibrationResult({"draft_vocabulary": str(out / FILE_NAME)}, metrics)
 

@@ -1,4 +1,4 @@
-"""A causal model, taught to fill blocks. It keeps its shift and an absolute grid, the nearest to what it knows."""
+"""Converts a causal model to block diffusion. Shifted logits and an absolute grid keep it nearest to what it knows."""
 
 import random
 from copy import deepcopy
@@ -54,13 +54,13 @@ class ConversionTask(DenoiserTask):
         return self._noised(rng.choice(self._texts), rng)
 
     def evaluate(self) -> dict[str, float]:
-        """Accuracy is of one guess at each masked token, under the same noise every time."""
+        """The accuracy is that of the likeliest token at each mask, under the same noise every time."""
         rng, loss, right, count = random.Random(0), 0.0, 0, 0
-        for canvas, targets in (self._noised(text, rng) for text in self._held_out):
-            logits = packed_logits(self.module, [canvas]).cpu()
-            loss += float(torch.nn.functional.cross_entropy(logits, targets, reduction="sum"))
-            right += int((logits.argmax(-1) == targets).sum())
-            count += len(targets)
+        for noised, labels in (self._noised(text, rng) for text in self._held_out):
+            logits = packed_logits(self.module, [noised]).cpu()
+            loss += float(torch.nn.functional.cross_entropy(logits, labels, reduction="sum"))
+            right += int((logits.argmax(-1) == labels).sum())
+            count += len(labels)
         return {"loss": loss / count, "accuracy": right / count}
 
     def save_model(self, out: Path) -> None:
@@ -69,7 +69,7 @@ class ConversionTask(DenoiserTask):
 
     @torch.no_grad()
     def _add_mask_token(self, model: PreTrainedModel) -> int:
-        """Its rows start as the mean of the others, which stands for no token and is never the likeliest."""
+        """Returns the mask's id. Its embeddings start as the mean of the others, so it is never the likeliest token."""
         self._tokenizer.add_special_tokens({"mask_token": MASK})
         mask_id: int = self._tokenizer.mask_token_id
         if mask_id >= self._source.vocab_size:
@@ -87,16 +87,17 @@ class ConversionTask(DenoiserTask):
         noisy, masked = clean[first:], []
         for start in range(first, len(clean), size):
             block, level = range(max(start, text.prompt_length), min(start + size, len(clean))), noise_level(rng)
-            surely = rng.choice(block)
-            masked += [place for place in block if place == surely or rng.random() < level]
-        for place in masked:
-            noisy[place - first] = self._mask_id
+            always_masked = rng.choice(block)
+            masked += [position for position in block if position == always_masked or rng.random() < level]
+        for position in masked:
+            noisy[position - first] = self._mask_id
 
         positions = np.r_[: len(clean), first : len(clean)]
         blocks, is_clean = positions // size, np.arange(len(positions)) < len(clean)
-        sees = np.where(blocks[:, None] == blocks, is_clean[:, None] == is_clean, (blocks[:, None] > blocks) & is_clean)
-        # A position is read from the row before it. For the first of a block, that row is in a finished block.
-        rows = [place - 1 + (len(noisy) if place % size else 0) for place in masked]
-        return NoisedText(clean + noisy, positions.tolist(), sees, rows), torch.tensor(
-            [clean[place] for place in masked]
+        attention_mask = np.where(
+            blocks[:, None] == blocks, is_clean[:, None] == is_clean, (blocks[:, None] > blocks) & is_clean
         )
+        # A position is read from the row before it. For the first of a block, that row is in a finished block.
+        rows = [position - 1 + (len(noisy) if position % size else 0) for position in masked]
+        labels = torch.tensor([clean[position] for position in masked])
+        return NoisedText(clean + noisy, positions.tolist(), attention_mask, rows), labels

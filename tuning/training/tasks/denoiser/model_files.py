@@ -1,7 +1,4 @@
-"""What tells the engine that a stock checkpoint is a denoiser.
-
-The files of a model of the tasks, trained or exact: its config, its tokenizer, and prompts to score it on.
-"""
+"""The files of a denoiser of the list tasks, trained or an oracle: its config, its tokenizer and its test prompts."""
 
 import json
 import random
@@ -20,20 +17,20 @@ from outrider.platform.models.diffusion.families import DENOISER_FORMAT_VERSION,
 from outrider.platform.models.diffusion.spec import DenoiserSpec
 
 
-def denoiser_config_entry(denoising: DenoiserSpec) -> dict[str, Any]:
-    """The entry for config.json."""
-    stated = {name: value for name, value in asdict(denoising).items() if name != "infills" and value is not None}
+def denoiser_config_entry(spec: DenoiserSpec) -> dict[str, Any]:
+    """The entry of config.json that marks a stock checkpoint as a denoiser."""
+    stated = {name: value for name, value in asdict(spec).items() if name != "infills" and value is not None}
     return {DENOISER_KEY: {"version": DENOISER_FORMAT_VERSION} | stated}
 
 
 CANVAS = 16
-_SIZES = (4, 12)  # of lists
+_SIZES = (4, 12)  # the least and the most items in a list
 _PROMPTS = 200
 _HELD_OUT = 16  # one prompt in this many
 
 
 def sample_prompt(task: str, rng: random.Random, held_out: bool) -> str:
-    """A prompt's own hash puts it on one side, so no seed or number of steps can train on a held-out one."""
+    """A prompt's hash decides whether it is held out, so no seed or number of steps can train on a held-out prompt."""
     size = rng.randint(*_SIZES)
     while True:
         prompt = tasks.make_prompt(task, rng, size)
@@ -46,13 +43,13 @@ def is_held_out(prompt: str) -> bool:
 
 
 def held_out_prompts(names: Sequence[str]) -> list[str]:
-    """The same for every run, in equal shares."""
+    """The same prompts for every run, with an equal share for each task."""
     rng = random.Random(0)
     return [sample_prompt(task, rng, held_out=True) for _ in range(_PROMPTS // len(names)) for task in names]
 
 
 def task_config(layers: int, width: int, block_size: int, canvas: int) -> LlamaConfig:
-    denoising = DenoiserSpec(mask_id=tasks.IDS[tasks.MASK], attention="full", block_size=block_size, canvas=canvas)
+    spec = DenoiserSpec(mask_id=tasks.IDS[tasks.MASK], attention="full", block_size=block_size, canvas=canvas)
     settings: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": len(tasks.SYMBOLS),
@@ -66,7 +63,7 @@ def task_config(layers: int, width: int, block_size: int, canvas: int) -> LlamaC
         "bos_token_id": None,
         "eos_token_id": tasks.IDS[tasks.END],
     }
-    return LlamaConfig(**settings | denoiser_config_entry(denoising))
+    return LlamaConfig(**settings | denoiser_config_entry(spec))
 
 
 def write_tokenizer(folder: Path) -> None:

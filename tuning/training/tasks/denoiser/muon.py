@@ -1,7 +1,4 @@
-"""Muon (Jordan et al., 2024): momentum, with each matrix's update made nearly orthogonal.
-
-torch's own iterates in bfloat16, which most CPUs only emulate.
-"""
+"""The Muon optimizer (Jordan et al., 2024)."""
 
 from collections.abc import Iterable
 
@@ -14,6 +11,11 @@ _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
+    """Momentum, with each matrix's update made nearly orthogonal.
+
+    torch's own Muon iterates in bfloat16, which most CPUs only emulate.
+    """
+
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
 

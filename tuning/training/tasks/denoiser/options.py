@@ -1,3 +1,5 @@
+"""The options of `outrider train denoiser`."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,27 +11,29 @@ from outrider.platform.tasks import TASKS
 
 @dataclass(frozen=True)
 class DenoiserTrainingOptions(Checked):
-    """What both trainings take."""
+    """The options that training from scratch and conversion share."""
 
     steps: int = option(4000, "Updates of the weights", low=1)
     batch: int = option(32, "Texts in a step", low=1)
-    learning_rate: float = option(3e-3, "At its peak. It is held, and falls to zero over the last half", low=0, high=10)
-    warmup: int = option(50, "Steps to that peak", low=0)
-    weight_decay: float = option(0.05, "Of the layers' matrices, as in AdamW", low=0, high=10)
-    optimizer: Literal["muon", "adamw"] = option("muon", "For the layers' matrices. The rest always get adamw")
-    block_size: int = option(4, "Of block attention", low=1)
-    score_every: int = option(500, "Steps between scores on held-out texts", low=1)
+    learning_rate: float = option(3e-3, "The peak learning rate, which decays over the last half", low=0, high=10)
+    warmup: int = option(50, "Steps over which the learning rate rises to its peak", low=0)
+    weight_decay: float = option(0.05, "Weight decay, for the layers' matrices only", low=0, high=10)
+    optimizer: Literal["muon", "adamw"] = option("muon", "For the layers' matrices; other weights always use adamw")
+    block_size: int = option(4, "The block size under block attention", low=1)
+    score_every: int = option(500, "Steps between evaluations on held-out texts", low=1)
 
 
 @dataclass(frozen=True)
 class ScratchOptions(DenoiserTrainingOptions):
+    """The options for training a denoiser from scratch."""
+
     tasks: Sequence[str] = option(
         ("copy", "reverse", "reverse", "sort", "sort", "shuffle", "shuffle", "shuffle", "replace-random"),
-        "Drawn evenly, so one that is named twice gets twice the share",
+        "The tasks to sample evenly from. A task that is named twice gets twice the share",
     )
     layers: int = option(4, "Decoder layers", low=1, high=64)
-    width: int = option(128, "Of the hidden state; a multiple of 8", low=8, high=4096)
-    block_share: float = option(0.5, "Of texts under block attention. The rest get full attention", low=0, high=1)
+    width: int = option(128, "The hidden size; a multiple of 8", low=8, high=4096)
+    block_share: float = option(0.5, "The share of texts under block attention, not full attention", low=0, high=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,10 +48,12 @@ class ScratchOptions(DenoiserTrainingOptions):
 
 @dataclass(frozen=True)
 class ConversionOptions(DenoiserTrainingOptions):
+    """The options for converting a causal model."""
+
     steps: int = option(1000, "Updates of the weights", low=1)
     batch: int = option(4, "Texts in a step", low=1)
-    learning_rate: float = option(1e-4, "At its peak. It is held, and falls to zero over the last half", low=0, high=10)
-    weight_decay: float = option(0.0, "Of the layers' matrices, as in AdamW", low=0, high=10)
-    optimizer: Literal["muon", "adamw"] = option("adamw", "For the layers' matrices. The rest always get adamw")
-    score_every: int = option(100, "Steps between scores on held-out texts", low=1)
-    held_out: int = option(16, "Texts that are scored and not trained on; at most a fifth of them all", low=1)
+    learning_rate: float = option(1e-4, "The peak learning rate, which decays over the last half", low=0, high=10)
+    weight_decay: float = option(0.0, "Weight decay, for the layers' matrices only", low=0, high=10)
+    optimizer: Literal["muon", "adamw"] = option("adamw", "For the layers' matrices; other weights always use adamw")
+    score_every: int = option(100, "Steps between evaluations on held-out texts", low=1)
+    held_out: int = option(16, "Texts that are evaluated and not trained on; at most a fifth of all texts", low=1)

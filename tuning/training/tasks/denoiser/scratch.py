@@ -36,7 +36,7 @@ class ScratchTask(DenoiserTask):
         self._held_out = model_files.held_out_prompts([task for task in SCORED if task in options.tasks] or SCORED)
 
     def sample_example(self, rng: random.Random) -> tuple[NoisedText, Tensor]:
-        """The targets are exact marginals. That is the usual loss, without the noise of one sampled answer."""
+        """The labels are exact marginals, which gives the usual loss, without the noise of one sampled answer."""
         prompt = model_files.sample_prompt(rng.choice(self.options.tasks), rng, held_out=False)
         answers = answers_to(prompt)
         assert answers is not None
@@ -47,31 +47,33 @@ class ScratchTask(DenoiserTask):
         clean = rng.choice((0, rng.randrange(min(answers.length // size + 1, len(blocks)))))
 
         known: dict[int, str] = {}
-        targets, level = np.zeros((CANVAS, len(SYMBOLS)), np.float32), 0.0
+        labels, level = np.zeros((CANVAS, len(SYMBOLS)), np.float32), 0.0
         for number, block in enumerate(blocks):
             if number >= clean:  # noise rises from block to block, as it does when several are open
                 level = max(level, noise_level(rng))
-            surely = rng.choice(block) if level else None
-            known |= {place: words[place] for place in block if place != surely and rng.random() >= level}
+            always_masked = rng.choice(block) if level else None
+            known |= {
+                position: words[position] for position in block if position != always_masked and rng.random() >= level
+            }
             marginals = answers.marginals(known, CANVAS)  # before later blocks are known, since it cannot see them
             assert marginals is not None
-            for place in block:
-                for word, share in marginals[place].items():
-                    targets[place, IDS[word]] = share
-        canvas = _canvas(prompt, known, [0, *(block.stop for block in blocks)] if blocked else [CANVAS])
-        return canvas, torch.from_numpy(targets[_open(known)])
+            for position in block:
+                for word, share in marginals[position].items():
+                    labels[position, IDS[word]] = share
+        canvas = _noised_text(prompt, known, [0, *(block.stop for block in blocks)] if blocked else [CANVAS])
+        return canvas, torch.from_numpy(labels[_masked_positions(known)])
 
     def evaluate(self) -> dict[str, float]:
-        """The share of each task that is solved greedily under full attention, a token a pass, the surest first."""
+        """The share of each task that greedy decoding solves, with full attention and the likeliest token first."""
         replies: list[dict[int, str]] = [{} for _ in self._held_out]
         for _ in range(CANVAS):
-            canvases = [_canvas(*pair, [CANVAS]) for pair in zip(self._held_out, replies, strict=True)]
-            chances, tokens = packed_logits(self.module, canvases).softmax(-1).unflatten(0, (len(replies), -1)).max(-1)
-            for known, row, proposed in zip(replies, chances.argmax(1).tolist(), tokens.tolist(), strict=True):
-                known[_open(known)[row]] = SYMBOLS[proposed[row]]
+            texts = [_noised_text(*pair, [CANVAS]) for pair in zip(self._held_out, replies, strict=True)]
+            probs, tokens = packed_logits(self.module, texts).softmax(-1).unflatten(0, (len(replies), -1)).max(-1)
+            for known, row, proposed in zip(replies, probs.argmax(1).tolist(), tokens.tolist(), strict=True):
+                known[_masked_positions(known)[row]] = SYMBOLS[proposed[row]]
         solved: dict[str, list[bool]] = {}
         for prompt, known in zip(self._held_out, replies, strict=True):
-            reply = " ".join(known[place] for place in range(CANVAS)).partition(END)[0]
+            reply = " ".join(known[position] for position in range(CANVAS)).partition(END)[0]
             solved.setdefault(prompt.split()[0], []).append(solves(prompt, reply))
         return {task: fmean(results) for task, results in solved.items()}
 
@@ -81,13 +83,18 @@ class ScratchTask(DenoiserTask):
         model_files.write_prompts(out, self._held_out, CANVAS)
 
 
-def _open(known: Mapping[int, str]) -> list[int]:
-    return [place for place in range(CANVAS) if place not in known]
+def _masked_positions(known: Mapping[int, str]) -> list[int]:
+    return [position for position in range(CANVAS) if position not in known]
 
 
-def _canvas(prompt: str, known: Mapping[int, str], ends: Sequence[int]) -> NoisedText:
-    """`ends` are those of the blocks, counted from the end of the prompt."""
-    words = [*prompt.split(), *(known.get(place, MASK) for place in range(CANVAS))]
+def _noised_text(prompt: str, known: Mapping[int, str], ends: Sequence[int]) -> NoisedText:
+    """`ends` has the end of each block, counted from the end of the prompt."""
+    words = [*prompt.split(), *(known.get(position, MASK) for position in range(CANVAS))]
     start = len(words) - CANVAS
-    sees = block_mask([start + end for end in ends])
-    return NoisedText([IDS[word] for word in words], range(len(words)), sees, [start + place for place in _open(known)])
+    attention_mask = block_mask([start + end for end in ends])
+    return NoisedText(
+        [IDS[word] for word in words],
+        range(len(words)),
+        attention_mask,
+        [start + position for position in _masked_positions(known)],
+    )

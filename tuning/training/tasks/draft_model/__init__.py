@@ -18,7 +18,7 @@ register_task(
 register_task(
     TaskSpec(
         name="pard",
-        summary="A draft model, adapted to guess several tokens in one pass",
+        summary="A draft model, adapted to draft several tokens in one pass",
         options=pard.Options,
         needs_draft=True,
         aux_hidden_layers=pard.check_target,

@@ -1,4 +1,4 @@
-"""A transformers model in training, which is written out as an ordinary checkpoint."""
+"""The base of the tasks that fine-tune a draft model, and export it as an ordinary transformers checkpoint."""
 
 import copy
 from dataclasses import dataclass
@@ -21,13 +21,17 @@ from outrider.tuning.training.features import FeatureDataset
 
 @dataclass(frozen=True)
 class FineTuningOptions(TrainingOptions):
-    epochs: int = option(2, "Passes over the text", low=1)
-    learning_rate: float = option(5e-5, "At its peak, from which it falls in a line to zero", low=0, high=10)
-    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "Of products. auto is bfloat16 where it is fast")
+    """The options for fine-tuning a whole draft model."""
+
+    epochs: int = option(2, "Passes over the training texts", low=1)
+    learning_rate: float = option(5e-5, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    precision: Literal["auto", "float32", "bfloat16"] = option("auto", "Of matmuls; auto is bfloat16 where it is fast")
 
 
 class DraftModelModule(TrainModule):
-    def __init__(self, options: FineTuningOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
+    """The model that `--draft` names, with float32 weights that are all trained."""
+
+    def __init__(self, options: FineTuningOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
         from transformers import AutoModelForCausalLM  # which takes seconds to import
 
         from outrider.platform.backends.hf.hooked_module import load_module
@@ -37,18 +41,18 @@ class DraftModelModule(TrainModule):
         plan_model(source, config, "draft")  # refuses what could not draft
         if source.is_fp8:
             raise InputError(f"{source.name} is stored in FP8, which cannot be trained. Use the 16-bit checkpoint.")
-        self.device, self._stored = corpus.device, source.dtype
-        fast = machine.computes_bfloat16(corpus.device)
+        self.device, self._stored = dataset.device, source.dtype
+        fast = machine.computes_bfloat16(dataset.device)
         self._autocasts = options.precision == "bfloat16" or (options.precision == "auto" and fast)
         self.model: Any = load_module(AutoModelForCausalLM, source, torch.float32)
 
     def input_ids(self, text: TrainingText) -> Tensor:
-        """As far as its window reaches, and one more. As when it drafts, an id that it lacks is read as 0."""
+        """The text's first `max_model_len` + 1 tokens. As in drafting, an id that the model lacks is read as 0."""
         tokens = torch.tensor(text.tokens[: self.source.max_model_len + 1], device=self.device)
         return tokens.masked_fill(tokens >= self.source.vocab_size, 0)
 
     def logits(self, tokens: Tensor, first: int, **inputs: Tensor) -> Tensor:
-        """Of the rows from `first` on."""
+        """Returns the logits of the rows from `first` on."""
         with torch.autocast(self.device, torch.bfloat16, enabled=self._autocasts):
             output = self.model(input_ids=tokens[None], use_cache=False, logits_to_keep=len(tokens) - first, **inputs)
         return output.logits[0, first - len(tokens) :].float()

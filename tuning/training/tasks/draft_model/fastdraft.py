@@ -1,4 +1,4 @@
-"""FastDraft's alignment step (Zafrir et al.): a small model learns the target's odds along the target's own text."""
+"""FastDraft's alignment step (Zafrir et al.): a draft model learns the target's distribution on the target's text."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,9 @@ from outrider.tuning.training.teacher_forcing import TeacherForcedModel
 
 @dataclass(frozen=True)
 class Options(FineTuningOptions):
-    loss: Literal["kl", "tvd", "ce"] = option("kl", "KL or total variation from the target's odds, or only its text")
+    """The options of `outrider train draft`."""
+
+    loss: Literal["kl", "tvd", "ce"] = option("kl", "KL or total variation from the target, or CE on its tokens")
 
 
 def check_target(options: Options, target: Checkpoint) -> tuple[int, ...]:
@@ -31,10 +33,12 @@ def check_target(options: Options, target: Checkpoint) -> tuple[int, ...]:
 
 
 class FastDraftModule(DraftModelModule):
-    head: Tensor  # the target's, for the ids that both have
+    """A draft model that is distilled from the target's final hidden states, or trained on its tokens alone."""
 
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        super().__init__(options, config, corpus)
+    head: Tensor  # the target's LM head, for the ids that both models have
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(options, config, dataset)
         self._loss, target = options.loss, Checkpoint(config.model_source)
         unquantized = replace(config, quantization={"draft": "none"}, draft_vocabulary=None)
         self._untrained = TeacherForcedModel(unquantized, "draft")
@@ -45,21 +49,18 @@ class FastDraftModule(DraftModelModule):
         self._before: dict[str, WeightedMean] = {}
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        logits, reply = self._along(example.text)
+        logits, reply = self._reply_logits(example.text)
         if self._loss == "ce" or not len(reply):
             return functional.cross_entropy(logits, reply, reduction="sum"), len(reply)
         ours = logits[:, : len(self.head)].log_softmax(-1)
-        theirs = (
-            (example.features.final_hidden_states[: len(reply)].to(self.head.dtype) @ self.head.T)
-            .float()
-            .log_softmax(-1)
-        )
+        states = example.features.final_hidden_states[: len(reply)].to(self.head.dtype)
+        theirs = (states @ self.head.T).float().log_softmax(-1)
         if self._loss == "tvd":
             return (ours.exp() - theirs.exp()).abs().sum() / 2, len(reply)
         return functional.kl_div(ours, theirs, reduction="sum", log_target=True), len(reply)
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        logits, reply = self._along(example.text)
+        logits, reply = self._reply_logits(example.text)
         if (key := example.text.key) not in self._before:
             self._before[key] = self._untrained_agreement(example.text)
         agreement = WeightedMean(int((logits.argmax(-1) == reply).sum()), len(reply))
@@ -74,8 +75,8 @@ class FastDraftModule(DraftModelModule):
         pairs = list(zip(self._untrained.greedy_tokens(text), text.reply, strict=False))
         return WeightedMean(sum(ours == theirs for ours, theirs in pairs), len(pairs))
 
-    def _along(self, text: TrainingText) -> tuple[Tensor, Tensor]:
-        """The logits for each token of the reply that the window reaches, and those tokens."""
+    def _reply_logits(self, text: TrainingText) -> tuple[Tensor, Tensor]:
+        """The logits for each token of the reply within the draft model's context, and those tokens."""
         tokens = self.input_ids(text)
         if not len(reply := tokens[text.prompt_length :]):
             return torch.empty(0, 1, device=self.device), reply

@@ -21,36 +21,38 @@ from outrider.tuning.training.tasks.draft_model.base import DraftModelModule, Fi
 
 @dataclass(frozen=True)
 class Options(FineTuningOptions):
-    learning_rate: float = option(1e-4, "At its peak, from which it falls in a line to zero", low=0, high=10)
-    draft_length: int = option(8, "Tokens guessed in one pass", low=2, high=64)
-    retention: float = option(0.7, "The share of runs of masks that go on for one more", low=0, high=1)
-    min_retention: float = option(0.2, "The share that go on to the end", low=0, high=1)
-    mask_token: int | None = option(None, "By default, the id that the text has the least use for", low=0)
+    """The options of `outrider train pard`."""
+
+    learning_rate: float = option(1e-4, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    draft_length: int = option(8, "Tokens drafted in one pass", low=2, high=64)
+    retention: float = option(0.7, "The share of runs of masks that are kept at each further depth", low=0, high=1)
+    min_retention: float = option(0.2, "The least share of runs that is kept at any depth", low=0, high=1)
+    mask_token: int | None = option(None, "The mask token's id; by default one that no text has", low=0)
 
 
 class PardRows(NamedTuple):
-    """The text's own, and then the masks'."""
+    """The rows of a training pass: first the text's own tokens, and then the mask tokens."""
 
-    anchors: Tensor  # the position of the last real token that a row sees
-    depths: Tensor  # how many positions it lies beyond that
+    origins: Tensor  # the position of the last real token that a row sees
+    depths: Tensor  # how many positions a row lies beyond its origin
 
     @property
     def positions(self) -> Tensor:
-        return self.anchors + self.depths
+        return self.origins + self.depths
 
     def visible(self) -> Tensor:
-        """A row sees the real tokens up to its anchor, and its own run of masks up to itself."""
-        real = (self.depths == 0) & (self.anchors <= self.anchors[:, None])
-        return real | ((self.anchors == self.anchors[:, None]) & (self.depths <= self.depths[:, None]))
+        """A row sees the real tokens up to its origin, and its own run of masks up to itself."""
+        real = (self.depths == 0) & (self.origins <= self.origins[:, None])
+        return real | ((self.origins == self.origins[:, None]) & (self.depths <= self.depths[:, None]))
 
 
 def conditional_drop(first: int, length: int, options: Options) -> PardRows:
     """Runs start at `first` or later. A mask stays only if the one before it did, so that each sees a whole run."""
-    anchors, starts = [torch.arange(length)], first + torch.randperm(length - first)
+    origins, starts = [torch.arange(length)], first + torch.randperm(length - first)
     for depth in range(1, options.draft_length):
         kept = starts[: int(len(starts) * max(options.retention**depth, options.min_retention))]
-        anchors.append(kept[kept + depth < length])
-    return PardRows(torch.cat(anchors), torch.cat([torch.full_like(own, depth) for depth, own in enumerate(anchors)]))
+        origins.append(kept[kept + depth < length])
+    return PardRows(torch.cat(origins), torch.cat([torch.full_like(own, depth) for depth, own in enumerate(origins)]))
 
 
 def check_target(options: Options, target: Checkpoint) -> tuple[int, ...]:
@@ -60,20 +62,22 @@ def check_target(options: Options, target: Checkpoint) -> tuple[int, ...]:
 
 
 class PardModule(DraftModelModule):
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        super().__init__(options, config, corpus)
+    """A draft model that learns to predict several tokens in one pass, from a run of mask tokens."""
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(options, config, dataset)
         check_native(self.source, "pard", "Name one of those with --draft.")
         given = getattr(self.source.config, "pard_token", None) if options.mask_token is None else options.mask_token
-        self._options, self._mask = options, _spare_token(self.source, corpus.texts) if given is None else given
+        self._options, self._mask = options, _spare_token(self.source, dataset.texts) if given is None else given
         if not 0 <= self._mask < self.source.vocab_size:
             raise InputError(f"{self.source.name} has no token {self._mask}. Set mask_token to one that it has.")
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        logits, labels, _ = self._guess(example.text)
+        logits, labels, _ = self._predict(example.text)
         return functional.cross_entropy(logits, labels, reduction="sum"), len(labels)
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        logits, labels, depths = self._guess(example.text)
+        logits, labels, depths = self._predict(example.text)
         hits = [(logits.argmax(-1) == labels)[depths == depth] for depth in range(self._options.draft_length)]
         return {f"agreement_at_{place}": WeightedMean(int(own.sum()), len(own)) for place, own in enumerate(hits, 1)}
 
@@ -82,15 +86,15 @@ class PardModule(DraftModelModule):
         self.save(out)
         return {"method": "pard", "draft": str(out), "options": {"draft_length": self._options.draft_length}}
 
-    def _guess(self, text: TrainingText) -> tuple[Tensor, Tensor, Tensor]:
+    def _predict(self, text: TrainingText) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, labels and depths, of the rows that predict the reply."""
         tokens, first = self.input_ids(text), text.prompt_length - 1
         if len(tokens) <= text.prompt_length:
             return torch.empty(0, 1, device=self.device), tokens[:0], tokens[:0]
         rows = PardRows(*(part.to(self.device) for part in conditional_drop(first, len(tokens) - 1, self._options)))
-        hidden = torch.where(rows.visible(), 0.0, -torch.inf)
-        fed = tokens[rows.anchors].masked_fill(rows.depths > 0, self._mask)
-        logits = self.logits(fed, first, attention_mask=hidden[None, None], position_ids=rows.positions[None])
+        bias = torch.where(rows.visible(), 0.0, -torch.inf)
+        fed = tokens[rows.origins].masked_fill(rows.depths > 0, self._mask)
+        logits = self.logits(fed, first, attention_mask=bias[None, None], position_ids=rows.positions[None])
         return logits, tokens[rows.positions[first:] + 1], rows.depths[first:]
 
 

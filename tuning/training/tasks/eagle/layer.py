@@ -1,7 +1,4 @@
-"""Matrix products in bfloat16, where the device gains by that.
-
-A Llama layer that drafts from every position of a text at once, a level at a time.
-"""
+"""EAGLE's decoder layer for training, which drafts from every position of a text at once, a level at a time."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +10,7 @@ from torch.nn import functional
 from outrider.platform.models.builder import rope_frequencies
 from outrider.platform.profiling.machine import computes_bfloat16
 
-_ROWS = 16
+_ROWS = 16  # matmuls are padded to a multiple of this
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
@@ -21,11 +18,13 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 def padded_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`. A CPU compiles a kernel for each new shape, which outlasts the product, so shapes are few."""
+    """`rows @ weight.T`, padded to few shapes: on a CPU, compiling for a new shape takes longer than the matmul."""
     return functional.linear(functional.pad(rows, (0, 0, 0, -len(rows) % _ROWS)), weight)[: len(rows)]
 
 
 class PaddedLinear(nn.Linear):
+    """A linear layer with no bias, whose rows are padded as in `padded_linear`."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
 
@@ -35,9 +34,9 @@ class PaddedLinear(nn.Linear):
 
 @dataclass(frozen=True)
 class DraftChains:
-    """A chain from each of some positions. Its row sees the text up to that position, and the chain's own rows."""
+    """A draft chain from each of some positions. A chain attends to the text up to its origin, and to its own rows."""
 
-    origins: Tensor  # those positions
+    origins: Tensor  # the position at which each chain starts
     output: Tensor  # of each chain's last row
     text_kv: Tensor  # [2, heads, positions, dim]: keys and values
     chain_kv: tuple[Tensor, ...] = ()  # for each level after the first, [2, heads, chains, dim]
@@ -53,7 +52,7 @@ class DraftChains:
 
 
 class EagleLayer(nn.Module):
-    """Its norms have no gains, which the products after them make up for. Each query head has its own keys."""
+    """A Llama layer with a key head for each query head. Its norms have no gains, which the next matmuls absorb."""
 
     frequencies: Tensor
 
@@ -66,29 +65,29 @@ class EagleLayer(nn.Module):
         self.down = PaddedLinear(config.intermediate_size, config.hidden_size)
         self.register_buffer("frequencies", rope_frequencies(config)[0], persistent=False)
 
-    def begin(self, residual: Tensor, read: Tensor, positions: Tensor, first: int) -> DraftChains:
-        """Given a row for each position of the text, it starts a chain from those from `first` on."""
-        queries, text = self._project(read, positions)
-        drafts = DraftChains(torch.arange(first, len(read), device=read.device), residual[first:], text)
+    def begin(self, residual: Tensor, attn_input: Tensor, positions: Tensor, first: int) -> DraftChains:
+        """Starts a chain at each position from `first` on. The inputs have a row for each position of the text."""
+        queries, text = self._project(attn_input, positions)
+        drafts = DraftChains(torch.arange(first, len(attn_input), device=attn_input.device), residual[first:], text)
         return self._finish(drafts, queries[:, first:])
 
-    def extend(self, drafts: DraftChains, residual: Tensor, read: Tensor, positions: Tensor) -> DraftChains:
-        """Given a row for each chain."""
-        queries, level = self._project(read, positions)
+    def extend(self, drafts: DraftChains, residual: Tensor, attn_input: Tensor, positions: Tensor) -> DraftChains:
+        """Adds a level to every chain. The inputs have a row for each chain."""
+        queries, level = self._project(attn_input, positions)
         return self._finish(DraftChains(drafts.origins, residual, drafts.text_kv, (*drafts.chain_kv, level)), queries)
 
     def normed(self, rows: Tensor) -> Tensor:
         return functional.rms_norm(rows.float(), rows.shape[-1:], eps=self._epsilon)
 
     def exported(self, qkv: Tensor) -> dict[str, Tensor]:
-        """Under a checkpoint's names, with this in place of its first product."""
+        """The weights under a checkpoint's names, with `qkv` in place of the layer's own QKV matrix."""
         names = (*(f"self_attn.{part}_proj" for part in "qkvo"), *(f"mlp.{p}_proj" for p in ("gate", "up", "down")))
         matrices = (*qkv.chunk(3), self.o.weight, *self.gate_up.weight.chunk(2), self.down.weight)
         tensors = {f"{name}.weight": matrix for name, matrix in zip(names, matrices, strict=True)}
         return tensors | {"post_attention_layernorm.weight": torch.ones(self.o.out_features)}
 
-    def _project(self, read: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self.qkv(read).float().unflatten(1, (3, self.heads, self.dim)).permute(1, 2, 0, 3)
+    def _project(self, attn_input: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        heads = self.qkv(attn_input).float().unflatten(1, (3, self.heads, self.dim)).permute(1, 2, 0, 3)
         (turning, values), angles = heads.split(2), positions[:, None] * self.frequencies
         (low, high), cos, sin = turning.chunk(2, -1), angles.cos(), angles.sin()
         queries, keys = torch.cat((low * cos - high * sin, high * cos + low * sin), -1)

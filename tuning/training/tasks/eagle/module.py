@@ -1,7 +1,4 @@
-"""What `outrider train eagle` and `eagle3` take.
-
-How a head is taught, scored and written out.
-"""
+"""The options, the loss, the metrics and the export of EAGLE and EAGLE-3 heads."""
 
 import json
 from dataclasses import dataclass
@@ -31,10 +28,12 @@ _STEPS = "Levels of a draft that are trained. Each after the first reads the hea
 
 @dataclass(frozen=True)
 class EagleTrainingOptions(TrainingOptions):
-    epochs: int = option(2, "Passes over the text", low=1)
+    """The options of `outrider train eagle`."""
+
+    epochs: int = option(2, "Passes over the training texts", low=1)
     batch: int = option(2, "Texts in a step, over all the workers", low=1)
-    learning_rate: float = option(8e-4, "At its peak, from which it falls in a line to zero", low=0, high=10)
-    weight_decay: float = option(0.1, "Of matrices, as in AdamW", low=0, high=10)
+    learning_rate: float = option(8e-4, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    weight_decay: float = option(0.1, "AdamW's weight decay, for matrices only", low=0, high=10)
     steps: int = option(1, _STEPS, low=1, high=16)
     candidates: int = option(2560, "Tokens in the loss's softmax: the text's, the commonest, and random ones", low=2)
     sharpness: float = option(1.5, "Multiplies the target's logits in the loss", low=0.1, high=100)
@@ -46,16 +45,18 @@ class EagleTrainingOptions(TrainingOptions):
         return (target.num_layers,)
 
     def aux_hidden_layers(self, target: Checkpoint) -> tuple[int, ...]:
-        """The last layer's output gives the target's odds, in the prompt as in the reply."""
+        """The last layer's output gives the target's distribution, in the prompt as in the reply."""
         check_native(target, "An EAGLE head", "Train a draft model for it.")
         return tuple(sorted({*self.input_layers(target), target.num_layers}))
 
 
 @dataclass(frozen=True)
 class Eagle3TrainingOptions(EagleTrainingOptions):
+    """The options of `outrider train eagle3`."""
+
     steps: int = option(3, _STEPS, low=1, high=16)
-    anchors: list[int] | None = option(None, "The three layers whose inputs it reads. By default 0, L // 2 and L - 3")
-    vocabulary: int = option(32000, "It guesses among this many of the commonest tokens", low=1)
+    anchors: list[int] | None = option(None, "Three layers whose inputs the head reads; by default 0, L // 2, L - 3")
+    vocabulary: int = option(32000, "The head drafts among this many of the commonest tokens", low=1)
 
     def input_layers(self, target: Checkpoint) -> tuple[int, ...]:
         if self.anchors is None:
@@ -69,70 +70,78 @@ class Eagle3TrainingOptions(EagleTrainingOptions):
 
 _SAMPLED_TEXTS, _SAMPLED_TOKENS = 64, 8192
 _COMMON_SHARE = 0.8  # of the candidates. The random ones keep rare tokens' logits in check
-_BRANCHES = 4  # a chain is trained a level further if its token was among this many guesses, as in a tree
+_BRANCHES = 4  # a chain is trained a level further if its token was among the top so many, as in a tree
 
 
 class EagleModule(TrainModule):
+    """Trains an EAGLE or EAGLE-3 network on the target's distribution, over `steps` levels of its own drafts."""
+
     ranked: Tensor  # token ids, commonest first
 
     def __init__(
-        self, kind: type[EagleNetworkBase], options: EagleTrainingOptions, config: DecoderConfig, corpus: FeatureDataset
+        self,
+        network: type[EagleNetworkBase],
+        options: EagleTrainingOptions,
+        config: DecoderConfig,
+        dataset: FeatureDataset,
     ) -> None:
         super().__init__()
         self._options, target = options, Checkpoint(config.model_source)
-        self._opening = len(common_prefix([text.tokens[: text.prompt_length] for text in corpus.texts]))
-        ranked = tokens_by_frequency((text.tokens[self._opening :] for text in corpus.texts), target.vocab_size)
+        self._shared_prefix_length = len(common_prefix([text.tokens[: text.prompt_length] for text in dataset.texts]))
+        ranked = tokens_by_frequency(
+            (text.tokens[self._shared_prefix_length :] for text in dataset.texts), target.vocab_size
+        )
         self.register_buffer("ranked", ranked, persistent=False)
-        self._guessable = slice(options.vocabulary if isinstance(options, Eagle3TrainingOptions) else None)
-        sample = [TrainingExample(one.text, one.features.to("cpu")) for one in islice(corpus, _SAMPLED_TEXTS)]
-        self.network = kind(target, options.input_layers(target), sample, ranked[:_SAMPLED_TOKENS])
+        self._draft_vocab = slice(options.vocabulary if isinstance(options, Eagle3TrainingOptions) else None)
+        sample = [TrainingExample(one.text, one.features.to("cpu")) for one in islice(dataset, _SAMPLED_TEXTS)]
+        self.network = network(target, options.input_layers(target), sample, ranked[:_SAMPLED_TOKENS])
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        """The prompt's end counts too, for as many rows as the reply has, unless every prompt shares it."""
+        """Also trains on the prompt's end, for as many rows as the reply has, but not on a prefix that all share."""
         options, network, text, device = self._options, self.network, example.text, self.ranked.device
-        first = min(text.prompt_length - 1, max(self._opening, text.prompt_length - len(text.reply)))
+        first = min(text.prompt_length - 1, max(self._shared_prefix_length, text.prompt_length - len(text.reply)))
         tokens, total = torch.tensor(text.tokens, device=device), torch.zeros((), device=device)
         if len(tokens) - 2 <= first:
             return total, 0
         gap = max(0, int(torch.randint(-options.stretch, options.stretch + 1, ()))) if self.training else 0
-        ids, finals = self._candidates(tokens), network.final_states(example)
+        ids, final_states = self._candidates(tokens), network.final_states(example)
         columns, head = torch.searchsorted(ids, tokens), network.head[ids]
 
         with mixed_precision(device):
             head = head if torch.is_autocast_enabled(device.type) else head.float()
-            theirs = padded_linear(options.sharpness * finals[first + 1 :], head).softmax(-1, torch.float32)
-            reading = network.inputs(example, gap, options.noise * self.training)
-            drafts, rows = network.begin(reading, first), 0
+            theirs = padded_linear(options.sharpness * final_states[first + 1 :], head).softmax(-1, torch.float32)
+            inputs = network.inputs(example, gap, options.noise * self.training)
+            drafts, rows = network.begin(inputs, first), 0
             for level in range(options.steps):
                 ours = padded_linear(network.for_head(drafts.output), head).log_softmax(-1, torch.float32)
                 on_tokens = -(ours * theirs[drafts.ends - first]).sum()
-                total = total + network.loss(on_tokens, drafts.output, finals[drafts.ends + 1])
+                total = total + network.loss(on_tokens, drafts.output, final_states[drafts.ends + 1])
                 rows += len(ours)
                 if level + 1 == options.steps:
                     break
                 is_drafted = (ours > ours.gather(1, columns[drafts.ends + 2, None])).sum(1) < _BRANCHES
-                drafts = _going_on(drafts, is_drafted & (drafts.origins >= text.prompt_length - 1), len(tokens))
-                drafts = network.extend(reading, drafts)
+                drafts = _continuing(drafts, is_drafted & (drafts.origins >= text.prompt_length - 1), len(tokens))
+                drafts = network.extend(inputs, drafts)
         return total, rows
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        """Of greedy chains from every position of the reply. A level counts where those before it were right."""
-        network, text, ids = self.network, example.text, self.ranked[self._guessable]
+        """Drafts a greedy chain from every position of the reply. A level counts if the levels before it were right."""
+        network, text, ids = self.network, example.text, self.ranked[self._draft_vocab]
         if len(text.reply) < 2:
             return {}
-        tokens, head, reading = ids.new_tensor(text.tokens), network.head[ids].float(), network.inputs(example)
-        drafts, levels = network.begin(reading, text.prompt_length - 1), []
+        tokens, head, inputs = ids.new_tensor(text.tokens), network.head[ids].float(), network.inputs(example)
+        drafts, levels = network.begin(inputs, text.prompt_length - 1), []
         for _ in range(self._options.steps):
             is_right = ids[(network.for_head(drafts.output) @ head.T).argmax(-1)] == tokens[drafts.ends + 2]
             levels.append(WeightedMean(int(is_right.sum()), len(is_right)))
-            drafts = network.extend(reading, _going_on(drafts, is_right, len(tokens)))
+            drafts = network.extend(inputs, _continuing(drafts, is_right, len(tokens)))
         length = WeightedMean(levels[0].weight + sum(level.total for level in levels), levels[0].weight)
         return {"accept_length": length} | {f"acceptance_at_level_{n}": mean for n, mean in enumerate(levels, 1)}
 
     @torch.no_grad()
     def export(self, out: Path) -> dict[str, Any]:
         network, folder = self.network, out / "head"
-        settings, tensors = network.exported(self.ranked[self._guessable].sort().values)
+        settings, tensors = network.exported(self.ranked[self._draft_vocab].sort().values)
         settings |= {"rope_theta": network.config.rope_parameters["rope_theta"], "dtype": "bfloat16"}
         stored = {
             name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else None, copy=True).contiguous()
@@ -144,13 +153,13 @@ class EagleModule(TrainModule):
         return {"method": network.method, "draft": str(folder)}
 
     def _candidates(self, tokens: Tensor) -> Tensor:
-        """Ascending ids."""
+        """The token ids of the loss's sampled softmax, in ascending order."""
         count = min(len(self.ranked), max(self._options.candidates, 2 * len(tokens.unique())))
         priorities = torch.rand(len(self.ranked), device=tokens.device)
         priorities[self.ranked[: int(count * _COMMON_SHARE)]], priorities[tokens] = 1, 2
         return priorities.topk(count, sorted=False).indices.sort().values
 
 
-def _going_on(drafts: DraftChains, wanted: Tensor, length: int) -> DraftChains:
-    """The wanted chains, of those for which a text of this length has another level."""
+def _continuing(drafts: DraftChains, wanted: Tensor, length: int) -> DraftChains:
+    """Selects the wanted chains, except those that have reached the end of a text of this length."""
     return drafts.select((wanted & (drafts.ends + 3 < length)).nonzero()[:, 0])

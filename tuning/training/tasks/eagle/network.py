@@ -1,4 +1,4 @@
-"""The two heads, in the form in which they are trained: every input is whitened, and that is undone on export."""
+"""EAGLE and EAGLE-3 in the form in which they are trained: every input is whitened, and the export undoes that."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
@@ -30,6 +30,8 @@ class EagleInputs(NamedTuple):
 
 
 class EagleNetworkBase(nn.Module, ABC):
+    """What EAGLE and EAGLE-3 share: the whitening of inputs, and drafting through one decoder layer."""
+
     method: ClassVar[str]
     layer: EagleLayer
     head: Tensor  # the target's, frozen
@@ -38,22 +40,38 @@ class EagleNetworkBase(nn.Module, ABC):
     state_whiteners: Tensor
 
     def __init__(
-        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
     ) -> None:
-        """The `sample` of texts and the `common` token ids show it the scale of things."""
+        """The whitening is estimated from the `sample` of texts and from the `common` token ids."""
         super().__init__()
-        theirs, self.anchors, self._target, self._embedding = target.config, anchors, target, NumpyEmbedding.of(target)
+        target_config, self.aux_layers, self._target, self._embedding = (
+            target.config,
+            aux_layers,
+            target,
+            NumpyEmbedding.of(target),
+        )
         self.config: Any = LlamaConfig.from_dict(
-            {size: getattr(theirs, size) for size in ("hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps")}
-            | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), theirs.num_attention_heads)
-            | {"head_dim": head_dim(theirs), "num_hidden_layers": 1, "max_position_embeddings": target.max_model_len}
+            {
+                size: getattr(target_config, size)
+                for size in ("hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps")
+            }
+            | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), target_config.num_attention_heads)
+            | {
+                "head_dim": head_dim(target_config),
+                "num_hidden_layers": 1,
+                "max_position_embeddings": target.max_model_len,
+            }
             | {"rope_theta": ROPE_THETA, "bos_token_id": None, "eos_token_id": None}
         )
-        self.register_buffer("head", target.read(lm_head_name(target), target.vocab_size, theirs.hidden_size), False)
-        self.register_buffer("final_gains", target.read("model.norm.weight", theirs.hidden_size).float(), False)
+        self.register_buffer(
+            "head", target.read(lm_head_name(target), target.vocab_size, target_config.hidden_size), False
+        )
+        self.register_buffer("final_gains", target.read("model.norm.weight", target_config.hidden_size).float(), False)
         self.register_buffer("token_whitener", whitener(self._embedded(common.tolist()), 1))
         # A prompt's first tokens are attention sinks, whose states would swamp any statistic.
-        replies = torch.cat([self._tapped(example)[:, example.text.prompt_length - 1 :] for example in sample], 1)
+        replies = torch.cat(
+            [self._target_states(example)[:, example.text.prompt_length - 1 :] for example in sample], 1
+        )
         self.register_buffer("state_whiteners", torch.stack([whitener(rows, 2) for rows in replies]))
 
     def final_states(self, example: TrainingExample) -> Tensor:
@@ -63,7 +81,7 @@ class EagleNetworkBase(nn.Module, ABC):
 
     def inputs(self, example: TrainingExample, gap: int = 0, noise: float = 0) -> EagleInputs:
         """`gap` moves all but the end of the prompt that much further into the past."""
-        pairs = zip(self._tapped(example), self.state_whiteners, strict=True)
+        pairs = zip(self._target_states(example), self.state_whiteners, strict=True)
         states = torch.cat([padded_linear(rows[:-1], to_white.T) for rows, to_white in pairs], 1)
         if noise:
             states = states + torch.empty_like(states).uniform_(-noise, noise)
@@ -71,29 +89,29 @@ class EagleNetworkBase(nn.Module, ABC):
         codes = padded_linear(self._embedded(example.text.tokens[1:-1]), self.token_whitener.T)
         return EagleInputs(states, codes, positions + gap * (positions >= example.text.prompt_length * 7 // 8))
 
-    def begin(self, reading: EagleInputs, first: int) -> DraftChains:
-        return self.layer.begin(*self._enter(reading.codes, self._fuse(reading.states)), reading.positions, first)
+    def begin(self, inputs: EagleInputs, first: int) -> DraftChains:
+        return self.layer.begin(*self._layer_inputs(inputs.codes, self._fuse(inputs.states)), inputs.positions, first)
 
-    def extend(self, reading: EagleInputs, drafts: DraftChains) -> DraftChains:
-        """By the text's next token, which every chain must have."""
-        entered = self._enter(reading.codes[drafts.ends + 1], self._fed_back(drafts.output))
-        return self.layer.extend(drafts, *entered, reading.positions[drafts.origins] + len(drafts.chain_kv) + 1)
+    def extend(self, inputs: EagleInputs, drafts: DraftChains) -> DraftChains:
+        """Extends each chain by the text's next token, which must exist for every chain."""
+        entered = self._layer_inputs(inputs.codes[drafts.ends + 1], self._fed_back(drafts.output))
+        return self.layer.extend(drafts, *entered, inputs.positions[drafts.origins] + len(drafts.chain_kv) + 1)
 
     @abstractmethod
     def for_head(self, output: Tensor) -> Tensor:
-        """What `head` turns into logits."""
+        """Maps the layer's output to the hidden states that `head` turns into logits."""
 
     @abstractmethod
     def loss(self, on_tokens: Tensor, output: Tensor, final_states: Tensor) -> Tensor:
-        """Given the summed cross-entropy of these rows, and the target's states that they stand for."""
+        """The loss of these rows, given their summed cross-entropy and the target's states at the same positions."""
 
     @abstractmethod
     def exported(self, ids: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """What config.json adds to a Llama's, and the tensors. It guesses among the ascending `ids`."""
+        """Returns what config.json adds to a Llama's, and the tensors of a head that drafts the sorted `ids`."""
 
     @abstractmethod
-    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The residual, and what attention reads."""
+    def _layer_inputs(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the layer's residual and the input of its attention."""
 
     def _fuse(self, states: Tensor) -> Tensor:
         return states
@@ -101,21 +119,23 @@ class EagleNetworkBase(nn.Module, ABC):
     def _fed_back(self, output: Tensor) -> Tensor:
         return output
 
-    def _tapped(self, example: TrainingExample) -> Tensor:
-        return torch.stack([example.features.aux_hidden_states[anchor] for anchor in self.anchors])
+    def _target_states(self, example: TrainingExample) -> Tensor:
+        return torch.stack([example.features.aux_hidden_states[layer] for layer in self.aux_layers])
 
     def _embedded(self, tokens: list[int]) -> Tensor:
         return torch.from_numpy(self._embedding[tokens]).to(self.head.device)
 
 
 class EagleNetwork(EagleNetworkBase):
+    """EAGLE, which predicts the target's next final hidden state, for the target's own LM head to read."""
+
     method = "eagle"
     _TOKEN_WEIGHT = 0.1
 
     def __init__(
-        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
     ) -> None:
-        super().__init__(target, anchors, sample, common)
+        super().__init__(target, aux_layers, sample, common)
         width = self.config.hidden_size
         self.fc, self.layer = PaddedLinear(2 * width, width), EagleLayer(self.config, width)
 
@@ -131,29 +151,29 @@ class EagleNetwork(EagleNetworkBase):
         fc = _unwhitened(self.fc.weight, [self.token_whitener, *self.state_whiteners])
         return {"architectures": ["EagleLlamaForCausalLM"], "bias": False}, tensors | {"fc.weight": fc}
 
-    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _layer_inputs(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.fc(torch.cat((codes, states), 1)).float()
         return rows, rows
 
     def _fed_back(self, output: Tensor) -> Tensor:
         return padded_linear(output, self.state_whiteners[0].T)
 
-    def _tapped(self, example: TrainingExample) -> Tensor:
+    def _target_states(self, example: TrainingExample) -> Tensor:
         return self.final_states(example)[None]
 
 
 class Eagle3Network(EagleNetworkBase):
-    """Its head is the target's after a trained square map. So it can guess tokens that the text never held."""
+    """EAGLE-3. Its LM head is the target's after a trained square map, so it can draft tokens that no text held."""
 
     method = "eagle3"
     head_whitener: Tensor
 
     def __init__(
-        self, target: Checkpoint, anchors: tuple[int, ...], sample: list[TrainingExample], common: Tensor
+        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
     ) -> None:
-        super().__init__(target, anchors, sample, common)
+        super().__init__(target, aux_layers, sample, common)
         width, rows = self.config.hidden_size, self.head[common].float()
-        self.fc, self.layer = PaddedLinear(len(anchors) * width, width), EagleLayer(self.config, 2 * width)
+        self.fc, self.layer = PaddedLinear(len(aux_layers) * width, width), EagleLayer(self.config, 2 * width)
         replies = [(self.inputs(example), example.text.prompt_length - 1) for example in sample]
         to_code = init_induction_heads(
             self.fc, self.layer, [(r.states[start:], r.codes[start:]) for r, start in replies]
@@ -180,9 +200,9 @@ class Eagle3Network(EagleNetworkBase):
             "t2d": torch.isin(torch.arange(len(self.head)), ids.cpu()),
         }
         settings = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(ids)}
-        return settings | {AUX_LAYERS_KEY: list(self.anchors), "norm_before_residual": True}, tensors
+        return settings | {AUX_LAYERS_KEY: list(self.aux_layers), "norm_before_residual": True}, tensors
 
-    def _enter(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _layer_inputs(self, codes: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.layer.normed(states)
         return normed, torch.cat((codes, normed.to(codes.dtype)), 1)
 
@@ -195,5 +215,5 @@ class Eagle3Network(EagleNetworkBase):
 
 
 def _unwhitened(matrix: Tensor, whiteners: list[Tensor]) -> Tensor:
-    """The matrix that does the same to raw inputs, side by side."""
+    """The matrix that gives the same result on the concatenated raw inputs as `matrix` does on the whitened ones."""
     return torch.cat([part @ own.T for part, own in zip(matrix.chunk(len(whiteners), 1), whiteners, strict=True)], 1)

@@ -1,4 +1,4 @@
-"""Heads that guess several tokens from one final state of the target."""
+"""Heads that draft several tokens from one final hidden state of the target."""
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.models.builder import check_native
@@ -7,8 +7,8 @@ from outrider.tuning.training.registry import register_task
 from outrider.tuning.training.tasks.multi_head import hydra, medusa, mlp_speculator
 
 
-def _taps(method: str, target: Checkpoint, whole_prompt: bool = False) -> tuple[int, ...]:
-    """Every text comes with the final states of its reply."""
+def _aux_hidden_layers(method: str, target: Checkpoint, whole_prompt: bool = False) -> tuple[int, ...]:
+    """Every text comes with its reply's final hidden states, so a layer is needed only to read the prompt's too."""
     check_native(target, method)
     return (target.num_layers,) if whole_prompt else ()
 
@@ -17,9 +17,9 @@ register_task(
     TaskSpec(
         name="medusa",
         aliases=("blockwise-parallel",),
-        summary="Heads that each guess one place further on, from the target's last state",
+        summary="Heads that each draft one position further ahead, from the target's last hidden state",
         options=medusa.Options,
-        aux_hidden_layers=lambda _, target: _taps("medusa", target),
+        aux_hidden_layers=lambda _, target: _aux_hidden_layers("medusa", target),
         build_module=medusa.MedusaModule,
     )
 )
@@ -28,16 +28,16 @@ register_task(
         name="hydra",
         summary="Heads that also read the tokens drafted before them",
         options=hydra.Options,
-        aux_hidden_layers=lambda options, target: _taps("hydra", target, options.prefix),
+        aux_hidden_layers=lambda options, target: _aux_hidden_layers("hydra", target, options.prefix),
         build_module=hydra.HydraModule,
     )
 )
 register_task(
     TaskSpec(
         name="mlp-speculator",
-        summary="A small recurrent network that goes on from the target's last state",
+        summary="A small recurrent network that starts from the target's last hidden state",
         options=mlp_speculator.Options,
-        aux_hidden_layers=lambda _, target: _taps("mlp-speculator", target),
+        aux_hidden_layers=lambda _, target: _aux_hidden_layers("mlp-speculator", target),
         build_module=mlp_speculator.MlpSpeculatorModule,
     )
 )

@@ -1,4 +1,4 @@
-"""Hydra's grounded heads, saved as their authors do."""
+"""Hydra's heads, exported in their authors' layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,15 +25,19 @@ from outrider.tuning.training.tasks.multi_head import medusa
 
 @dataclass(frozen=True)
 class Options(medusa.Options):
-    learning_rate: float = option(1e-3, "At its peak, from which it falls in a line to zero", low=0, high=10)
+    """The options of `outrider train hydra`."""
+
+    learning_rate: float = option(1e-3, "The peak learning rate, which decays linearly to zero", low=0, high=10)
     prefix: bool = option(False, "First take the target's states through a decoder layer, as Hydra++ does")
 
 
 class HydraModule(DistillationModule):
+    """Medusa-style heads that also read the embeddings of the tokens drafted before them."""
+
     gains: Tensor  # of the target's final norm
 
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        super().__init__(options, config, corpus)
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(options, config, dataset)
         width, self._layers = self.width, options.layers
         self.register_buffer("gains", self.target.read("model.norm.weight", width).float(), persistent=False)
         self.tokens, self.prefix = ScaledEmbedding(self.target), _prefix(self.target) if options.prefix else None
@@ -49,12 +53,9 @@ class HydraModule(DistillationModule):
     def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
         states, tokens = example.features.final_hidden_states, self.tokens(example.text.reply)
         if self.prefix:
-            outputs, epsilon = (
-                example.features.aux_hidden_states[self.target.num_layers],
-                self.target.config.rms_norm_eps,
-            )
-            every = functional.rms_norm(outputs, self.gains.shape, self.gains, epsilon)
-            states = self.prefix(inputs_embeds=every[None], use_cache=False).last_hidden_state[0, -len(states) :]
+            outputs = example.features.aux_hidden_states[self.target.num_layers]
+            normed = functional.rms_norm(outputs, self.gains.shape, self.gains, self.target.config.rms_norm_eps)
+            states = self.prefix(inputs_embeds=normed[None], use_cache=False).last_hidden_state[0, -len(states) :]
         for ahead, head in zip(range(1, len(states)), self.heads, strict=False):
             count = len(states) - ahead
             yield head(torch.cat((states[:count], *(tokens[place : place + count] for place in range(ahead))), 1))
@@ -68,11 +69,13 @@ class HydraModule(DistillationModule):
             tensors[f"{block_name(int(head), int(layer), prefixed)}.{part}"] = tensor
         if self.prefix:
             tensors |= {PREFIX + name: own for name, own in self.prefix.state_dict().items() if "embed_" not in name}
-        scorer = as_bfloat16({"weight": self.scorer, "bias": torch.zeros(len(self.scorer))})  # the file holds it once
-        scorers = {
-            f"{lm_head_name(i, prefixed)}.{part}": scorer[part] for i in range(len(self.heads)) for part in scorer
+        lm_head = as_bfloat16(
+            {"weight": self.lm_head, "bias": torch.zeros(len(self.lm_head))}
+        )  # the file holds it once
+        lm_heads = {
+            f"{lm_head_name(i, prefixed)}.{part}": lm_head[part] for i in range(len(self.heads)) for part in lm_head
         }
-        save_atomically(as_bfloat16(tensors) | scorers, out / FILE_NAME)
+        save_atomically(as_bfloat16(tensors) | lm_heads, out / FILE_NAME)
         sizes = {"hydra_num_heads": len(self.heads), "hydra_num_layers": self._layers, "hidden_state_offset": 0}
         self.write_config(
             out, {"hydra_head_arch": "prefix-mlp" if prefixed else "mlp", "grounded_heads": True, **sizes}

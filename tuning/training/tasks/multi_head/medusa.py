@@ -1,4 +1,4 @@
-"""Medusa's heads, saved as vLLM loads them."""
+"""Medusa's heads, exported in the layout that vLLM loads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from outrider.tuning.training.features import FeatureDataset
 
 @dataclass(frozen=True)
 class Options(DistillationOptions):
-    heads: int = option(3, "How many tokens it guesses ahead", low=1, high=16)
+    """The options of `outrider train medusa`."""
+
+    heads: int = option(3, "How many tokens are drafted ahead", low=1, high=16)
     layers: int = option(1, "Residual blocks in each head", low=1, high=16)
 
 
 class MedusaBlock(nn.Module):
-    """It starts as the identity on its first `width` inputs."""
+    """A residual block, which starts as the identity on its first `width` inputs."""
 
     def __init__(self, width: int, inputs: int) -> None:
         super().__init__()
@@ -38,8 +40,10 @@ class MedusaBlock(nn.Module):
 
 
 class MedusaModule(DistillationModule):
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        super().__init__(options, config, corpus)
+    """Independent heads, each of which predicts one draft position from the target's final hidden state."""
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(options, config, dataset)
         self._layers = options.layers
         self.heads = nn.ModuleList(
             nn.Sequential(*(MedusaBlock(self.width, self.width) for _ in range(options.layers)))
@@ -52,7 +56,7 @@ class MedusaModule(DistillationModule):
             yield head(states[:-ahead])
 
     def export(self, out: Path) -> dict[str, Any]:
-        tensors = {"lm_heads.0.weight": self.scorer}
+        tensors = {"lm_heads.0.weight": self.lm_head}
         for name, tensor in self.heads.state_dict().items():
             head, layer, _, part = name.split(".")
             tensors[f"blocks.{head}.layers.{layer}.{part}"] = tensor

@@ -1,7 +1,4 @@
-"""An MLP speculator with tied stages, saved as vLLM loads it.
-
-Its two tables are the target's, each through a trained map that is multiplied out on export.
-"""
+"""An MLP speculator with tied stages, exported in the layout that vLLM loads."""
 
 import math
 from collections.abc import Iterator
@@ -28,13 +25,17 @@ from outrider.tuning.training.features import FeatureDataset
 
 @dataclass(frozen=True)
 class Options(DistillationOptions):
-    heads: int = option(3, "How many tokens it guesses ahead", low=2, high=16)
-    width: int | None = option(None, "Of its state; by default the target's", low=1, high=32768)
+    """The options of `outrider train mlp-speculator`."""
+
+    heads: int = option(3, "How many tokens are drafted ahead", low=2, high=16)
+    width: int | None = option(None, "The speculator's hidden size; by default the target's", low=1, high=32768)
 
 
 class MlpSpeculatorModule(DistillationModule):
-    def __init__(self, options: Options, config: DecoderConfig, corpus: FeatureDataset) -> None:
-        super().__init__(options, config, corpus)
+    """A recurrent MLP. It uses the target's embeddings and LM head through trained maps, which the export folds in."""
+
+    def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(options, config, dataset)
         outer, inner = self.width, options.width or self.width
         self._stages, self.tokens = options.heads, ScaledEmbedding(self.target)
         self.first, self.later = nn.Linear(outer, inner, bias=False), nn.Linear(inner, inner, bias=False)
@@ -51,20 +52,20 @@ class MlpSpeculatorModule(DistillationModule):
 
     @torch.no_grad()
     def export(self, out: Path) -> dict[str, Any]:
-        inner, stages, vocabulary = len(self.gains), self._stages, self.target.vocab_size
+        inner, stages, vocab_size = len(self.gains), self._stages, self.target.vocab_size
         tensors = {
-            "emb.0.weight": self.token_map(self.tokens(range(vocabulary))) / token_weight(stages, inner),
+            "emb.0.weight": self.token_map(self.tokens(range(vocab_size))) / token_weight(stages, inner),
             "proj.0.weight": self.first.weight,
             "proj.1.weight": self.later.weight,
             "ln.0.weight": self.gains,
             "ln.0.bias": self.shifts,
-            "head.0.weight": self.scorer @ self.scorer_map.weight,
+            "head.0.weight": self.lm_head @ self.scorer_map.weight,
         }
         write_safetensors(out, {f"speculator.{name}": tensor for name, tensor in tensors.items()})
         settings = {
             "model_type": "mlp_speculator",
             "architectures": ["MLPSpeculatorPreTrainedModel"],
-            "vocab_size": vocabulary,
+            "vocab_size": vocab_size,
             "emb_dim": self.width,
             "inner_dim": inner,
             "n_predict": stages,

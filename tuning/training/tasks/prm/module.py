@@ -1,7 +1,4 @@
-"""The linear head. It starts as a logistic regression, since a short run of AdamW from zero gets nowhere near one.
-
-Some of the backbone's layers and a linear head, trained on the cached states that enter those layers.
-"""
+"""The reward model in training: the backbone's last layers and a linear head, on cached hidden states."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,7 +22,10 @@ _ITERATIONS = 200
 
 
 class StandardizedHead(nn.Module):
-    """It standardises the states. Those of separators are nearly alike, which would swamp what tells them apart."""
+    """A linear head that starts as a logistic regression, which a short run of AdamW from zero would not reach.
+
+    It standardises its input, since the hidden states at separators are nearly alike.
+    """
 
     mean: Tensor
     spread: Tensor
@@ -51,7 +51,7 @@ class StandardizedHead(nn.Module):
 
     @torch.no_grad()
     def folded(self) -> nn.Linear:
-        """The same function, of states as they are."""
+        """The same function as one linear layer, with the standardisation folded in."""
         linear = nn.Linear(len(self.weight), 1)
         linear.weight.copy_(self.weight / self.spread)
         linear.bias.copy_(self(torch.zeros_like(self.mean)))
@@ -59,15 +59,17 @@ class StandardizedHead(nn.Module):
 
 
 class PrmModule(TrainModule):
+    """The backbone's `layers` with a linear head. Earlier layers are frozen, and later ones are dropped."""
+
     def __init__(self, backbone: Checkpoint, layers: range, separator: str, sample: Iterable[TrainingExample]) -> None:
-        """Those before `layers` are frozen, and those after are dropped. The head starts from the `sample`."""
+        """The head is first fitted alone, to the `sample`."""
         super().__init__()
         self._backbone, self._layers, self._separator = backbone, layers, separator
         self.top = self._shortened().base_model
         self.top.layers, self.top.embed_tokens = self.top.layers[layers.start :], None
         self.top.float()
         with torch.no_grad():
-            pairs = [(self._states(each), torch.tensor(_lesson(each).labels)) for each in sample]
+            pairs = [(self._states(each), torch.tensor(_step_tree(each).labels)) for each in sample]
         self.head = StandardizedHead(*map(torch.cat, zip(*pairs, strict=True)))
 
     def forward(self, example: TrainingExample) -> Tensor:
@@ -76,11 +78,11 @@ class PrmModule(TrainModule):
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         logits = self(example)
-        labels = logits.new_tensor(_lesson(example).labels)
+        labels = logits.new_tensor(_step_tree(example).labels)
         return binary_cross_entropy_with_logits(logits, labels, reduction="sum"), len(labels)
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        """Nothing beyond the loss: an AUC does not add up over texts."""
+        """Adds no metric to the loss, since an AUC cannot be summed over texts."""
         return {}
 
     def export(self, out: Path) -> dict[str, Any]:
@@ -91,16 +93,15 @@ class PrmModule(TrainModule):
         return {"method": "best-of-n", "reward": str(out), "options": {"separator": self._separator}}
 
     def _states(self, example: TrainingExample) -> Tensor:
-        lesson, device = _lesson(example), self.top.norm.weight.device
+        tree, device = _step_tree(example), self.top.norm.weight.device
+        visible = torch.tensor(tree_mask(tree.parents), device=device)
         output = self.top(
             inputs_embeds=example.features.aux_hidden_states[self._layers.start].to(device)[None],
-            attention_mask=torch.where(torch.tensor(tree_mask(lesson.parents), device=device), 0.0, -torch.inf)[
-                None, None
-            ],
-            position_ids=torch.tensor([lesson.positions], device=device),
+            attention_mask=torch.where(visible, 0.0, -torch.inf)[None, None],
+            position_ids=torch.tensor([tree.positions], device=device),
             use_cache=False,
         )
-        return output.last_hidden_state[0, lesson.step_ends]
+        return output.last_hidden_state[0, tree.step_ends]
 
     def _shortened(self) -> Any:
         backbone, depth = self._backbone, self._layers.stop
@@ -118,6 +119,6 @@ def auc(logits: Tensor, labels: Tensor) -> float | None:
     return int(below.sum()) / (2 * len(good) * len(bad)) if len(good) and len(bad) else None
 
 
-def _lesson(example: TrainingExample) -> StepTree:
+def _step_tree(example: TrainingExample) -> StepTree:
     assert isinstance(example.text, StepTree)
     return example.text

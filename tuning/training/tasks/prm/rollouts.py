@@ -1,7 +1,4 @@
-"""What was sampled for a problem, the labels that follow from it, and its line in a file.
-
-Samples solutions, and rolls each of their steps out to an answer, after Math-Shepherd (Wang et al., 2024).
-"""
+"""Labels the steps of sampled solutions by rolling each out to an answer, as in Math-Shepherd (Wang et al., 2024)."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -28,6 +25,8 @@ SolutionSteps = tuple[str, ...]
 
 
 class ScoredReply(NamedTuple):
+    """A sampled solution or a rollout, with the score of its final answer."""
+
     text: str
     given: int  # how many of its steps it was started from. A solution has none, and a rollout has some
     score: float
@@ -35,7 +34,9 @@ class ScoredReply(NamedTuple):
 
 @dataclass(frozen=True)
 class ProblemRecord:
-    key: str  # of the prompt
+    """All that was sampled for one problem. It is a line of labels.jsonl."""
+
+    key: str  # a hash of the prompt
     problem: str  # as a scorer is given it
     separator: str
     replies: list[ScoredReply]
@@ -46,29 +47,26 @@ class ProblemRecord:
     def labels(self) -> dict[SolutionSteps, float]:
         """For each run of first steps, the mean score that it leads to.
 
-        Replies that share steps pool their evidence: a step's label is the mean over all that was drawn next, which
+        Replies that share steps pool their evidence: a step's label is the mean over all that was sampled next, which
         is either an end, with its score, or another step, with its label.
         """
-        totals, counts, drawn = (
-            defaultdict[SolutionSteps, float](float),
-            Counter[SolutionSteps](),
-            Counter[SolutionSteps](),
-        )
+        totals = defaultdict[SolutionSteps, float](float)
+        counts, sampled = Counter[SolutionSteps](), Counter[SolutionSteps]()
         for reply in self.replies:
             steps = self.steps(reply.text)
             totals[steps] += reply.score
             counts[steps] += 1
-            drawn.update(steps[:end] for end in range(reply.given + 1, len(steps) + 1))
+            sampled.update(steps[:end] for end in range(reply.given + 1, len(steps) + 1))
         labels = {}
-        for steps in sorted(drawn, key=len, reverse=True):
+        for steps in sorted(sampled, key=len, reverse=True):
             labels[steps] = totals[steps] / counts[steps]
-            totals[steps[:-1]] += drawn[steps] * labels[steps]
-            counts[steps[:-1]] += drawn[steps]
+            totals[steps[:-1]] += sampled[steps] * labels[steps]
+            counts[steps[:-1]] += sampled[steps]
         return labels
 
 
 def read_records(path: Path) -> dict[str, ProblemRecord]:
-    """By key."""
+    """Returns the records of a labels.jsonl, by key."""
     records = read_rows(
         path,
         FORMAT_VERSION,
@@ -84,6 +82,8 @@ def append_record(path: Path, record: ProblemRecord) -> None:
 
 
 class EncodedProblem(NamedTuple):
+    """A problem's prompt, with its token ids and its sampling settings."""
+
     key: str
     prompt: Prompt
     ids: list[int]
@@ -91,7 +91,7 @@ class EncodedProblem(NamedTuple):
 
 
 class _Start(NamedTuple):
-    """What some replies are to go on from."""
+    """A problem and some first steps, from which `replies` replies are to be sampled."""
 
     question: EncodedProblem
     replies: int
@@ -101,6 +101,8 @@ class _Start(NamedTuple):
 
 @dataclass(frozen=True)
 class RolloutLabeller:
+    """Samples `solutions` for each problem, and then as many replies as give each of their steps `rollouts`."""
+
     decoder: Decoder
     separator: str
     solutions: int
@@ -109,16 +111,16 @@ class RolloutLabeller:
     def label(self, questions: Sequence[EncodedProblem]) -> list[ProblemRecord]:
         """Two batches: the solutions, and then the rollouts, which find their starts in the prefix cache."""
         records = {each.key: ProblemRecord(each.key, self._problem(each.ids), self.separator, []) for each in questions}
-        solved = self._write([_Start(each, self.solutions) for each in questions], records)
+        solved = self._sample([_Start(each, self.solutions) for each in questions], records)
         starts = (self._starts(each, records[each.key], own) for each, own in zip(questions, solved, strict=True))
-        self._write([start for own in starts for start in own], records)
+        self._sample([start for own in starts for start in own], records)
         return list(records.values())
 
     def _problem(self, ids: list[int]) -> str:
         return ids.question if isinstance(ids, TokenizedChat) else self.decoder.tokenizer.decode(ids)
 
     def _starts(self, question: EncodedProblem, record: ProblemRecord, solutions: list[Output]) -> Iterator[_Start]:
-        """A solution is itself a rollout of each of its steps, so only the shortfall is drawn."""
+        """A solution is itself a rollout of each of its steps, so only the shortfall is sampled."""
         seen, ids = Counter[SolutionSteps](), dict[SolutionSteps, list[int]]()
         for solution in solutions:
             steps = record.steps(solution.text)
@@ -130,7 +132,7 @@ class RolloutLabeller:
                 yield _Start(question, self.rollouts - count, len(steps), ids[steps])
 
     def _cuts(self, solution: Output) -> list[int]:
-        """The tokens up to each step's separator, but for the last step. Text encoded afresh could split otherwise."""
+        """The token count at the end of each step but the last. Encoding the text again could give other tokens."""
         ids, parts = solution.token_ids, solution.text.split(self.separator)
         ends = accumulate(len(part) + len(self.separator) for part in parts)
         closed = [end for part, end in zip(parts, ends, strict=True) if part.strip()][:-1]
@@ -138,8 +140,8 @@ class RolloutLabeller:
         cuts = (bisect_left(range(len(ids)), end, key=lambda count: len(decode(ids[:count]))) for end in closed)
         return [cut for cut in cuts if cut < len(ids)]
 
-    def _write(self, starts: list[_Start], records: dict[str, ProblemRecord]) -> list[list[Output]]:
-        """Each start's replies, which also go into its question's record."""
+    def _sample(self, starts: list[_Start], records: dict[str, ProblemRecord]) -> list[list[Output]]:
+        """Samples each start's replies, scores them into its problem's record, and returns them."""
         outputs = iter(self.decoder.outputs([_job(start) for start in starts]))
         written = [[next(outputs) for _ in range(start.replies)] for start in starts]
         for start, own in zip(starts, written, strict=True):
@@ -151,9 +153,8 @@ class RolloutLabeller:
 
 
 def _job(start: _Start) -> Job:
-    """Its seed depends only on its question and its tokens, so the batch that it falls into changes nothing."""
+    """The job's seed depends only on the problem and the given tokens, so the batch that it is in changes nothing."""
     key, _, prompt, params = start.question
     seed = reduce(derive_key, start.ids, derive_key(params.seed or 0, int(key, 16)))
-    return [*prompt, *start.ids], replace(
-        params, n=start.replies, seed=seed, max_tokens=params.max_tokens - len(start.ids)
-    )
+    params = replace(params, n=start.replies, seed=seed, max_tokens=params.max_tokens - len(start.ids))
+    return [*prompt, *start.ids], params

@@ -24,7 +24,7 @@ TREE_TOKENS = 1024  # attention costs the square of this. Only a tree of one pat
 
 @dataclass(frozen=True)
 class StepTree(TrainingText):
-    """Its `tokens` are the nodes of a tree."""
+    """The labelled steps of one problem. Its `tokens` are the nodes of a tree."""
 
     problem: str  # the key of its record
     parents: list[int]
@@ -43,9 +43,9 @@ class BackboneExtractor(FeatureExtractor):
 
     def extract(self, text: TrainingText) -> TargetFeatures:
         assert isinstance(text, StepTree)
-        slots, want = np.arange(len(text.tokens), dtype=np.int32), OutputSpec(aux_hidden_layers=self._layers)
+        slots, spec = np.arange(len(text.tokens), dtype=np.int32), OutputSpec(aux_hidden_layers=self._layers)
         [readout] = self._model.run(
-            [Segment(text.tokens, text.positions, slots, slots[:0], want, tree_mask(text.parents))]
+            [Segment(text.tokens, text.positions, slots, slots[:0], spec, tree_mask(text.parents))]
         )
         return TargetFeatures(
             {layer: rows.to("cpu", torch.bfloat16) for layer, rows in readout.aux_hidden_states.items()}, torch.empty(0)
@@ -53,7 +53,7 @@ class BackboneExtractor(FeatureExtractor):
 
 
 @dataclass
-class _Tree:
+class _TreeBuilder:
     nodes: dict[tuple[int, int], int] = field(default_factory=dict)  # by parent and token
     positions: list[int] = field(default_factory=list)
     labels: dict[int, float] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class _Tree:
                 self.positions.append(position)
         self.labels[node] = label
 
-    def lacks(self, ids: list[int]) -> int:
+    def num_new_nodes(self, ids: list[int]) -> int:
         """How many nodes `add` would make."""
         node = -1
         for position, token in enumerate(ids):
@@ -73,25 +73,25 @@ class _Tree:
                 return len(ids) - position
         return 0
 
-    def lesson(self, problem: str, backbone: str) -> StepTree:
+    def finish(self, problem: str, backbone: str) -> StepTree:
         key = hashlib.sha256(repr((backbone, problem, list(self.nodes))).encode()).hexdigest()[:16]
         parents, tokens = map(list, zip(*self.nodes, strict=True))
-        reads, labels = list(self.labels), list(self.labels.values())
-        return StepTree(key, tokens, len(tokens), problem, parents, self.positions, reads, labels)
+        step_ends, labels = list(self.labels), list(self.labels.values())
+        return StepTree(key, tokens, len(tokens), problem, parents, self.positions, step_ends, labels)
 
 
-def build_step_trees(record: ProblemRecord, tokenizer: Any, window: int, backbone: str) -> Iterator[StepTree]:
-    """Steps that end beyond the `window` are left out. `backbone` keeps two models' features apart."""
-    labels, tree = record.labels(), _Tree()
+def build_step_trees(record: ProblemRecord, tokenizer: Any, max_len: int, backbone: str) -> Iterator[StepTree]:
+    """Steps that end beyond `max_len` are left out. `backbone` goes into each tree's key, for the features."""
+    labels, tree = record.labels(), _TreeBuilder()
     for ids, steps in _inputs(record, sorted(labels), tokenizer):
-        if len(ids) > window:
+        if len(ids) > max_len:
             continue
-        if tree.labels and len(tree.nodes) + tree.lacks(ids) > min(window, TREE_TOKENS):
-            yield tree.lesson(record.key, backbone)
-            tree = _Tree()
+        if tree.labels and len(tree.nodes) + tree.num_new_nodes(ids) > min(max_len, TREE_TOKENS):
+            yield tree.finish(record.key, backbone)
+            tree = _TreeBuilder()
         tree.add(ids, labels[steps])
     if tree.labels:
-        yield tree.lesson(record.key, backbone)
+        yield tree.finish(record.key, backbone)
 
 
 def _inputs(
@@ -103,6 +103,6 @@ def _inputs(
         waiting.append(steps)
         if after[: len(steps)] != steps:
             reply = "".join(step + record.separator for step in steps)
-            ids, reads = skywork_input(tokenizer, ScorerInput(record.problem, reply, record.separator))
-            yield from ((ids[: reads[len(each) - 1] + 1], each) for each in waiting)
+            ids, step_ends = skywork_input(tokenizer, ScorerInput(record.problem, reply, record.separator))
+            yield from ((ids[: step_ends[len(each) - 1] + 1], each) for each in waiting)
             waiting = []

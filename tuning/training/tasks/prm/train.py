@@ -52,14 +52,16 @@ _SAMPLE = 1024  # trees, to which the head is first fitted alone
 
 @dataclass(frozen=True)
 class Options(TrainingOptions):
-    solutions: int = option(4, "Sampled for each problem", low=1, high=1024)
-    rollouts: int = option(3, "Replies that go on from each of their steps", low=1, high=1024)
+    """The options of `outrider train prm`."""
+
+    solutions: int = option(4, "Solutions that are sampled for each problem", low=1, high=1024)
+    rollouts: int = option(3, "Replies that continue from each step of a solution", low=1, high=1024)
     separator: str = option("\n\n", "The text between a reply's steps")
     depth: int | None = option(None, "The backbone's first layers that are kept; by default three fifths", low=1)
-    layers: int = option(4, "The last of those, which are trained with the head", low=0)
+    layers: int = option(4, "How many of the last kept layers are trained with the head", low=0)
     batch: int = option(4, "Trees of replies in a step", low=1)
-    learning_rate: float = option(1.5e-4, "At its peak, from which it falls in a line to zero", low=0, high=10)
-    held_out: int = option(64, "Problems that are scored and not trained on; at most a fifth of them all", low=1)
+    learning_rate: float = option(1.5e-4, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    held_out: int = option(64, "Problems that are evaluated and not trained on; at most a fifth of all", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,7 +96,7 @@ class PrmRun(FeatureRun):
         return auc(logits, torch.tensor([label for tree in trees for label in tree.labels]))
 
 
-def _taps(options: Options, backbone: Checkpoint) -> tuple[int, ...]:
+def _aux_hidden_layers(options: Options, backbone: Checkpoint) -> tuple[int, ...]:
     if backbone.denoiser_spec or not is_native(backbone.config) or has_sliding_window(backbone.config):
         raise InputError(
             f"{backbone.name} cannot be a reward model's backbone. "
@@ -113,7 +115,11 @@ def _build_module(options: Options, config: DecoderConfig, dataset: FeatureDatas
 
 
 SPEC = TaskSpec(
-    name="prm", summary="A process reward model", options=Options, aux_hidden_layers=_taps, build_module=_build_module
+    name="prm",
+    summary="A process reward model",
+    options=Options,
+    aux_hidden_layers=_aux_hidden_layers,
+    build_module=_build_module,
 )
 
 
@@ -158,7 +164,7 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
 
 
 def encode_problems(experiment: Experiment, source: Decoder) -> list[EncodedProblem]:
-    """A repeated prompt is posed once, so that it cannot be both trained on and held out."""
+    """A repeated prompt is used once, so that it cannot be both trained on and held out."""
     questions = {}
     for prompt in sample_prompts(experiment.prompts, experiment.limit):
         prompt = replace(prompt, scorer=prompt.scorer or "number")  # a reply with steps never equals its reference
@@ -177,7 +183,7 @@ def encode_problems(experiment: Experiment, source: Decoder) -> list[EncodedProb
 def label(
     labeller: RolloutLabeller, questions: list[EncodedProblem], path: Path, progress: ProgressCallback
 ) -> list[ProblemRecord]:
-    """In order of key. Those on disk are kept, and the others are added a batch at a time."""
+    """Returns each problem's record, in order of key. Those that the file lacks are added a batch at a time."""
     records, size = read_records(path), labeller.decoder.config.max_batch // 2 + 1
     missing = [question for question in questions if question.key not in records]
     for start in range(0, len(missing), size):

@@ -27,6 +27,8 @@ _QUESTIONS = ("How many now?", "How many has {they} now?", "How many in the end?
 
 
 class WordProblem(NamedTuple):
+    """A question and its worked solution."""
+
     question: str
     solution: str  # each event with its equation on a line, and then `####` and the answer
 
@@ -37,7 +39,7 @@ def problems(split: ProblemSplit, count: int, seed: int = 0) -> list[WordProblem
 
 
 def word_problems(split: ProblemSplit, count: int, seed: int = 0) -> list[Prompt]:
-    """As chats that all begin with the same worked examples, which set the format and are cached once."""
+    """The problems as chats that all begin with the same worked examples, which set the format and are cached once."""
     rng = random.Random(0)
     shown = [
         {"role": role, "content": content}

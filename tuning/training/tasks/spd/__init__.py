@@ -9,7 +9,7 @@ register_task(
     TaskSpec(
         name="spd",
         aliases=("speculative-pipeline-decoding",),
-        summary="The module that guesses each next token of a pipeline, from the states of the tokens in flight",
+        summary="The module that drafts each next token of a pipeline, from the states of the tokens in flight",
         options=SpdTrainingOptions,
         aux_hidden_layers=lambda options, target: options.layout(target).anchors,
         build_module=SpdTrainModule,

@@ -1,7 +1,4 @@
-"""From the target's states to the module's input at each level.
-
-A Qwen3 decoder layer, under the names that its weights have in a checkpoint.
-"""
+"""The layers of the speculation module: the projections of the target's states, and a Qwen3 decoder layer."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +10,11 @@ from outrider.platform.models.ops import Buffer, Program
 
 
 class LevelProjections(nn.Module):
-    """Level i is a linear map of anchors 0 to i, as published. So that less text will do, the levels share one
-    matrix for each anchor, and differ only by gains."""
+    """Projects the target's states to the module's input at each level.
+
+    Level i is a linear map of anchor layers 0 to i, as published. So that less text will do, the levels share one
+    matrix for each anchor layer, and differ only by gains.
+    """
 
     whiteners: Tensor
 
@@ -40,6 +40,8 @@ class LevelProjections(nn.Module):
 
 
 class SpdLayer(nn.Module):
+    """A Qwen3 decoder layer, whose weights have the names that they have in a checkpoint."""
+
     def __init__(self, target: Program, with_mlp: bool) -> None:
         """Without its MLP a layer costs a quarter as much to train. The checkpoint then holds one that adds zero."""
         super().__init__()
@@ -54,9 +56,9 @@ class SpdLayer(nn.Module):
             for weight in self.mlp.requires_grad_(False).parameters():
                 weight.zero_()
 
-    def forward(self, rows: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
-        """Every row is a key, and only as many of the last ones as `mask` has rows go on."""
-        rows = rows[-len(mask) :] + self.self_attn(self.input_layernorm(rows), turns, mask)
+    def forward(self, rows: Tensor, cos_sin: Tensor, mask: Tensor) -> Tensor:
+        """Every row gives a key. Only the last `len(mask)` rows give queries, and only they are returned."""
+        rows = rows[-len(mask) :] + self.self_attn(self.input_layernorm(rows), cos_sin, mask)
         return rows + self.mlp(self.post_attention_layernorm(rows)) if self._with_mlp else rows
 
 
@@ -67,6 +69,8 @@ def rotary_cos_sin(target: Program, positions: Tensor) -> Tensor:
 
 
 class SpdAttention(nn.Module):
+    """Grouped-query attention with normed queries and keys, in the target's shape."""
+
     def __init__(self, target: Program) -> None:
         super().__init__()
         width, self._dim = target.widths[Buffer.HIDDEN], target.head_dim
@@ -77,10 +81,10 @@ class SpdAttention(nn.Module):
         self.q_norm = nn.RMSNorm(self._dim, target.rms_norm_eps)
         self.k_norm = nn.RMSNorm(self._dim, target.rms_norm_eps)
 
-    def forward(self, rows: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
-        asking = slice(-len(mask), None)
-        queries = _rotated(self.q_norm(self._heads(self.q_proj(rows[asking]))), turns[:, asking])
-        keys = _rotated(self.k_norm(self._heads(self.k_proj(rows))), turns)
+    def forward(self, rows: Tensor, cos_sin: Tensor, mask: Tensor) -> Tensor:
+        query_rows = slice(-len(mask), None)
+        queries = _rotated(self.q_norm(self._heads(self.q_proj(rows[query_rows]))), cos_sin[:, query_rows])
+        keys = _rotated(self.k_norm(self._heads(self.k_proj(rows))), cos_sin)
         values = self._heads(self.v_proj(rows))
         attended = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
         return self.o_proj(attended[0].transpose(0, 1).flatten(1))
@@ -107,6 +111,6 @@ class _Mlp(nn.Module):
         return self.down_proj(functional.silu(self.gate_proj(rows)) * self.up_proj(rows))
 
 
-def _rotated(heads: Tensor, turns: Tensor) -> Tensor:
-    (first, second), (cos, sin) = heads.chunk(2, -1), turns
+def _rotated(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    (first, second), (cos, sin) = heads.chunk(2, -1), cos_sin
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)

@@ -1,4 +1,4 @@
-"""How the speculation module is taught, scored and written out."""
+"""The loss, the metrics and the export of the speculation module."""
 
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,19 @@ _NEGATIVES = 256  # random tokens in each softmax, which keep the rare ones' log
 
 
 class SpdTrainModule(TrainModule):
-    guessable: Tensor  # token ids, commonest first
+    """Trains the speculation module on the target's distribution, at a fill that is sampled for each text."""
 
-    def __init__(self, options: SpdTrainingOptions, config: DecoderConfig, corpus: FeatureDataset) -> None:
+    draft_vocab: Tensor  # token ids, commonest first
+
+    def __init__(self, options: SpdTrainingOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
         super().__init__()
         self._options, self._target = options, Checkpoint(config.model_source)
-        ranked = tokens_by_frequency((text.reply for text in corpus.texts), self._target.vocab_size)
-        self.register_buffer("guessable", ranked[: options.vocabulary], persistent=False)
-        self.network = SpdNetwork(options, self._target, corpus, ranked)
+        ranked = tokens_by_frequency((text.reply for text in dataset.texts), self._target.vocab_size)
+        self.register_buffer("draft_vocab", ranked[: options.vocabulary], persistent=False)
+        self.network = SpdNetwork(options, self._target, dataset, ranked)
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
-        options, network, ids = self._options, self.network, self.guessable
+        options, network, ids = self._options, self.network, self.draft_vocab
         fill = 1 + int(torch.multinomial(torch.tensor(network.layout.fill_shares(options.expected_acceptance)), 1))
         gap = max(0, int(torch.randint(-options.stretch, options.stretch + 1, ()))) if self.training else 0
         tokens = torch.tensor(example.text.tokens, device=ids.device)
@@ -45,11 +47,11 @@ class SpdTrainModule(TrainModule):
         return functional.kl_div(ours, theirs, reduction="sum"), len(ours)
 
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
-        """The reply's first token comes from the prefill, and each later one is guessed."""
-        stages, wanted = self.network.layout.stages, self.guessable.new_tensor(example.text.reply[1:])
-        head = self.network.head[self.guessable]
-        guesses = [self.guessable[(self.network(example, 1 + i)[1:] @ head.T).argmax(-1)] for i in range(stages)]
-        hits = [(row == wanted).tolist() for row in guesses]
+        """The reply's first token comes from the prefill, and each later one is drafted."""
+        stages, wanted = self.network.layout.stages, self.draft_vocab.new_tensor(example.text.reply[1:])
+        head = self.network.head[self.draft_vocab]
+        drafted = [self.draft_vocab[(self.network(example, 1 + i)[1:] @ head.T).argmax(-1)] for i in range(stages)]
+        hits = [(row == wanted).tolist() for row in drafted]
         right, count = count_accepted(hits), len(wanted)
         return {
             "acceptance": WeightedMean(right, count),
@@ -58,7 +60,7 @@ class SpdTrainModule(TrainModule):
 
     @torch.no_grad()
     def export(self, out: Path) -> dict[str, Any]:
-        target, layout, ids = self._target, self.network.layout, self.guessable.sort().values
+        target, layout, ids = self._target, self.network.layout, self.draft_vocab.sort().values
         config = {
             "version": 11,
             "outrider_format": FORMAT_VERSION,

@@ -23,7 +23,7 @@ _LOGIT_SPREAD = 1.2  # before training
 
 
 class SpdNetwork(nn.Module):
-    """Its head is the target's, frozen, after a square map. So it can guess tokens that the text never held."""
+    """The module. Its LM head is the target's after a trained square map, so it can draft tokens that no text held."""
 
     final_gains: Tensor
     head: Tensor
@@ -32,7 +32,7 @@ class SpdNetwork(nn.Module):
     def __init__(
         self, options: SpdTrainingOptions, target: Checkpoint, examples: Iterable[TrainingExample], ranked: Tensor
     ) -> None:
-        """`examples` and the token ids in `ranked`, commonest first, show it the scale of things."""
+        """The whitening is estimated from `examples`, and from the token ids in `ranked`, commonest first."""
         super().__init__()
         self.layout, depth = options.layout(target), target.config.num_hidden_layers
         self._target = decoder_program(target, range(depth - 1, depth))
@@ -57,23 +57,23 @@ class SpdNetwork(nn.Module):
         self.register_buffer("head_whitener", to_white * _LOGIT_SPREAD / self.final_gains.norm())
 
     def forward(self, example: TrainingExample, fill: int, gap: int = 0) -> Tensor:
-        """For each token of the reply, the state from which `head` guesses it.
+        """For each token of the reply, the state from which `head` predicts it.
 
         `gap` moves all but the end of the prompt that much further into the past.
         """
         text, states = example.text, [example.features.aux_hidden_states[anchor] for anchor in self.layout.anchors]
         starts = self.layout.starts(fill, text.prompt_length - 1, len(self.layers))
         rows = SpdRows.spanning(starts, len(text.tokens) - 1, self.head.device)
-        turns = rotary_cos_sin(self._target, rows.positions + gap * (rows.positions >= text.prompt_length * 7 // 8))
+        cos_sin = rotary_cos_sin(self._target, rows.positions + gap * (rows.positions >= text.prompt_length * 7 // 8))
         hidden = self.levels(states, starts)
         for layer in self.layers:
             queries = rows.last(len(text.reply)) if layer is self.layers[-1] else rows
-            hidden = layer(hidden, turns, self.layout.mask(queries, rows, fill))
+            hidden = layer(hidden, cos_sin, self.layout.mask(queries, rows, fill))
         normed = functional.rms_norm(hidden, hidden.shape[1:], self.final_gains, self._target.rms_norm_eps)
         return normed @ self.to_head.T @ self.head_whitener.T
 
     def exported(self, ids: Tensor) -> dict[str, Tensor]:
-        """The checkpoint's tensors, with a head that guesses among `ids`."""
+        """The checkpoint's tensors, with a head that drafts among `ids`."""
         tensors = self.levels.exported() | self.layers.state_dict(prefix="spec_layers.")
         return tensors | {"lm_head.weight": self.head[ids] @ (self.head_whitener @ self.to_head)}
 

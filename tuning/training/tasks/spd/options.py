@@ -1,3 +1,5 @@
+"""The options for training the speculation module, and the pipeline layout that they describe."""
+
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,20 +13,22 @@ from outrider.tuning.training.tasks.spd.layout import SpdLayout
 
 @dataclass(frozen=True)
 class SpdTrainingOptions(TrainingOptions):
-    epochs: int = option(2, "Passes over the text", low=1)
+    """The options of `outrider train spd`."""
+
+    epochs: int = option(2, "Passes over the training texts", low=1)
     batch: int = option(1, "Texts in a step, over all the workers", low=1)
-    learning_rate: float = option(4e-4, "At its peak, from which it falls in a line to zero", low=0, high=10)
+    learning_rate: float = option(4e-4, "The peak learning rate, which decays linearly to zero", low=0, high=10)
     stages: int | None = option(None, "Stages of the pipeline; 4 unless stage_layers says otherwise", low=2)
     stage_layers: list[int] | None = option(None, "Layers in each stage; by default as even as can be")
     anchors: list[int] | None = option(None, "Layers whose input the module reads, from 0 up")
     layers: int = option(2, "Decoder layers in the module. It takes two to copy from the context", low=1, high=64)
     every_mlp: bool = option(False, "Train the MLP of every layer, and not only the last one's")
     stretch: int = option(1024, "Half of the prompts are moved up to this far back, as if they were long", low=0)
-    vocabulary: int | None = option(None, "Guess only among this many tokens; by default among all", low=2)
+    vocabulary: int | None = option(None, "Draft only among this many tokens; by default among all", low=2)
     candidates: int = option(2048, "Frequent tokens in the loss's softmax, beside each text's own", low=1)
-    sharpness: float = option(1.5, "The target's logits are multiplied by this in the loss", low=0.01, high=100)
+    sharpness: float = option(1.5, "Multiplies the target's logits in the loss", low=0.01, high=100)
     expected_acceptance: float = option(
-        0.5, "Each fill is trained on as often as it occurs at this rate", low=0, high=1
+        0.5, "The acceptance rate that sets how often each fill is sampled", low=0, high=1
     )
 
     def layout(self, target: Checkpoint) -> SpdLayout:
