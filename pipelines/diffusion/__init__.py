@@ -1,1 +1,1 @@
-"""Decoding a diffusion model: one loop, whose six slots are filled with parts."""
+"""Diffusion decoding: one decode loop, and the six kinds of part that a method chooses for it."""

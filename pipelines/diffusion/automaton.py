@@ -14,13 +14,16 @@ from outrider.platform.core.segments import Int32Array
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
 
-_DEAD, _ENDED, _FIRST = range(3)  # the expression's own states count up from the last
+_DEAD, _ENDED, _FIRST = range(3)  # the expression's own states are numbered from _FIRST
 
 
 class TokenAutomaton:
-    """Tokens that move every state alike form a class. There are far fewer classes, so the search is over them."""
+    """A regular expression's automaton over token ids.
 
-    def __init__(self, regex: str, texts: Sequence[str], end_ids: Collection[int]) -> None:
+    Tokens with the same transitions form a class. There are far fewer classes than tokens, so the search is over them.
+    """
+
+    def __init__(self, regex: str, texts: Sequence[str], eos_token_ids: Collection[int]) -> None:
         """A token with no text is never used. End tokens may follow a match, and nothing else may follow them."""
         machine = _machine(re.sub(r"^\^|(?<!\\)\$$", "", regex))  # the whole reply must match in any case
         number = {state: index for index, state in enumerate(machine.states, _FIRST)}
@@ -37,7 +40,7 @@ class TokenAutomaton:
             moves = states if text else steps[None]
             for character in text:
                 moves = steps[machine.alphabet[character]][moves]
-            if token in end_ids:
+            if token in eos_token_ids:
                 moves = np.where(self._accepts, _ENDED, _DEAD).astype(np.int32)
             self._class[token] = classes.setdefault(moves.tobytes(), len(classes))
         self._moves = np.stack([np.frombuffer(moves, np.int32) for moves in classes])  # [classes, states]
@@ -46,16 +49,16 @@ class TokenAutomaton:
     def compile(cls, regex: str, checkpoint: "Checkpoint") -> Self:
         if (tokenizer := checkpoint.hf_tokenizer) is None:
             raise InputError(f"{checkpoint.name} has no tokenizer files, and regex needs its tokens' text. Add them.")
-        # Each is decoded after itself, since a decoder may drop the space that begins a text.
+        # Each token is decoded after itself, since a decoder may drop the space that begins a text.
         ids = range(min(len(tokenizer), checkpoint.vocab_size))
-        plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        once, twice = (tokenizer.batch_decode([[id] * count for id in ids], **plainly) for count in (1, 2))
+        flags = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        once, twice = (tokenizer.batch_decode([[id] * count for id in ids], **flags) for count in (1, 2))
         texts = ["" if "\ufffd" in one + two else two[len(one) :] for one, two in zip(once, twice, strict=True)]
-        end_ids = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
-        return cls(regex, texts + [""] * (checkpoint.vocab_size - len(texts)), end_ids)
+        eos_token_ids = checkpoint.eos_token_ids | {tokenizer.eos_token_id}
+        return cls(regex, texts + [""] * (checkpoint.vocab_size - len(texts)), eos_token_ids)
 
     def best_path(self, tokens: Int32Array, mask_id: int, scores: Mapping[int, Floats]) -> Int32Array | None:
-        """The best match, if there is one, as far as the last of the masks with `scores`. Other masks cost nothing."""
+        """The best-scoring match, filled up to the last mask in `scores`, or None. Other masks score 0."""
         free = np.where(np.arange(len(self._class)) == mask_id, -np.inf, 0).astype(np.float32)
         rows = {at: row + free for at, row in scores.items()}
         best, possible = {at: self._by_class(row) for at, row in rows.items()}, self._by_class(free)
@@ -87,5 +90,5 @@ def _machine(regex: str) -> Any:
 
     try:
         return interegular.parse_pattern(regex).to_fsm().reduce()
-    except Exception as error:  # it has no one type for a pattern that it cannot compile
+    except Exception as error:  # interegular raises many types for a pattern that it cannot compile
         raise InputError(f"regex {regex!r} has no finite automaton: {first_line(error)}. Rewrite it.") from None

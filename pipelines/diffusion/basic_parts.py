@@ -1,9 +1,7 @@
-"""How a bar moves from one value to another as a reply's masks fill.
-
-The parts that plain decoding is made of, and the simplest choices beside them.
-"""
+"""The parts of plain decoding, the simplest alternatives to them, and bases that several methods' parts share."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
@@ -23,33 +21,13 @@ from outrider.pipelines.diffusion.parts import (
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
 
-
-class BlockFeatureCommit(Commit):
-    """Gathers a filter's input, in its fit as in use: the latest probability at each position, filled or not."""
-
-    is_stateful = True
-
-    def begin(self) -> None:
-        self._probability = np.zeros(self.geometry.length, np.float32)
-
-    def observed_positions(self, frame: DecodeWindow) -> range:
-        return range(self.geometry.block(frame.span.start).start, self.geometry.block(frame.span[-1]).stop)
-
-    def observe(self, verdict: BranchOutput) -> None:
-        assert verdict.proposals
-        self._probability[verdict.proposals.positions] = verdict.proposals.probability
-
-    def features(self, block: range) -> Floats:
-        return np.pad(self._probability[block.start : block.stop], (0, self.geometry.block_size - len(block)))
-
-
 ThresholdCurve = Literal["linear", "cosine", "exponential"]
 
 
 def interpolate_threshold(
     curve: ThresholdCurve, first: float, last: float, progress: float, decay: float = 4.0
 ) -> float:
-    """`progress` runs from 0 to 1. The exponential curve only comes near `last`."""
+    """Moves from `first` to `last` as `progress` goes from 0 to 1. The exponential curve only comes near `last`."""
     left = {
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
@@ -60,6 +38,8 @@ def interpolate_threshold(
 
 @diffusion_part("sequential")
 class SequentialBlocks(BlockPolicy):
+    """Opens the first unfinished block."""
+
     exact = True
 
     def advance(self, canvas: Canvas) -> DecodeWindow:
@@ -68,7 +48,7 @@ class SequentialBlocks(BlockPolicy):
 
 @diffusion_part("whole")
 class WholeReplyBlocks(BlockPolicy):
-    """Every mask is open from the start."""
+    """Opens every mask from the start."""
 
     attention = "full"
 
@@ -78,30 +58,34 @@ class WholeReplyBlocks(BlockPolicy):
 
 @diffusion_part("none")
 class NoCache(CachePolicy):
+    """Computes every row in every round."""
+
     exact = True
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        return RowPlan(range(frame.end))
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        return RowPlan(range(window.end))
 
 
 @diffusion_part("exact")
 class ExactCache(CachePolicy):
-    """Under block attention, the next pass stores a finished block. Under full attention nothing can be stored."""
+    """Under block attention, stores each finished block in the next pass. Under full attention, stores nothing."""
 
     exact = True
 
     def begin(self) -> None:
         self._stored = 0
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
         start = self._stored
         if self.geometry.attention == "block":
             self._stored = self.geometry.block(canvas.first_mask).start
-        return RowPlan(range(start, frame.end), cached=range(start, self._stored))
+        return RowPlan(range(start, window.end), cached=range(start, self._stored))
 
 
 @diffusion_part("probability")
 class ProbabilityConfidence(Confidence):
+    """Ranks by the proposal's probability."""
+
     exact = True
 
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
@@ -110,25 +94,33 @@ class ProbabilityConfidence(Confidence):
 
 @diffusion_part("margin")
 class MarginConfidence(Confidence):
+    """Ranks by the difference between the two best probabilities."""
+
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
         return proposals.margin
 
 
 @diffusion_part("entropy")
 class EntropyConfidence(Confidence):
+    """Ranks the lowest entropy first."""
+
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
         return -proposals.entropy
 
 
 @diffusion_part("leftmost")
 class LeftmostConfidence(Confidence):
+    """Ranks from left to right."""
+
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
         return -proposals.positions.astype(np.float32)
 
 
 @diffusion_part("quota")
 class QuotaCommit(Commit):
-    tokens_per_round: int = option(1, "Commit so many of the most confident", low=1)
+    """Commits a fixed number of proposals."""
+
+    tokens_per_round: int = option(1, "How many of the most confident proposals a round commits", low=1)
 
     @property
     def exact(self) -> bool:
@@ -140,14 +132,16 @@ class QuotaCommit(Commit):
 
 @diffusion_part("threshold")
 class ThresholdCommit(Commit):
-    """In a rule that extends it, this bar moves in the same way, and the rule's own further bars stay put."""
+    """Commits the proposals that reach `threshold`, which may move. A subclass's further thresholds stay fixed."""
 
     threshold: float = option(0.9, "Commit every token at least this probable", low=0, high=1, search=(0.5, 0.99))
-    # Choices, since a range could not hold the default.
+    # A sweep searches a list, because a range could not include None.
     final_threshold: float | None = option(
-        None, "What the bar moves to as the reply's masks fill", low=0, high=1, search=[None, 0.3, 0.5, 0.7, 0.9, 0.99]
+        None, "The threshold once the reply is all filled", low=0, high=1, search=[None, 0.3, 0.5, 0.7, 0.9, 0.99]
     )
-    threshold_curve: ThresholdCurve = option("linear", "How it moves there", search=list(get_args(ThresholdCurve)))
+    threshold_curve: ThresholdCurve = option(
+        "linear", "The curve to final_threshold", search=list(get_args(ThresholdCurve))
+    )
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
         return proposals.probability >= self.current_threshold(canvas)
@@ -155,15 +149,52 @@ class ThresholdCommit(Commit):
     def current_threshold(self, canvas: Canvas) -> float:
         if self.final_threshold is None:
             return self.threshold
-        progress = canvas.num_filled / (canvas.num_filled + int(canvas.masked.sum()))
+        progress = canvas.num_filled / canvas.num_masks
         return interpolate_threshold(self.threshold_curve, self.threshold, self.final_threshold, progress)
+
+
+class BlockFeatureCommit(Commit):
+    """Gathers the input of Learn2PD's filter, in training as in decoding: each position's latest probability."""
+
+    is_stateful = True
+
+    def begin(self) -> None:
+        self._probability = np.zeros(self.geometry.length, np.float32)
+
+    def observed_positions(self, window: DecodeWindow) -> range:
+        return range(self.geometry.block(window.span.start).start, self.geometry.block(window.span[-1]).stop)
+
+    def observe(self, output: BranchOutput) -> None:
+        assert output.proposals
+        self._probability[output.proposals.positions] = output.proposals.probability
+
+    def features(self, block: range) -> Floats:
+        return np.pad(self._probability[block.start : block.stop], (0, self.geometry.block_size - len(block)))
+
+
+@dataclass
+class MultiBranchPolicy(BranchingPolicy):
+    """The base of the branching policies that have a `branches` option."""
+
+    branches: int = option(4, "The most canvases in a round, the anchor included", low=1, high=256, search=(2, 8))
+
+    @property
+    def max_branches(self) -> int:  # type: ignore[override]
+        return self.branches
 
 
 @diffusion_part("none")
 class NoBranching(BranchingPolicy):
+    """Evaluates one canvas in each round."""
+
     exact = True
 
 
 @diffusion_part("none")
 class NoEarlyStop(EarlyStop):
+    """Never stops early."""
+
     exact, reads_suffix = True, False
+
+
+PLAIN_KINDS = SequentialBlocks, ExactCache, ProbabilityConfidence, QuotaCommit, NoBranching, NoEarlyStop

@@ -1,4 +1,4 @@
-"""The nouns of diffusion decoding: the text with its masks, how it is cut into blocks, and what a pass proposes."""
+"""The data of diffusion decoding: the canvas, its blocks, and the tokens that a forward pass proposes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.platform.core.segments import Int32Array, Mask
+from outrider.platform.core.segments import Int32Array, Mask, Readout
 from outrider.platform.models.diffusion.spec import AttentionKind, BlockGrid
 
 Floats = NDArray[np.float32]
@@ -14,19 +14,27 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True, eq=False)
 class Canvas:
-    """The prompt and then the reply. Masks are flagged apart from their id, since a prompt may hold that id as text."""
+    """The prompt and then the reply, in which the positions that are still to be decoded hold the mask token.
+
+    `masked` flags those positions, because a prompt may hold the mask token as ordinary text.
+    """
 
     tokens: Int32Array
     masked: Mask
-    num_filled: int = 0  # masks so far
+    num_filled: int = 0  # how many masks have been filled
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def first_mask(self) -> int:
-        """The first mask, or the end. All before it is settled."""
+        """The position of the first mask, or the canvas's length. Every token before it is final."""
         return int(self.masked.argmax()) if self.masked.any() else len(self)
+
+    @property
+    def num_masks(self) -> int:
+        """How many masks the canvas began with."""
+        return self.num_filled + int(self.masked.sum())
 
     def mask_positions(self, span: range) -> Int32Array:
         return (np.flatnonzero(self.masked[span.start : span.stop]) + span.start).astype(np.int32)
@@ -41,12 +49,17 @@ class Canvas:
 
 
 class Proposals(NamedTuple):
-    """A token for each of some masks, in order of position. Its measures come before the temperature."""
+    """A sampled token for each of some positions, in ascending order. The statistics are at temperature 1."""
 
     positions: Int32Array
     tokens: Int32Array
     logprob_stats: Floats  # as in a Readout
-    probs: Floats | None = None  # [masks, vocabulary], if a part reads them
+    probs: Floats | None = None  # [masks, vocabulary], if a part has `reads_probs`
+
+    @classmethod
+    def from_readout(cls, positions: Int32Array, readout: Readout) -> Self:
+        stats = np.empty((0, 4), np.float32) if readout.logprob_stats is None else readout.logprob_stats
+        return cls(positions, np.array([ranked[0] for ranked in readout.tokens], np.int32), stats)
 
     @property
     def probability(self) -> Floats:
@@ -54,12 +67,12 @@ class Proposals(NamedTuple):
 
     @property
     def gap(self) -> Floats:
-        """Between the two best logits."""
+        """The difference between the two best logits."""
         return self.logprob_stats[:, 1] - self.logprob_stats[:, 2]
 
     @property
     def margin(self) -> Floats:
-        """Between the two best probabilities."""
+        """The difference between the two best probabilities."""
         return np.exp(self.logprob_stats[:, 1]) - np.exp(self.logprob_stats[:, 2])
 
     @property
@@ -67,24 +80,24 @@ class Proposals(NamedTuple):
         return self.logprob_stats[:, 3]
 
     def select(self, which: Mask | NDArray[np.intp]) -> Self:
-        distributions = None if self.probs is None else self.probs[which]
-        return type(self)(self.positions[which], self.tokens[which], self.logprob_stats[which], distributions)
+        probs = None if self.probs is None else self.probs[which]
+        return type(self)(self.positions[which], self.tokens[which], self.logprob_stats[which], probs)
 
     def masked_in(self, canvas: Canvas, span: range) -> Self:
-        """Those of the span that the canvas still has masked."""
+        """The proposals within `span` whose positions are still masked in `canvas`."""
         at = self.positions
         return self.select((span.start <= at) & (at < span.stop) & canvas.masked[at])
 
 
 class RowAttention(NamedTuple):
-    """How much each row of a pass attended to each position."""
+    """How much each row of a forward pass attended to each position."""
 
     first: int  # the first row's position
     weights: Floats  # [rows, positions from 0]
 
 
 class DraftScoreRequest(NamedTuple):
-    """Text for the small causal model, which answers with its logits for each token from `start` on."""
+    """Asks the causal draft model for the logits that predict each of `tokens` from `start` on."""
 
     tokens: list[int]
     start: int
@@ -93,16 +106,16 @@ class DraftScoreRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class CanvasGeometry:
-    """One request's canvas, as its model reads it."""
+    """How one request's canvas is cut into blocks, and how the model attends over them."""
 
-    start: int  # of the reply
+    start: int  # the reply's first position
     length: int
     block_size: int
     attention: AttentionKind
     grid: BlockGrid
     shifted: bool
     mask_id: int
-    eos_token_ids: frozenset[int]  # none, if the request ignores them
+    eos_token_ids: frozenset[int]  # empty if the request has `ignore_eos`
 
     def block(self, position: int) -> range:
         if self.grid == "prompt-block" and position < self.start:
@@ -111,17 +124,17 @@ class CanvasGeometry:
         return range(max(0, first), min(first + self.block_size, self.length))
 
     def attention_end(self, position: int) -> int:
-        """The end of what a position attends to."""
+        """The position after the last that `position` attends to."""
         return self.length if self.attention == "full" else self.block(position).stop
 
 
 @dataclass(frozen=True)
 class DecodeWindow:
-    """Where a round may commit, and how much of the canvas the model is shown."""
+    """The blocks in which a round may commit, and how much of the canvas the model is shown."""
 
-    blocks: tuple[range, ...]  # open, from left to right
-    end: int
-    may_wait: frozenset[range] = frozenset()  # those that need not commit anything
+    blocks: tuple[range, ...]  # the open blocks, from left to right
+    end: int  # the model is shown the positions before this
+    may_wait: frozenset[range] = frozenset()  # the open blocks that need not commit a token in this round
     fine_block_starts: range = range(0)  # where block attention is cut finer than the model's grid
 
     @property
@@ -130,5 +143,5 @@ class DecodeWindow:
 
 
 def best_first(confidence: Floats) -> NDArray[np.intp]:
-    """A tie goes to the lower position."""
+    """The indices by descending confidence. A tie goes to the lower position."""
     return np.argsort(-confidence, kind="stable")

@@ -1,4 +1,4 @@
-"""A small causal model, as a second opinion on a denoiser's proposals."""
+"""Scores a denoiser's proposals with a small causal draft model."""
 
 import numpy as np
 
@@ -10,36 +10,33 @@ from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
 
 
 class DiffusionDraftScorer:
-    """It keeps nothing for a request. What it has read is found again as a cached prefix."""
+    """Runs the draft model. It keeps no state for a request: earlier text is found again in the prefix cache."""
 
     def __init__(self, model: Model) -> None:
         self.table, self._model = KVSlotAllocator(model.num_kv_slots), model
-        self._reach = min(model.max_model_len, model.num_kv_slots)
+        self._max_length = min(model.max_model_len, model.num_kv_slots)
 
-    def __call__(self, passages: list[DraftScoreRequest]) -> list[Floats]:
-        """Rows that would lie beyond the model's window are left out."""
-        logits = [np.empty((0, self._model.vocab_size), np.float32)] * len(passages)
-        spans = {
-            i: SequenceKV(self.table, each.cache_namespace)
-            for i, each in enumerate(passages)
-            if each.start <= self._reach
-        }
-        try:  # if the cache is too full for them all, the engine asks for each alone
-            segments = [self._segment(passages[index], span) for index, span in spans.items()]
+    def __call__(self, requests: list[DraftScoreRequest]) -> list[Floats]:
+        """The logits for each request, without any rows beyond the draft model's maximum length."""
+        logits = [np.empty((0, self._model.vocab_size), np.float32)] * len(requests)
+        readable = (index for index, request in enumerate(requests) if request.start <= self._max_length)
+        caches = {index: SequenceKV(self.table, requests[index].cache_namespace) for index in readable}
+        try:  # if the cache is too full for them all, the engine repeats each request alone
+            segments = [self._segment(requests[index], kv) for index, kv in caches.items()]
             readouts = self._model.run(segments) if segments else []
-            for (index, span), segment, readout in zip(spans.items(), segments, readouts, strict=True):
+            for (index, kv), segment, readout in zip(caches.items(), segments, readouts, strict=True):
                 assert readout.logits is not None
-                logits[index], (tokens, start, _) = to_array(readout.logits), passages[index]
-                span.keep(segment.slots)
-                span.cache_prefix(tokens[:start])
+                logits[index], (tokens, start, _) = to_array(readout.logits), requests[index]
+                kv.keep(segment.slots)
+                kv.cache_prefix(tokens[:start])
         finally:
-            for span in spans.values():
-                span.truncate(0)
+            for kv in caches.values():
+                kv.truncate(0)
         return logits
 
-    def _segment(self, passage: DraftScoreRequest, span: SequenceKV) -> Segment:
-        span.reuse_prefix(passage.tokens[: passage.start - 1])
-        rows = range(len(span), min(len(passage.tokens) - 1, self._reach))
-        tokens = [token if token < self._model.vocab_size else 0 for token in passage.tokens[rows.start : rows.stop]]
-        want = OutputSpec(range(passage.start - 1 - rows.start, len(rows)), logits=True)
-        return Segment(tokens, rows, span.allocate(len(rows)), span.slots, want)
+    def _segment(self, request: DraftScoreRequest, kv: SequenceKV) -> Segment:
+        kv.reuse_prefix(request.tokens[: request.start - 1])
+        rows = range(kv.num_computed_tokens, min(len(request.tokens) - 1, self._max_length))
+        tokens = [token if token < self._model.vocab_size else 0 for token in request.tokens[rows.start : rows.stop]]
+        output_spec = OutputSpec(range(request.start - 1 - rows.start, len(rows)), logits=True)
+        return Segment(tokens, rows, kv.allocate(len(rows)), kv.slots, output_spec)

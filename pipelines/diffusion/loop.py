@@ -1,7 +1,7 @@
-"""The one loop of diffusion decoding: evaluate the branches, keep the winner, commit from its proposals, fork again.
+"""The decode loop of diffusion models: evaluate the branches, keep the winner, commit its proposals, fork again.
 
-What a canvas becomes depends on its whole history. So a restarted request goes through its rounds again from the
-prompt, and commits only what its caller has not had yet.
+A canvas depends on its whole history. So a restarted request repeats its rounds from the prompt, and commits only the
+tokens that its caller has not had yet.
 """
 
 from collections import Counter
@@ -30,14 +30,15 @@ from outrider.platform.core.errors import OutriderError
 
 @dataclass(frozen=True)
 class DiffusionLoop:
+    """Runs the parts of one `DenoisingPlan`. A step denoises, then copies KV entries, then runs any draft model."""
+
     context: LoopContext
     plan: DenoisingPlan
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        from outrider.pipelines.diffusion.replicas import (
-            DenoiserGroup,  # torch, which listing the methods does not need
-        )
+        # This imports torch, which listing the methods does not need.
+        from outrider.pipelines.diffusion.replicas import DenoiserGroup
 
         replicas = LocalHandle(DenoiserGroup(self.context.replicas))
         return [
@@ -52,101 +53,85 @@ class DiffusionLoop:
     def without_speculation(self, sequence: Sequence) -> LoopCoroutine[None]:
         yield from self._denoise(sequence, self.plan.plain)
 
-    def _denoise(self, sequence: Sequence, recipe: DenoisingPlan) -> LoopCoroutine[None]:
+    def _denoise(self, sequence: Sequence, plan: DenoisingPlan) -> LoopCoroutine[None]:
         ([denoise], [copy], _), score = self.phases, partial(self._score, sequence)
-        canvas, parts = recipe.begin(
-            sequence.request, sequence.max_length, sequence.max_model_len, sequence.eos_token_ids
-        )
+        request = sequence.request
+        canvas, parts = plan.begin(request, sequence.max_length, sequence.max_model_len, sequence.eos_token_ids)
         start, counts = parts.blocks.geometry.start, Counter[str]()
-        sequence.max_length = min(sequence.max_length, len(sequence.request.prompt) + len(canvas) - start)
+        sequence.max_length = min(sequence.max_length, len(request.prompt) + len(canvas) - start)
         sequence.prefills = False
         rounds = RoundPlanner(parts, sequence.sampler, (yield AllocateSlots(len(canvas))), len(self.context.replicas))
-        branches, frame = [canvas], parts.blocks.advance(canvas)
+        branches, window = [canvas], parts.blocks.advance(canvas)
         while True:
-            work = yield from rounds.plan(branches, frame)
+            work = yield from rounds.plan(branches, window)
             results: list[BranchOutput] = yield from call_and_wait(denoise, work)
-            verdicts = results[: len(branches)] if len(branches) > 1 else [_joined(results)]
-            winner = parts.branching.select(branches, verdicts, frame, parts) if len(branches) > 1 else 0
+            outputs = results[: len(branches)] if len(branches) > 1 else [_join_blocks(results)]
+            winner = parts.branching.select(branches, outputs, window, parts) if len(branches) > 1 else 0
             if copies := rounds.copies(winner):
                 yield from call_and_wait(copy, copies)
 
-            evaluated, proposals = branches, _observed(branches[winner], verdicts[winner], parts)
-            proposals = parts.confidence.refine(branches[winner], proposals, frame, rounds.resample)
-            yield from parts.commit.query_draft_model(branches[winner], proposals, frame, score, rounds.resample)
-            branches, frame = _move_on(branches[winner], proposals, frame, parts)
+            evaluated, proposals = branches, _observed(branches[winner], outputs[winner], parts)
+            proposals = parts.confidence.refine(branches[winner], proposals, window, rounds.resample)
+            yield from parts.commit.query_draft_model(branches[winner], proposals, window, score, rounds.resample)
+            branches, window = _commit_and_fork(branches[winner], proposals, window, parts)
             canvas = branches[0]
             counts.update(rounds=1, branches=len(evaluated), positions=sum(len(task.segment) for task in work.tasks))
-            self._note(sequence, start, evaluated, verdicts, winner, canvas, first=counts["rounds"] == 1)
-            if sequence.request.params.trace:
-                yield EmitCanvas(_shown(canvas, start))
+            if self.context.timeline.enabled:
+                *shown, after = (_reply_with_masks(each, start) for each in (*evaluated, canvas))
+                details = {"request": request.id, "first": counts["rounds"] == 1, "start": start, "branches": shown}
+                details |= {"scores": [output.score for output in outputs], "winner": winner, "after": after}
+                self.context.timeline.mark("round", details)
+            if request.params.trace:
+                yield EmitCanvas(_reply_with_masks(canvas, start))
             if settled := canvas.tokens[start + sequence.num_output_tokens : canvas.first_mask].tolist():
-                vars(sequence.stats).update(
-                    branches=counts["branches"], positions=counts["positions"], filled=canvas.num_filled
-                )
-                sequence.stats.target_tokens = counts["positions"]
-                yield CommitTokens(settled, 0, [], passes=counts["rounds"] - sequence.stats.target_passes)
+                stats, num_rows = sequence.stats, counts["positions"]
+                vars(stats).update(branches=counts["branches"], positions=num_rows, filled=canvas.num_filled)
+                stats.target_tokens = num_rows
+                yield CommitTokens(settled, 0, [], passes=counts["rounds"] - stats.target_passes)
 
-    def _score(self, sequence: Sequence, passage: DraftScoreRequest) -> LoopCoroutine[Floats]:
-        return call_and_wait(
-            self.context.drafter_methods["score"],
-            passage._replace(cache_namespace=sequence.request.params.cache_namespace),
-        )
-
-    def _note(
-        self,
-        sequence: Sequence,
-        start: int,
-        branches: list[Canvas],
-        verdicts: list[BranchOutput],
-        winner: int,
-        after: Canvas,
-        first: bool,
-    ) -> None:
-        if self.context.timeline.enabled:
-            *shown, last = (_shown(each, start) for each in (*branches, after))
-            scores = [verdict.score for verdict in verdicts]
-            details = {"start": start, "branches": shown, "scores": scores, "winner": winner, "after": last}
-            self.context.timeline.mark("round", {"request": sequence.request.id, "first": first} | details)
+    def _score(self, sequence: Sequence, request: DraftScoreRequest) -> LoopCoroutine[Floats]:
+        request = request._replace(cache_namespace=sequence.request.params.cache_namespace)
+        return call_and_wait(self.context.drafter_methods["score"], request)
 
 
-def _shown(canvas: Canvas, start: int) -> list[int]:
+def _reply_with_masks(canvas: Canvas, start: int) -> list[int]:
     return np.where(canvas.masked, -1, canvas.tokens)[start:].tolist()
 
 
-def _move_on(
-    canvas: Canvas, proposals: Proposals, frame: DecodeWindow, parts: DiffusionParts
+def _commit_and_fork(
+    canvas: Canvas, proposals: Proposals, window: DecodeWindow, parts: DiffusionParts
 ) -> tuple[list[Canvas], DecodeWindow]:
-    """The next round's branches, the anchor first, and its frame. With no mask left there is no next round."""
-    frame = parts.blocks.revise(frame, canvas, proposals)
+    """Commits, and returns the next round's branches (the anchor first) and window. The last anchor has no masks."""
+    window = parts.blocks.revise(window, canvas, proposals)
     anchor = (
-        canvas.fill(proposals) if parts.early_stop(canvas, proposals) else parts.fill_masks(canvas, proposals, frame)
+        canvas.fill(proposals) if parts.early_stop(canvas, proposals) else parts.fill_masks(canvas, proposals, window)
     )
     while anchor.masked.any():
-        candidates, frame = proposals.masked_in(anchor, frame.span), parts.blocks.advance(anchor)
-        forks = parts.branching.fork(anchor, candidates.masked_in(anchor, frame.span), frame, parts)
+        candidates, window = proposals.masked_in(anchor, window.span), parts.blocks.advance(anchor)
+        forks = parts.branching.fork(anchor, candidates.masked_in(anchor, window.span), window, parts)
         # A branch that leaves no open mask has a perfect score, so it wins with no pass.
-        if not (complete := next((fork for fork in forks if not len(fork.mask_positions(frame.span))), None)):
-            return [anchor, *forks], frame
+        if not (complete := next((fork for fork in forks if not len(fork.mask_positions(window.span))), None)):
+            return [anchor, *forks], window
         anchor = complete
-    return [anchor], frame
+    return [anchor], window
 
 
-def _joined(verdicts: list[BranchOutput]) -> BranchOutput:
-    """One branch's proposals, from the devices that each had some of its blocks."""
-    found = [each for each in verdicts if each.proposals and len(each.proposals.tokens)]
+def _join_blocks(outputs: list[BranchOutput]) -> BranchOutput:
+    """Joins the outputs of the devices that each computed some blocks of one branch."""
+    found = [each for each in outputs if each.proposals and len(each.proposals.tokens)]
     if len(found) == 1:
         return found[0]
     columns = zip(*(each.proposals for each in found if each.proposals), strict=True)
     return BranchOutput(Proposals._make(None if own[0] is None else np.concatenate(own) for own in columns))
 
 
-def _observed(canvas: Canvas, verdict: BranchOutput, parts: DiffusionParts) -> Proposals:
-    """The proposals for masks. Those for filled positions are for the commit rule alone."""
-    assert verdict.proposals, "the winner is the best of its own device"
-    if (verdict.proposals.tokens < 0).any():
+def _observed(canvas: Canvas, output: BranchOutput, parts: DiffusionParts) -> Proposals:
+    """Shows the whole output to the commit rule, and returns only the proposals for masked positions."""
+    assert output.proposals, "the winner is the best of its own device"
+    if (output.proposals.tokens < 0).any():
         raise OutriderError(
             "The model's logits were not finite. Its weights are damaged, or it overflows: try float32."
         )
-    parts.commit.observe(verdict)
-    masked = canvas.masked[verdict.proposals.positions]
-    return verdict.proposals if masked.all() else verdict.proposals.select(masked)
+    parts.commit.observe(output)
+    masked = canvas.masked[output.proposals.positions]
+    return output.proposals if masked.all() else output.proposals.select(masked)

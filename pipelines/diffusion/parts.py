@@ -1,4 +1,7 @@
-"""The six slots of the loop. A part is a dataclass of its options, copied afresh for each request."""
+"""The six kinds of part that the diffusion loop calls. Each fills one slot: the option by which a method chooses it.
+
+A part is a dataclass of its options, and each request gets its own copy.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -32,13 +35,15 @@ PARTS: dict[str, dict[str, type["DiffusionPart"]]] = defaultdict(dict)  # by slo
 
 
 class DiffusionPart:
-    slot: ClassVar[str]  # the option that chooses it
+    """The base of every part: what the part requires, and the hooks through which it is set up."""
+
+    slot: ClassVar[str]  # the option that chooses the part
     name: ClassVar[str]
-    attention: ClassVar[AttentionKind | None] = None  # the only kind that it works under
-    is_stateful: ClassVar[bool] = False  # whether it must be shown each round once, and nothing else
-    reads_suffix: ClassVar[bool] = False  # whether it is shown proposals for the masks after the open blocks
-    reads_probs: ClassVar[bool] = False  # which costs a copy of every mask's logits
-    fitted_block_size: int | None = None  # the only one that it works with, once it is loaded
+    attention: ClassVar[AttentionKind | None] = None  # the only kind of attention that the part works under
+    is_stateful: ClassVar[bool] = False  # whether the part must see every round exactly once
+    reads_suffix: ClassVar[bool] = False  # whether it needs proposals for the masks after the open blocks
+    reads_probs: ClassVar[bool] = False  # whether it needs `Proposals.probs`, a copy of every mask's logits
+    fitted_block_size: int | None = None  # the only block size that the part works with, as `load` found
     geometry: CanvasGeometry
 
     @property
@@ -47,18 +52,20 @@ class DiffusionPart:
         return False
 
     def load(self, checkpoint: "Checkpoint") -> None:
-        """Works out, once, what all requests share. It may refuse the model."""
+        """Prepares what all requests share. Raises InputError if the part cannot work with this model."""
 
     def begin(self) -> None:
-        """Sets up what it keeps from round to round, once `geometry` is known."""
+        """Sets up one request's state, once `geometry` is known."""
 
     def find_conflict(self, parts: "DiffusionParts") -> "DiffusionPart | None":
-        """One of the other parts that it cannot work with."""
+        """A part among `parts` that this part cannot be combined with, if there is one."""
         return None
 
 
 @dataclass_transform(field_specifiers=(option,))
 def diffusion_part(name: str) -> Callable[[type[P]], type[P]]:
+    """Makes a class a dataclass, and registers it under `name` for its slot."""
+
     def register(kind: type[P]) -> type[P]:
         kind.name = name
         declare(PARTS[kind.slot], name, dataclass(kind), f"{kind.slot} part")
@@ -68,75 +75,87 @@ def diffusion_part(name: str) -> Callable[[type[P]], type[P]]:
 
 
 class BlockPolicy(DiffusionPart, ABC):
+    """Decides which masks are open in each round."""
+
     slot = "blocks"
-    spread: Literal["synchronous", "stale"] | None = None  # how its open blocks go over devices, if they can
+    spread: Literal["synchronous", "stale"] | None = None  # how open blocks share devices, if they can
 
     @abstractmethod
     def advance(self, canvas: Canvas) -> DecodeWindow:
-        """The next round's frame, in which the canvas has a mask."""
+        """The next round's window, which must contain a mask."""
 
-    def revise(self, frame: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
-        """May narrow the frame, once its proposals are known."""
-        return frame
+    def revise(self, window: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
+        """May narrow the window, once the round's proposals are known."""
+        return window
 
     def make_window(self, *blocks: range, may_wait: frozenset[range] = frozenset()) -> DecodeWindow:
         return DecodeWindow(blocks, self.geometry.attention_end(blocks[-1][-1]), may_wait)
 
 
 class RowPlan(NamedTuple):
-    rows: range  # computed this round. The rest of the frame is read from the cache
-    cached: range = range(0)  # those of them that a later round may read
+    """The positions that a round computes, and which of their keys and values it stores."""
+
+    rows: range  # the positions computed in this round. The rest of the input is read from the cache
+    cached: range = range(0)  # the rows that a later round may read
 
 
 class CachePolicy(DiffusionPart, ABC):
+    """Decides which rows a round computes, and which it reads from the KV cache."""
+
     slot = "cache"
     computes_suffix: ClassVar[bool] = True  # whether every round has logits for the masks after the open blocks
 
     @abstractmethod
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        """Its rows include every mask of the frame's open blocks."""
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        """The rows must include every mask of the open blocks."""
 
 
-Resample = Callable[[Canvas, Proposals], Proposals]  # from their distributions, under the round's own noise
+Resample = Callable[[Canvas, Proposals], Proposals]  # samples again from `probs`, under the round's noise
 ScoreWithDraft = Callable[[DraftScoreRequest], LoopCoroutine[Floats]]  # asks the draft model
 
 
 class Confidence(DiffusionPart, ABC):
+    """Ranks the open masks."""
+
     slot = "confidence"
 
     @abstractmethod
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
-        """What ranks the masks. Thresholds apply to the probability, whatever this is."""
+        """A score for each proposal; higher goes first. Thresholds apply to the probability, and not to this score."""
 
-    def refine(self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, redraw: Resample) -> Proposals:
+    def refine(self, canvas: Canvas, proposals: Proposals, window: DecodeWindow, resample: Resample) -> Proposals:
         """May change a round's proposals before anything is committed."""
         return proposals
 
 
 class Commit(DiffusionPart, ABC):
+    """Decides which proposals a round keeps."""
+
     slot = "commit"
-    attention_layers: int = 0  # the last so many, whose mean attention it observes
+    attention_layers: int = 0  # `observe` gets the mean attention weights of this many last layers
     needs_draft: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
-        """Which of one open block's proposals to keep. If none, the loop takes the best."""
+        """Which of one open block's proposals to keep. If none is kept, the loop takes the most confident."""
 
-    def observed_positions(self, frame: DecodeWindow) -> range:
-        """Positions whose predictions it is to observe, filled or not, whenever their rows are computed."""
+    def observed_positions(self, window: DecodeWindow) -> range:
+        """The positions, filled or not, whose proposals `observe` gets whenever their rows are computed."""
         return range(0)
 
-    def observe(self, verdict: "BranchOutput") -> None:
-        """Is shown the winning branch's pass, with those predictions among its proposals."""
+    def observe(self, output: "BranchOutput") -> None:
+        """Receives the winning branch's output, which includes proposals for `observed_positions`."""
 
     def query_draft_model(
-        self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, score: ScoreWithDraft, redraw: Resample
+        self, canvas: Canvas, proposals: Proposals, window: DecodeWindow, score: ScoreWithDraft, resample: Resample
     ) -> LoopCoroutine[None]:
-        """May ask the draft model about a round's proposals, before it is called."""
+        """May ask the draft model about a round's proposals, before the rule is called."""
         yield from ()
 
 
 class EarlyStop(DiffusionPart):
+    """Decides when to fill all the remaining masks at once."""
+
     slot = "early_stop"
     reads_suffix = True
 
@@ -149,7 +168,7 @@ class EarlyStop(DiffusionPart):
 
 
 class BranchOutput(NamedTuple):
-    """What a pass made of one branch."""
+    """The result of a forward pass over one branch, or over some of its blocks."""
 
     proposals: Proposals | None  # None if a branch with a better score was on the same device
     score: float | None = None
@@ -160,34 +179,38 @@ BranchScorer = Callable[[Canvas, Proposals], float]
 
 
 class BranchingPolicy(DiffusionPart):
+    """Forks canvases that share a round with the anchor (the canvas of the ordinary commit), and picks the winner."""
+
     slot = "branching"
     max_branches: int = 1  # the most branches in a round
-    sees_window: Literal["no", "open", "open and stored"] = "no"  # the rows that attend to all the open blocks
+    sees_window: Literal["no", "open", "open and stored"] = "no"  # which rows attend to all the open blocks
 
     def fork(
-        self, anchor: Canvas, proposals: Proposals, frame: DecodeWindow, parts: "DiffusionParts"
+        self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: "DiffusionParts"
     ) -> Sequence[Canvas]:
-        """Further canvases for the next round, each with more filled than `anchor`, from the last round's proposals."""
+        """Further canvases for the next round. Each fills more masks than `anchor`, from `proposals`."""
         return ()
 
-    def branch_scorer(self, branch: int, frame: DecodeWindow, parts: "DiffusionParts") -> BranchScorer | None:
-        """What scores a branch, beside its denoiser. Only the best of each device's then sends its proposals back."""
+    def branch_scorer(self, branch: int, window: DecodeWindow, parts: "DiffusionParts") -> BranchScorer | None:
+        """A function that scores the branch on its device, which then returns only its best branch's proposals."""
         return None
 
     def select(
-        self, branches: list[Canvas], verdicts: list[BranchOutput], frame: DecodeWindow, parts: "DiffusionParts"
+        self, branches: list[Canvas], outputs: list[BranchOutput], window: DecodeWindow, parts: "DiffusionParts"
     ) -> int:
-        """The anchor is branch 0."""
-        return best_branch([verdict.score for verdict in verdicts])
+        """The index of the winning branch. The anchor is branch 0."""
+        return best_branch([output.score for output in outputs])
 
 
 def best_branch(scores: Sequence[float | None], first: int = 0) -> int:
-    """The best score's index. A tie goes to the earliest, but the anchor, which is `first` 0, comes last."""
+    """The index of the best score. A tie goes to the earliest fork. `first` is the first score's branch."""
     return max(range(len(scores)), key=lambda i: (scores[i] or 0, first + i > 0, -i))
 
 
 @dataclass(frozen=True)
 class DiffusionParts:
+    """One part for each slot."""
+
     blocks: BlockPolicy
     cache: CachePolicy
     confidence: Confidence
@@ -198,15 +221,15 @@ class DiffusionParts:
     def __iter__(self) -> Any:
         return iter(vars(self).values())
 
-    def fill_masks(self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow) -> Canvas:
-        """One round's commits."""
+    def fill_masks(self, canvas: Canvas, proposals: Proposals, window: DecodeWindow) -> Canvas:
+        """The canvas after one round's commits."""
         before = canvas
-        for block in frame.blocks:
+        for block in window.blocks:
             own = proposals.masked_in(before, block)
             if len(own.positions):
                 confidence = self.confidence(before, own)
                 chosen = self.commit(before, own, confidence)
-                if not chosen.any() and block not in frame.may_wait:
+                if not chosen.any() and block not in window.may_wait:
                     chosen = np.arange(len(chosen)) == confidence.argmax()
                 canvas = canvas.fill(own.select(chosen))
         return canvas

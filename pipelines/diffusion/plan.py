@@ -1,4 +1,4 @@
-"""From a method's options to its parts, and to the canvas of one request."""
+"""Turns a method's options into its parts, and a request into its canvas."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from outrider.pipelines.diffusion import basic_parts
+from outrider.pipelines.diffusion.basic_parts import PLAIN_KINDS
 from outrider.pipelines.diffusion.canvas import Canvas, CanvasGeometry
 from outrider.pipelines.diffusion.parts import PARTS, DiffusionParts
 from outrider.pipelines.engine.request import Request
@@ -21,33 +21,23 @@ from outrider.platform.settings.schema import Checked, option
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
 
-PLAIN_PARTS = {
-    kind.slot: kind.name
-    for kind in (
-        basic_parts.SequentialBlocks,
-        basic_parts.ExactCache,
-        basic_parts.ProbabilityConfidence,
-        basic_parts.QuotaCommit,
-        basic_parts.NoBranching,
-        basic_parts.NoEarlyStop,
-    )
-}
-_USUAL_BLOCK = 32
+PLAIN_PARTS = {kind.slot: kind.name for kind in PLAIN_KINDS}
+_DEFAULT_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
 class CanvasOptions(Checked):
-    """How a diffusion model is read. Each defaults to what its checkpoint says, and a baseline must share them."""
+    """How a diffusion model is run. Each option defaults to the checkpoint's value, and a baseline must share them."""
 
-    block_size: int | None = option(None, "Of a diffusion model: the trained one, or else 32", low=1, high=65536)
-    attention: AttentionKind | None = option(None, "Of a diffusion model: full, or block for block-causal")
-    grid: BlockGrid | None = option(None, "Of a diffusion model: where its blocks lie")
-    shifted: bool | None = option(None, "Of a diffusion model: whether a position's logits are in the row before")
-    mask_id: int | None = option(None, "Of a diffusion model: its mask token", low=0)
+    block_size: int | None = option(None, "A diffusion model's block size; as trained, or else 32", low=1, high=65536)
+    attention: AttentionKind | None = option(None, "A diffusion model's attention: full, or block (block-causal)")
+    grid: BlockGrid | None = option(None, "Where a diffusion model's block boundaries lie")
+    shifted: bool | None = option(None, "Whether a diffusion model predicts each position from the row before it")
+    mask_id: int | None = option(None, "The id of a diffusion model's mask token", low=0)
 
 
 def canvas_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a method's options that its baseline must have too."""
+    """The `CanvasOptions` among a method's options, which its baseline must share."""
     return {key: value for key, value in values.items() if key in CanvasOptions.__dataclass_fields__}
 
 
@@ -60,16 +50,17 @@ def make_parts(options: CanvasOptions) -> DiffusionParts:
 
 
 class DenoisingPlan:
+    """A method's parts, checked against each other and against one model. It raises InputError for a bad choice."""
+
     def __init__(self, options: CanvasOptions, checkpoint: "Checkpoint") -> None:
-        """Refuses what cannot be combined."""
         assert checkpoint.denoiser_spec
         self._options, self._checkpoint, parts = options, checkpoint, make_parts(options)
         given = {key: value for key, value in canvas_values(vars(options)).items() if value is not None}
-        # Pipelined blocks bring their own attention to a decoder. No other part changes how a model is read.
+        # Pipelined blocks impose block attention. No other part changes how the model attends.
         imposed = parts.blocks.attention == "block" and not checkpoint.denoiser_spec.infills
         needed: dict[str, Any] = {"attention": "block"} if imposed else {}
         self.spec: DenoiserSpec = dataclasses.replace(checkpoint.denoiser_spec, **needed | given)
-        _check_reading(self.spec, checkpoint)
+        _check_spec(self.spec, checkpoint)
         _check_parts(parts, self.spec)
         for each in parts:
             each.load(checkpoint)
@@ -80,61 +71,62 @@ class DenoisingPlan:
 
     @cached_property
     def plain(self) -> "DenoisingPlan":
-        """Its baseline."""
+        """The plan of plain decoding with the same canvas options."""
         return DenoisingPlan(CanvasOptions(**canvas_values(vars(self._options))), self._checkpoint)
 
     @property
     def block_size(self) -> int | None:
-        """None if a whole text is one block."""
+        """The block size, or None if the whole text is one block."""
         trained = self.spec.block_size if self.spec.attention == "block" else None
-        return self._options.block_size or trained or (None if self.spec.infills else _USUAL_BLOCK)
+        return self._options.block_size or trained or (None if self.spec.infills else _DEFAULT_BLOCK_SIZE)
 
     def begin(
-        self, request: Request, limit: int, window: int, end_ids: frozenset[int]
+        self, request: Request, max_length: int, max_model_len: int, eos_token_ids: frozenset[int]
     ) -> tuple[Canvas, DiffusionParts]:
-        """`limit` is the longest that prompt and reply may be together."""
-        reading, prompt = self.spec, request.prompt
-        assert reading.attention and reading.mask_id is not None
-        validate_diffusion_request(prompt, request.params, reading)
-        blocked = reading.attention == "block"
+        """The request's first canvas and its own copy of the parts. `max_length` counts the prompt and the reply."""
+        spec, prompt = self.spec, request.prompt
+        assert spec.attention and spec.mask_id is not None
+        validate_diffusion_request(prompt, request.params, spec)
+        blocked = spec.attention == "block"
         geometry = CanvasGeometry(
-            start=0 if reading.infills else len(prompt),
-            length=len(prompt) if reading.infills else min(window, len(prompt) + (reading.canvas or window)),
+            start=0 if spec.infills else len(prompt),
+            length=len(prompt) if spec.infills else min(max_model_len, len(prompt) + (spec.canvas or max_model_len)),
             block_size=self.block_size or len(prompt),
-            attention=reading.attention,
-            grid=reading.grid if blocked else "prompt-block",
-            shifted=reading.shifted,
-            mask_id=reading.mask_id,
-            eos_token_ids=end_ids,
+            attention=spec.attention,
+            grid=spec.grid if blocked else "prompt-block",
+            shifted=spec.shifted,
+            mask_id=spec.mask_id,
+            eos_token_ids=eos_token_ids,
         )
-        if not reading.canvas and not reading.infills:  # a whole last block keeps max_tokens from changing the text
-            geometry = dataclasses.replace(geometry, length=geometry.block(limit - 1).stop if blocked else limit)
+        if not spec.canvas and not spec.infills:  # a whole last block keeps max_tokens from changing the text
+            length = geometry.block(max_length - 1).stop if blocked else max_length
+            geometry = dataclasses.replace(geometry, length=length)
         parts = DiffusionParts(*map(copy.copy, self._parts))
         for each in parts:
             each.geometry = geometry
             each.begin()
-        tokens = np.array(prompt + [reading.mask_id] * (geometry.length - len(prompt)), np.int32)
-        return Canvas(tokens, (tokens == reading.mask_id) & (np.arange(len(tokens)) >= geometry.start)), parts
+        tokens = np.array(prompt + [spec.mask_id] * (geometry.length - len(prompt)), np.int32)
+        return Canvas(tokens, (tokens == spec.mask_id) & (np.arange(len(tokens)) >= geometry.start)), parts
 
 
-def validate_diffusion_request(prompt: list[int], params: SamplingParams, reading: DenoiserSpec) -> None:
-    usual = SamplingParams()
+def validate_diffusion_request(prompt: list[int], params: SamplingParams, spec: DenoiserSpec) -> None:
+    defaults = SamplingParams()
     penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
     for name in ("logprobs", "prompt_logprobs", "grammar", *penalties):
-        if getattr(params, name) != getattr(usual, name):
+        if getattr(params, name) != getattr(defaults, name):
             problem = f"{name} is defined from left to right, and a diffusion model has no such order. Drop it."
             raise InputError(problem, key=(name,))
-    if reading.infills and params.stop_strings:
+    if spec.infills and params.stop_strings:
         problem = "This model's reply is the whole text, so a stop string would cut the prompt. Drop stop."
         raise InputError(problem, key=("stop",))
-    if reading.infills and reading.mask_id not in prompt:
+    if spec.infills and spec.mask_id not in prompt:
         raise InputError(
             "This model fills the masks in a text, and the prompt has none. Add [MASK], or RoBERTa's <mask>."
         )
 
 
 def encode_option(checkpoint: "Checkpoint", name: str, text: str) -> list[int]:
-    """The tokens of an option's text."""
+    """The token ids of `text`, which is the value of the option `name`."""
     tokenizer = checkpoint.hf_tokenizer
     ids = [] if tokenizer is None else tokenizer.encode(text, add_special_tokens=False)
     if not ids or tokenizer.unk_token_id in ids:
@@ -142,28 +134,28 @@ def encode_option(checkpoint: "Checkpoint", name: str, text: str) -> list[int]:
     return ids
 
 
-def _check_reading(reading: DenoiserSpec, checkpoint: "Checkpoint") -> None:
+def _check_spec(spec: DenoiserSpec, checkpoint: "Checkpoint") -> None:
     name = checkpoint.name
-    if reading.mask_id is None:
+    if spec.mask_id is None:
         raise InputError(f"{name} does not say which token is its mask. Give it with --set mask_id=ID.")
-    if reading.mask_id >= checkpoint.vocab_size:
-        raise InputError(f"mask_id is {reading.mask_id}, but the ids of {name} end at {checkpoint.vocab_size - 1}.")
-    if reading.attention is None:
+    if spec.mask_id >= checkpoint.vocab_size:
+        raise InputError(f"mask_id is {spec.mask_id}, but the ids of {name} end at {checkpoint.vocab_size - 1}.")
+    if spec.attention is None:
         raise InputError(f"{name} does not say how it attends. Give --set attention=full, or attention=block.")
-    if reading.infills and (reading.attention != "full" or reading.shifted):
+    if spec.infills and (spec.attention != "full" or spec.shifted):
         raise InputError(f"{name} reads a whole text at once, so it has neither block attention nor a shift.")
 
 
-def _check_parts(parts: DiffusionParts, reading: DenoiserSpec) -> None:
+def _check_parts(parts: DiffusionParts, spec: DenoiserSpec) -> None:
     for each in parts:
-        if each.attention not in (None, reading.attention):
+        if each.attention not in (None, spec.attention):
             raise InputError(
-                f"{each.slot}={each.name} needs {each.attention} attention, and this model has {reading.attention}. "
+                f"{each.slot}={each.name} needs {each.attention} attention, and this model has {spec.attention}. "
                 f"Choose another {each.slot}, or --set attention={each.attention} if it was trained for both."
             )
         if other := each.find_conflict(parts):
             raise InputError(f"{each.slot}={each.name} cannot be combined with {other.slot}={other.name}.")
-    if reading.infills and not parts.cache.exact:
+    if spec.infills and not parts.cache.exact:
         raise InputError(
             f"A masked language model has no cache, so cache={parts.cache.name} cannot work. Set cache=none."
         )

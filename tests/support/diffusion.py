@@ -1,3 +1,5 @@
+"""Helpers for the diffusion tests: uncached reference loops, and hand-made canvases, parts and proposals."""
+
 import math
 from functools import cache
 
@@ -42,8 +44,8 @@ class ReferenceDenoiser:
 
     def __init__(self, name, prompt, count=24):
         made = decoder("plain", name, options={"block_size": 4})
-        self.model, self.reading, self.start = worker_of(made).model, made.checkpoint.denoiser_spec, len(prompt)
-        self.blocked = self.reading.attention == "block"
+        self.model, self.spec, self.start = worker_of(made).model, made.checkpoint.denoiser_spec, len(prompt)
+        self.blocked = self.spec.attention == "block"
         self.origin = 0 if self.blocked else self.start
         self.count, length = count, self.start + count
         self.canvas = [*prompt, *[None] * (count + (-length % 4 if self.blocked else 0))]
@@ -54,20 +56,20 @@ class ReferenceDenoiser:
     def masks(self, canvas, blocks):
         return [at for at, token in enumerate(canvas) if token is None and self.block(at) in blocks]
 
-    def chances(self, canvas):
+    def probs(self, canvas):
         """[positions, vocabulary]"""
         rows = np.arange(len(canvas), dtype=np.int32)
-        sees = self.block(rows)[None] <= self.block(rows)[:, None] if self.blocked else rows[:, None] + rows >= 0
+        mask = self.block(rows)[None] <= self.block(rows)[:, None] if self.blocked else rows[:, None] + rows >= 0
         ids = [MASK_ID if token is None else token for token in canvas]
-        logits = self.model.run([Segment(ids, rows, rows, rows[:0], OutputSpec(rows.tolist(), logits=True), sees)])[
+        logits = self.model.run([Segment(ids, rows, rows, rows[:0], OutputSpec(rows.tolist(), logits=True), mask)])[
             0
         ].logits
         p = logits.double().index_fill(1, torch.tensor([MASK_ID]), -math.inf).softmax(1)
-        return p.roll(int(self.reading.shifted), 0)
+        return p.roll(int(self.spec.shifted), 0)
 
     def look(self, canvas, blocks):
         """(token, probability) for each mask of the blocks."""
-        p = self.chances(canvas)
+        p = self.probs(canvas)
         return {at: (int(p[at].argmax()), float(p[at].max())) for at in self.masks(canvas, blocks)}
 
     def lopa(self, threshold, branches):
@@ -76,10 +78,11 @@ class ReferenceDenoiser:
             block = [self.block(canvas.index(None))]
             seen = self.look(canvas, block)
             ranked = sorted(seen, key=lambda at: -seen[at][1])
-            sure = [at for at in ranked if seen[at][1] >= threshold] or ranked[:1]
-            extras = [[at] for at in ranked if at not in sure][: branches - 1]
+            confident = [at for at in ranked if seen[at][1] >= threshold] or ranked[:1]
+            extras = [[at] for at in ranked if at not in confident][: branches - 1]
             forks = [
-                [seen[at][0] if at in sure + extra else t for at, t in enumerate(canvas)] for extra in [*extras, []]
+                [seen[at][0] if at in confident + extra else t for at, t in enumerate(canvas)]
+                for extra in [*extras, []]
             ]
             canvas = max(forks, key=lambda fork: np.mean([p for _, p in self.look(fork, block).values()] or [1]))
         return canvas[self.start :][: self.count]
@@ -103,10 +106,10 @@ class ReferenceDenoiser:
         return canvas[self.start :][: self.count]
 
 
-def on_devices(name, method, options, devices, draft=None, **rigging):
+def on_devices(name, method, options, devices, draft=None, **overrides):
     clock = SimulatedPlacement()
     config = DecoderConfig(name, method, draft, options, "ray", devices, quantization=UNQUANTISED, threads=1)
-    return Decoder(config, ExecutorOverrides(placement=lambda: clock, **rigging)), clock
+    return Decoder(config, ExecutorOverrides(placement=lambda: clock, **overrides)), clock
 
 
 def make_canvas(picture):
@@ -130,13 +133,13 @@ def make_proposals(on, probabilities, ids=None):
     return Proposals(at, np.array(ids or at), np.log(np.array(probabilities, np.float32))[:, None].repeat(4, 1))
 
 
-def open_blocks(frame):
-    return [(block.start - 2, block.stop - 2) for block in frame.blocks]
+def open_blocks(window):
+    return [(block.start - 2, block.stop - 2) for block in window.blocks]
 
 
 def computed_rows(blocks, cache, pictures):
     """For each round: the open block, the rows, and the end of the input."""
     for picture in pictures:
-        frame = blocks.advance(on := make_canvas(picture.ljust(16, "_")))
-        rows = cache.plan_rows(on, frame).rows
-        yield *open_blocks(frame), (rows.start - 2, rows.stop - 2), frame.end - 2
+        window = blocks.advance(on := make_canvas(picture.ljust(16, "_")))
+        rows = cache.plan_rows(on, window).rows
+        yield *open_blocks(window), (rows.start - 2, rows.stop - 2), window.end - 2

@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 
 @diffusion_part("delimited")
 class DelimitedBlocks(BlockPolicy):
+    """Ends each block after the likeliest delimiter, or else after `block_size` positions."""
+
     attention, is_stateful = "full", True
 
     delimiter: str = option("\n", "The token that may end a block")
-    delimiter_threshold: float = option(0.3, "Its least probability; 0.5 suits Dream", low=0, high=1, search=(0.1, 0.7))
-    delimiter_window: float = option(0.25, "The share of the reply in which to look for it", low=0, high=1)
+    delimiter_threshold: float = option(
+        0.3, "The probability that a delimiter needs; 0.5 suits Dream", low=0, high=1, search=(0.1, 0.7)
+    )
+    delimiter_window: float = option(0.25, "The share of the reply to search for a delimiter", low=0, high=1)
 
     def load(self, checkpoint: "Checkpoint") -> None:
         self._delimiter, *more = encode_option(checkpoint, "delimiter", self.delimiter)
@@ -33,11 +37,11 @@ class DelimitedBlocks(BlockPolicy):
     def advance(self, canvas: Canvas) -> DecodeWindow:
         if (start := canvas.first_mask) in self._block:
             return self.make_window(self._block)
-        # Its first round is shown all that the block might become.
+        # A block's first round is shown every position that the block might include.
         return self.make_window(range(start, min(start + max(self._ahead, self.geometry.block_size), len(canvas))))
 
-    def revise(self, frame: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
-        if (start := frame.span.start) not in self._block:
+    def revise(self, window: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
+        if (start := window.span.start) not in self._block:
             ahead = proposals.masked_in(canvas, range(start, start + self._ahead))
             ends = ahead.select((ahead.tokens == self._delimiter) & (ahead.probability >= self.delimiter_threshold))
             usual = min(start + self.geometry.block_size, len(canvas))

@@ -1,4 +1,4 @@
-"""APD: commit proposals from the left, while a mixture with a small causal model would have drawn the same tokens."""
+"""APD: commit proposals from the left, while a mixture with a small causal model samples the same tokens."""
 
 import numpy as np
 
@@ -19,30 +19,32 @@ from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
 
-_CHUNK = 16  # proposals that are checked at a time. Those after the first miss need never be
+_CHUNK = 16  # proposals scored in one call. The chunks after the first mismatch are never scored
 _UNDERFLOW = 1e-45
 
 
 @diffusion_part("verified")
 class DraftVerifiedCommit(Commit):
+    """Commits the first proposal, and then each next one that the mixture with the draft model also samples."""
+
     is_stateful, reads_probs, needs_draft = True, True, True
 
     mixture_weight: float = option(
-        0.5, "Of the denoiser, against the draft model. Higher commits more", low=0, high=1, search=(0, 0.9)
+        0.5, "The denoiser's weight in the mixture. Higher commits more", low=0, high=1, search=(0, 0.9)
     )
 
     def query_draft_model(
-        self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, score: ScoreWithDraft, redraw: Resample
+        self, canvas: Canvas, proposals: Proposals, window: DecodeWindow, score: ScoreWithDraft, resample: Resample
     ) -> LoopCoroutine[None]:
-        own = proposals.masked_in(canvas, frame.span)
+        own = proposals.masked_in(canvas, window.span)
         at, text, count = own.positions, canvas.fill(own).tokens, 1
         for first in range(1, len(at), _CHUNK):
             chunk = own.select(np.arange(first, min(first + _CHUNK, len(at))))
             start = int(chunk.positions[0])
             logits = yield from score(DraftScoreRequest(text[: chunk.positions[-1] + 1].tolist(), start))
             if len((chunk := chunk.select(chunk.positions < start + len(logits))).positions):
-                drawn = redraw(canvas, self._mixed(chunk, logits[chunk.positions - start]))
-                count += int((drawn.tokens == chunk.tokens).cumprod().sum())
+                sampled = resample(canvas, self._mixed(chunk, logits[chunk.positions - start]))
+                count += int((sampled.tokens == chunk.tokens).cumprod().sum())
             if count < first + _CHUNK:
                 break
         self._last = at[count - 1]
@@ -51,11 +53,11 @@ class DraftVerifiedCommit(Commit):
         return proposals.positions <= self._last
 
     def find_conflict(self, parts: DiffusionParts) -> DiffusionPart | None:
-        """Such a confidence replaces the denoiser's draws."""
+        """A confidence that reads the distributions replaces the denoiser's samples, which this rule compares."""
         return parts.confidence if parts.confidence.reads_probs else None
 
     def _mixed(self, proposals: Proposals, logits: Floats) -> Proposals:
-        """Over the ids that both models have. Its weights are not normalised, which no draw needs."""
+        """The mixture over the ids that both models have. It is not normalised, which sampling does not need."""
         assert proposals.probs is not None
         shared = min(logits.shape[1], proposals.probs.shape[1])
         own = np.log(np.maximum(proposals.probs[:, :shared], _UNDERFLOW))
@@ -65,9 +67,11 @@ class DraftVerifiedCommit(Commit):
 
 @diffusion_part("leading")
 class LeadingBlocks(BlockPolicy):
+    """Opens the `max_lookahead` positions from the first mask on, and hides the rest from the model."""
+
     attention = "full"
 
-    max_lookahead: int = option(100, "Positions from the first mask on that the model is shown", low=1, search=(8, 200))
+    max_lookahead: int = option(100, "Positions shown to the model, from the first mask on", low=1, search=(8, 200))
 
     def advance(self, canvas: Canvas) -> DecodeWindow:
         end = min(canvas.first_mask + self.max_lookahead, len(canvas))
@@ -79,25 +83,25 @@ class LeadingBlocks(BlockPolicy):
 
 @diffusion_part("trailing")
 class TrailingCache(CachePolicy):
-    """Text stays as it was last computed once it is far enough behind the first mask. Nothing is ever refreshed."""
+    """Caches the text that is far enough behind the first mask, and never refreshes it."""
 
     attention, is_stateful = "full", True
 
-    recompute_window: int = option(16, "Tokens up to last round's first mask that are computed", low=1, search=(4, 32))
+    recompute_window: int = option(16, "Tokens recomputed, up to last round's first mask", low=1, search=(4, 32))
 
     def begin(self) -> None:
         self._start = 0
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
         start, self._start = self._start, max(0, canvas.first_mask + 1 - self.recompute_window)
-        return RowPlan(range(start, frame.end), cached=range(start, self._start))
+        return RowPlan(range(start, window.end), cached=range(start, self._start))
 
 
 register_diffusion(
     "apd",
     "Commits from the left, as far as a mixture with a small causal model agrees.",
     "Israel et al., Accelerating Diffusion LLMs via Adaptive Parallel Decoding",
-    deviations="Both draws share one noise, as the paper says. The authors' code makes the second greedily.",
+    deviations="Both samples share one noise, as the paper says. The authors' code takes the second greedily.",
     blocks="leading",
     cache="trailing",
     commit="verified",

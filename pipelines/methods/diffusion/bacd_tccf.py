@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 
 @diffusion_part("bounded")
 class BoundedCommit(Commit):
+    """Uses as its threshold the mean probability of the block's commits, between `min_threshold` and `threshold`."""
+
     is_stateful = True
 
     threshold: float = option(0.9, "Commit every token at least this probable", low=0, high=1, search=(0.5, 0.99))
-    min_threshold: float = option(0.6, "The lowest that the bar may fall to", low=0, high=1, search=(0.3, 0.9))
+    min_threshold: float = option(0.6, "The lowest that the threshold may fall to", low=0, high=1, search=(0.3, 0.9))
 
     def begin(self) -> None:
-        self._seen = np.full(self.geometry.length, np.nan, np.float32)  # once filled, what it was committed at
+        self._seen = np.full(self.geometry.length, np.nan, np.float32)  # each position's last probability
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
         block, probability = self.geometry.block(int(proposals.positions[0])), proposals.probability
@@ -39,8 +41,10 @@ class BoundedCommit(Commit):
 
 @diffusion_part("coarse-to-fine")
 class CoarseToFineBlocks(BlockPolicy):
+    """Opens blocks of `block_size` until the reasoning ends, and blocks of `fine_block_size` after that."""
+
     think_end: str = option("</think>", "The text that closes the reasoning")
-    fine_block_size: int = option(1, "Of the blocks after it", low=1, high=65536, search=[1, 2, 4])
+    fine_block_size: int = option(1, "The block size after the reasoning", low=1, high=65536, search=[1, 2, 4])
 
     def load(self, checkpoint: "Checkpoint") -> None:
         self._marker = encode_option(checkpoint, "think_end", self.think_end)
@@ -67,7 +71,8 @@ register_diffusion(
     "bacd-tccf",
     "Adapts the threshold within each block, and answers in smaller blocks than it reasons in.",
     "Bounded Adaptive Confidence Decoding, and Think Coarse, Critic Fine",
-    deviations="The small blocks start after the block that closes the reasoning. The paper reasons with `block_size=16`.",
+    deviations="The small blocks start after the block that closes the reasoning. The paper reasons with "
+    "`block_size=16`.",
     blocks="coarse-to-fine",
     commit="bounded",
 )

@@ -10,8 +10,10 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("convolved")
 class ConvolvedConfidence(Confidence):
-    kernel_size: int = option(51, "Text counts within half this many positions", low=2, high=65536, search=(8, 128))
-    kernel_scale: float = option(1.0, "The weight is tanh(this * the tokens of text)", low=0, search=(0.05, 1.0))
+    """Weights a proposal's probability by the number of decoded tokens near it."""
+
+    kernel_size: int = option(51, "The width of the neighbourhood of a mask", low=2, high=65536, search=(8, 128))
+    kernel_scale: float = option(1.0, "The weight is tanh(this * decoded neighbours)", low=0, search=(0.05, 1.0))
 
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:
         text, at, half = np.flatnonzero(~canvas.masked), proposals.positions, self.kernel_size // 2

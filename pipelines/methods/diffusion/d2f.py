@@ -1,7 +1,7 @@
-"""D2F: a block opens before the one ahead of it is finished, and several are decoded in one pass.
+"""D2F: a block opens before the previous block is finished, and several blocks are decoded in one pass.
 
-Synchronous devices exchange keys and values at every layer, and give the tokens of one device. Stale ones read each
-other's from the round before, on any number of devices.
+With `spread=synchronous`, devices exchange keys and values at every layer, and give the same tokens as one device. With
+`spread=stale`, a block reads the other blocks' entries from the round before, on any number of devices.
 """
 
 from itertools import pairwise
@@ -15,13 +15,15 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("pipelined")
 class PipelinedBlocks(BlockPolicy):
+    """Opens the next block as soon as enough of the newest block is filled."""
+
     attention, is_stateful = "block", True
 
     add_threshold: float = option(
-        0.1, "Open a block when this share of the last is filled", low=0, high=1, search=(0, 1)
+        0.1, "Open a block when this share of the previous block is filled", low=0, high=1, search=(0, 1)
     )
-    act_threshold: float = option(0.95, "A block must commit once this share of the last is filled", low=0, high=1)
-    max_blocks: int = option(4, "The most that are open", low=1, high=256, search=(2, 8))
+    act_threshold: float = option(0.95, "A block must commit once the previous block is this full", low=0, high=1)
+    max_blocks: int = option(4, "The most blocks that are open at once", low=1, high=256, search=(2, 8))
     spread: Literal["synchronous", "stale"] = option("synchronous", "How blocks on different devices see each other")
 
     def begin(self) -> None:

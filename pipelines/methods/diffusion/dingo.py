@@ -1,6 +1,6 @@
 """DINGO: propose the likeliest tokens for the open masks with which the reply can still match a regular expression.
 
-It maximises, so temperature has no effect. Tokens that hold only a part of a character are never used.
+DINGO takes the best path, so temperature has no effect. Tokens that hold only a part of a character are never used.
 """
 
 from typing import TYPE_CHECKING
@@ -23,11 +23,11 @@ _UNDERFLOW = 1e-45  # an allowed token stays possible, however unlikely
 
 @diffusion_part("constrained")
 class ConstrainedConfidence(ProbabilityConfidence):
-    """All of a round's proposals lie on one matching path, so any commit rule may keep any of them."""
+    """Replaces the proposals with the best matching path, so a commit rule may keep any subset of them."""
 
     exact, is_stateful, reads_probs = False, True, True
 
-    regex: str | None = option(None, "That the whole reply must match")
+    regex: str | None = option(None, "A regular expression that the whole reply must match")
 
     def load(self, checkpoint: "Checkpoint") -> None:
         if self.regex is None:
@@ -36,7 +36,7 @@ class ConstrainedConfidence(ProbabilityConfidence):
             raise InputError(f"{checkpoint.name} fills the masks in a text, so it has no reply for regex to match.")
         self._automaton = TokenAutomaton.compile(self.regex, checkpoint)
 
-    def refine(self, canvas: Canvas, proposals: Proposals, frame: DecodeWindow, redraw: Resample) -> Proposals:
+    def refine(self, canvas: Canvas, proposals: Proposals, window: DecodeWindow, resample: Resample) -> Proposals:
         assert proposals.probs is not None
         start, at = self.geometry.start, proposals.positions - self.geometry.start
         logprobs = np.log(np.maximum(proposals.probs, _UNDERFLOW))

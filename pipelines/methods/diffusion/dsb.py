@@ -10,7 +10,9 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("sliding")
 class SlidingBlocks(BlockPolicy):
-    is_stateful = True  # it moves at every round
+    """Opens a block that starts at the first mask."""
+
+    is_stateful = True  # the block moves in every round
 
     slide: Literal["constant", "greedy"] = option(
         "constant", "Whether block_size bounds the block's length, or only its masks", search=["constant", "greedy"]
@@ -28,16 +30,18 @@ class SlidingCache(CachePolicy):
 
     attention, is_stateful, computes_suffix = "full", True, False
 
-    prefix_window: int = option(24, "The least of that text to compute; 4 suits Dream", low=0, search=(0, 32))
+    prefix_window: int = option(
+        24, "The fewest tokens before the block to compute; 4 suits Dream", low=0, search=(0, 32)
+    )
 
     def begin(self) -> None:
         self._start = self._end = self._refreshed = 0
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        rows = range(max(0, min(frame.span.start - self.prefix_window, self._start)), frame.span.stop)
-        if frame.end != self._end or canvas.num_filled - self._refreshed >= self.geometry.block_size:
-            rows, self._refreshed = range(frame.end), canvas.num_filled
-        self._start, self._end = frame.span.start, frame.end
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        rows = range(max(0, min(window.span.start - self.prefix_window, self._start)), window.span.stop)
+        if window.end != self._end or canvas.num_filled - self._refreshed >= self.geometry.block_size:
+            rows, self._refreshed = range(window.end), canvas.num_filled
+        self._start, self._end = window.span.start, window.end
         return RowPlan(rows, cached=rows)
 
 

@@ -11,38 +11,38 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("prefix")
 class ApproximatePrefixCache(CachePolicy):
-    """What lies before the block is not computed again, and so misses the block's commits."""
+    """Caches the text before the open block, whose entries then miss the block's commits until the next refresh."""
 
     def begin(self) -> None:
         self._span, self._stored = range(0), 0
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        if frame.span == self._span:
-            return RowPlan(self.rows(frame))
-        # Under block attention what is stored stays right, so a refresh starts where the last one's block did.
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        if window.span == self._span:
+            return RowPlan(self.rows(window))
+        # Under block attention stored entries stay exact, so a refresh starts at the last refresh's block.
         start = self._stored if self.geometry.attention == "block" else 0
-        self._span, self._stored = frame.span, self.geometry.block(canvas.first_mask).start
-        return RowPlan(range(start, frame.end), cached=range(start, frame.end))
+        self._span, self._stored = window.span, self.geometry.block(canvas.first_mask).start
+        return RowPlan(range(start, window.end), cached=range(start, window.end))
 
-    def rows(self, frame: DecodeWindow) -> range:
-        return range(frame.span.start, frame.end)
+    def rows(self, window: DecodeWindow) -> range:
+        return range(window.span.start, window.end)
 
 
 @diffusion_part("dual")
 class DualCache(ApproximatePrefixCache):
-    """Nor is what lies after it."""
+    """Caches the masks after the open block as well as the text before it."""
 
     computes_suffix = False
 
-    def rows(self, frame: DecodeWindow) -> range:
-        return frame.span
+    def rows(self, window: DecodeWindow) -> range:
+        return window.span
 
 
 @diffusion_part("factor")
 class FactorCommit(Commit):
-    """The most tokens, n, for which (n + 1)(1 - the least of their probabilities) is within the factor."""
+    """Commits the largest number n of proposals for which (n + 1)(1 - their least probability) is at most `factor`."""
 
-    factor: float = option(1.0, "Larger commits more. Up to 1, they are the joint argmax", low=0, search=(0.3, 2.0))
+    factor: float = option(1.0, "Larger commits more. Up to 1, commits are the joint argmax", low=0, search=(0.3, 2.0))
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
         order = best_first(proposals.probability)

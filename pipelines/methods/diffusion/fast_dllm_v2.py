@@ -9,7 +9,9 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("sub-blocks")
 class SubBlocks(BlockPolicy):
-    sub_block_size: int = option(8, "Masks that are open at a time", low=1, search=[2, 4, 8, 16])
+    """Opens one sub-block of the first unfinished block at a time."""
+
+    sub_block_size: int = option(8, "How many positions are open at a time", low=1, search=[2, 4, 8, 16])
 
     def advance(self, canvas: Canvas) -> DecodeWindow:
         block = self.geometry.block(canvas.first_mask)
@@ -19,7 +21,7 @@ class SubBlocks(BlockPolicy):
 
 @diffusion_part("sub-block")
 class SubBlockCache(ExactCache):
-    """The whole block is computed while the sub-block's first token is masked, and after that only the sub-block."""
+    """Computes the whole block while the sub-block's first token is masked, and after that only the sub-block."""
 
     attention, exact = "block", False
 
@@ -27,10 +29,10 @@ class SubBlockCache(ExactCache):
         super().begin()
         self._span = range(0)
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        if frame.span == self._span and not canvas.masked[frame.span.start]:
-            return RowPlan(frame.span)
-        self._span, rows = frame.span, super().plan_rows(canvas, frame).rows
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        if window.span == self._span and not canvas.masked[window.span.start]:
+            return RowPlan(window.span)
+        self._span, rows = window.span, super().plan_rows(canvas, window).rows
         return RowPlan(rows, cached=rows)
 
     def find_conflict(self, parts: DiffusionParts) -> DiffusionPart | None:

@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
 @diffusion_part("learned")
 class LearnedCommit(BlockFeatureCommit):
+    """Commits the proposals that the fitted filter rates as final, and the most confident one."""
+
     filter: str | None = option(None, "The folder that `outrider train learn2pd` wrote")
     filter_threshold: float = option(
-        0.96, "Commit what the filter gives more than this chance of being final", low=0, high=1, search=(0.7, 0.99)
+        0.96, "Commit a token if the filter rates it final above this probability", low=0, high=1, search=(0.7, 0.99)
     )
 
     def load(self, checkpoint: "Checkpoint") -> None:
@@ -31,15 +33,15 @@ class LearnedCommit(BlockFeatureCommit):
         self.fitted_block_size = self._filter.width
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
-        at, chance = proposals.positions, np.zeros(len(canvas), np.float32)
+        at, p_final = proposals.positions, np.zeros(len(canvas), np.float32)
         for block in set(map(self.geometry.block, at.tolist())):  # other block policies may open several at once
-            chance[block.start : block.stop] = self._filter(self.features(block))[: len(block)]
-        return (chance[at] > self.filter_threshold) | (np.arange(len(at)) == confidence.argmax())
+            p_final[block.start : block.stop] = self._filter(self.features(block))[: len(block)]
+        return (p_final[at] > self.filter_threshold) | (np.arange(len(at)) == confidence.argmax())
 
 
 @diffusion_part("truncated")
 class TruncatedBlocks(BlockPolicy):
-    """End-of-text prediction."""
+    """End-of-text prediction: hides the canvas after the predicted end token from the model."""
 
     attention, is_stateful, reads_suffix = "full", True, True
 
@@ -47,9 +49,9 @@ class TruncatedBlocks(BlockPolicy):
         self._end = self.geometry.length
         self._ends: Proposals | None = None  # last round's proposals of an end token
 
-    def revise(self, frame: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
+    def revise(self, window: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
         self._ends = proposals.select(np.isin(proposals.tokens, list(self.geometry.eos_token_ids)))
-        return frame
+        return window
 
     def advance(self, canvas: Canvas) -> DecodeWindow:
         if self._ends and len(at := self._ends.positions):

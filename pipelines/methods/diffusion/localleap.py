@@ -12,8 +12,12 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("anchored")
 class AnchoredCommit(ThresholdCommit):
-    near_threshold: float = option(0.75, "For masks near an anchor; 0.8 suits Dream", low=0, high=1, search=(0.5, 0.9))
-    radius: int = option(4, "How near, in positions", low=0, search=(1, 8))
+    """Commits the anchors, which pass `threshold`, and the masks near them that pass `near_threshold`."""
+
+    near_threshold: float = option(
+        0.75, "The threshold near an anchor; 0.8 suits Dream", low=0, high=1, search=(0.5, 0.9)
+    )
+    radius: int = option(4, "How many positions from an anchor count as near", low=0, search=(1, 8))
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:
         anchors, at = super().__call__(canvas, proposals, confidence), proposals.positions

@@ -1,4 +1,4 @@
-"""Prophet: fill every mask at once when the answer's tokens are far enough ahead of their rivals."""
+"""Prophet: fill every mask at once when the answer's best tokens are far enough ahead of the runners-up."""
 
 from outrider.pipelines.diffusion.canvas import Canvas, Proposals
 from outrider.pipelines.diffusion.parts import EarlyStop, diffusion_part
@@ -8,13 +8,15 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("prophet")
 class ProphetEarlyStop(EarlyStop):
+    """Stops when the mean logit gap of the answer's masks reaches the gap required in this third of the reply."""
+
     attention, is_stateful = "full", True
 
-    early_gap: float = option(7.5, "The mean gap in logits that is needed in the first third", low=0, search=(5, 12))
-    middle_gap: float = option(5.0, "In the second third", low=0, search=(3, 8))
-    late_gap: float = option(2.5, "In the last", low=0, search=(1, 5))
+    early_gap: float = option(7.5, "The mean logit gap needed in the reply's first third", low=0, search=(5, 12))
+    middle_gap: float = option(5.0, "The mean logit gap needed in the second third", low=0, search=(3, 8))
+    late_gap: float = option(2.5, "The mean logit gap needed in the last third", low=0, search=(1, 5))
     answer_start: int = option(0, "Where in the reply the answer begins", low=0)
-    answer_length: int | None = option(None, "Its tokens; by default all from there on", low=1)
+    answer_length: int | None = option(None, "The answer's tokens; by default all from answer_start on", low=1)
 
     def begin(self) -> None:
         start = self.geometry.start + self.answer_start

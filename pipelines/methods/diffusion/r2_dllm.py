@@ -12,14 +12,20 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("redundancy")
 class RedundancyCommit(ThresholdCommit):
+    """Also commits confident clusters, the best of adjacent equal proposals, and proposals that stay the same."""
+
     is_stateful = True
 
-    cluster_size: int = option(3, "Adjacent positions, of which one may be decoded", low=2, search=(2, 5))
+    cluster_size: int = option(3, "Adjacent positions in a cluster; one may be decoded", low=2, search=(2, 5))
     cluster_threshold: float = option(
-        0.8, "For its mean, or the best of a repeated token", low=0, high=1, search=(0.6, 0.95)
+        0.8,
+        "The threshold for a cluster's mean, or for the best of a repeated token",
+        low=0,
+        high=1,
+        search=(0.6, 0.95),
     )
-    steady_rounds: int = option(3, "For which a proposal must have held", low=1, search=(2, 5))
-    steady_threshold: float = option(0.8, "For such a proposal", low=0, high=1, search=(0.6, 0.95))
+    steady_rounds: int = option(3, "Rounds for which a steady proposal is unchanged", low=1, search=(2, 5))
+    steady_threshold: float = option(0.8, "The threshold for a steady proposal", low=0, high=1, search=(0.6, 0.95))
 
     def begin(self) -> None:
         self._last, self._held = np.full(self.geometry.length, -1), np.zeros(self.geometry.length, int)

@@ -1,4 +1,4 @@
-"""SchED: fill every mask at once when the gap between the two best logits passes a bar that falls with progress."""
+"""SchED: fill every mask at once when the gap between the two best logits passes a threshold that keeps falling."""
 
 from typing import get_args
 
@@ -13,15 +13,17 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("sched")
 class SchedEarlyStop(EarlyStop):
+    """Stops when the proposals are steady, and their logit gap reaches `required_gap`."""
+
     attention, is_stateful = "full", True
 
-    schedule: ThresholdCurve = option("cosine", "How the bar falls", search=list(get_args(ThresholdCurve)))
-    high_gap: float = option(7.5, "The bar at the start", low=0, search=(4, 12))
-    low_gap: float = option(2.5, "The bar at the end", low=0, search=(0, 4))
-    decay: float = option(4.0, "Of the exponential schedule", low=0)
-    quantile: float | None = option(None, "Of the masks' gaps, in place of their mean; 0 is the least", low=0, high=1)
+    schedule: ThresholdCurve = option("cosine", "How the required gap falls", search=list(get_args(ThresholdCurve)))
+    high_gap: float = option(7.5, "The logit gap required at the start", low=0, search=(4, 12))
+    low_gap: float = option(2.5, "The logit gap required at the end", low=0, search=(0, 4))
+    decay: float = option(4.0, "The decay rate of the exponential schedule", low=0)
+    quantile: float | None = option(None, "Use this quantile of the masks' gaps, not their mean", low=0, high=1)
     max_change: float = option(0.0, "The share of proposals that may differ from last round's", low=0, high=1)
-    patience: int = option(0, "Further rounds for which that must hold", low=0)
+    patience: int = option(0, "Further rounds for which max_change must hold", low=0)
     min_progress: float = option(0.0, "The share of masks to fill first", low=0, high=1)
 
     def begin(self) -> None:
@@ -33,9 +35,8 @@ class SchedEarlyStop(EarlyStop):
         self._last[proposals.positions] = proposals.tokens
         progress = canvas.num_filled / max(1, canvas.num_filled + len(proposals.positions) - 1)
         gap = proposals.gap.mean() if self.quantile is None else np.quantile(proposals.gap, self.quantile)
-        return bool(
-            self._steady > self.patience and progress >= self.min_progress and gap >= self.required_gap(progress)
-        )
+        may_stop = self._steady > self.patience and progress >= self.min_progress
+        return may_stop and bool(gap >= self.required_gap(progress))
 
     def required_gap(self, progress: float) -> float:
         return interpolate_threshold(self.schedule, self.high_gap, self.low_gap, progress, self.decay)
@@ -43,7 +44,7 @@ class SchedEarlyStop(EarlyStop):
 
 register_diffusion(
     "sched",
-    "Stops early, once the masks' best tokens lead by more than a falling bar.",
+    "Stops early, once the masks' best tokens lead by more than a falling threshold.",
     "Mohamed et al., Fast-Decoding Diffusion Language Models via Progress-Aware Confidence Schedules",
     deviations="Progress is the share of masks filled, which is the paper's share of steps under its one token a step.",
     early_stop="sched",

@@ -15,11 +15,13 @@ from outrider.platform.settings.schema import option
 
 @diffusion_part("windowed")
 class WindowedBlocks(BlockPolicy):
+    """Opens the first `active_masks` masks, and shows the model only the first `window_masks`."""
+
     attention, is_stateful = "full", True
 
-    active_masks: int = option(16, "That may be committed; 32 suits Dream", low=1, search=(8, 32))
-    window_masks: int = option(64, "That the model is shown; 128 suits Dream", low=1, search=(32, 128))
-    phase_rounds: int = option(32, "Between moves of the window, and between refreshes", low=1, search=(4, 32))
+    active_masks: int = option(16, "How many masks are open; 32 suits Dream", low=1, search=(8, 32))
+    window_masks: int = option(64, "How many masks the model is shown; 128 suits Dream", low=1, search=(32, 128))
+    phase_rounds: int = option(32, "Rounds between window moves and cache refreshes", low=1, search=(4, 32))
 
     def begin(self) -> None:
         self._end = self._age = 0
@@ -42,29 +44,29 @@ class WindowedBlocks(BlockPolicy):
 
 @diffusion_part("phased")
 class PhasedCache(CachePolicy):
-    """A phase opens with a full pass. After that only the open masks are computed, and what the phase has decoded."""
+    """Makes a full pass at the start of a phase. Other rounds compute the open masks and the phase's decoded text."""
 
     attention, is_stateful, computes_suffix = "full", True, False
 
-    phase_rounds: int = option(32, "Between moves of the window, and between refreshes", low=1, search=(4, 32))
+    phase_rounds: int = option(32, "Rounds between window moves and cache refreshes", low=1, search=(4, 32))
 
     def begin(self) -> None:
         self._start = self._end = self._age = 0
 
-    def plan_rows(self, canvas: Canvas, frame: DecodeWindow) -> RowPlan:
-        if self._age < self.phase_rounds and frame.end == self._end:
+    def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
+        if self._age < self.phase_rounds and window.end == self._end:
             self._age += 1
-            return RowPlan(range(self._start, frame.span.stop), cached=frame.span)
-        self._start, self._end, self._age = frame.span.start, frame.end, 1
-        return RowPlan(range(frame.end), cached=range(frame.end))
+            return RowPlan(range(self._start, window.span.stop), cached=window.span)
+        self._start, self._end, self._age = window.span.start, window.end, 1
+        return RowPlan(range(window.end), cached=range(window.end))
 
 
 register_diffusion(
     "window-diffusion",
     "Shows the model a window of the masks, and computes only the nearest of them.",
     "Window-Diffusion",
-    deviations="Rows are consecutive here, so older text among the active masks is computed with them. A phase also ends "
-    "early if its window runs short of masks, which faster commit rules than the paper's can bring about.",
+    deviations="Rows are consecutive here, so older text among the active masks is computed with them. A phase also "
+    "ends early if its window runs short of masks, which faster commit rules than the paper's can bring about.",
     blocks="windowed",
     cache="phased",
 )

@@ -20,16 +20,17 @@ from tests.support.diffusion import (
     PROMPTS,
     ReferenceDenoiser,
     decoded_tokens,
-    model,  # noqa: F401
+    model,
     on_devices,
 )
 from tests.support.faults import FaultyPlacement, streamed
 
+model = model
 METHODS = [method.name for method in all_methods() if method.family == "diffusion"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_plain_the_threshold_rule_and_lopa_are_the_literal_loops(model, family):  # noqa: F811
+def test_plain_the_threshold_rule_and_lopa_are_the_literal_loops(model, family):
     name, ranking = model(family), {"confidence": "probability", "finish_threshold": 0}
     for method, options, threshold, branches in [
         ("plain", {"block_size": 4}, 2, 1),
@@ -44,7 +45,7 @@ def test_plain_the_threshold_rule_and_lopa_are_the_literal_loops(model, family):
 
 @pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2"])
 @pytest.mark.parametrize(("add", "act"), [(0.1, 0.95), (0, 0.5), (1, 1)])
-def test_d2f_is_the_literal_loop(model, family, add, act):  # noqa: F811
+def test_d2f_is_the_literal_loop(model, family, add, act):
     found = decoded_tokens(model(family), "d2f", LOW_THRESHOLD | {"add_threshold": add, "act_threshold": act})
     assert found == [ReferenceDenoiser(model(family), prompt).d2f(0.08, add, act) for prompt in PROMPTS]
     assert (found == decoded_tokens(model(family), "fast-dllm", LOW_THRESHOLD | {"cache": "exact"})) == (add == 1)
@@ -53,7 +54,7 @@ def test_d2f_is_the_literal_loop(model, family, add, act):  # noqa: F811
 @pytest.mark.parametrize(
     ("family", "kind"), [("llada", "prefix"), ("llada", "dual"), ("dream", "dual"), ("fast-dllm-v2", "sub-block")]
 )
-def test_an_approximate_cache_is_exact_with_one_layer_and_computes_less(model, family, kind):  # noqa: F811
+def test_an_approximate_cache_is_exact_with_one_layer_and_computes_less(model, family, kind):
     options = {"block_size": 8, "threshold": 0.08, "blocks": "sub-blocks", "sub_block_size": 4}
 
     def both(name):
@@ -69,14 +70,14 @@ def test_an_approximate_cache_is_exact_with_one_layer_and_computes_less(model, f
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("temperature", [0, 0.7])
-def test_self_speculation_gives_plains_tokens_in_fewer_rounds(model, family, temperature):  # noqa: F811
-    plain, guessed = (
+def test_self_speculation_gives_plains_tokens_in_fewer_rounds(model, family, temperature):
+    plain, speculated = (
         run(decoder(method, model(family), options={"block_size": 8}), PROMPTS, temperature=temperature, n=4)
         for method in ("plain", "dllm-self-speculative")
     )
-    assert replies(guessed) == replies(plain)
+    assert replies(speculated) == replies(plain)
     assert total(plain, "target_passes") == total(plain, "filled") == total(plain, "branches")
-    assert total(guessed, "target_passes") < total(plain, "target_passes")
+    assert total(speculated, "target_passes") < total(plain, "target_passes")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_self_speculation_gives_plains_tokens_in_fewer_rounds(model, family, tem
     ],
     ids=str,
 )
-def test_any_number_of_devices_gives_the_same_tokens(model, family, method, options):  # noqa: F811
+def test_any_number_of_devices_gives_the_same_tokens(model, family, method, options):
     options, results = LOW_THRESHOLD | {"threshold": 0.2} | options, []
     for devices in (1, 2, 4):
         made, clock = on_devices(model(family), method, options, devices)
@@ -107,7 +108,7 @@ def test_any_number_of_devices_gives_the_same_tokens(model, family, method, opti
     assert results[0] == results[1] == results[2]
 
 
-def test_the_ways_of_keeping_caches_in_step_differ(model):  # noqa: F811
+def test_the_ways_of_keeping_caches_in_step_differ(model):
     name, options, eager = model("sdar"), LOW_THRESHOLD | {"threshold": 0.2}, {"add_threshold": 0, "act_threshold": 0}
     assert decoded_tokens(name, "d2f", options | eager | {"spread": "stale"}) != decoded_tokens(
         name, "d2f", options | eager
@@ -117,7 +118,7 @@ def test_the_ways_of_keeping_caches_in_step_differ(model):  # noqa: F811
     assert decoded_tokens(name, "d2f", sequential | {"spread": "stale"}) == decoded_tokens(name, "d2f", sequential)
 
 
-def test_lopa_calls_each_device_once_a_round_and_little_comes_back(model, monkeypatch):  # noqa: F811
+def test_lopa_calls_each_device_once_a_round_and_little_comes_back(model, monkeypatch):
     made, clock = on_devices(model("sdar"), "lopa", {"block_size": 64, "branches": 8}, 2)
     made.start()
     replica, sizes = made._executor.workers["denoiser 1"].handle.worker._servant, []
@@ -130,7 +131,7 @@ def test_lopa_calls_each_device_once_a_round_and_little_comes_back(model, monkey
 
 
 @pytest.mark.parametrize("lost", [("denoiser 1", 1, "denoise", 6), ("target", 1, "advance", 4)])
-def test_a_lost_denoiser_is_replaced_and_the_reply_is_the_same(model, lost):  # noqa: F811
+def test_a_lost_denoiser_is_replaced_and_the_reply_is_the_same(model, lost):
     options, jobs = (
         LOW_THRESHOLD | {"blocks": "pipelined", "sync": "winner"},
         [(p, params(temperature=0.5)) for p in PROMPTS],
@@ -142,7 +143,7 @@ def test_a_lost_denoiser_is_replaced_and_the_reply_is_the_same(model, lost):  # 
 
 
 @pytest.mark.parametrize("method", ["plain", *METHODS])
-def test_a_reply_is_whole_and_depends_on_its_own_request_alone(model, tiny, method, tmp_path):  # noqa: F811
+def test_a_reply_is_whole_and_depends_on_its_own_request_alone(model, tiny, method, tmp_path):
     name = model("fast-dllm-v2" if method in ("d2f", "fast-dllm-v2") else "dream")
     jobs = [
         (prompt, params(seed=seed, temperature=seed % 2, max_tokens=[1, 13, 21][seed % 3], logit_bias={MASK_ID: 50.0}))
@@ -155,7 +156,7 @@ def test_a_reply_is_whole_and_depends_on_its_own_request_alone(model, tiny, meth
     alone = [made.outputs([job])[0] for job in jobs]
     for output, (_, own) in zip(alone, jobs, strict=True):
         assert len(output.token_ids) == own.max_tokens and MASK_ID not in output.token_ids
-        assert output.stats.target_passes <= output.stats.num_filled
+        assert output.stats.target_passes <= output.stats.filled
     branching = ("lopa", "dllm-self-speculative", "explore-then-exploit")  # each holds several canvases at once
     made = decoder(method, name, draft, options, cache_tokens=140 if method in branching else 64)
     pieces = list(made.stream(jobs))
@@ -166,7 +167,7 @@ def test_a_reply_is_whole_and_depends_on_its_own_request_alone(model, tiny, meth
 
 
 @pytest.mark.parametrize("family", ["llada", "sdar"])
-def test_a_reply_ends_at_its_first_end_token_or_stop_string(model, family):  # noqa: F811
+def test_a_reply_ends_at_its_first_end_token_or_stop_string(model, family):
     made = decoder("fast-dllm", model(family), options=LOW_THRESHOLD)
     sampling = {"temperature": 1, "logit_bias": {64: 8.0, 65: 8.0, 256: 6.0}}
     for whole, output in zip(*(run(made, PROMPTS, ignore_eos=i, **sampling) for i in (True, False)), strict=True):
@@ -175,7 +176,7 @@ def test_a_reply_ends_at_its_first_end_token_or_stop_string(model, family):  # n
         assert (output.text, output.finish_reason) == (whole.text.partition("ab")[0], "stop")
 
 
-def test_under_block_attention_max_tokens_only_cuts_the_reply(model):  # noqa: F811
+def test_under_block_attention_max_tokens_only_cuts_the_reply(model):
     whole = decoded_tokens(model("sdar"), "plain", {})
     assert decoded_tokens(model("sdar"), "plain", {}, max_tokens=9) == [own[:9] for own in whole]
 
@@ -189,7 +190,7 @@ def test_under_block_attention_max_tokens_only_cuts_the_reply(model):  # noqa: F
         ("sched", {"high_gap": 0, "low_gap": 0, "max_change": 1, "min_progress": 1}, {"min_progress": 0.5}, 13),
     ],
 )
-def test_early_stops_fill_everything_when_their_condition_holds(model, method, never, soon, rounds):  # noqa: F811
+def test_early_stops_fill_everything_when_their_condition_holds(model, method, never, soon, rounds):
     assert decoded_tokens(model(), method, never | {"block_size": 4}) == decoded_tokens(
         model(), "plain", {"block_size": 4}
     )
@@ -198,9 +199,9 @@ def test_early_stops_fill_everything_when_their_condition_holds(model, method, n
 
 
 @pytest.mark.parametrize(("schedule", "middle"), [("linear", 6.25), ("cosine", 6.768), ("exponential", 4.339)])
-def test_scheds_bars(schedule, middle):
+def test_scheds_required_gaps(schedule, middle):
     stop = PARTS["early_stop"]["sched"](schedule=schedule)
-    assert [stop.bar(0), stop.bar(0.25)] == pytest.approx([7.5, middle], abs=1e-3)
+    assert [stop.required_gap(0), stop.required_gap(0.25)] == pytest.approx([7.5, middle], abs=1e-3)
 
 
 def test_the_factor_rule_takes_the_largest_safe_number():
@@ -215,7 +216,7 @@ def test_the_factor_rule_takes_the_largest_safe_number():
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_a_masked_language_model_fills_the_masks_of_its_prompt(model, family):  # noqa: F811
+def test_a_masked_language_model_fills_the_masks_of_its_prompt(model, family):
     prompt = [65, MASK_ID, 66, MASK_ID, MASK_ID, 67] * 50
     with LLM(model(family), method="fast-dllm", options={"cache": "none", "threshold": 0}) as llm:
         [output] = llm.generate([prompt], params(max_tokens=4))
@@ -225,7 +226,7 @@ def test_a_masked_language_model_fills_the_masks_of_its_prompt(model, family):  
             llm.generate([prompt], params(stop="A"))
     assert [new for old, new in zip(prompt, output.token_ids, strict=True) if old != MASK_ID] == [65, 66, 67] * 50
     assert MASK_ID not in output.token_ids
-    assert (output.finish_reason, output.stats.num_filled, output.stats.target_passes) == ("stop", 150, 1)
+    assert (output.finish_reason, output.stats.filled, output.stats.target_passes) == ("stop", 150, 1)
 
 
 @pytest.mark.parametrize(
@@ -246,12 +247,12 @@ def test_a_masked_language_model_fills_the_masks_of_its_prompt(model, family):  
         ("bert", "fast-dllm", {"cache": "prefix"}, "has no cache"),
     ],
 )
-def test_what_cannot_work_is_refused_before_a_model_loads(model, family, method, options, message):  # noqa: F811
+def test_what_cannot_work_is_refused_before_a_model_loads(model, family, method, options, message):
     with pytest.raises(InputError, match=message):
         Decoder(DecoderConfig(model(family), method, options=options))
 
 
-def test_what_is_only_for_the_other_kind_of_model_is_refused(model, tiny):  # noqa: F811
+def test_what_is_only_for_the_other_kind_of_model_is_refused(model, tiny):
     with pytest.raises(InputError, match="not a diffusion model, so lopa"):
         LLM(tiny(), method="lopa")
     with pytest.raises(InputError, match="block_size is an option for diffusion models"):

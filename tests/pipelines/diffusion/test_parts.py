@@ -15,7 +15,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.diffusion.automaton import TokenAutomaton
 from outrider.pipelines.diffusion.canvas import DecodeWindow
 from outrider.pipelines.diffusion.parts import PARTS, BranchOutput
-from outrider.pipelines.diffusion.replicas import resample_proposals
+from outrider.pipelines.diffusion.rounds import resample_proposals
 from outrider.pipelines.registry.method import find_method
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
@@ -50,11 +50,11 @@ def kept(commit, picture, probabilities, ids=None):
 
 
 @pytest.mark.parametrize("rule", ["threshold", "anchored", "redundancy"])
-@pytest.mark.parametrize(("curve", "bar"), [("linear", 0.6), ("cosine", 0.6414), ("exponential", 0.4471)])
-def test_a_threshold_moves_as_the_masks_fill(rule, curve, bar):
+@pytest.mark.parametrize(("curve", "threshold"), [("linear", 0.6), ("cosine", 0.6414), ("exponential", 0.4471)])
+def test_a_threshold_moves_as_the_masks_fill(rule, curve, threshold):
     commit = make_part("commit", rule, threshold=0.7, final_threshold=0.3, threshold_curve=curve)
     assert kept(commit, "________", [0.701, 0.699]) == [0]
-    assert kept(commit, "aa______", [bar + 0.001, bar - 0.001]) == [2]
+    assert kept(commit, "aa______", [threshold + 0.001, threshold - 0.001]) == [2]
     assert kept(make_part("commit", rule, threshold=0.7, threshold_curve=curve), "aa______", [0.701, 0.699]) == [2]
 
 
@@ -116,7 +116,7 @@ def test_convolution_counts_the_text_on_both_sides():
     assert confidence(on, make_proposals(on, [0.5] * 4)) == pytest.approx(0.5 * np.tanh([1.5, 0.5, 0.5, 0]))
 
 
-def test_bacds_bar_is_the_blocks_mean_within_bounds():
+def test_bacds_threshold_is_the_blocks_mean_within_bounds():
     commit = make_part("commit", "bounded")
     assert kept(commit, "________", [0.7, 0.8, 0.1, 0.1]) == [1]
     assert kept(commit, "_a______", [0.79, 0.1, 0.1]) == []
@@ -142,10 +142,12 @@ def test_tccfs_fine_blocks_attend_causally(model, family):
     assert first < 30
     for at in range(first, len(ids)):
         rows = np.arange(at + 1, dtype=np.int32)
-        sees = rows < np.where(rows < first, rows // 4 * 4 + 4, rows + 1)[:, None]
-        want = OutputSpec([at - (family != "sdar")], logits=True)
+        mask = rows < np.where(rows < first, rows // 4 * 4 + 4, rows + 1)[:, None]
+        output_spec = OutputSpec([at - (family != "sdar")], logits=True)
         [logits] = (
-            worker_of(fine).model.run([Segment([*ids[:at], MASK_ID], rows, rows, rows[:0], want, sees)])[0].logits
+            worker_of(fine)
+            .model.run([Segment([*ids[:at], MASK_ID], rows, rows, rows[:0], output_spec, mask)])[0]
+            .logits
         )
         logits[A] += bias[A]
         assert logits[:MASK_ID].argmax() == ids[at]
@@ -158,9 +160,9 @@ def test_adablock_ends_a_block_after_the_likeliest_delimiter(model, delimiters, 
     blocks, on = make_part("blocks", "delimited", 32, checkpoint=model()), make_canvas("_" * 32)
     ids = [NEWLINE if at in delimiters else A for at in range(9)]
     own = make_proposals(on, [delimiters.get(at, 0.99) for at in range(9)], ids)
-    assert open_blocks(frame := blocks.advance(on)) == [(0, 8)]
+    assert open_blocks(window := blocks.advance(on)) == [(0, 8)]
     assert (
-        open_blocks(blocks.revise(frame, on, own))
+        open_blocks(blocks.revise(window, on, own))
         == open_blocks(blocks.advance(make_canvas("a" + "_" * 31)))
         == [(0, stop)]
     )
@@ -216,48 +218,52 @@ def test_cached_rows_after_a_sliding_block_stay_hidden_from_the_block_before(mod
 
 def test_ete_opens_a_block_when_the_budget_is_spent_or_the_newest_is_full():
     blocks, pictures = make_part("blocks", "budgeted", block_rounds=2), ["", "a", "aa", "aaa_aaaa", "aaaaaaaaa"]
-    frames = [open_blocks(blocks.advance(make_canvas(picture.ljust(16, "_")))) for picture in pictures]
-    assert frames == [[(0, 4)], [(0, 4)], [(0, 4), (4, 8)], [(0, 4), (4, 8), (8, 12)], [(8, 12)]]
+    windows = [open_blocks(blocks.advance(make_canvas(picture.ljust(16, "_")))) for picture in pictures]
+    assert windows == [[(0, 4)], [(0, 4)], [(0, 4), (4, 8)], [(0, 4), (4, 8), (8, 12)], [(8, 12)]]
 
 
 def test_ete_tries_uncertain_masks_and_keeps_the_largest_cascade():
-    explore, on, frame = (
+    explore, on, window = (
         make_part("branching", "explore", branches=3),
         make_canvas("____"),
         DecodeWindow((range(2, 6),), 6),
     )
-    assert not explore.fork(on, make_proposals(on, [0.8, 0.25, 0.8, 0.2]), frame, None)
-    branches = [on, *explore.fork(on, make_proposals(on, [0.6, 0.3, 0.02, 0.2]), frame, None)]
+    assert not explore.fork(on, make_proposals(on, [0.8, 0.25, 0.8, 0.2]), window, None)
+    branches = [on, *explore.fork(on, make_proposals(on, [0.6, 0.3, 0.02, 0.2]), window, None)]
     assert [np.flatnonzero(~each.masked[2:]).tolist() for each in branches] == [[], [3], [1]]
 
     def outcome(*seen):
-        scores = [explore.judge(i, frame, None)(own, make_proposals(own, seen[i])) for i, own in enumerate(branches)]
+        scores = [
+            explore.branch_scorer(i, window, None)(own, make_proposals(own, seen[i])) for i, own in enumerate(branches)
+        ]
         return pytest.approx(scores), explore.select(
-            branches, [BranchOutput(None, each) for each in scores], frame, None
+            branches, [BranchOutput(None, each) for each in scores], window, None
         )
 
     assert outcome([1] * 4, [1, 0.95, 0.5], [1, 0.5, 0.5]) == ([0, 0.39, 0.3], 1)
     assert outcome([1] * 4, [0.5] * 3, [0.5] * 3) == ([0, -1, -1], 0)
 
 
-def test_ccd_draws_its_candidates_from_their_mean_distribution():
+def test_ccd_samples_its_candidates_from_their_mean_distribution():
     confidence, on = make_part("confidence", "coherent", tracked_masks=2, history=1), make_canvas("___")
 
-    def redraw(_, own):
+    def resample(_, own):
         return resample_proposals(own, [SamplingMetadata()] * len(own.positions))
 
     def refined(*firsts):
         rows = np.array([[first, 1 - first] for first in firsts], np.float32)
-        own = redraw(on, make_proposals(on, firsts)._replace(distributions=rows))
-        own = confidence.refine(on, own, DecodeWindow((range(2, 5),), 5), redraw)
+        own = resample(on, make_proposals(on, firsts)._replace(probs=rows))
+        own = confidence.refine(on, own, DecodeWindow((range(2, 5),), 5), resample)
         return own, confidence(on, own)
 
     own, ranks = refined(0.99, 0.9, 0.5)
     assert not make_part("commit", "low-entropy")(on, own, ranks).any()
-    own, ranks = refined(0.21, 0.5, 0.999)  # the first alone was among the two surest both times
+    own, ranks = refined(0.21, 0.5, 0.999)  # the first alone was among the two most confident both times
     assert (own.tokens[0], own.probability[0], ranks.argmax()) == (0, pytest.approx(0.6), 0)
     assert ranks[0] == pytest.approx(0.6 * math.log(0.6) + 0.4 * math.log(0.4))
-    assert [make_part("commit", "low-entropy", max_entropy=bar)(on, own, ranks).sum() for bar in (0.6, 0.7)] == [0, 1]
+    assert [
+        make_part("commit", "low-entropy", max_entropy=threshold)(on, own, ranks).sum() for threshold in (0.6, 0.7)
+    ] == [0, 1]
 
 
 @pytest.mark.parametrize("regex", ["(ab)+", "a*b?c{2}", "^[^a]+a$", "a{9}"])
@@ -436,7 +442,7 @@ def test_any_combination_is_refused_or_gives_a_whole_reply_of_its_own(model, tin
     for output, (prompt, own) in zip(alone, jobs, strict=True):
         whole = len(output.token_ids) == (len(prompt) if family == "bert" else own.max_tokens)
         assert whole or (cuts and output.token_ids[-1] == END), options
-        assert MASK_ID not in output.token_ids and output.stats.target_passes <= output.stats.num_filled, options
+        assert MASK_ID not in output.token_ids and output.stats.target_passes <= output.stats.filled, options
     assert replies(single.outputs(jobs)) == replies(alone) == replies(spread.outputs(jobs)), options
     assert_nothing_held(single)
 

@@ -77,7 +77,7 @@ def tokenizer(request):
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(long_text, "WINDOW", 2500)
+    monkeypatch.setattr(long_text, "WINDOW_CHARS", 2500)
     monkeypatch.setattr(long_text, "_SLICE", 101)
 
 

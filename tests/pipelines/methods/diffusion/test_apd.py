@@ -20,7 +20,7 @@ def literal_apd(literal, small, weight, lookahead, temperature):
     """The reply, and the number of tokens that each round took."""
     ids, counts, sampler = literal.canvas[: literal.start], [], Sampler(params(), 1, 0, literal.start)
     while masks := min(lookahead, len(literal.canvas) - len(ids)):
-        own = literal.chances(ids + [None] * masks)[len(ids) :, :-1].log()  # the small model has no mask token
+        own = literal.probs(ids + [None] * masks)[len(ids) :, :-1].log()  # the small model has no mask token
         keys = [derive_key(sampler.noise_key(len(ids) + ahead), sum(counts)) for ahead in range(masks)]
         noise = temperature * torch.stack([gumbel_noise(key, VOCAB_SIZE - 1, "cpu") for key in keys])
         proposed = (own + noise).argmax(1)

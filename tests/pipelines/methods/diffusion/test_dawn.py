@@ -23,7 +23,7 @@ from tests.support.diffusion import (
 from tests.support.model_operation import ODD, assert_close, chain, load, original, random_tokens
 
 model = model
-BARS = {"threshold": 0.1, "induced_threshold": 0.05, "independent_threshold": 0.06}
+THRESHOLDS = {"threshold": 0.1, "induced_threshold": 0.05, "independent_threshold": 0.06}
 GRAPH = {"sink_threshold": 0.05, "edge_threshold": 0.045, "attention_layers": 2}
 
 
@@ -59,10 +59,10 @@ def test_attention_weights_are_those_of_transformers(tiny, backend, family, shap
             ),
         ]
     )
-    assert_close(whole.attention, stock_attention(theirs, tokens, 2, mask), 1e-5)
-    assert_close(tail.attention, stock_attention(theirs, tokens, 3, mask)[20:], 1e-5)
+    assert_close(whole.attention_weights, stock_attention(theirs, tokens, 2, mask), 1e-5)
+    assert_close(tail.attention_weights, stock_attention(theirs, tokens, 3, mask)[20:], 1e-5)
     assert_close(whole.logits, usual.logits, 0 if backend == "c" else 1e-4)
-    assert unasked.attention is None
+    assert unasked.attention_weights is None
 
 
 def test_what_cannot_report_attention_says_so(tiny, model):
@@ -76,14 +76,14 @@ def test_what_cannot_report_attention_says_so(tiny, model):
 @pytest.mark.parametrize(
     ("probabilities", "edges", "expected"),
     [
-        ([0.95, 0.72, 0.72, 0.1, 0.1], [(1, 0)], [1]),  # it depends on sure text
+        ([0.95, 0.72, 0.72, 0.1, 0.1], [(1, 0)], [1]),  # it depends on confident text
         ([0.85, 0.72, 0.72, 0.1, 0.1], [(1, 0)], []),
         ([0.95, 0.72, 0.72, 0.1, 0.1], [(0, 1)], []),
         ([0.95, 0.72, 0.72, 0.1, 0.1], [(1, 0), (2, 0), (3, 0)], []),  # that text is a sink
         ([0.1, 0.8, 0.85, 0.8, 0.8], [(1, 2), (2, 3), (3, 4)], [2, 4]),  # the best drops its neighbours both ways
         ([0.1, 0.8, 0.74, 0.1, 0.1], [(1, 1)], [1]),
         ([0.95, 0.95, 0.8, 0.1, 0.1], [(2, 1)], [1, 2]),
-        ([0.95, 0.95, 0.8, 0.1, 0.1], [(2, 1), (1, 0)], [1]),  # it depends on a mask that is both sure and induced
+        ([0.95, 0.95, 0.8, 0.1, 0.1], [(2, 1), (1, 0)], [1]),  # it depends on a mask that is both confident and induced
     ],
 )
 def test_dawns_three_sets(model, probabilities, edges, expected):
@@ -101,19 +101,19 @@ def test_dawns_three_sets(model, probabilities, edges, expected):
 def literal_dawn(literal, stock):
     ids = literal.canvas
     while None in ids:
-        (p, best), block = literal.chances(ids).max(1), literal.block(ids.index(None))
+        (p, best), block = literal.probs(ids).max(1), literal.block(ids.index(None))
         masks, everything = literal.masks(ids, [block]), np.ones((len(ids), len(ids)), bool)
         weights = stock_attention(stock, [MASK_ID if id is None else id for id in ids], 2, everything)
         weights[:, weights.mean(0) > GRAPH["sink_threshold"]] = 0
         depends = weights.fill_diagonal_(0) >= GRAPH["edge_threshold"]
-        seen = range(literal.reading.shifted, len(ids))
-        anchors = [at for at in seen if ids[at] is not None and p[at] >= BARS["threshold"]]
-        a = {at for at in masks if p[at] >= BARS["threshold"]}
-        b = {at for at in masks if p[at] >= BARS["induced_threshold"] and depends[at, anchors].any()}
+        seen = range(literal.spec.shifted, len(ids))
+        anchors = [at for at in seen if ids[at] is not None and p[at] >= THRESHOLDS["threshold"]]
+        a = {at for at in masks if p[at] >= THRESHOLDS["threshold"]}
+        b = {at for at in masks if p[at] >= THRESHOLDS["induced_threshold"] and depends[at, anchors].any()}
         c = set()
         for at in sorted(set(masks) - a - b, key=lambda at: -p[at]):
             related = any(depends[at, other] for other in a & b | c) or any(depends[other, at] for other in c)
-            if p[at] >= BARS["independent_threshold"] and not related:
+            if p[at] >= THRESHOLDS["independent_threshold"] and not related:
                 c.add(at)
         chosen = a | b | c or {max(masks, key=lambda at: p[at])}
         ids = [int(best[at]) if at in chosen else id for at, id in enumerate(ids)]
@@ -125,13 +125,13 @@ def test_dawn_is_the_literal_loop_over_the_attention_of_transformers(model, fami
     stock = original(transformers_equivalent(tmp_path, family), attn_implementation="eager")
     expected = [literal_dawn(ReferenceDenoiser(model(family), prompt), stock) for prompt in PROMPTS]
     for backend in ("c", "torch"):
-        made = decoder("dawn", model(family), options=BARS | GRAPH | {"block_size": 4}, backend=backend)
+        made = decoder("dawn", model(family), options=THRESHOLDS | GRAPH | {"block_size": 4}, backend=backend)
         assert [output.token_ids for output in run(made, PROMPTS)] == expected
 
 
 def test_the_graph_holds_when_only_the_block_is_computed(model):
     """With one layer the cache is exact. With no sinks and no anchors, nothing else depends on the other rows."""
-    options = BARS | {"block_size": 8, "sink_threshold": 1, "induced_threshold": 1, "edge_threshold": 0.03}
+    options = THRESHOLDS | {"block_size": 8, "sink_threshold": 1, "induced_threshold": 1, "edge_threshold": 0.03}
     cached, uncached, unrelated = (
         run(decoder("dawn", model(num_hidden_layers=1), options=options | own), PROMPTS)
         for own in ({"cache": "dual"}, {}, {"edge_threshold": 1})
@@ -141,6 +141,6 @@ def test_the_graph_holds_when_only_the_block_is_computed(model):
 
 
 def test_branches_on_several_devices_bring_their_attention_back(model):
-    options = BARS | GRAPH | {"block_size": 8, "branching": "lookahead", "cache": "dual"}
+    options = THRESHOLDS | GRAPH | {"block_size": 8, "branching": "lookahead", "cache": "dual"}
     one, three = (run(on_devices(model(), "dawn", options, count)[0], PROMPTS) for count in (1, 3))
     assert replies(one) == replies(three)
