@@ -215,7 +215,7 @@ def show_profile(profile: "Profile") -> None:
             [
                 profile.models[role],
                 own.description,
-                *(f"{1e3 * seconds:.1f}" for seconds in (*map(own.drawing, widths), own.reading(256))),
+                *(f"{1e3 * seconds:.1f}" for seconds in (*map(own.decode, widths), own.prefill(256))),
             ]
             for role, own in profile.prices.items()
         ),

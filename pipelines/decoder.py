@@ -22,14 +22,13 @@ from outrider.pipelines.workers.executor import Executor, ExecutorOverrides
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
 from outrider.pipelines.workers.placement import device_count, plan_engine_workers, plan_worker, split_target
 from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
-from outrider.platform.backends.loader import plan_model
+from outrider.platform.backends.loader import check_tensor_parallel, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.models.builder import check_tensor_parallel
 from outrider.platform.models.draft.head import DraftHead
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 from outrider.platform.prompts import Prompt
 from outrider.platform.requests import ChatRequest, CompletionRequest, read_request
 from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
@@ -50,7 +49,7 @@ class Decoder:
         self.checkpoint = self._surveyor.checkpoint(config.model_source)
         self.config, self.overrides = self._concrete(config), rigging or ExecutorOverrides()
         self.max_model_len = min(self.checkpoint.max_model_len, config.cache_tokens or self.checkpoint.max_model_len)
-        check_tensor_parallel(self.checkpoint, config.tensor_parallel)
+        check_tensor_parallel(self.checkpoint, config)
         # An actor plans for its own machine, and a GPU's cache is sized once all its roles are known.
         if config.placement == "local" and (plan := plan_model(self.checkpoint, config, "target")).device != "cuda":
             self.max_model_len = min(self.max_model_len, plan.num_kv_slots)
@@ -208,7 +207,7 @@ class Decoder:
             outputs.append(result)
         return outputs
 
-    def measure_latency(self) -> dict[str, Prices]:
+    def measure_latency(self) -> dict[str, ModelProfile]:
         """Times each host's passes, for the method that was last started, and then begins afresh."""
         with self._lock:
             assert self._executor

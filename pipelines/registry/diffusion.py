@@ -21,6 +21,7 @@ from outrider.pipelines.registry.method import Method, register
 from outrider.pipelines.registry.plugins import unknown_name
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, NO_DRAFT, Requirements
 from outrider.pipelines.speculative.acceptance.rule import Exactness
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings.schema import option
 
@@ -48,6 +49,7 @@ class DiffusionMethod(Method):
             DRAFT_MODEL if parts.commit.needs_draft else NO_DRAFT,
             max_replicas=branches if branches > 1 or not parts.blocks.spread else None,
             concurrent=True,
+            capabilities=(Capability.ATTENTION_WEIGHTS,) if parts.commit.attention_layers else (),
         )
 
     def decode_loop(self, options: CanvasOptions, context: LoopContext) -> DiffusionLoop:

@@ -78,6 +78,8 @@ class Method(ABC):
 
     def check_target(self, config: DecoderConfig, options: Any, target: "Checkpoint") -> None:
         """Raises an `InputError` if the method cannot decode this target. No weights are loaded."""
+        from outrider.platform.backends.loader import known_backend, require_capability  # imports torch
+
         if ("diffusion" if target.denoiser_spec else "causal") not in self.model_kinds:
             kind, fitting = ("a", "fast-dllm") if target.denoiser_spec else ("not a", "auto")
             raise InputError(
@@ -88,6 +90,8 @@ class Method(ABC):
                 f"{config.model} is a diffusion model, whose drafts cannot be trimmed. Drop draft_vocabulary."
             )
         self.check(options, target)
+        for capability in self.requirements(options).capabilities:
+            require_capability(capability, known_backend(target, config), target, self.name)
 
     def check_request(self, options: Any, target: "Checkpoint", prompt: list[int], params: SamplingParams) -> None:  # noqa: B027
         """Raises an `InputError` if the method cannot serve this request."""

@@ -4,6 +4,8 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from outrider.platform.core.capabilities import Capability
+
 if TYPE_CHECKING:
     from outrider.platform.models.draft.head import DraftHead
 
@@ -58,5 +60,6 @@ class Requirements:
     concurrent: bool = False  # whether the workers compute at the same time
     cost_tables: bool = False  # whether the drafter is given the measured cost of each model's forward pass
     shares_target: bool = False  # whether the drafter runs on the target's weights or KV cache, on one device
+    capabilities: tuple[Capability, ...] = ()  # what the target's back end must declare
     weight_copy: str | None = None  # the quantization of a second copy of the target, which the drafter loads
     replay: Replay = "target"

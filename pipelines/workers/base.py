@@ -21,9 +21,8 @@ from outrider.platform.core.errors import OutriderError
 from outrider.platform.core.model import Model
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.profiling import machine
-from outrider.platform.profiling.cost import CostKey, CostTable, cached_cost_table
+from outrider.platform.profiling.cost import CostKey, CostTable, ModelProfile, cached_cost_table, measure_model_profile
 from outrider.platform.profiling.flops import flops_per_token
-from outrider.platform.profiling.prices import Prices, measure_prices
 
 ModelLoader = Callable[[Checkpoint, ModelPlan, range | None], Model]  # `load_model`, or one that makes a stand-in
 
@@ -123,8 +122,8 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
     def curve(self, model: Model) -> CostTable:
         return cached_cost_table(model, self._curve_key())
 
-    def prices(self) -> Prices:
-        return measure_prices(self.model, self._curve_key())
+    def prices(self) -> ModelProfile:
+        return measure_model_profile(self.model, self._curve_key())
 
     def _curve_key(self) -> CostKey:
         assert self._held and self._checkpoint

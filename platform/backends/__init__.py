@@ -1,1 +1,1 @@
-"""What carries out the model operation: torch, C, or transformers itself."""
+"""The back ends, which implement `Model`: torch, C, Triton, transformers and simulated ones. Start at `loader.py`."""

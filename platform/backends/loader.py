@@ -1,4 +1,7 @@
-"""Chooses how a role's model will run, which can be refused early, and then loads it."""
+"""Chooses a back end and its settings for a model, and loads the model.
+
+`plan_model` and `require_capability` read no weights, so a setting that cannot work is refused early.
+"""
 
 import logging
 import math
@@ -10,38 +13,46 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from outrider.platform.backends import triton
+from outrider.platform.backends import cpu, hf, triton
+from outrider.platform.backends import torch as torch_backend
 from outrider.platform.backends.cpu import bindings
 from outrider.platform.backends.cpu.model import CModel, CTensorParallelModel
 from outrider.platform.backends.cpu.weight_packing import BFLOAT16_INPUTS
 from outrider.platform.backends.torch.model import TorchModel
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig, Hardware, RoleName
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
 from outrider.platform.models.architectures.base import head_dim
 from outrider.platform.models.builder import check_shape, decoder_program
 from outrider.platform.models.draft.reduced_vocab import TrimmedModel, TrimmedVocab
 from outrider.platform.models.ops import Program
-from outrider.platform.models.registry import has_sliding_window, is_native
-from outrider.platform.models.sharding import UNSHARDED, Shard
+from outrider.platform.models.registry import NATIVE_NAMES, has_sliding_window, is_native
+from outrider.platform.models.sharding import UNSHARDED, Shard, tensor_parallel_sizes
 from outrider.platform.profiling import machine
 
 log = logging.getLogger(__name__)
 
 BackendName = Literal["c", "triton", "torch", "transformers"]
 
-_CACHE_SHARE = {
-    "target": 0.25,
-    "draft": 0.1,
-    "reward": 0.1,
-}  # of the free memory, unless a budget sizes the cache. On a CPU only slots in use cost any
-_CANVASES = 16  # that a diffusion request may hold at once, as branches
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+CAPABILITIES: dict[BackendName, set[Capability]] = {
+    "c": cpu.CAPABILITIES,
+    "triton": triton.CAPABILITIES,
+    "torch": torch_backend.CAPABILITIES,
+    "transformers": hf.CAPABILITIES,
+}
+
+# Each role's share of the free memory for its KV cache, unless a memory plan sizes the cache.
+_CACHE_SHARE = {"target": 0.25, "draft": 0.1, "reward": 0.1}
+_MAX_BRANCHES = 16  # the canvases that one diffusion request may hold at once
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """How one model will be loaded: its back end, device, number formats and KV cache size."""
+
     backend: BackendName
     device: str
     dtype: str
@@ -50,8 +61,50 @@ class ModelPlan:
     num_kv_slots: int
     batch_invariant: bool = False
     shard: Shard = UNSHARDED
-    bfloat16_activations: bool = False  # of products with bfloat16 weights, on the C back end
-    trim: TrimmedVocab | None = None  # of a drafter's head
+    bfloat16_activations: bool = False  # whether the C back end rounds the inputs of bfloat16 weights to bfloat16
+    trim: TrimmedVocab | None = None  # the tokens that a draft model's head keeps
+
+    def supports(self, capability: Capability) -> bool:
+        return capability in CAPABILITIES[self.backend]
+
+
+def known_backend(checkpoint: Checkpoint, config: DecoderConfig) -> BackendName | None:
+    """The back end that will run the model, or None if only the machine of its Ray actor can tell."""
+    if config.placement == "local" or not is_native(checkpoint.config):
+        return _choose_backend(checkpoint, config, resolve_device(config))
+    return None if config.backend == "auto" else config.backend
+
+
+def require_capability(
+    capability: Capability, backend: BackendName | None, checkpoint: Checkpoint, needed_by: str
+) -> None:
+    """Refuses a model whose back end does not declare the capability. A back end that is not yet known passes."""
+    if checkpoint.is_oracle:
+        fault, fix = "is an oracle, which has no layers", "Use a trained denoiser."
+    elif backend is None or capability in CAPABILITIES[backend]:
+        return
+    else:
+        able = " or ".join(name for name, declared in CAPABILITIES.items() if capability in declared)
+        fault = f"runs on {backend}"
+        fix = f"Use backend: {able}." if is_native(checkpoint.config) else f"Use a {NATIVE_NAMES} model."
+    raise InputError(f"{needed_by} needs a back end that can {capability.value}, and {checkpoint.name} {fault}. {fix}")
+
+
+def check_tensor_parallel(checkpoint: Checkpoint, config: DecoderConfig) -> None:
+    if (ranks := config.tensor_parallel) == 1:
+        return
+    model, backend = checkpoint.config, known_backend(checkpoint, config)
+    if checkpoint.is_oracle or (backend and Capability.TENSOR_PARALLEL not in CAPABILITIES[backend]):
+        raise InputError(
+            f"tensor_parallel needs a {NATIVE_NAMES} model, and {checkpoint.name} "
+            f"({model.model_type}) does not run as one. Use pipeline_parallel."
+        )
+    if ranks not in (sizes := tensor_parallel_sizes(model)):
+        raise InputError(
+            f"The {model.num_attention_heads} heads and {model.num_key_value_heads} key-value heads of "
+            f"{checkpoint.name} do not divide over {ranks} ranks. "
+            f"Set tensor_parallel to one of {', '.join(map(str, sizes))}, or use pipeline_parallel."
+        )
 
 
 def resolve_device(config: DecoderConfig) -> Hardware:
@@ -64,14 +117,15 @@ def plan_model(
     checkpoint: Checkpoint,
     config: DecoderConfig,
     role: RoleName,
-    sharers: int = 1,
-    part: float = 1,
+    concurrent_models: int = 1,
+    layer_fraction: float = 1,
     language_model: bool = True,
     shard: Shard = UNSHARDED,
 ) -> ModelPlan:
-    """Reads no weights. `sharers` models use the cores at once, and this `part` of the layers is on the device.
+    """Plans how a model will run, or refuses the model or the settings. It reads no weights.
 
-    A model that is read through another head, such as a classifier, need not be a `language_model`.
+    `concurrent_models` share the machine's cores, and the device holds `layer_fraction` of this model's layers.
+    `language_model` is False for a model that is read through another head, such as a classifier.
     """
     device = resolve_device(config)
     if not machine.has_device(device):
@@ -82,48 +136,50 @@ def plan_model(
         raise InputError(f"{checkpoint.name} is a diffusion model, and cannot draft. Give a causal language model.")
     if language_model:
         _check_language_model(checkpoint)
-    backend = _backend(checkpoint, config, device)
-    # A drafter cannot change the output, so it is quantised wherever that makes it faster.
+    backend = _choose_backend(checkpoint, config, device)
+    # A draft model cannot change the output, so it is quantised wherever that is faster, and need not be invariant.
     quantization = config.quantization.get(role, "int8" if role == "draft" and backend == "c" else None)
-    if quantization in ("int8", "int4") and backend == "transformers":
-        raise InputError(
-            f"{checkpoint.name} runs through transformers, where it cannot be quantised. Drop quantization."
-        )
     dtype = "float32" if config.dtype == "auto" and device == "cpu" and backend != "c" else config.dtype
-    threads = config.threads or max(1, machine.default_threads() // sharers)
-    each = math.ceil(float32_slot_bytes(checkpoint) * part)
-    fitting = int(machine.memory(device).free * _CACHE_SHARE[role]) // each
-    needed = (config.cache_tokens or 0) * each // (1 if backend == "c" or dtype == "float32" else 2) // shard.world_size
-    if needed > machine.memory_bytes(device):
+    slot_bytes = math.ceil(float32_slot_bytes(checkpoint) * layer_fraction)
+    cache_bytes = (config.cache_tokens or 0) * slot_bytes // (1 if backend == "c" or dtype == "float32" else 2)
+    if (needed := cache_bytes // shard.world_size) > machine.memory_bytes(device):
         raise InputError(
             f"cache_tokens: {config.cache_tokens} takes {needed / 1e9:.1f} GB for {checkpoint.name}, and the {device} "
             f"has {machine.memory_bytes(device) / 1e9:.1f} GB. Lower it, or leave it out."
         )
-    capacity = config.cache_tokens or max(2, min(fitting, max_useful_slots(checkpoint, config)))
-    quantization = None if quantization == "none" else quantization
-    invariant = config.batch_invariant and role != "draft"  # a drafter cannot change the output
-    if invariant and backend not in ("c", "triton"):
-        raise InputError(
-            f"batch_invariant needs the triton or c back end, and {checkpoint.name} runs on {backend} here. Drop it."
-        )
-    trim = TrimmedVocab.of(config.draft_vocabulary, checkpoint) if role == "draft" and config.draft_vocabulary else None
-    if trim and backend == "transformers":
-        raise InputError(
-            f"{checkpoint.name} runs through transformers, where its head cannot be trimmed. Drop draft_vocabulary."
-        )
-    rounds = config.activations == "bfloat16"
-    return ModelPlan(backend, device, dtype, quantization, threads, capacity, invariant, shard, rounds, trim)
+    fitting_slots = int(machine.memory(device).free * _CACHE_SHARE[role]) // slot_bytes
+    kept_tokens = config.draft_vocabulary if role == "draft" else None
+    plan = ModelPlan(
+        backend=backend,
+        device=device,
+        dtype=dtype,
+        quantization=None if quantization == "none" else quantization,
+        threads=config.threads or max(1, machine.default_threads() // concurrent_models),
+        num_kv_slots=config.cache_tokens or max(2, min(fitting_slots, max_useful_slots(checkpoint, config))),
+        batch_invariant=config.batch_invariant and role != "draft",
+        shard=shard,
+        bfloat16_activations=config.activations == "bfloat16",
+        trim=TrimmedVocab.of(kept_tokens, checkpoint) if kept_tokens else None,
+    )
+    runs_on = f"{checkpoint.name} runs through {backend}"
+    if plan.quantization and not plan.supports(Capability.QUANTIZATION):
+        raise InputError(f"{runs_on}, where it cannot be quantised. Drop quantization.")
+    if plan.batch_invariant and not plan.supports(Capability.BATCH_INVARIANCE):
+        raise InputError(f"batch_invariant needs the triton or c back end, and {runs_on} here. Drop it.")
+    if plan.trim and not plan.supports(Capability.TRIM_VOCABULARY):
+        raise InputError(f"{runs_on}, where its head cannot be trimmed. Drop draft_vocabulary.")
+    return plan
 
 
 def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = None) -> Model:
-    """With `layers`, only that stage of the model."""
+    """Loads the whole model, or with `layers` only that pipeline stage."""
     depth = checkpoint.config.get_text_config().num_hidden_layers
     if layers is not None and not (0 <= layers.start < layers.stop <= depth and layers.step == 1):
         raise ValueError(f"{layers} is not a stage of the {depth} layers of {checkpoint.name}.")
     if checkpoint.is_oracle:
-        from outrider.platform.backends.simulated.oracle import OracleDenoiser  # it imports this module
+        from outrider.platform.backends.simulated.oracle import OracleDenoiser  # only tests and demonstrations use it
 
-        return OracleDenoiser(checkpoint, plan)
+        return OracleDenoiser(checkpoint, plan.num_kv_slots, plan.threads)
     held_as = weight_format(checkpoint, plan)
     if plan.backend != "transformers":
         return load_program(decoder_program(checkpoint, layers, shard=plan.shard), plan, held_as)
@@ -132,23 +188,22 @@ def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = N
     from outrider.platform.backends.hf.causal_lm import TransformersModel
     from outrider.platform.backends.hf.masked_lm import TransformersMaskedLM
 
+    stage = None if layers == range(depth) else layers
     if checkpoint.denoiser_spec:
-        if layers not in (None, range(depth)):
+        if stage:
             raise InputError(f"{checkpoint.name} is a masked language model, and cannot be cut into stages.")
         return TransformersMaskedLM(checkpoint, plan.device, dtype, plan.num_kv_slots)
-    return TransformersModel(
-        checkpoint, plan.device, dtype, plan.num_kv_slots, None if layers == range(depth) else layers
-    )
+    return TransformersModel(checkpoint, plan.device, dtype, plan.num_kv_slots, stage)
 
 
 def load_program(program: Program, plan: ModelPlan, held_as: str) -> Model:
+    """Loads a list of operations on a native back end. `held_as` is the `weight_format`."""
     if plan.trim and plan.trim.fits(program):
         return TrimmedModel(load_program(plan.trim.cut(program), replace(plan, trim=None), held_as), plan.trim)
     if plan.backend == "c":
         format = BFLOAT16_INPUTS if plan.bfloat16_activations and held_as == "bfloat16" else held_as
-        return (CTensorParallelModel if plan.shard.collectives else CModel)(
-            program, format, plan.num_kv_slots, plan.threads
-        )
+        model_class = CTensorParallelModel if plan.shard.collectives else CModel
+        return model_class(program, format, plan.num_kv_slots, plan.threads)
     dtype = prepare_torch(plan, held_as)
     if plan.backend == "triton":
         from outrider.platform.backends.triton.model import TritonModel  # it imports Triton
@@ -164,7 +219,7 @@ def prepare_torch(plan: ModelPlan, held_as: str) -> torch.dtype:
 
 
 def weight_format(checkpoint: Checkpoint, plan: ModelPlan) -> str:
-    """How the weights will be held. This fetches them, and checks that their files are whole."""
+    """The type in which the weights will be held. This downloads the weights, and checks that the files are whole."""
     stored = str(checkpoint.dtype).removeprefix("torch.")
     if plan.quantization and plan.backend == "c":
         return plan.quantization
@@ -173,18 +228,18 @@ def weight_format(checkpoint: Checkpoint, plan: ModelPlan) -> str:
 
 
 def max_useful_slots(checkpoint: Checkpoint, config: DecoderConfig) -> int:
-    """The most slots that a full batch could hold."""
-    return config.max_batch * checkpoint.max_model_len * (_CANVASES if checkpoint.denoiser_spec else 1)
+    """The most KV slots that a full batch could use."""
+    return config.max_batch * checkpoint.max_model_len * (_MAX_BRANCHES if checkpoint.denoiser_spec else 1)
 
 
 def float32_slot_bytes(checkpoint: Checkpoint) -> int:
-    """What one token costs in a float32 cache."""
+    """The bytes that one token takes in a float32 KV cache."""
     config = checkpoint.config.get_text_config()
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     return 2 * 4 * config.num_hidden_layers * kv_heads * head_dim(config)
 
 
-def _backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) -> BackendName:
+def _choose_backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) -> BackendName:
     kind = checkpoint.config.model_type
     if not is_native(checkpoint.config):
         if name := {"c": "C", "triton": "triton"}.get(config.backend):
@@ -193,17 +248,17 @@ def _backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) -> Back
     check_shape(checkpoint)
     if config.backend == "c" and device != "cpu":
         raise InputError(f"The C back end runs on the CPU, not on {device}. Use backend: torch.")
-    if config.backend == "triton" and (lack := triton.unavailable_reason(device)):
-        raise InputError(f"The triton back end {lack}")
+    if config.backend == "triton" and (reason := triton.unavailable_reason(device)):
+        raise InputError(f"The triton back end {reason}")
     if config.backend == "triton" or (
         config.backend == "auto" and device == "cuda" and not triton.unavailable_reason(device)
     ):
         return "triton"
     if config.backend == "torch" or device != "cpu":
         return "torch"
-    if (obstacle := _c_obstacle()) and config.backend == "c":
-        raise InputError(f"The C back end is unavailable ({obstacle}). Install a C compiler, or use backend: torch.")
-    return "torch" if obstacle else "c"
+    if (reason := _c_unavailable_reason()) and config.backend == "c":
+        raise InputError(f"The C back end is unavailable ({reason}). Install a C compiler, or use backend: torch.")
+    return "torch" if reason else "c"
 
 
 def _check_language_model(checkpoint: Checkpoint) -> None:
@@ -219,7 +274,7 @@ def _check_causal(checkpoint: Checkpoint) -> None:
     declared = config.architectures or [causal]
     if not causal or config.is_encoder_decoder or not any(a == causal or a.endswith("ForCausalLM") for a in declared):
         raise InputError(f"{checkpoint.name} is a {declared[0] or config.model_type}. Give a causal language model.")
-    mixed = set(getattr(text, "layer_types", None) or ()) - _ATTENTION
+    mixed = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYER_TYPES
     if not hasattr(text, "num_attention_heads") or mixed or (not is_native(config) and _is_stateful(causal)):
         raise InputError(
             f"{checkpoint.name} has recurrent layers, whose state cannot be rolled back after a rejected draft. "
@@ -228,7 +283,7 @@ def _check_causal(checkpoint: Checkpoint) -> None:
 
 
 def _check_denoiser(checkpoint: Checkpoint) -> None:
-    """The adapter and sliding windows both take it that no row sees a later one."""
+    """The transformers back end and sliding windows both assume causal attention, so a denoiser can use neither."""
     if not is_native(checkpoint.config) or has_sliding_window(checkpoint.config):
         raise InputError(
             f"{checkpoint.name} ({checkpoint.config.model_type}) cannot run as a diffusion model. "
@@ -242,7 +297,7 @@ def _is_stateful(architecture: str) -> bool:
 
 
 @cache
-def _c_obstacle() -> str | None:
+def _c_unavailable_reason() -> str | None:
     try:
         bindings.load_library()
     except bindings.KernelsUnavailable as error:

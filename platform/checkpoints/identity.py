@@ -13,10 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from outrider.platform.checkpoints.lora import find_lora_adapter
-from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.repository import Repository
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import cache_dir, write_atomically
+from outrider.platform.data.uris import local_path
 
 log = logging.getLogger(__name__)
 

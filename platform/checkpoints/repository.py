@@ -1,21 +1,17 @@
 """The files of one folder or hub repository."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.checkpoints.weight_files import TensorHeaders, WeightFile
 from outrider.platform.core.errors import InputError
+from outrider.platform.data.uris import local_path
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-
-
-def local_path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 class Repository:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.repository import Repository
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig
+from outrider.platform.data.uris import local_path
 
 
 def pin_revisions(config: DecoderConfig, with_draft: bool = True) -> DecoderConfig:

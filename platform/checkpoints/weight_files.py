@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from outrider.platform.core.errors import InputError, first_line
+from outrider.platform.core.files import GIT_LFS_POINTER
 
-_LFS_POINTER = b"version https://git-lfs"
 _DTYPE_NAMES = {  # as safetensors spells them
     torch.float64: "F64",
     torch.float32: "F32",
@@ -78,7 +78,7 @@ class WeightFile:
 
 def _is_lfs_pointer(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:  # the file's reader reports any other fault
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        return file.read(len(GIT_LFS_POINTER)) == GIT_LFS_POINTER
     return False
 
 

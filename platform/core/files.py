@@ -8,6 +8,8 @@ from pathlib import Path
 
 from outrider.platform.core.errors import InputError
 
+GIT_LFS_POINTER = b"version https://git-lfs"  # how the stub of a file that Git LFS has not downloaded starts
+
 
 @contextmanager
 def atomic_path(path: Path, *, only_writer: bool = False, sync: bool = True) -> Iterator[Path]:

@@ -1,9 +1,10 @@
-"""The one interface that every back end gives to a model."""
+"""`Model`, the interface that every back end implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Sequence
 from typing import TYPE_CHECKING
 
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import DeviceChain, Int32Array, PendingTokens, Readout, Segment
 
@@ -16,51 +17,54 @@ KVExchange = Generator["Tensor", "tuple[Int32Array, Tensor] | None", list[Readou
 
 
 class Model(ABC):
-    """Weights and KV storage on one device. Who owns which slot is the business of a `cache.SlotTable`."""
+    """A model's weights and KV cache on one device. A `KVSlotAllocator` decides which sequence uses which slot.
 
-    vocab_size: int  # rows of the embedding table, padding included
-    max_model_len: int  # the most positions that it can attend over
-    num_kv_slots: int  # slots of KV storage
-    weight_bytes: int  # read by one decode step
-    slot_bytes: int
-    description: str  # the back end, the weights' type and the threads: all that sets its speed besides its shape
-    simulated_cost: "CostTable | None" = None  # of a stand-in, which is not to be timed
-    rolls_out = False  # whether it has `roll_out`, which gains only where the host must wait for a device
+    The methods that need a `Capability` raise by default. Callers check the back end's declaration before the weights
+    load, unless the back end is known only on another machine.
+    """
+
+    vocab_size: int  # the rows of the embedding table, padding included
+    max_model_len: int
+    num_kv_slots: int
+    weight_bytes: int  # the bytes that one decode step reads
+    slot_bytes: int  # the bytes of KV cache for one token
+    description: str  # the back end, the weights' type and the threads: all that sets the speed besides the sizes
+    simulated_cost: "CostTable | None" = None  # set by a simulated model, which must not be timed
+    launches_chains = False  # whether `launch_chains` exists. It gains only where the host must wait for a device
 
     @abstractmethod
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        """One pass over a flat batch: prefill, a decode step, a tree, a block and a stage are all this call."""
+        """Runs one forward pass. Prefill, a decode step, a tree, a block and a pipeline stage are all this call."""
+
+    @abstractmethod
+    def export_kv(self, slots: Int32Array) -> "Tensor":
+        """Returns a copy of the keys and values in these slots, with a row for each slot."""
+
+    @abstractmethod
+    def import_kv(self, slots: Int32Array, entries: "Tensor") -> None:
+        """Writes the result of `export_kv`, which may come from another instance of the same model and back end."""
 
     def run_with_kv_exchange(self, segments: Sequence[Segment]) -> KVExchange:
-        """`run`, in step with other devices. It returns what `run` does, and may be abandoned at any layer.
+        """`run` as a generator, for devices that share a pass. The caller may abandon the generator at any layer.
 
-        At each layer, before attention, it yields the keys and values that it has just stored: a CPU tensor with a row
-        for each slot of the segments. It is sent the others' slots and entries of that layer, or None, and stores them.
+        Before each layer's attention, it yields the keys and values that it has just stored, as a CPU tensor with a row
+        for each slot of the segments. The caller sends back the other devices' slots and entries, or None.
         """
-        raise InputError(
-            f"This model ({self.description}) cannot share a pass with other devices. "
-            "Use one device, or a model that runs on the c or torch back end."
+        raise self._unsupported(
+            Capability.KV_EXCHANGE, "Use one device, or a model that runs on the c or torch back end."
         )
 
     def without_sublayers(self, sublayers: Collection[int]) -> "Model":
-        """The same weights and cache, run without these sublayers: 2n is layer n's attention, and 2n + 1 its MLP."""
-        raise InputError(f"This model ({self.description}) cannot skip sublayers. Use backend: c, or backend: torch.")
+        """A view of the same weights and KV cache that skips these sublayers, numbered as in `Op.sublayer`."""
+        raise self._unsupported(Capability.SKIP_SUBLAYERS, "Use backend: c, or backend: torch.")
 
-    def launch_chains(self, rollouts: Sequence[DeviceChain]) -> list[PendingTokens]:
-        """Starts them together, and returns each one's tokens without waiting for the device."""
+    def launch_chains(self, chains: Sequence[DeviceChain]) -> list[PendingTokens]:
+        """Starts the chains as one batch, and returns the tokens of each without waiting for the device."""
         raise NotImplementedError
 
     def _refuse_attention(self, segments: Sequence[Segment]) -> None:
         if any(segment.output_spec.attention_layers for segment in segments):
-            raise InputError(
-                f"This model ({self.description}) cannot report its attention weights. "
-                "Use a model that runs on the c or torch back end."
-            )
+            raise self._unsupported(Capability.ATTENTION_WEIGHTS, "Use a model that runs on the c or torch back end.")
 
-    @abstractmethod
-    def export_kv(self, slots: Int32Array) -> "Tensor":
-        """A copy of what these slots hold, a row for each."""
-
-    @abstractmethod
-    def import_kv(self, slots: Int32Array, entries: "Tensor") -> None:
-        """Writes what `export` gave, here or on another instance of the same model and back end."""
+    def _unsupported(self, capability: Capability, fix: str) -> InputError:
+        return InputError(f"This model ({self.description}) cannot {capability.value}. {fix}")

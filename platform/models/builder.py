@@ -1,4 +1,4 @@
-"""Builds the `Program` of a native checkpoint: the embedding, the architecture's layers, the final norm and the head."""
+"""Builds a native checkpoint's `Program`: the embedding, the architecture's layers, the final norm and the head."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +23,7 @@ from outrider.platform.models.ops import (
     SelectRows,
 )
 from outrider.platform.models.registry import NATIVE_NAMES, TIED_WEIGHTS, architecture, is_native
-from outrider.platform.models.sharding import UNSHARDED, Shard, tensor_parallel_sizes
+from outrider.platform.models.sharding import UNSHARDED, Shard
 from outrider.platform.models.weight_loader import AxisShard, LayerLoader, WeightLoader, sharded_axes
 
 _EMBEDDING, _HEAD = TIED_WEIGHTS
@@ -46,28 +46,14 @@ def check_shape(checkpoint: _Configured) -> None:
         )
 
 
-def check_native(checkpoint: Checkpoint, user: str, fix: str = "Choose another method for it.") -> None:
+def check_native(checkpoint: Checkpoint, needed_by: str, fix: str = "Choose another method for it.") -> None:
+    """Refuses a model that has no native architecture."""
     if not is_native(checkpoint.config):
         raise InputError(
-            f"{user} needs a {NATIVE_NAMES} model, and {checkpoint.name} "
+            f"{needed_by} needs a {NATIVE_NAMES} model, and {checkpoint.name} "
             f"({checkpoint.config.model_type}) runs through transformers. {fix}"
         )
     check_shape(checkpoint)
-
-
-def check_tensor_parallel(checkpoint: Checkpoint, ranks: int) -> None:
-    config = checkpoint.config
-    if ranks > 1 and (not is_native(config) or checkpoint.is_oracle):
-        raise InputError(
-            f"tensor_parallel needs a {NATIVE_NAMES} model, and {checkpoint.name} "
-            f"({config.model_type}) does not run as one. Use pipeline_parallel."
-        )
-    if ranks > 1 and ranks not in (counts := tensor_parallel_sizes(config)):
-        raise InputError(
-            f"The {config.num_attention_heads} heads and {config.num_key_value_heads} key-value heads of "
-            f"{checkpoint.name} do not divide over {ranks} ranks. "
-            f"Set tensor_parallel to one of {', '.join(map(str, counts))}, or use pipeline_parallel."
-        )
 
 
 def check_self_drafting(method: str, config: DecoderConfig, checkpoint: Checkpoint) -> None:

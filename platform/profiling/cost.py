@@ -1,4 +1,7 @@
-"""What a pass costs on this machine, by its width and its context. It is stored, so that runs repeat."""
+"""What a forward pass costs on this machine, by its rows and its context.
+
+Methods plan with a `CostTable`, which is cached on disk so that runs repeat. A simulation charges by a `ModelProfile`.
+"""
 
 import hashlib
 import json
@@ -20,19 +23,26 @@ from outrider.platform.settings.schema import check_value
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # raise it also when the kernels change speed, so that stored curves are measured again
+FORMAT_VERSION = 3  # raise it also when the kernels change speed, so that cached tables are measured again
 _WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 48)
-_CONTEXT, _WIDE, _BATCH = 1024, 16, 8
+_DECODE_WIDTHS = (*range(1, 18), 24, 32, 48)  # every common width, since kernels work in tiles and cost rises in steps
+_PREFILL_WIDTHS = (1, 2, 4, 6, 8, 16, 48, 128, 256)
+_CONTEXT, _WIDE, _BATCH = 1024, 16, 8  # the context, width and batch size at which the other terms are measured
 _REPEATS = 3
 _MAX_WIDTH = 65536
 _MAX_AGE_S = 30 * 86400
-_TOLERANCE, _NOISE_S = 1.5, 5e-4  # how far a pass may differ from the stored curve: by this factor, plus this time
-_ABSURD = 100  # no load on the machine makes the fastest of a few passes this many times slower
-_BUSY_SHARE, _CLOCK_TICKS_S = 0.15, 0.02  # of the time lost to other work; and what a coarse CPU clock may miss
+_TOLERANCE, _NOISE_S = 1.5, 5e-4  # a pass may differ from the cached table by this factor, plus this time
+_MAX_SLOWDOWN = 100  # no load on the machine makes the fastest of a few passes this many times slower
+_BUSY_SHARE = 0.15  # the machine is busy if other work takes more than this share of the time
+_CLOCK_TICKS_S = 0.02  # what a coarse CPU clock may miss
+_ENGINE_OVERHEAD_S = 1e-4  # what the engine and a drafter spend around a pass
+_STORED_NAMES = {"decode": "drawing", "prefill": "reading", "overhead_s": "around"}  # in a profile file
 
 
 @dataclass(frozen=True)
 class CostTable:
+    """The seconds that a model's forward pass takes. A pass's width is its number of rows."""
+
     widths: list[int]
     seconds: list[float]  # for one sequence of each width, with no context
     per_sequence: float  # for each further sequence in the batch
@@ -43,8 +53,21 @@ class CostTable:
     def flat(cls, seconds: float) -> "CostTable":
         return cls([1, 2], [seconds] * 2, 0, 0, 0)
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "CostTable":
+        """Raises ValueError, KeyError or TypeError unless the values give every pass a positive time."""
+        table = cls(**{name: check_value(cls, name, values[name]) for name in values})
+        widths = table.widths
+        if not widths or widths != sorted(set(widths)) or widths[0] < 1 or widths[-1] > _MAX_WIDTH:
+            raise ValueError(f"a cost table's widths must rise, from 1 to at most {_MAX_WIDTH}")
+        if len(table.seconds) != len(widths) or min(table.seconds) <= 0:
+            raise ValueError("a cost table needs a positive time for each of its widths")
+        if min(table.per_sequence, table.per_key, table.per_pair) < 0:
+            raise ValueError("a cost table's times cannot be negative")
+        return table
+
     def __call__(self, rows: int, sequences: int = 1, context: float = 0) -> float:
-        """Seconds for `rows` rows in all, over `sequences` whose contexts have that mean length."""
+        """Seconds for `rows` rows in all, over `sequences` whose contexts have the mean length `context`."""
         widest = len(self._table) - 1
         base = self._table[rows] if rows <= widest else self._table[widest] + (rows - widest) * self._per_further_row
         attention = context * (sequences * self.per_key + (rows - sequences) * self.per_pair)
@@ -60,15 +83,55 @@ class CostTable:
         return np.interp(np.arange(self.widths[-1] + 1), self.widths, self.seconds).tolist()
 
 
+@dataclass(frozen=True)
+class ModelProfile:
+    """One model's cost tables on one device, with which a simulation times any pass without running it."""
+
+    description: str
+    planning: CostTable  # the cached table of best-case times, by which methods decide
+    decode: CostTable  # median times of passes that sample a token from every row
+    prefill: CostTable  # median times of passes that sample only from the last row
+    overhead_s: float = 0.0  # added to each pass
+    weight_bytes: int = 0
+    slot_bytes: int = 0
+
+    @classmethod
+    def flat(cls, seconds: float) -> "ModelProfile":
+        table = CostTable.flat(seconds)
+        return cls(f"{seconds * 1e3:.3g} ms a pass", table, table, table)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ModelProfile":
+        names = {stored_name: name for name, stored_name in _STORED_NAMES.items()}
+        values = {names.get(key, key): stored[key] for key in stored}
+        values |= {name: CostTable.from_json(values[name]) for name in ("planning", "decode", "prefill")}
+        return cls(**{name: check_value(cls, name, value) for name, value in values.items()})
+
+    def to_json(self) -> dict[str, Any]:
+        return {_STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+
+    def seconds(self, segments: Sequence[Segment]) -> float:
+        decode, rows = self.decode, sum(map(len, segments))
+        sampled = max(1, sum(len(segment.output_spec.sampling) for segment in segments))
+        attention = sum(
+            (len(segment.context) + len(segment) / 2) * (decode.per_key + (len(segment) - 1) * decode.per_pair)
+            for segment in segments
+        )
+        unsampled = max(0, self.prefill(rows) - self.prefill(sampled))
+        return decode(sampled, len(segments)) + unsampled + attention + self.overhead_s
+
+
 class CostKey(NamedTuple):
+    """What a cached cost table belongs to, besides what the loaded model says of itself."""
+
     machine: str  # the name of the device
     model: str  # the model's identity
 
 
 def cached_cost_table(model: Model, key: CostKey) -> CostTable:
-    """The model's curve, which is timed now unless a trustworthy one is stored.
+    """The model's cost table, which is measured now unless a trustworthy one is cached.
 
-    Timing and checking a curve overwrite the KV cache, so call this before any request.
+    Measuring or checking a table overwrites the KV cache, so call this before any request.
     """
     if model.simulated_cost:
         return model.simulated_cost
@@ -87,18 +150,64 @@ def cached_cost_table(model: Model, key: CostKey) -> CostTable:
     return timing.curve
 
 
+def measure_cost_table(
+    model: Model, widths: Sequence[int] = _WIDTHS, estimate: Callable[..., Any] = np.min
+) -> CostTable:
+    """Times passes of these widths. Interference only ever adds time, so the default `estimate` is the minimum."""
+    widest, context = _limits(model)
+    widths = [width for width in widths if width <= widest]
+    wide, batch = (max(width for width in widths if width <= limit) for limit in (_WIDE, _BATCH))
+    time_pass(model, widths[-1])  # warms up, and writes a KV entry with which to fill the context
+    slots = np.arange(context + wide, dtype=np.int32)
+    entry = model.export_kv(slots[:1])
+    model.import_kv(slots, entry.expand(len(slots), *entry.shape[1:]))
+
+    shapes = [(width, 1, 0) for width in widths] + [(1, batch, 0), (1, 1, context), (wide, 1, context)]
+    repeats = [[time_pass(model, *shape) for shape in shapes] for _ in range(_REPEATS)]
+    *seconds, batched, long_context, wide_long_context = estimate(repeats, 0).tolist()
+    at = dict(zip(widths, seconds, strict=True))
+    per_key = max(0, long_context - at[1]) / max(1, context)
+    per_pair = max(0, (wide_long_context - at[wide]) / max(1, context) - per_key) / max(1, wide - 1)
+    return CostTable(widths, seconds, max(0, batched - at[batch]) / max(1, batch - 1), per_key, per_pair)
+
+
+def measure_model_profile(model: Model, key: CostKey) -> ModelProfile:
+    """Times the model, which overwrites its KV cache."""
+    planning, decode = cached_cost_table(model, key), measure_cost_table(model, _DECODE_WIDTHS, np.median)
+    widths = [width for width in _PREFILL_WIDTHS if width <= min(model.num_kv_slots, model.max_model_len)]
+    repeats = [[time_pass(model, width, sampled=1) for width in widths] for _ in range(_REPEATS)]
+    prefill = CostTable(widths, np.median(repeats, 0).tolist(), 0, 0, 0)
+    sizes = model.weight_bytes, model.slot_bytes
+    return ModelProfile(model.description, planning, decode, prefill, _ENGINE_OVERHEAD_S, *sizes)
+
+
+def time_pass(model: Model, rows: int, sequences: int = 1, context: int = 0, sampled: int | None = None) -> float:
+    """Seconds for one pass that samples from the last `sampled` rows, or from all. It uses the first KV slots."""
+    slots = np.arange(context + rows * sequences, dtype=np.int32)
+    spec = OutputSpec(range(rows - (sampled or rows), rows), [SamplingMetadata()] * (sampled or rows))
+    segments = [
+        Segment([0] * rows, range(context, context + rows), own, slots[:context], spec)
+        for own in slots[context:].reshape(sequences, rows)
+    ]
+    start = time.perf_counter()
+    model.run(segments)
+    return time.perf_counter() - start
+
+
 @dataclass(frozen=True)
 class _Timing:
+    """A cached cost table. The fields' names are the keys of its file."""
+
     curve: CostTable
-    busy: bool  # whether other work took the processor while the curve was timed
+    busy: bool  # whether other work took the processor while the table was measured
     timed_at: float
 
 
-_trusted: dict[Path, _Timing] = {}  # the curves that this process has checked, which it does not check again
+_trusted: dict[Path, _Timing] = {}  # the tables that this process has checked, which it does not check again
 
 
 class _Stopwatch:
-    """Tells a busy machine by the time that this thread did not get to run."""
+    """Detects a busy machine from the time during which this thread did not run."""
 
     def __init__(self) -> None:
         self._wall, self._cpu = time.perf_counter(), time.thread_time()
@@ -109,74 +218,28 @@ class _Stopwatch:
 
 
 def _read_timing(path: Path) -> _Timing | None:
-    """None if the file is missing, damaged or of another version."""
+    """Returns None if the file is missing, damaged or of another version."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (stored := json.loads(path.read_bytes()))["version"] == FORMAT_VERSION:
-            return _Timing(parse_cost_table(stored["curve"]), bool(stored["busy"]), float(stored["timed_at"]))
+            return _Timing(CostTable.from_json(stored["curve"]), bool(stored["busy"]), float(stored["timed_at"]))
     return None
 
 
-def parse_cost_table(values: Mapping[str, Any]) -> CostTable:
-    """A curve from a file. Raises ValueError, KeyError or TypeError unless it gives every pass a positive time."""
-    curve = CostTable(**{name: check_value(CostTable, name, values[name]) for name in values})
-    widths = curve.widths
-    if not widths or widths != sorted(set(widths)) or widths[0] < 1 or widths[-1] > _MAX_WIDTH:
-        raise ValueError(f"a curve's widths must rise, from 1 to at most {_MAX_WIDTH}")
-    if len(curve.seconds) != len(widths) or min(curve.seconds) <= 0:
-        raise ValueError("a curve needs a positive time for each of its widths")
-    if min(curve.per_sequence, curve.per_key, curve.per_pair) < 0:
-        raise ValueError("a curve's times cannot be negative")
-    return curve
-
-
 def _is_doubtful(timing: _Timing, model: Model) -> bool:
-    """Whether timing the curve again now should give a better one. It compares a few passes with the curve."""
+    """Compares a few passes with the cached table, and returns whether measuring again should give a better table."""
     widths = sorted({1, min(_BATCH, _limits(model)[0])})
     time_pass(model, widths[-1])  # warms up
     stopwatch = _Stopwatch()
     pairs = [(timing.curve(width), min(time_pass(model, width) for _ in range(_REPEATS))) for width in widths]
-    if any(stored > _TOLERANCE * now + _NOISE_S or now > _ABSURD * stored for stored, now in pairs):
+    if any(stored > _TOLERANCE * now + _NOISE_S or now > _MAX_SLOWDOWN * stored for stored, now in pairs):
         return True
-    if stopwatch.was_interrupted():  # that explains slower passes, and a new curve would be no better
+    if stopwatch.was_interrupted():  # that explains slower passes, and a new table would be no better
         return False
     is_old = not 0 <= time.time() - timing.timed_at < _MAX_AGE_S
     return timing.busy or is_old or any(now > _TOLERANCE * stored + _NOISE_S for stored, now in pairs)
 
 
-def measure_cost_table(
-    model: Model, widths: Sequence[int] = _WIDTHS, estimate: Callable[..., Any] = np.min
-) -> CostTable:
-    """Interference only ever adds time, so the least of a few rounds best shows the curve's shape."""
-    widest, context = _limits(model)
-    widths = [width for width in widths if width <= widest]
-    wide, batch = (max(width for width in widths if width <= limit) for limit in (_WIDE, _BATCH))
-    time_pass(model, widths[-1])  # warms up, and writes an entry to fill the context with
-    slots = np.arange(context + wide, dtype=np.int32)
-    entry = model.export_kv(slots[:1])
-    model.import_kv(slots, entry.expand(len(slots), *entry.shape[1:]))
-
-    shapes = [(width, 1, 0) for width in widths] + [(1, batch, 0), (1, 1, context), (wide, 1, context)]
-    rounds = [[time_pass(model, *shape) for shape in shapes] for _ in range(_REPEATS)]
-    *seconds, batched, deep, both = estimate(rounds, 0).tolist()
-    at = dict(zip(widths, seconds, strict=True))
-    per_key = max(0, deep - at[1]) / max(1, context)
-    per_pair = max(0, (both - at[wide]) / max(1, context) - per_key) / max(1, wide - 1)
-    return CostTable(widths, seconds, max(0, batched - at[batch]) / max(1, batch - 1), per_key, per_pair)
-
-
-def time_pass(model: Model, rows: int, sequences: int = 1, context: int = 0, drawn: int | None = None) -> float:
-    """Seconds for one pass, with a token `drawn` from so many rows, or all. It uses the first slots of the cache."""
-    slots = np.arange(context + rows * sequences, dtype=np.int32)
-    want = OutputSpec(range(rows - (drawn or rows), rows), [SamplingMetadata()] * (drawn or rows))
-    segments = [
-        Segment([0] * rows, range(context, context + rows), own, slots[:context], want)
-        for own in slots[context:].reshape(sequences, rows)
-    ]
-    start = time.perf_counter()
-    model.run(segments)
-    return time.perf_counter() - start
-
-
 def _limits(model: Model) -> tuple[int, int]:
-    room = min(model.num_kv_slots, model.max_model_len)
-    return min(room, _WIDTHS[-1]), max(0, min(_CONTEXT, room - _WIDE))
+    """The widest pass and the longest context at which this model can be timed."""
+    max_tokens = min(model.num_kv_slots, model.max_model_len)
+    return min(max_tokens, _WIDTHS[-1]), max(0, min(_CONTEXT, max_tokens - _WIDE))

@@ -11,6 +11,7 @@ from outrider.platform.backends.loader import ModelPlan, float32_slot_bytes, max
 from outrider.platform.checkpoints import fp8
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.builder import buffer_widths, lm_head_name
 from outrider.platform.models.ops import Buffer
@@ -70,14 +71,14 @@ def requirement_with_alternatives(
         ends = range(-(-depth // stages)), range(depth - depth // stages, depth)  # one has the table, one the head
         return max(taking(setting, plan, end) for end in ends)
 
-    native, ranks = plan.backend != "transformers", plan.shard.world_size
-    wider = [count for count in tensor_parallel_sizes(checkpoint.config) if count > ranks] if native else []
+    sizes = tensor_parallel_sizes(checkpoint.config) if plan.supports(Capability.TENSOR_PARALLEL) else []
+    wider = [count for count in sizes if count > plan.shard.world_size]
     kinds = (
         (taking(f"tensor_parallel: {count}", replace(plan, shard=Shard(0, count)), layers) for count in wider),
         (staged(stages) for stages in range(config.pipeline_parallel + 1, min(checkpoint.num_layers, 16) + 1)),
         (
             taking(f"quantization: {{target: {kind}}}", replace(plan, quantization=kind), layers)
-            for kind in (("int8", "int4") if plan.backend in ("c", "triton") else ())
+            for kind in (("int8", "int4") if plan.supports(Capability.PACKED_WEIGHTS) else ())
         ),
     )
     return replace(memory_requirement(checkpoint, config, plan, layers), remedies=tuple(map(tuple, kinds)))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from outrider.platform.core.errors import InputError
+from outrider.platform.core.files import GIT_LFS_POINTER
 from outrider.platform.data.uris import file_system, is_remote, local_path, reporting_io_errors
 from outrider.platform.prompts import limits
 
@@ -27,7 +28,7 @@ _OTHER_FORMATS = {
     b"\xfd7zXZ": "an xz archive",
     b"%PDF-": "a PDF document",
     b"{\\rtf": "a rich text document",
-    b"version https://git-lfs": "a Git LFS pointer to a file that was not downloaded",
+    GIT_LFS_POINTER: "a Git LFS pointer to a file that was not downloaded",
 }
 
 

@@ -10,8 +10,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import write_atomically
-from outrider.platform.profiling.cost import parse_cost_table
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 from outrider.platform.settings.schema import check_value
 from outrider.platform.settings.yaml_files import read_settings
 from outrider.platform.text.tokenizer import Tokenizer
@@ -19,7 +18,6 @@ from outrider.platform.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-_CURVES = ("planning", "drawing", "reading")
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,28 @@ class Profile:
     backend: str
     models: dict[str, str]  # by role, as are the others
     shapes: dict[str, list[int]]  # which tell whether another checkpoint costs the same
-    prices: dict[str, Prices]
-    # Of the models that were timed. Version 1 has none, and its sweeps know a profile by its repr.
-    identities: dict[str, str] = field(default_factory=dict, repr=False)
+    prices: dict[str, ModelProfile]
+    # Of the models that were timed. Version 1 has none.
+    identities: dict[str, str] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps({"version": FORMAT_VERSION} | asdict(self), indent=1))
+        prices = {role: own.to_json() for role, own in self.prices.items()}
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION} | asdict(self) | {"prices": prices}, indent=1))
+
+    def fingerprint_text(self) -> str:
+        """The text whose hash a sweep stores. Its spelling is a stored format, whatever the classes are called."""
+
+        def spelled(kind: str, values: dict[str, Any]) -> str:
+            texts = {
+                key: spelled("CostCurve", own) if isinstance(own, dict) else repr(own) for key, own in values.items()
+            }
+            return f"{kind}({', '.join(f'{key}={text}' for key, text in texts.items())})"
+
+        prices = ", ".join(f"{role!r}: {spelled('Prices', own.to_json())}" for role, own in self.prices.items())
+        return (
+            f"Profile(hardware={self.hardware!r}, backend={self.backend!r}, models={self.models!r}, "
+            f"shapes={self.shapes!r}, prices={{{prices}}})"
+        )
 
     def check(self, decoder: Decoder) -> None:
         if decoder.head:
@@ -64,18 +78,10 @@ def measure_profile(decoder: Decoder) -> Profile:
 def read_profile(path: Path) -> Profile:
     values = read_settings(path, FORMAT_VERSION)
     try:
-        values["prices"] = {role: _prices(values["prices"][role]) for role in values["shapes"]}
-        return _checked(Profile, values)
+        values["prices"] = {role: ModelProfile.from_json(values["prices"][role]) for role in values["shapes"]}
+        return Profile(**{name: check_value(Profile, name, value) for name, value in values.items()})
     except (KeyError, TypeError, ValueError, InputError) as error:
         raise InputError(f"{path} is not as `outrider profile` writes it ({error}). Make it again.") from None
-
-
-def _prices(values: dict[str, Any]) -> Prices:
-    return _checked(Prices, values | {name: parse_cost_table(values[name]) for name in _CURVES})
-
-
-def _checked(kind: Any, values: dict[str, Any]) -> Any:
-    return kind(**{name: check_value(kind, name, value) for name, value in values.items()})
 
 
 def _checkpoints(decoder: Decoder) -> dict[str, Checkpoint]:

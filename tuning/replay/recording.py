@@ -16,7 +16,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 from outrider.platform.sampling.sampler import Sampler
 
 _TOP_K = 32
@@ -64,7 +64,7 @@ def record_locally(config: DecoderConfig, jobs: Sequence[Job]) -> dict[str, Reco
 
 
 def replay_loaders(recordings: Mapping[str, Recording], seconds: Mapping[str, float]) -> dict[str, ReplayLoader]:
-    return {role: ReplayLoader(recording, Prices.flat(seconds[role])) for role, recording in recordings.items()}
+    return {role: ReplayLoader(recording, ModelProfile.flat(seconds[role])) for role, recording in recordings.items()}
 
 
 def _sampling_metadata(model: ModelSource, job: Job, output: Output) -> list[SamplingMetadata]:

@@ -14,9 +14,10 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.plugins import package_digests
 from outrider.pipelines.speculative.head_detection import method_for_head
 from outrider.platform.checkpoints.identity import model_identity
-from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.repository import Repository
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import REVISION_KEYS, DecoderConfig
+from outrider.platform.data.uris import local_path
 from outrider.platform.models.draft.spd import SpdHead
 from outrider.platform.prompts import fingerprint, requests_fingerprint
 from outrider.platform.sampling.params import SamplingParams
@@ -59,7 +60,7 @@ def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
         "constraints": sweep.objectives.constraints,
         "scorer": _with_source(settings.scorer) or "",
         "lm_eval": tasks,
-        "the hash of the profile": sweep.profile and _hash(repr(sweep.profile).encode()),
+        "the hash of the profile": sweep.profile and _hash(sweep.profile.fingerprint_text().encode()),
         **asdict(sweep.load),
         **{name: getattr(settings, name) for name in ("raw", "replay", "engine")},
     }

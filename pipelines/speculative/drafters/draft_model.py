@@ -73,7 +73,7 @@ class DraftModelExpander(Expander):
     def can_launch_chain(self, history: History) -> bool:
         """Penalties and grammars rule a device chain out, because the CPU computes them from each drafted token."""
         sampler = history.sampler
-        return self._model.rolls_out and not (sampler.grammar or sampler.params.has_penalties)
+        return self._model.launches_chains and not (sampler.grammar or sampler.params.has_penalties)
 
     def launch_chains(self, lengths: dict[History, int]) -> dict[History, PendingTokens]:
         """Has the device draft a chain for each request in one call. A chain that does not fit is cut or left out."""

@@ -10,9 +10,10 @@ from torch import Tensor
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, History, Needs
 from outrider.pipelines.speculative.drafters.kv_cache import PREFILL_CHUNK, DraftKVCache
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
-from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.backends.loader import load_model, plan_model, require_capability
 from outrider.platform.backends.torch.threads import one_torch_thread
 from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import Int32Array
 from outrider.platform.kv_cache.allocator import KVCacheFull, SequenceKV
@@ -38,10 +39,7 @@ class QuantizedTargetExpander(SelfDraftExpander):
             raise InputError("quantspec's copy has no price, so it cannot be predicted. Run it for real.")
         checkpoint = Checkpoint(context.config.model_source)
         plan = plan_model(checkpoint, replace(context.config, quantization={"draft": weights}), "draft")
-        if plan.backend not in ("c", "torch"):
-            raise InputError(
-                f"quantspec cannot read the cache of the {plan.backend} back end. Use backend: c or torch."
-            )
+        require_capability(Capability.EDITABLE_KV, plan.backend, checkpoint, "quantspec")
         self._target, model = context.target, load_model(checkpoint, plan)
         self._max_nodes, self._bits, self._head_dim = max_nodes, bits, head_dim(checkpoint.config)
         self.kv_cache = DraftKVCache[None](model.num_kv_slots)

@@ -6,33 +6,38 @@ from torch import Tensor
 
 from outrider.platform.core.model import KVExchange, Model
 from outrider.platform.core.segments import Int32Array, Readout, Segment
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 
 
 class SimulatedLatencyModel(Model):
-    def __init__(self, model: Model, prices: Prices, share: float, sleep: Callable[[float], None]) -> None:
+    def __init__(
+        self, model: Model, profile: ModelProfile, layer_fraction: float, sleep: Callable[[float], None]
+    ) -> None:
         """It has this `share` of the layers that the prices are for."""
-        self._model, self._prices, self._share, self._sleep = model, prices, share, sleep
+        self._model, self._profile, self._layer_fraction, self._sleep = model, profile, layer_fraction, sleep
         self.vocab_size, self.max_model_len, self.num_kv_slots = (
             model.vocab_size,
             model.max_model_len,
             model.num_kv_slots,
         )
-        self.weight_bytes, self.slot_bytes = int(prices.weight_bytes * share), int(prices.slot_bytes * share)
-        self.description, self.simulated_cost = f"a stand-in ({prices.description})", prices.planning
+        self.weight_bytes, self.slot_bytes = (
+            int(profile.weight_bytes * layer_fraction),
+            int(profile.slot_bytes * layer_fraction),
+        )
+        self.description, self.simulated_cost = f"a stand-in ({profile.description})", profile.planning
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        self._sleep(self._prices(segments) * self._share)
+        self._sleep(self._profile.seconds(segments) * self._layer_fraction)
         return self._model.run(segments)
 
     def run_with_kv_exchange(self, segments: Sequence[Segment]) -> KVExchange:
-        self._sleep(self._prices(segments) * self._share)
+        self._sleep(self._profile.seconds(segments) * self._layer_fraction)
         return self._model.run_with_kv_exchange(segments)
 
     def without_sublayers(self, sublayers: Collection[int]) -> Model:
         view = self._model.without_sublayers(sublayers)
         return SimulatedLatencyModel(
-            view, self._prices, self._share * view.weight_bytes / self._model.weight_bytes, self._sleep
+            view, self._profile, self._layer_fraction * view.weight_bytes / self._model.weight_bytes, self._sleep
         )
 
     def export_kv(self, slots: Int32Array) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.platform.backends.loader import ModelPlan
 from outrider.platform.backends.torch.sampler import sample_logits
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
@@ -26,15 +25,15 @@ _answers_to = lru_cache(maxsize=256)(answers_to)
 
 
 class OracleDenoiser(Model):
-    def __init__(self, checkpoint: Checkpoint, plan: ModelPlan) -> None:
+    def __init__(self, checkpoint: Checkpoint, num_kv_slots: int, threads: int) -> None:
         if checkpoint.vocab_size != len(SYMBOLS):
             raise InputError(f"{checkpoint.name} is an oracle of other tasks. Write it again with `train oracle`.")
-        torch.set_num_threads(plan.threads)
-        self._entries = np.zeros((plan.num_kv_slots, 2), np.int32)  # a slot's position and token
+        torch.set_num_threads(threads)
+        self._entries = np.zeros((num_kv_slots, 2), np.int32)  # a slot's position and token
         self.vocab_size, self.max_model_len, self.num_kv_slots = (
             checkpoint.vocab_size,
             checkpoint.max_model_len,
-            plan.num_kv_slots,
+            num_kv_slots,
         )
         self.weight_bytes, self.slot_bytes = 0, self._entries[0].nbytes
         self.description = "an exact oracle"

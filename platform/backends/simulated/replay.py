@@ -16,7 +16,7 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, SamplingMetadata, Segment
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 
 # Ranked tokens and their confidences, by the key of the text up to a row and the key of its draw.
 Recording = dict[tuple[int, int], tuple[list[int], list[float]]]
@@ -32,20 +32,22 @@ def text_key(before: int, token: int) -> int:
     return hash((before, token))  # of numbers, so the same in every process
 
 
-def sampling_key(draw: SamplingMetadata) -> int:
-    edited: tuple[float, ...] = ()
-    if edits := draw.adjustments:
+def sampling_key(sampling: SamplingMetadata) -> int:
+    adjusted: tuple[float, ...] = ()
+    if adjustments := sampling.adjustments:
         arrays = (
-            array.tobytes() for array in (edits.token_ids, edits.amounts, edits.token_bitmask) if array is not None
+            array.tobytes()
+            for array in (adjustments.token_ids, adjustments.amounts, adjustments.token_bitmask)
+            if array is not None
         )
-        edited = (*map(zlib.crc32, arrays), edits.repetition_penalty)
-    return hash((draw.noise_key, draw.temperature, draw.top_k, draw.top_p, draw.min_p, *edited))
+        adjusted = (*map(zlib.crc32, arrays), adjustments.repetition_penalty)
+    return hash((sampling.noise_key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, *adjusted))
 
 
 @dataclass(frozen=True)
 class ReplayLoader:
     recording: Recording
-    prices: Prices  # of the whole model
+    profile: ModelProfile  # of the whole model
     sleep: Callable[[float], None] | None = None  # for a simulated clock
 
     def __call__(self, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
@@ -53,27 +55,27 @@ class ReplayLoader:
 
 
 class ReplayModel(Model):
-    def __init__(self, script: ReplayLoader, checkpoint: Checkpoint, capacity: int, layers: range) -> None:
-        self._script, self._rows = script, list(script.recording.values())
+    def __init__(self, loader: ReplayLoader, checkpoint: Checkpoint, num_kv_slots: int, layers: range) -> None:
+        self._loader, self._rows = loader, list(loader.recording.values())
         self._width = checkpoint.config.get_text_config().hidden_size
-        self._share, self.simulated_cost = len(layers) / checkpoint.num_layers, script.prices.planning
+        self._layer_fraction, self.simulated_cost = len(layers) / checkpoint.num_layers, loader.profile.planning
         self._texts: dict[int, int] = {}  # by slot
         self._overslept = 0.0
         self.vocab_size, self.max_model_len, self.num_kv_slots = (
             checkpoint.vocab_size,
             checkpoint.max_model_len,
-            capacity,
+            num_kv_slots,
         )
-        self.weight_bytes = int(script.prices.weight_bytes * self._share)
-        self.slot_bytes = int(script.prices.slot_bytes * self._share)
-        self.description = f"a stand-in ({script.prices.description})"
+        self.weight_bytes = int(loader.profile.weight_bytes * self._layer_fraction)
+        self.slot_bytes = int(loader.profile.slot_bytes * self._layer_fraction)
+        self.description = f"a stand-in ({loader.profile.description})"
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        start, seconds = time.perf_counter(), self._script.prices(segments) * self._share
+        start, seconds = time.perf_counter(), self._loader.profile.seconds(segments) * self._layer_fraction
         end = start + seconds - self._overslept
         readouts = [self._read_out(self._write(segment), segment.output_spec) for segment in segments]
-        if self._script.sleep:
-            self._script.sleep(seconds)
+        if self._loader.sleep:
+            self._loader.sleep(seconds)
         else:  # a sleep ends a little late, and the next is that much shorter, so the mean is the stated time
             time.sleep(max(0.0, end - time.perf_counter()))
             self._overslept = min(time.perf_counter() - end, seconds / 10)
@@ -95,13 +97,13 @@ class ReplayModel(Model):
             self._texts[slot] = texts[-1]
         return texts
 
-    def _read_out(self, texts: list[int], want: OutputSpec) -> Readout:
-        if want.num_logprobs or want.logits or want.aux_hidden_layers or want.attention_layers:
+    def _read_out(self, texts: list[int], spec: OutputSpec) -> Readout:
+        if spec.num_logprobs or spec.logits or spec.aux_hidden_layers or spec.attention_layers:
             raise NotRecorded("A stand-in has only tokens to give, and this method reads more of the target than that.")
-        readout = Readout(hidden_states=torch.zeros(len(want.rows), self._width) if want.hidden_states else None)
-        for row, draw in zip(want.rows, want.sampling, strict=False):
-            recorded = self._script.recording.get((texts[row], sampling_key(draw)))
+        readout = Readout(hidden_states=torch.zeros(len(spec.rows), self._width) if spec.hidden_states else None)
+        for row, sampling in zip(spec.rows, spec.sampling, strict=False):
+            recorded = self._loader.recording.get((texts[row], sampling_key(sampling)))
             tokens, confidences = recorded or self._rows[texts[row] % len(self._rows)]
-            readout.tokens.append(tokens[: want.num_candidates])
-            readout.confidences.append(confidences[: want.num_candidates])
+            readout.tokens.append(tokens[: spec.num_candidates])
+            readout.confidences.append(confidences[: spec.num_candidates])
         return readout

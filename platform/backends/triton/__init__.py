@@ -1,10 +1,25 @@
-"""The triton back end: the operations on Triton kernels, replayed as CUDA graphs. It starts at `model.py`."""
+"""The triton back end: Triton kernels that are replayed as CUDA graphs. Start at `model.py`.
+
+Only this module of the package can be imported without Triton.
+"""
 
 import importlib
 
+from outrider.platform.core.capabilities import Capability
+
+CAPABILITIES = {
+    Capability.ATTENTION_WEIGHTS,
+    Capability.KV_EXCHANGE,
+    Capability.TENSOR_PARALLEL,
+    Capability.QUANTIZATION,
+    Capability.PACKED_WEIGHTS,
+    Capability.BATCH_INVARIANCE,
+    Capability.TRIM_VOCABULARY,
+}
+
 
 def unavailable_reason(device: str) -> str | None:
-    """Why it cannot run on this device, as the end of a sentence. Only this may be imported without Triton."""
+    """Why the back end cannot run on this device, as the end of a sentence, or None if it can."""
     try:
         triton = importlib.import_module("triton")
     except ImportError:

@@ -33,7 +33,7 @@ STAGING_WORDS = 1 << 21  # about as many tokens of context in a pass. It doubles
 
 
 class TritonModel(Model):
-    rolls_out = True
+    launches_chains = True
 
     @torch.no_grad()
     def __init__(

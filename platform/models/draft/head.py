@@ -22,12 +22,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.checkpoints.repository import Repository, local_path
+from outrider.platform.checkpoints.repository import Repository
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.checkpoints.tensor_names import unwrapped_names
 from outrider.platform.checkpoints.weight_files import load_state_dict
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
+from outrider.platform.data.uris import local_path
 from outrider.platform.models.draft.composite_checkpoint import CompositeCheckpoint
 from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.settings.schema import build

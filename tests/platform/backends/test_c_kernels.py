@@ -296,7 +296,7 @@ def test_without_kernels_torch_takes_over_and_says_so_once(folder, setting, tmp_
     monkeypatch.setenv(*setting)
     monkeypatch.setitem(sys.modules, "outrider.platform._native", None)  # as if the package was built without them
     monkeypatch.setattr(bindings, "load_library", bindings.load_library.__wrapped__)
-    monkeypatch.setattr(loader, "_c_obstacle", loader.cache(loader._c_obstacle.__wrapped__))
+    monkeypatch.setattr(loader, "_c_unavailable_reason", loader.cache(loader._c_unavailable_reason.__wrapped__))
     with caplog.at_level(logging.WARNING):
         assert all(load(folder).description.startswith("torch") for _ in range(2))
     assert caplog.text.count("C kernels are unavailable") == 1

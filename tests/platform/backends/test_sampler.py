@@ -88,8 +88,10 @@ def chi_square_excess(counts, expected):
     vocab_size=st.sampled_from([None, 1, 64, 500]),
 )
 @pytest.mark.slow
-def test_c_equals_the_reference(params, seed, choices, alternatives, vocabulary):
-    want = want_of(draws_of(params, 4, seed), num_candidates=choices, num_logprobs=alternatives, vocab_size=vocabulary)
+def test_c_equals_the_reference(params, seed, num_candidates, num_logprobs, vocab_size):
+    want = want_of(
+        draws_of(params, 4, seed), num_candidates=num_candidates, num_logprobs=num_logprobs, vocab_size=vocab_size
+    )
     actual, expected = (each(LOGITS, replace(want, logprob_stats=True)) for each in (in_c, in_torch))
     np.testing.assert_allclose(actual.logprob_stats, expected.logprob_stats, rtol=1e-6, atol=1e-4, equal_nan=False)
     np.testing.assert_allclose(actual.confidences, expected.confidences, atol=1e-3, equal_nan=False)
@@ -100,7 +102,7 @@ def test_c_equals_the_reference(params, seed, choices, alternatives, vocabulary)
             ranked = 1  # only the first of tied tokens is promised
         assert ours[:ranked] == theirs[:ranked]
         assert len(set(ours)) == len(ours)
-        assert all(0 <= token < min(vocabulary or SIZE, SIZE) for token in ours)
+        assert all(0 <= token < min(vocab_size or SIZE, SIZE) for token in ours)
     for ours, theirs in zip(actual.alternatives, expected.alternatives, strict=True):
         assert list(ours) == list(theirs)
         assert ours == pytest.approx(theirs, abs=1e-5)

@@ -1,12 +1,15 @@
-"""A stored cost curve is used while it can be trusted, and is otherwise timed again."""
+"""A stored cost table is used while it can be trusted, and is otherwise timed again."""
 
+import hashlib
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from outrider.platform.profiling import cost
+from outrider.tuning.replay.profile import read_profile
 
 KEY = cost.CostKey("a machine", "a model")
 
@@ -18,22 +21,24 @@ class Machine:
         self.pass_s, self.load, self.wall, self.cpu, self.passes = 0.01, 1, 0.0, 0.0, 0
         clocks = {"perf_counter": lambda: self.wall, "time": lambda: self.wall, "thread_time": lambda: self.cpu}
         monkeypatch.setattr(cost, "time", SimpleNamespace(**clocks))
-        self.stated_cost, self.description, self.weight_bytes, self.slot_bytes = None, "a model", 1, 1
-        self.capacity = self.window = 2048
+        self.simulated_cost, self.description, self.weight_bytes, self.slot_bytes = None, "a model", 1, 1
+        self.num_kv_slots = self.max_model_len = 2048
 
     def run(self, segments):
         self.wall += self.pass_s * self.load
         self.cpu += self.pass_s
         self.passes += 1
 
-    def export(self, slots):
+    def export_kv(self, slots):
         return torch.zeros(1, 1)
 
     def restart(self, key=KEY):
-        """The time for one row that a new process plans with, and whether it timed the whole curve."""
+        """The time for one row that a new process plans with, and whether it timed the whole table."""
         cost._trusted.clear()
         self.passes = 0
-        model = SimpleNamespace(**vars(self) | {"run": self.run, "export": self.export, "load": lambda *_: None})
+        model = SimpleNamespace(
+            **vars(self) | {"run": self.run, "export_kv": self.export_kv, "import_kv": lambda *_: None}
+        )
         return round(cost.cached_cost_table(model, key)(1), 6), self.passes > 20
 
 
@@ -43,7 +48,7 @@ def machine(tmp_path, monkeypatch):
     return Machine(monkeypatch)
 
 
-def test_a_good_curve_outlasts_noise_and_a_busy_spell(machine):
+def test_a_good_table_outlasts_noise_and_a_busy_spell(machine):
     assert machine.restart() == (0.01, True)
     machine.pass_s = 0.012
     assert machine.restart() == (0.01, False)
@@ -52,7 +57,7 @@ def test_a_good_curve_outlasts_noise_and_a_busy_spell(machine):
 
 
 @pytest.mark.parametrize("load", [1.4, 4])
-def test_a_curve_from_a_busy_machine_lasts_until_the_machine_is_quiet(machine, load):
+def test_a_table_from_a_busy_machine_lasts_until_the_machine_is_quiet(machine, load):
     machine.load, slow = load, round(0.01 * load, 6)
     assert [machine.restart(), machine.restart()] == [(slow, True), (slow, False)]
     machine.load = 1
@@ -60,13 +65,13 @@ def test_a_curve_from_a_busy_machine_lasts_until_the_machine_is_quiet(machine, l
 
 
 @pytest.mark.parametrize("pass_s", [0.004, 0.03])
-def test_a_curve_that_no_longer_fits_is_timed_again(machine, pass_s):
+def test_a_table_that_no_longer_fits_is_timed_again(machine, pass_s):
     machine.restart()
     machine.pass_s = pass_s
     assert machine.restart() == (pass_s, True)
 
 
-def test_an_old_curve_or_another_models_is_not_used(machine):
+def test_an_old_table_or_another_models_is_not_used(machine):
     machine.restart()
     assert machine.restart(KEY._replace(model="other weights"))[1]
     machine.wall += 31 * 86400
@@ -88,9 +93,17 @@ def test_an_old_curve_or_another_models_is_not_used(machine):
     ],
     ids=lambda damage: str(damage)[:24],
 )
-def test_a_curve_with_bad_values_is_timed_again(machine, tmp_path, damage):
+def test_a_table_with_bad_values_is_timed_again(machine, tmp_path, damage):
     machine.restart()
     [path] = tmp_path.glob("curves/*")
     stored = json.loads(path.read_text())
     path.write_text(json.dumps(stored | {"curve": stored["curve"] | damage}))
     assert machine.restart() == (0.01, True)
+
+
+def test_a_released_profile_keeps_its_keys_and_the_hash_that_its_sweeps_stored(tmp_path):
+    released = Path(__file__).parents[2] / "released/0.1.0/files/profile.json"
+    profile = read_profile(released)
+    assert hashlib.sha256(profile.fingerprint_text().encode()).hexdigest()[:16] == "852bde98bc2b3349"
+    profile.write(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["prices"] == json.loads(released.read_text())["prices"]

@@ -9,8 +9,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
-from outrider.platform.profiling.cost import CostTable
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import CostTable, ModelProfile
 from outrider.platform.prompts import Prompt
 from outrider.tuning.bench import measure, summary
 from outrider.tuning.bench.run import run_bench
@@ -36,8 +35,8 @@ def rig(tiny):
         work = Workload.build(made, ROWS, params(logit_bias=LETTERS))
         recordings = record(made, work.jobs)
     prices = {
-        "target": replace(Prices.flat(0.02), planning=TARGET_COST, weight_bytes=10**9, slot_bytes=10**6),
-        "draft": replace(Prices.flat(0.004), planning=DRAFT_COST),
+        "target": replace(ModelProfile.flat(0.02), planning=TARGET_COST, weight_bytes=10**9, slot_bytes=10**6),
+        "draft": replace(ModelProfile.flat(0.004), planning=DRAFT_COST),
     }
     return config, work, Profile("a card", "c", {}, {}, prices), recordings
 
@@ -115,10 +114,10 @@ def test_only_a_second_device_lets_the_drafter_overlap(rig):
 
 
 def test_a_prompts_rows_are_cheaper_than_drawn_ones():
-    prices = Prices("", TARGET_COST, CostTable([1, 9], [1, 9], 0, 0, 0), CostTable([1, 9], [1, 5], 0, 0, 0))
+    prices = ModelProfile("", TARGET_COST, CostTable([1, 9], [1, 9], 0, 0, 0), CostTable([1, 9], [1, 5], 0, 0, 0))
 
     def price(drawn):
-        return prices(
+        return prices.seconds(
             [Segment([0] * 9, range(9), range(9), [], OutputSpec(range(drawn), [SamplingMetadata()] * drawn))]
         )
 

@@ -21,7 +21,7 @@ from outrider.actors.placement import DeviceSpec, LocalPlacement
 from outrider.dashboards.report.page import write_report
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.core.errors import OutriderError
-from outrider.platform.profiling.prices import Prices
+from outrider.platform.profiling.cost import ModelProfile
 from outrider.tuning.bench import measure
 from outrider.tuning.denoiser.oracle import write_oracle
 from outrider.tuning.method_config import MethodConfig
@@ -46,8 +46,10 @@ def profile(sweep_file, tmp_path):
     """Of a machine on which a pass costs 20 ms at any width, and a draft step 4 ms."""
     with Decoder(read_sweep(sweep_file()).decoder) as decoder:
         measured = measure_profile(decoder)
-    target = replace(Prices.flat(0.02), weight_bytes=10**9, slot_bytes=10**6)
-    replace(measured, hardware="a card", prices={"target": target, "draft": Prices.flat(0.004)}).write(tmp_path / "p")
+    target = replace(ModelProfile.flat(0.02), weight_bytes=10**9, slot_bytes=10**6)
+    replace(measured, hardware="a card", prices={"target": target, "draft": ModelProfile.flat(0.004)}).write(
+        tmp_path / "p"
+    )
     return "p"
 
 

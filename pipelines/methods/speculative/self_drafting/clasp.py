@@ -17,6 +17,7 @@ from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, H
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.model import Model
 from outrider.platform.settings.schema import Checked, option
 
@@ -83,6 +84,6 @@ register(
         deviations="It drafts a chain. By default it skips a quarter of the layers, since small models can spare few.",
         options=Options,
         drafter=drafter,
-        requires=Requirements(shares_target=True, replay="none"),
+        requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
     )
 )

@@ -14,6 +14,7 @@ from outrider.pipelines.registry.speculative import (
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.settings.schema import Checked, option
 
 
@@ -41,6 +42,8 @@ register(
         "weights save time, and it takes more memory, not less.",
         options=Options,
         drafter=drafter,
-        requires=lambda options: Requirements(shares_target=True, weight_copy=options.weights, replay="none"),
+        requires=lambda options: Requirements(
+            shares_target=True, capabilities=(Capability.EDITABLE_KV,), weight_copy=options.weights, replay="none"
+        ),
     )
 )

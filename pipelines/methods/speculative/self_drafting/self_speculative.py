@@ -17,6 +17,7 @@ from outrider.pipelines.speculative.drafters.self_draft import SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import Checked, option
 
@@ -107,6 +108,6 @@ register(
         options=Options,
         drafter=SelfSpeculativeDrafter,
         check=check,
-        requires=Requirements(shares_target=True, replay="none"),
+        requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
     )
 )

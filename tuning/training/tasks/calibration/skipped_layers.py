@@ -10,9 +10,10 @@ import numpy as np
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.method import find_method
-from outrider.platform.backends.loader import load_model, plan_model
+from outrider.platform.backends.loader import load_model, plan_model, require_capability
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
+from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment
@@ -131,8 +132,8 @@ def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     if config.draft:
         raise InputError("Training self-speculative uses no draft model. Leave --draft out.")
     check_self_drafting("self-speculative", config, target.checkpoint)
-    if plan_model(target.checkpoint, config, "target").backend == "triton":
-        raise InputError("The triton back end cannot skip sublayers. Use backend: torch.")
+    backend = plan_model(target.checkpoint, config, "target").backend
+    require_capability(Capability.SKIP_SUBLAYERS, backend, target.checkpoint, "self-speculative")
 
 
 def _choose(

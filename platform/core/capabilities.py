@@ -1,0 +1,17 @@
+"""The features that only some back ends have. Each back end's package lists its own in `CAPABILITIES`."""
+
+from enum import Enum
+
+
+class Capability(Enum):
+    """An optional feature of a back end. Its value completes the phrase "this back end can", for messages."""
+
+    SKIP_SUBLAYERS = "skip sublayers"  # Model.without_sublayers
+    ATTENTION_WEIGHTS = "report its attention weights"  # OutputSpec.attention_layers
+    KV_EXCHANGE = "share a pass with other devices"  # Model.run_with_kv_exchange
+    EDITABLE_KV = "let a drafter read and round its KV cache"  # through Model.export_kv and Model.import_kv
+    TENSOR_PARALLEL = "split a model over ranks"
+    QUANTIZATION = "quantise weights"
+    PACKED_WEIGHTS = "keep quantised weights packed"  # otherwise they are only rounded, which saves no memory
+    BATCH_INVARIANCE = "give a row the same bits in any batch"
+    TRIM_VOCABULARY = "trim the vocabulary of a head"
