@@ -1,3 +1,5 @@
+"""Output at a local or a remote address: the journal, the one writer, and what survives a kill."""
+
 import secrets
 import signal
 import subprocess

@@ -335,7 +335,7 @@ def test_a_second_training_keeps_the_earlier_export_ready_to_use(cli, tiny, prom
         assert cli("generate", "hi", "--config", folder / "decoder.yaml", "--max-tokens", 4)[0] == 0
 
 
-def test_a_second_choice_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):
+def test_a_second_calibration_keeps_the_earlier_one_which_has_no_run(cli, tiny, prompts, tmp_path):
     out, previous = tmp_path / "out", tmp_path / "out/previous/1"
     data = ["--model", tiny(), "--draft", tiny(seed=1), "--prompts", prompts, "--max-tokens", 8, "--out", out]
     assert cli("train", "draft-vocab-trimming", *data, "--set", "size=100", "--out", tmp_path / "moved")[0] == 0

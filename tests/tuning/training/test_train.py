@@ -1,3 +1,5 @@
+"""`outrider train` for a feature task, with spd as the example: its texts, resuming, workers and refusals."""
+
 import itertools
 import json
 import os
@@ -111,7 +113,7 @@ def every_row(layout, length):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_mask_is_the_published_one_for_guesses_and_in_a_full_pipe(layout):
+def test_the_mask_is_the_published_one_for_drafting_rows_and_in_a_full_pipeline(layout):
     n, m, rows = layout.stages, len(layout.anchors), every_row(layout, 7)
     f = [max(i for i, b in enumerate(layout.anchors) if b <= sum(layout.stage_layers[:d])) for d in range(n + 1)]
     cells = list(enumerate(zip(rows.levels.tolist(), rows.positions.tolist(), strict=True)))
@@ -155,16 +157,16 @@ def test_the_exported_module_gives_in_decoding_the_logits_that_it_was_trained_on
     assert (file.stage_layers, file.aux_layers) == (list(layout.stage_layers), list(layout.anchors))
 
     example = run.dataset().example(max(texts, key=lambda text: len(text.reply)))
-    taps, ids = example.features.aux_hidden_states, task.module.draft_vocab
-    for fill, guess in itertools.product(range(1, layout.stages + 1), (5, 9)):
-        slots = np.arange(example.text.prompt_length + guess, dtype=np.int32)
+    aux, ids = example.features.aux_hidden_states, task.module.draft_vocab
+    for fill, index in itertools.product(range(1, layout.stages + 1), (5, 9)):
+        slots = np.arange(example.text.prompt_length + index, dtype=np.int32)
         depths = [gap if gap < fill else layout.stages for gap in reversed(slots)]
-        known = [[taps[a][t].numpy() for a in layout.anchors[1 : layout.level(d) + 1]] for t, d in enumerate(depths)]
-        tokens, want = example.text.tokens[: len(slots)], OutputSpec([len(slots) - 1], logits=True)
+        known = [[aux[a][t].numpy() for a in layout.anchors[1 : layout.level(d) + 1]] for t, d in enumerate(depths)]
+        tokens, spec = example.text.tokens[: len(slots)], OutputSpec([len(slots) - 1], logits=True)
         [readout] = module.run(
-            [Segment(tokens, slots, slots, slots[:0], want, input_hidden_states=module.rows(tokens, known))]
+            [Segment(tokens, slots, slots, slots[:0], spec, input_hidden_states=module.rows(tokens, known))]
         )
-        expected = network.head[ids] @ network(example, fill)[guess].detach()
+        expected = network.head[ids] @ network(example, fill)[index].detach()
         assert (readout.logits[0, ids] - expected).norm() < 0.02 * expected.norm()  # the file holds bfloat16
 
 
@@ -191,11 +193,11 @@ def test_sampled_text_does_not_depend_on_the_batch_or_the_cache(model):
         f"{n:x}": (list(range(n, 2 * n)), SamplingParams(max_tokens=40, temperature=1, ignore_eos=True))
         for n in range(1, 13)
     }
-    roomy, tight = (
+    large, tight = (
         FeatureExtractor(config, [0, 3]),
         FeatureExtractor(replace(config, cache_tokens=128, prefill_chunk=3), [0, 3]),
     )
-    written = {example.text.key: example for example in roomy.generate(jobs)}
+    written = {example.text.key: example for example in large.generate(jobs)}
     for example in list(tight.generate(jobs)):
         first = written.pop(example.text.key)
         assert example.text == first.text

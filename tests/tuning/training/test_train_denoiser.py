@@ -1,3 +1,5 @@
+"""`outrider train denoiser` and `oracle`: training from scratch, and converting a causal model."""
+
 import json
 import random
 import sqlite3
@@ -36,14 +38,14 @@ def shared_store(monkeypatch, trained):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{trained / 'mlflow.db'}")
 
 
-def test_it_learns_and_tracks_its_loss_and_accuracy(trained):
+def test_a_denoiser_learns_and_tracks_its_loss_and_accuracy(trained):
     with closing(sqlite3.connect(trained / "mlflow.db")) as store:
         losses = [value for (value,) in store.execute("select value from metrics where key = 'loss' order by step")]
         keys = {key for (key,) in store.execute("select key from metrics")}
     assert losses[-1] < 0.8 * losses[0] and {"held_out/sort", "held_out/shuffle"} <= keys
 
 
-def test_the_engine_reads_what_it_writes(trained):
+def test_the_engine_reads_the_exported_denoiser(trained):
     mark = {"version": 1, "mask_id": 1, "attention": "full", "shifted": False, "grid": "prompt-block"}
     assert json.loads((trained / "config.json").read_text())["outrider_denoiser"] == mark | {
         "block_size": 4,
@@ -54,15 +56,15 @@ def test_the_engine_reads_what_it_writes(trained):
     assert set(output.text.split()) <= set(SYMBOLS[3:])
 
 
-def test_its_prompts_are_in_equal_shares_and_never_trained_on(trained):
+def test_the_exported_prompts_are_in_equal_shares_and_never_trained_on(trained):
     rows = [json.loads(line) for line in (trained / "prompts.jsonl").read_text().splitlines()]
     assert [row["category"] for row in rows] == ["copy", "reverse", "sort", "shuffle"] * 50
     assert all(is_held_out(row["prompt"]) and ("reference" in row) == (row["category"] != "shuffle") for row in rows)
     task, rng = ScratchTask(ScratchOptions(**SMALL, tasks=list(TASKS))), random.Random(0)
-    for canvas, targets in (task.sample_example(rng) for _ in range(200)):
+    for canvas, labels in (task.sample_example(rng) for _ in range(200)):
         assert not is_held_out(" ".join(SYMBOLS[token] for token in canvas.tokens[:-16]))
         assert list(canvas.rows) == [row for row, token in enumerate(canvas.tokens) if token == IDS["<mask>"]]
-        assert torch.allclose(targets.sum(1), torch.ones(len(canvas.rows)))
+        assert torch.allclose(labels.sum(1), torch.ones(len(canvas.rows)))
 
 
 def test_packed_texts_do_not_see_each_other():
@@ -90,13 +92,13 @@ def test_an_interrupted_run_ends_with_the_same_weights(trained, shared_store, tm
 
 @pytest.mark.parametrize("prompt_length", [4, 6])
 def test_a_conversion_trains_on_what_decoding_will_compute(tiny, prompt_length):
-    """Each target's logits are those of the row before it, in a pass over the clean blocks and one noisy block."""
+    """Each label's logits are those of the row before it, in a pass over the clean blocks and one noisy block."""
     text = TrainingText("", list(range(10, 23)), prompt_length)
     task = ConversionTask(ConversionOptions(), Checkpoint(tiny()), [text, text], 0, "cpu")
-    canvas, targets = task.sample_example(random.Random(1))
+    canvas, labels = task.sample_example(random.Random(1))
     noisy = dict(zip(canvas.positions, canvas.tokens, strict=True))
     masked = [place for place, token in noisy.items() if token == 257]
-    assert [text.tokens[place] for place in masked] == targets.tolist() and min(masked) >= prompt_length
+    assert [text.tokens[place] for place in masked] == labels.tolist() and min(masked) >= prompt_length
     for place, logits in zip(masked, packed_logits(task.module, [canvas]), strict=True):
         start = place // 4 * 4
         tokens = text.tokens[:start] + [noisy[at] for at in range(start, min(start + 4, 13))]
@@ -112,8 +114,8 @@ def test_a_converted_model_decodes_in_blocks(cli, tiny, shared_store, tmp_path, 
     flags = ["--model", source, "--limit", 3, "--max-tokens", 9, "--set", "steps=2", "--set", "batch=2", "--threads", 1]
     code, out, _ = cli("train", "denoiser", "--out", tmp_path, *flags, "--json")
     assert code == 0 and "held_out/accuracy" in json.loads(out)["metrics"]
-    reading = Checkpoint(str(tmp_path)).denoiser_spec
-    assert (reading.mask_id, reading.attention, reading.shifted, reading.block_size) == (257, "block", True, 4)
+    spec = Checkpoint(str(tmp_path)).denoiser_spec
+    assert (spec.mask_id, spec.attention, spec.shifted, spec.block_size) == (257, "block", True, 4)
     assert len(load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]) == 258
     with LLM.from_config(tmp_path / "decoder.yaml") as llm:
         [output] = llm.generate(["Hello"], SamplingParams(max_tokens=7, ignore_eos=True))

@@ -1,3 +1,5 @@
+"""`outrider train eagle` and `eagle3`: the trained head, its export, and its initial weights."""
+
 import json
 from pathlib import Path
 
@@ -41,20 +43,20 @@ def trained(request, tiny, tmp_path_factory):
 def test_the_loaded_head_computes_what_the_trained_module_does(trained):
     _, target, head, trainer = trained
     network, text = trainer.task.module.network, (example := next(iter(trainer.task.dataset))).text
-    reading, start = network.inputs(example), text.prompt_length + 2
-    played = ScriptedSequence(eagle_expander(head, target), 0)
-    played.taps = example.features.aux_hidden_states
-    root = played.tell(text.tokens[: start + 2])
+    inputs, start = network.inputs(example), text.prompt_length + 2
+    sequence = ScriptedSequence(eagle_expander(head, target), 0)
+    sequence.taps = example.features.aux_hidden_states
+    root = sequence.tell(text.tokens[: start + 2])
     nodes = [root, *root.add_path(text.tokens[start + 2 : start + 5])]
-    guesses = played.expander.expand({played.history: nodes}, 257)
+    top_k = sequence.expander.expand({sequence.history: nodes}, 257)
 
-    drafts = network.begin(reading, start - 3).select(torch.tensor([0, 3]))
+    drafts = network.begin(inputs, start - 3).select(torch.tensor([0, 3]))
     for node in nodes:
-        ids = list(guesses[node])
+        ids = list(top_k[node])
         expected = (network.head[ids] @ network.for_head(drafts.output)[1]).log_softmax(-1)
-        torch.testing.assert_close(torch.tensor([*guesses[node].values()]).log(), expected, atol=0.12, rtol=0)
+        torch.testing.assert_close(torch.tensor([*top_k[node].values()]).log(), expected, atol=0.12, rtol=0)
         assert expected.std() > 0.5
-        drafts = network.extend(reading, drafts)
+        drafts = network.extend(inputs, drafts)
 
 
 def test_training_lowers_the_loss_and_its_head_drafts(trained):
@@ -100,8 +102,8 @@ def test_an_untrained_eagle3_head_copies_from_its_context(tiny):
     network = Eagle3Network(target, (0, 1, 2), [said_twice() for _ in range(40)], torch.arange(257))
     example = said_twice()
     drafts = network.begin(network.inputs(example), 40)
-    guessed = (network.for_head(drafts.output) @ network.head.T).argmax(-1)
-    assert (guessed == torch.tensor(example.text.tokens[42:])).float().mean() > 0.7
+    predicted = (network.for_head(drafts.output) @ network.head.T).argmax(-1)
+    assert (predicted == torch.tensor(example.text.tokens[42:])).float().mean() > 0.7
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_label_is_the_mean_over_what_was_drawn_next():
     labels = {
         "".join(steps): label for steps, label in ProblemRecord("", "", "|", solutions + rollouts).labels().items()
     }
-    # From a there were four draws: b twice, c, and an end. The rollouts that began at b did not draw it.
+    # From a there were four samples: b twice, c, and an end. The rollouts that began at b did not sample it.
     assert labels == {"abx": 1, "aby": 0, "ab": 0.5, "ac": 0, "a": 0.25}
 
 
@@ -108,22 +108,22 @@ def test_every_step_of_a_solution_gets_its_rollouts(trained):
     assert len(records) == 20 and rolled > 20
 
 
-@pytest.mark.parametrize("window", [512, 9])
-def test_a_tree_shows_each_step_as_the_scorer_does(tiny, trained, monkeypatch, window):
+@pytest.mark.parametrize("max_len", [512, 9])
+def test_a_tree_shows_each_step_as_the_scorer_does(tiny, trained, monkeypatch, max_len):
     monkeypatch.setattr(trees, "TREE_TOKENS", 16)
     tokenizer, found, expected = Checkpoint(tiny()).hf_tokenizer, {}, {}
     for record in read_records(trained[0] / "labels.jsonl").values():
         for steps, label in record.labels().items():
-            if len(ids := skywork_input(tokenizer, ScorerInput(record.problem, "\n".join(steps), "\n")).ids) <= window:
+            if len(ids := skywork_input(tokenizer, ScorerInput(record.problem, "\n".join(steps), "\n")).ids) <= max_len:
                 expected[tuple(ids)] = label
-        for lesson in trees.build_step_trees(record, tokenizer, window, ""):
-            assert len(lesson.tokens) <= min(16, window)
-            for node, label in zip(lesson.step_ends, lesson.labels, strict=True):
+        for tree in trees.build_step_trees(record, tokenizer, max_len, ""):
+            assert len(tree.tokens) <= min(16, max_len)
+            for node, label in zip(tree.step_ends, tree.labels, strict=True):
                 path = [node]
-                while (parent := lesson.parents[path[0]]) >= 0:
+                while (parent := tree.parents[path[0]]) >= 0:
                     path.insert(0, parent)
-                assert [lesson.positions[each] for each in path] == list(range(len(path)))
-                found[tuple(lesson.tokens[each] for each in path)] = label
+                assert [tree.positions[each] for each in path] == list(range(len(path)))
+                found[tuple(tree.tokens[each] for each in path)] = label
     assert found == expected
 
 
