@@ -60,7 +60,7 @@ def test_filtered_decoding_is_the_literal_loop(model, family, tmp_path):
     literal = ReferenceDenoiser(model(family), prompt := list(range(40, 48)))
     ids, rounds = literal.canvas, 0
     while None in ids:
-        p, rounds = literal.chances(ids).max(1), rounds + 1
+        p, rounds = literal.probs(ids).max(1), rounds + 1
         block = [at for at in range(len(ids)) if literal.block(at) == literal.block(ids.index(None))]
         passed = network(p.values[block].float()).sigmoid() > 0.6
         best = max((at for at in block if ids[at] is None), key=lambda at: p.values[at])
@@ -109,7 +109,7 @@ def test_a_rehearsal_commits_what_agrees_with_the_slow_reply(model):
     literal = ReferenceDenoiser(model(), PROMPTS[0])
     ids = literal.canvas
     for features, final, asked in rehearsal.examples[0]:
-        p, start = literal.chances(ids).max(1), 6 + 4 * literal.block(ids.index(None))
+        p, start = literal.probs(ids).max(1), 6 + 4 * literal.block(ids.index(None))
         block = range(start, start + 4)
         assert features == pytest.approx(p.values[block].numpy(), abs=1e-4)
         assert asked.tolist() == [ids[at] is None for at in block]
