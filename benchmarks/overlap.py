@@ -47,7 +47,7 @@ def measure(
     events = [event for own in hosts.values() for event in own]
     real_s = (max(event.end_ns for event in events) - min(event.start_ns for event in events)) / 1e9
     rounds = np.diff([event.start_ns / 1e9 for event in hosts.get("draft", ()) if event.name == "draft"])
-    excess = rounds - np.diff([at for method, at in clock.calls if method == "serve propose"])
+    excess = rounds - np.diff([at for method, at in clock.calls if method == "fenced propose"])
     sizes = [event.details["bytes"] for event in events if event.name == "waits for draft"]
     return {
         "method": " ".join([setup.method, *(f"{key}={value}" for key, value in setup.options.items())]),

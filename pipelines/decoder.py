@@ -1,30 +1,28 @@
-"""A decoder config brought to life: checked first, loaded when it is needed, and then driven from any thread."""
+"""`Decoder`, the top-level engine that `LLM`, the command line, the sweeps and the server all drive."""
 
 import logging
+import pkgutil
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from outrider.pipelines.engine.client import EngineClient, EngineProtocol, Job
+from outrider.actors.handle import LocalHandle
+from outrider.pipelines.engine.client import EngineClient, Job
 from outrider.pipelines.engine.outputs import Output, Piece
 from outrider.pipelines.engine.request import validate_request
 from outrider.pipelines.engine.timeline import TimelineEvent
-from outrider.pipelines.registry.method import find_method, install_plugins, requirements_of, resolve_method
+from outrider.pipelines.registry.method import Method, find_method, install_plugins, requirements_of, resolve_method
 from outrider.pipelines.registry.plugins import warn_of_import_errors
-from outrider.pipelines.registry.search import SearchMethod
-from outrider.pipelines.search.generator import GeneratorInfo
-from outrider.pipelines.search.launcher import SearchLauncher
-from outrider.pipelines.speculative.head_detection import DraftSource, check_head
 from outrider.pipelines.workers.executor import Executor, ExecutorOverrides
+from outrider.pipelines.workers.launcher import Launcher, pin_used_models
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
-from outrider.pipelines.workers.placement import device_count, plan_engine_workers, plan_worker, split_target
-from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
+from outrider.pipelines.workers.placement import device_count, plan_draft, plan_target
+from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import check_tensor_parallel, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.models.draft.head import DraftHead
@@ -38,33 +36,39 @@ from outrider.platform.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-BATCH_OUTPUT_INTERVAL_S = 0.2  # between reports from the engine when nobody is streaming
+BATCH_OUTPUT_INTERVAL_S = 0.2  # how long the engine runs between outputs when no caller streams
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, rigging: ExecutorOverrides | None = None) -> None:
-        """Refuses whatever can be refused without weights."""
+    """Checks a config, starts its workers when they are first needed, and decodes requests from any thread.
+
+    This is the counterpart of vLLM's `LLMEngine`. The method's declaration names the `Launcher` that plans and starts
+    the workers, the `Executor` owns those workers, and an `EngineClient` carries requests to the engine.
+    """
+
+    def __init__(self, config: DecoderConfig, overrides: ExecutorOverrides | None = None) -> None:
+        """Raises `InputError` for whatever is wrong with the config and can be found without loading weights."""
         install_plugins(config.plugins)
-        self._surveyor = MemoryEstimator()
-        self.checkpoint = self._surveyor.checkpoint(config.model_source)
-        self.config, self.overrides = self._concrete(config), rigging or ExecutorOverrides()
+        self._models = MemoryEstimator()
+        self.checkpoint = self._models.open_checkpoint(config.model_source)
+        self.config, self.overrides = self._with_actual_method(config), overrides or ExecutorOverrides()
         self.max_model_len = min(self.checkpoint.max_model_len, config.cache_tokens or self.checkpoint.max_model_len)
         check_tensor_parallel(self.checkpoint, config)
-        # An actor plans for its own machine, and a GPU's cache is sized once all its roles are known.
+        # An actor sizes its cache on its own machine, and a GPU's caches are sized once all its workers are known.
         if config.placement == "local" and (plan := plan_model(self.checkpoint, config, "target")).device != "cuda":
             self.max_model_len = min(self.max_model_len, plan.num_kv_slots)
-        self._budget = MemoryPlanner(self.overrides.share_gpu)
+        self._memory_planner = MemoryPlanner(self.overrides.share_gpu)
         self.tokenizer = Tokenizer(self.checkpoint)
         self.request_processor = RequestProcessor(self.checkpoint, self.tokenizer, config.chat_template_kwargs)
-        self._crew, self._layout = (
-            SearchLauncher(GeneratorInfo(self.checkpoint, self.tokenizer, self.max_model_len)),
-            PlacementPlan(),
-        )
-        self._shares_tokenizer = {config.model}  # and the draft model, once that has been checked
+        self._launchers: dict[str, Launcher] = {}
         self.check(config)
         warn_of_import_errors()
-        self._executor: Executor | None = None
-        self._client: EngineClient | None = None
+        self._method, self._options = resolve_method(self.config)
+        # These four describe the method that was last started.
+        self.launcher = self._launcher(self._method)
+        self.placement_plan = PlacementPlan()
+        self.executor: Executor | None = None
+        self.client: EngineClient | None = None
         self._closed = False
         self._lock = threading.RLock()
 
@@ -76,64 +80,54 @@ class Decoder:
 
     @property
     def model_info(self) -> dict[str, ModelInfo]:
-        """By host, for the method that was last started."""
-        return self._executor.model_info | self._crew.loaded if self._executor else {}
-
-    @property
-    def placement_plan(self) -> PlacementPlan:
-        return self._layout
+        """Each worker's model, by the worker's name, for the method that was last started."""
+        return self.executor.model_info | self.launcher.model_info if self.executor else {}
 
     @property
     def num_devices(self) -> int:
-        """How many that method uses."""
+        """How many devices the method that was last started uses."""
         return device_count(self.placement_plan)
-
-    def check(self, config: DecoderConfig) -> PlacementPlan:
-        """Refuses a method or options that these models cannot run. Returns the hosts that it needs."""
-        method, options = resolve_method(self._concrete(config))
-        method.check_target(config, options, self.checkpoint)
-        required = method.requirements(options)
-        if isinstance(method, SearchMethod):
-            return self.check(self._crew.engine_config(config)) | self._crew.plan(config)
-        name = DraftSource.of(config).name
-        if required.draft.use == "required" and not name:
-            needed = required.draft.description
-            raise InputError(f"{method.name} needs {needed}. Name one with --draft, or use a method such as auto.")
-        with_draft = required.draft.use != "unused" and bool(name)
-        head, draft = self._open_draft(config) if with_draft else (None, None)
-        if draft and config.placement == "local":
-            plan_model(draft, config, "draft")
-        if with_draft:
-            check_head(method.name, required.draft, head, str(name))
-            if draft and not required.draft.any_tokenizer and draft.name not in self._shares_tokenizer:
-                self.tokenizer.check_same_vocab(Tokenizer(draft))
-                self._shares_tokenizer.add(draft.name)
-        return plan_engine_workers(
-            config, required, split_target(config, required, self.checkpoint.num_layers, head), with_draft
-        )
-
-    def check_weights(self, with_draft: bool, config: DecoderConfig | None = None) -> PlacementPlan:
-        """Fetches the weights, and refuses damaged ones or too many before any is loaded. Returns their seats.
-
-        Actors fetch and check their own, and then there are none.
-        """
-        if (config := config or self.config).placement != "local":
-            return {}
-        head, draft = self._open_draft(config) if with_draft else (None, None)
-        seats = {host: plan_worker(config, host) for host in (["target", "draft"] if head or draft else ["target"])}
-        return self._budget.check_here(config, seats, self._surveyor)
 
     @property
     def draft_checkpoint(self) -> Checkpoint | None:
-        return self._open_draft(self.config)[1]
+        """The draft model's checkpoint. None if there is no draft, or if the draft is a trained head."""
+        checkpoint, head = self._open_draft()
+        return None if head else checkpoint
 
     @property
     def head(self) -> DraftHead | None:
-        """The draft model, if it was trained for this target and cannot run without it."""
-        return self._open_draft(self.config)[0]
+        """The draft, if it is a head that was trained for this target and cannot run without the target."""
+        return self._open_draft()[1]
+
+    def local_worker(self, name: str = TARGET) -> Any:
+        """A started worker that lives in this process, for tests and tools to inspect.
+
+        Every worker has a `model`. A `TargetWorker` also has the `engine`, and whichever worker drafts has a `drafter`.
+        """
+        assert self.executor, "the decoder must be started"
+        handle = self.executor.workers[name]
+        assert isinstance(handle, LocalHandle), "the worker is in another process"
+        return handle.worker
+
+    def check(self, config: DecoderConfig) -> PlacementPlan:
+        """The workers that a config needs. Raises `InputError` if these models cannot run its method or options."""
+        config = self._with_actual_method(config)
+        return self._launcher(find_method(config.method)).plan(config)
+
+    def check_weights(self, with_draft: bool, config: DecoderConfig | None = None) -> PlacementPlan:
+        """Downloads the weights, and raises if they are damaged or exceed the device's memory. Loads nothing.
+
+        Returns a plan for the whole target and the draft. With Ray the plan is empty: each actor checks its own model.
+        """
+        if (config := config or self.config).placement != "local":
+            return {}
+        plan = {TARGET: plan_target(config)}
+        if with_draft and (draft := plan_draft(config)).model:
+            plan[DRAFT] = draft
+        return self._memory_planner.check_local(config, plan, self._models)
 
     def prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
-        """An OpenAI request as the engine's jobs. It loads no weights. An error's first key is the field at fault."""
+        """Turns an OpenAI request into jobs, without loading weights. An error's first key is the field at fault."""
         prepared = self.request_processor.prepare(request, self.max_model_len)
         try:
             for ids, params in prepared.jobs:
@@ -143,13 +137,13 @@ class Decoder:
                 error.key = ("tools" if prepared.tool_config else "response_format",)
             error.key = error.key or (request.prompt_field,)
             raise
-        self._check_search(prepared.jobs[0][1])
+        self._launcher(self._method).check_api_params(self._method, prepared.jobs[0][1])
         return prepared
 
     def make_job(self, prompt: Prompt, params: SamplingParams, raw: bool = False) -> Job:
-        """A file's row as token ids. Text becomes a user's turn, unless it is `raw` or there is no chat template.
+        """Turns a prompt into a job. Text becomes a user's turn, unless it is `raw` or there is no chat template.
 
-        A row that is a request is prepared as the server would prepare it.
+        A prompt that is a logged request is prepared as the server would prepare it.
         """
         raw = raw or prompt.raw or not self.tokenizer.has_chat_template
         try:
@@ -165,30 +159,34 @@ class Decoder:
         return job
 
     def start(self, **changes: Any) -> None:
-        """Loads what is missing and begins afresh. `changes` are to `method`, `options`, `max_batch` or `devices`."""
+        """Loads any missing model and starts a fresh engine, with empty caches.
+
+        `changes` may set `method`, `options`, `max_batch` and `devices`.
+        """
         with self._lock:
             self._start(config := replace(self.config, **changes))
             if not changes and isinstance(config.devices, int) and self.num_devices < config.devices:
                 log.warning("%s uses only %d of the %d devices.", config.method, self.num_devices, config.devices)
             if not changes and config.reward and requirements_of(self.config).reward == "unused":
-                log.warning("%s, as it is set, does not use the reward. Try best-of-n.", config.method)
+                log.warning("%s, with these options, does not use the reward. Try best-of-n.", config.method)
 
     def stream(
         self, jobs: Sequence[Job], seconds: float = 0.0, delays: Sequence[float] | None = None
     ) -> Generator[tuple[int, Piece], None, None]:
-        """Pieces as they are committed, each with the index of its job. Closing the iterator cancels the rest.
+        """Yields pieces as they are committed, each with its job's index. Closing the iterator aborts the jobs.
 
-        With `delays` the jobs arrive so many seconds from now, and the engine takes no others meanwhile.
+        The engine runs for `seconds` between outputs. With `delays`, each job arrives that many seconds from now, and
+        the engine admits no later request before then.
         """
         yield from self.engine_client().stream(jobs, seconds, delays)
 
     def engine_client(self) -> EngineClient:
-        """Of the running engine, which is started if there is none."""
+        """The client of the running engine. An engine is started if none is running."""
         with self._lock:
-            return self._client if self._client and self._client.is_open else self._start(self.config)
+            return self.client if self.client and self.client.is_open else self._start(self.config)
 
     def results(self, jobs: Sequence[Job]) -> Generator[Output | OutriderError, None, None]:
-        """Each job's samples, in order, as soon as they and all before them are done."""
+        """Yields each job's samples in order, each as soon as it and all earlier samples have finished or failed."""
         order = deque((index, sample) for index, (_, params) in enumerate(jobs) for sample in range(params.n))
         done: dict[tuple[int, int], Output | OutriderError] = {}
         with closing(self.stream(jobs, BATCH_OUTPUT_INTERVAL_S)) as pieces:
@@ -199,7 +197,7 @@ class Decoder:
                     yield done.pop(order.popleft())
 
     def outputs(self, jobs: Sequence[Job]) -> list[Output]:
-        """As `results`, but a failure is raised."""
+        """As `results`, but raises the first failure."""
         outputs = []
         for result in self.results(jobs):
             if isinstance(result, OutriderError):
@@ -208,68 +206,70 @@ class Decoder:
         return outputs
 
     def measure_latency(self) -> dict[str, ModelProfile]:
-        """Times each host's passes, for the method that was last started, and then begins afresh."""
+        """Times each worker's forward passes, for the method that was last started, and then starts a fresh engine."""
         with self._lock:
-            assert self._executor
-            leaders = [name for name, seat in self._executor.plan.items() if not seat.rank]
-            prices = {name: self._executor.workers[name].call("prices").result() for name in leaders}
+            assert self.executor
+            leaders = [name for name, spec in self.executor.plan.items() if not spec.rank]
+            latency = {name: self.executor.workers[name].call("measure_latency").result() for name in leaders}
             self._start(self.config)
-            return prices
+            return latency
 
     def timeline(self) -> dict[str, list[TimelineEvent]]:
-        """Each host's events since the last call, if the rigging asks for them."""
+        """Each worker's events since the last call. Events are recorded only with `ExecutorOverrides.traced`."""
         with self._lock:
-            return self._executor.timeline() if self._executor else {}
+            return self.executor.timeline() if self.executor else {}
 
     def close(self) -> None:
         self._closed = True
-        if self._executor and self._executor.is_remote:  # at once, or this would wait for a recovery in another thread
-            self._executor.close()
+        if self.executor and self.executor.is_remote:  # before the lock, which a recovery in another thread may hold
+            self.executor.close()
         with self._lock:
-            if self._client:
-                self._client.close()
-            self._crew.close()
-            if self._executor:
-                self._executor.close()
+            if self.client:
+                self.client.close()
+            self._stop_workers()
 
     def _start(self, config: DecoderConfig) -> EngineClient:
         if self._closed:
             raise OutriderError("This decoder is closed. Make a new one.")
-        layout, before = self.check(config := self._concrete(config)), self.model_info
-        if self._client:
-            self._client.close()
-        if self._executor and config.devices != self.config.devices:
-            self._crew.close()
-            self._executor.close()
-            self._budget.vacate()
-            self._executor, self.config = None, config
-        if layout.keys() - before.keys():
-            self.check_weights("draft" in layout, config)
-        fleet = self._executor = self._executor or Executor(config, self.tokenizer, self.overrides, budget=self._budget)
-        hosted = config
-        if config.placement == "ray":  # each node has a hub cache of its own, where a branch may mean another commit
-            with_draft = bool(layout.keys() & {"draft", "writer"}) and not requirements_of(config).draft.in_target
-            hosted = pin_revisions(config, with_draft)
-        self._budget.expect(hosted, layout)
-        fleet.reserve(layout)
-        self._layout, self._crew.loaded, works = layout, {}, cast(EngineProtocol, fleet)
-        if isinstance(resolve_method(config)[0], SearchMethod):
-            fleet.start(inner := self._crew.engine_config(hosted), self.check(inner))
-            works = self._crew.start(hosted, fleet, self._budget.sized(layout))
-        else:
-            fleet.start(hosted, layout)
-        if not before and (quantization := self.model_info["target"].quantization):
+        config, loaded_before = self._with_actual_method(config), self.model_info
+        pinned = pin_used_models(config) if config.placement == "ray" else config
+        plan, (method, options) = self.check(pinned), resolve_method(config)
+        if self.client:
+            self.client.close()
+        if self.executor and config.devices != self.config.devices:
+            self._stop_workers()
+            self._memory_planner.reset()
+            self.executor, self.config, self._method, self._options = None, config, method, options
+        if plan.keys() - loaded_before.keys():
+            self.check_weights(DRAFT in plan, config)
+        self.executor = self.executor or Executor(config, self.tokenizer, self.overrides, None, self._memory_planner)
+        self._memory_planner.set_plan(pinned, plan)
+        self.executor.reserve(plan)
+        self.placement_plan, self.launcher = plan, self._launcher(method)
+        engine = self.launcher.start(pinned, plan, self.executor, self._memory_planner)
+        if not loaded_before and (quantization := self.model_info[TARGET].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
-        self.config, self._client = config, EngineClient(works)
-        return self._client
+        self.config, self._method, self._options, self.client = config, method, options, EngineClient(engine)
+        return self.client
 
-    def _open_draft(self, config: DecoderConfig) -> tuple[DraftHead | None, Checkpoint | None]:
-        """It is one or the other."""
-        head, source = self._surveyor.head(config), DraftSource.of(config).source
-        return head, self._surveyor.checkpoint(source) if source and not head else None
+    def _stop_workers(self) -> None:
+        for launcher in self._launchers.values():
+            launcher.close()
+        if self.executor:
+            self.executor.close()
 
-    def _concrete(self, config: DecoderConfig) -> DecoderConfig:
-        """The config with the method that really runs on this target."""
+    def _launcher(self, method: Method) -> Launcher:
+        if method.launcher not in self._launchers:
+            make = pkgutil.resolve_name(method.launcher)
+            self._launchers[method.launcher] = make(self.checkpoint, self.tokenizer, self.max_model_len, self._models)
+        return self._launchers[method.launcher]
+
+    def _open_draft(self) -> tuple[Checkpoint | None, DraftHead | None]:
+        spec = plan_draft(self.config)
+        return self._models.open_model(self.config, spec) if spec.model else (None, None)
+
+    def _with_actual_method(self, config: DecoderConfig) -> DecoderConfig:
+        """A method may name another to run in its place on this target, as `auto` does on a diffusion model."""
         return replace(config, method=find_method(config.method).name_for(self.checkpoint) or config.method)
 
     def _encode(self, prompt: Prompt, raw: bool) -> list[int]:
@@ -282,20 +282,6 @@ class Decoder:
 
     def _check_job(self, ids: list[int], params: SamplingParams) -> None:
         validate_request(ids, params, self.checkpoint.vocab_size, self.max_model_len)
-        if self.checkpoint.denoiser_spec:
-            method, options = resolve_method(self.config)
-            method.check_request(options, self.checkpoint, ids, params)
+        self._method.check_request(self._options, self.checkpoint, ids, params)
         if params.grammar is not None:
             compile_grammar(self.config.model_source, params.grammar)
-
-    def _check_search(self, params: SamplingParams) -> None:
-        """A search's engine would refuse these log-probabilities too, but only once a stream had its status."""
-        if (
-            params.logprobs is None
-            or not params.speculate
-            or not isinstance(method := resolve_method(self.config)[0], SearchMethod)
-        ):
-            return
-        if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.draft_generates else None:
-            problem = f"{method.name} cannot give these log-probabilities. Drop {name}, or set speculate to false."
-            raise InputError(problem, key=(name,))

@@ -125,7 +125,7 @@ class AsyncEngine:
             if not self._owners:
                 self._commands.get(timeout=_INSPECT_EVERY_S)()
         except Empty:
-            self._client.inspect()
+            self._client.check_health()
         else:
             for _ in range(self._commands.qsize()):
                 self._commands.get()()

@@ -37,10 +37,10 @@ class DiffusionLoop:
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        # This imports torch, which listing the methods does not need.
-        from outrider.pipelines.diffusion.replicas import DenoiserGroup
+        from outrider.pipelines.diffusion.replicas import DenoiserGroup, DenoiserReplica  # imports torch
 
-        replicas = LocalHandle(DenoiserGroup(self.context.replicas))
+        local = LocalHandle(DenoiserReplica(self.context.model, self.context.timeline))
+        replicas = LocalHandle(DenoiserGroup([local, *self.context.replicas]))
         return [
             [BatchedMethod(replicas, "run")],
             [BatchedMethod(replicas, "copy")],
@@ -60,7 +60,8 @@ class DiffusionLoop:
         start, counts = parts.blocks.geometry.start, Counter[str]()
         sequence.max_length = min(sequence.max_length, len(request.prompt) + len(canvas) - start)
         sequence.prefills = False
-        rounds = RoundPlanner(parts, sequence.sampler, (yield AllocateSlots(len(canvas))), len(self.context.replicas))
+        slots = yield AllocateSlots(len(canvas))
+        rounds = RoundPlanner(parts, sequence.sampler, slots, 1 + len(self.context.replicas))
         branches, window = [canvas], parts.blocks.advance(canvas)
         while True:
             work = yield from rounds.plan(branches, window)

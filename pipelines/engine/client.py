@@ -24,7 +24,7 @@ class EngineProtocol(Protocol):
     """An engine wherever it is, or the searches above one."""
 
     @property
-    def slots(self) -> int: ...
+    def num_kv_slots(self) -> int: ...
 
     def submit(self, requests: list[Request]) -> None: ...
 
@@ -32,7 +32,7 @@ class EngineProtocol(Protocol):
 
     def advance(self, seconds: float) -> EngineCoreOutputs: ...
 
-    def inspect(self) -> None: ...
+    def check_health(self) -> None: ...
 
     def recover(self, lost: WorkerDiedError) -> None: ...
 
@@ -54,7 +54,7 @@ class EngineClient:
         self._abandoned: deque[int] = deque()
         # Samples that the engine is given only once the first sample has scored their prompt, by that sample's id.
         self._deferred: dict[int, list[int]] = {}
-        self.scheduler_stats = SchedulerStats(0, 0, 0, engine.slots)  # as of the last step
+        self.scheduler_stats = SchedulerStats(0, 0, 0, engine.num_kv_slots)  # as of the last step
         self.fatal_error: WorkerDiedError | None = None  # of a host that could not be replaced
 
     @property
@@ -132,10 +132,10 @@ class EngineClient:
                 self._submit_deferred(engine)
                 self._deliver(engine.advance(seconds))
 
-    def inspect(self) -> None:
+    def check_health(self) -> None:
         """Finds a host that died while it had no work, and replaces it as a step would."""
         with self._turn(), self._recovering() as engine:
-            engine.inspect()
+            engine.check_health()
             self._deliver(engine.advance(0))
 
     def _submit_deferred(self, engine: EngineProtocol) -> None:

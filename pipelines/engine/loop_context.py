@@ -13,16 +13,18 @@ from outrider.pipelines.speculative.drafter import Needs
 
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
+    from outrider.platform.core.model import Model
 
 
 @dataclass(frozen=True)
 class LoopContext:
     target: BatchedMethod  # the whole model, however it is split
     stages: Sequence[tuple[BatchedMethod, range]]  # its parts, each with its layers
+    model: "Model"  # the whole target, for a loop that calls it outside the engine's batches
     checkpoint: "Checkpoint"
     prefill_chunk: int  # prompt tokens in a pass
     timeline: Timeline
-    replicas: Sequence[Handle] = ()  # of a denoiser, the one in this process first
+    replicas: Sequence[Handle] = ()  # the workers that hold further copies of the target
     drafter: Handle | None = None
     drafter_is_remote: bool = False  # whether the drafter has a process of its own
     drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks

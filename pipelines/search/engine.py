@@ -1,8 +1,8 @@
-"""Runs searches above the engines. To a mailroom it is an engine like any other."""
+"""The search engine, which runs every request's search on top of the engines that generate its steps."""
 
 import logging
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from outrider.actors.handle import WorkerDiedError
 from outrider.pipelines.engine.client import EngineClient, next_request_id
 from outrider.pipelines.engine.outputs import EngineCoreOutputs, Piece
 from outrider.pipelines.engine.request import ModelLimits, Request, validate_request
+from outrider.pipelines.engine.scheduler import RequestQueue
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.generator import GeneratorInfo
@@ -30,202 +31,206 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SearchContext:
-    """Who works for the searches."""
+    """The engines and scorers that the searches use."""
 
     generators: dict[GeneratorRole, GeneratorInfo]
     clients: dict[GeneratorRole, EngineClient]
     scorers: ScorerPool | None
-    scorer_has_own_device: bool  # whether the scorers have devices of their own
-    drafter_flops: float  # of the model that speculates for the target
+    scorer_has_own_device: bool  # whether scoring can overlap with generating
+    drafter_flops: float  # per token, of the draft model that speculates for the target
 
 
 class SearchEngine:
+    """Implements `EngineProtocol`, so a client drives searches just as it drives an engine.
+
+    Each step of a search is an ordinary request to an ordinary engine. That engine's scheduler batches the steps of all
+    searches, and a fork finds its parent's KV slots in the prefix cache.
+    """
+
     def __init__(
-        self, method: SearchMethod, options: Any, company: SearchContext, max_searches: int, clock: Clock
+        self, method: SearchMethod, options: Any, context: SearchContext, max_searches: int, clock: Clock
     ) -> None:
-        self._method, self._options, self._company = method, options, company
+        self._method, self._options, self.context = method, options, context
         self._max_searches, self._clock = max_searches, clock
-        target = company.generators["target"]
-        self._room = ModelLimits(target.checkpoint.source, target.checkpoint.vocab_size, target.max_model_len, 0)
-        self._waiting: OrderedDict[int, tuple[Request, float]] = OrderedDict()  # each with when it is due
+        target = context.generators["target"]
+        self._limits = ModelLimits(target.checkpoint.source, target.checkpoint.vocab_size, target.max_model_len, 0)
+        self._waiting = RequestQueue(clock)
         self._running: dict[int, SearchRequestState] = {}
-        self._plain: set[int] = set()  # requests that asked for no search, and went straight to the target
-        self._children: dict[int, StepRequest] = {}
-        self._judging: dict[futures.Future[ScorerResults], list[tuple[SearchRequestState, ScoreOp]]] = {}
-        self._inbox, self._pieces = deque[Piece](), list[Piece]()
+        self._plain: set[int] = set()  # requests with `speculate` off, which go straight to the target's engine
+        self._step_requests: dict[int, StepRequest] = {}
+        self._scoring: dict[futures.Future[ScorerResults], list[tuple[SearchRequestState, ScoreOp]]] = {}
+        self._step_outputs, self._pieces = deque[Piece](), list[Piece]()
 
     def submit(self, requests: list[Request]) -> None:
-        now = self._clock.now()
-        self._waiting |= {request.id: (request, now + request.delay) for request in requests}
+        self._waiting.add(requests)
 
     def cancel(self, ids: list[int]) -> None:
         for id in ids:
-            self._waiting.pop(id, None)
+            self._waiting.remove(id)
             if id in self._running:
-                self._end(self._running[id])
-        self._company.clients["target"].abort(self._plain.intersection(ids))
+                self._end_search(self._running[id])
+        self.context.clients["target"].abort(self._plain.intersection(ids))
         self._plain.difference_update(ids)
 
     def advance(self, seconds: float) -> EngineCoreOutputs:
         deadline = time.monotonic() + seconds
         while True:
             self._step()
-            idle = not self._taken and (self._pieces or not self._waiting)
+            idle = not self._num_running and (self._pieces or not self._waiting)
             if idle or time.monotonic() >= deadline + (0 if self._pieces else OUTPUT_WAIT_S):
                 break
-        pieces, self._pieces, load = self._pieces, [], self._company.clients["target"].scheduler_stats
-        return EngineCoreOutputs(pieces, {}, load._replace(num_running=self._taken, num_waiting=len(self._waiting)))
+        pieces, self._pieces, stats = self._pieces, [], self.context.clients["target"].scheduler_stats
+        return EngineCoreOutputs(
+            pieces, {}, stats._replace(num_running=self._num_running, num_waiting=len(self._waiting))
+        )
 
-    def inspect(self) -> None:
-        for each in filter(None, (*self._company.clients.values(), self._company.scorers)):
-            each.inspect()
+    def check_health(self) -> None:
+        for each in filter(None, (*self.context.clients.values(), self.context.scorers)):
+            each.check_health()
 
-    def recover(self, lost: WorkerDiedError) -> None:
-        """The engines and the scorers replace their own hosts, so a loss that gets here is for good."""
-        raise OutriderError(str(lost))
-
-    @property
-    def slots(self) -> int:
-        return self._company.clients["target"].scheduler_stats.num_kv_slots
+    def recover(self, error: WorkerDiedError) -> None:
+        """The engines and the scorers replace their own workers, so a death that gets this far is final."""
+        raise OutriderError(str(error))
 
     @property
-    def _taken(self) -> int:
+    def num_kv_slots(self) -> int:
+        return self.context.clients["target"].scheduler_stats.num_kv_slots
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running or self._plain or self._step_requests)
+
+    @property
+    def _num_running(self) -> int:
         return len(self._running) + len(self._plain)
 
     def _step(self) -> None:
         self._admit()
-        if self._judging and not self._children and not self._plain:
-            futures.wait(self._judging, OUTPUT_WAIT_S, futures.FIRST_COMPLETED)
+        if self._scoring and not self._step_requests and not self._plain:
+            futures.wait(self._scoring, OUTPUT_WAIT_S, futures.FIRST_COMPLETED)
         self._collect_scores()
         self._collect_steps()
-        for errand in list(self._running.values()):
-            self._attend(errand)
-        self._send_orders()
+        for state in list(self._running.values()):
+            self._advance_search(state)
+        self._send_ops()
         if not (self._running or self._plain):
-            self._collect_steps()  # which frees what was cancelled
+            self._collect_steps()  # lets the engines free the steps that were cancelled
 
     def _admit(self) -> None:
-        while self._waiting and self._taken < self._max_searches:
-            request, due = next(iter(self._waiting.values()))
-            if (early := due - self._clock.now()) > 0:
-                if self._taken or self._pieces:
-                    return
-                self._clock.sleep(early)
-            del self._waiting[request.id]
+        while self._num_running < self._max_searches and (
+            queued := self._waiting.peek(not (self._num_running or self._pieces))
+        ):
+            self._waiting.remove((request := queued.request).id)
             if request.params.speculate:
-                with self._alone(request):
-                    self._begin(request, due)
+                with self._isolating_errors(request):
+                    self._start_search(request, queued.arrival_time)
             else:
                 self._plain.add(request.id)
-                self._post("target", [replace(request, delay=0)])
+                self._submit_to("target", [replace(request, delay=0)])
 
-    def _begin(self, request: Request, due: float) -> None:
-        company, method = self._company, self._method
-        validate_request(request.prompt, request.params, self._room.vocab_size, self._room.max_model_len)
-        _check_params(request, method, company)
-        reply = Sequence(request, company.generators["target"].tokenizer, self._room, due)
+    def _start_search(self, request: Request, arrival_time: float) -> None:
+        context, method = self.context, self._method
+        validate_request(request.prompt, request.params, self._limits.vocab_size, self._limits.max_model_len)
+        _check_params(request, method, context)
+        reply = Sequence(request, context.generators["target"].tokenizer, self._limits, arrival_time)
         reply.admit(self._clock.now())
-        search = Search(request, self._options, company.generators, company.scorer_has_own_device)
-        errand = SearchRequestState(
-            reply, search, method.search(search, self._options), company.generators, method.return_token_stats
-        )
-        self._running[request.id] = errand
+        search = Search(request, self._options, context.generators, context.scorer_has_own_device)
+        coroutine = method.search(search, self._options)
+        self._running[request.id] = SearchRequestState(reply, search, coroutine, method.return_token_stats)
 
-    def _attend(self, errand: SearchRequestState) -> None:
-        with self._alone(errand.reply.request):
-            piece = errand.advance(self._clock.now)
-            self._dismiss(errand)
+    def _advance_search(self, state: SearchRequestState) -> None:
+        with self._isolating_errors(state.reply.request):
+            piece = state.advance(self._clock.now)
+            self._abort_steps(state)
             if piece:
                 self._pieces.append(piece)
                 if piece.is_last:
-                    self._end(errand)
+                    self._end_search(state)
 
-    def _send_orders(self) -> None:
-        """Steps first: an engine on an actor then works while a scorer in this process does."""
-        requests, judgings = {writer: list[Request]() for writer in self._company.clients}, []
-        for errand in self._running.values():
-            orders, errand.search.ops = errand.search.ops, []
-            for order in (order for order in orders if not order.pending.cancelled):
-                if isinstance(order, GenerateOp):
-                    errand.step_requests[id := next_request_id()] = child = StepRequest(
-                        errand, order, errand.search.stats.target_passes
-                    )
-                    self._children[id] = child
-                    requests[order.generator].append(errand.make_step_request(id, order))
+    def _send_ops(self) -> None:
+        """Sends steps before scores, so that an engine on an actor works while a scorer in this process does."""
+        requests, score_ops = {role: list[Request]() for role in self.context.clients}, []
+        for state in self._running.values():
+            ops, state.search.ops = state.search.ops, []
+            for op in (op for op in ops if not op.pending.cancelled):
+                if isinstance(op, GenerateOp):
+                    id, step = next_request_id(), StepRequest(state, op, state.search.stats.target_passes)
+                    state.step_requests[id] = self._step_requests[id] = step
+                    requests[op.generator].append(state.make_step_request(id, op))
                 else:
-                    judgings.append((errand, order))
-        for writer, own in requests.items():
+                    score_ops.append((state, op))
+        for role, own in requests.items():
             if own:
-                self._post(writer, own)
-        if judgings:
-            assert self._company.scorers
-            self._judging[self._company.scorers.submit([order.input for _, order in judgings])] = judgings
+                self._submit_to(role, own)
+        if score_ops:
+            assert self.context.scorers
+            self._scoring[self.context.scorers.submit([op.input for _, op in score_ops])] = score_ops
 
-    def _post(self, writer: GeneratorRole, requests: list[Request]) -> None:
-        (engine := self._company.clients[writer]).submit_requests(requests, self._inbox)
-        if engine.fatal_error:
-            raise engine.fatal_error
+    def _submit_to(self, role: GeneratorRole, requests: list[Request]) -> None:
+        (client := self.context.clients[role]).submit_requests(requests, self._step_outputs)
+        if client.fatal_error:
+            raise client.fatal_error
 
     def _collect_steps(self) -> None:
-        for engine in self._company.clients.values():
-            if engine.has_work:
-                engine.run_engine(deque())
-            if engine.fatal_error:
-                raise engine.fatal_error
-        while self._inbox:
-            piece = self._inbox.popleft()
+        for client in self.context.clients.values():
+            if client.has_work:
+                client.run_engine(deque())
+            if client.fatal_error:
+                raise client.fatal_error
+        while self._step_outputs:
+            piece = self._step_outputs.popleft()
             if piece.request in self._plain:
                 self._pieces.append(piece)
                 self._plain -= {piece.request} if piece.is_last else set()
-            elif child := self._children.get(piece.request):
-                with self._alone(child.parent.reply.request):
-                    self._receive(child, piece)
+            elif step := self._step_requests.get(piece.request):
+                with self._isolating_errors(step.parent.reply.request):
+                    self._receive(step, piece)
 
-    def _receive(self, child: StepRequest, piece: Piece) -> None:
-        child.pieces.append(piece)
+    def _receive(self, step: StepRequest, piece: Piece) -> None:
+        step.pieces.append(piece)
         if piece.error:
             raise piece.error
         if piece.output:
-            del self._children[piece.request], child.parent.step_requests[piece.request]
-            child.parent.record_usage(child, piece.output.stats, self._company.drafter_flops)
-            child.parent.finish_step(child, piece.output)
+            del self._step_requests[piece.request], step.parent.step_requests[piece.request]
+            step.parent.record_usage(step, piece.output.stats, self.context.drafter_flops)
+            step.parent.finish_step(step, piece.output)
 
     def _collect_scores(self) -> None:
-        for future in [future for future in self._judging if future.done()]:
-            for (errand, order), score in zip(self._judging.pop(future), future.result(), strict=True):
-                if (request := errand.reply.request).id in self._running:
-                    with self._alone(request):
-                        errand.finish_score(order, score)
+        for future in [future for future in self._scoring if future.done()]:
+            for (state, op), score in zip(self._scoring.pop(future), future.result(), strict=True):
+                if (request := state.reply.request).id in self._running:
+                    with self._isolating_errors(request):
+                        state.finish_score(op, score)
 
-    def _dismiss(self, errand: SearchRequestState, everyone: bool = False) -> None:
-        """Cancels the steps that the search has given up, and bills it for what they had cost."""
-        for id, child in list(errand.step_requests.items()):
-            if everyone or child.op.pending.cancelled:
-                del self._children[id], errand.step_requests[id]
-                engine = self._company.clients[child.op.generator]
-                errand.record_usage(child, engine.stats(id), self._company.drafter_flops)
-                engine.abort([id])
+    def _abort_steps(self, state: SearchRequestState, all_steps: bool = False) -> None:
+        """Aborts the steps that the search has cancelled, and counts what they have cost so far."""
+        for id, step in list(state.step_requests.items()):
+            if all_steps or step.op.pending.cancelled:
+                del self._step_requests[id], state.step_requests[id]
+                client = self.context.clients[step.op.generator]
+                state.record_usage(step, client.stats(id), self.context.drafter_flops)
+                client.abort([id])
 
     @contextmanager
-    def _alone(self, request: Request) -> Iterator[None]:
-        """An error in the block ends this request, and no other."""
+    def _isolating_errors(self, request: Request) -> Iterator[None]:
+        """An error in the block fails this request and no other."""
         try:
             yield
         except Exception as error:
             log.debug("Request %d failed", request.id, exc_info=True)
             self._pieces.append(Piece(request.id, sample=request.sample, error=as_request_error(error)))
             if request.id in self._running:
-                self._end(self._running[request.id])
+                self._end_search(self._running[request.id])
 
-    def _end(self, errand: SearchRequestState) -> None:
-        self._dismiss(errand, everyone=True)
-        errand.close()
-        del self._running[errand.reply.request.id]
+    def _end_search(self, state: SearchRequestState) -> None:
+        self._abort_steps(state, all_steps=True)
+        state.close()
+        del self._running[state.reply.request.id]
 
 
-def _check_params(request: Request, method: SearchMethod, company: SearchContext) -> None:
+def _check_params(request: Request, method: SearchMethod, context: SearchContext) -> None:
     refused = {"prompt_logprobs": "scores no prompt"}
-    if draft := company.generators.get("draft"):
+    if draft := context.generators.get("draft"):
         refused["logprobs"] = "keeps steps that the target never reads"
         if not draft.shares_ids:
             refused["logit_bias"] = "writes with two tokenizers here"

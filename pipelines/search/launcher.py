@@ -1,131 +1,132 @@
-"""What a guided method needs beside the target's engine: a scorer, and perhaps an engine for the draft model."""
+"""The launcher of search methods, which adds scorers and a second generator to the target's engine."""
 
 from dataclasses import fields, replace
 from typing import Any
 
 from outrider.pipelines.engine.client import EngineClient
-from outrider.pipelines.registry.method import find_method, resolve_method
+from outrider.pipelines.registry.method import Method, find_method, resolve_method
 from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.engine import SearchContext, SearchEngine
 from outrider.pipelines.search.generator import GeneratorInfo
 from outrider.pipelines.search.path import GeneratorRole
 from outrider.pipelines.speculative.head_detection import open_draft_model
 from outrider.pipelines.workers.executor import Executor
-from outrider.pipelines.workers.placement import plan_worker
+from outrider.pipelines.workers.launcher import Launcher
+from outrider.pipelines.workers.memory_plan import MemoryPlanner
+from outrider.pipelines.workers.placement import plan_scorers, plan_writer
 from outrider.pipelines.workers.scorer_pool import ScorerPool, check_scorer
-from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
+from outrider.pipelines.workers.spec import DRAFT, TARGET, WRITER, PlacementPlan, WorkerSpec
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, under_setting
 from outrider.platform.models.reward.scorer import ScorerSettings
+from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.text.tokenizer import Tokenizer
 
-_LEAST_BATCH = 64  # `max_batch` counts searches, and each has many sequences
+_MIN_ENGINE_BATCH = 64  # `max_batch` counts searches, and each search runs many sequences
 
 
-class SearchLauncher:
-    """It keeps its models from one start to the next, so that a sweep loads them once."""
+class SearchLauncher(Launcher):
+    """Starts a `SearchEngine`. The scorers and the draft model's engine stay loaded from one start to the next."""
 
-    def __init__(self, target: GeneratorInfo) -> None:
-        self._target = target
-        self._draft: GeneratorInfo | None = None
-        self._writer: Executor | None = None
-        self._scorers: tuple[object, ScorerPool] | None = None  # with all that they were made from
-        self.loaded: dict[str, ModelInfo] = {}
-
-    def engine_config(self, config: DecoderConfig) -> DecoderConfig:
-        """For the engine that writes the target's steps."""
-        method, options = _resolve(config)
-        with under_setting("speculation"):
-            inner = find_method(options.speculation)
-            if inner.exactness != "exact" or inner.family == "diffusion":
-                raise InputError(f"speculation is {inner.name}, which would change the candidates. Try auto, or plain.")
-        foreign = method.draft_generates and not self._voice(config).shares_ids
-        max_batch = max(config.max_batch, _LEAST_BATCH)
-        return replace(
-            config, method=inner.name, options={}, draft=None if foreign else config.draft, max_batch=max_batch
-        )
+    _draft: GeneratorInfo | None = None
+    _writer: Executor | None = None
+    _scorers: ScorerPool | None = None
 
     def plan(self, config: DecoderConfig) -> PlacementPlan:
-        """Its own hosts. Refuses a method whose models are missing."""
         method, options = _resolve(config)
-        if method.requirements(options).reward == "required" and not config.reward:
-            raise InputError(f"{method.name} needs a reward model or function. Name one with --reward.")
-        seats = {"writer": plan_worker(config, "writer")} if method.draft_generates else {}
-        if method.requirements(options).reward != "unused":
-            check_scorer(config, _settings(options))
+        method.check_target(config, options, self.target)
+        plan = super().plan(self._engine_config(config))
+        if method.draft_generates:
+            plan[WRITER] = plan_writer(config)
+        if method.requirements(options).reward == "required":
+            if not config.reward:
+                raise InputError(f"{method.name} needs a reward model or function. Name one with --reward.")
+            check_scorer(config, _scorer_settings(options))
             if options.scorers > 1 and config.placement != "ray":
                 raise InputError("A pool of scorers needs placement: ray.", key=("scorers",))
-            for place in range(1, options.scorers + 1):
-                seats[f"reward {place}"] = plan_worker(config, f"reward {place}", place)
-        return seats
+            plan |= plan_scorers(config, options.scorers)
+        return plan
 
-    def start(self, config: DecoderConfig, fleet: Executor, layout: PlacementPlan) -> SearchEngine:
-        """`fleet` has started the target's engine, and `layout` is the whole decoder's."""
+    def start(
+        self, config: DecoderConfig, plan: PlacementPlan, executor: Executor, memory_planner: MemoryPlanner
+    ) -> SearchEngine:
         method, options = _resolve(config)
-        fleet.reserve(layout)
-        voices: dict[GeneratorRole, GeneratorInfo] = {"target": _as_loaded(self._target, fleet)}
-        engines: dict[GeneratorRole, EngineClient] = {"target": EngineClient(fleet)}
+        self.model_info = {}
+        executor.start(inner := self._engine_config(config), super().plan(inner))
+        plan = memory_planner.with_cache_sizes(plan)
+        target = GeneratorInfo(self.target, self.tokenizer, self.max_model_len)
+        generators: dict[GeneratorRole, GeneratorInfo] = {"target": _as_loaded(target, executor)}
+        clients: dict[GeneratorRole, EngineClient] = {"target": EngineClient(executor)}
         if method.draft_generates:
-            voices["draft"], engines["draft"] = self._start_writer(config, fleet, layout)
-        seats = {name: seat for name, seat in layout.items() if seat.role == "reward"}
-        scorers = self._start_scorers(config, _settings(options), fleet, seats) if seats else None
-        writing = layout["writer" if method.draft_generates else "target"].device
-        overlaps = bool(seats) and all(seat.device != writing for seat in seats.values())
-        drafter = fleet.model_info.get("draft")
-        company = SearchContext(voices, engines, scorers, overlaps, drafter.flops_per_token if drafter else 0)
-        return SearchEngine(method, options, company, config.max_batch, fleet.overrides.clock)
+            generators["draft"], clients["draft"] = self._start_writer(config, executor, plan[WRITER])
+        pool = {name: spec for name, spec in plan.items() if spec.role == "reward"}
+        scorers = self._start_scorers(config, _scorer_settings(options), executor, pool) if pool else None
+        generating = plan[WRITER if method.draft_generates else TARGET].device
+        own_device = bool(pool) and all(spec.device != generating for spec in pool.values())
+        drafter = executor.model_info.get(DRAFT)
+        context = SearchContext(generators, clients, scorers, own_device, drafter.flops_per_token if drafter else 0)
+        return SearchEngine(method, options, context, config.max_batch, executor.overrides.clock)
+
+    def check_api_params(self, method: Method, params: SamplingParams) -> None:
+        assert isinstance(method, SearchMethod)
+        if params.logprobs is None or not params.speculate:
+            return
+        if name := "echo" if params.prompt_logprobs is not None else "logprobs" if method.draft_generates else None:
+            problem = f"{method.name} cannot give these log-probabilities. Drop {name}, or set speculate to false."
+            raise InputError(problem, key=(name,))
 
     def close(self) -> None:
         if self._scorers:
-            self._scorers[1].close()
+            self._scorers.close()
         if self._writer:
             self._writer.close()
         self._writer = self._scorers = None
 
-    def _voice(self, config: DecoderConfig) -> GeneratorInfo:
+    def _engine_config(self, config: DecoderConfig) -> DecoderConfig:
+        """The config of the engine that generates the target's steps."""
+        method, options = _resolve(config)
+        with under_setting("speculation"):
+            inner = find_method(options.speculation)
+            if inner.exactness != "exact" or "causal" not in inner.model_kinds:
+                raise InputError(f"speculation is {inner.name}, which would change the candidates. Try auto, or plain.")
+        draft = None if method.draft_generates and not self._draft_generator(config).shares_ids else config.draft
+        max_batch = max(config.max_batch, _MIN_ENGINE_BATCH)
+        return replace(config, method=inner.name, options={}, draft=draft, max_batch=max_batch)
+
+    def _draft_generator(self, config: DecoderConfig) -> GeneratorInfo:
         if not self._draft:
             if not config.draft:
                 raise InputError(f"{config.method} needs a draft model. Name one with --draft.")
-            checkpoint = open_draft_model(config.draft_source, self._target.checkpoint, config.method)
+            checkpoint = open_draft_model(config.draft_source, self.target, config.method)
             if checkpoint.denoiser_spec:
-                raise InputError(f"{config.draft} is a diffusion model, and cannot write steps. Give a causal one.")
+                raise InputError(f"{config.draft} is a diffusion model, and cannot write steps. Give a causal model.")
             tokenizer = Tokenizer(checkpoint)
-            self._draft = GeneratorInfo(
-                checkpoint, tokenizer, checkpoint.max_model_len, not self._target.tokenizer.vocab_differences(tokenizer)
-            )
+            shares_ids = not self.tokenizer.vocab_differences(tokenizer)
+            self._draft = GeneratorInfo(checkpoint, tokenizer, checkpoint.max_model_len, shares_ids)
         return self._draft
 
     def _start_writer(
-        self, config: DecoderConfig, fleet: Executor, layout: PlacementPlan
+        self, config: DecoderConfig, executor: Executor, spec: WorkerSpec
     ) -> tuple[GeneratorInfo, EngineClient]:
-        """Its text is kept, so it is quantised only on request."""
-        voice, quantization = self._voice(config), {"target": config.quantization.get("draft")}
+        """Starts a second engine, in which the draft model is the target."""
+        generator, quantization = self._draft_generator(config), {"target": config.quantization.get("draft")}
         changes: dict[str, Any] = {"draft": config.draft, "method": "plain", "quantization": quantization}
-        own = replace(self.engine_config(config), **changes).with_draft_as_model()
-        self._writer = self._writer or Executor(own, voice.tokenizer, fleet.overrides, beside=fleet)
-        self._writer.start(own, {"target": replace(layout["writer"], role="target")})
-        self.loaded["writer"] = self._writer.model_info["target"]
-        return _as_loaded(voice, self._writer), EngineClient(self._writer)
+        own = replace(self._engine_config(config), **changes).with_draft_as_model()
+        self._writer = self._writer or Executor(own, generator.tokenizer, executor.overrides, parent=executor)
+        self._writer.start(own, {TARGET: replace(spec, role="target")})
+        self.model_info[WRITER] = self._writer.model_info[TARGET]
+        return _as_loaded(generator, self._writer), EngineClient(self._writer)
 
     def _start_scorers(
-        self, config: DecoderConfig, settings: ScorerSettings, fleet: Executor, seats: PlacementPlan
+        self, config: DecoderConfig, settings: ScorerSettings, executor: Executor, plan: PlacementPlan
     ) -> ScorerPool:
-        if self._scorers and self._scorers[0] != (settings, seats):
-            self._scorers[1].close()
+        if self._scorers and (self._scorers.settings, self._scorers.plan) != (settings, plan):
+            self._scorers.close()
             self._scorers = None
-        self._scorers = self._scorers or ((settings, seats), ScorerPool(config, settings, fleet.placement, seats))
-        scorers = self._scorers[1]
-        scorers.reset()
-        self.loaded |= scorers.model_info
-        return scorers
-
-
-def _as_loaded(voice: GeneratorInfo, fleet: Executor) -> GeneratorInfo:
-    """An actor sizes its own cache, which may hold less than the model's window."""
-    slots = min(loaded.cache_tokens for name, loaded in fleet.model_info.items() if name != "draft")
-    return replace(
-        voice, max_model_len=min(voice.max_model_len, slots), flops_per_token=fleet.model_info["target"].flops_per_token
-    )
+        self._scorers = self._scorers or ScorerPool(config, settings, executor.placement, plan)
+        self._scorers.reset()
+        self.model_info |= self._scorers.model_info
+        return self._scorers
 
 
 def _resolve(config: DecoderConfig) -> tuple[SearchMethod, Any]:
@@ -134,5 +135,12 @@ def _resolve(config: DecoderConfig) -> tuple[SearchMethod, Any]:
     return method, options
 
 
-def _settings(options: ScorerSettings) -> ScorerSettings:
+def _as_loaded(generator: GeneratorInfo, executor: Executor) -> GeneratorInfo:
+    """Adds what only the workers know. An actor sizes its own cache, which may hold less than `max_model_len`."""
+    slots = min(info.cache_tokens for name, info in executor.model_info.items() if executor.plan[name].role == "target")
+    flops = executor.model_info[TARGET].flops_per_token
+    return replace(generator, max_model_len=min(generator.max_model_len, slots), flops_per_token=flops)
+
+
+def _scorer_settings(options: ScorerSettings) -> ScorerSettings:
     return ScorerSettings(**{field.name: getattr(options, field.name) for field in fields(ScorerSettings)})

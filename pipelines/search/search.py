@@ -92,7 +92,7 @@ class Search:
         self.prompts = {role: list(model.encode_prompt(prompt, target)) for role, model in generators.items()}
         self.ops: list[GenerateOp | ScoreOp] = []
         self.settled: tuple[SearchStep, ...] = ()
-        self._options, self._generators = options, generators
+        self._options, self.generators = options, generators
         # For each random stream, the one path that may continue in it. Weak references let dropped paths be freed.
         self._stream_tips = WeakValueDictionary({request.sample: self.root})
         self._rewards: dict[ScorerInput, PendingResult[float]] = {}
@@ -112,7 +112,7 @@ class Search:
 
     def append(self, path: Path, ids: Sequence[int], generator: GeneratorRole = "target") -> Path:
         """The path extended by these target token ids, as a step of `generator`. No model runs."""
-        target = self._generators["target"]
+        target = self.generators["target"]
         whole, stopped = target.detokenize_reply(self.prompts["target"], [*path.ids(), *ids], self.params)
         text, ids_by_role = self.retokenize_step(path, "target", ids, whole[len(path.text) :], stopped)
         op = GenerateOp(PendingResult(), path, generator, self.params, self._stream(path), NO_PAUSE)
@@ -176,10 +176,10 @@ class Search:
         self, path: Path, generator: GeneratorRole, ids: Sequence[int], text: str, stopped: bool
     ) -> tuple[str, dict[GeneratorRole, Sequence[int]]]:
         """A step's text, and its ids for each generator. A stop string is cut from the text, but stays in the ids."""
-        source, uncut = self._generators[generator], text
-        if not all(each.shares_ids for each in self._generators.values()):
+        source, uncut = self.generators[generator], text
+        if not all(each.shares_ids for each in self.generators.values()):
             ids, uncut = source.detokenize_step(self.prompts[generator] + path.ids(generator), ids, stopped)
-        others = {role: model for role, model in self._generators.items() if model is not source}
+        others = {role: model for role, model in self.generators.items() if model is not source}
         ids_by_role = {role: model.retokenize(ids, uncut, source, stopped) for role, model in others.items()}
         return text if stopped else uncut, {generator: ids, **ids_by_role}
 
@@ -191,7 +191,7 @@ class Search:
         return path
 
     def _max_reply_tokens(self, generator: GeneratorRole) -> int:
-        return min(self.params.max_tokens, self._generators[generator].max_model_len - len(self.prompts[generator]))
+        return min(self.params.max_tokens, self.generators[generator].max_model_len - len(self.prompts[generator]))
 
     def _stream(self, path: Path) -> int:
         """The random stream for a child of `path`.

@@ -1,15 +1,16 @@
-"""The objects that a placement hosts: a stage of the target, a further denoiser, and the drafter."""
+"""The base class of the workers that hold a language model or a draft head."""
 
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from outrider.actors.handle import Future, Handle
+from outrider.pipelines.engine.actions import DecodeLoop
+from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.timeline import Timeline, TimelineEvent
-from outrider.pipelines.speculative.head_detection import DraftSource
 from outrider.pipelines.workers.memory_plan import MemoryEstimator
 from outrider.pipelines.workers.spec import ModelInfo, WorkerSpec
 from outrider.pipelines.workers.tensor_parallel import TensorParallelRank
@@ -17,19 +18,32 @@ from outrider.platform.backends.loader import ModelPlan, load_model, plan_model,
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.config import DecoderConfig
+from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.core.model import Model
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.profiling import machine
 from outrider.platform.profiling.cost import CostKey, CostTable, ModelProfile, cached_cost_table, measure_model_profile
 from outrider.platform.profiling.flops import flops_per_token
+from outrider.platform.text.tokenizer import Tokenizer
 
-ModelLoader = Callable[[Checkpoint, ModelPlan, range | None], Model]  # `load_model`, or one that makes a stand-in
+ModelLoader = Callable[[Checkpoint, ModelPlan, range | None], Model]  # `load_model`, or a loader of simulated models
+
+
+class WorkerSettings(NamedTuple):
+    """What the executor gives to every new worker. `ExecutorOverrides` describes the fields."""
+
+    loader: ModelLoader | None
+    traced: bool
+    clock: Clock
+    max_step_s: float | None
+    decode_loop: Callable[[LoopContext], DecodeLoop] | None
+    tokenizer: Tokenizer | None  # the caller's own, which a worker in the same process need not load again
 
 
 @dataclass(frozen=True)
 class FencedHandle:
-    """One engine's handle to a host. Once the host has heard from a later engine, it refuses this one's calls."""
+    """An engine's handle to another worker. Once a later engine has called the worker, calls by this handle fail."""
 
     handle: Handle
     epoch: int
@@ -39,55 +53,49 @@ class FencedHandle:
         return self.handle.traffic
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        return self.handle.call("serve", self.epoch, method, args)
+        return self.handle.call("call_fenced", self.epoch, method, args)
 
 
 class ModelWorker(TensorParallelRank, MemoryEstimator):
-    """Holds one model, or one stage, at a time."""
+    """Holds one model, or one part of a model, at a time. The model stays loaded from one engine to the next."""
 
-    def __init__(self, loader: ModelLoader | None, traced: bool) -> None:
+    is_optional: ClassVar[bool] = False  # as in `WorkerSpec`
+    checkpoint: Checkpoint
+    head: DraftHead | None
+    model_info: ModelInfo
+
+    def __init__(self, settings: WorkerSettings) -> None:
         super().__init__()
-        self._loader, self._timeline = loader or load_model, Timeline(traced)
-        self._checkpoint: Checkpoint | None = None
-        self._held: tuple[ModelPlan, range | None, ModelInfo] | None = None
-        self._draft = DraftSource(None)
-        self._head: DraftHead | None = None
+        self._settings, self._timeline = settings, Timeline(settings.traced)
+        self._loaded: tuple[range | None, ModelPlan] | None = None  # the layers and the plan of `model`
         self._epoch = 0
 
-    def serve(self, epoch: int, method: str, args: tuple[Any, ...]) -> Any:
-        """An engine that was given up for dead may wake, and must not write to its successor's slots."""
+    def call_fenced(self, epoch: int, method: str, args: tuple[Any, ...]) -> Any:
+        """Refuses a replaced engine, which may wake from a freeze and must not write to its successor's KV slots."""
         if epoch < self._epoch:
             raise OutriderError("This engine has been replaced.")
         self._epoch = epoch
-        return getattr(self._servant, method)(*args)
+        return getattr(self.rpc_target, method)(*args)
 
     @property
-    def _servant(self) -> object:
+    def rpc_target(self) -> object:
+        """The object whose methods the engine calls."""
         return self
 
-    def load(self, config: DecoderConfig, seat: WorkerSpec) -> ModelInfo:
-        """Does nothing if it already holds just that."""
-        if seat.role == "draft" and (draft := DraftSource.of(config)) != self._draft:
-            self.unload()
-            self._head, self._draft = self.head(config), draft
-        head, source = self._head, self._draft.source or config.model_source
-        checkpoint = self._checkpoint = head.checkpoint if head else self.checkpoint(source)
-        plan = plan_model(
-            checkpoint,
-            seat.worker_config(config),
-            seat.role,
-            seat.concurrent_workers,
-            seat.layer_fraction,
-            shard=self.shard,
-        )
-        if self._held and self._held[:2] == (plan, seat.layers):
-            return self._held[2]
-        self.unload()  # before the next one takes its memory
-        with self._in_step():
-            model = head.load(plan) if head else self._loader(checkpoint, plan, seat.layers)
-        self.model = model = self._for_the_group(model)
-        loaded = ModelInfo(
-            name=source.name,
+    def load(self, config: DecoderConfig, spec: WorkerSpec) -> ModelInfo:
+        """Loads the specified model, unless exactly that model is already loaded."""
+        checkpoint, head = self.open_model(config, spec)
+        own = spec.worker_config(config)
+        plan = plan_model(checkpoint, own, spec.role, spec.concurrent_workers, spec.layer_fraction, shard=self.shard)
+        if self._loaded == (spec.layers, plan) and self.checkpoint is checkpoint and self.head is head:
+            return self.model_info
+        self.unload()  # first, since the next model may need the memory
+        with self._tracking_failure():
+            model = head.load(plan) if head else (self._settings.loader or load_model)(checkpoint, plan, spec.layers)
+        self.model = model = self._wrap_for_group(model)
+        self.checkpoint, self.head, self._loaded = checkpoint, head, (spec.layers, plan)
+        self.model_info = ModelInfo(
+            name=str(spec.model),
             revision=head.files.revision if head else checkpoint.revision,
             description=model.description,
             backend=plan.backend,
@@ -100,37 +108,35 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
             slot_bytes=model.slot_bytes,
             cache_tokens=model.num_kv_slots,
             flops_per_token=head.flops_per_token if head else flops_per_token(checkpoint),
-            ranks=seat.num_ranks,
+            ranks=spec.num_ranks,
         )
-        self._held = plan, seat.layers, loaded
-        return loaded
+        return self.model_info
 
-    def keep_only(self, seat: WorkerSpec | None) -> None:
-        if not self._held:
-            return
-        plan, layers, _ = self._held
-        if not seat or seat.layers != layers or seat.cache_tokens not in (None, plan.num_kv_slots):
-            self.unload()
+    def unload_if_stale(self, spec: WorkerSpec | None) -> None:
+        """Frees a model that does not fit `spec`, which is None if the next method does not use this worker."""
+        if self._loaded:
+            layers, plan = self._loaded
+            if not spec or spec.layers != layers or spec.cache_tokens not in (None, plan.num_kv_slots):
+                self.unload()
 
     def unload(self) -> None:
-        held, self._held = self._held, None
+        loaded, self._loaded = self._loaded, None
         vars(self).pop("model", None)
-        if held and held[0].device == "cuda":  # or torch keeps the memory from the device's other processes
+        if loaded and loaded[1].device == "cuda":  # torch would keep the memory from the GPU's other processes
             gc.collect()
             torch.cuda.empty_cache()
 
-    def curve(self, model: Model) -> CostTable:
-        return cached_cost_table(model, self._curve_key())
+    def cost_table(self, model: Model) -> CostTable:
+        return cached_cost_table(model, self._cost_key())
 
-    def prices(self) -> ModelProfile:
-        return measure_model_profile(self.model, self._curve_key())
+    def measure_latency(self) -> ModelProfile:
+        return measure_model_profile(self.model, self._cost_key())
 
-    def _curve_key(self) -> CostKey:
-        assert self._held and self._checkpoint
-        identity = model_identity(self._head.files.source) if self._head else self._checkpoint.identity
-        return CostKey(self._held[2].hardware, identity)
+    def _cost_key(self) -> CostKey:
+        identity = model_identity(self.head.files.source) if self.head else self.checkpoint.identity
+        return CostKey(self.model_info.hardware, identity)
 
     def timeline(self) -> list[TimelineEvent]:
-        """What has happened since the last time that it was asked."""
+        """The events since the last call."""
         events, self._timeline.events = self._timeline.events, []
         return events

@@ -1,11 +1,11 @@
+"""The worker that holds a draft model or head, and the drafter that runs it."""
+
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from outrider.pipelines.diffusion.canvas import DraftScoreRequest, Floats
-from outrider.pipelines.diffusion.draft_scorer import DiffusionDraftScorer
-from outrider.pipelines.registry.method import requirements_of, resolve_method
+from outrider.pipelines.registry.method import resolve_method
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.pipelines.workers.base import ModelWorker
@@ -15,26 +15,21 @@ log = logging.getLogger(__name__)
 
 
 class DraftWorker(ModelWorker):
-    drafter: Drafter  # from `start` to `stop`
-    scorer: DiffusionDraftScorer  # in its place, for a diffusion model
+    """Passes the engine's calls to a drafter. While this worker is dead, the engine decodes without speculation."""
 
-    def start(self, config: DecoderConfig, resources: DrafterContext) -> Needs:
-        if not resolve_method(config)[0].has_drafter:
-            self.scorer = DiffusionDraftScorer(self.model)
-            return Needs()
-        cost = self.curve(self.model) if requirements_of(config).cost_tables else None
-        self.drafter = make_drafter(
-            config, replace(resources, draft_model=self.model, head=self._head, draft_cost=cost)
-        )
+    is_optional = True
+    drafter: Drafter  # exists from `start` to `stop`
+
+    def start(self, config: DecoderConfig, context: DrafterContext) -> Needs:
+        """Builds a fresh drafter around the loaded model. Returns what the drafter needs from the target."""
+        method, options = resolve_method(config)
+        cost = self.cost_table(self.model) if method.requirements(options).cost_tables else None
+        context = replace(context, draft_model=self.model, head=self.head, draft_cost=cost)
+        self.drafter = method.make_drafter(options, context)
         return self.drafter.needs
 
     def stop(self) -> None:
         vars(self).pop("drafter", None)
-        vars(self).pop("scorer", None)
-
-    def score(self, passages: list[DraftScoreRequest]) -> list[Floats]:
-        with self._timeline.computing("score", sequences=len(passages)):
-            return self.scorer(passages)
 
     def read(self, syncs: list[Sync]) -> None:
         with _log_errors("read a prompt"), self._timeline.computing("read the prompt", sequences=len(syncs)):
@@ -53,14 +48,9 @@ class DraftWorker(ModelWorker):
 
 
 @contextmanager
-def _log_errors(doing: str) -> Iterator[None]:
-    """For calls that nobody waits for, whose errors would otherwise go unseen."""
+def _log_errors(action: str) -> Iterator[None]:
+    """Logs the error of a call that the engine does not wait for, which would otherwise go unseen."""
     try:
         yield
     except Exception:
-        log.exception("The drafter failed to %s", doing)
-
-
-def make_drafter(config: DecoderConfig, resources: DrafterContext) -> Drafter:
-    method, options = resolve_method(config)
-    return method.make_drafter(options, resources)
+        log.exception("The drafter failed to %s", action)

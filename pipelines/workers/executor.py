@@ -1,31 +1,28 @@
-"""A decoder's hosts: placed, loaded, and replaced when they are lost."""
+"""The executor, which starts the workers of one engine, loads their models, and replaces any worker that dies."""
 
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future as Outcome
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from outrider.actors.factory import open_placement
 from outrider.actors.handle import Future, Handle, WorkerDiedError
 from outrider.actors.placement import Placement, Timeouts
+from outrider.actors.supervisor import Supervisor
+from outrider.pipelines.engine.actions import DecodeLoop
+from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.outputs import EngineCoreOutputs
 from outrider.pipelines.engine.request import Request
 from outrider.pipelines.engine.timeline import TimelineEvent
-from outrider.pipelines.registry.method import find_method, install_plugins
-from outrider.pipelines.speculative.head_detection import DraftSource
-from outrider.pipelines.workers.base import FencedHandle, ModelLoader
-from outrider.pipelines.workers.diffusion import DenoiserWorker
-from outrider.pipelines.workers.draft import DraftWorker
+from outrider.pipelines.registry.method import install_plugins
+from outrider.pipelines.workers.base import FencedHandle, ModelLoader, WorkerSettings
 from outrider.pipelines.workers.memory_plan import MemoryPlanner
 from outrider.pipelines.workers.placement import needed_devices
-from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
-from outrider.pipelines.workers.stage import StageWorker
-from outrider.pipelines.workers.target import TargetWorker
+from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
 from outrider.pipelines.workers.tensor_parallel import TensorParallelGroups
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.clock import Clock
@@ -35,112 +32,105 @@ from outrider.platform.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-MAX_REPLACEMENTS, REPLACEMENT_WINDOW_S = 3, 600  # for each host. One that keeps dying has a cause that will not pass
-
 
 @dataclass(frozen=True)
 class ExecutorOverrides:
-    """What a server, measurements and tests may change about a fleet."""
+    """What the server, measurements, training and tests may change about how workers run."""
 
-    loaders: Mapping[str, ModelLoader] = field(default_factory=dict)  # by role
-    traced: bool = False
-    placement: Callable[[], Placement] | None = None
+    loaders: Mapping[str, ModelLoader] = field(default_factory=dict)  # by role, in place of `load_model`
+    traced: bool = False  # whether the workers record a timeline
+    placement: Callable[[], Placement] | None = None  # in place of the placement that the config names
     clock: Clock = field(default_factory=Clock)
-    share_gpu: bool = False  # of a GPU's memory, which another engine will use too
-    max_step_s: float | None = None  # the time that prefill should keep a step under, while other sequences run
-
-
-class _LoadingWorker(NamedTuple):
-    """A drafter that is still loading."""
-
-    host: Handle
-    loaded: Outcome[ModelInfo]
+    share_gpu: bool = False  # whether to leave GPU memory for another engine
+    max_step_s: float | None = None  # prefill chunks shrink to keep a step this short, while other sequences run
+    decode_loop: Callable[[LoopContext], DecodeLoop] | None = None  # in place of the method's own loop
 
 
 class Executor:
-    """One thread at a time may use it. If it is remote, `close` may come from any, and ends that thread's waits."""
+    """Owns the workers of one engine, and implements `EngineProtocol` by calling the worker that holds the engine.
+
+    One thread at a time may use an executor. With remote workers, any thread may call `close`, which ends all waits.
+    """
 
     def __init__(
         self,
         config: DecoderConfig,
         tokenizer: Tokenizer,
-        rigging: ExecutorOverrides,
-        beside: "Executor | None" = None,
-        budget: MemoryPlanner | None = None,
+        overrides: ExecutorOverrides,
+        parent: "Executor | None" = None,
+        memory_planner: MemoryPlanner | None = None,
     ) -> None:
-        """With `beside`, it uses that fleet's devices, and its actors last until that one is closed."""
-        frozen_s = config.actor_timeout_s / (2 if config.tensor_parallel > 1 else 1)  # one rank holds up many devices
-        patience = Timeouts(frozen_s, config.autoscale_timeout_s)
-        make = rigging.placement or partial(open_placement, config.placement, patience)
-        self.placement: Placement = beside.placement if beside else make()
-        self._owns_placement = beside is None
-        self._budget, self._groups = budget, TensorParallelGroups(self.placement)
-        self._config, self.overrides, self.plan = config, rigging, PlacementPlan()
-        self.is_remote = config.placement == "ray" and not rigging.placement
+        """With a `parent`, this executor uses the parent's devices, and its actors last until the parent is closed."""
+        heartbeat_s = config.actor_timeout_s / (2 if config.tensor_parallel > 1 else 1)  # one rank stalls its group
+        timeouts = Timeouts(heartbeat_s, config.autoscale_timeout_s)
+        make_placement = overrides.placement or partial(open_placement, config.placement, timeouts)
+        self.placement: Placement = parent.placement if parent else make_placement()
+        self._owns_placement = parent is None
+        self._memory_planner, self._groups = memory_planner, TensorParallelGroups(self.placement)
+        self._config, self.overrides, self.plan = config, overrides, PlacementPlan()
+        self.is_remote = config.placement == "ray" and not overrides.placement
         self._tokenizer = None if self.is_remote else tokenizer
-        self.workers: dict[str, Handle] = {}
-        self.model_info: dict[str, ModelInfo] = {}  # by host, in the present layout
-        self._reserved: set[str] = beside._reserved if beside else set()
-        self._losses: deque[tuple[str, float]] = deque()
-        self._recruit: _LoadingWorker | None = None
+        self.workers: dict[str, Handle] = {}  # the live workers, including those that only an earlier plan used
+        self.model_info: dict[str, ModelInfo] = {}  # for the workers of the current plan
+        self.loading_drafter: futures.Future[ModelInfo] | None = None  # a replacement that is not yet in `workers`
+        self._supervisors: dict[str, Supervisor] = {}
+        self._leaders: dict[str, str] = {}  # each worker's rank 0, which is the worker itself without ranks
+        self._reserved: set[str] = parent._reserved if parent else set()
         self._advances: deque[Future[EngineCoreOutputs]] = deque()
         self._widest_batch, self._epoch, self._closed = config.max_batch, 0, False
 
-    def start(self, config: DecoderConfig, layout: PlacementPlan) -> None:
-        """Loads what is missing, and begins afresh."""
-        self._config, self.plan = config, layout
+    def start(self, config: DecoderConfig, plan: PlacementPlan) -> None:
+        """Starts and loads whichever workers are missing, and builds a fresh engine."""
+        self._config, self.plan = config, plan
         self._widest_batch = max(self._widest_batch, config.max_batch)
-        self.reserve(layout)
-        if self._recruit:
-            self.workers["draft"], self._recruit = self._recruit.host, None
+        self.reserve(plan)
+        if self.loading_drafter:
+            self.workers[DRAFT], self.loading_drafter = self._supervisors[DRAFT].start(), None
         while True:
             try:
-                return self._begin(list(layout))
-            except WorkerDiedError as lost:
-                self._dismiss(lost)
-
-    def recover(self, lost: WorkerDiedError) -> None:
-        """Begins afresh with a new host, and waits for no drafter. Raises if the host has been lost too often."""
-        spare = (
-            "draft" if find_method(self._config.method).has_drafter else None
-        )  # a denoiser's reply depends on its own
-        while True:
-            if lost.worker_name == spare:
-                self._replace_drafter(lost)
-            else:
-                self._dismiss(lost)
-            try:
-                return self._begin([name for name in self.plan if name != spare or name in self.workers])
+                return self._start_engine(list(plan))
             except WorkerDiedError as error:
-                lost = error
+                self._remove_dead(error)
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Of the engine's host."""
-        return self.workers["target"].call(method, *args).result()
+    def recover(self, error: WorkerDiedError) -> None:
+        """Replaces a dead worker and builds a fresh engine. Raises if the worker has died too often.
+
+        The engine does not wait for an optional worker.
+        """
+        optional = {name for name, spec in self.plan.items() if spec.is_optional}
+        while True:
+            if error.worker_name in optional:
+                self._replace_drafter(error)
+            else:
+                self._remove_dead(error)
+            try:
+                return self._start_engine([name for name in self.plan if name not in optional or name in self.workers])
+            except WorkerDiedError as again:
+                error = again
 
     @property
-    def slots(self) -> int:
-        return self.model_info["target"].cache_tokens
+    def num_kv_slots(self) -> int:
+        return self.model_info[TARGET].cache_tokens
 
     def submit(self, requests: list[Request]) -> None:
-        self.call("submit", requests)
+        self._call_target("submit", requests)
 
     def cancel(self, ids: list[int]) -> None:
-        self.call("cancel", ids)
+        self._call_target("cancel", ids)
 
     def advance(self, seconds: float) -> EngineCoreOutputs:
-        if self._recruit and self._recruit.loaded.done():
-            self._enlist(self._recruit)
-        # A stream reports every round. With a second call waiting, the engine does not idle while the first is read.
+        if self.loading_drafter and self.loading_drafter.done():
+            self._attach_drafter(self.loading_drafter)
+        # A stream returns every round. With a second call queued, the engine does not idle while the first is read.
         while len(self._advances) < (2 if self.is_remote and not seconds else 1):
-            self._advances.append(self.workers["target"].call("advance", seconds))
-        report = self._advances.popleft().result()
-        if report.lost and "draft" in self.workers:
-            self._replace_drafter(report.lost)
-        return report
+            self._advances.append(self.workers[TARGET].call("advance", seconds))
+        outputs = self._advances.popleft().result()
+        if outputs.lost and DRAFT in self.workers:
+            self._replace_drafter(outputs.lost)
+        return outputs
 
-    def inspect(self) -> None:
-        """Raises `WorkerDiedError` if a host has gone."""
+    def check_health(self) -> None:
+        """Raises `WorkerDiedError` if a worker has died."""
         for name in self.plan.keys() & self.workers.keys():
             self.workers[name].call("ping").result()
 
@@ -149,105 +139,106 @@ class Executor:
 
     def close(self) -> None:
         self._closed = True
-        if not self.is_remote and "target" in self.workers:
-            self.call("stop")  # the engine refers to its host, which would keep the weights until a collection
+        if not self.is_remote and TARGET in self.workers:
+            self._call_target("stop")  # the engine and its worker refer to each other, which would keep the weights
         if self._owns_placement:
             self.placement.close()
         if not self.is_remote:
             self.workers.clear()
+            self._supervisors.clear()
 
-    def reserve(self, layout: PlacementPlan) -> None:
-        if {seat.device for seat in layout.values()} - self._reserved:
-            needed = needed_devices(self._config, layout, self.placement.free_cpus)
+    def reserve(self, plan: PlacementPlan) -> None:
+        """Reserves the plan's devices, unless they are reserved already."""
+        if {spec.device for spec in plan.values()} - self._reserved:
+            needed = needed_devices(self._config, plan, self.placement.free_cpus)
             self.placement.reserve({name: device for name, device in needed.items() if name not in self._reserved})
             self._reserved |= needed.keys()
 
-    def _begin(self, names: list[str]) -> None:
+    def _call_target(self, method: str, *args: Any) -> Any:
+        return self.workers[TARGET].call(method, *args).result()
+
+    def _start_engine(self, names: list[str]) -> None:
         self._advances.clear()
         self._epoch += 1
-        if "target" in self.workers:
-            self.call("stop")
+        if TARGET in self.workers:
+            self._call_target("stop")
         for name in names:
             if name not in self.workers:
-                self.workers[name] = self._host(name)
-        if self._budget:
-            self._budget.settle(self.workers, self.placement, self._widest_batch)
-            self.plan = self._budget.sized(self.plan)
-        for name, host in self.workers.items():  # first, since another host may need the memory
-            if name != "draft" or name in self.plan:
-                host.call("keep_only", self.plan.get(name)).result()
-        self._groups.form(self.plan, self.workers)
+                self.workers[name] = self._start_worker(name)
+        if self._memory_planner:
+            self._memory_planner.allocate(self.workers, self.placement, self._widest_batch)
+            self.plan = self._memory_planner.with_cache_sizes(self.plan)
+        for name, worker in self.workers.items():  # before any load, since another worker may need the memory
+            if name in self.plan or name != DRAFT:  # an unused draft model stays loaded, as the memory plan expects
+                worker.call("unload_if_stale", self.plan.get(name)).result()
+        self._groups.connect(self.plan, self.workers)
         loads = {name: self._load(name, self.workers[name]) for name in names}
         self.model_info = {name: load.result() for name, load in loads.items()}
-        others = {name: (self._fenced(name), loaded) for name, loaded in self.model_info.items() if name != "target"}
-        self.call("start", self._config, self.plan, others)
+        others = {name: (self.fenced_handle(name), info) for name, info in self.model_info.items() if name != TARGET}
+        self._call_target("start", self._config, self.plan, others)
 
-    def _load(self, name: str, host: Handle) -> Future[ModelInfo]:
-        """A cache that was sized for a wider batch will do, which spares a reload."""
-        return host.call("load", replace(self._config, max_batch=self._widest_batch), self.plan[name])
-
-    def _fenced(self, name: str) -> FencedHandle:
+    def fenced_handle(self, name: str) -> FencedHandle:
+        """The handle by which the current engine calls a worker."""
         return FencedHandle(self.workers[name], self._epoch)
 
-    def _host(self, name: str) -> Handle:
-        seat, config = self.plan[name], self._config
-        model = DraftSource.of(config).name if seat.role == "draft" else config.model
-        part = f", layers {seat.layers[0]} to {seat.layers[-1]}" if seat.layers else ""
-        log.info("Loading %s%s%s", model, part, f", rank {seat.rank}" if seat.num_ranks > 1 else "")
-        arguments: tuple[Any, ...] = (self.overrides.loaders.get(seat.role), self.overrides.traced)
-        if name == "target":
-            arguments += (self._tokenizer, self.overrides.clock, self.overrides.max_step_s)
-        kind = {"target": TargetWorker, "draft": DraftWorker}.get(
-            name, StageWorker if seat.layers or seat.rank else DenoiserWorker
-        )
-        return self.placement.start_worker(name, _equipped, config.plugins, kind, *arguments, device=seat.device)
+    def _load(self, name: str, worker: Handle) -> Future[ModelInfo]:
+        """Sizes the cache for the widest batch so far, so that a narrower batch causes no reload."""
+        return worker.call("load", replace(self._config, max_batch=self._widest_batch), self.plan[name])
 
-    def _dismiss(self, lost: WorkerDiedError) -> None:
-        """Makes way for a replacement, or raises if there is to be none."""
-        self._groups.take_down(lost, self.workers)
-        if self._closed or lost.worker_name not in self.workers:
-            raise OutriderError(str(lost))
-        self.placement.stop_worker(self.workers.pop(lost.worker_name))
-        now = time.monotonic()
-        while self._losses and now - self._losses[0][1] > REPLACEMENT_WINDOW_S:
-            self._losses.popleft()
-        if sum(role == lost.worker_name for role, _ in self._losses) >= MAX_REPLACEMENTS:
-            raise OutriderError(
-                f"{lost} It was already replaced {MAX_REPLACEMENTS} times in {REPLACEMENT_WINDOW_S // 60} minutes."
-            ) from lost
-        self._losses.append((lost.worker_name, now))
-        log.warning("%s Starting another.", lost)
+    def _start_worker(self, name: str) -> Handle:
+        spec, own = self.plan[name], self.overrides
+        part = f", layers {spec.layers[0]} to {spec.layers[-1]}" if spec.layers else ""
+        log.info("Loading %s%s%s", spec.model, part, f", rank {spec.rank}" if spec.num_ranks > 1 else "")
+        if name not in self._supervisors:
+            loader = own.loaders.get(spec.role)
+            settings = WorkerSettings(loader, own.traced, own.clock, own.max_step_s, own.decode_loop, self._tokenizer)
+            args = self._config.plugins, spec.worker_class, settings
+            self._supervisors[name] = Supervisor(self.placement, name, _make_worker, *args, device=spec.device)
+            self._leaders[name] = spec.leader or name
+        return self._supervisors[name].start()
 
-    def _replace_drafter(self, lost: WorkerDiedError) -> None:
-        """In the background, while the engine decodes plainly."""
+    def _remove_dead(self, error: WorkerDiedError) -> None:
+        """Stops a dead worker and its tensor-parallel group, so that they start anew. Raises if they may not."""
+        leader = self._leaders.get(error.worker_name, error.worker_name)
+        # Report the rank that died first, although the death of one of its peers may have been noticed sooner.
+        error.args, error.worker_name = self._groups.stop(leader, error).args, leader
+        for name in [name for name in self.workers if name != leader == self._leaders[name]]:
+            del self.workers[name]
+            self._supervisors[name].stop()
+        if self._closed or not self.workers.pop(leader, None):
+            raise OutriderError(str(error))
+        self._supervisors[leader].record_death(error)
+
+    def _replace_drafter(self, error: WorkerDiedError) -> None:
+        """Loads a new draft worker in the background, while the engine decodes without speculation."""
         try:
-            self._dismiss(lost)
-        except OutriderError as error:
-            log.warning("%s Decoding goes on without a drafter.", error)
+            self._remove_dead(error)
+        except OutriderError as final:
+            log.warning("%s Decoding goes on without a drafter.", final)
             return
-        recruit = self._recruit = _LoadingWorker(self._host("draft"), Outcome())
-        loading = self._load("draft", recruit.host)
+        loading = self._load(DRAFT, self._start_worker(DRAFT))
+        loaded = self.loading_drafter = futures.Future()
 
         def wait() -> None:
             try:
-                recruit.loaded.set_result(loading.result())
-            except Exception as error:
-                recruit.loaded.set_exception(error)
+                loaded.set_result(loading.result())
+            except Exception as failure:
+                loaded.set_exception(failure)
 
-        threading.Thread(target=wait, name="outrider-recruit", daemon=True).start()
+        threading.Thread(target=wait, name="outrider-drafter-load", daemon=True).start()
 
-    def _enlist(self, recruit: _LoadingWorker) -> None:
-        self.workers["draft"], self._recruit = recruit.host, None
+    def _attach_drafter(self, loaded: futures.Future[ModelInfo]) -> None:
+        self.workers[DRAFT], self.loading_drafter = self._supervisors[DRAFT].start(), None
         try:
-            self.model_info["draft"] = recruit.loaded.result()
-            self.call("join", self._fenced("draft"))
-        except Exception as error:  # whatever it is, plain decoding works
-            if isinstance(error, WorkerDiedError) and error.worker_name != "draft":
+            self.model_info[DRAFT] = loaded.result()
+            self._call_target("attach_drafter", self.fenced_handle(DRAFT))
+        except Exception as error:  # whatever the drafter's error is, plain decoding still works
+            if isinstance(error, WorkerDiedError) and error.worker_name != DRAFT:
                 raise
-            self._replace_drafter(WorkerDiedError("draft", f"A new drafter could not start ({first_line(error)})."))
+            self._replace_drafter(WorkerDiedError(DRAFT, f"A new drafter could not start ({first_line(error)})."))
 
 
-def _equipped(plugins: Sequence[PluginFile], kind: Callable[..., object], *arguments: Any) -> object:
-    """A host, in a process that knows the plug-ins' methods and heads."""
+def _make_worker(plugins: Sequence[PluginFile], worker_class: type[Any], settings: WorkerSettings) -> object:
+    """Runs in the worker's process, which must first know the plug-ins' methods and heads."""
     install_plugins(plugins)
-    return kind(*arguments)
+    return worker_class(settings)

@@ -1,4 +1,4 @@
-"""Fits a decoder's roles into the memory of their devices, and sizes the caches of those on GPUs."""
+"""Checks that a decoder's workers fit into the memory of their devices, and sizes the KV caches on GPUs."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from outrider.actors.handle import Handle, LocalHandle
 from outrider.actors.placement import LocalPlacement, Placement
-from outrider.pipelines.registry.method import requirements_of
-from outrider.pipelines.speculative.head_detection import DraftSource
-from outrider.pipelines.workers.placement import device_size
+from outrider.pipelines.speculative.head_detection import open_head
 from outrider.pipelines.workers.spec import PlacementPlan, WorkerSpec
 from outrider.platform.backends.loader import plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -19,142 +17,139 @@ from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.models.sharding import Shard
 from outrider.platform.profiling import machine, memory
 from outrider.platform.profiling.memory import MemoryRequirement
-from outrider.platform.scoring.user_functions import is_function_name
 
 
 class MemoryEstimate(NamedTuple):
+    """What a device has, and what one worker on that device needs."""
+
     memory: machine.DeviceMemory
     requirement: MemoryRequirement
 
 
 class MemoryEstimator:
-    """Answers from beside the device, which the caller's machine may not have. It opens each model's files once."""
+    """Opens each model's files once, and estimates a worker's memory. It must run on the worker's own device."""
 
     def __init__(self) -> None:
         self._checkpoints: dict[ModelSource, Checkpoint] = {}
-        self._heads: dict[tuple[ModelSource, DraftSource], DraftHead | None] = {}
+        self._heads: dict[tuple[ModelSource, ModelSource], DraftHead | None] = {}
 
-    def checkpoint(self, source: ModelSource) -> Checkpoint:
+    def open_checkpoint(self, source: ModelSource) -> Checkpoint:
         if source not in self._checkpoints:
             self._checkpoints[source] = Checkpoint(source)
         return self._checkpoints[source]
 
-    def head(self, config: DecoderConfig) -> DraftHead | None:
-        """What its method drafts with, if that is a head."""
-        if (key := (config.model_source, draft := DraftSource.of(config))) not in self._heads:
-            self._heads[key] = draft.head(self.checkpoint(config.model_source))
-        return self._heads[key]
+    def open_model(self, config: DecoderConfig, spec: WorkerSpec) -> tuple[Checkpoint, DraftHead | None]:
+        """The checkpoint of a worker's model, and the head if that model is a trained draft head."""
+        assert spec.model
+        key = config.model_source, spec.model
+        if spec.may_be_head and key not in self._heads:
+            self._heads[key] = open_head(spec.model, self.open_checkpoint(config.model_source))
+        head = self._heads[key] if spec.may_be_head else None
+        return head.checkpoint if head else self.open_checkpoint(spec.model), head
 
-    def survey(self, config: DecoderConfig, host: str, seat: WorkerSpec) -> MemoryEstimate:
-        """This fetches the weights, and checks that their files are whole."""
-        sources = {"target": config.model_source, "draft": DraftSource.of(config).source}
-        source = sources.get(seat.role) or ModelSource(str(config.reward))
-        head = self.head(config) if seat.role == "draft" else None
-        checkpoint, shard = head.checkpoint if head else self.checkpoint(source), Shard(0, seat.num_ranks)
-        if host == "writer":  # whose text is kept, so it is quantised only on request
-            config = replace(config, quantization={"draft": config.quantization.get("draft")})
-        unsized = replace(config, device=seat.device_type, cache_tokens=None)
-        plan = plan_model(checkpoint, unsized, seat.role, language_model=seat.role != "reward", shard=shard)
+    def estimate_memory(self, config: DecoderConfig, spec: WorkerSpec) -> MemoryEstimate:
+        """This also downloads the weights, and raises if their files are damaged."""
+        checkpoint, head = self.open_model(config, spec)
+        config = replace(spec, cache_tokens=None).worker_config(config)
+        unsized, shard = replace(config, cache_tokens=None), Shard(0, spec.num_ranks)
+        plan = plan_model(checkpoint, unsized, spec.role, language_model=spec.role != "reward", shard=shard)
         if head:
-            like = memory.memory_requirement(checkpoint, config, plan, range(max(1, head.num_layers)))
-            demand = replace(like, model=source.name, weights=head.weight_bytes)
-        elif seat.role == "target" and (copy := requirements_of(config).weight_copy):
-            demand = memory.memory_requirement(checkpoint, config, plan)
-            weights = demand.weights + memory.weight_bytes(checkpoint, replace(plan, quantization=copy))
-            demand = replace(demand, model=f"{source}, with its {copy} copy", weights=weights)
+            needed = memory.memory_requirement(checkpoint, config, plan, range(max(1, head.num_layers)))
+            needed = replace(needed, model=str(spec.model), weights=head.weight_bytes)
+        elif spec.weight_copy:
+            needed = memory.memory_requirement(checkpoint, config, plan)
+            weights = needed.weights + memory.weight_bytes(checkpoint, replace(plan, quantization=spec.weight_copy))
+            needed = replace(needed, model=f"{spec.model}, with its {spec.weight_copy} copy", weights=weights)
+        elif spec.role == "target":
+            needed = memory.requirement_with_alternatives(checkpoint, config, plan, spec.layers)
         else:
-            demand = (memory.requirement_with_alternatives if seat.role == "target" else memory.memory_requirement)(
-                checkpoint, config, plan, seat.layers
-            )
-        return MemoryEstimate(machine.memory(plan.device), demand)
+            needed = memory.memory_requirement(checkpoint, config, plan)
+        return MemoryEstimate(machine.memory(plan.device), needed)
 
 
 class MemoryPlanner:
-    """A device's memory is read once, before anything loads. So a restart or a replacement gets the same sizes."""
+    """Divides each device's memory among its workers.
 
-    def __init__(self, sparing: bool = False) -> None:
-        self._sparing = sparing
-        self._memories: dict[str, machine.DeviceMemory] = {}  # by owner
-        self._surveys: dict[tuple[object, ...], MemoryEstimate] = {}
-        self._staying: dict[
-            str, tuple[str, MemoryRequirement]
-        ] = {}  # roles that keep their models when a method needs none
-        self._tokens: dict[str, int] = {}
+    A device's free memory is read once, before any model loads, so a restart or a replacement gets the same sizes.
+    """
 
-    def check_here(self, config: DecoderConfig, layout: PlacementPlan, surveyor: MemoryEstimator) -> PlacementPlan:
-        """Refuses roles that would not fit in this process. Returns them with their caches' sizes."""
-        hosts = dict.fromkeys(layout, LocalHandle(surveyor))
-        return _sized(layout, self._plan(config, layout, self._survey(config, layout, hosts, LocalPlacement())))
+    def __init__(self, share_gpu: bool = False) -> None:
+        self._share_gpu = share_gpu
+        self._device_memory: dict[str, machine.DeviceMemory] = {}  # by `DeviceMemory.owner`, the physical device
+        self._estimates: dict[tuple[object, ...], MemoryEstimate] = {}
+        # Draft models and scorers stay loaded while a method does not use them. This holds each one's device and size.
+        self._resident: dict[str, tuple[str, MemoryRequirement]] = {}
+        self._cache_tokens: dict[str, int] = {}
 
-    def expect(self, config: DecoderConfig, layout: PlacementPlan) -> None:
-        """The whole decoder's, of which a fleet has only a part."""
-        self._config, self._layout = config, layout
+    def check_local(self, config: DecoderConfig, plan: PlacementPlan, estimator: MemoryEstimator) -> PlacementPlan:
+        """Raises if the workers would not fit in this process. Returns their plan with cache sizes."""
+        estimates = self._estimate(config, plan, dict.fromkeys(plan, LocalHandle(estimator)), LocalPlacement())
+        return _with_cache_sizes(plan, self._size_caches(plan, estimates))
 
-    def settle(self, hosts: Mapping[str, Handle], placement: Placement, max_batch: int) -> None:
-        """Refuses what is expected, if it does not fit."""
-        config = replace(self._config, max_batch=max_batch)
-        surveys = self._survey(config, self._layout, hosts, placement)
-        self._tokens = self._plan(config, self._layout, surveys)
-        for name, tokens in self._tokens.items():
-            if self._layout[name].role != "target":
-                held = replace(surveys[name].requirement, least=tokens)
-                self._staying[name] = surveys[name].memory.owner, held
+    def set_plan(self, config: DecoderConfig, plan: PlacementPlan) -> None:
+        """Sets the plan for `allocate`. The plan is the whole decoder's, of which an executor may start only a part."""
+        self._config, self._plan = config, plan
 
-    def sized(self, layout: PlacementPlan) -> PlacementPlan:
-        return _sized(layout, self._tokens)
+    def allocate(self, workers: Mapping[str, Handle], placement: Placement, max_batch: int) -> None:
+        """Sizes the caches for the plan, or raises if the plan does not fit."""
+        estimates = self._estimate(replace(self._config, max_batch=max_batch), self._plan, workers, placement)
+        self._cache_tokens = self._size_caches(self._plan, estimates)
+        for name, tokens in self._cache_tokens.items():
+            if self._plan[name].role != "target":
+                self._resident[name] = estimates[name].memory.owner, replace(estimates[name].requirement, least=tokens)
 
-    def vacate(self) -> None:
-        """For when every host has gone, and the devices' names may come to mean others."""
-        self._surveys.clear()
-        self._staying.clear()
+    def with_cache_sizes(self, plan: PlacementPlan) -> PlacementPlan:
+        return _with_cache_sizes(plan, self._cache_tokens)
 
-    def _survey(
-        self, config: DecoderConfig, layout: PlacementPlan, hosts: Mapping[str, Handle], placement: Placement
+    def reset(self) -> None:
+        """Forgets the workers once all have stopped, since their devices' names may then come to mean other devices."""
+        self._estimates.clear()
+        self._resident.clear()
+
+    def _estimate(
+        self, config: DecoderConfig, plan: PlacementPlan, workers: Mapping[str, Handle], placement: Placement
     ) -> dict[str, MemoryEstimate]:
-        """A seat with no host yet is surveyed by another on its GPU, or else by a visitor."""
-        on_device = {seat.device: hosts[name] for name, seat in layout.items() if name in hosts}
-        holding = {
-            "target": requirements_of(config).weight_copy,
-            "draft": DraftSource.of(config),
-        }  # what the method changes of each role
+        """A GPU worker that has not started is estimated by another worker on its device, or by a temporary worker."""
+        on_device = {spec.device: workers[name] for name, spec in plan.items() if name in workers}
         keys = {
-            name: (name, seat.layers, seat.device, config.max_batch, holding.get(seat.role))
-            for name, seat in layout.items()
-            if (name in hosts or seat.device_type == "cuda")
-            and not (seat.role == "reward" and is_function_name(str(config.reward)))
+            name: (name, spec.model, spec.may_be_head, spec.weight_copy, spec.layers, spec.device, config.max_batch)
+            for name, spec in plan.items()
+            if spec.model and (name in workers or spec.device_type == "cuda")
         }
-        missing = {name: layout[name] for name, key in keys.items() if key not in self._surveys}
-        bare = {seat.device for seat in missing.values()} - on_device.keys()
-        visitors = {device: placement.start_worker("surveyor", MemoryEstimator, device=device) for device in bare}
+        missing = {name: plan[name] for name, key in keys.items() if key not in self._estimates}
+        empty = {spec.device for spec in missing.values()} - on_device.keys()
+        temporary = {at: placement.start_worker("memory estimator", MemoryEstimator, device=at) for at in empty}
+        on_device |= temporary
         try:
             calls = {
-                name: (hosts.get(name) or (on_device | visitors)[seat.device]).call("survey", config, name, seat)
-                for name, seat in missing.items()
+                name: (workers.get(name) or on_device[spec.device]).call("estimate_memory", config, spec)
+                for name, spec in missing.items()
             }
             for name, call in calls.items():
-                survey = self._surveys[keys[name]] = call.result()
-                self._memories.setdefault(survey.memory.owner, survey.memory)
+                estimate = self._estimates[keys[name]] = call.result()
+                self._device_memory.setdefault(estimate.memory.owner, estimate.memory)
         finally:
-            for visitor in visitors.values():
-                placement.stop_worker(visitor)
-        return {name: self._surveys[key] for name, key in keys.items()}
+            for worker in temporary.values():
+                placement.stop_worker(worker)
+        return {name: self._estimates[key] for name, key in keys.items()}
 
-    def _plan(self, config: DecoderConfig, layout: PlacementPlan, surveys: dict[str, MemoryEstimate]) -> dict[str, int]:
-        pools, tokens = defaultdict[str, dict[str, MemoryRequirement]](dict), dict[str, int]()
-        for name, survey in surveys.items():
-            pools[survey.memory.owner][name] = survey.requirement
-        for owner, demands in pools.items():
-            seats, (_, free, total) = [layout[name] for name in demands], self._memories[owner]
-            if on_gpu := seats[0].device_type == "cuda":
-                free = min(free, int(total * sum(device_size(config, device) for device in {s.device for s in seats})))
-            idle = {name: held for name, (home, held) in self._staying.items() if home == owner and name not in layout}
-            if error := memory.out_of_memory_error(demands | idle, free, seats[0].device_type):
+    def _size_caches(self, plan: PlacementPlan, estimates: dict[str, MemoryEstimate]) -> dict[str, int]:
+        by_owner, tokens = defaultdict[str, dict[str, MemoryRequirement]](dict), dict[str, int]()
+        for name, estimate in estimates.items():
+            by_owner[estimate.memory.owner][name] = estimate.requirement
+        for owner, needs in by_owner.items():
+            specs, (_, free, total) = [plan[name] for name in needs], self._device_memory[owner]
+            if on_gpu := specs[0].device_type == "cuda":
+                free = min(free, int(total * sum({spec.device: spec.device_share for spec in specs}.values())))
+            idle = {name: need for name, (at, need) in self._resident.items() if at == owner and name not in plan}
+            if error := memory.out_of_memory_error(needs | idle, free, specs[0].device_type):
                 raise error
-            tokens |= memory.size_caches(demands | idle, free, self._sparing) if on_gpu else {}
-        target = [name for name in tokens.keys() & layout.keys() if layout[name].role == "target"]
-        shared = dict.fromkeys(target, min((tokens[name] for name in target), default=0))  # they have one slot table
-        return {name: count for name, count in tokens.items() if name in layout} | shared
+            tokens |= memory.size_caches(needs | idle, free, self._share_gpu) if on_gpu else {}
+        # The target's stages, ranks and replicas share one slot allocator, so all get the smallest size.
+        target = [name for name in tokens.keys() & plan.keys() if plan[name].role == "target"]
+        shared = dict.fromkeys(target, min((tokens[name] for name in target), default=0))
+        return {name: count for name, count in tokens.items() if name in plan} | shared
 
 
-def _sized(layout: PlacementPlan, tokens: Mapping[str, int]) -> PlacementPlan:
-    return {name: replace(seat, cache_tokens=tokens.get(name)) for name, seat in layout.items()}
+def _with_cache_sizes(plan: PlacementPlan, tokens: Mapping[str, int]) -> PlacementPlan:
+    return {name: replace(spec, cache_tokens=tokens.get(name)) for name, spec in plan.items()}

@@ -1,4 +1,7 @@
-"""A target whose layers are split over several hosts. Rows travel as arrays, which pickle far faster than tensors."""
+"""The messages between pipeline stages, and the split of a model's layers into stages.
+
+Hidden states travel as NumPy arrays, which pickle far faster than tensors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,14 +21,14 @@ FloatArray = NDArray[np.float32]
 
 
 class StageInput(NamedTuple):
-    """A segment on its way into a stage."""
+    """A segment for a stage, with the hidden states that the previous stage computed for it."""
 
     segment: Segment
     inputs: FloatArray | None
 
 
 class StageOutput(NamedTuple):
-    """What comes out: rows for the next stage, or from the last one a readout."""
+    """A stage's result: hidden states for the next stage, or the readout if the stage is the last."""
 
     hidden: FloatArray | None
     aux_hidden_states: dict[int, FloatArray]
@@ -33,7 +36,7 @@ class StageOutput(NamedTuple):
 
 
 def even_split(layers: int, stages: int) -> list[int]:
-    """The earlier stages take the remainder, since the last also holds the head."""
+    """The number of layers in each stage. Earlier stages take the remainder, since the last also has the LM head."""
     if stages > layers:
         raise InputError(f"The target has {layers} layers, too few for {stages} stages. Ask for at most {layers}.")
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]
@@ -44,16 +47,14 @@ def layer_ranges(counts: Sequence[int]) -> list[range]:
 
 
 def stage_input(segment: Segment, inputs: FloatArray | None, layers: range, is_last: bool) -> StageInput:
-    """A tap on the border of two stages comes from the earlier, which knows it a cycle sooner."""
-    taps = [layer for layer in segment.output_spec.aux_hidden_layers if max(layer - 1, 0) in layers]
-    want = (
-        replace(segment.output_spec, aux_hidden_layers=taps)
-        if is_last
-        else OutputSpec(range(len(segment)), hidden_states=True, aux_hidden_layers=taps)
-    )
-    return StageInput(
-        Segment(segment.tokens, segment.positions, segment.slots, segment.context, want, segment.attention_mask), inputs
-    )
+    """A stage's part of a segment. A hidden state between two stages comes from the earlier, which has it sooner."""
+    aux_layers = [layer for layer in segment.output_spec.aux_hidden_layers if max(layer - 1, 0) in layers]
+    if is_last:
+        spec = replace(segment.output_spec, aux_hidden_layers=aux_layers)
+    else:
+        spec = OutputSpec(range(len(segment)), hidden_states=True, aux_hidden_layers=aux_layers)
+    own = Segment(segment.tokens, segment.positions, segment.slots, segment.context, spec, segment.attention_mask)
+    return StageInput(own, inputs)
 
 
 def to_array(tensor: "Tensor") -> FloatArray:

@@ -1,66 +1,97 @@
-"""Which hosts a method needs, what each holds, and which of the decoder's devices it sits on."""
+"""Plans a decoder's workers: the class of each, the model or the part of a model that it holds, and its device."""
 
+import pkgutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any
 
 from outrider.actors.placement import DeviceSpec
-from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.method import find_method, requirements_of
+from outrider.pipelines.speculative.head_detection import DraftSource
+from outrider.pipelines.workers.diffusion import DenoiserWorker
 from outrider.pipelines.workers.pipeline_parallel import even_split, layer_ranges
-from outrider.pipelines.workers.spec import PlacementPlan, WorkerSpec
+from outrider.pipelines.workers.scorer import ScorerWorker
+from outrider.pipelines.workers.spec import DRAFT, TARGET, PlacementPlan, WorkerSpec
+from outrider.pipelines.workers.stage import StageWorker
+from outrider.pipelines.workers.target import TargetWorker
 from outrider.platform.backends.loader import resolve_device
+from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig, Hardware, RoleName
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.models.draft.spd import SpdHead
+from outrider.platform.scoring.user_functions import is_function_name
 
 _DEFAULT_STAGES = 4
-_CORE_SHARES = (0.5, 0.25)  # so that a small machine can try a layout that is meant for a large one
+_CORE_FRACTIONS = (0.5, 0.25)  # so that a small machine can try a plan that is meant for a large machine
 
 
-def plan_engine_workers(
-    config: DecoderConfig, required: Requirements, split: Sequence[int], with_draft: bool
-) -> PlacementPlan:
-    parts: dict[str, range | None] = {f"stage {n}": layers for n, layers in enumerate(layer_ranges(split)[:-1], 1)}
-    parts["target"] = layer_ranges(split)[-1] if parts else None
-    replicas = min(config.devices, required.max_replicas or config.devices) if isinstance(config.devices, int) else 1
-    replicas = replicas if config.tensor_parallel == 1 else 1
+def plan_engine_workers(config: DecoderConfig, split: Sequence[int], with_draft: bool) -> PlacementPlan:
+    """The workers of one engine. `split` is the number of layers in each stage of the target."""
+    required, ranks, ranges = requirements_of(config), config.tensor_parallel, layer_ranges(split)
+    devices = config.devices if isinstance(config.devices, int) and ranks == 1 else 1
+    replicas = min(devices, required.max_replicas or devices)
     if replicas > 1 and len(split) > 1:
         raise InputError(f"{config.method} puts the whole model on each device, so it cannot be in stages as well.")
-    parts = dict.fromkeys(f"denoiser {n}" for n in range(1, replicas)) | parts
-    if with_draft:
-        parts["draft"] = None
-    devices = {host: _device_name(config, host, index) for index, host in enumerate(parts, 1)}
-    together = Counter(devices.values()) if required.concurrent and config.placement == "ray" else Counter()
-    held = Counter(devices[host] for host, layers in parts.items() for _ in layers or ())
-    layout = {
-        host: WorkerSpec(
-            _role(host),
-            parts[host],
-            device,
-            _kind(config, device),
-            together[device] or 1,
-            layer_fraction=held[device] / sum(split) if parts[host] else 1,
-        )
-        for host, device in devices.items()
-    }
-    return layout if config.tensor_parallel == 1 else _with_ranks(config, layout, required.concurrent)
+    parts: list[tuple[str, type[Any], range | None]] = [
+        *((f"denoiser {n}", DenoiserWorker, None) for n in range(1, replicas)),
+        *((f"stage {n}", StageWorker, layers) for n, layers in enumerate(ranges[:-1], 1)),
+        (TARGET, TargetWorker, ranges[-1] if len(split) > 1 else None),
+    ]
+    plan, followers = PlacementPlan(), PlacementPlan()
+    for place, (name, worker_class, layers) in enumerate(parts, 1):
+        index = 0 if name == TARGET else place * ranks
+        first, *others = group = [plan_target(config, name, index, rank, layers) for rank in range(ranks)]
+        shares_gpu = len({spec.device for spec in group}) < ranks or first.device_share < 1
+        if others and first.device_type == "cuda" and shares_gpu:
+            problem = f"tensor_parallel: {ranks} needs a whole GPU for each rank. Set devices to {ranks} or more."
+            raise InputError(problem)
+        plan[name] = replace(first, worker_class=worker_class)
+        followers |= {f"{name} rank {own.rank}": replace(own, worker_class=StageWorker, leader=name) for own in others}
+    layers_on = Counter(spec.device for spec in plan.values() for _ in spec.layers or ())
+    plan |= ({DRAFT: plan_draft(config)} if with_draft else {}) | followers
+    # The ranks of a group always compute at the same time. Other workers do so only if the method has them overlap.
+    overlap = required.concurrent and config.placement == "ray"
+    groups = {name: (spec.device, None if overlap else spec.leader or name) for name, spec in plan.items()}
+    sizes = Counter(groups.values())
+    for name, spec in plan.items():
+        fraction = layers_on[plan[spec.leader or name].device] / sum(split) if spec.layers else 1
+        plan[name] = replace(spec, concurrent_workers=sizes[groups[name]], layer_fraction=fraction)
+    return plan
 
 
-def leader_of(host: str) -> str:
-    """The first rank of its group, which has the group's name."""
-    return host.partition(" rank ")[0]
+def plan_target(
+    config: DecoderConfig, name: str = TARGET, index: int = 0, rank: int = 0, layers: range | None = None
+) -> WorkerSpec:
+    """A worker for the target model, or for one rank of one of its stages."""
+    spec = _worker_spec(config, TargetWorker, "target", config.model_source, name, index, rank)
+    weight_copy = requirements_of(config).weight_copy
+    return replace(spec, layers=layers, rank=rank, num_ranks=config.tensor_parallel, weight_copy=weight_copy)
 
 
-def plan_worker(config: DecoderConfig, host: str, place: int = 0) -> WorkerSpec:
-    """For a whole model that works beside the engine: the writer of a search's drafts, or its `place`-th scorer."""
-    device = _device_name(config, host, place)
-    return WorkerSpec(_role(host), None, device, _kind(config, device), concurrent_workers=1, layer_fraction=1)
+def plan_draft(config: DecoderConfig) -> WorkerSpec:
+    """The worker for the draft model or head. The method's declaration names the worker's class."""
+    draft, worker_class = DraftSource.of(config), pkgutil.resolve_name(find_method(config.method).draft_worker)
+    spec = _worker_spec(config, worker_class, "draft", draft.source, DRAFT, -1)
+    return replace(spec, may_be_head=draft.may_be_head, is_optional=worker_class.is_optional)
 
 
-def split_target(config: DecoderConfig, required: Requirements, layers: int, head: DraftHead | None) -> list[int]:
-    """The number of layers in each stage."""
+def plan_writer(config: DecoderConfig) -> WorkerSpec:
+    """The worker in which the draft model generates a search's steps. That text is kept, so precision matters."""
+    return replace(_worker_spec(config, TargetWorker, "draft", config.draft_source, DRAFT, -1), auto_quantize=False)
+
+
+def plan_scorers(config: DecoderConfig, count: int) -> PlacementPlan:
+    """A pool of scorers, on the devices after the target's."""
+    model = None if is_function_name(reward := str(config.reward)) else ModelSource(reward)
+    indices = {f"reward {n}": n + config.tensor_parallel - 1 for n in range(1, count + 1)}
+    return {name: _worker_spec(config, ScorerWorker, "reward", model, name, index) for name, index in indices.items()}
+
+
+def split_target(config: DecoderConfig, layers: int, head: DraftHead | None) -> list[int]:
+    """The number of layers in each stage of the target."""
+    required = requirements_of(config)
     if not required.pipeline_stages:
         return even_split(layers, config.pipeline_parallel)
     configured = config.pipeline_parallel if config.pipeline_parallel > 1 else None
@@ -77,89 +108,63 @@ def split_target(config: DecoderConfig, required: Requirements, layers: int, hea
         if sum(asked) != layers:
             raise InputError(f"stage_layers adds up to {sum(asked)}, but the target has {layers} layers.")
         return asked
-    spare = (
-        (config.devices - bool(config.draft or required.draft.in_target)) // config.tensor_parallel
-        if isinstance(config.devices, int)
-        else 0
-    )
-    return even_split(layers, asked or min(layers, max(2, spare) if config.devices != 1 and spare else _DEFAULT_STAGES))
+    devices = config.devices if isinstance(config.devices, int) and config.devices > 1 else 0
+    groups = max(0, devices - bool(config.draft or required.draft.in_target)) // config.tensor_parallel
+    return even_split(layers, asked or min(layers, max(2, groups) if groups else _DEFAULT_STAGES))
 
 
 def needed_devices(
-    config: DecoderConfig, layout: PlacementPlan, free_cores: Callable[[], list[float]]
+    config: DecoderConfig, plan: PlacementPlan, free_cores: Callable[[], list[float]]
 ) -> dict[str, DeviceSpec]:
-    """A number of devices is reserved whole, whatever the layout, so that every method gets the same ones."""
+    """The devices to reserve. A count of devices is reserved in full, so that every method gets the same devices."""
     if isinstance(config.devices, dict):
-        return {seat.device: _device(seat.device_type, device_size(config, seat.device)) for seat in layout.values()}
-    kind = layout["target"].device_type
-    if kind == "cuda":
+        return {spec.device: _device(spec.device_type, spec.device_share) for spec in plan.values()}
+    if (device_type := plan[TARGET].device_type) == "cuda":
         device = DeviceSpec(gpus=1)
+    elif config.devices == 1:
+        device = DeviceSpec()
     else:
-        alone = config.devices == 1
-        device = DeviceSpec() if alone else _device(kind, config.threads or _cores_each(config.devices, free_cores()))
+        device = _device(device_type, config.threads or _cores_per_device(config.devices, free_cores()))
     return {f"device {index}": device for index in range(config.devices)}
 
 
-def device_count(layout: PlacementPlan) -> int:
-    return len({seat.device for seat in layout.values()})
+def device_count(plan: PlacementPlan) -> int:
+    return len({spec.device for spec in plan.values()})
 
 
-def _with_ranks(config: DecoderConfig, layout: PlacementPlan, overlaps: bool) -> PlacementPlan:
-    ranks, layout = config.tensor_parallel, dict(layout)
-    for place, (host, seat) in enumerate(list(layout.items()), 1):
-        if seat.role == "target":
-            devices = [_device_name(config, host, place, rank) for rank in range(ranks)]
-            if seat.device_type == "cuda" and (len(set(devices)) < ranks or device_size(config, seat.device) < 1):
-                raise InputError(
-                    f"tensor_parallel: {ranks} needs a whole GPU for each rank. Set devices to {ranks} or more."
-                )
-            for rank, device in enumerate(devices):
-                layout[f"{host} rank {rank}" if rank else host] = replace(
-                    seat, device=device, rank=rank, num_ranks=ranks
-                )
-    at_once = {host: (seat.device, None if overlaps else leader_of(host)) for host, seat in layout.items()}
-    sharers = Counter(at_once.values())
-    return {host: replace(seat, concurrent_workers=sharers[at_once[host]]) for host, seat in layout.items()}
+def _worker_spec(
+    config: DecoderConfig,
+    worker_class: type[Any],
+    role: RoleName,
+    model: ModelSource | None,
+    name: str,
+    index: int,
+    rank: int = 0,
+) -> WorkerSpec:
+    """Chooses the worker's device, which does not depend on the method, so that an actor can serve many methods.
+
+    If `devices` is a count, the worker gets device `index`. If `devices` lists the worker's role, the worker gets a
+    device of its own, called `name`. Otherwise the worker shares the target's device.
+    """
+    if isinstance(config.devices, int):
+        device = f"device {(index + rank) % config.devices}"
+        return WorkerSpec(worker_class, role, model, device, resolve_device(config), 1)
+    device = (name if role in config.devices else TARGET) + (f" rank {rank}" if rank else "")
+    share = config.devices.get(role, config.devices.get("target", 1))
+    if isinstance(share, dict):
+        return WorkerSpec(worker_class, role, model, device, "cuda" if "gpus" in share else "cpu", sum(share.values()))
+    return WorkerSpec(worker_class, role, model, device, resolve_device(config), share)
 
 
-def _role(host: str) -> RoleName:
-    return "draft" if host in ("draft", "writer") else "reward" if host.startswith("reward") else "target"
-
-
-def _device_name(config: DecoderConfig, host: str, place: int, rank: int = 0) -> str:
-    """A host keeps its device whatever the method, so that its actor can stay."""
-    host = "draft" if host == "writer" else host
-    if isinstance(config.devices, dict):
-        return (host if _role(host) in config.devices else "target") + (f" rank {rank}" if rank else "")
-    ranks = config.tensor_parallel
-    index = {"target": 0, "draft": -1}.get(host, place + ranks - 1 if _role(host) == "reward" else place * ranks)
-    return f"device {(index + rank) % config.devices}"
-
-
-def _share(config: DecoderConfig, device: str) -> float | dict[Literal["gpus", "cpus"], float]:
-    return config.devices.get(_role(device), 1) if isinstance(config.devices, dict) else 1
-
-
-def _kind(config: DecoderConfig, device: str) -> Hardware:
-    share = _share(config, device)
-    return ("cuda" if "gpus" in share else "cpu") if isinstance(share, dict) else resolve_device(config)
-
-
-def device_size(config: DecoderConfig, device: str) -> float:
-    """In GPUs or cores, where `devices` gives each role its own."""
-    share = _share(config, device)
-    return sum(share.values()) if isinstance(share, dict) else share
-
-
-def _device(kind: str, amount: float) -> DeviceSpec:
-    if kind == "cuda" and amount > 1:
+def _device(device_type: Hardware, amount: float) -> DeviceSpec:
+    if device_type == "cuda" and amount > 1:
         raise InputError(
             f"A model runs on one GPU, not {amount:g}. To spread it, set tensor_parallel or pipeline_parallel."
         )
-    return DeviceSpec(gpus=amount) if kind == "cuda" else DeviceSpec(cpus=amount, threads=max(1, int(amount)))
+    return DeviceSpec(gpus=amount) if device_type == "cuda" else DeviceSpec(cpus=amount, threads=max(1, int(amount)))
 
 
-def _cores_each(devices: int, free: list[float]) -> float:
-    """The most that so many devices can have. If even the least is too much, one: it is then refused, or waited for."""
-    sizes = (*range(int(max(free, default=0)), 0, -1), *_CORE_SHARES)
+def _cores_per_device(devices: int, free: list[float]) -> float:
+    """The most cores that each device can have. If nothing fits, 1: the cluster then grows or refuses the request."""
+    sizes = (*range(int(max(free, default=0)), 0, -1), *_CORE_FRACTIONS)
     return next((size for size in sizes if sum(cores // size for cores in free) >= devices), 1)

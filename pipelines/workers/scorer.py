@@ -1,4 +1,4 @@
-"""The object that a placement hosts for each scorer."""
+"""The worker that holds a scorer."""
 
 import logging
 from collections.abc import Sequence
@@ -12,21 +12,23 @@ log = logging.getLogger(__name__)
 
 
 class ScorerWorker:
+    """Holds a reward model or a reward function, and scores batches of replies."""
+
     _scorer: Scorer
 
     def load(
-        self, config: DecoderConfig, settings: ScorerSettings, function: FunctionFile | None, sharers: int
+        self, config: DecoderConfig, settings: ScorerSettings, function: FunctionFile | None, concurrent_workers: int
     ) -> ModelInfo:
         name = str(config.reward)
         if function:
             self._scorer = FunctionScorer(function)
             return ModelInfo(name, None, "a function", "python", "none", "cpu", "cpu", 1, None, 0, 0, 0)
-        # A function's actor starts many seconds sooner without torch and transformers.
+        # Imported late, so that an actor for a reward function starts without torch and transformers.
         from outrider.platform.backends.loader import weight_format
         from outrider.platform.models.reward.loading import plan_scorer
         from outrider.platform.profiling import machine
 
-        plan = plan_scorer(config, settings, sharers)
+        plan = plan_scorer(config, settings, concurrent_workers)
         self._scorer = scorer = plan.load()
         checkpoint, model = plan.checkpoint, plan.model
         log.info("Scoring with %s, read as %s", name, plan.spec.format)
@@ -45,11 +47,11 @@ class ScorerWorker:
             scorer.num_kv_slots,
         )
 
-    def score(self, attempts: Sequence[ScorerInput]) -> ScorerResults:
-        return self._scorer.score(attempts)
+    def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
+        return self._scorer.score(inputs)
 
     def reset(self) -> None:
         self._scorer.reset()
 
     def ping(self) -> None:
-        """An answer shows that the host lives."""
+        """Returns at once, which shows that the worker is alive."""

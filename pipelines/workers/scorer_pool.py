@@ -1,22 +1,17 @@
-"""One seat in a pool of scorers, which outlasts the hosts that fill it.
-
-The scorer, in this process or on a pool of actors.
-"""
+"""The pool of scorers that a search calls, in this process or on actors."""
 
 import logging
 import threading
-import time
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from outrider.actors.handle import Handle, WorkerDiedError
+from outrider.actors.handle import Handle
 from outrider.actors.placement import Placement
-from outrider.pipelines.workers.executor import MAX_REPLACEMENTS, REPLACEMENT_WINDOW_S
-from outrider.pipelines.workers.scorer import ScorerWorker
-from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
+from outrider.actors.supervisor import RestartLimitError, Supervisor
+from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan, WorkerSpec
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError, first_line, under_setting
 from outrider.platform.models.reward.loading import plan_scorer
@@ -25,100 +20,61 @@ from outrider.platform.scoring.user_functions import FunctionFile, is_function_n
 
 log = logging.getLogger(__name__)
 
+_MAX_ROUTED_PROMPTS = 1 << 14
+
 
 class ScorerReplica:
-    """Runs calls in order. A remote one waits for them on a thread of its own, and repeats any whose host is lost."""
+    """One scorer of a pool. Its calls run in order, and a call whose worker dies is repeated on a new worker."""
 
-    def __init__(self, name: str, placement: Placement, device: str, remote: bool, *recipe: Any) -> None:
-        """`recipe` is what `ScorerWorker.load` takes."""
-        self._name, self._placement, self._device, self._recipe = name, placement, device, recipe
+    model_info: ModelInfo  # set once `latest_call`, which at first is the load, has succeeded
+
+    def __init__(self, name: str, spec: WorkerSpec, placement: Placement, remote: bool, *load_args: Any) -> None:
+        """`load_args` are the arguments of `ScorerWorker.load`. A thread waits for the calls of a `remote` scorer."""
+
+        def load(worker: Handle) -> None:
+            self.model_info = worker.call("load", *load_args).result()
+
+        self._supervisor = Supervisor(placement, name, spec.worker_class, device=spec.device, on_start=load)
         self._thread = ThreadPoolExecutor(1, f"outrider-{name}") if remote else None
-        self._host: Handle | None = None
-        self._hiring, self._closed = threading.Lock(), False
-        self._replacements = deque[float](maxlen=MAX_REPLACEMENTS)
-        self.failure: OutriderError | None = None  # once it is lost for good
-        self._latest: Future[Any] = self._start(self._load)
-        self.loaded: Future[ModelInfo] = self._latest
-
-    @property
-    def is_idle(self) -> bool:
-        return self._latest.done()
+        self._lock = threading.Lock()
+        self.failure: OutriderError | None = None  # set once the scorer has died too often
+        self.latest_call = self._submit(self._supervisor.start)
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        def run() -> Any:
-            if not self._host:
-                self._load()
-            assert self._host
-            return self._host.call(method, *args).result()
-
-        self._latest = self._start(run)
-        return self._latest
+        self.latest_call = self._submit(lambda: self._supervisor.start().call(method, *args).result())
+        return self.latest_call
 
     def close(self) -> None:
-        """Calls that are still waiting fail."""
-        with self._hiring:
-            self._closed, self.failure = True, OutriderError(f"The scorer ({self._name}) has been closed.")
-        self._dismiss()
-        if self._thread:
-            self._thread.shutdown(wait=False)
+        """Stops the worker. Calls that are queued, and later calls, fail."""
+        self._supervisor.close()
+        with self._lock:
+            thread, self._thread = self._thread, None
+        if thread:
+            thread.shutdown(wait=False)
 
-    def _start(self, work: Callable[[], Any]) -> Future[Any]:
-        with self._hiring:
-            if self._thread and not self._closed:
-                return self._thread.submit(self._persist, work)
+    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
+        with self._lock:
+            if self._thread:
+                return self._thread.submit(self._run, work)
         future = Future[Any]()
         try:
-            future.set_result(self._persist(work))
+            future.set_result(self._run(work))
         except Exception as error:
             future.set_exception(error)
         return future
 
-    def _persist(self, work: Callable[[], Any]) -> Any:
-        while not self.failure:
+    def _run(self, work: Callable[[], Any]) -> Any:
+        if not self.failure:
             try:
-                return work()
-            except WorkerDiedError as lost:
-                self._dismiss()
-                self._count(lost)
+                return self._supervisor.retry(work)
+            except RestartLimitError as error:
+                log.warning("%s", error)
+                self.failure = error
         raise OutriderError(str(self.failure))
-
-    def _load(self) -> ModelInfo:
-        with self._hiring:
-            if self._closed:
-                raise OutriderError(str(self.failure))
-            host = self._host = self._placement.start_worker(self._name, ScorerWorker, device=self._device)
-        try:
-            return host.call("load", *self._recipe).result()
-        except BaseException:
-            self._dismiss()
-            raise
-
-    def _dismiss(self) -> None:
-        with self._hiring:
-            host, self._host = self._host, None
-        if host:
-            self._placement.stop_worker(host)
-
-    def _count(self, lost: WorkerDiedError) -> None:
-        if self._closed:
-            return
-        now, times = time.monotonic(), self._replacements
-        if len(times) == MAX_REPLACEMENTS and now - times[0] <= REPLACEMENT_WINDOW_S:
-            self.failure = OutriderError(
-                f"{lost} This scorer was already replaced {len(times)} times in {REPLACEMENT_WINDOW_S // 60} minutes."
-            )
-        else:
-            times.append(now)
-        log.warning("%s", self.failure or f"{lost} Starting another.")
-
-
-__all__ = ["ScorerPool", "ScorerResults", "check_scorer"]
-
-_REMEMBERED_PROBLEMS = 1 << 14
 
 
 def check_scorer(config: DecoderConfig, settings: ScorerSettings) -> None:
-    """Refuses what can be refused about `config.reward` without its weights."""
+    """Raises `InputError` for whatever is wrong with `config.reward` and can be found without its weights."""
     if not (function := _function(config)):
         plan_scorer(config, settings)
         return
@@ -130,83 +86,84 @@ def check_scorer(config: DecoderConfig, settings: ScorerSettings) -> None:
 
 
 class ScorerPool:
+    """Spreads batches over scorers. A prompt stays with the scorer that has it in its prefix cache."""
+
     def __init__(
-        self, config: DecoderConfig, settings: ScorerSettings, placement: Placement, seats: PlacementPlan
+        self, config: DecoderConfig, settings: ScorerSettings, placement: Placement, plan: PlacementPlan
     ) -> None:
-        """Loads a scorer on each of the `seats`, whose devices `placement` has reserved."""
+        """Loads the scorers of `plan`, whose devices `placement` must have reserved."""
         function, remote = _function(config), config.placement == "ray"
-        sharers, self._posts = Counter(seat.device for seat in seats.values()), list[ScorerReplica]()
-        for name, seat in seats.items():
-            recipe = seat.worker_config(config), settings, function, sharers[seat.device]
-            self._posts.append(ScorerReplica(name, placement, seat.device, remote, *recipe))
+        per_device, self._replicas = Counter(spec.device for spec in plan.values()), list[ScorerReplica]()
+        for name, spec in plan.items():
+            load_args = spec.worker_config(config), settings, function, per_device[spec.device]
+            self._replicas.append(ScorerReplica(name, spec, placement, remote, *load_args))
         try:
-            loaded = [post.loaded.result() for post in self._posts]
+            for replica in self._replicas:
+                replica.latest_call.result()
         except BaseException:
             self.close()
             raise
-        self.model_info: dict[str, ModelInfo] = dict(zip(seats, loaded, strict=True))  # by seat
-        self._caches = any(each.cache_tokens for each in loaded)
-        self._homes = OrderedDict[int, ScorerReplica]()  # by a problem's hash: who has it cached
-        self._owed, self._lock = Counter[ScorerReplica](), threading.Lock()  # attempts that each has yet to score
+        self.settings, self.plan = settings, plan
+        self.model_info = {name: replica.model_info for name, replica in zip(plan, self._replicas, strict=True)}
+        self._has_cache = any(info.cache_tokens for info in self.model_info.values())
+        self._routes = OrderedDict[int, ScorerReplica]()  # by a prompt's hash, the scorer that has cached it
+        self._backlog, self._lock = Counter[ScorerReplica](), threading.Lock()
 
-    def submit(self, attempts: Sequence[ScorerInput]) -> Future[ScorerResults]:
-        """Does not wait for actors. The future never raises: each attempt has its score or its error."""
-        whole, scores, shares = (
-            Future[ScorerResults](),
-            dict[int, ScorerOutput | OutriderError](),
-            defaultdict[ScorerReplica, list[int]](list),
-        )
+    def submit(self, inputs: Sequence[ScorerInput]) -> Future[ScorerResults]:
+        """Starts scoring, without waiting for actors. The future never raises: each input gets a score or an error."""
+        result, scores = Future[ScorerResults](), dict[int, ScorerOutput | OutriderError]()
+        indices_of = defaultdict[ScorerReplica, list[int]](list)
         with self._lock:
-            for index, attempt in enumerate(attempts):
-                shares[post := self._choose(attempt.prompt)].append(index)
-                self._owed[post] += 1
+            for index, input in enumerate(inputs):
+                indices_of[replica := self._choose(input.prompt)].append(index)
+                self._backlog[replica] += 1
 
-        def collect(post: ScorerReplica, part: Future[ScorerResults]) -> None:
-            own = [_named(error)] * len(shares[post]) if (error := part.exception()) else part.result()
+        def collect(replica: ScorerReplica, part: Future[ScorerResults]) -> None:
+            own = [_as_scorer_error(error)] * len(indices_of[replica]) if (error := part.exception()) else part.result()
             with self._lock:
-                self._owed[post] -= len(own)
-                scores.update(zip(shares[post], own, strict=True))
-                complete = len(scores) == len(attempts)
+                self._backlog[replica] -= len(own)
+                scores.update(zip(indices_of[replica], own, strict=True))
+                complete = len(scores) == len(inputs)
             if complete:
-                whole.set_result([scores[index] for index in range(len(attempts))])
+                result.set_result([scores[index] for index in range(len(inputs))])
 
-        whole.set_running_or_notify_cancel()
-        for post, indices in shares.items():
-            post.call("score", [attempts[index] for index in indices]).add_done_callback(partial(collect, post))
-        if not attempts:
-            whole.set_result([])
-        return whole
+        result.set_running_or_notify_cancel()
+        for replica, indices in indices_of.items():
+            replica.call("score", [inputs[index] for index in indices]).add_done_callback(partial(collect, replica))
+        if not inputs:
+            result.set_result([])
+        return result
 
     def reset(self) -> None:
-        """Empties the caches."""
-        self._homes.clear()
-        for done in [post.call("reset") for post in self._posts]:
-            done.exception()  # a scorer that is lost has no cache
+        """Empties the scorers' prefix caches."""
+        self._routes.clear()
+        for done in [replica.call("reset") for replica in self._replicas]:
+            done.exception()  # a dead scorer has no cache to empty
 
-    def inspect(self) -> None:
-        """Replaces any actor that died while idle. Raises `OutriderError` if the pool is lost for good."""
-        for post in self._posts:
-            if post.is_idle:
-                post.call("ping")
-        if all(post.failure for post in self._posts):
-            raise OutriderError(str(self._posts[0].failure))
+    def check_health(self) -> None:
+        """Replaces any actor that died while idle. Raises `OutriderError` if every scorer has died too often."""
+        for replica in self._replicas:
+            if replica.latest_call.done():
+                replica.call("ping")
+        if all(replica.failure for replica in self._replicas):
+            raise OutriderError(str(self._replicas[0].failure))
 
     def close(self) -> None:
-        """Ends the actors. The placement is not its own to close."""
-        for post in self._posts:
-            post.close()
+        """Stops the scorers, and leaves the placement open."""
+        for replica in self._replicas:
+            replica.close()
 
-    def _choose(self, problem: str) -> ScorerReplica:
-        """Whoever has the problem in its cache, or else the least busy."""
-        post = self._homes.pop(key := hash(problem), None)
-        if not post or post.failure:
-            post = min(self._posts, key=lambda post: (bool(post.failure), self._owed[post]))
-            self._posts.append(self._posts.pop(self._posts.index(post)))  # so that idle ones take turns
-        if self._caches:
-            self._homes[key] = post
-            if len(self._homes) > _REMEMBERED_PROBLEMS:
-                self._homes.popitem(last=False)
-        return post
+    def _choose(self, prompt: str) -> ScorerReplica:
+        """The scorer that has the prompt in its cache, or else the least busy scorer."""
+        replica = self._routes.pop(key := hash(prompt), None)
+        if not replica or replica.failure:
+            replica = min(self._replicas, key=lambda replica: (bool(replica.failure), self._backlog[replica]))
+            self._replicas.append(self._replicas.pop(self._replicas.index(replica)))  # so that idle scorers take turns
+        if self._has_cache:
+            self._routes[key] = replica
+            if len(self._routes) > _MAX_ROUTED_PROMPTS:
+                self._routes.popitem(last=False)
+        return replica
 
 
 def _function(config: DecoderConfig) -> FunctionFile | None:
@@ -217,6 +174,6 @@ def _function(config: DecoderConfig) -> FunctionFile | None:
         return FunctionFile.read(name) if is_function_name(name) else None
 
 
-def _named(error: BaseException) -> OutriderError:
+def _as_scorer_error(error: BaseException) -> OutriderError:
     known = isinstance(error, OutriderError)
     return OutriderError(str(error) if known else f"The scorer failed: {type(error).__name__}: {first_line(error)}")

@@ -1,38 +1,59 @@
-"""What a role's model turned out to be, where it runs."""
+"""The specification of a worker, and the facts that a worker reports about its loaded model."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig, Hardware, RoleName
+
+# The names of the workers that a decoder has at most once. Users see worker names in outputs and in errors.
+TARGET = "target"  # holds the engine, and the target model or its last stage
+DRAFT = "draft"  # holds the draft model or head that the engine calls
+WRITER = "writer"  # holds a second engine, in which the draft model generates a search's steps
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    role: RoleName
-    layers: range | None  # of a stage
-    device: str  # its name
+    """Everything that decides how a worker is started: its class, its model and its device."""
+
+    worker_class: type[Any]
+    role: RoleName  # selects the worker's entry in the `devices` and `quantization` settings
+    model: ModelSource | None  # None for a reward function
+    device: str  # the name under which the device is reserved
     device_type: Hardware
-    concurrent_workers: int  # hosts that compute on the device at the same time
-    layer_fraction: float  # of its model's layers that are on the device, whose caches share the memory
+    device_share: float  # the GPUs or cores that `devices` gives the role; 1 if `devices` is a count
+    may_be_head: bool = False  # whether `model` is checked for the layout of a trained draft head
+    auto_quantize: bool = True  # if not, the model is quantised only when `quantization` asks for that
+    weight_copy: str | None = None  # the quantisation of a second copy of the weights, which a drafter loads
+    is_optional: bool = False  # whether the engine can go on decoding while this worker is dead
+    layers: range | None = None  # the layers of a pipeline stage; None for a whole model
+    layer_fraction: float = 1  # the fraction of the model's layers that are on this device, in all its stages
+    concurrent_workers: int = 1  # the workers that compute on this device at the same time
     rank: int = 0
-    num_ranks: int = 1  # that share each of its layers
-    cache_tokens: int | None = None  # once a budget has sized it
+    num_ranks: int = 1  # the size of the tensor-parallel group
+    leader: str | None = None  # the name of the group's rank 0, if this worker is another rank
+    cache_tokens: int | None = None  # set by the memory plan, on a GPU
 
     def worker_config(self, config: DecoderConfig) -> DecoderConfig:
-        """As its host is to read it."""
-        return replace(config, device=self.device_type, cache_tokens=self.cache_tokens or config.cache_tokens)
+        """The decoder's config, with this worker's device, cache size and quantisation."""
+        quantization = config.quantization if self.auto_quantize else {self.role: None, **config.quantization}
+        cache_tokens = self.cache_tokens or config.cache_tokens
+        return replace(config, device=self.device_type, cache_tokens=cache_tokens, quantization=quantization)
 
 
-# By host. Stages or replicas come first and in order, and then "target". Further ranks are last.
+# Each worker's specification, by the worker's name. Stages or replicas come first and in order, followed by TARGET.
 PlacementPlan = dict[str, WorkerSpec]
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model as a worker loaded it."""
+
     name: str
     revision: str | None
     description: str
     backend: str
-    weights: str  # the type that they are held in
+    weights: str  # the data type that the weights are held in
     hardware: str
     device: str
     threads: int
@@ -40,10 +61,10 @@ class ModelInfo:
     weight_bytes: int
     slot_bytes: int
     cache_tokens: int
-    flops_per_token: float = 0.0  # estimated, for the whole of a target or a draft model
+    flops_per_token: float = 0.0  # estimated for the whole model, even if this worker holds only a part
     ranks: int = 1
 
     @property
     def is_bitwise(self) -> bool:
-        """Whether a row's logits are the same bits in any pass, so that no difference can be put down to rounding."""
+        """Whether a row's logits are the same bits in every pass, so that rounding can explain no difference."""
         return self.backend == "c" and self.ranks == 1

@@ -1,4 +1,4 @@
-"""Both ends of a split target: one stage on its host, and all of them in a row as one model."""
+"""Pipeline parallelism: the worker for one stage of the target, and the model that runs all the stages in order."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,21 +16,25 @@ from outrider.platform.core.segments import Int32Array, Readout, Segment
 
 
 class StageWorker(ModelWorker):
+    """Holds one pipeline stage of the target, or one tensor-parallel rank of the target or of a stage."""
+
     _is_last = False
 
-    def run_stage(self, hops: list[StageInput]) -> list[StageOutput]:
-        with self._timeline.computing("stage", rows=sum(len(hop.segment) for hop in hops)):
-            return run_stage(self.model, hops, self._is_last)
+    def run_stage(self, batch: list[StageInput]) -> list[StageOutput]:
+        with self._timeline.computing("stage", rows=sum(len(each.segment) for each in batch)):
+            return run_stage(self.model, batch, self._is_last)
 
-    def export(self, slots: Int32Array) -> Tensor:
+    def export_kv(self, slots: Int32Array) -> Tensor:
         return self.model.export_kv(slots).cpu()
 
-    def restore(self, slots: Int32Array, entries: Tensor) -> None:
+    def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
         self.model.import_kv(slots, entries)
 
 
-def run_stage(model: Model, hops: list[StageInput], is_last: bool) -> list[StageOutput]:
-    segments = [s if inputs is None else replace(s, input_hidden_states=torch.from_numpy(inputs)) for s, inputs in hops]
+def run_stage(model: Model, batch: list[StageInput], is_last: bool) -> list[StageOutput]:
+    segments = [
+        s if inputs is None else replace(s, input_hidden_states=torch.from_numpy(inputs)) for s, inputs in batch
+    ]
     return [
         StageOutput(
             hidden=None if is_last or readout.hidden_states is None else to_array(readout.hidden_states),
@@ -42,11 +46,14 @@ def run_stage(model: Model, hops: list[StageInput], is_last: bool) -> list[Stage
 
 
 class PipelineParallelModel(Model):
-    """Every stage writes a token to the same slot of its own cache, so one slot table serves them all."""
+    """The whole target, run one stage after another.
+
+    Every stage writes a token to the same slot of its own KV cache, so one slot allocator serves all the stages.
+    """
 
     def __init__(self, last: Model, stages: Sequence[tuple[Handle, range, ModelInfo]]) -> None:
         self._stages = stages
-        parts = [loaded for _, _, loaded in stages]
+        parts = [info for _, _, info in stages]
         self.vocab_size, self.max_model_len = last.vocab_size, last.max_model_len
         self.num_kv_slots = min(part.cache_tokens for part in parts)
         self.weight_bytes = sum(part.weight_bytes for part in parts)
@@ -59,21 +66,21 @@ class PipelineParallelModel(Model):
         hidden: list[FloatArray | None] = [
             None if s.input_hidden_states is None else to_array(s.input_hidden_states) for s in segments
         ]
-        taps: list[dict[int, FloatArray]] = [{} for _ in segments]
+        aux_states: list[dict[int, FloatArray]] = [{} for _ in segments]
         for index, (stage, layers, _) in enumerate(self._stages, 1):
-            hops = [
+            batch = [
                 stage_input(*pair, layers, index == len(self._stages)) for pair in zip(segments, hidden, strict=True)
             ]
-            results = stage.call("run_stage", hops).result()
-            hidden = [passed.hidden for passed in results]
-            taps = [own | passed.aux_hidden_states for own, passed in zip(taps, results, strict=True)]
+            results = stage.call("run_stage", batch).result()
+            hidden = [output.hidden for output in results]
+            aux_states = [own | output.aux_hidden_states for own, output in zip(aux_states, results, strict=True)]
         return [
-            replace(passed.readout, aux_hidden_states={layer: torch.from_numpy(rows) for layer, rows in own.items()})
-            for passed, own in zip(results, taps, strict=True)
+            replace(output.readout, aux_hidden_states={layer: torch.from_numpy(rows) for layer, rows in own.items()})
+            for output, own in zip(results, aux_states, strict=True)
         ]
 
     def export_kv(self, slots: Int32Array) -> Tensor:
-        parts = [stage.call("export", slots).result() for stage, _, _ in self._stages]
+        parts = [stage.call("export_kv", slots).result() for stage, _, _ in self._stages]
         self._entry_shapes = [part.shape[1:] for part in parts]
         return torch.cat([part.flatten(1) for part in parts], 1)
 
@@ -82,4 +89,4 @@ class PipelineParallelModel(Model):
             self.export_kv(slots[:1])
         columns = pairwise(accumulate((shape.numel() for shape in self._entry_shapes), initial=0))
         for (stage, _, _), shape, (start, end) in zip(self._stages, self._entry_shapes, columns, strict=True):
-            stage.call("restore", slots, entries[:, start:end].unflatten(1, shape)).result()
+            stage.call("import_kv", slots, entries[:, start:end].unflatten(1, shape)).result()

@@ -1,10 +1,8 @@
-"""What the first rank tells the others of a pass. A context goes as its change since the pass before.
+"""Tensor parallelism: a model whose layers are each split over a group of ranks.
 
-A host's part in a group of ranks. The first rank stands for the group, and the others repeat its passes.
-
-A fleet's groups of ranks: connected, watched, and ended whole.
-
-A rank that waits for a lost peer is inside gloo or on its GPU, where nothing reaches it reliably. So its process goes.
+Rank 0 stands for the group. It sends each forward pass to the other ranks, which run the same pass on their shards. A
+rank whose peer has died is blocked inside gloo or on its GPU, where nothing reaches it reliably, so the whole group is
+then stopped and started again.
 """
 
 import logging
@@ -24,146 +22,158 @@ from outrider.actors.distributed import Rendezvous, StoreEntries, TorchCommunica
 from outrider.actors.handle import Future, Handle, WorkerDiedError
 from outrider.actors.placement import Placement
 from outrider.pipelines.workers.pipeline_parallel import FloatArray, to_array
-from outrider.pipelines.workers.placement import leader_of
 from outrider.pipelines.workers.spec import PlacementPlan
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, Readout, Segment
 from outrider.platform.models.sharding import UNSHARDED, Shard
 
+log = logging.getLogger(__name__)
+
+FAILURE_AGREEMENT_S = 2  # how long rank 0 waits to learn that all ranks failed alike, and so are still in lockstep
+_PING_S = 0.5
+
 
 class SegmentDelta(NamedTuple):
-    segment: Segment  # with only the end of its context
+    """A segment as rank 0 sends it, with its context coded as a change from the previous pass."""
+
+    segment: Segment  # its context holds only the slots after the shared ones
     inputs: FloatArray | None
-    earlier: int  # the segment of the last pass whose keys the context starts with
-    shared: int  # how many of them
+    earlier: int  # the index of the previous pass's segment whose key slots this context starts with
+    shared: int  # how many of those key slots are shared
 
 
 class SegmentDeltaCodec:
-    """Each end has one, and they must see the same passes."""
+    """Converts between segments and deltas. The sender and the receiver each have a codec, and must see the same
+    passes.
+    """
 
     def __init__(self) -> None:
         self._keys: list[Int32Array] = []
-        self._writers: dict[int, int] = {}  # by slot, the segment of the last pass that wrote it
+        self._writers: dict[int, int] = {}  # for each slot that the previous pass wrote, the index of its segment
 
     def encode(self, segments: Sequence[Segment]) -> list[SegmentDelta]:
-        briefs = [self._brief(segment) for segment in segments]
+        deltas = [self._delta(segment) for segment in segments]
         self._keys = [segment.key_slots for segment in segments]
         self._writers = {slot: index for index, segment in enumerate(segments) for slot in segment.slots.tolist()}
-        return briefs
+        return deltas
 
-    def decode(self, briefs: Sequence[SegmentDelta]) -> list[Segment]:
+    def decode(self, deltas: Sequence[SegmentDelta]) -> list[Segment]:
         segments = [
             replace(
                 segment,
                 context=np.concatenate((self._keys[earlier][:shared], segment.context)) if shared else segment.context,
                 input_hidden_states=None if inputs is None else torch.from_numpy(inputs),
             )
-            for segment, inputs, earlier, shared in briefs
+            for segment, inputs, earlier, shared in deltas
         ]
         self._keys = [segment.key_slots for segment in segments]
         return segments
 
-    def _brief(self, segment: Segment) -> SegmentDelta:
+    def _delta(self, segment: Segment) -> SegmentDelta:
         context, shared = segment.context, 0
         if (earlier := self._writers.get(int(context[-1]), -1) if len(context) else -1) >= 0:
             before = self._keys[earlier][: len(context)]
             differs = before != context[: len(before)]
             shared = int(differs.argmax()) if differs.any() else len(before)
         inputs = None if segment.input_hidden_states is None else to_array(segment.input_hidden_states)
-        return SegmentDelta(
-            replace(segment, context=context[shared:], input_hidden_states=None), inputs, earlier, shared
-        )
-
-
-log = logging.getLogger(__name__)
-
-FAILURE_AGREEMENT_S = 2  # for the ranks to find that they all failed alike, and so are still in step
+        rest = replace(segment, context=context[shared:], input_hidden_states=None)
+        return SegmentDelta(rest, inputs, earlier, shared)
 
 
 class RankFailure(NamedTuple):
-    collectives: int  # that the rank had made in the pass
+    """An error in a rank's forward pass. Ranks with equal failures are still in lockstep."""
+
+    collectives: int  # how many collectives the rank had completed in the pass
     error: str
 
 
 class TensorParallelRank:
+    """The part of a worker that makes it a rank of a group. Outside a group, it does nothing but answer `ping`."""
+
     model: Model
     shard = UNSHARDED
-    _peers: TorchCommunicator | None = None
-    _fault: RankFailure | None = None
+    _communicator: TorchCommunicator | None = None
+    _failure: RankFailure | None = None
 
-    def meet(self, name: str, rank: int, ranks: int, device: str, followers: list[Handle]) -> None:
-        self._name, self._followers, self._briefing = name, followers, SegmentDeltaCodec()
-        self._meeting, self.shard = Rendezvous(rank, ranks, device), Shard(rank, ranks)
+    def join_group(self, name: str, rank: int, ranks: int, device: str, followers: list[Handle]) -> None:
+        self._name, self._followers, self._codec = name, followers, SegmentDeltaCodec()
+        self._rendezvous, self.shard = Rendezvous(rank, ranks, device), Shard(rank, ranks)
 
-    def swap(self, known: StoreEntries) -> tuple[StoreEntries, bool]:
-        entries, self._peers = self._meeting.exchange(known)
-        self.shard = Shard(self.shard.rank, self.shard.world_size, self._peers)
-        return entries, bool(self._peers)
+    def exchange_store(self, known: StoreEntries) -> tuple[StoreEntries, bool]:
+        entries, self._communicator = self._rendezvous.exchange(known)
+        self.shard = Shard(self.shard.rank, self.shard.world_size, self._communicator)
+        return entries, bool(self._communicator)
 
     def ping(self) -> None:
-        """An answer shows that the host lives. A rank that failed alone is as good as dead: the others wait for it."""
-        if self._fault and time.monotonic() - self._failed_at > 1.5 * FAILURE_AGREEMENT_S:
-            raise self._loss()
+        """Shows that the worker is alive. A rank that failed alone counts as dead, since its peers wait for it."""
+        if self._failure and time.monotonic() - self._failed_at > 1.5 * FAILURE_AGREEMENT_S:
+            raise self._died_error()
 
-    def follow(self, briefs: list[SegmentDelta]) -> RankFailure | None:
-        if not self._fault:
-            with suppress(Exception), self._in_step():
-                self.model.run(self._briefing.decode(briefs))
-        return self._fault
+    def follow_pass(self, deltas: list[SegmentDelta]) -> RankFailure | None:
+        if not self._failure:
+            with suppress(Exception), self._tracking_failure():
+                self.model.run(self._codec.decode(deltas))
+        return self._failure
 
-    def forgive(self) -> None:
-        self._fault = None
+    def clear_failure(self) -> None:
+        self._failure = None
 
-    def lead(self, model: Model, segments: Sequence[Segment]) -> list[Readout]:
-        """It waits for no reply, since the pass cannot end until every rank has done its share."""
-        briefs = self._briefing.encode(segments)
-        replies = [follower.call("follow", briefs) for follower in self._followers]
+    def lead_pass(self, model: Model, segments: Sequence[Segment]) -> list[Readout]:
+        """Runs a pass on all ranks. The followers' replies are not awaited, since the collectives already wait."""
+        deltas = self._codec.encode(segments)
+        replies = [follower.call("follow_pass", deltas) for follower in self._followers]
         try:
-            with self._in_step():
+            with self._tracking_failure():
                 return model.run(segments)
         except Exception as error:
             if not self._all_failed_alike(replies):
-                raise self._loss() from error
-            self.forgive()
+                raise self._died_error() from error
+            self.clear_failure()
             for follower in self._followers:
-                follower.call("forgive")
+                follower.call("clear_failure")
             raise
 
-    def _for_the_group(self, model: Model) -> Model:
-        return TensorParallelModel(model, self, self._followers) if self._peers and not self.shard.rank else model
+    def _wrap_for_group(self, model: Model) -> Model:
+        return (
+            TensorParallelModel(model, self, self._followers) if self._communicator and not self.shard.rank else model
+        )
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """For work in which the other ranks may be waiting for this one."""
-        before = self._peers.calls if self._peers else 0
+    def _tracking_failure(self) -> Iterator[None]:
+        """Records an error in work during which the other ranks may be waiting for this rank."""
+        before = self._communicator.calls if self._communicator else 0
         try:
             yield
         except Exception as error:
-            if self._peers:
+            if self._communicator:
                 log.debug("The %s failed", self._name, exc_info=True)
-                self._fault = RankFailure(self._peers.calls - before, f"{type(error).__name__}: {first_line(error)}")
+                self._failure = RankFailure(
+                    self._communicator.calls - before, f"{type(error).__name__}: {first_line(error)}"
+                )
                 self._failed_at = time.monotonic()
             raise
 
     def _all_failed_alike(self, replies: list[Future[RankFailure | None]]) -> bool:
         waiter = ThreadPoolExecutor(1, "outrider-ranks")
-        faults = waiter.submit(lambda: [reply.result() for reply in replies])
+        failures = waiter.submit(lambda: [reply.result() for reply in replies])
         waiter.shutdown(wait=False)
         try:
-            return set(faults.result(FAILURE_AGREEMENT_S)) == {self._fault}
+            return set(failures.result(FAILURE_AGREEMENT_S)) == {self._failure}
         except TimeoutError:
             return False
 
-    def _loss(self) -> WorkerDiedError:
-        assert self._fault
-        return WorkerDiedError(
-            self._name, f"The {self._name} failed, and left its group waiting ({self._fault.error})."
-        )
+    def _died_error(self) -> WorkerDiedError:
+        assert self._failure
+        message = f"The {self._name} failed, and left its group waiting ({self._failure.error})."
+        return WorkerDiedError(self._name, message)
 
 
 class TensorParallelModel(Model):
-    """Every rank writes a token to the same slot of its own cache. The sizes in bytes are the first rank's."""
+    """The whole model, as rank 0 runs it. Its sizes in bytes are those of rank 0's shard.
+
+    Every rank writes a token to the same slot of its own KV cache.
+    """
 
     def __init__(self, own: Model, leader: TensorParallelRank, followers: list[Handle]) -> None:
         self._own, self._leader, self._followers = own, leader, followers
@@ -174,46 +184,38 @@ class TensorParallelModel(Model):
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         if any(segment.output_spec.attention_layers for segment in segments):
             raise InputError("A model that is split over ranks cannot report its attention. Drop tensor_parallel.")
-        return self._leader.lead(self._own, segments)
+        return self._leader.lead_pass(self._own, segments)
 
     def export_kv(self, slots: Int32Array) -> Tensor:
-        theirs = [follower.call("export", slots) for follower in self._followers]
-        return torch.stack([self._own.export_kv(slots).cpu(), *(part.result() for part in theirs)], 1)
+        parts = [follower.call("export_kv", slots) for follower in self._followers]
+        return torch.stack([self._own.export_kv(slots).cpu(), *(part.result() for part in parts)], 1)
 
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
-        own, *theirs = entries.unbind(1)
+        own, *parts = entries.unbind(1)
         self._own.import_kv(slots, own)
-        for follower, part in zip(self._followers, theirs, strict=True):
-            follower.call("restore", slots, part).result()
-
-
-_PING_S = 0.5
+        for follower, part in zip(self._followers, parts, strict=True):
+            follower.call("import_kv", slots, part).result()
 
 
 class TensorParallelGroups:
+    """An executor's groups of ranks. A group is connected, watched and stopped as a whole."""
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._groups: dict[str, _Group] = {}  # by the first rank's host
+        self._groups: dict[str, _Group] = {}  # by the name of rank 0
 
-    def form(self, layout: PlacementPlan, hosts: Mapping[str, Handle]) -> None:
-        """Those that the layout has, and that are not connected yet."""
-        for leader, seat in layout.items():
-            if seat.num_ranks > 1 and not seat.rank and leader not in self._groups:
-                members = {name: hosts[name] for name in layout if leader_of(name) == leader}
+    def connect(self, plan: PlacementPlan, workers: Mapping[str, Handle]) -> None:
+        """Connects each of the plan's groups that is not connected yet."""
+        for leader, spec in plan.items():
+            if spec.num_ranks > 1 and not spec.rank and leader not in self._groups:
+                members = {name: workers[name] for name, own in plan.items() if (own.leader or name) == leader}
                 self._groups[leader] = _Group(members, self._placement)
-                self._groups[leader].connect(seat.device_type)
+                self._groups[leader].connect(spec.device_type)
 
-    def take_down(self, lost: WorkerDiedError, hosts: dict[str, Handle]) -> None:
-        """If a rank was lost, its group ends and only the first rank is left in `hosts`, to be replaced as any host is.
-
-        `lost` is reworded to name the rank that went first, since its peers' ends may have been seen sooner.
-        """
-        leader = leader_of(lost.worker_name)
-        if group := self._groups.pop(leader, None):
-            lost.args = group.end(lost).args
-        for name in [name for name in hosts if name != leader == leader_of(name)]:
-            self._placement.stop_worker(hosts.pop(name))
-        lost.worker_name = leader
+    def stop(self, leader: str, error: WorkerDiedError) -> WorkerDiedError:
+        """Stops all the ranks of `leader`'s group, if it has a group. Returns the error of the rank that died first."""
+        group = self._groups.pop(leader, None)
+        return group.stop(error) if group else error
 
 
 class _Group:
@@ -227,13 +229,13 @@ class _Group:
         leader, *followers = members = list(self._members.values())
         try:
             for call in [
-                member.call("meet", name, rank, len(members), device, followers if member is leader else [])
+                member.call("join_group", name, rank, len(members), device, followers if member is leader else [])
                 for rank, (name, member) in enumerate(self._members.items())
             ]:
                 call.result()
             known: dict[str, bytes] = {}
             while members:
-                replies = [call.result() for call in [member.call("swap", known) for member in members]]
+                replies = [call.result() for call in [member.call("exchange_store", known) for member in members]]
                 known |= {key: value for entries, _ in replies for key, value in entries.items()}
                 members = [member for member, (_, done) in zip(members, replies, strict=True) if not done]
         except WorkerDiedError:
@@ -242,9 +244,9 @@ class _Group:
             leader_name = next(iter(self._members))
             raise WorkerDiedError(leader_name, f"The ranks of the {leader_name} could not connect: {error}") from error
 
-    def end(self, lost: WorkerDiedError) -> WorkerDiedError:
-        """Returns the first cause."""
-        self._causes.append(lost)
+    def stop(self, death: WorkerDiedError) -> WorkerDiedError:
+        """Stops every rank. Returns the first error that was reported."""
+        self._causes.append(death)
         for member in self._members.values():
             self._placement.stop_worker(member)
         return self._causes[0]
@@ -254,5 +256,5 @@ class _Group:
             while True:
                 member.call("ping").result()
                 time.sleep(_PING_S)
-        except WorkerDiedError as lost:
-            self.end(lost)
+        except WorkerDiedError as death:
+            self.stop(death)

@@ -12,7 +12,7 @@ from outrider.platform.prompts import Prompt
 from tests.support.decoders import PROMPTS, decoder, params, replies, run, total
 from tests.support.search import END, NEWLINE, REWARDS, STEPS, A, assert_nothing_held, guided
 
-ASKED = {"temperature": 1, "max_tokens": 12, "logit_bias": STEPS | {END: 48.0}, "ignore_eos": False}
+SAMPLING = {"temperature": 1, "max_tokens": 12, "logit_bias": STEPS | {END: 48.0}, "ignore_eos": False}
 
 
 @pytest.fixture(params=[each for each in all_methods() if each.family == "guided"], ids=lambda method: method.name)
@@ -20,11 +20,11 @@ def method(request):
     return request.param
 
 
-def test_a_reply_depends_on_neither_its_company_nor_speculation(method, tiny):
+def test_a_reply_depends_on_neither_the_batch_nor_speculation(method, tiny):
     models = tiny(), tiny(blur=0.05)
-    alone = run(guided(method.name, *models, max_batch=1), **ASKED)
+    alone = run(guided(method.name, *models, max_batch=1), **SAMPLING)
     made = guided(method.name, *models, speculation="speculative")
-    assert replies(run(made, **ASKED)) == replies(alone)
+    assert replies(run(made, **SAMPLING)) == replies(alone)
     assert_nothing_held(made)
     for output in alone:
         assert output.text == made.tokenizer.decode(output.token_ids)
@@ -58,8 +58,8 @@ def test_a_cancelled_search_frees_everything(method, tiny):
 
 
 def test_a_request_can_ask_for_plain_decoding(method, tiny):
-    outputs = run(guided(method.name, tiny(), tiny(seed=1)), **ASKED, speculate=False)
-    assert replies(outputs) == replies(run(decoder("plain", tiny()), **ASKED))
+    outputs = run(guided(method.name, tiny(), tiny(seed=1)), **SAMPLING, speculate=False)
+    assert replies(outputs) == replies(run(decoder("plain", tiny()), **SAMPLING))
 
 
 def test_a_missing_model_is_named_before_anything_loads(method, tiny):
@@ -91,21 +91,21 @@ def test_candidates_share_the_prompt_and_the_passes(tiny):
     assert stats.target_flops == stats.target_tokens * 2 * (2 * 64 * (64 + 32 + 32 + 64 + 3 * 96) + 64 * 257)
 
 
-def test_candidates_speculate_and_are_billed_for_it(tiny):
+def test_candidates_speculate_and_count_its_cost(tiny):
     outputs = run(guided("best-of-n", tiny(), tiny(), n=3, speculation="speculative"), max_tokens=10)
     assert total(outputs, "target_passes") <= 4 * 3 and total(outputs, "accepted") > 3 * 3 * 5
     assert total(outputs, "draft_flops") > total(outputs, "draft_tokens") > total(outputs, "accepted")
 
 
 def test_steps_survive_a_full_cache(tiny):
-    asked = ASKED | {"ignore_eos": True, "max_tokens": 30}
-    cramped = run(guided("reward-beam", tiny(), settings={"cache_tokens": 70}), **asked)
+    sampling = SAMPLING | {"ignore_eos": True, "max_tokens": 30}
+    cramped = run(guided("reward-beam", tiny(), settings={"cache_tokens": 70}), **sampling)
     assert total(cramped, "preemptions")
-    assert replies(cramped) == replies(run(guided("reward-beam", tiny()), **asked))
+    assert replies(cramped) == replies(run(guided("reward-beam", tiny()), **sampling))
 
 
 def test_grammars_penalties_and_logprobs_span_steps(tiny):
-    asked = {"grammar": r"start: /([ab]{2}\n){4}/", "ignore_eos": False, "frequency_penalty": 1.5, "logprobs": 2}
-    [stepped] = run(guided("reward-beam", tiny(), beams=1, branches=1), PROMPTS[:1], **asked, temperature=1)
-    [plain] = run(decoder("plain", tiny()), PROMPTS[:1], **asked, temperature=1)
+    sampling = {"grammar": r"start: /([ab]{2}\n){4}/", "ignore_eos": False, "frequency_penalty": 1.5, "logprobs": 2}
+    [stepped] = run(guided("reward-beam", tiny(), beams=1, branches=1), PROMPTS[:1], **sampling, temperature=1)
+    [plain] = run(decoder("plain", tiny()), PROMPTS[:1], **sampling, temperature=1)
     assert stepped.stats.steps == 5 and (stepped.token_ids, stepped.logprobs) == (plain.token_ids, plain.logprobs)

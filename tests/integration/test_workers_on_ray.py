@@ -1,4 +1,4 @@
-"""Decoding on real Ray actors: with delays, across two nodes, and with hosts killed and frozen in mid-reply."""
+"""Decoding on real Ray actors: with delays, across two nodes, and with workers killed and frozen in mid-reply."""
 
 import os
 import random
@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from outrider import LLM
+from outrider.actors import supervisor
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.workers import executor
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.platform.backends.loader import load_model
 from outrider.platform.config import DecoderConfig
@@ -36,7 +36,7 @@ OPTIONS = {
 
 @dataclass(frozen=True)
 class Delayed:
-    """Loads the real model, whose passes then take a random time longer. It leaves its process's id in a folder."""
+    """Loads the real model, and delays each forward pass at random. Writes the process id to a file in `folder`."""
 
     folder: str
     longest: float
@@ -70,10 +70,10 @@ def held():
     return actors, [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
-def pid_of(made, host):
+def pid_of(made, worker):
     import ray
 
-    actor = made._executor.placement._hosted[made._executor.workers[host].client].actor
+    actor = made.executor.placement._hosted[made.executor.workers[worker].client].actor
     return ray._private.state.actors(actor._actor_id.hex())["Pid"]
 
 
@@ -92,7 +92,7 @@ def test_a_real_model_across_two_nodes_with_random_delays(cluster, tmp_path):
             outputs = made.outputs(jobs)
             assert replies(outputs) == replies(expected), method
             assert 0 < total(outputs, "accepted") < total(outputs, "drafted")
-            assert made.num_devices == 2 and {loaded.threads for loaded in made.model_info.values()} == {1}
+            assert made.num_devices == 2 and {info.threads for info in made.model_info.values()} == {1}
 
             made.start(max_batch=1)
             made.timeline()
@@ -136,7 +136,7 @@ def test_denoisers_give_the_same_tokens_on_any_number_of_actors_and_outlive_one(
 
 
 class TestFaults:
-    """One set of actors suffers every fault in turn, since each takes seconds to start."""
+    """All the faults are injected into one set of actors, since each actor takes seconds to start."""
 
     SAMPLING = params(max_tokens=60, temperature=0.8, logprobs=1, stop="never there")
 
@@ -158,7 +158,7 @@ class TestFaults:
     def expected(cls, tiny):
         return decoder("plain", tiny()).outputs([(prompt, cls.SAMPLING) for prompt in PROMPTS])
 
-    def suffer(self, made, pid_file, signum):
+    def stream_with_signal(self, made, pid_file, signum):
         pieces = []
         for count, (_, piece) in enumerate(made.stream([(prompt, self.SAMPLING) for prompt in PROMPTS])):
             if count == 20:
@@ -178,24 +178,24 @@ class TestFaults:
     @pytest.mark.parametrize(("method", "signum"), [("saguaro", signal.SIGKILL), ("spd", signal.SIGSTOP)])
     def test_a_reply_outlives_its_drafter_and_a_new_one_joins(self, made, folder, expected, method, signum):
         made.start(method=method)
-        victim, by_request = self.suffer(made, folder / "draft" / "whole", signum)
+        victim, by_request = self.stream_with_signal(made, folder / "draft" / "whole", signum)
         self.check(by_request, expected)
-        if recruit := made._executor._recruit:  # unless it joined before the replies ended
-            recruit.loaded.result(timeout=120)
+        if loading := made.executor.loading_drafter:  # unless it joined before the replies ended
+            loading.result(timeout=120)
         assert total(made.outputs([(PROMPTS[0], self.SAMPLING)]), "accepted") > 20
         wait_until(lambda: not psutil.pid_exists(victim))
 
     @pytest.mark.parametrize(("first_layer", "signum"), [("0", signal.SIGSTOP), ("1", signal.SIGKILL)])
-    def test_requests_are_resumed_when_a_stage_or_the_target_is_lost(self, made, folder, expected, first_layer, signum):
+    def test_requests_are_resumed_when_a_stage_or_the_target_dies(self, made, folder, expected, first_layer, signum):
         made.start(method="spd")
-        victim, by_request = self.suffer(made, folder / "target" / first_layer, signum)
+        victim, by_request = self.stream_with_signal(made, folder / "target" / first_layer, signum)
         self.check(by_request, expected)
         wait_until(lambda: not psutil.pid_exists(victim))
 
-    def test_a_host_that_keeps_dying_fails_its_requests_by_name(self, made, folder, monkeypatch):
-        monkeypatch.setattr(executor, "MAX_REPLACEMENTS", 0)
+    def test_a_worker_that_keeps_dying_fails_its_requests_by_name(self, made, folder, monkeypatch):
+        monkeypatch.setattr(supervisor, "MAX_RESTARTS", 0)
         made.start(method="spd")
-        _, by_request = self.suffer(made, folder / "target" / "0", signal.SIGKILL)
+        _, by_request = self.stream_with_signal(made, folder / "target" / "0", signal.SIGKILL)
         for pieces in by_request:
             assert isinstance(pieces[-1].error, OutriderError) and "stage 1" in str(pieces[-1].error)
 

@@ -1,3 +1,5 @@
+"""The Python API."""
+
 import gc
 import os
 import shutil

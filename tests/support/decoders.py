@@ -1,4 +1,4 @@
-"""Tiny decoders whose passes have a fixed price, and a view of their insides."""
+"""Tiny decoders whose forward passes have a fixed cost, and access to their workers."""
 
 from contextlib import contextmanager
 from functools import cache
@@ -23,10 +23,10 @@ FEW_PROMPTS = [[id % 6 for id in prompt] for prompt in PROMPTS]
 
 @contextmanager
 def fixed_costs():
-    """A tiny drafter is really as slow as its target, and a priced method would rightly never use it."""
+    """Fixes the cost tables. A tiny drafter is as slow as its target, so `auto` would rightly never use it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TargetWorker, "curve", lambda host, model: TARGET_COST)
-        patch.setattr(DraftWorker, "curve", lambda host, model: DRAFT_COST)
+        patch.setattr(TargetWorker, "cost_table", lambda worker, model: TARGET_COST)
+        patch.setattr(DraftWorker, "cost_table", lambda worker, model: DRAFT_COST)
         yield
 
 
@@ -36,7 +36,7 @@ def _loaded(model, draft, settings):
 
 
 def decoder(method, model, draft=None, options=None, max_batch=64, **settings):
-    """Started afresh. The models are loaded once, so an earlier decoder with the same ones is restarted."""
+    """A freshly started decoder. Models are loaded once, so an earlier decoder with the same models is restarted."""
     made = _loaded(model, draft, tuple(sorted(settings.items())))
     with fixed_costs():
         made.start(method=method, options=options or {}, max_batch=max_batch)
@@ -55,7 +55,7 @@ _PLAIN_OUTPUTS = {}
 
 
 def plain_outputs(model, draft=None, prompts=PROMPTS, backend=None, **changes):
-    """What `run` gives with plain decoding. It is decoded once, for all the methods that are compared with it."""
+    """What `run` gives with plain decoding. The result is cached for all the methods that are compared with it."""
     if (key := repr((model, draft, prompts, backend, changes))) not in _PLAIN_OUTPUTS:
         made = decoder("plain", model, draft, **{"backend": backend} if backend else {})
         _PLAIN_OUTPUTS[key] = run(made, prompts, **changes)
@@ -70,19 +70,18 @@ def total(outputs, counter):
     return sum(output.stats[counter] for output in outputs)
 
 
-def worker_of(made, role="target"):
-    return made._executor.workers[role].worker
+def worker_of(made, name="target"):
+    return made.local_worker(name)
 
 
 def drafter_of(made):
-    handle = worker_of(made).engine.decode_loop.context.drafter
-    return worker_of(made, "draft").drafter if "draft" in made.model_info else handle and handle.worker
+    return worker_of(made, "draft" if "draft" in made.model_info else "target").drafter
 
 
 def assert_nothing_held(made):
     scorer = getattr(worker_of(made, "draft"), "scorer", None) if "draft" in made.model_info else None
     engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
-    assert not engine.has_work and not made._client.has_work
+    assert not engine.has_work and not made.client.has_work
     assert engine.kv_cache_manager.num_free_slots == engine.kv_cache_manager.num_slots
     assert not (drafter and (drafter.num_requests or drafter.num_used_slots))
     if table := getattr(scorer, "table", None):

@@ -1,3 +1,5 @@
+"""In-process workers that die at a chosen call."""
+
 import threading
 from collections import Counter
 
@@ -12,7 +14,7 @@ JOBS = [(prompt, params(temperature=0.8, max_tokens=40)) for prompt in PROMPTS]
 
 
 class FaultyPlacement(LocalPlacement):
-    """`deaths` holds (host, which of its incarnations, method, which call of it)."""
+    """Each of `deaths` is (worker name, which start of that worker, method, which call of that method)."""
 
     def __init__(self, *deaths, error=WorkerDiedError):
         self.deaths, self.error, self.born, self.dismissed = deaths, error, Counter(), 0
@@ -25,7 +27,7 @@ class FaultyPlacement(LocalPlacement):
             dead = False
 
             def call(self, method, *args):
-                calls[own := args[1] if method == "serve" else method] += 1
+                calls[own := args[1] if method == "call_fenced" else method] += 1
                 self.dead |= (name, incarnation, own, calls[own]) in placement.deaths
                 if not self.dead:
                     return super().call(method, *args)
@@ -42,10 +44,11 @@ class FaultyPlacement(LocalPlacement):
 
 
 def streamed(made, jobs=JOBS):
+    """Each job's output or error. After every piece this waits for any replacement drafter to load."""
     outputs = {}
     for index, piece in made.stream(jobs):
         for thread in threading.enumerate():
-            if thread.name == "outrider-recruit":
+            if thread.name == "outrider-drafter-load":
                 thread.join()
         outputs[index] = piece.output or piece.error
     return [outputs[index] for index in range(len(jobs))]

@@ -20,9 +20,8 @@ def guided(method, model, draft=None, reward="share_of_a", max_batch=64, setting
 
 
 def assert_nothing_held(made):
-    mailroom = made.engine_client()
-    mailroom.run_engine([])  # which cancels what was abandoned
-    conductor = mailroom.engine
-    assert not (conductor._running or conductor._waiting or conductor._children or conductor._plain)
-    for engine in conductor._company.clients.values():
-        assert not engine.has_work and engine.scheduler_stats[:3] == (0, 0, 0)
+    client = made.engine_client()
+    client.run_engine([])  # which cancels the requests that were aborted
+    assert not client.engine.has_work
+    for inner in client.engine.context.clients.values():
+        assert not inner.has_work and inner.scheduler_stats[:3] == (0, 0, 0)

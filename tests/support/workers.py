@@ -1,3 +1,5 @@
+"""A worker for tests of placements and RPC, and helpers that wait for processes."""
+
 import time
 
 import psutil

@@ -64,7 +64,7 @@ class _SimulatedHandle:
         clock = self.clock
         callers = clock.time, clock.device
         clock.time, clock.device = max(clock.time, self.free_at), self.device
-        clock.calls.append((f"serve {args[1]}" if method == "serve" else method, clock.time))
+        clock.calls.append((f"fenced {args[1]}" if method == "call_fenced" else method, clock.time))
         future = self.handle.call(method, *args)
         self.free_at, (clock.time, clock.device) = clock.time, callers
         return _SimulatedFuture(clock, future, self.free_at)

@@ -14,10 +14,9 @@ from outrider.actors.ray.placement import thread_variables
 from outrider.actors.ray.placement_groups import bundle_of
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.registry.method import install_plugins, requirements_of
+from outrider.pipelines.workers.launcher import pin_used_models
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.platform.backends.loader import resolve_device
-from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.serve.api_keys import API_KEY_VARIABLE
@@ -91,10 +90,7 @@ def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironm
 
 def with_pinned_revisions(offer: ModelDeployment) -> ModelDeployment:
     """Fixes the hub commits, so that a replica that starts later loads what the first did."""
-    install_plugins(offer.decoder.plugins)
-    draft = requirements_of(offer.decoder).draft
-    with_draft = draft.use != "unused" and not draft.in_target
-    return replace(offer, decoder=pin_revisions(offer.decoder, with_draft=with_draft))
+    return replace(offer, decoder=pin_used_models(offer.decoder))
 
 
 def with_resolved_device(offer: ModelDeployment) -> ModelDeployment:

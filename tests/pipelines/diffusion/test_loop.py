@@ -104,7 +104,7 @@ def test_any_number_of_devices_gives_the_same_tokens(model, family, method, opti
         made, clock = on_devices(model(family), method, options, devices)
         outputs = run(made, PROMPTS, temperature=0.3)
         results.append((replies(outputs), total(outputs, "target_passes")))
-        assert made.num_devices == devices and (devices == 1) == all("serve" not in call for call, _ in clock.calls)
+        assert made.num_devices == devices and (devices == 1) == all("fenced" not in call for call, _ in clock.calls)
     assert results[0] == results[1] == results[2]
 
 
@@ -121,12 +121,12 @@ def test_the_ways_of_keeping_caches_in_step_differ(model):
 def test_lopa_calls_each_device_once_a_round_and_little_comes_back(model, monkeypatch):
     made, clock = on_devices(model("sdar"), "lopa", {"block_size": 64, "branches": 8}, 2)
     made.start()
-    replica, sizes = made._executor.workers["denoiser 1"].handle.worker._servant, []
+    replica, sizes = made.executor.workers["denoiser 1"].handle.worker.rpc_target, []
     denoise = replica.denoise
     monkeypatch.setattr(replica, "denoise", lambda share: sizes.append(len(pickle.dumps(own := denoise(share)))) or own)
     clock.calls.clear()
     [output] = run(made, PROMPTS[:1], max_tokens=100)
-    assert 10 < sum("serve" in call for call, _ in clock.calls) <= output.stats.target_passes
+    assert 10 < sum("fenced" in call for call, _ in clock.calls) <= output.stats.target_passes
     assert 1000 < max(sizes) < 4096
 
 

@@ -1,8 +1,7 @@
-"""What goes wrong around a search, and whom it may harm."""
+"""The search engine: faults, limits, and the conversion of steps between tokenizers."""
 
 import random
 import weakref
-from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -38,43 +37,43 @@ def test_a_fault_in_one_search_spares_the_others(tiny, monkeypatch, owner, name)
     assert_nothing_held(made)
 
 
-def test_an_engine_that_is_lost_for_good_is_named_to_every_request(tiny, monkeypatch):
+def test_an_engine_that_dies_for_good_is_named_to_every_request(tiny, monkeypatch):
     made = guided("best-of-n", tiny(), n=2, max_batch=1)
 
     def die(seconds):
         raise WorkerDiedError("target", "The target died.")
 
-    def give_up(lost):
+    def give_up(error):
         raise OutriderError("No device is left.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(made._executor, "advance", die)
-        patch.setattr(made._executor, "recover", give_up)
+        patch.setattr(made.executor, "advance", die)
+        patch.setattr(made.executor, "recover", give_up)
         results = list(made.results([(prompt, params()) for prompt in PROMPTS]))
     assert ["The target died." in str(each) and "No device" in str(each) for each in results] == [True] * 3
-    assert not made._client.is_open
+    assert not made.client.is_open
 
 
-def test_a_reply_ends_where_a_cache_that_only_its_host_knew_is_full(tiny, monkeypatch):
+def test_a_reply_ends_where_a_cache_that_only_its_worker_knew_is_full(tiny, monkeypatch):
     cramped = {"settings": {"cache_tokens": 70}, "beams": 1, "branches": 1}
-    crew = guided("reward-beam", tiny(), **cramped)._crew
-    monkeypatch.setattr(crew, "_target", replace(crew._target, max_model_len=256))
+    launcher = guided("reward-beam", tiny(), **cramped).launcher
+    monkeypatch.setattr(launcher, "max_model_len", 256)
     [output] = run(guided("reward-beam", tiny(), **cramped), PROMPTS[:1], max_tokens=100, logit_bias=STEPS)
     assert (len(PROMPTS[0]) + len(output.token_ids), output.finish_reason) == (70, "length")
 
 
 def test_nothing_spins_while_the_next_request_is_not_yet_due(tiny, monkeypatch):
     made, step, steps = guided("best-of-n", tiny(), n=1), SearchEngine._step, []
-    monkeypatch.setattr(SearchEngine, "_step", lambda conductor: steps.append(step(conductor)))
+    monkeypatch.setattr(SearchEngine, "_step", lambda engine: steps.append(step(engine)))
     pieces = list(made.stream([(PROMPTS[1], params(max_tokens=1))] * 2, seconds=0.3, delays=[0, 0.3]))
     assert len(pieces) == 2 and len(steps) < 10
 
 
 def test_dropped_paths_are_freed_while_the_search_goes_on(tiny, monkeypatch):
-    grown, alive, counts = Search.add_step, weakref.WeakSet(), []
+    add_step, alive, counts = Search.add_step, weakref.WeakSet(), []
 
     def counted(*args):
-        alive.add(path := grown(*args))
+        alive.add(path := add_step(*args))
         counts.append(len(alive))
         return path
 
@@ -93,13 +92,13 @@ def test_a_step_does_not_spell_the_earlier_ones_token_by_token(tiny, monkeypatch
 
 
 def test_text_taken_at_once_is_the_text_taken_token_by_token():
-    words, draw = [b"a", b"b", b" ab", b"", b"\n", "é".encode(), b"\xc3", b"\xa9"], random.Random(0)
+    words, rng = [b"a", b"b", b" ab", b"", b"\n", "é".encode(), b"\xc3", b"\xa9"], random.Random(0)
 
     def decode(ids):
         return b"".join(words[id] for id in ids).decode(errors="replace")
 
     for _ in range(500):
-        ids, cut = draw.choices(range(draw.choice([6, 8])), k=24), draw.randrange(2, 24)
+        ids, cut = rng.choices(range(rng.choice([6, 8])), k=24), rng.randrange(2, 24)
         slow, fast = (IncrementalDetokenizer(decode, ids[:2], ["b\na", "aaéb", "\n\n\n"]) for _ in range(2))
         pieces = [slow.push(id) if not slow.stopped else "" for id in ids[2:]]
         assert fast.extend(ids[2:cut]) == "".join(pieces[: cut - 2])
@@ -118,9 +117,9 @@ def test_a_step_that_is_encoded_again_gains_no_space():
         def encode(self, text, special_tokens):
             return backend.encode(text).ids
 
-    reader, writer = GeneratorInfo(None, SentencePiece(), 9), GeneratorInfo(None, None, 9, shares_ids=False)
+    reader, source = GeneratorInfo(None, SentencePiece(), 9), GeneratorInfo(None, None, 9, shares_ids=False)
     for text in ("ab", " ab", "\nb", ""):
-        assert backend.decode([2, *reader.retokenize([0], text, writer, ended=False)]) == f"a{text}"
+        assert backend.decode([2, *reader.retokenize([0], text, source, ended=False)]) == f"a{text}"
 
 
 def test_votes_refuse_a_negative_weight(tiny):
@@ -136,6 +135,6 @@ def test_a_reward_that_goes_unused_draws_a_warning(tiny, caplog, method, warns):
 
 
 def test_a_search_runs_on_a_split_target(tiny):
-    asked = {"temperature": 1, "logit_bias": STEPS}
+    sampling = {"temperature": 1, "logit_bias": STEPS}
     split = guided("reward-beam", tiny(**DEEP), settings={"pipeline_parallel": 3}, beams=1, branches=1)
-    assert replies(run(split, **asked)) == replies(run(decoder("plain", tiny(**DEEP)), **asked))
+    assert replies(run(split, **sampling)) == replies(run(decoder("plain", tiny(**DEEP)), **sampling))

@@ -9,10 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from outrider.actors.handle import LocalHandle
 from outrider.actors.placement import LocalPlacement
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.registry.method import requirements_of
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
-from outrider.pipelines.workers.placement import plan_engine_workers, plan_worker, split_target
+from outrider.pipelines.workers.placement import plan_engine_workers, plan_scorers, plan_writer, split_target
 from outrider.platform.backends import triton
 from outrider.platform.backends.loader import load_model, plan_model, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -49,8 +48,8 @@ def llama(tmp_path_factory):
         yield folders
 
 
-class Cards(LocalPlacement):
-    """Each named device is a GPU of its own."""
+class FakeGpus(LocalPlacement):
+    """A placement in which each named device is a separate GPU with the stated memory."""
 
     def __init__(self, monkeypatch, free, total=80 * GB):
         self.free, self.current = free, "device 0"
@@ -59,50 +58,49 @@ class Cards(LocalPlacement):
         monkeypatch.setattr(machine, "device_name", lambda device: "a stated GPU")
         monkeypatch.setattr(machine, "memory_bytes", lambda device: total)
         monkeypatch.setattr(machine, "memory", lambda device: machine.DeviceMemory(self.current, self.free, total))
-        monkeypatch.setattr(triton, "obstacle", lambda device: None)
+        monkeypatch.setattr(triton, "unavailable_reason", lambda device: None)
 
     def start_worker(self, name, factory, *args, device):
-        role, cards = factory(*args), self
+        worker, gpus = factory(*args), self
 
-        class OnCard(LocalHandle):
+        class OnGpu(LocalHandle):
             def call(self, method, *args):
-                cards.current = device
+                gpus.current = device
                 return super().call(method, *args)
 
-        return OnCard(role)
+        return OnGpu(worker)
 
 
-def settled(cards, model, draft=None, beside=(), budget=None, **settings):
-    """The tokens of each host's cache."""
+def cache_sizes(gpus, model, draft=None, beside=(), planner=None, **settings):
+    """The size of each worker's cache, in tokens. The workers named in `beside` are planned but not started."""
     config = DecoderConfig(model, "speculative" if draft else "plain", draft, device="cuda", **settings)
-    required, budget = requirements_of(config), budget or MemoryPlanner()
-    layout = plan_engine_workers(
-        config, required, split_target(config, required, Checkpoint(model).num_layers, None), bool(draft)
-    )
-    hosts = {name: cards.host(name, MemoryEstimator, device=seat.device) for name, seat in layout.items()}
-    budget.expect(config, layout := layout | {host: plan_worker(config, host, 1) for host in beside})
-    budget.settle(hosts, cards, config.max_batch)
-    return {host: seat.cache_tokens for host, seat in budget.sized(layout).items()}
+    planner = planner or MemoryPlanner()
+    plan = plan_engine_workers(config, split_target(config, Checkpoint(model).num_layers, None), bool(draft))
+    workers = {name: gpus.start_worker(name, MemoryEstimator, device=spec.device) for name, spec in plan.items()}
+    plan |= {name: plan_writer(config) if name == "writer" else plan_scorers(config, 1)[name] for name in beside}
+    planner.set_plan(config, plan)
+    planner.allocate(workers, gpus, config.max_batch)
+    return {name: spec.cache_tokens for name, spec in planner.with_cache_sizes(plan).items()}
 
 
 @pytest.mark.parametrize("free", [79 * GB, 40 * GB])
-def test_the_roles_on_a_gpu_share_what_is_free(llama, monkeypatch, free):
+def test_the_workers_on_a_gpu_share_what_is_free(llama, monkeypatch, free):
     sizes = {"target": "8B", "draft": "1B", "writer": "1B", "reward 1": "8B"}
-    for hosts in (["target"], ["target", "draft"], list(sizes))[: 3 if free > 40 * GB else 2]:
-        draft = llama["1B"] if "draft" in hosts else None
-        tokens = settled(Cards(monkeypatch, free), llama["8B"], draft, hosts[2:], reward=llama["8B"])
-        taken = sum(WEIGHTS[sizes[host]] + SLOT[sizes[host]] * tokens[host] for host in hosts)
-        assert len(set(tokens.values())) == 1 and 0.8 * free < taken < free - len(hosts) * GB
+    for names in (["target"], ["target", "draft"], list(sizes))[: 3 if free > 40 * GB else 2]:
+        draft = llama["1B"] if "draft" in names else None
+        tokens = cache_sizes(FakeGpus(monkeypatch, free), llama["8B"], draft, names[2:], reward=llama["8B"])
+        taken = sum(WEIGHTS[sizes[name]] + SLOT[sizes[name]] * tokens[name] for name in names)
+        assert len(set(tokens.values())) == 1 and 0.8 * free < taken < free - len(names) * GB
 
 
-def test_a_sparing_budget_leaves_room_for_a_float32_reference(llama, monkeypatch):
-    tokens = settled(Cards(monkeypatch, 79 * GB), llama["8B"], budget=MemoryPlanner(sparing=True))["target"]
+def test_share_gpu_leaves_room_for_a_float32_reference(llama, monkeypatch):
+    tokens = cache_sizes(FakeGpus(monkeypatch, 79 * GB), llama["8B"], planner=MemoryPlanner(share_gpu=True))["target"]
     assert tokens > 100_000 and 3 * WEIGHTS["8B"] + SLOT["8B"] * tokens < 70 * GB
 
 
 def test_four_ranks_and_a_drafter_on_five_gpus(llama, monkeypatch):
-    tokens = settled(
-        Cards(monkeypatch, 79 * GB), llama["70B"], llama["1B"], placement="ray", devices=5, tensor_parallel=4
+    tokens = cache_sizes(
+        FakeGpus(monkeypatch, 79 * GB), llama["70B"], llama["1B"], placement="ray", devices=5, tensor_parallel=4
     )
     assert 70 * GB < (WEIGHTS["70B"] + SLOT["70B"] * tokens["target"]) / 4 < 77 * GB
     assert tokens["target rank 3"] == tokens["target"] < tokens["draft"]
@@ -110,17 +108,17 @@ def test_four_ranks_and_a_drafter_on_five_gpus(llama, monkeypatch):
 
 def test_a_share_of_a_gpu_and_a_scorer_on_its_own(llama, monkeypatch):
     shares = {"placement": "ray", "devices": {"target": 0.5, "reward": 1}, "reward": llama["8B"]}
-    tokens = settled(Cards(monkeypatch, 79 * GB), llama["8B"], beside=["reward 1"], **shares)
+    tokens = cache_sizes(FakeGpus(monkeypatch, 79 * GB), llama["8B"], beside=["reward 1"], **shares)
     assert 34 * GB < WEIGHTS["8B"] + SLOT["8B"] * tokens["target"] < 39 * GB
     assert 68 * GB < WEIGHTS["8B"] + SLOT["8B"] * tokens["reward 1"] < 78 * GB
 
 
 def test_sizes_outlast_loading_and_allow_for_an_idle_drafter(llama, monkeypatch):
-    cards, budget = Cards(monkeypatch, 79 * GB), MemoryPlanner()
-    alone = settled(cards, llama["8B"], budget=budget)["target"]
-    cards.free = GB
-    beside = settled(cards, llama["8B"], llama["1B"], budget=budget)["target"]
-    assert settled(cards, llama["8B"], budget=budget)["target"] == beside < alone
+    gpus, planner = FakeGpus(monkeypatch, 79 * GB), MemoryPlanner()
+    alone = cache_sizes(gpus, llama["8B"], planner=planner)["target"]
+    gpus.free = GB
+    beside = cache_sizes(gpus, llama["8B"], llama["1B"], planner=planner)["target"]
+    assert cache_sizes(gpus, llama["8B"], planner=planner)["target"] == beside < alone
 
 
 @pytest.mark.parametrize(
@@ -141,7 +139,9 @@ def test_sizes_outlast_loading_and_allow_for_an_idle_drafter(llama, monkeypatch)
 )
 def test_a_refusal_gives_both_sides_and_what_would_fit(llama, monkeypatch, size, free, settings, message):
     with pytest.raises(InputError, match=message):
-        settled(Cards(monkeypatch, free * GB), llama[size], **settings | {"draft": llama.get(settings.get("draft"))})
+        cache_sizes(
+            FakeGpus(monkeypatch, free * GB), llama[size], **settings | {"draft": llama.get(settings.get("draft"))}
+        )
 
 
 @pytest.mark.parametrize(("weights", "needed"), [("int4", r"19\.2"), ("int8", r"23\.0")])
@@ -175,7 +175,7 @@ def test_a_card_without_bfloat16_holds_float16(llama, monkeypatch):
         assert weight_format(checkpoint, plan) == held
 
 
-def test_a_fleet_loads_the_sizes_that_were_planned_and_refuses_before_loading(tiny, monkeypatch):
+def test_the_executor_loads_the_sizes_that_were_planned_and_refuses_before_loading(tiny, monkeypatch):
     loads = []
 
     def on_the_cpu(checkpoint, plan, layers):
@@ -183,13 +183,13 @@ def test_a_fleet_loads_the_sizes_that_were_planned_and_refuses_before_loading(ti
         return load_model(checkpoint, replace(plan, backend="c", device="cpu", threads=1), layers)
 
     config = DecoderConfig(tiny(), "speculative", tiny(blur=0.03), placement="ray", device="cuda")
-    loaders, cards = dict.fromkeys(("target", "draft"), on_the_cpu), Cards(monkeypatch, GB)
-    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: cards)) as made:
+    loaders, gpus = dict.fromkeys(("target", "draft"), on_the_cpu), FakeGpus(monkeypatch, GB)
+    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: gpus)) as made:
         with pytest.raises(InputError, match=r"1\.0 GB free"):
             made.start()
         assert not loads
-    cards.free = 1_285_000_000
-    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: cards)) as made:
+    gpus.free = 1_285_000_000
+    with Decoder(config, ExecutorOverrides(loaders, placement=lambda: gpus)) as made:
         assert len(run(made, PROMPTS[:1])[0].token_ids) == 24
         made.start(method="plain")
         assert len(loads) == 2 and 1024 < loads[0] == loads[1] == made.model_info["target"].cache_tokens < 64 * 512

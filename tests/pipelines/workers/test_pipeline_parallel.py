@@ -1,4 +1,4 @@
-"""A target in stages, and which device each host gets."""
+"""A target in stages, and which device each worker gets."""
 
 import pytest
 
@@ -75,12 +75,12 @@ def test_a_module_is_refused_for_other_stages_and_other_methods(tiny, tmp_path):
 
 def placed(tiny, method, free=(8,), **settings):
     config = DecoderConfig(tiny(**DEEP), method, tiny(), placement="ray", **{"device": "cpu"} | settings)
-    layout = Decoder(config).check(config)
-    devices = needed_devices(config, layout, lambda: list(free))
-    return {host: (seat.device, seat.concurrent_workers) for host, seat in layout.items()}, devices
+    plan = Decoder(config).check(config)
+    devices = needed_devices(config, plan, lambda: list(free))
+    return {name: (spec.device, spec.concurrent_workers) for name, spec in plan.items()}, devices
 
 
-def test_hosts_that_compute_together_on_one_device_share_its_cores(tiny):
+def test_workers_that_compute_together_on_one_device_share_its_cores(tiny):
     assert placed(tiny, "speculative") == (
         {"target": ("device 0", 1), "draft": ("device 0", 1)},
         {"device 0": DeviceSpec()},
@@ -89,8 +89,8 @@ def test_hosts_that_compute_together_on_one_device_share_its_cores(tiny):
 
 
 def test_a_number_of_devices_sets_the_stages(tiny):
-    seats, devices = placed(tiny, "spd", devices=4, device="cuda")
-    assert {host: device[-1] for host, (device, _) in seats.items()} == {
+    workers, devices = placed(tiny, "spd", devices=4, device="cuda")
+    assert {name: device[-1] for name, (device, _) in workers.items()} == {
         "stage 1": "1",
         "stage 2": "2",
         "target": "0",
@@ -125,6 +125,6 @@ def test_devices_that_mean_nothing_are_refused(devices):
 def test_a_stage_with_a_device_of_its_own_budgets_only_its_own_cache(tiny):
     def parts(**settings):
         config = DecoderConfig(tiny(**DEEP), "plain", pipeline_parallel=2, **settings)
-        return [seat.layer_fraction for seat in Decoder(config).check(config).values()]
+        return [spec.layer_fraction for spec in Decoder(config).check(config).values()]
 
     assert (parts(), parts(placement="ray", devices=2)) == ([1, 1], [0.6, 0.4])

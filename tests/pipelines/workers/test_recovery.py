@@ -1,9 +1,8 @@
-"""Losses at awkward moments, with hosts in this process that can be made to die at any call."""
+"""Recovery from a worker's death at awkward moments, with in-process workers that can be made to die at any call."""
 
 import pytest
 
 from outrider.actors.handle import WorkerDiedError
-from outrider.pipelines.workers.base import FencedHandle
 from outrider.platform.core.errors import OutriderError
 from tests.support.decoders import decoder, replies, total
 from tests.support.faults import JOBS, FaultyPlacement, streamed
@@ -15,7 +14,7 @@ from tests.support.faults import JOBS, FaultyPlacement, streamed
         ([("draft", 1, "propose", 5)], WorkerDiedError),
         ([("draft", 1, "propose", 5), ("draft", 2, "load", 1)], RuntimeError),
         ([("draft", 1, "propose", 5), ("draft", 2, "start", 1)], WorkerDiedError),
-        ([("draft", 1, "propose", 5), ("target", 1, "join", 1)], WorkerDiedError),
+        ([("draft", 1, "propose", 5), ("target", 1, "attach_drafter", 1)], WorkerDiedError),
         ([("stage 1", 1, "run_stage", 9), ("draft", 1, "load", 2)], WorkerDiedError),
         ([("target", 1, "advance", 9), ("target", 2, "submit", 1), ("target", 3, "load", 1)], WorkerDiedError),
     ],
@@ -42,14 +41,14 @@ def test_a_target_that_keeps_dying_fails_by_name_and_the_next_request_starts_afr
     made = FaultyPlacement(*(("target", incarnation, "advance", 3) for incarnation in range(1, 5))).decoder(
         tiny(), "plain"
     )
-    assert all("The target died. It was already replaced 3 times" in str(error) for error in streamed(made))
+    assert all("The target died. This worker was already replaced 3 times" in str(error) for error in streamed(made))
     assert replies(streamed(made)) == replies(decoder("plain", tiny()).outputs(JOBS))
 
 
-def test_a_replaced_engine_can_no_longer_call_a_host(tiny):
+def test_a_replaced_engine_can_no_longer_call_a_worker(tiny):
     made = FaultyPlacement().decoder(tiny(), "speculative", tiny())
     made.start()
-    old = FencedHandle(made._executor.workers["draft"], made._executor._epoch)
+    old = made.executor.fenced_handle("draft")
     assert old.call("propose", []).result() == []
     made.start()
     with pytest.raises(OutriderError, match="replaced"):

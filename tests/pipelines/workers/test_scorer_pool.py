@@ -1,4 +1,4 @@
-"""Functions as scorers, and the pool: in this process, with hosts that die on cue, and on real Ray actors."""
+"""Reward functions and the scorer pool: in this process, with workers that die at a chosen call, and on Ray."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import pytest
 
 from outrider.actors.factory import open_placement
 from outrider.actors.placement import LocalPlacement, Timeouts
-from outrider.pipelines.workers.placement import needed_devices, plan_worker
+from outrider.pipelines.workers.placement import needed_devices, plan_scorers, plan_target
 from outrider.pipelines.workers.scorer_pool import ScorerPool, check_scorer
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
@@ -36,13 +36,13 @@ def script(tmp_path):
 def pool(reward, placement=None, size=1):
     config = DecoderConfig("target", reward=reward, placement="ray" if placement else "local", threads=1)
     placement = placement or LocalPlacement()
-    seats = {f"reward {place}": plan_worker(config, f"reward {place}", place) for place in range(1, size + 1)}
-    placement.reserve(needed_devices(config, seats | {"target": plan_worker(config, "target")}, placement.free_cpus))
-    return closing(ScorerPool(config, ScorerSettings(), placement, seats))
+    plan = plan_scorers(config, size)
+    placement.reserve(needed_devices(config, plan | {"target": plan_target(config)}, placement.free_cpus))
+    return closing(ScorerPool(config, ScorerSettings(), placement, plan))
 
 
-def score(scorers, *replies, problem="p", **others):
-    scores = scorers.submit([ScorerInput(problem, reply, **others) for reply in replies]).result(120)
+def score(scorers, *replies, prompt="p", **others):
+    scores = scorers.submit([ScorerInput(prompt, reply, **others) for reply in replies]).result(120)
     return [str(each) if isinstance(each, OutriderError) else each.rewards for each in scores]
 
 
@@ -83,35 +83,40 @@ def test_what_is_wrong_with_a_function_is_found_without_running_it(script):
     refused(script(GRADER), "rubric is for a reward model", rubric="Good?")
 
 
-def test_a_problem_stays_with_the_scorer_that_has_it_cached(tiny):
-    attempts = [ScorerInput(problem, "reply") for problem in ("a", "b", "a", "c")]
+def test_a_prompt_stays_with_the_scorer_that_has_it_cached(tiny):
+    inputs = [ScorerInput(prompt, "reply") for prompt in ("a", "b", "a", "c")]
     with pool(tiny(), FaultyPlacement(), 3) as scorers:
         assert [loaded.backend for loaded in scorers.model_info.values()] == ["c"] * 3
-        first = scorers.submit(attempts).result(60)
+        first = scorers.submit(inputs).result(60)
         whole = first[0].tokens
-        assert [each.tokens for each in first] == [whole, whole, 0, whole]  # on one, they would share the template
-        again = scorers.submit(attempts[::-1]).result(60)
+        assert [each.tokens for each in first] == [
+            whole,
+            whole,
+            0,
+            whole,
+        ]  # on one scorer, they would share the template
+        again = scorers.submit(inputs[::-1]).result(60)
         assert [(each.rewards, each.tokens) for each in again] == [(each.rewards, 0) for each in first[::-1]]
         scorers.reset()
-        assert scorers.submit(attempts[:1]).result(60) == first[:1]
+        assert scorers.submit(inputs[:1]).result(60) == first[:1]
 
 
 def test_a_scorer_that_keeps_dying_is_given_up(script):
-    deaths = [(f"reward {seat}", life, "score", call) for seat, call in ((1, 1), (2, 3)) for life in range(1, 5)]
+    deaths = [(f"reward {n}", life, "score", call) for n, call in ((1, 1), (2, 3)) for life in range(1, 5)]
     deaths += [("reward 2", life, "load", 1) for life in range(2, 5)]
     with pool(script(GRADER), placement := FaultyPlacement(*deaths), 2) as scorers:
-        lost, kept = score(scorers, "1", "2")
-        assert "reward 1 died. This scorer was already replaced 3 times" in lost and kept == [2]
+        failed, kept = score(scorers, "1", "2")
+        assert "reward 1 died. This worker was already replaced 3 times" in failed and kept == [2]
         assert placement.born == {"reward 1": 4, "reward 2": 1}
         assert score(scorers, "1", "2") == [[1], [2]]
         assert "reward 2 died" in score(scorers, "1")[0]
         with pytest.raises(OutriderError, match="already replaced"):
-            scorers.inspect()
+            scorers.check_health()
 
 
 def test_a_scorer_that_died_while_idle_is_replaced(script):
     with pool(script(GRADER), placement := FaultyPlacement(("reward 1", 1, "ping", 1))) as scorers:
-        scorers.inspect()
+        scorers.check_health()
         assert score(scorers, "1") == [[1]] and placement.born == {"reward 1": 2}
     assert "has been closed" in score(scorers, "1")[0] and placement.dismissed == 2
 

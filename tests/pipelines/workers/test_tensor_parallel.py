@@ -56,13 +56,13 @@ class Threads:
 
 def passes(model):
     tokens = random_tokens(12)
-    drawn = OutputSpec(
+    sampled = OutputSpec(
         [3, 11], [SamplingMetadata(), SamplingMetadata(0.8, 5)], logits=True, hidden_states=True, num_logprobs=2
     )
     model.run([chain(tokens[:5], output_spec=OutputSpec())])
-    branching = tree(random_tokens(len(PARENTS), 1), PARENTS, range(5), range(20, 33), output_spec=drawn)
-    tapped = chain(tokens, 5, output_spec=OutputSpec([6], logits=True, hidden_states=True, aux_hidden_layers=[1, 2]))
-    return model.run([branching]) + model.run([tapped, branching])
+    branching = tree(random_tokens(len(PARENTS), 1), PARENTS, range(5), range(20, 33), output_spec=sampled)
+    with_aux = chain(tokens, 5, output_spec=OutputSpec([6], logits=True, hidden_states=True, aux_hidden_layers=[1, 2]))
+    return model.run([branching]) + model.run([with_aux, branching])
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
@@ -91,7 +91,10 @@ def test_shards_give_the_whole_models_readouts(tiny, backend, family, ranks, sha
     for readouts in results:
         for ours, theirs in zip(readouts, passes(whole), strict=True):
             assert ours.tokens == theirs.tokens
-            assert_close((ours.logits, ours.hidden, ours.taps), (theirs.logits, theirs.hidden, theirs.taps))
+            assert_close(
+                (ours.logits, ours.hidden_states, ours.aux_hidden_states),
+                (theirs.logits, theirs.hidden_states, theirs.aux_hidden_states),
+            )
     assert max(shard.weight_bytes for shard in shards) < 1.6 * whole.weight_bytes / ranks  # with C's padding
 
 
@@ -134,19 +137,19 @@ def test_what_cannot_be_split_is_refused_before_any_actor_starts(tiny):
 def test_five_gpus_hold_four_parts_and_a_drafter(tiny, ranks, stages, order):
     split = {"tensor_parallel": ranks, "pipeline_parallel": stages}
     config = DecoderConfig(tiny(), "saguaro", tiny(), placement="ray", device="cuda", devices=5, **split)
-    layout = Decoder(config).check(config)
-    assert {host: seat.device for host, seat in layout.items()} == {h: f"device {n}" for n, h in enumerate(order)}
+    plan = Decoder(config).check(config)
+    assert {name: spec.device for name, spec in plan.items()} == {h: f"device {n}" for n, h in enumerate(order)}
 
 
 @dataclass(frozen=True)
 class Faulty:
-    """Loads the real shard, and leaves its process's id in a folder. All ranks fail at POISON, and one on request."""
+    """Loads the real shard, and writes the process id to a file. All ranks fail at POISON, and one rank on request."""
 
     folder: Path
 
     def __call__(self, checkpoint, plan, layers):
         model, name = load_model(checkpoint, plan, layers), f"{layers.start if layers else 0}.{plan.shard.rank}"
-        sound = model.run
+        real_run = model.run
 
         def run(segments):
             if (request := self.folder / f"fail {name}").exists():
@@ -154,7 +157,7 @@ class Faulty:
                 raise MemoryError("on request")
             if any(list(segment.tokens) == [POISON] * 3 for segment in segments):
                 raise ValueError("poisoned")
-            return sound(segments)
+            return real_run(segments)
 
         model.run = run
         (self.folder / name).write_text(str(os.getpid()))
@@ -185,11 +188,11 @@ def test_two_ranks_give_one_devices_tokens(split, tiny, method):
         assert replies(outputs) == replies(run(decoder("plain", tiny()), temperature=temperature, max_tokens=12))
     if method == "plain":
         assert total(outputs, "drafted") == 0
-    elif method == "auto":  # which drafts as much as this machine's costs make worth while
+    elif method == "auto":  # which drafts as much as this machine's costs make worthwhile
         assert total(outputs, "accepted") <= total(outputs, "drafted")
     else:
-        assert 0 < total(outputs, "accepted") < total(outputs, "drafted") and split.devices == 3
-    assert not split.loaded["target"].is_bitwise and split.loaded["target"].description.endswith("2 ranks")
+        assert 0 < total(outputs, "accepted") < total(outputs, "drafted") and split.num_devices == 3
+    assert not split.model_info["target"].is_bitwise and split.model_info["target"].description.endswith("2 ranks")
 
 
 def test_the_ranks_listen_only_on_loopback(split, faulty):
@@ -213,7 +216,7 @@ def test_an_error_on_every_rank_fails_only_its_request(split, faulty):
         (None, "The target rank 1 failed, and left its group waiting (MemoryError: on request)"),
     ],
 )
-def test_a_lost_rank_is_named_in_time_and_its_group_replaced(split, faulty, tiny, caplog, harm, cause):
+def test_a_dead_rank_is_named_in_time_and_its_group_replaced(split, faulty, tiny, caplog, harm, cause):
     split.start(method="plain")
     before, tokens, job = [faulty.pid("0.0"), faulty.pid("0.1")], [], (PROMPTS[0], params(max_tokens=60))
     for _, piece in split.stream([job]):

@@ -146,7 +146,7 @@ def test_actors_are_sent_commits_since_their_caches_may_differ(cached):  # noqa:
     config = DecoderConfig(**cached | {"draft_revision": "v1"}, method="speculative", placement="ray", threads=1)
     with Decoder(config, ExecutorOverrides(placement=LocalPlacement)) as decoder:
         decoder.start()
-        assert [worker_of(decoder, role)._checkpoint.source.revision for role in ("target", "draft")] == [PINNED] * 2
+        assert [worker_of(decoder, role).checkpoint.source.revision for role in ("target", "draft")] == [PINNED] * 2
 
 
 def test_pinning_gives_commits_and_leaves_folders_alone(cached, tiny):  # noqa: F811

@@ -21,7 +21,6 @@ from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Pr
 from outrider.pipelines.diffusion.loop import DiffusionLoop
 from outrider.pipelines.diffusion.parts import DiffusionParts, Resample
 from outrider.pipelines.diffusion.plan import CanvasOptions, DenoisingPlan, canvas_values
-from outrider.pipelines.diffusion.replicas import DenoiserReplica
 from outrider.pipelines.engine.actions import BatchedMethod
 from outrider.pipelines.engine.core import EngineCore
 from outrider.pipelines.engine.loop_context import LoopContext
@@ -59,9 +58,8 @@ class HandBuiltDenoiser:
 
     def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         model, timeline = load_model(checkpoint, plan_model(checkpoint, config, "target")), Timeline(False)
-        replicas = [LocalHandle(DenoiserReplica(model, timeline))]
         self._cast = LoopContext(
-            BatchedMethod(LocalHandle(model), "run"), (), checkpoint, config.prefill_chunk, timeline, replicas
+            BatchedMethod(LocalHandle(model), "run"), (), model, checkpoint, config.prefill_chunk, timeline
         )
         self._room = ModelLimits(config.model_source, model.vocab_size, model.max_model_len, model.num_kv_slots)
         self._config, self._tokenizer = config, tokenizer

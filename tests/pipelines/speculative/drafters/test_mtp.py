@@ -134,7 +134,7 @@ def test_one_bench_gives_each_method_its_own_draft(with_layer, with_draft):
 
 def note(made, held):
     loaded = made.model_info.get("draft")
-    held.append((made.config.method, loaded and loaded.name, bool(loaded and worker_of(made, "draft")._head)))
+    held.append((made.config.method, loaded and loaded.name, bool(loaded and worker_of(made, "draft").head)))
 
 
 def test_an_fp8_layer_is_scaled_and_the_copies_of_the_vocabulary_are_left(with_layer, tmp_path):

@@ -1,0 +1,68 @@
+"""The launcher, which knows what workers a method needs, and how they make an engine."""
+
+from outrider.pipelines.engine.client import EngineProtocol
+from outrider.pipelines.registry.method import Method, requirements_of, resolve_method
+from outrider.pipelines.speculative.head_detection import DraftSource, check_head
+from outrider.pipelines.workers.executor import Executor
+from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.placement import plan_draft, plan_engine_workers, split_target
+from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
+from outrider.platform.backends.loader import plan_model
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.revisions import pin_revisions
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
+from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.text.tokenizer import Tokenizer
+
+
+class Launcher:
+    """Plans and starts a method that runs on one engine. A family that needs more names a subclass in its declaration.
+
+    A `Decoder` keeps one launcher of each class, so a subclass can keep its workers from one start to the next.
+    """
+
+    def __init__(self, target: Checkpoint, tokenizer: Tokenizer, max_model_len: int, models: MemoryEstimator) -> None:
+        self.target, self.tokenizer, self.max_model_len, self._models = target, tokenizer, max_model_len, models
+        self.model_info: dict[str, ModelInfo] = {}  # for the workers that are not the executor's
+        self._same_vocab = {target.name}  # the models that are known to have the target's vocabulary
+
+    def plan(self, config: DecoderConfig) -> PlacementPlan:
+        """The workers that the method needs. Raises `InputError` if the models cannot run it. No weights are read."""
+        method, options = resolve_method(config)
+        method.check_target(config, options, self.target)
+        required, name, head = method.requirements(options).draft, DraftSource.of(config).name, None
+        if required.use == "required" and not name:
+            needed = required.description
+            raise InputError(f"{method.name} needs {needed}. Name one with --draft, or use a method such as auto.")
+        if with_draft := required.use != "unused" and bool(name):
+            draft, head = self._models.open_model(config, plan_draft(config))
+            if not head and config.placement == "local":
+                plan_model(draft, config, "draft")
+            check_head(method.name, required, head, str(name))
+            if not head and not required.any_tokenizer and draft.name not in self._same_vocab:
+                self.tokenizer.check_same_vocab(Tokenizer(draft))
+                self._same_vocab.add(draft.name)
+        return plan_engine_workers(config, split_target(config, self.target.num_layers, head), with_draft)
+
+    def start(
+        self, config: DecoderConfig, plan: PlacementPlan, executor: Executor, memory_planner: MemoryPlanner
+    ) -> EngineProtocol:
+        """Starts the workers of `plan`, and returns the engine that takes the requests."""
+        executor.start(config, plan)
+        return executor
+
+    def check_api_params(self, method: Method, params: SamplingParams) -> None:
+        """Raises `InputError` for an OpenAI request that the engine would refuse only after the response has begun."""
+
+    def close(self) -> None:
+        """Stops the workers that are not the executor's."""
+
+
+def pin_used_models(config: DecoderConfig) -> DecoderConfig:
+    """The config with a hub commit for the target, and for the draft model if the method uses `draft`.
+
+    Each node has its own hub cache, in which a branch may mean another commit, and a branch may move at any time.
+    """
+    draft = requirements_of(config).draft
+    return pin_revisions(config, with_draft=draft.use != "unused" and not draft.in_target)
