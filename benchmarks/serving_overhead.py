@@ -26,7 +26,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import BUILT_IN, Prompt, load_prompts
 from outrider.platform.sampling.params import SamplingParams
 
-_SETTLE_S = 0.3  # for the timers that fell due while the server was suspended
+SETTLE_S = 0.3  # for the timers that fell due while the server was suspended
 _IDLE_S = 5
 
 
@@ -41,10 +41,10 @@ class Server:
         root = psutil.Process(pid)
         self._address, self._processes = address, [root, *root.children(recursive=True)]
 
-    def turn(self, prompts: list[Prompt], params: SamplingParams) -> Turn:
+    def turn(self, prompts: list[Prompt], params: SamplingParams, model: str = NAME) -> Turn:
         with ThreadPoolExecutor(len(prompts)) as clients:
             start = time.perf_counter()
-            replies = list(clients.map(lambda prompt: self._ask(prompt, params), prompts))
+            replies = list(clients.map(lambda prompt: self._ask(model, prompt, params), prompts))
         return Turn([text for text, _ in replies], min(at for _, at in replies) - start, time.perf_counter() - start)
 
     def cpu_seconds(self) -> Counter[str]:
@@ -63,10 +63,10 @@ class Server:
         finally:
             for process in running:
                 process.resume()
-        time.sleep(_SETTLE_S)
+        time.sleep(SETTLE_S)
 
-    def _ask(self, prompt: Prompt, params: SamplingParams) -> tuple[str, float]:
-        body = {"model": NAME, "messages": [{"role": "user", "content": prompt.text}], "stream": True}
+    def _ask(self, model: str, prompt: Prompt, params: SamplingParams) -> tuple[str, float]:
+        body = {"model": model, "messages": [{"role": "user", "content": prompt.text}], "stream": True}
         body |= {name: getattr(params, name) for name in ("max_tokens", "temperature", "ignore_eos", "cache_salt")}
         text, first = "", None
         with closing(HTTPConnection(self._address)) as connection:
@@ -127,7 +127,7 @@ def main() -> None:
                     batch = [prompts[(turn * concurrency + n) % len(prompts)] for n in range(concurrency)]
                     fresh = replace(params, cache_salt=next(salts))  # so that neither side has seen the prompts
                     with server.suspended():
-                        time.sleep(_SETTLE_S)  # both sides start from rest
+                        time.sleep(SETTLE_S)  # both sides start from rest
                         local = local_turn(decoder, batch, fresh)
                     before = server.cpu_seconds()
                     pairs.append((local, server.turn(batch, fresh)))
