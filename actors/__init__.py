@@ -1,1 +1,1 @@
-"""Many devices: handles to roles, the channel and the Ray actors behind them, placement, and the embedded Ray."""
+"""Running workers on many devices: handles, placement, supervision, RPC, Ray and collectives."""

@@ -1,5 +1,6 @@
 """Process-wide settings, changed for the length of a `with` block."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def environment(**values: str | None) -> Iterator[None]:
-    """Set environment variables, or unset those given as `None`."""
+    """Sets environment variables, and unsets those given as `None`."""
     before = {name: os.environ.get(name) for name in values}
     try:
         _assign(values)
@@ -37,3 +38,14 @@ def attribute(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For importing large libraries. Their objects last as long as the process, so the collector never walks them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -27,7 +27,6 @@ from common import DRAFT, parser, report_progress, save
 from ray import serve
 from serving_overhead import SETTLE_S, Server, Turn, local_turn
 
-from outrider.actors.ray.low_overhead import low_overhead_ray
 from outrider.actors.ray.placement import thread_variables
 from outrider.dashboards import terminal
 from outrider.pipelines.decoder import Decoder
@@ -36,10 +35,10 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import BUILT_IN, load_prompts
 from outrider.platform.sampling.params import SamplingParams
 from outrider.serve.backend import ServedModel, StreamUpdate
-from outrider.serve.deployment.application import LOW_OVERHEAD_SERVE
 from outrider.serve.deployment.environment import DeploymentEnvironment
 from outrider.serve.deployment.gateway import watch_replicas
 from outrider.serve.deployment.replica import EngineReplica
+from outrider.serve.deployment.standalone import embedded_ray_for_serving
 from outrider.serve.openai import create_app
 
 FASTEST_SERVE = {
@@ -57,7 +56,7 @@ LOCAL, PATHS = "in process", ["outrider", *HANDLE_OPTIONS]
 
 class HandleReplica(EngineReplica):
     async def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[StreamUpdate, None]:
-        async with aclosing(self._station.engine.stream(jobs)) as updates:
+        async with aclosing(self._server.engine.stream(jobs)) as updates:
             async for update in updates:
                 yield update
 
@@ -73,7 +72,7 @@ class HandleBackend:
 
 def run_server(config: DecoderConfig, stream_interval_s: float) -> None:
     silent = {"log_level": "CRITICAL", "enable_access_log": False}
-    with low_overhead_ray(**LOW_OVERHEAD_SERVE), socket.create_server(("127.0.0.1", 0)) as listener:
+    with embedded_ray_for_serving(), socket.create_server(("127.0.0.1", 0)) as listener:
         serve.start(proxy_location="Disabled", logging_config=silent)
         deployment = serve.deployment(
             HandleReplica,
@@ -109,7 +108,8 @@ def main() -> None:
     args = flags.parse_args()
     config = DecoderConfig(args.model, args.method, args.draft, device="cpu")
     if args.serve:
-        return run_server(config, args.stream_interval)
+        run_server(config, args.stream_interval)
+        return
 
     prompts, salts = [prompt for prompt in load_prompts(BUILT_IN) if prompt.text], map(str, count())
     params, rows = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True), []

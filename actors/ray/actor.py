@@ -1,10 +1,9 @@
-"""The actor that holds one role.
+"""The Ray actor that runs one worker.
 
-This module travels to the worker by value and imports nothing of outrider's at the top. The worker therefore takes on
-the caller's import path and environment first, before any library that reads its settings on import.
+This module is pickled by value and imports nothing of outrider's at the top. The actor can therefore take on the
+caller's import path and environment before it imports any library that reads its settings on import.
 """
 
-import gc
 import os
 import pickle
 import sys
@@ -26,10 +25,10 @@ _NAMES = {
 
 @dataclass(frozen=True, repr=False)
 class WorkerEnv:
-    """What a role would have found in the caller's process.
+    """The caller's environment variables, working directory and import path, for a worker to take on.
 
-    The variables hold access tokens, so they go as an argument: a `runtime_env` is kept in Ray's records, and has
-    any `$` in its values expanded.
+    The variables hold access tokens, so they are passed as an argument. Ray would keep a `runtime_env` in its
+    records, and would expand any `$` in the values.
     """
 
     variables: dict[str, str]
@@ -49,20 +48,22 @@ class WorkerEnv:
 
 def _forwarded_variables() -> dict[str, str]:
     names = (name for name in os.environ if name.startswith(_PREFIXES) or name.upper() in _NAMES)
-    return {name: os.environ[name] for name in names if name != "OUTRIDER_API_KEY"}  # which no role needs
+    return {name: os.environ[name] for name in names if name != "OUTRIDER_API_KEY"}  # no worker needs the key
 
 
 class WorkerActor:
-    """Ray is asked only for the address and the priority. Calls to the role come over the channel."""
+    """Runs a worker behind an `RpcServer`. Ray's own calls ask only for the server's address and the priority."""
 
-    def __init__(self, surroundings: WorkerEnv, gpus: str | None, key: bytes, frozen_s: float, recipe: bytes) -> None:
-        surroundings.apply()
+    def __init__(
+        self, env: WorkerEnv, gpus: str | None, key: bytes, heartbeat_timeout_s: float, pickled_factory: bytes
+    ) -> None:
+        env.apply()
         if gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus
         from outrider.actors.rpc.server import RpcServer
 
-        self._server = RpcServer(ray.util.get_node_ip_address(), key, frozen_s)
-        threading.Thread(target=self._serve, args=(recipe,), name="outrider-role", daemon=True).start()
+        self._server = RpcServer(ray.util.get_node_ip_address(), key, heartbeat_timeout_s)
+        threading.Thread(target=self._serve, args=(pickled_factory,), name="outrider-worker", daemon=True).start()
 
     def address(self) -> tuple[str, int]:
         return self._server.address
@@ -70,23 +71,20 @@ class WorkerActor:
     def niceness(self) -> int:
         return os.nice(0)
 
-    def _serve(self, recipe: bytes) -> None:
+    def _serve(self, pickled_factory: bytes) -> None:
         try:
-            self._server.serve(lambda: _build(recipe))
-        except BaseException:  # such as a role's `sys.exit`, after which heartbeats would keep its callers waiting
+            self._server.serve(lambda: _build(pickled_factory))
+        except BaseException:  # after a worker's `sys.exit`, for one, heartbeats would keep its callers waiting
             traceback.print_exc()
         finally:
             os._exit(1)
 
 
-def _build(recipe: bytes) -> object:
-    """Reading the recipe imports the role's libraries. Their objects last, so the collector need never walk them."""
-    gc.disable()
-    try:
-        factory, args = pickle.loads(recipe)
-    finally:
-        gc.freeze()
-        gc.enable()
+def _build(pickled_factory: bytes) -> object:
+    from outrider.actors.overrides import gc_paused
+
+    with gc_paused():  # unpickling imports the worker's libraries
+        factory, args = pickle.loads(pickled_factory)
     return factory(*args)
 
 

@@ -1,65 +1,39 @@
-"""What a Ray cluster has, and whether it can get more."""
+"""The resources of a Ray cluster, and the error for a request that exceeds them."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
 import ray
-from ray._private import ray_constants, state
-from ray.autoscaler._private.util import format_readonly_node_type
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
+from outrider.actors.ray import compat
 from outrider.platform.core.errors import InputError
 
 Bundle = dict[str, float]  # amounts of "CPU" and "GPU", all on one node
 
-_ROUNDING = 1e-4  # Ray's unit
-_ASK_S = 5
-_MOST_NAMED = 4  # devices in a message
+_ROUNDING = 1e-4  # the smallest amount that Ray counts
+_MAX_NAMED_DEVICES = 4  # a message names at most this many devices
 
 
 def free(resource: str) -> list[float]:
     """The unreserved amount on each live node."""
-    available = state.available_resources_per_node()
+    available = compat.available_resources_by_node()
     return [available.get(node["NodeID"], {}).get(resource, 0.0) for node in ray.nodes() if node["Alive"]]
 
 
 def could_hold(bundles: Mapping[str, Bundle]) -> bool:
     """False if the present nodes would be too few or too small even when idle."""
     nodes = _nodes()
-    return all(any(_fits(bundle, node) for node in nodes) for bundle in bundles.values()) and _fits(
-        _total(list(bundles.values())), _total(nodes)
-    )
-
-
-def can_autoscale() -> bool:
-    """Every head runs an autoscaler, but most only report. One that launches nodes gives their types names."""
-    gcs = _gcs()
-    if any(node.ray_node_type_name for node in get_cluster_resource_state(gcs).node_states):
-        return True
-    # The first version keeps the names in its status, and makes some up when it only reports.
-    status = json.loads(gcs.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
-    types = status.get("autoscaler_report", {}).get("node_type_mapping") or {}
-    return any(not name.startswith(format_readonly_node_type("")) for name in types.values())
-
-
-def is_infeasible(group: Any) -> bool:
-    """Whether the autoscaler has found that no node it may launch would help. Only its second version says."""
-    status = GetClusterStatusReply.FromString(_gcs().get_cluster_status(_ASK_S))
-    return any(
-        group.id.hex() in request.details for request in status.autoscaling_state.infeasible_gang_resource_requests
-    )
+    each_fits = all(any(_fits(bundle, node) for node in nodes) for bundle in bundles.values())
+    return each_fits and _fits(_total(list(bundles.values())), _total(nodes))
 
 
 def describe_bundles(bundles: Mapping[str, Bundle]) -> str:
-    if len(bundles) > _MOST_NAMED:
+    if len(bundles) > _MAX_NAMED_DEVICES:
         return f"{_amounts(_total(list(bundles.values())))} for {len(bundles)} devices"
     return ", ".join(f"{_amounts(bundle)} for the {name}" for name, bundle in bundles.items())
 
 
 def insufficient_resources_error(bundles: Mapping[str, Bundle], autoscaler: str = "") -> InputError:
-    """`autoscaler` is a sentence on why it did not help, if there is one."""
+    """`autoscaler` is a sentence that says why the cluster's autoscaler did not help, if the cluster has one."""
     nodes = _nodes()
     has = ", and ".join(
         f"{_total(nodes).get(resource, 0):g} {resource}(s) in all, with {sum(free(resource)):g} free and at most "
@@ -68,10 +42,6 @@ def insufficient_resources_error(bundles: Mapping[str, Bundle], autoscaler: str 
     )
     facts = f"Cannot reserve {describe_bundles(bundles)}: the Ray cluster has {has}. {autoscaler}"
     return InputError(f"{facts.rstrip()} Ask for fewer devices, or add some to the cluster.")
-
-
-def _gcs() -> Any:
-    return ray._private.worker.global_worker.gcs_client
 
 
 def _nodes() -> list[Bundle]:
@@ -83,8 +53,8 @@ def _total(bundles: list[Bundle]) -> Bundle:
     return {resource: sum(bundle.get(resource, 0) for bundle in bundles) for resource in resources}
 
 
-def _fits(bundle: Bundle, room: Bundle) -> bool:
-    return all(amount <= room.get(resource, 0) + _ROUNDING for resource, amount in bundle.items())
+def _fits(bundle: Bundle, resources: Bundle) -> bool:
+    return all(amount <= resources.get(resource, 0) + _ROUNDING for resource, amount in bundle.items())
 
 
 def _amounts(bundle: Bundle) -> str:

@@ -1,4 +1,4 @@
-"""A handle to a role on a Ray actor, which fails as a local one does."""
+"""The handle of a worker that runs on a Ray actor."""
 
 import threading
 from concurrent import futures
@@ -6,25 +6,27 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from outrider.actors.handle import Future
-from outrider.actors.rpc.client import Address, RpcClient
+from outrider.actors.rpc.client import RpcClient
+from outrider.actors.rpc.handshake import Address
 
-# By key. Copies of a handle in one process share a connection, which keeps their calls in order.
-_links: WeakValueDictionary[bytes, RpcClient] = WeakValueDictionary()
+# By the worker's key. Copies of a handle in one process share a connection, which keeps their calls in order.
+_clients: WeakValueDictionary[bytes, RpcClient] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
 class RayHandle:
-    """Can be pickled, so that one role calls another without passing through the driver."""
+    """Calls a worker over RPC. The handle can be pickled, so that one worker calls another without the driver."""
 
     def __init__(
-        self, name: str, key: bytes, frozen_s: float, where: Any, built: bool = False, loss: str | None = None
+        self, name: str, key: bytes, timeout_s: float, address: Any, is_built: bool = False, failure: str | None = None
     ) -> None:
-        """`where` is the role's address, or the actor to ask for it."""
-        self._where = where
+        """`address` is the worker's own, or the actor to ask for it. `timeout_s` is the heartbeat timeout."""
+        self._address = address
         with _lock:
-            self.client = _links[key] = _links.get(key) or RpcClient(name, key, frozen_s, _locate(where), built)
-        if loss is not None:
-            self.client.fail(loss)
+            client = _clients.get(key) or RpcClient(name, key, timeout_s, _as_future(address), is_built)
+            self.client = _clients[key] = client
+        if failure is not None:
+            self.client.fail(failure)
 
     @property
     def traffic(self) -> int:
@@ -34,18 +36,19 @@ class RayHandle:
         return self.client.call(method, args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        link, where = self.client, self._where
-        if link.failure is not None:
-            where = None  # Ray may have gone too
-        elif link.address.done() and not link.address.exception():
-            where = link.address.result()
-        return type(self), (link.name, link.key, link.heartbeat_timeout_s, where, link.is_built, link.failure)
+        client, address = self.client, self._address
+        if client.failure is not None:
+            address = None  # Ray may have shut down, and an actor could not be unpickled
+        elif client.address.done() and not client.address.exception():
+            address = client.address.result()
+        arguments = client.name, client.key, client.heartbeat_timeout_s, address, client.is_built, client.failure
+        return type(self), arguments
 
 
-def _locate(where: Any) -> "futures.Future[Address]":
-    if hasattr(where, "address"):
-        return where.address.remote().future()
-    address: futures.Future[Address] = futures.Future()
-    if where is not None:
-        address.set_result(where)
-    return address
+def _as_future(address: Any) -> "futures.Future[Address]":
+    if hasattr(address, "address"):
+        return address.address.remote().future()
+    future: futures.Future[Address] = futures.Future()
+    if address is not None:
+        future.set_result(address)
+    return future

@@ -1,4 +1,4 @@
-"""One Ray actor for each role."""
+"""The placement that runs each worker on a Ray actor of its own."""
 
 import atexit
 import os
@@ -16,130 +16,133 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outrider.actors.handle import Handle
 from outrider.actors.placement import ANY_DEVICE, DeviceSpec, Placement, Timeouts
-from outrider.actors.ray import actor as host
-from outrider.actors.ray import capacity, orphans, priority
+from outrider.actors.ray import actor as actor_module
+from outrider.actors.ray import capacity, compat, priority
 from outrider.actors.ray.handle import RayHandle
-from outrider.actors.ray.lease import RaySession, SessionClosedError
-from outrider.actors.ray.placement_groups import PlacementGroups, ReservedDevice
+from outrider.actors.ray.placement_groups import PlacementGroups, ReservedDevice, remove_orphaned_groups
+from outrider.actors.ray.session import RaySession, SessionClosedError
 from outrider.actors.rpc import handshake
 from outrider.actors.rpc.client import RpcClient
 from outrider.platform.core.errors import InputError, unknown_name_error
 
-_STRANDED_S = 5  # for Ray to move a device whose node has gone
-_GPU_SLIVER = 0.0001  # the least that Ray grants
+_NODE_LOST_S = 5  # for Ray to move a device whose node has gone
+_MIN_GPU_SHARE = 0.0001  # the smallest share of a GPU that Ray grants
 
-cloudpickle.register_pickle_by_value(host)
-_HostActor = ray.remote(host.WorkerActor)
-_visible_gpus = ray.remote(host.visible_gpus)
+cloudpickle.register_pickle_by_value(actor_module)
+_RemoteWorkerActor = ray.remote(actor_module.WorkerActor)
+_visible_gpus = ray.remote(actor_module.visible_gpus)
 
 
 @dataclass(frozen=True)
 class _RunningWorker:
     actor: Any
-    group: Any  # if it was reserved for this role alone
+    group: Any  # the placement group, if it was reserved for this worker alone
 
 
 class RayPlacement(Placement):
-    def __init__(self, patience: Timeouts) -> None:
-        self._frozen_s = patience.heartbeat_s
-        self._seats: dict[str, ReservedDevice] = {}
-        self._hosted: dict[RpcClient, _RunningWorker] = {}
+    """Reserves devices as placement groups, and starts an actor for each worker."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._heartbeat_timeout_s = timeouts.heartbeat_s
+        self._devices: dict[str, ReservedDevice] = {}
+        self._workers: dict[RpcClient, _RunningWorker] = {}
         self._pid = os.getpid()
-        self._lease = RaySession()
-        self._reservations = PlacementGroups(self._lease, patience.autoscale_s)
+        self._session = RaySession()
+        self._groups = PlacementGroups(self._session, timeouts.autoscale_s)
         atexit.register(self.close)
 
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
-        if taken := sorted(devices.keys() & self._seats.keys()):
+        if taken := sorted(devices.keys() & self._devices.keys()):
             raise InputError(f"A device named {taken[0]!r} is already reserved.")
-        self._seats |= self._reservations.reserve(devices)
+        self._devices |= self._groups.reserve(devices)
 
     def start_worker(
         self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
     ) -> Handle:
-        """Return without waiting for the factory. If it raises, so does the result of every call."""
-        if isinstance(device, str) and device not in self._seats:
-            raise unknown_name_error("device", device, self._seats)
-        key, recipe = handshake.new_key(), cloudpickle.dumps((factory, args))
-        seat = self._seats[device] if isinstance(device, str) else self._reservations.reserve({name: device})[name]
-        with self._lease.in_use():
-            actor = _launch(seat, key, self._frozen_s, recipe)
-            handle = RayHandle(name, key, self._frozen_s, actor)
+        """Returns without waiting for the factory. If the factory raises, the result of every call raises too."""
+        if isinstance(device, str) and device not in self._devices:
+            raise unknown_name_error("device", device, self._devices)
+        key, pickled_factory = handshake.new_key(), cloudpickle.dumps((factory, args))
+        reserved = self._devices[device] if isinstance(device, str) else self._groups.reserve({name: device})[name]
+        with self._session.in_use():
+            actor = _launch(reserved, key, self._heartbeat_timeout_s, pickled_factory)
+            handle = RayHandle(name, key, self._heartbeat_timeout_s, actor)
             priority.warn_if_lower(actor)
-            self._hosted[handle.client] = _RunningWorker(actor, None if isinstance(device, str) else seat.group)
-        if seat.group is not None:
-            threading.Thread(target=self._watch, args=(handle.client, seat), name="outrider-start", daemon=True).start()
+            self._workers[handle.client] = _RunningWorker(actor, None if isinstance(device, str) else reserved.group)
+        if reserved.group is not None:
+            threading.Thread(
+                target=self._watch_startup, args=(handle.client, reserved), name="outrider-start", daemon=True
+            ).start()
         return handle
 
     def stop_worker(self, handle: Handle) -> None:
         if isinstance(handle, RayHandle):
-            with suppress(SessionClosedError), self._lease.in_use():
-                self._end(handle.client)
+            with suppress(SessionClosedError), self._session.in_use():
+                self._stop(handle.client)
 
     def free_cpus(self) -> list[float]:
-        with self._lease.in_use():
+        with self._session.in_use():
             return capacity.free("CPU")
 
     def free_gpus(self) -> list[float]:
-        with self._lease.in_use():
+        with self._session.in_use():
             return capacity.free("GPU")
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child inherits the exit hook, but owns nothing
             return
-        with self._lease.closing():
+        with self._session.closing():
             atexit.unregister(self.close)
-            for link in list(self._hosted):
-                self._end(link)
-            self._reservations.release_all()
+            for client in list(self._workers):
+                self._stop(client)
+            self._groups.release_all()
 
-    def _end(self, link: RpcClient, how: str = " has been closed.") -> None:
-        if hosted := self._hosted.pop(link, None):
-            link.fail(how)
+    def _stop(self, client: RpcClient, reason: str = " has been closed.") -> None:
+        if worker := self._workers.pop(client, None):
+            client.fail(reason)
             if ray.is_initialized():
-                ray.kill(hosted.actor)
-                orphans.release(dying=hosted.actor)
-            self._reservations.release(hosted.group)
+                ray.kill(worker.actor)
+                remove_orphaned_groups(worker.actor)
+            self._groups.release(worker.group)
 
-    def _watch(self, link: RpcClient, seat: ReservedDevice) -> None:
-        """Until the actor has started. Ray would let it wait for ever for a node that has gone."""
+    def _watch_startup(self, client: RpcClient, reserved: ReservedDevice) -> None:
+        """Fails a starting worker whose node has gone. Ray would let the actor wait for that node for ever."""
         reached = time.monotonic()
         with suppress(SessionClosedError):
-            while not futures.wait([link.address], 0.5).done and link.failure is None:
-                if self._reservations.is_reachable(seat):
+            while not futures.wait([client.address], 0.5).done and client.failure is None:
+                if self._groups.is_reachable(reserved):
                     reached = time.monotonic()
-                elif time.monotonic() - reached > _STRANDED_S:
-                    with self._lease.in_use():
-                        self._end(link, " cannot start: the node that held its device has gone.")
+                elif time.monotonic() - reached > _NODE_LOST_S:
+                    with self._session.in_use():
+                        self._stop(client, " cannot start: the node that held its device has gone.")
 
 
-def _launch(seat: ReservedDevice, key: bytes, frozen_s: float, recipe: bytes) -> Any:
-    """The group holds the device, and the actor next to none of it. So roles share one, and a replacement fits."""
-    gpus = seat.device.gpus
-    where = {
+def _launch(reserved: ReservedDevice, key: bytes, heartbeat_timeout_s: float, pickled_factory: bytes) -> Any:
+    """The group holds the device and the actor takes almost none, so workers can share it and a replacement fits."""
+    gpus = reserved.device.gpus
+    options = {
         "num_cpus": 0,
-        "scheduling_strategy": PlacementGroupSchedulingStrategy(seat.group, seat.index) if seat.group else "DEFAULT",
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(reserved.group, reserved.index)
+        if reserved.group
+        else "DEFAULT",
         "enable_task_events": False,
     }
-    # A sliver of a GPU makes Ray show it to the actor. Several cannot be shared so: a brief task takes and names them.
-    visible = _visible_gpus.options(num_gpus=gpus, **where).remote() if gpus > 1 else None
-    return _HostActor.options(
-        num_gpus=_GPU_SLIVER if 0 < gpus <= 1 else 0,
-        runtime_env={"env_vars": thread_variables(seat.device.threads)},
-        **where,
-    ).remote(host.WorkerEnv.capture(), visible, key, frozen_s, recipe)
+    # Ray shows a GPU to an actor that has any share of it. For several GPUs, a brief task takes them and names them.
+    visible = _visible_gpus.options(num_gpus=gpus, **options).remote() if gpus > 1 else None
+    return _RemoteWorkerActor.options(
+        num_gpus=_MIN_GPU_SHARE if 0 < gpus <= 1 else 0,
+        runtime_env={"env_vars": thread_variables(reserved.device.threads)},
+        **options,
+    ).remote(actor_module.WorkerEnv.capture(), visible, key, heartbeat_timeout_s, pickled_factory)
 
 
 def thread_variables(threads: int | None) -> dict[str, str]:
     """The environment variables that set the number and the priority of an actor's threads."""
     variables = priority.INHERITED_PRIORITY | {"RAY_NUM_THREADS_ENV_VARS": ""}  # or Ray defaults OMP_NUM_THREADS to 1
+    started_by_ray = compat.is_worker_process() or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
     if threads is not None:
         variables["OMP_NUM_THREADS"] = str(threads)
-    elif "OMP_NUM_THREADS" in os.environ and not _started_by_ray():
-        # In a worker or a job the value may be Ray's default. A user's own reaches the actor by inheritance.
+    elif "OMP_NUM_THREADS" in os.environ and not started_by_ray:
+        # In a worker or a job the value may be Ray's default. There the actor inherits any value of the user's.
         variables["OMP_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"]
     return variables
-
-
-def _started_by_ray() -> bool:
-    return ray._private.worker.global_worker.mode == ray.WORKER_MODE or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

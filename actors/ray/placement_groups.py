@@ -1,6 +1,7 @@
-"""Devices, held as the bundles of placement groups."""
+"""Reserves devices as the bundles of Ray placement groups."""
 
 import logging
+import secrets
 import socket
 import time
 from collections.abc import Mapping
@@ -9,21 +10,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from outrider.actors.placement import DeviceSpec
-from outrider.actors.ray import capacity, orphans
-from outrider.actors.ray.lease import RaySession, SessionClosedError
+from outrider.actors.ray import capacity, compat
+from outrider.actors.ray.session import RaySession, SessionClosedError
 
 log = logging.getLogger(__name__)
 
-_RETURN_S = 5  # enough for the devices of a role that has just closed to come back
-_PROMPT_S = 1  # a group that takes longer is waiting for something
+_RELEASE_WAIT_S = 5  # long enough for Ray to free the devices of a worker that has just stopped
+_QUICK_S = 1  # a group that is not created within this time is waiting for resources
 _PROBE_S = 1  # for a node to accept a connection
+_NAME_PREFIX = "outrider:"
 
 
 @dataclass(frozen=True)
 class ReservedDevice:
-    """A device that is held. One that reserves nothing has no group."""
+    """A device and its bundle in a placement group. A device that needs no resources has no group."""
 
     device: DeviceSpec
     group: Any = None
@@ -31,23 +34,25 @@ class ReservedDevice:
 
 
 class PlacementGroups:
-    def __init__(self, lease: RaySession, growth_s: float) -> None:
-        self._lease, self._growth_s = lease, growth_s
+    """The placement groups of one placement."""
+
+    def __init__(self, session: RaySession, autoscale_s: float) -> None:
+        self._session, self._autoscale_s = session, autoscale_s
         self._groups: set[Any] = set()
 
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> dict[str, ReservedDevice]:
-        """All or nothing. It is done ahead of the actors, which would otherwise wait for their devices for ever."""
-        seats = {name: ReservedDevice(device) for name, device in devices.items()}
+        """Reserves all the devices or none. Actors start afterwards, since Ray would let them wait for ever."""
+        reserved = {name: ReservedDevice(device) for name, device in devices.items()}
         if bundles := {name: bundle for name, device in devices.items() if (bundle := bundle_of(device))}:
-            group = self._gather(bundles)
-            seats |= {name: ReservedDevice(devices[name], group, index) for index, name in enumerate(bundles)}
-        return seats
+            group = self._create(bundles)
+            reserved |= {name: ReservedDevice(devices[name], group, index) for index, name in enumerate(bundles)}
+        return reserved
 
-    def is_reachable(self, seat: ReservedDevice) -> bool:
-        """Whether the seat is on a node that answers. Ray itself takes much longer to miss one."""
-        with self._lease.in_use():
-            home = ray.util.placement_group_table(seat.group)["bundles_to_node_id"].get(seat.index)
-            nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] == home]
+    def is_reachable(self, reserved: ReservedDevice) -> bool:
+        """Whether the device's node accepts a connection. Ray itself takes much longer to notice a lost node."""
+        with self._session.in_use():
+            node_id = ray.util.placement_group_table(reserved.group)["bundles_to_node_id"].get(reserved.index)
+            nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] == node_id]
         for node in nodes:
             with suppress(OSError), socket.create_connection(_raylet_address(node), _PROBE_S):
                 return True
@@ -62,44 +67,44 @@ class PlacementGroups:
         for group in self._groups.copy():
             self.release(group)
 
-    def _gather(self, bundles: dict[str, capacity.Bundle]) -> Any:
-        with self._lease.in_use():
-            grows = capacity.can_autoscale()
-            if not grows and not capacity.could_hold(bundles):
+    def _create(self, bundles: dict[str, capacity.Bundle]) -> Any:
+        with self._session.in_use():
+            autoscales = compat.can_autoscale()
+            if not autoscales and not capacity.could_hold(bundles):
                 raise capacity.insufficient_resources_error(bundles)
-            self._groups.add(group := ray.util.placement_group(list(bundles.values()), "PACK", orphans.group_name()))
+            self._groups.add(group := ray.util.placement_group(list(bundles.values()), "PACK", _new_group_name()))
         try:
-            self._await(group, bundles, grows)
+            self._wait_until_created(group, bundles, autoscales)
         except BaseException:
-            with suppress(SessionClosedError), self._lease.in_use():
+            with suppress(SessionClosedError), self._session.in_use():
                 self.release(group)
             raise
         return group
 
-    def _await(self, group: Any, bundles: dict[str, capacity.Bundle], grows: bool) -> None:
-        start, unannounced = time.monotonic(), grows
+    def _wait_until_created(self, group: Any, bundles: dict[str, capacity.Bundle], autoscales: bool) -> None:
+        start, unannounced = time.monotonic(), autoscales
         while True:
             waited = time.monotonic() - start
-            with self._lease.in_use():
+            with self._session.in_use():
                 if ray.util.placement_group_table(group)["state"] == "CREATED":
                     return
-                orphans.release()
-                if waited > _RETURN_S and not grows:
+                remove_orphaned_groups()
+                if waited > _RELEASE_WAIT_S and not autoscales:
                     raise capacity.insufficient_resources_error(bundles)
-                if waited > _RETURN_S and capacity.is_infeasible(group):
+                if waited > _RELEASE_WAIT_S and compat.is_infeasible(group):
                     raise capacity.insufficient_resources_error(bundles, "Its autoscaler cannot add enough.")
-                if waited > max(self._growth_s, _PROMPT_S) and grows:
+                if waited > max(self._autoscale_s, _QUICK_S) and autoscales:
                     raise capacity.insufficient_resources_error(
-                        bundles, f"Its autoscaler did not add enough within {self._growth_s:g} s."
+                        bundles, f"Its autoscaler did not add enough within {self._autoscale_s:g} s."
                     )
-            if waited > _PROMPT_S and unannounced:
+            if waited > _QUICK_S and unannounced:
                 log.warning(
                     "Waiting up to %g s for the autoscaler to add %s.",
-                    self._growth_s,
+                    self._autoscale_s,
                     capacity.describe_bundles(bundles),
                 )
                 unannounced = False
-            self._lease.sleep(0.01 if waited < _PROMPT_S else 0.25)
+            self._session.sleep(0.01 if waited < _QUICK_S else 0.25)
 
 
 def bundle_of(device: DeviceSpec) -> capacity.Bundle:
@@ -108,3 +113,21 @@ def bundle_of(device: DeviceSpec) -> capacity.Bundle:
 
 def _raylet_address(node: dict[str, Any]) -> tuple[str, int]:
     return node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+def remove_orphaned_groups(dying_actor: Any = None) -> None:
+    """Removes the groups that were made by dead actors, which Ray would keep until the job ends.
+
+    `dying_actor` has just been killed, and Ray may not have recorded its death yet.
+    """
+    for id, group in ray.util.placement_group_table().items():
+        if group["name"].startswith(_NAME_PREFIX) and group["state"] != "REMOVED":
+            creator = group["name"].split(":")[1]
+            if (dying_actor is not None and creator == compat.actor_id(dying_actor)) or compat.is_actor_dead(creator):
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id)))
+
+
+def _new_group_name() -> str:
+    """A group that an actor makes has the actor's id in its name, for `remove_orphaned_groups`."""
+    creator = ray.get_runtime_context().get_actor_id() if compat.is_worker_process() else None
+    return f"{_NAME_PREFIX}{creator}:{secrets.token_hex(8)}" if creator else ""

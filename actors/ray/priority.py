@@ -8,13 +8,13 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-# Ray adds this to each worker's niceness. At its default of 15, an actor beside a busy process gets 3% of their core.
-# A worker reads it from its own environment, so it works for a whole node and in one actor's `runtime_env`.
+# Ray adds this to each worker's niceness. At the default of 15, an actor beside a busy process gets 3% of their core.
+# A worker reads the variable itself, so it can be set for a whole node or in one actor's `runtime_env`.
 INHERITED_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 def warn_if_lower(actor: Any) -> None:
-    """Log a warning, once in this process, if `actor` turns out to run at a lower priority than this thread."""
+    """Logs a warning, once in this process, if `actor` turns out to run at a lower priority than this thread."""
     own = os.nice(0)
 
     def compare(niceness: Future[int]) -> None:

@@ -1,7 +1,7 @@
 """A process that clears up after an embedded Ray whose driver was killed outright.
 
-Most of Ray dies with its driver. Its folder would stay, and its agents wait on for a head that has gone.
-This file is also the script that the process runs, so it imports nothing of outrider's.
+Most of Ray dies with its driver, but its folder would stay, and its agents would keep waiting for the head.
+This file is also the script that the reaper runs, so it imports nothing of outrider's.
 """
 
 import os
@@ -19,6 +19,8 @@ _GRACE_S = 2  # for the rest of Ray to stop writing to the folder
 
 
 class Reaper:
+    """Starts the reaper process, which acts only if this process ends without calling `stop`."""
+
     def __init__(self, folder: Path) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-S", __file__, folder],
@@ -40,7 +42,7 @@ class Reaper:
 
 
 def _clear_up(folder: str, pids: Iterable[str]) -> None:
-    """`pids` ends only when the driver does."""
+    """`pids` is a pipe from the driver, so the first loop ends only when the driver does."""
     watched = []
     for pid in pids:
         with suppress(psutil.NoSuchProcess):

@@ -1,9 +1,10 @@
-"""The one connection to Ray that a process can have, shared by all who need it."""
+"""The process's one connection to Ray, which is counted so that several placements can share it."""
 
 import atexit
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,41 +12,82 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, worker
+from ray.exceptions import RayError
 
 from outrider.actors import overrides
-from outrider.actors.ray.cluster import joined_cluster
+from outrider.actors.ray import compat
 from outrider.actors.ray.embedded import run_embedded_ray
-from outrider.platform.core.errors import OutriderError
+from outrider.platform.core.errors import InputError, OutriderError
 
 log = logging.getLogger(__name__)
 
 _START_ATTEMPTS = 3
+_CONNECT_TIMEOUT_S = 5
 
 _lock = threading.RLock()
-_users = 0
-_keeper: "_ConnectionThread | None" = None
+_num_users = 0
+_connection: "_ConnectionThread | None" = None
 
 
 def acquire() -> None:
-    """Have Ray until `release`: the caller's own, the one at `RAY_ADDRESS`, or a private one."""
-    global _users, _keeper
+    """Ensures a Ray until `release`: the program's own, the cluster at `RAY_ADDRESS`, or else the embedded Ray."""
+    global _num_users, _connection
     with _lock:
-        if _keeper is None and not ray.is_initialized():
-            _keeper = _connect()
-        _users += 1
+        if _connection is None and not ray.is_initialized():
+            _connection = _connect()
+        _num_users += 1
 
 
 def release() -> None:
-    """The last user to leave ends the connection, if `acquire` made it."""
-    global _users, _keeper
+    """The last release closes the connection, if `acquire` opened it."""
+    global _num_users, _connection
     with _lock:
-        _users -= 1
-        if _users == 0 and _keeper is not None:
-            keeper, _keeper = _keeper, None
-            keeper.close()
+        _num_users -= 1
+        if _num_users == 0 and _connection is not None:
+            connection, _connection = _connection, None
+            connection.close()
+
+
+class SessionClosedError(OutriderError):
+    """The placement was closed, perhaps by another thread."""
+
+
+class RaySession:
+    """One placement's use of Ray, which any thread may close.
+
+    A call to Ray after its shutdown would silently start a new instance that is not private. So every call is made
+    inside a short `in_use` block, and every wait is made outside such a block, with `sleep`.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        acquire()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed.is_set() or not ray.is_initialized():
+                raise SessionClosedError("The placement has been closed.")
+            yield
+
+    def sleep(self, seconds: float) -> None:
+        self._closed.wait(seconds)
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """The block makes the session's last calls to Ray."""
+        with self._lock:
+            was_open = not self._closed.is_set()
+            try:
+                self._closed.set()
+                yield
+            finally:
+                if was_open:
+                    release()
 
 
 class _StartFailed(OutriderError):
@@ -65,15 +107,15 @@ def _connect() -> "_ConnectionThread":
 class _ConnectionThread:
     """Holds the connection on a thread of its own.
 
-    Ray's processes die with the thread that started them, which a caller's might do early. And no Ctrl-C can land
-    on this thread to leave Ray half started or half stopped.
+    Ray's processes die with the thread that started them, and the caller's thread might end early. Also, Ctrl-C
+    cannot interrupt this thread and leave Ray half started or half stopped.
     """
 
     def __init__(self) -> None:
         self._started: Future[None] = Future()
         self._closing = threading.Event()
         self._closed = threading.Event()
-        threading.Thread(target=self._keep, name="outrider-ray", daemon=True).start()
+        threading.Thread(target=self._run, name="outrider-ray", daemon=True).start()
         try:
             atexit.register(self.close)
             os.register_at_fork(after_in_child=self._closed.set)  # a forked child has no such thread to wait for
@@ -89,10 +131,14 @@ class _ConnectionThread:
         atexit.unregister(self.close)
         _swap_sigterm_handler(_exit, signal.SIG_DFL)
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         address = os.environ.get("RAY_ADDRESS") or "local"
         try:
-            with _unobtrusive(), run_embedded_ray() if address == "local" else joined_cluster(address):
+            with (
+                compat.quiet_driver(),
+                overrides.environment(PYTHONBREAKPOINT=os.environ.get("PYTHONBREAKPOINT")),  # which Ray changes
+                run_embedded_ray() if address == "local" else _joined_cluster(address),
+            ):
                 self._started.set_result(None)
                 self._closing.wait()
         except Exception as error:
@@ -105,20 +151,28 @@ class _ConnectionThread:
 
 
 @contextmanager
-def _unobtrusive() -> Iterator[None]:
-    """Keep Ray off standard output, which carries results, and away from our signals and debugger."""
-
-    def relay(batch: dict[str, Any], ignore_prefix: bool) -> None:
-        # What roles print is passed on. Ray's own notices repeat what a failed call already raises.
-        if batch.get("pid") not in ("raylet", "autoscaler"):
-            worker.print_worker_logs(batch, sys.stderr, ignore_prefix)
-
-    with (
-        overrides.attribute(worker, "print_to_stdstream", relay),  # no option of `ray.init` silences all of it
-        overrides.attribute(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        overrides.environment(PYTHONBREAKPOINT=os.environ.get("PYTHONBREAKPOINT")),
-    ):
+def _joined_cluster(address: str) -> Iterator[None]:
+    try:
+        _check_reachable(address)
+        ray.init(address=address, logging_level=logging.CRITICAL)
+    except (OSError, ValueError, RuntimeError, RayError) as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {str(error).rstrip('.')}. "
+            "Correct the address, or unset it to use a private Ray on this machine."
+        ) from error
+    try:
         yield
+    finally:
+        ray.shutdown()  # only disconnects, and leaves the cluster running
+
+
+def _check_reachable(address: str) -> None:
+    """Fails at once for an address that Ray would retry for minutes."""
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if url.scheme in ("http", "https"):
+        raise ValueError("that is a dashboard's address, and the head's HOST:PORT is needed")
+    if url.port is not None:
+        socket.create_connection((url.hostname, url.port), _CONNECT_TIMEOUT_S).close()
 
 
 def _exit(signum: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Calls, values and exceptions as bytes."""
+"""Serialises the calls, results and exceptions that cross an RPC connection."""
 
 import pickle
 import traceback
@@ -14,13 +14,13 @@ def encode(value: object) -> bytes:
     message = _pickled(value)
     if len(message) > framing.MAX_MESSAGE_BYTES:
         raise OutriderError(
-            f"A message between roles may have {framing.MAX_MESSAGE_BYTES:,} bytes, and this one has {len(message):,}."
+            f"An RPC message may have {framing.MAX_MESSAGE_BYTES:,} bytes, and this one has {len(message):,}."
         )
     return message
 
 
 def _pickled(value: object) -> bytes:
-    """Plain pickle is the faster, but cannot carry a closure, or what the other side's `__main__` lacks."""
+    """Plain pickle is faster than cloudpickle, but cannot carry a closure or a class defined in `__main__`."""
     try:
         if b"__main__" not in (message := pickle.dumps(value, pickle.HIGHEST_PROTOCOL)):
             return message
@@ -32,12 +32,12 @@ def _pickled(value: object) -> bytes:
 
 
 class RemoteTraceback(Exception):
-    """Where in the role's process an exception came from."""
+    """The traceback of an exception in the worker's process, which the caller sees as the exception's cause."""
 
 
 @dataclass(frozen=True)
 class RemoteFailure:
-    """The reply to a call that raised. The exception is pickled apart, since not all of them survive the trip."""
+    """The reply to a call that raised. The exception is pickled separately, since it may fail to unpickle."""
 
     error: bytes
     summary: str
@@ -54,5 +54,5 @@ class RemoteFailure:
         error: Any = RuntimeError(self.summary)
         with suppress(Exception):
             error = pickle.loads(self.error)
-        # Our own errors say all there is to say. Any other is a bug, and keeps the role's traceback.
+        # An OutriderError's message is complete. Any other exception is a bug, and keeps the worker's traceback.
         raise error from (None if isinstance(error, OutriderError) else RemoteTraceback(f"\n{self.trace}"))

@@ -1,4 +1,4 @@
-"""Numbered messages over a socket, for either end of the channel. Sending never waits for the peer."""
+"""The wire format of every RPC connection: numbered messages with a size cap, and heartbeats."""
 
 import select
 import socket
@@ -10,20 +10,43 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 MAX_MESSAGE_BYTES = 2**30
-# A call and its reply share a number, from 1 up. These two are a role's heartbeats.
-BUILDING, SERVING = -1, 0
+# Messages are numbered from 1. A server's heartbeats are empty frames with one of these numbers.
+STARTING_HEARTBEAT, HEARTBEAT = -1, 0
 
 HEADER = struct.Struct("!qI")  # number, length
-_READ_BYTES = 2**16  # each read allocates this much, and more would come from mmap
+_READ_BYTES = 2**16  # each read allocates this much, and a larger buffer would need an mmap call
+
+
+def heartbeat_interval_s(heartbeat_timeout_s: float) -> float:
+    """The time between a server's heartbeats, if its clients give up after `heartbeat_timeout_s` of silence."""
+    return min(1, heartbeat_timeout_s / 5)
+
+
+def split_frames(inbox: bytearray) -> Iterator[tuple[int, bytearray]]:
+    """Takes each whole message off the front of `inbox`, and yields its number and its bytes.
+
+    A message is removed only when the next one is asked for, so after an interruption it may be yielded again.
+    """
+    while len(inbox) >= HEADER.size:
+        number, length = HEADER.unpack_from(inbox)
+        if length > MAX_MESSAGE_BYTES:
+            raise ConnectionError(f"a message of {length} bytes was announced")
+        if len(inbox) < (end := HEADER.size + length):
+            return
+        yield number, inbox[HEADER.size : end]
+        del inbox[:end]
 
 
 class FramedSocket:
-    """Any thread may send, and one at a time receive. A Ctrl-C at any point leaves the stream in step."""
+    """A connection for threads. Any thread may send, without waiting for the peer, and one at a time may receive.
+
+    A Ctrl-C at any point loses no bytes, so the connection stays usable.
+    """
 
     _socket: socket.socket
 
     def __init__(self) -> None:
-        self.bytes_sent = 0  # bytes
+        self.bytes_sent = 0
         self._inbox, self._outbox = bytearray(), bytearray()
         self._sending = threading.Lock()
         self._wakeup: SimpleQueue[None] = SimpleQueue()
@@ -31,8 +54,7 @@ class FramedSocket:
         self._attached = self._closed = False
 
     def attach(self, connected: socket.socket) -> None:
-        """What was sent before now has been kept, and goes first."""
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        """Starts to use an authenticated socket. Messages that were sent before this call go out first."""
         connected.setblocking(False)
         self._readable.register(connected, select.POLLIN)
         self._socket, self._attached = connected, True
@@ -50,37 +72,27 @@ class FramedSocket:
                 self._wakeup.put(None)
 
     def wait(self, seconds: float) -> bool:
-        """Whether there is something to receive, if only the end of the stream."""
+        """Waits until there are bytes to receive or the peer has closed. Returns false on a timeout."""
         return bool(self._readable.poll(seconds * 1000))
 
     def receive(self) -> Iterator[tuple[int, bytearray]]:
-        """The messages that are whole after one read. Raises `OSError` once the peer has gone.
-
-        A message is forgotten only when the next is asked for, so after an interruption it may come twice.
-        """
+        """Reads once, and yields the messages that are now whole. Raises `OSError` once the peer has closed."""
         inbox, before = self._inbox, len(self._inbox)
         try:
             _apply_uninterrupted(_READ_BYTES, self._socket.recv, inbox.extend)
             ended = len(inbox) == before
         except BlockingIOError:
             ended = False
-        while len(inbox) >= HEADER.size:
-            number, length = HEADER.unpack_from(inbox)
-            if length > MAX_MESSAGE_BYTES:
-                raise ConnectionError(f"a message of {length} bytes was announced")
-            if len(inbox) < (end := HEADER.size + length):
-                break
-            yield number, inbox[HEADER.size : end]
-            del inbox[:end]
+        yield from split_frames(inbox)
         if ended:
             raise ConnectionError("the connection was closed")
 
-    def run_writer(self, chore: Callable[[], None], every_s: float) -> None:
-        """The work of a side thread until `close`: write what the socket had no room for, and do `chore`."""
+    def run_writer(self, periodic: Callable[[], None], every_s: float) -> None:
+        """Runs on a background thread until `close`. It writes what `send` left buffered, and calls `periodic`."""
         writable = select.poll()
         writable.register(self._socket, select.POLLOUT)
         while not self._closed:
-            chore()
+            periodic()
             with self._sending:
                 flushed = self._flush()
             if flushed:
@@ -101,7 +113,7 @@ class FramedSocket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def _flush(self) -> bool:
-        """One write. Returns whether that was all."""
+        """Writes once. Returns whether the outbox is now empty."""
         try:
             if self._outbox:
                 _apply_uninterrupted(self._outbox, self._socket.send, slice, self._outbox.__delitem__)
@@ -113,7 +125,7 @@ class FramedSocket:
 
 
 def _apply_uninterrupted(value: Any, *builtins: Callable[[Any], Any]) -> None:
-    """Pass `value` through each in turn. Signal handlers run between bytecodes, and `map` leaves none in between."""
+    """Passes `value` through each function with no bytecode in between, so that no signal handler can run there."""
     values = iter((value,))
     for builtin in builtins:
         values = map(builtin, values)

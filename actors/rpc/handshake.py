@@ -1,32 +1,47 @@
-"""Each end of a new connection proves that it holds the key, before either unpickles anything."""
+"""The handshake in which both ends of a connection prove that they hold the key, before either unpickles anything."""
 
 import hmac
 import secrets
 import socket
 
-_SIZE = 32  # of a key, a challenge and a proof
+Address = tuple[str, int]
+
+_SIZE = 32  # bytes in a key, a challenge or a proof
 
 
 def new_key() -> bytes:
     return secrets.token_bytes(_SIZE)
 
 
-def as_caller(peer: socket.socket, key: bytes) -> None:
+def connect(address: Address, key: bytes, timeout_s: float) -> socket.socket:
+    """Opens an authenticated connection. Raises `OSError` if no server with that key answers in time."""
+    peer = socket.create_connection(address, timeout_s)
+    try:
+        as_client(peer, key)
+    except OSError:
+        peer.close()
+        raise
+    return peer
+
+
+def as_client(peer: socket.socket, key: bytes) -> None:
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     theirs, ours = _read(peer), secrets.token_bytes(_SIZE)
-    peer.sendall(ours + _proof(key, b"caller", theirs + ours))
-    _expect(peer, _proof(key, b"role", theirs + ours))
+    peer.sendall(ours + _proof(key, b"client", theirs + ours))
+    _expect(peer, _proof(key, b"server", theirs + ours))
 
 
-def as_role(peer: socket.socket, key: bytes) -> None:
-    """The caller goes first, so a stranger is given nothing that depends on the key."""
+def as_server(peer: socket.socket, key: bytes) -> None:
+    """The client proves itself first, so an unauthenticated client receives nothing that depends on the key."""
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     peer.sendall(ours := secrets.token_bytes(_SIZE))
     theirs = _read(peer)
-    _expect(peer, _proof(key, b"caller", ours + theirs))
-    peer.sendall(_proof(key, b"role", ours + theirs))
+    _expect(peer, _proof(key, b"client", ours + theirs))
+    peer.sendall(_proof(key, b"server", ours + theirs))
 
 
 def _proof(key: bytes, side: bytes, challenges: bytes) -> bytes:
-    """It names its side, so that neither can pass by echoing the other."""
+    """A proof includes the name of its side, so that neither side can pass by echoing the other's proof."""
     return hmac.digest(key, side + challenges, "sha256")
 
 

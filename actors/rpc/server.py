@@ -1,98 +1,65 @@
-"""The role's end of the channel."""
+"""A worker's end of its RPC connections."""
 
 import pickle
 import selectors
 import socket
-import threading
-import time
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from outrider.actors.rpc import handshake
 from outrider.actors.rpc.codec import RemoteFailure, encode
-from outrider.actors.rpc.framing import BUILDING, SERVING, FramedSocket
-
-_HANDSHAKE_S = 60  # a caller that is importing torch may be slow to answer
-_MAX_UNAUTHENTICATED = 64
+from outrider.actors.rpc.framing import HEARTBEAT, STARTING_HEARTBEAT, FramedSocket, heartbeat_interval_s
+from outrider.actors.rpc.listener import RpcListener
 
 
 class RpcServer:
-    """One thread builds the role and runs every call. Each connection has another, for its handshake and heartbeats."""
+    """Serves the methods of one worker.
 
-    def __init__(self, host: str, key: bytes, frozen_s: float) -> None:
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address: tuple[str, int] = self._listener.getsockname()[:2]
-        self._key = key
-        self._beat_s = min(1, frozen_s / 5)
-        self._state = BUILDING
+    One thread builds the worker and runs every call. Each connection has another thread, which sends its heartbeats.
+    """
+
+    def __init__(self, host: str, key: bytes, heartbeat_timeout_s: float) -> None:
+        self._heartbeat, self._heartbeat_interval_s = STARTING_HEARTBEAT, heartbeat_interval_s(heartbeat_timeout_s)
         self._selector = selectors.DefaultSelector()  # epoll and kqueue take new sockets while another thread waits
-        self._wires: set[FramedSocket] = set()
-        self._unauthenticated: deque[socket.socket] = deque()
+        self._connections: set[FramedSocket] = set()
+        self.address = RpcListener(host, key, self._run_connection).address
 
     def serve(self, build: Callable[[], object]) -> None:
-        """Never returns. If `build` raises, that is the reply to every call."""
-        threading.Thread(target=self._accept, name="outrider-accept", daemon=True).start()
+        """Builds the worker and answers calls for ever. If `build` raises, its exception is the reply to every call."""
         try:
-            role = build()
+            worker = build()
         except Exception as error:
-            role = RemoteFailure.of(error)
-        self._state = SERVING
-        for wire in self._wires.copy():
-            wire.send(SERVING)
+            worker = RemoteFailure.of(error)
+        self._heartbeat = HEARTBEAT
+        for connection in self._connections.copy():
+            connection.send(HEARTBEAT)
         while True:
             for ready, _ in self._selector.select():
-                wire = ready.data
+                connection = ready.data
                 try:
-                    for number, call in wire.receive():
-                        wire.send(number, _answer(role, call))
+                    for number, call in connection.receive():
+                        connection.send(number, _answer(worker, call))
                 except OSError:
                     self._selector.unregister(ready.fileobj)
-                    self._wires.remove(wire)
-                    wire.close()
+                    self._connections.remove(connection)
+                    connection.close()
 
-    def _accept(self) -> None:
-        while True:
-            try:
-                peer, _ = self._listener.accept()
-            except OSError:  # such as no descriptor to spare
-                time.sleep(self._beat_s)
-                continue
-            self._unauthenticated.append(peer)
-            if (
-                len(self._unauthenticated) > _MAX_UNAUTHENTICATED
-            ):  # the oldest goes, so that silent ones lock nobody out
-                with suppress(OSError, IndexError):
-                    self._unauthenticated.popleft().shutdown(socket.SHUT_RDWR)
-            threading.Thread(target=self._attend, args=(peer,), name="outrider-caller", daemon=True).start()
+    def _run_connection(self, peer: socket.socket) -> None:
+        def send_heartbeat() -> None:
+            if not connection.is_backed_up:  # or heartbeats would pile up for a client that has stopped reading
+                connection.send(self._heartbeat)
 
-    def _attend(self, peer: socket.socket) -> None:
-        wire = FramedSocket()
-        try:
-            peer.settimeout(_HANDSHAKE_S)
-            handshake.as_role(peer, self._key)
-            wire.attach(peer)
-        except OSError:
-            peer.close()
-            return
-        finally:
-            with suppress(ValueError):
-                self._unauthenticated.remove(peer)
-        self._wires.add(wire)
-        self._selector.register(peer, selectors.EVENT_READ, wire)
-        wire.run_writer(lambda: self._beat(wire), self._beat_s)
-
-    def _beat(self, wire: FramedSocket) -> None:
-        if not wire.is_backed_up:  # or beats would pile up for a caller that has stopped reading
-            wire.send(self._state)
+        connection = FramedSocket()
+        connection.attach(peer)
+        self._connections.add(connection)
+        self._selector.register(peer, selectors.EVENT_READ, connection)
+        connection.run_writer(send_heartbeat, self._heartbeat_interval_s)
 
 
-def _answer(role: Any, call: bytearray) -> bytes:
-    if isinstance(role, RemoteFailure):
-        return encode(role)
+def _answer(worker: Any, call: bytearray) -> bytes:
+    if isinstance(worker, RemoteFailure):
+        return encode(worker)
     try:
         method, args = pickle.loads(call)
-        return encode(getattr(role, method)(*args))
+        return encode(getattr(worker, method)(*args))
     except Exception as error:
         return encode(RemoteFailure.of(error))

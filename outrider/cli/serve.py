@@ -1,3 +1,5 @@
+"""The `outrider serve` command."""
+
 import os
 import socket
 import sys
@@ -7,22 +9,22 @@ from typing import Annotated
 
 from typer import Option
 
+from outrider.actors.overrides import gc_paused
 from outrider.cli.flags import DecoderFlags, only_given, parse_pairs
 from outrider.platform.core.errors import InputError
-from outrider.serve.imports import gc_paused
 
 
 def serve(
     decoding: DecoderFlags,
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 is every interface.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    name: Annotated[str | None, Option(help="The `model` of requests. By default, the decoder's model.")] = None,
-    replicas: Annotated[int | None, Option(help="Engines. By default, one.")] = None,
-    max_queue: Annotated[int | None, Option(help="Sequences that may wait at each. By default, 256.")] = None,
-    stream_interval: Annotated[float | None, Option(help="Seconds between chunks. By default, 0.05.")] = None,
-    api_key: Annotated[list[str] | None, Option(help="A key to ask for. OUTRIDER_API_KEY keeps it out of ps.")] = None,
-    api_key_file: Annotated[Path | None, Option(help="A file of keys, one on each line.")] = None,
-    limit: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A limit on requests.")] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="The port. 0 takes a free port.")] = 8000,
+    name: Annotated[str | None, Option(help="The model's name in the API. Default: --model.")] = None,
+    replicas: Annotated[int | None, Option(help="The number of engine replicas. Default: 1.")] = None,
+    max_queue: Annotated[int | None, Option(help="Sequences that may wait at a replica. Default: 256.")] = None,
+    stream_interval: Annotated[float | None, Option(help="Seconds between streamed chunks. Default: 0.05.")] = None,
+    api_key: Annotated[list[str] | None, Option(help="An API key. OUTRIDER_API_KEY hides it from ps.")] = None,
+    api_key_file: Annotated[Path | None, Option(help="A file of API keys, one on each line.")] = None,
+    limit: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A request limit, such as n=4.")] = None,
     single_tenant: Annotated[
         bool,
         Option(
@@ -32,7 +34,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a decoder behind the OpenAI API, on Ray Serve."""
-    with _bound(host, port) as listener:
+    with bind_port(host, port) as listener:
         with gc_paused():
             config = decoding.resolve()
             from outrider.serve.api_keys import API_KEY_VARIABLE, read_api_keys
@@ -41,9 +43,9 @@ def serve(
         os.environ.pop(API_KEY_VARIABLE, None)  # or Ray's processes would inherit it
         from outrider.serve.settings import ModelDeployment, ServerSettings
 
-        size = only_given({"replicas": replicas, "max_queue": max_queue, "stream_interval_s": stream_interval})
-        offer = ModelDeployment(config.model if name is None else name, config, **size)
-        settings = ServerSettings([offer], parse_pairs("--limit", limit), single_tenant=single_tenant)  # type: ignore[arg-type]
+        given = only_given({"replicas": replicas, "max_queue": max_queue, "stream_interval_s": stream_interval})
+        model = ModelDeployment(config.model if name is None else name, config, **given)
+        settings = ServerSettings([model], parse_pairs("--limit", limit), single_tenant=single_tenant)  # type: ignore[arg-type]
         address, port = listener.getsockname()[:2]
         if not keys and not ip_address(address).is_loopback:
             print(
@@ -54,11 +56,11 @@ def serve(
         with gc_paused():
             from outrider.serve.deployment.standalone import run_standalone
 
-        run_standalone(settings, listener, keys, lambda: print(f"Serving {offer.name} at {url}", flush=True))
+        run_standalone(settings, listener, keys, lambda: print(f"Serving {model.name} at {url}", flush=True))
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Held from the start, so that nothing takes it while the models load. Until then it refuses connections."""
+def bind_port(host: str, port: int) -> socket.socket:
+    """Binds the port before the models load, so that nothing else takes it. The socket does not listen yet."""
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4, if it has both
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)

@@ -1,4 +1,4 @@
-"""Decoders on Ray Serve, behind the OpenAI API."""
+"""The server: the OpenAI API (`openai`), over engines (`async_engine`) that run on Ray Serve (`deployment`)."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,9 @@ __all__ = ["build"]
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """The application, for `serve run` and `serve deploy`. It refuses bad arguments before any model loads."""
-    from outrider.serve.deployment.application import (
-        build_application,  # only now, since the rest of this package needs no Ray
-    )
+    """Builds the application for `serve run` and `serve deploy`. Bad arguments are refused before any model loads."""
+    # Imported here, since the rest of this package needs no Ray.
+    from outrider.serve.deployment.application import build_application
     from outrider.serve.settings import ServerSettings
 
     return build_application(ServerSettings.from_args(args))

@@ -1,4 +1,4 @@
-"""One engine on a thread of its own, as a backend for the coroutines of one event loop."""
+"""Runs one engine on a thread of its own, and streams its output to the coroutines of one event loop."""
 
 import asyncio
 import logging
@@ -25,88 +25,91 @@ _INSPECT_EVERY_S = 1.0  # while there is no work
 
 @dataclass(eq=False)
 class _Stream:
-    """Its pieces pile up here while it does not read, so it holds up no one. Its `max_tokens` bound the pile."""
+    """One call of `AsyncEngine.stream`. Unread pieces pile up here, so a slow reader never holds up the engine."""
 
     loop: asyncio.AbstractEventLoop
     unfinished: int  # samples
     unread: StreamUpdate = field(default_factory=list)
     woken: asyncio.Event = field(default_factory=asyncio.Event)
-    requests: dict[int, int] = field(default_factory=dict)  # their jobs' indices. Only the engine's thread uses it
-    has_begun: bool = False  # and this
+    requests: dict[int, int] = field(default_factory=dict)  # each request's job index. Engine thread only
+    has_begun: bool = False  # whether any text has been sent. Engine thread only
 
 
 class AsyncEngine:
+    """An `EngineBackend` for one engine in this process, which refuses requests when its queue is full."""
+
     def __init__(self, decoder: Decoder, max_queue: int, name: str = "engine", interval_s: float = 0) -> None:
         """Loads the decoder, and owns it from then on. `max_queue` samples may wait beyond a full batch.
 
-        Between a reply's first piece and its last, rounds are passed on together once `interval_s` has gone by.
+        Pieces are passed on at most every `interval_s`, except that a reply's first and last pieces never wait.
         """
-        self.failure: str | None = None  # why it has stopped for good
+        self.failure: str | None = None  # why the engine has stopped for good
         self._decoder, self._client, self._name = decoder, decoder.engine_client(), name
-        self._room, self._taken = decoder.config.max_batch + max_queue, 0
-        self._callers: set[_Stream] = set()
+        self._capacity, self._num_admitted = decoder.config.max_batch + max_queue, 0
+        self._streams: set[_Stream] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._inbox: deque[Piece] = deque()
-        self._owners: dict[int, _Stream] = {}  # by request
+        self._stream_of: dict[int, _Stream] = {}  # by request id
         self._held: dict[_Stream, StreamUpdate] = defaultdict(list)
-        self._interval_s, self._due = interval_s, 0.0
+        self._interval_s, self._next_send = interval_s, 0.0
         self._thread = threading.Thread(target=self._run, name="outrider-engine", daemon=True)
         self._thread.start()
 
     async def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[StreamUpdate, None]:
-        caller = self._admit(sum(params.n for _, params in jobs))
+        stream = self._admit(sum(params.n for _, params in jobs))
         try:
             for grammar in {params.grammar for _, params in jobs} - {None}:  # or the engine would stop to compile it
                 await asyncio.to_thread(compile_grammar, self._decoder.config.model_source, grammar)
-            self._commands.put(partial(self._submit, caller, jobs))
+            self._commands.put(partial(self._submit, stream, jobs))
             yield []
-            while caller.unread or caller.unfinished:
-                if caller.unread:
-                    update, caller.unread = caller.unread, []
+            while stream.unread or stream.unfinished:
+                if stream.unread:
+                    update, stream.unread = stream.unread, []
                     yield update
                 elif self.failure:
                     raise UnavailableError(self.failure)
                 else:
-                    caller.woken.clear()
-                    await caller.woken.wait()
+                    stream.woken.clear()
+                    await stream.woken.wait()
         finally:
-            self._callers.remove(caller)
-            if caller.unfinished:
-                self._taken -= caller.unfinished
-                self._commands.put(partial(self._cancel, caller))
+            self._streams.remove(stream)
+            if stream.unfinished:
+                self._num_admitted -= stream.unfinished
+                self._commands.put(partial(self._cancel, stream))
 
     @property
     def stats(self) -> SchedulerStats | None:
-        """As of the last round, while it works."""
+        """The scheduler's stats as of the last step, or None once the engine has stopped."""
         return None if self.failure else self._client.scheduler_stats
 
     async def scheduler_stats(self) -> dict[str, SchedulerStats]:
-        return {self._name: load} if (load := self.stats) else {}
+        return {self._name: stats} if (stats := self.stats) else {}
 
     def close(self) -> None:
-        """Replies in flight fail."""
+        """Stops the engine. Streams in flight raise `UnavailableError`."""
         self._commands.put(partial(self._fail, "The server is shutting down."))
         self._thread.join()
 
     def _admit(self, samples: int) -> _Stream:
         if self.failure:
             raise UnavailableError(self.failure)
-        if self._taken and self._taken + samples > self._room:  # one that is larger than the room is taken alone
+        # A request that exceeds the whole capacity is admitted when the engine is idle.
+        if self._num_admitted and self._num_admitted + samples > self._capacity:
             raise OverloadedError(
-                f"The server has {self._taken} sequences in hand, and takes {self._room}. Try again soon."
+                f"The server has {self._num_admitted} sequences, and its limit is {self._capacity}. Try again soon."
             )
-        self._taken += samples
-        self._callers.add(caller := _Stream(asyncio.get_running_loop(), samples))
-        return caller
+        self._num_admitted += samples
+        self._streams.add(stream := _Stream(asyncio.get_running_loop(), samples))
+        return stream
 
     def _receive(self, updates: dict[_Stream, StreamUpdate]) -> None:
-        for caller, update in updates.items():
-            if caller in self._callers:
+        for stream, update in updates.items():
+            if stream in self._streams:
                 ended = sum(piece.is_last for _, piece in update)
-                caller.unread += update
-                caller.unfinished -= ended
-                self._taken -= ended
-                caller.woken.set()
+                stream.unread += update
+                stream.unfinished -= ended
+                self._num_admitted -= ended
+                stream.woken.set()
 
     # The rest runs on the engine's thread.
 
@@ -122,7 +125,7 @@ class AsyncEngine:
 
     def _step(self) -> None:
         try:
-            if not self._owners:
+            if not self._stream_of:
                 self._commands.get(timeout=_INSPECT_EVERY_S)()
         except Empty:
             self._client.check_health()
@@ -132,39 +135,43 @@ class AsyncEngine:
             self._client.run_engine(self._inbox)
         self._dispatch()
         if not self._client.is_open:
-            self._fail("The engine has stopped: one of its actors was lost, and could not be replaced.")
+            self._fail("The engine has stopped: one of its workers was lost, and could not be replaced.")
 
-    def _submit(self, caller: _Stream, jobs: Sequence[Job]) -> None:
-        caller.requests = self._client.submit(jobs, self._inbox)
-        self._owners |= dict.fromkeys(caller.requests, caller)
+    def _submit(self, stream: _Stream, jobs: Sequence[Job]) -> None:
+        stream.requests = self._client.submit(jobs, self._inbox)
+        self._stream_of |= dict.fromkeys(stream.requests, stream)
 
-    def _cancel(self, caller: _Stream) -> None:
-        self._client.abort([id for id in caller.requests if self._owners.pop(id, None)])
+    def _cancel(self, stream: _Stream) -> None:
+        self._client.abort([id for id in stream.requests if self._stream_of.pop(id, None)])
 
     def _dispatch(self) -> None:
-        """Wakes the event loop at most once for the whole round."""
+        """Wakes the event loop at most once for the whole step."""
         while self._inbox:
             piece = self._inbox.popleft()
-            if caller := self._owners.pop(piece.request, None) if piece.is_last else self._owners.get(piece.request):
-                self._held[caller].append((caller.requests[piece.request], piece))
-                if piece.is_last or not caller.has_begun:
-                    caller.has_begun, self._due = bool(piece.text) or caller.has_begun, 0
-        if self._held and (now := time.monotonic()) >= self._due:
-            updates, self._held, self._due = self._held, defaultdict(list), now + self._interval_s
-            _call(next(iter(updates)).loop, self._receive, updates)
+            if (
+                stream := self._stream_of.pop(piece.request, None)
+                if piece.is_last
+                else self._stream_of.get(piece.request)
+            ):
+                self._held[stream].append((stream.requests[piece.request], piece))
+                if piece.is_last or not stream.has_begun:
+                    stream.has_begun, self._next_send = bool(piece.text) or stream.has_begun, 0
+        if self._held and (now := time.monotonic()) >= self._next_send:
+            updates, self._held, self._next_send = self._held, defaultdict(list), now + self._interval_s
+            _call_soon(next(iter(updates)).loop, self._receive, updates)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
-        for caller in list(self._callers):
-            _call(caller.loop, caller.woken.set)
+        for stream in list(self._streams):
+            _call_soon(stream.loop, stream.woken.set)
 
 
 def warm_up_grammars(decoder: Decoder) -> None:
-    """The first grammar builds a table of the vocabulary, and holds the GIL for long enough to stall the streams."""
+    """Compiles a first grammar, which indexes the vocabulary and holds the GIL for long enough to stall streams."""
     with suppress(InputError):  # this model cannot follow a grammar
         compile_grammar(decoder.config.model_source, 'start: "a"')
 
 
-def _call(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:
-    with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:
+    with suppress(RuntimeError):  # the event loop has closed
         loop.call_soon_threadsafe(function, *args)

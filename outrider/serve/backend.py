@@ -1,4 +1,4 @@
-"""What the HTTP side knows of a served decoder. Its engines may be in this process or on replicas."""
+"""The interface between the HTTP API and a model's engines, which may be in this process or on replicas."""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -17,23 +17,27 @@ class OverloadedError(OutriderError):
 
 
 class UnavailableError(OutriderError):
-    """No engine can take the request, or the one that had it is gone."""
+    """No engine can take the request, or the engine that had the request is gone."""
 
 
 class EngineBackend(Protocol):
+    """Runs jobs on a model's engines. `AsyncEngine` and `ReplicaRouter` implement it."""
+
     def stream(self, jobs: Sequence[Job]) -> AsyncGenerator[StreamUpdate, None]:
         """Yields an empty update once the jobs are queued, and then pieces until every sample has had its last.
 
-        Closing or cancelling it cancels the jobs. It raises `OverloadedError` only in place of that first update, and
-        `UnavailableError` at any time. A sample that fails alone ends with a piece that holds its error.
+        Closing or cancelling the generator cancels the jobs. `OverloadedError` comes only in place of the first update,
+        and `UnavailableError` at any time. A sample that fails alone ends with a piece that holds its error.
         """
 
     async def scheduler_stats(self) -> dict[str, SchedulerStats]:
-        """Of each working engine, by a name for it. It is quick however busy they are, and empty if none works."""
+        """The stats of each running engine, by its name. The call returns quickly, however busy the engines are."""
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A model as the HTTP API sees it."""
+
     name: str  # the `model` of a request
-    decoder: Decoder  # for its config, tokenizer, window and `job`. Only the backend may start it
+    decoder: Decoder  # for its config, tokenizer and request processing. Only the backend may start it
     backend: EngineBackend

@@ -1,4 +1,4 @@
-"""What to serve: the arguments of `build`, checked."""
+"""The server's settings, as `outrider serve` and `outrider.serve:build` take them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -7,21 +7,23 @@ from typing import Any, Self
 
 from outrider.platform.config import DecoderConfig, resolve_paths
 from outrider.platform.core.errors import InputError, unknown_name_error
+from outrider.platform.requests import RequestLimits
 from outrider.platform.settings.schema import Checked, build, option
 from outrider.platform.settings.yaml_files import parse_yaml
 from outrider.serve.api_keys import API_KEY_VARIABLE
-from outrider.serve.openai import RequestLimits
 
-_TEXT = {"name", "config", "model", "draft", "method", "api_key_file"}  # even where it reads as a number
+_TEXT_KEYS = {"name", "config", "model", "draft", "method", "api_key_file"}  # not parsed as YAML
 
 
 @dataclass(frozen=True)
 class AutoscalingSettings(Checked):
-    min_replicas: int = option(1, "The fewest engines", low=1, high=1024)
-    max_replicas: int = option(2, "The most", low=1, high=1024)
-    target_sequences: float = option(8.0, "For each engine, running or waiting", low=0.1)
-    upscale_delay_s: float = option(30.0, "How long the load must stay above that", low=0)
-    downscale_delay_s: float = option(600.0, "And how long below", low=0)
+    """How the number of a model's replicas follows its load."""
+
+    min_replicas: int = option(1, "The fewest replicas", low=1, high=1024)
+    max_replicas: int = option(2, "The most replicas", low=1, high=1024)
+    target_sequences: float = option(8.0, "The target number of running and waiting sequences for a replica", low=0.1)
+    upscale_delay_s: float = option(30.0, "Seconds above the target before a replica is added", low=0)
+    downscale_delay_s: float = option(600.0, "Seconds below the target before a replica is removed", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,14 +33,14 @@ class AutoscalingSettings(Checked):
 
 @dataclass(frozen=True)
 class ModelDeployment(Checked):
-    """A decoder under a name, and how much of it."""
+    """One served model: its name, its decoder and its replicas."""
 
     name: str
     decoder: DecoderConfig
-    replicas: int | None = option(None, "Engines; by default one", low=1, high=1024)
+    replicas: int | None = option(None, "The number of engine replicas. Default: 1", low=1, high=1024)
     autoscaling: AutoscalingSettings | None = None
-    max_queue: int = option(256, "Sequences that may wait at each engine, beyond a full batch", low=0, high=1 << 16)
-    stream_interval_s: float = option(0.05, "Rounds within this time of each other are sent together", low=0, high=10)
+    max_queue: int = option(256, "Sequences that may wait at a replica, beyond a full batch", low=0, high=1 << 16)
+    stream_interval_s: float = option(0.05, "The least time between a stream's chunks, in seconds", low=0, high=10)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,59 +60,61 @@ class ModelDeployment(Checked):
 
 @dataclass(frozen=True)
 class ServerSettings(Checked):
-    offers: list[ModelDeployment]
+    """The served models, and the settings that they share."""
+
+    models: list[ModelDeployment]
     limits: RequestLimits = field(default_factory=RequestLimits)
     api_key_file: str | None = None
     single_tenant: bool = option(False, "Whether all callers share cached prefixes and learned drafts, as one tenant")
-    drain_s: float = option(300.0, "How long replies in flight may take to finish, at a stop", low=0, high=86400)
+    drain_s: float = option(300.0, "Seconds that replies in flight may take to finish at shutdown", low=0, high=86400)
 
     @classmethod
     def from_args(cls, args: Mapping[str, Any]) -> Self:
-        """`serve run` gives every value as text, which is read as YAML."""
+        """Reads the arguments of `build`. `serve run` gives every value as text, which is parsed as YAML."""
         if args.keys() & {"api_key", "api_keys"}:
             raise InputError(
                 f"Serve stores and shows its arguments. Give keys in {API_KEY_VARIABLE}, or an api_key_file."
             )
         values = {
-            key: parse_yaml(value, key) if isinstance(value, str) and key not in _TEXT else value
+            key: parse_yaml(value, key) if isinstance(value, str) and key not in _TEXT_KEYS else value
             for key, value in args.items()
         }
         shared = {key: values.pop(key) for key in _SHARED_KEYS if key in values}
         if "decoders" not in values:
-            return cls([_offer(values, "decoders", *_SHARED_KEYS)], **shared)
+            return cls([_model_deployment(values, "decoders", *_SHARED_KEYS)], **shared)
         decoders = values.pop("decoders")
         for key in values:
             raise unknown_name_error("setting beside decoders", key, _SHARED_KEYS)
         if not isinstance(decoders, Mapping) or not decoders:
             raise InputError("decoders must map each model's name to its settings.")
-        return cls([_named_offer(str(name), own) for name, own in decoders.items()], **shared)
+        return cls([_named_deployment(str(name), own) for name, own in decoders.items()], **shared)
 
 
 def _keys(kind: Any) -> set[str]:
     return {each.name for each in fields(kind)}
 
 
-_SHARED_KEYS, _OFFER_KEYS = _keys(ServerSettings) - {"offers"}, _keys(ModelDeployment) - {"decoder"}
+_SHARED_KEYS, _DEPLOYMENT_KEYS = _keys(ServerSettings) - {"models"}, _keys(ModelDeployment) - {"decoder"}
 
 
-def _named_offer(name: str, values: object) -> ModelDeployment:
+def _named_deployment(name: str, values: object) -> ModelDeployment:
     try:
         if not isinstance(values, Mapping) or "name" in values:
             raise InputError("Give its settings, such as {config: best.yaml}. Its name is the key that they are under.")
-        return _offer({**values, "name": name})
+        return _model_deployment({**values, "name": name})
     except InputError as error:
         raise InputError(f"Decoder {name!r}: {error}") from None
 
 
-def _offer(values: dict[str, Any], *neighbours: str) -> ModelDeployment:
-    """`neighbours` are the other keys that could stand beside these, and that a slip may have meant."""
-    known = {"config", *_OFFER_KEYS, *_keys(DecoderConfig), *neighbours}
+def _model_deployment(values: dict[str, Any], *sibling_keys: str) -> ModelDeployment:
+    """`sibling_keys` are the server's own keys, which the error for a misspelt key may suggest."""
+    known = {"config", *_DEPLOYMENT_KEYS, *_keys(DecoderConfig), *sibling_keys}
     for key in values:
         if key not in known:
             raise unknown_name_error("setting", key, known)
-    own, path = {key: values.pop(key) for key in _OFFER_KEYS if key in values}, values.pop("config", None)
+    own, path = {key: values.pop(key) for key in _DEPLOYMENT_KEYS if key in values}, values.pop("config", None)
     if not path and not values.get("model"):
         raise InputError("Name a decoder file with `config`, or a model with `model`.")
-    whole = resolve_paths(values, Path())  # a replica may have another working directory
-    decoder = DecoderConfig.read(str(path), whole) if path else DecoderConfig.from_values(whole)
+    overrides = resolve_paths(values, Path())  # a replica may have another working directory
+    decoder = DecoderConfig.read(str(path), overrides) if path else DecoderConfig.from_values(overrides)
     return build(ModelDeployment, {"name": values.get("model") or decoder.model, "decoder": decoder, **own}, "setting")

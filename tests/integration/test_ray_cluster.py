@@ -29,12 +29,12 @@ from tests.support.workers import EchoWorker, run_in_worker, still_running, wait
 CORE = DeviceSpec(cpus=1)
 
 
-def described():
+def cluster_yaml():
     return yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
 
 def test_cluster_yaml_passes_rays_own_check():
-    validate_config(prepare_config(config := described()))
+    validate_config(prepare_config(config := cluster_yaml()))
     types = config["available_node_types"]
     assert [name for name in types if "GPU" not in types[name]["resources"]] == [config["head_node_type"]]
     for kind in ("head", "worker"):
@@ -46,7 +46,7 @@ def test_cluster_yaml_passes_rays_own_check():
 @pytest.mark.parametrize("mistake", [{"max_worker": 4}, {"idle_timeout_minutes": "ten"}, {"head_node_type": "hed"}])
 def test_rays_check_can_fail(mistake):
     with pytest.raises((ValidationError, ValueError, KeyError)):
-        validate_config(prepare_config(described() | mistake))
+        validate_config(prepare_config(cluster_yaml() | mistake))
 
 
 def groups():
@@ -57,13 +57,13 @@ def actors():
     return [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
 
 
-def whereabouts():
+def location():
     listening = {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
     return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), listening
 
 
-def process_of(role):
-    return psutil.Process(run_in_worker(role, os.getpid))
+def process_of(worker):
+    return psutil.Process(run_in_worker(worker, os.getpid))
 
 
 def reserve_within():
@@ -90,27 +90,27 @@ class TestOnTwoNodes:
     def test_the_head_is_of_the_kind_that_posts_no_report(self, cluster):
         assert is_ray_init_cluster(ray._private.worker.global_worker.gcs_client)
 
-    def test_a_role_has_its_callers_priority_or_one_warning_says_so(self, placement, monkeypatch, caplog):
+    def test_a_worker_has_its_callers_priority_or_one_warning_says_so(self, placement, monkeypatch, caplog):
         priority._warn_once.cache_clear()
         own = os.nice(0)
         assert run_in_worker(placement.start_worker("target", EchoWorker), os.nice, 0) == own
         assert not caplog.messages
         monkeypatch.setattr(priority, "os", SimpleNamespace(nice=lambda _: own - 1))
-        for role in [placement.start_worker(name, EchoWorker) for name in ("stage", "drafter")]:
-            role.call("note", 1).result()
+        for worker in [placement.start_worker(name, EchoWorker) for name in ("stage", "drafter")]:
+            worker.call("note", 1).result()
         wait_until(lambda: caplog.messages)
         assert ["lower priority" in message for message in caplog.messages] == [True]
 
-    def test_roles_talk_across_nodes_and_a_frozen_one_is_replaced(self, placement):
+    def test_workers_talk_across_nodes_and_a_frozen_one_is_replaced(self, placement):
         placement.reserve({"first": CORE, "second": DeviceSpec(cpus=1, threads=3), "nothing": DeviceSpec()})
         assert [len(group["bundles"]) for group in groups()] == [2]
         stage = placement.start_worker("stage 1", EchoWorker, device="second")
         target = placement.start_worker("target", EchoWorker, stage, device="first")
-        places = [run_in_worker(target, whereabouts), target.call("ask_peer", "run", whereabouts).result()]
+        places = [run_in_worker(target, location), target.call("ask_peer", "run", location).result()]
         assert len({node_id for node_id, _, _ in places}) == 2
         assert {host for _, host, _ in places} == {HEAD, SECOND}
-        for role, (_, host, listening) in zip((target, stage), places, strict=True):
-            assert (host, role.client.address.result()[1]) in listening
+        for worker, (_, host, listening) in zip((target, stage), places, strict=True):
+            assert (host, worker.client.address.result()[1]) in listening
         assert run_in_worker(stage, os.getenv, "OMP_NUM_THREADS") == "3"
         assert placement.free_cpus() == [0, 0]
 
@@ -122,8 +122,7 @@ class TestOnTwoNodes:
         assert caught.value.worker_name == "stage 1"
         placement.stop_worker(stage)
         assert (
-            run_in_worker(placement.start_worker("stage 1", EchoWorker, device="second"), whereabouts)[0]
-            == places[1][0]
+            run_in_worker(placement.start_worker("stage 1", EchoWorker, device="second"), location)[0] == places[1][0]
         )
         wait_until(lambda: not still_running([frozen]))
 
@@ -132,13 +131,13 @@ class TestOnTwoNodes:
         placement.close()
         wait_until(lambda: not still_running([frozen]))
 
-    def test_roles_share_gpus(self, placement):
+    def test_workers_share_gpus(self, placement):
         placement.reserve({"pair": DeviceSpec(gpus=2)})
         placement.reserve({"whole": DeviceSpec(gpus=1), "half": DeviceSpec(gpus=0.5, cpus=0.5)})
-        roles = [
+        workers = [
             placement.start_worker(name, EchoWorker, device=name) for name in ("pair", "pair", "whole", "whole", "half")
         ]
-        seen = [run_in_worker(role, os.getenv, "CUDA_VISIBLE_DEVICES") for role in roles]
+        seen = [run_in_worker(worker, os.getenv, "CUDA_VISIBLE_DEVICES") for worker in workers]
         assert [sorted(gpus.split(",")) for gpus in seen[:2]] == [["0", "1"]] * 2
         assert seen[2] == seen[3]
         assert set(seen[3:]) == {"0", "1"}
@@ -148,7 +147,7 @@ class TestOnTwoNodes:
             placement.reserve({"draft": CORE, "target": DeviceSpec(gpus=3)})
         with pytest.raises(InputError, match=r"1 CPU\(s\) for the c: .* 2 CPU\(s\) in all, with 2 free"):
             placement.reserve(dict.fromkeys("abc", CORE))
-        monkeypatch.setattr(placement_groups, "_RETURN_S", 1)
+        monkeypatch.setattr(placement_groups, "_RELEASE_WAIT_S", 1)
         with pytest.raises(InputError, match="Cannot reserve"):  # enough in all, but not in these pieces
             placement.reserve(dict.fromkeys("abc", DeviceSpec(cpus=0.6)))
         assert not groups()
@@ -159,7 +158,7 @@ class TestOnTwoNodes:
         with pytest.raises(InputError, match="already reserved"):
             placement.reserve({"draft": CORE})
 
-    def test_dismissal_frees_a_roles_own_device_and_what_it_reserved(self, placement):
+    def test_stopping_a_worker_frees_its_own_device_and_what_it_reserved(self, placement):
         worker = placement.start_worker("worker", EchoWorker, device=CORE)
         run_in_worker(worker, reserve_within)
         assert len(groups()) == 2
@@ -169,7 +168,7 @@ class TestOnTwoNodes:
         with pytest.raises(WorkerDiedError, match="The worker has been closed"):
             worker.call("note", 1).result()
 
-    def test_what_a_dead_role_reserved_is_taken_back_when_needed(self, placement):
+    def test_what_a_dead_worker_reserved_is_taken_back_when_needed(self, placement):
         worker = placement.start_worker("worker", EchoWorker)
         run_in_worker(worker, reserve_within)
         process_of(worker).kill()
@@ -186,7 +185,7 @@ class TestOnTwoNodes:
                 with pytest.raises(OutriderError, match="has been closed"):
                     wait.result(2)
 
-    def test_a_role_whose_node_has_gone_fails_by_name(self, placement, cluster):
+    def test_a_worker_whose_node_has_gone_fails_by_name(self, placement, cluster):
         """Last, since Ray goes on counting the third node for a while."""
         with node(cluster, SECOND, cpus=2, minimal=True):
             wait_until(lambda: len(placement.free_cpus()) == 3)
@@ -199,7 +198,7 @@ class TestOnTwoNodes:
 
 
 @pytest.fixture(scope="class")
-def growing():
+def autoscaling_cluster():
     """A head that looks as an autoscaler's does. No node comes unless a test adds one."""
     environment = client_variables()
     launched = {"RAY_NODE_TYPE_NAME": "head", "RAY_CLOUD_INSTANCE_ID": "i-0", "RAY_enable_autoscaler_v2": "1"}
@@ -210,14 +209,14 @@ def growing():
 
 
 class TestWithAnAutoscaler:
-    def test_the_wait_is_announced_once_and_ends(self, growing, caplog):
+    def test_the_wait_is_announced_once_and_ends(self, autoscaling_cluster, caplog):
         with open_placement("ray", Timeouts(autoscale_s=2)) as placement:
             with pytest.raises(InputError, match=r"0 GPU\(s\) in all.* did not add enough within 2 s"):
                 placement.reserve({"target": DeviceSpec(gpus=1)})
             assert not groups()
         assert caplog.messages == ["Waiting up to 2 s for the autoscaler to add 1 GPU(s) for the target."]
 
-    def test_ctrl_c_ends_the_wait_and_withdraws_the_request(self, growing):
+    def test_ctrl_c_ends_the_wait_and_withdraws_the_request(self, autoscaling_cluster):
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored if run in the background
         try:
             with open_placement("ray") as placement:
@@ -228,23 +227,23 @@ class TestWithAnAutoscaler:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def test_the_autoscalers_own_refusal_ends_the_wait(self, growing, monkeypatch):
-        monkeypatch.setattr(placement_groups, "_RETURN_S", 0)
+    def test_the_autoscalers_own_refusal_ends_the_wait(self, autoscaling_cluster, monkeypatch):
+        monkeypatch.setattr(placement_groups, "_RELEASE_WAIT_S", 0)
         with ThreadPoolExecutor(1) as pool, open_placement("ray") as placement:
             waiting = pool.submit(placement.reserve, {"target": DeviceSpec(gpus=100)})
             gcs = ray._private.worker.global_worker.gcs_client
             wait_until(lambda: get_cluster_resource_state(gcs).pending_gang_resource_requests)
-            verdict = AutoscalingState(
+            report = AutoscalingState(
                 autoscaler_state_version=1,
                 infeasible_gang_resource_requests=get_cluster_resource_state(gcs).pending_gang_resource_requests,
             )
-            gcs.report_autoscaling_state(verdict.SerializeToString())
+            gcs.report_autoscaling_state(report.SerializeToString())
             with pytest.raises(InputError, match="Its autoscaler cannot add enough"):
                 waiting.result(10)
 
-    def test_a_node_that_comes_in_time_is_used(self, growing):
+    def test_a_node_that_comes_in_time_is_used(self, autoscaling_cluster):
         with ThreadPoolExecutor(1) as pool, open_placement("ray") as placement:
             waiting = pool.submit(placement.reserve, {"target": DeviceSpec(gpus=1)})
             wait_until(groups)
-            with node(growing, SECOND, gpus=1, minimal=True):
+            with node(autoscaling_cluster, SECOND, gpus=1, minimal=True):
                 waiting.result(30)

@@ -1,3 +1,5 @@
+"""Local placement, and placement on the embedded Ray."""
+
 import os
 import pickle
 import re
@@ -49,10 +51,10 @@ def no_outside_cluster():
 
 def test_local_errors_wait_for_result():
     with open_placement("local") as placement:
-        role = placement.start_worker("target", EchoWorker)
-        failed = role.call("run", fail, InputError("No."))
-        role.call("note", 1)
-        assert role.call("note", 2).result() == [1, 2]
+        worker = placement.start_worker("target", EchoWorker)
+        failed = worker.call("run", fail, InputError("No."))
+        worker.call("note", 1)
+        assert worker.call("note", 2).result() == [1, 2]
         with pytest.raises(InputError, match=r"^No\.$"):
             failed.result()
 
@@ -61,13 +63,13 @@ def test_local_placement_takes_what_a_ray_one_does():
     with open_placement("local", Timeouts(heartbeat_s=1)) as placement:
         [cores] = placement.free_cpus()
         placement.reserve({"all": DeviceSpec(cpus=cores)})
-        role = placement.start_worker("target", EchoWorker, device="all")
-        assert role.call("note", 1).result() == [1]
-        placement.stop_worker(role)
+        worker = placement.start_worker("target", EchoWorker, device="all")
+        assert worker.call("note", 1).result() == [1]
+        placement.stop_worker(worker)
 
 
 def test_local_placement_does_not_import_ray():
-    code = "import sys, outrider.actors.placement as p; p.open_placement('local'); assert 'ray' not in sys.modules"
+    code = "import sys, outrider.actors.factory as p; p.open_placement('local'); assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
@@ -82,8 +84,8 @@ def test_impossible_device_is_refused(asked):
         DeviceSpec(**asked)
 
 
-@pytest.mark.parametrize("limits", [{"frozen_s": 0}, {"frozen_s": float("nan")}, {"growth_s": -1}])
-def test_impossible_patience_is_refused(limits):
+@pytest.mark.parametrize("limits", [{"heartbeat_s": 0}, {"heartbeat_s": float("nan")}, {"autoscale_s": -1}])
+def test_impossible_timeouts_are_refused(limits):
     with pytest.raises(InputError):
         Timeouts(**limits)
 
@@ -115,7 +117,7 @@ def shared_ray():
 
 @pytest.fixture(scope="class")
 def drafter(shared_ray):
-    return shared_ray.host("drafter", EchoWorker)
+    return shared_ray.start_worker("drafter", EchoWorker)
 
 
 @pytest.fixture
@@ -139,26 +141,26 @@ class TestOnRay:
         else:
             assert caught.value.__cause__ is None
 
-    def test_one_role_calls_another(self, placement, drafter):
+    def test_one_worker_calls_another(self, placement, drafter):
         engine = placement.start_worker("engine", EchoWorker, pickle.loads(pickle.dumps(drafter)))
         assert engine.call("ask_peer", "run", os.getpid).result() == run_in_worker(drafter, os.getpid)
         with pytest.raises(InputError, match=r"^No\.$"):
             engine.call("ask_peer", "run", fail, InputError("No.")).result()
 
-    def test_host_does_not_wait_and_a_failed_factory_fails_every_call(self, placement, tmp_path):
+    def test_start_worker_does_not_wait_and_a_failed_factory_fails_every_call(self, placement, tmp_path):
         def factory():
             wait_until((tmp_path / "go").exists)
             raise InputError("No such model.")
 
-        role = placement.start_worker("target", factory)
+        worker = placement.start_worker("target", factory)
         (tmp_path / "go").touch()
         for _ in range(2):
             with pytest.raises(InputError, match=r"^No such model\.$"):
-                role.call("note", 1).result()
+                worker.call("note", 1).result()
 
     def test_dead_actor_is_named(self, placement):
-        role = placement.start_worker("reward model", EchoWorker)
-        for future in [role.call("run", sys.exit, 1), role.call("note", 1)]:
+        worker = placement.start_worker("reward model", EchoWorker)
+        for future in [worker.call("run", sys.exit, 1), worker.call("note", 1)]:
             with pytest.raises(WorkerDiedError, match="The reward model's process died"):
                 future.result()
 
@@ -168,43 +170,43 @@ class TestOnRay:
         with pytest.raises(WorkerDiedError, match=r"The target's process died as it started: .*not installed here"):
             placement.start_worker("target", EchoWorker).call("note", 1).result()
 
-    def test_closing_ends_only_its_own_roles(self, placement, drafter):
-        role = placement.start_worker("target", EchoWorker)
-        process = psutil.Process(run_in_worker(role, os.getpid))
+    def test_closing_ends_only_its_own_workers(self, placement, drafter):
+        worker = placement.start_worker("target", EchoWorker)
+        process = psutil.Process(run_in_worker(worker, os.getpid))
         placement.close()
         wait_until(lambda: not still_running([process]))
         with pytest.raises(OutriderError, match="The target has been closed"):
-            role.call("note", 1).result()
+            worker.call("note", 1).result()
         with pytest.raises(OutriderError, match="has been closed"):
             placement.start_worker("target", EchoWorker)
         assert run_in_worker(drafter, abs, -1) == 1
 
     def test_threads(self, placement, drafter, monkeypatch):
         monkeypatch.setenv("OMP_NUM_THREADS", "5")
-        roles = [
+        workers = [
             drafter,
             placement.start_worker("a", EchoWorker),
             placement.start_worker("b", EchoWorker, device=DeviceSpec(threads=3)),
         ]
-        assert [run_in_worker(role, os.getenv, "OMP_NUM_THREADS") for role in roles] == [None, "5", "3"]
+        assert [run_in_worker(worker, os.getenv, "OMP_NUM_THREADS") for worker in workers] == [None, "5", "3"]
 
     def test_every_worker_has_its_callers_priority(self, drafter):
         import ray
 
         assert run_in_worker(drafter, os.nice, 0) == ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
 
-    def test_role_hosted_from_a_worker_escapes_its_single_thread(self, drafter):
+    def test_worker_started_from_a_ray_task_escapes_its_single_thread(self, drafter):
         import ray
 
         @ray.remote
         def trial():
             with open_placement("ray") as nested:
-                role = nested.start_worker("target", EchoWorker)
-                return os.getenv("OMP_NUM_THREADS"), run_in_worker(role, os.getenv, "OMP_NUM_THREADS")
+                worker = nested.start_worker("target", EchoWorker)
+                return os.getenv("OMP_NUM_THREADS"), run_in_worker(worker, os.getenv, "OMP_NUM_THREADS")
 
         assert ray.get(trial.remote()) == ("1", None)
 
-    def test_surroundings_travel_and_secrets_stay_out_of_logs(self, placement, monkeypatch, tmp_path):
+    def test_environment_travels_and_secrets_stay_out_of_logs(self, placement, monkeypatch, tmp_path):
         secret = "hf_${NOT}_for_logs"
         variables = {"HF_TOKEN": secret, "OUTRIDER_CACHE": "cache", "XDG_CACHE_HOME": "xdg", "no_proxy": "localhost"}
         for name, value in variables.items():
@@ -214,10 +216,10 @@ class TestOnRay:
         monkeypatch.syspath_prepend(tmp_path / "plugins")
         monkeypatch.chdir(tmp_path)
 
-        role = placement.start_worker("target", EchoWorker)
-        assert {name: run_in_worker(role, os.getenv, name) for name in variables} == variables
-        assert run_in_worker(role, lambda: __import__("plugin").TOKEN_AT_IMPORT) == secret
-        assert run_in_worker(role, lambda: (Path.cwd(), Path.home())) == (tmp_path, Path.home())
+        worker = placement.start_worker("target", EchoWorker)
+        assert {name: run_in_worker(worker, os.getenv, name) for name in variables} == variables
+        assert run_in_worker(worker, lambda: __import__("plugin").TOKEN_AT_IMPORT) == secret
+        assert run_in_worker(worker, lambda: (Path.cwd(), Path.home())) == (tmp_path, Path.home())
         logs = [path for path in ray_folder().rglob("*") if path.is_file()]
         assert logs
         assert not [path for path in logs if b"_for_logs" in path.read_bytes()]
@@ -234,7 +236,7 @@ class TestOnRay:
                 )
                 == "0"
             )
-            patch.setattr("outrider.actors.ray.placement_groups._RETURN_S", 1)
+            patch.setattr("outrider.actors.ray.placement_groups._RELEASE_WAIT_S", 1)
             with pytest.raises(InputError, match=r"0\.5 GPU\(s\) for the drafter.* 0 free"):
                 placement.start_worker("drafter", EchoWorker, device=DeviceSpec(gpus=0.5))
         placement.start_worker("drafter", EchoWorker, device=DeviceSpec(gpus=0.5))
@@ -287,13 +289,13 @@ def use_ray_twice():
 
     before = dict(os.environ)
     with open_placement("ray") as placement:
-        role = placement.start_worker("target", EchoWorker)
-        run_in_worker(role, print, "from the role")
-        first_token = run_in_worker(role, os.getenv, "RAY_AUTH_TOKEN")
+        worker = placement.start_worker("target", EchoWorker)
+        run_in_worker(worker, print, "from the worker")
+        first_token = run_in_worker(worker, os.getenv, "RAY_AUTH_TOKEN")
         folder, processes = ray_folder(), psutil.Process().children(recursive=True)
         listening = {c.laddr.ip for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         with pytest.raises(OutriderError):
-            run_in_worker(role, os._exit, 1)
+            run_in_worker(worker, os._exit, 1)
         time.sleep(1)  # for Ray's notice of that death, which must not be printed
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not still_running(processes)
@@ -301,18 +303,18 @@ def use_ray_twice():
     assert dict(os.environ) == before
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     with pytest.raises(WorkerDiedError):
-        pickle.loads(pickle.dumps(role)).call("note", 1).result()
+        pickle.loads(pickle.dumps(worker)).call("note", 1).result()
     assert not ray.is_initialized()
 
     left_open = open_placement("ray")
-    role = left_open.start_worker("target", EchoWorker)
-    role.call("note", 1).result()
+    worker = left_open.start_worker("target", EchoWorker)
+    worker.call("note", 1).result()
     for process in psutil.Process().children(recursive=True):  # as a terminal or a notebook sends Ctrl-C
         if os.getpgid(process.pid) == os.getpgid(0):
             process.send_signal(signal.SIGINT)
     assert left_open.start_worker("drafter", EchoWorker).call("note", 2).result() == [2]
-    assert run_in_worker(role, os.getenv, "RAY_AUTH_TOKEN") != first_token
-    psutil.Process(run_in_worker(role, os.getpid)).suspend()  # the exit must end even this
+    assert run_in_worker(worker, os.getenv, "RAY_AUTH_TOKEN") != first_token
+    psutil.Process(run_in_worker(worker, os.getpid)).suspend()  # the exit must end even this
     print(ray_folder())
 
 
@@ -335,7 +337,7 @@ def test_embedded_ray_is_private_quiet_and_restartable(tmp_path):
     assert done.returncode == 0, done.stderr
     [folder] = done.stdout.splitlines()
     assert not Path(folder).exists()
-    assert all("from the role" in line for line in done.stderr.splitlines()), done.stderr
+    assert done.stderr and all("from the worker" in line for line in done.stderr.splitlines()), done.stderr
     assert not list(home.iterdir())
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert addresses
@@ -343,18 +345,18 @@ def test_embedded_ray_is_private_quiet_and_restartable(tmp_path):
     assert "htons(53)" not in trace.read_text()
 
 
-def wait_on_a_busy_role():
+def wait_on_a_busy_worker():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored if the tests run in the background
-    role = open_placement("ray").start_worker("target", EchoWorker)
-    role.call("note", 1).result()
-    busy = role.call("run", time.sleep, 600)
+    worker = open_placement("ray").start_worker("target", EchoWorker)
+    worker.call("note", 1).result()
+    busy = worker.call("run", time.sleep, 600)
     print(ray_folder(), flush=True)
     busy.result()
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signal_leaves_nothing_behind(signum):
-    with subprocess.Popen(python(wait_on_a_busy_role), cwd=ROOT, stdout=subprocess.PIPE, text=True) as driver:
+    with subprocess.Popen(python(wait_on_a_busy_worker), cwd=ROOT, stdout=subprocess.PIPE, text=True) as driver:
         try:
             folder = Path(driver.stdout.readline().strip())
             assert (folder / "ray_bootstrap_config.yaml").exists()

@@ -12,7 +12,7 @@ import ray
 import yaml
 
 from outrider import LLM, SamplingParams
-from outrider.cli.serve import _bound
+from outrider.cli.serve import bind_port
 from tests.support.deployed_server import BIN, Endpoint, descendants, free_port, listening_hosts, outrider_serve, until
 from tests.support.paths import ROOT
 from tests.support.ray_cluster import HEAD, as_client, client_variables, node
@@ -116,7 +116,7 @@ def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model, t
                 assert server.process.poll() is None
                 os.killpg(server.process.pid, signal.SIGINT)
                 assert server.process.wait(60) == 0 and server.stderr() == f"Loading {model}\n"
-        _bound("127.0.0.1", server.port).close()
+        bind_port("127.0.0.1", server.port).close()
     until(lambda: not descendants(os.getpid(), "ray::Serve"), 10)
 
 

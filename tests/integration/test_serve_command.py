@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.cli.serve import _bound
+from outrider.cli.serve import bind_port
 from tests.support.deployed_server import descendants, is_alive, listening_hosts, outrider_serve, until
 
 KEY = "sk-not-for-the-logs"
@@ -121,7 +121,7 @@ def _ending(stream):
 def test_a_signal_to_the_group_lets_replies_finish_and_leaves_nothing(server):
     until(lambda: is_idle(server))
     processes, replicas = descendants(server.process.pid), descendants(server.process.pid, "ServeReplica")
-    [folder] = [Path(each.cmdline()[-1]) for each in descendants(server.process.pid, "janitor.py")]
+    [folder] = [Path(each.cmdline()[-1]) for each in descendants(server.process.pid, "reaper.py")]
     reply = server.send("/v1/completions", ENDLESS | {"max_tokens": 3000, "stream": True}).getresponse()
     for replica in replicas:
         replica.suspend()
@@ -136,7 +136,7 @@ def test_a_signal_to_the_group_lets_replies_finish_and_leaves_nothing(server):
     assert server.process.wait(60) == 0
     until(lambda: not any(map(is_alive, processes)), 10)
     assert not folder.exists() and KEY not in server.stderr() and "Traceback" not in server.stderr()
-    _bound("127.0.0.1", server.port).close()  # though the server was the first to close its connections
+    bind_port("127.0.0.1", server.port).close()  # though the server was the first to close its connections
 
 
 def test_a_port_in_use_is_one_line(model):

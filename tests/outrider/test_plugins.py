@@ -412,7 +412,7 @@ def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep
 
 def test_a_server_runs_its_own_plugin_and_none_that_a_request_names(new, tiny):
     Path("other.py").write_text("open('ran', 'w').close()")
-    [offer] = ServerSettings.from_args({"model": tiny(), "method": "my-idea", "plugins": f"[{new().name}]"}).offers
+    [offer] = ServerSettings.from_args({"model": tiny(), "method": "my-idea", "plugins": f"[{new().name}]"}).models
     request = {"model": "m", "prompt": PROMPTS[0], "max_tokens": 24, "temperature": 0, "ignore_eos": True}
     with serving({"m": replace(offer.decoder, threads=1)}) as url, httpx2.Client(trust_env=False) as client:
         reply = client.post(f"{url}/v1/completions", json=request).json()

@@ -88,17 +88,17 @@ def node(environment, host, cpus=1, gpus=0, **settings):
 @contextmanager
 def as_client(environment):
     """Makes `open_placement("ray")` in this process join the cluster."""
-    import ray
     from ray._private import ray_constants
 
-    # Ray keeps the first token that it sees, and read the other variable when it was imported.
-    tokens = ray._raylet.AuthenticationTokenLoader.instance()
-    tokens.reset_cache()
+    from outrider.actors.ray.compat import forget_auth_token
+
+    forget_auth_token()
     try:
+        # Ray read ENABLE_RAY_CLUSTER from the environment when it was imported.
         with overrides.environment(**environment), overrides.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False):
             yield
     finally:
-        tokens.reset_cache()
+        forget_auth_token()
 
 
 def _cache():

@@ -16,12 +16,10 @@ from pathlib import Path
 import ray
 import ray.train
 import torch
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from torch import distributed
 
 from outrider.actors import overrides
-from outrider.actors.ray import session
+from outrider.actors.ray import compat, session
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.platform.backends.loader import resolve_device
 from outrider.platform.core.errors import InputError, OutriderError, first_line
@@ -30,15 +28,6 @@ from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.trainer import Trainer
 
 _POLL_SECONDS = 0.5
-
-
-class _RayTrainer(DataParallelTrainer):
-    """Ray's trainer without TorchTrainer's rendezvous, which listens on every interface and asks for no token."""
-
-    def _create_default_callbacks(self) -> list[object]:
-        # The cleaner polls a dashboard, which the embedded Ray lacks. Its placement group ends with the job anyway.
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
 @contextmanager
@@ -60,7 +49,7 @@ def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> N
     threads = run.decoder.threads or max(1, machine.default_threads() // workers)
     run = replace(run, decoder=replace(run.decoder, device=device, threads=threads))
     scratch.mkdir(exist_ok=True)
-    trainer = _RayTrainer(
+    trainer = compat.data_parallel_trainer(
         partial(_work, run, scratch / f"rendezvous-{secrets.token_hex(4)}"),
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers, use_gpu=device == "cuda", resources_per_worker={_resource(device): 1}

@@ -1,4 +1,4 @@
-"""Autoscaling on the engines' own counts, since requests do not pass through Serve's handles.
+"""The autoscaling policy. It reads the engines' own counts, since requests do not pass through Serve's handles.
 
 Serve copies this module into its controller, so it imports nothing of outrider's.
 """
@@ -9,7 +9,7 @@ METRIC = "sequences"
 
 
 def autoscale_by_sequences(context: Any) -> tuple[float, dict[str, Any]]:
-    """Serve applies the bounds and the delays to the answer."""
+    """The number of replicas that the load needs. Serve then applies the bounds and the delays."""
     counts = (context.aggregated_metrics or {}).get(METRIC)
     if not counts:
         return context.target_num_replicas, {}

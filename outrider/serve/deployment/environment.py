@@ -8,19 +8,22 @@ import ray
 
 from outrider.actors.ray.actor import WorkerEnv
 
-# Variables that hold a place, a switch or a number. Any other may be a secret.
+# The variables that hold a path, an address, a flag or a number. Any other may be a secret.
 _PUBLIC_NAME = re.compile(
     r"(?!MLFLOW_).*_(HOME|CACHE|DIR|FILE|PATH|BUNDLE|ENDPOINT|PROXY|OFFLINE|TIMEOUT|VERBOSITY)"
     r"|HF_HUB_(ENABLE|DISABLE)_.*|HF_XET_HIGH_PERFORMANCE|OUTRIDER_(ISA|KERNELS)",
     re.IGNORECASE,
 )
-_URL_CREDENTIALS = re.compile(r"^(\w+://.*[@?]|[^/]*@)")  # a user and password, or a query. A proxy may lack its scheme
+# An address with a user and password, or with a query. A proxy's address may lack its scheme.
+_URL_CREDENTIALS = re.compile(r"^(\w+://.*[@?]|[^/]*@)")
 
 
 @dataclass(frozen=True, repr=False)
 class DeploymentEnvironment:
+    """The builder's `WorkerEnv`, split into its public variables and those that may be secrets."""
+
     public: WorkerEnv
-    secrets: Any = None  # a reference to the other variables, which lasts as long as the process that made it
+    secrets: Any = None  # an ObjectRef of the other variables, which lasts as long as the process that made it
 
     @classmethod
     def without_secrets(cls) -> Self:

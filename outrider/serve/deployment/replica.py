@@ -1,4 +1,4 @@
-"""One engine, as Ray Serve runs it. Nothing here imports torch or the hub until it has its caller's environment."""
+"""A Ray Serve replica with one engine. It imports torch and the hub only once it has its builder's environment."""
 
 import asyncio
 import gc
@@ -8,63 +8,58 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.serve._private import replica as serve_replica
 
+from outrider.actors.overrides import gc_paused
+from outrider.actors.ray import compat
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.serve.deployment.autoscaling import METRIC
 from outrider.serve.deployment.environment import DeploymentEnvironment
-from outrider.serve.imports import gc_paused
 
 if TYPE_CHECKING:
     from outrider.serve.async_engine import AsyncEngine
-    from outrider.serve.deployment.replica_server import ReplicaServer
+    from outrider.serve.deployment.replica_rpc import ReplicaServer
 
 _WARM_UP_TOKENS = 8
-_MAX_STEP_S = 0.2  # so that another request's prompt holds up a stream for well under half a second
+_MAX_STEP_S = 0.2  # so that the prefill of another request delays a stream by well under half a second
 
 
 class EngineReplica:
-    _station: "ReplicaServer | None" = None
+    """The Serve deployment that runs one engine. Gateways reach the engine through a `ReplicaServer`."""
+
+    _server: "ReplicaServer | None" = None
 
     async def __init__(  # type: ignore[misc]
         self, config: DecoderConfig, max_queue: int, interval_s: float, sharers: int, environment: DeploymentEnvironment
     ) -> None:
-        """`sharers` devices divide the cluster's cores, unless the decoder says how many threads it wants."""
+        """`sharers` is the number of devices that divide the cluster's cores, or 0 if the decoder sets `threads`."""
         await environment.apply()
-        confine_grpc()
+        compat.bind_replica_grpc_to_node()
         with gc_paused():
-            from outrider.serve.deployment.replica_server import ReplicaServer
+            from outrider.serve.deployment.replica_rpc import ReplicaServer
 
         self._model = config.model_source
-        runner, self._window = await asyncio.to_thread(_load, config, max_queue, interval_s, sharers)
+        engine, self._max_model_len = await asyncio.to_thread(_load, config, max_queue, interval_s, sharers)
         gc.freeze()  # a full collection of all that torch imported would stall every stream
-        self._station = ReplicaServer(runner, ray.util.get_node_ip_address())
+        self._server = ReplicaServer(engine, ray.util.get_node_ip_address(), config.actor_timeout_s)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve hands this to whoever follows the deployment, and keeps it out of its status and its config."""
-        assert self._station
-        return {"door": self._station.endpoint, "model": self._model, "window": self._window}
+        """Serve passes this to the gateway, and keeps it out of the application's status and config."""
+        assert self._server
+        return {"endpoint": self._server.endpoint, "model": self._model, "max_model_len": self._max_model_len}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        load = self._station.engine.stats if self._station else None
-        return {METRIC: load.num_running + load.num_waiting if load else 0}
+        stats = self._server.engine.stats if self._server else None
+        return {METRIC: stats.num_running + stats.num_waiting if stats else 0}
 
     async def check_health(self) -> None:
-        if self._station and (failure := self._station.engine.failure):
+        if self._server and (failure := self._server.engine.failure):
             raise OutriderError(failure)
 
     async def __del__(self) -> None:
         """Serve awaits this when it stops a replica."""
-        if self._station:
-            await self._station.close()
-
-
-def confine_grpc() -> None:
-    """Once its constructor returns, a replica opens a gRPC port on every interface. Keep it to the node's address."""
-    bind, host = serve_replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
-    address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    serve_replica.add_port_to_grpc_server = lambda server, _: bind(server, address)
+        if self._server:
+            await self._server.close()
 
 
 def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int) -> tuple["AsyncEngine", int]:
@@ -82,12 +77,12 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
     decoder = Decoder(config, ExecutorOverrides(max_step_s=_MAX_STEP_S))
     try:
         decoder.start()
-        # The window may be too short even for this, and a scorer may know only its own kind of question.
+        # The warm-up may exceed a tiny max_model_len, and a search's scorer may reject its prompt.
         with suppress(OutriderError if find_method(config.method).family == "guided" else InputError):
             decoder.outputs(
                 [decoder.make_job(Prompt(0, "", text="Hello."), SamplingParams(max_tokens=_WARM_UP_TOKENS))]
             )
-        decoder.start()  # afresh, so that no cache or drafter remembers that
+        decoder.start()  # again, so that no cache or drafter remembers the warm-up
         warm_up_grammars(decoder)
         return AsyncEngine(decoder, max_queue, interval_s=interval_s), decoder.max_model_len
     except BaseException:

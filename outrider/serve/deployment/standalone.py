@@ -1,6 +1,6 @@
 """`outrider serve`: the replicas on Ray Serve, and the gateway in this process.
 
-Serve's proxy would add a hop to every token, and on a shared cluster its address is not this command's to choose.
+Serve's proxy is not used. It would add a hop to every token, and on a shared cluster its address is already set.
 """
 
 import asyncio
@@ -11,23 +11,23 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import ray
 import uvicorn
 import uvloop
 from ray import serve
 
+from outrider.actors import overrides
 from outrider.actors.factory import open_placement
 from outrider.actors.placement import Timeouts
-from outrider.actors.ray.low_overhead import low_overhead_ray
+from outrider.actors.ray import compat, session
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.serve.deployment.application import (
-    LOW_OVERHEAD_SERVE,
+    SERVE_PERIODS,
     engine_deployments,
     initial_devices,
     with_pinned_revisions,
@@ -41,36 +41,60 @@ from outrider.serve.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 _SILENT = {"log_level": "CRITICAL", "enable_access_log": False}
-_KEEP_ALIVE_S = 90  # longer than clients and load balancers keep theirs, or they would send on one as it closes
+_KEEP_ALIVE_S = 90  # longer than clients and load balancers wait, or they could send on a connection as it closes
+# The CPU kernels use every core and meet at barriers, so a poller that wakes on one core stalls them all.
+# With Ray's own periods, a served 135M model is about 4% slower.
+_RAY_PERIODS = {
+    "RAY_event_stats": "0",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
+}
 
 
 def run_standalone(
     settings: ServerSettings, listener: socket.socket, keys: Sequence[str], announce: Callable[[], None]
 ) -> None:
     """Serves one decoder until SIGTERM or Ctrl-C."""
-    [offer] = map(with_pinned_revisions, settings.offers)
-    config, is_private = offer.decoder, (os.environ.get("RAY_ADDRESS") or "local") == "local"
+    [model] = map(with_pinned_revisions, settings.models)
+    config, is_private = model.decoder, (os.environ.get("RAY_ADDRESS") or "local") == "local"
     decoder = Decoder(config) if is_private else frontend_decoder(config)
     decoder.check_weights("draft" in decoder.check(config))  # a download shows its progress here, and not in a replica
-    patience = Timeouts(config.actor_timeout_s, config.autoscale_timeout_s)
+    timeouts = Timeouts(config.actor_timeout_s, config.autoscale_timeout_s)
     # Ray would keep the command line, with any --api-key in it, as the job's name, and show it to the whole cluster.
-    ray._private.utils.get_entrypoint_name = lambda: "outrider serve"
+    compat.set_job_name("outrider serve")
     with ExitStack() as stack:
         signal.signal(signal.SIGINT, _interrupt_once)
-        stack.enter_context(low_overhead_ray(**LOW_OVERHEAD_SERVE) if is_private else open_placement("ray"))
-        offer = with_resolved_device(offer)
-        with open_placement("ray", patience) as trial:  # Serve would wait for ever for devices that are not there
-            trial.reserve(initial_devices(offer, decoder))
+        stack.enter_context(embedded_ray_for_serving() if is_private else open_placement("ray"))
+        model = with_resolved_device(model)
+        with open_placement("ray", timeouts) as placement:  # Serve would wait for ever for devices that are not there
+            placement.reserve(initial_devices(model, decoder))
         log.info("Loading %s", config.model)
         name = f"outrider-{socket.gethostname()}-{listener.getsockname()[1]}"
         if not is_private:
-            stack.callback(_withdraw, name, started_serve=not serve.context._get_global_client(False))
-        handle = _deploy(replace(settings, offers=[offer]), name)
-        uvloop.run(_answer(settings, decoder, handle, listener, keys, announce))
+            stack.callback(_delete_application, name, started_serve=not compat.is_serve_running())
+        handle = _deploy(replace(settings, models=[model]), name)
+        uvloop.run(_serve_http(settings, decoder, handle, listener, keys, announce))
+
+
+@contextmanager
+def embedded_ray_for_serving() -> Iterator[None]:
+    """Runs an embedded Ray that polls less often than by default, unless the user has set its periods."""
+    # A signal to this process's group must not end Ray before the replies in flight have finished.
+    with overrides.environment(**overrides.unset_among(_RAY_PERIODS | SERVE_PERIODS)), compat.own_process_groups():
+        session.acquire()
+    try:
+        yield
+    finally:
+        session.release()
 
 
 def _interrupt_once(*_: object) -> None:
-    """Ends the start-up. A further Ctrl-C is ignored, since it would break off the stopping of Ray."""
+    """Interrupts the start-up. A further Ctrl-C is ignored, since it would interrupt Ray's shutdown."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 
@@ -79,26 +103,28 @@ def _deploy(settings: ServerSettings, name: str) -> Any:
     logging.getLogger("ray.serve").disabled = True
     environment = DeploymentEnvironment.with_secrets_by_reference()
     [replicas] = engine_deployments(settings, environment, logging_config=_SILENT, max_constructor_retry_count=1)
-    own = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}  # Ray warns of its own calls
-    serve.start(proxy_location="Disabled", logging_config=_SILENT, controller_options=own)
-    ray._private.worker.global_worker._filter_logs_by_job = True  # Serve asks for the output of the whole cluster
+    controller = {
+        "runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}
+    }  # Ray warns of its own calls
+    serve.start(proxy_location="Disabled", logging_config=_SILENT, controller_options=controller)
+    compat.show_only_this_jobs_logs()
     try:
         return serve.run(replicas, name=name, route_prefix=None)
     except RuntimeError as error:
         failed = serve.status().applications[name].deployments.values()
-        raise _cause("\n".join(each.message for each in failed) or str(error)) from None
+        raise _startup_error("\n".join(each.message for each in failed) or str(error)) from None
 
 
-def _cause(status: str) -> OutriderError:
-    """Serve reports a replica's exception as the text of its traceback."""
+def _startup_error(status: str) -> OutriderError:
+    """Recovers a replica's exception from its deployment's status, in which Serve reports only a traceback's text."""
     if found := re.findall(r"^[\w.]*?(\w+(?:Error|Exception)): (.+)$", status, re.MULTILINE):
         kind, message = found[-1]
         return InputError(message) if kind == "InputError" else OutriderError(f"A replica could not start: {message}")
     return OutriderError(f"A replica could not start: {status}")
 
 
-def _withdraw(name: str, started_serve: bool) -> None:
-    if serve.context._get_global_client(False):
+def _delete_application(name: str, started_serve: bool) -> None:
+    if compat.is_serve_running():
         serve.delete(name)
         if started_serve and not serve.status().applications:
             serve.shutdown()
@@ -124,7 +150,7 @@ class _DrainingServer(uvicorn.Server):
         await draining
 
 
-async def _answer(
+async def _serve_http(
     settings: ServerSettings,
     decoder: Decoder,
     handle: Any,
@@ -132,7 +158,7 @@ async def _answer(
     keys: Sequence[str],
     announce: Callable[[], None],
 ) -> None:
-    async with watch_replicas({settings.offers[0].name: decoder}, [handle]) as served:
+    async with watch_replicas({settings.models[0].name: decoder}, [handle]) as served:
         config = uvicorn.Config(
             create_app(served, settings.limits, keys, settings.single_tenant),
             lifespan="off",

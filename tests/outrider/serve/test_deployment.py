@@ -12,7 +12,7 @@ from ray import cloudpickle
 
 from outrider import InputError, OutriderError, SamplingParams
 from outrider.actors.ray.actor import WorkerEnv
-from outrider.actors.rpc.async_connection import connect
+from outrider.actors.rpc import framing
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -21,11 +21,9 @@ from outrider.serve import build
 from outrider.serve.api_keys import read_api_keys
 from outrider.serve.async_engine import AsyncEngine
 from outrider.serve.backend import OverloadedError, UnavailableError
-from outrider.serve.deployment.prefix_index import BLOCK_TOKENS, PrefixIndex, prompt_block_hashes
 from outrider.serve.deployment.replica import EngineReplica
-from outrider.serve.deployment.replica_client import ReplicaClient
-from outrider.serve.deployment.replica_server import ReplicaServer
-from outrider.serve.deployment.router import ReplicaRouter
+from outrider.serve.deployment.replica_rpc import ReplicaClient, ReplicaServer
+from outrider.serve.deployment.router import BLOCK_TOKENS, PrefixIndex, ReplicaRouter, prompt_block_hashes
 from outrider.serve.settings import ServerSettings
 
 ENDLESS = SamplingParams(max_tokens=30_000, ignore_eos=True)
@@ -41,8 +39,8 @@ def test_text_and_typed_arguments_mean_the_same(tmp_path):
     shared = {"config": str(tmp_path / "best.yaml"), "name": "1.0"}
     text = ServerSettings.from_args(shared | {"replicas": "2", "options": "{depth: 3}", "limits": "{n: 4}"})
     assert text == ServerSettings.from_args(shared | {"replicas": 2, "options": {"depth": 3}, "limits": {"n": 4}})
-    [offer] = text.offers
-    assert (offer.name, offer.max_replicas, offer.decoder.max_batch, text.limits.n) == ("1.0", 2, 2, 4)
+    [served] = text.models
+    assert (served.name, served.max_replicas, served.decoder.max_batch, text.limits.n) == ("1.0", 2, 2, 4)
 
 
 @pytest.mark.parametrize(
@@ -116,11 +114,11 @@ def test_prefixes_are_kept_by_salt_and_forgotten_from_the_end(model):
 @asynccontextmanager
 async def routed(model, count, max_batch=8):
     config = DecoderConfig(model, "plain", max_batch=max_batch, threads=1)
-    stations = [ReplicaServer(AsyncEngine(Decoder(config), 0), "127.0.0.1") for _ in range(count)]
-    router = ReplicaRouter(15, stations[0].engine._decoder.tokenizer)
-    router.update({str(n): station.endpoint for n, station in enumerate(stations)})
+    servers = [ReplicaServer(AsyncEngine(Decoder(config), 0), "127.0.0.1", 15) for _ in range(count)]
+    router = ReplicaRouter(15, servers[0].engine._decoder.tokenizer)
+    router.update({str(n): server.endpoint for n, server in enumerate(servers)})
     async with asyncio.timeout(60), AsyncExitStack() as stack:
-        for part in (*stations, router):
+        for part in (*servers, router):
             stack.push_async_callback(part.close)
         while len(await router.scheduler_stats()) < count:
             await asyncio.sleep(0.01)
@@ -130,16 +128,16 @@ async def routed(model, count, max_batch=8):
             assert await anext(updates) == []
             return updates
 
-        yield router, stations, start
+        yield router, servers, start
 
 
 def test_a_prefix_draws_requests_until_its_replica_is_much_busier_or_full(model):
     async def scenario():
-        async with routed(model, 2, max_batch=4) as (_, stations, start):
+        async with routed(model, 2, max_batch=4) as (_, servers, start):
             counts = []
             for _ in range(8):
                 await start([1] * BLOCK_TOKENS)
-                counts.append(sorted(len(station.streams) for station in stations))
+                counts.append(sorted(len(server.streams) for server in servers))
             assert counts[:4] == [[0, 1], [0, 2], [0, 3], [1, 3]] and counts[-1] == [4, 4]
             with pytest.raises(OverloadedError):
                 await start([1] * BLOCK_TOKENS)
@@ -149,13 +147,13 @@ def test_a_prefix_draws_requests_until_its_replica_is_much_busier_or_full(model)
 
 def test_a_replica_that_is_stopping_finishes_its_replies_and_gets_no_more(model):
     async def scenario():
-        async with routed(model, 1) as (router, [station], start):
+        async with routed(model, 1) as (router, [server], start):
             updates = await start([1], SamplingParams(max_tokens=300, ignore_eos=True))
             router.update({})
             with pytest.raises(UnavailableError):
                 await start([1])
             assert await router.scheduler_stats() == {}  # or /health would say 200 while every request got 503
-            await station.close()  # though nobody is reading
+            await server.close()  # though nobody is reading
             assert sum([len(piece.token_ids) async for update in updates for _, piece in update]) == 300
 
     asyncio.run(scenario())
@@ -165,25 +163,25 @@ def test_a_first_piece_and_a_last_do_not_wait_for_the_interval(model):
     async def scenario():
         async with (
             asyncio.timeout(60),
-            aclosing(runner.stream([([1], replace(ENDLESS, logit_bias={65: 100}))])) as long,
+            aclosing(engine.stream([([1], replace(ENDLESS, logit_bias={65: 100}))])) as long,
         ):
             assert [len(await anext(long)) for _ in range(2)] == [0, 1]
             following = asyncio.ensure_future(anext(long))
             assert not (await asyncio.wait([following], timeout=0.2))[0]
-            assert [update async for update in runner.stream([([1], SamplingParams(max_tokens=3))])][-1][-1][1].output
+            assert [update async for update in engine.stream([([1], SamplingParams(max_tokens=3))])][-1][-1][1].output
             assert await following
 
-    with closing(AsyncEngine(Decoder(DecoderConfig(model, "plain")), 0, interval_s=3600)) as runner:
+    with closing(AsyncEngine(Decoder(DecoderConfig(model, "plain")), 0, interval_s=3600)) as engine:
         asyncio.run(scenario())
 
 
 def test_a_busy_engine_is_healthy_and_a_dead_one_is_not(model):
     async def scenario():
-        async with routed(model, 1) as (router, [station], start):
-            replica, updates = type("Unstoppable", (), {"_station": station})(), await start([1])
+        async with routed(model, 1) as (router, [server], start):
+            replica, updates = type("Unstoppable", (), {"_server": server})(), await start([1])
             await anext(updates)
             await EngineReplica.check_health(replica)
-            await asyncio.to_thread(station.engine._decoder.close)
+            await asyncio.to_thread(server.engine._decoder.close)
             with pytest.raises(UnavailableError):
                 [update async for update in updates]
             with pytest.raises(OutriderError, match="engine has stopped"):
@@ -193,15 +191,30 @@ def test_a_busy_engine_is_healthy_and_a_dead_one_is_not(model):
     asyncio.run(scenario())
 
 
-def test_a_caller_needs_the_key_and_gives_up_on_silence(model):
+def test_a_gateway_needs_the_key_and_gives_up_on_silence(model):
     async def scenario():
-        async with routed(model, 1) as (_, [station], _):
+        async with routed(model, 1) as (_, [server], _):
+            address, key = server.endpoint.address, server.endpoint.key
             with pytest.raises(ConnectionError):
-                await connect(station.endpoint._replace(key=bytes(32)), ReplicaClient(15))
-            await connect(
-                station.endpoint, impatient := ReplicaClient(0.05)
-            )  # which is less than the time between heartbeats
+                await ReplicaClient(15).connect(address, bytes(32))
+            impatient = ReplicaClient(0.05)  # which is less than the time between heartbeats
+            await impatient.connect(address, key)
             await impatient.lost.wait()
+
+    asyncio.run(scenario())
+
+
+def test_heartbeats_keep_an_idle_replica_connected_and_an_oversized_message_ends_its_connection(model):
+    async def scenario():
+        async with asyncio.timeout(60):
+            server = ReplicaServer(AsyncEngine(Decoder(DecoderConfig(model, "plain")), 0), "127.0.0.1", 0.25)
+            async with AsyncExitStack() as stack:
+                stack.push_async_callback(server.close)
+                await (client := ReplicaClient(0.5)).connect(server.endpoint.address, server.endpoint.key)
+                await asyncio.sleep(1)
+                assert not client.lost.is_set()
+                client._transport.write(framing.HEADER.pack(1, framing.MAX_MESSAGE_BYTES + 1))
+                await client.lost.wait()
 
     asyncio.run(scenario())
 

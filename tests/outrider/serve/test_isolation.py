@@ -15,7 +15,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.kv_cache.isolation import MIN_BLOCK_TOKENS, anonymous_salt
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
-from outrider.serve.deployment.prefix_index import PrefixIndex, prompt_block_hashes
+from outrider.serve.deployment.router import PrefixIndex, prompt_block_hashes
 from outrider.serve.openai import create_app
 from tests.support.decoders import decoder, params
 from tests.support.http_server import running_engines, serve_asgi

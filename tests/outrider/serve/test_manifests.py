@@ -116,14 +116,14 @@ def test_the_service_runs_the_recipe_with_a_key_from_a_secret():
     assert served.model_dump(mode="json", exclude_unset=True) == config  # it ignores keys that it does not know
     [application] = served.applications
     [recipe] = yaml.safe_load((ROOT / "recipes/serve.yaml").read_text())["applications"]
-    offers, [workers] = ServerSettings.from_args(application.args).offers, cluster("RayService")["workerGroupSpecs"]
+    models, [workers] = ServerSettings.from_args(application.args).models, cluster("RayService")["workerGroupSpecs"]
     assert application.import_path == recipe["import_path"]
-    assert [offer.name for offer in offers] == list(recipe["args"]["decoders"])
+    assert [model.name for model in models] == list(recipe["args"]["decoders"])
 
     cores = int(workers["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"])
-    assert {offer.decoder.threads for offer in offers} == {cores}  # a pod holds one replica
-    assert workers["minReplicas"] == sum(offer.min_replicas for offer in offers)
-    assert workers["maxReplicas"] == sum(offer.max_replicas for offer in offers)
+    assert {model.decoder.threads for model in models} == {cores}  # a pod holds one replica
+    assert workers["minReplicas"] == sum(model.min_replicas for model in models)
+    assert workers["maxReplicas"] == sum(model.max_replicas for model in models)
     for pod in pods("RayService"):
         variables = {each["name"]: each for each in pod["spec"]["containers"][0]["env"]}
         assert "secretKeyRef" in variables["OUTRIDER_API_KEY"]["valueFrom"]

@@ -1,3 +1,5 @@
+"""The Prometheus metrics, over scripted backends and a real engine."""
+
 import asyncio
 import json
 import re
@@ -20,11 +22,11 @@ from tests.support.paths import ROOT
 NAME = 'a "model"\nwith\\ odd {text}'
 JOBS = [([1, 2, 3], SamplingParams(n=2))]
 UNLOADED = SimpleNamespace(config=DecoderConfig("a/b"))
-FATES = ("shed", "failed", "cancelled")
+OUTCOMES = ("shed", "failed", "cancelled")
 
 
 class Scripted:
-    """Yields its steps, or raises them."""
+    """A backend that yields each of its steps, or raises it."""
 
     def __init__(self, *steps):
         self.steps, self.engines, self.closed = steps, {"one": SchedulerStats(0, 0, 0, 8)}, False
@@ -38,11 +40,11 @@ class Scripted:
         finally:
             self.closed = True
 
-    async def loads(self):
+    async def scheduler_stats(self):
         return self.engines
 
 
-def watched(backend):
+def instrumented(backend):
     metrics = ServerMetrics()
     return metrics, metrics.instrument(ServedModel(NAME, UNLOADED, backend)).backend
 
@@ -52,7 +54,7 @@ async def drain(backend, jobs=JOBS):
 
 
 def scrape(metrics, model=NAME):
-    """By name, or by name and the value of its other label."""
+    """Each sample's value, by its name, or by its name and the value of its other label."""
     found = {}
     for family in text_string_to_metric_families(asyncio.run(metrics.render()).decode()):
         for sample in family.samples:
@@ -61,25 +63,25 @@ def scrape(metrics, model=NAME):
     return found
 
 
-def fates(metrics):
+def outcomes(metrics):
     seen = scrape(metrics)
-    return {fate: count for fate in FATES if (count := seen[f"outrider:requests_{fate}_total"])}
+    return {outcome: count for outcome in OUTCOMES if (count := seen[f"outrider:requests_{outcome}_total"])}
 
 
 def round_(start, end, tokens, drafted=0, accepted=0, output=None):
-    beat = RoundMetrics(start, end, tokens, drafted, accepted, (), 0, 0)
-    return Piece(0, token_ids=[1] * tokens, metrics=beat, output=output)
+    metrics = RoundMetrics(start, end, tokens, drafted, accepted, (), 0, 0)
+    return Piece(0, token_ids=[1] * tokens, metrics=metrics, output=output)
 
 
 def test_counters_agree_with_the_replies_of_a_real_engine(tiny):
     config = DecoderConfig(tiny(), "speculative", draft=tiny(blur=0.03), options={"draft_length": 3}, threads=1)
-    metrics, backend = watched(runner := AsyncEngine(Decoder(config), max_queue=4))
+    metrics, backend = instrumented(engine := AsyncEngine(Decoder(config), max_queue=4))
     jobs = [(list(range(40)), SamplingParams(max_tokens=24, n=2, temperature=0, ignore_eos=True))]
     try:
         pieces = [*asyncio.run(drain(backend, jobs)), *asyncio.run(drain(backend, jobs))]
         seen = scrape(metrics)
     finally:
-        runner.close()
+        engine.close()
 
     stats = [piece.output.stats for piece in pieces if piece.output]
     for name, stat in {
@@ -94,14 +96,14 @@ def test_counters_agree_with_the_replies_of_a_real_engine(tiny):
     reached = [seen["vllm:spec_decode_num_accepted_tokens_per_pos_total", str(at)] for at in range(4)]
     assert seen["vllm:spec_decode_num_drafts_total"] > reached[0] > reached[2] > reached[3] == 0
     assert sum(reached) == seen["vllm:spec_decode_num_accepted_tokens_total"]
-    assert seen["outrider:live_replicas"] == 1 and not fates(metrics)
+    assert seen["outrider:live_replicas"] == 1 and not outcomes(metrics)
 
 
 def test_times_do_not_depend_on_where_the_engines_clock_starts(monkeypatch):
     monkeypatch.setattr("outrider.serve.metrics.monotonic", iter([10.0, 12.0]).__next__)
     output = Output("", [1] * 102, "stop", Stats(prefill_s=0.5, decode_s=4.04, preemptions=2), 3, 0, 0, None)
     rounds = [round_(9e6, 9e6 + 1, 1), round_(9e6 + 1, 9e6 + 2, 1, 4), round_(9e6 + 2, 9e6 + 5, 100, 99, 99, output)]
-    metrics, backend = watched(Scripted([], [Piece(0, canvas=[-1])], rounds))
+    metrics, backend = instrumented(Scripted([], [Piece(0, canvas=[-1])], rounds))
     asyncio.run(drain(backend, [([1, 2, 3], SamplingParams())]))
 
     seen = scrape(metrics)
@@ -120,15 +122,15 @@ def test_times_do_not_depend_on_where_the_engines_clock_starts(monkeypatch):
         ([[], [Piece(0, error=OutriderError("alone"))], asyncio.CancelledError()], {"failed": 1, "cancelled": 1}),
     ],
 )
-def test_every_sample_has_one_fate(steps, expected):
-    metrics, backend = watched(Scripted(*steps))
+def test_every_sample_has_one_outcome(steps, expected):
+    metrics, backend = instrumented(Scripted(*steps))
     with pytest.raises(type(steps[-1])):
         asyncio.run(drain(backend))
-    assert fates(metrics) == expected
+    assert outcomes(metrics) == expected
 
 
 def test_closing_closes_the_inner_stream_at_once():
-    metrics, backend = watched(inner := Scripted([], [round_(0, 1, 3)], [round_(1, 2, 1)]))
+    metrics, backend = instrumented(inner := Scripted([], [round_(0, 1, 3)], [round_(1, 2, 1)]))
 
     async def leave():
         async with aclosing(backend.stream(JOBS)) as updates:
@@ -136,11 +138,11 @@ def test_closing_closes_the_inner_stream_at_once():
         return inner.closed
 
     assert asyncio.run(leave())
-    assert fates(metrics) == {"cancelled": 2} and scrape(metrics)["vllm:generation_tokens_total"] == 3
+    assert outcomes(metrics) == {"cancelled": 2} and scrape(metrics)["vllm:generation_tokens_total"] == 3
 
 
 def test_gauges_follow_each_models_engines():
-    metrics, _ = watched(inner := Scripted())
+    metrics, _ = instrumented(inner := Scripted())
     metrics.instrument(ServedModel("other", UNLOADED, Scripted()))
     assert scrape(metrics)["vllm:num_requests_running", "one"] == 0
     inner.engines = {"two": SchedulerStats(3, 5, 2, 8), "three": SchedulerStats(0, 0, 0, 8)}
@@ -155,7 +157,7 @@ def test_the_dashboard_and_the_manual_name_exactly_the_metrics_that_exist():
     def named(text):
         return set(re.findall(r"(?:vllm|outrider):\w+", text))
 
-    series = {key if isinstance(key, str) else key[0] for key in scrape(watched(Scripted())[0])}
+    series = {key if isinstance(key, str) else key[0] for key in scrape(instrumented(Scripted())[0])}
     series = {name for name in series if not name.endswith(("_created", "_sum", "_count"))}
     panels = json.loads((ROOT / "dashboards/grafana.json").read_text())["panels"]
     assert named(" ".join(target["expr"] for panel in panels for target in panel.get("targets", []))) == series

@@ -102,9 +102,9 @@ def test_the_question_reaches_a_replica(client, models):
 
 def test_a_replica_starts_though_its_scorer_cannot_score_the_warm_up(fussy, monkeypatch):
     monkeypatch.setattr("ray.nodes", list)
-    runner, _ = replica._load(fussy, 0, 0, 0)
-    assert runner.stats
-    runner.close()
+    engine, _ = replica._load(fussy, 0, 0, 0)
+    assert engine.stats
+    engine.close()
 
 
 def test_no_field_names_a_scorer_or_a_method(client, tmp_path):
