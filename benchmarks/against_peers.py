@@ -66,23 +66,29 @@ def main() -> None:
     prompts, params = by_task(args.prompts, args.each, args.seed), SamplingParams(max_tokens=args.max_tokens)
 
     with Decoder(decoder_config(args, device="cpu")) as decoder:
-        work, setups = Workload.build(decoder, prompts, params), resolve_method_configs(args.methods.split(","), {})
-        ours = {name: partial(measure.run_workload, decoder, setup) for name, setup in setups.items()}
+        workload, method_configs = (
+            Workload.build(decoder, prompts, params),
+            resolve_method_configs(args.methods.split(","), {}),
+        )
+        ours = {
+            name: partial(measure.run_workload, decoder, method_config)
+            for name, method_config in method_configs.items()
+        }
         decoder.start(method="auto")  # times the cost curves before any peer takes up memory
         target = decoder.model_info["target"]
         probes = [probe_bandwidth(target)]
-        with peer_runners(decoder, peers, work.jobs) as (others, notes):
+        with peer_runners(decoder, peers, workload.jobs) as (others, notes):
             others = {name: peer for name, peer in others.items() if name not in args.without.split(",")}
             # Short turns share the machine's drift fairly. Nothing learned outlasts a turn, which costs us a little.
-            replies = run_interleaved(ours | others, work, args.repeats, report_progress, turn=3)
+            replies = run_interleaved(ours | others, workload, args.repeats, report_progress, turn=3)
         probes.append(probe_bandwidth(target))
 
     rates = {"probe": max(probes)}
     for name, slot_bytes in (("plain", target.slot_bytes), ("llama.cpp", target.slot_bytes // 2)):
         if name in replies:
-            rates[name] = decode_bandwidth(replies[name], work.jobs, target.weight_bytes, slot_bytes)
+            rates[name] = decode_bandwidth(replies[name], workload.jobs, target.weight_bytes, slot_bytes)
     rows = summarize(replies, [prompt.category for prompt in prompts])
-    record = describe_conditions(decoder.model_info, work) | {"peers": notes}
+    record = describe_conditions(decoder.model_info, workload) | {"peers": notes}
     save(args.out, {"rows": [asdict(row) for row in rows], "bandwidth": rates, "probes": probes, "conditions": record})
     terminal.show_rows(rows)
     best = max(rates.values())

@@ -41,12 +41,15 @@ def main() -> None:
     flags.add_argument("--plot", type=Path, help="an SVG or PNG file")
     flags.add_argument("--out", type=Path, help="a JSON file for the figures")
     args = flags.parse_args()
-    setups = {name: MethodConfig(name) for name in ("plain", "dllm-self-speculative")}
-    for curve, setup in CURVES.items():
-        setups |= {f"{curve} at {t}": MethodConfig(setup.method, setup.options | {"threshold": t}) for t in THRESHOLDS}
+    method_configs = {name: MethodConfig(name) for name in ("plain", "dllm-self-speculative")}
+    for curve, method_config in CURVES.items():
+        method_configs |= {
+            f"{curve} at {t}": MethodConfig(method_config.method, method_config.options | {"threshold": t})
+            for t in THRESHOLDS
+        }
     with Decoder(DecoderConfig(str(args.model), "plain")) as decoder:
-        work = Workload.build(decoder, load_prompts(args.model / "prompts.jsonl"), SamplingParams())
-        run = run_bench(decoder, setups, work, progress=report_progress)
+        workload = Workload.build(decoder, load_prompts(args.model / "prompts.jsonl"), SamplingParams())
+        run = run_bench(decoder, method_configs, workload, progress=report_progress)
     terminal.show_comparison(run)
     points = {row.method: (row.tokens_per_pass / run.rows[0].tokens_per_pass, 100 * row.score) for row in run.rows}
     save(args.out, {"points": points, "conditions": run.conditions})

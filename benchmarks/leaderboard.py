@@ -51,15 +51,18 @@ def main() -> None:
     rows = list[SummaryRow]()
     for draft, methods in entrants(args.model, args.draft, args.heads):
         with Decoder(decoder_config(args, draft=draft)) as decoder:
-            work = Workload.build(decoder, prompts, params)
-            contenders = {
+            workload = Workload.build(decoder, prompts, params)
+            runners = {
                 name: partial(measure.run_workload, decoder, own)
                 for name, own in resolve_method_configs(methods, {}).items()
             }
-            rows += summarize(run_interleaved(contenders, work, progress=report_progress, turn=args.turn), ())[1:]
+            rows += summarize(run_interleaved(runners, workload, progress=report_progress, turn=args.turn), ())[1:]
             save(
                 args.out,
-                {"rows": [asdict(row) for row in rows], "conditions": describe_conditions(decoder.model_info, work)},
+                {
+                    "rows": [asdict(row) for row in rows],
+                    "conditions": describe_conditions(decoder.model_info, workload),
+                },
             )
 
     print("| Method | Tokens/pass | Against `plain` (95%) | Identical |\n|---|---|---|---|")

@@ -64,11 +64,13 @@ def against_real(folder: Path, base: dict[str, Any]) -> dict[str, Any]:
     pairs = [(twins[row["method"], row["options"]], row) for row in real]
 
     best = yaml.safe_load((folder / "replayed" / "best.yaml").read_text())
-    setups = {"plain": MethodConfig("plain")} | {f"{m} {o}": MethodConfig(m, json.loads(o)) for m, o in twins}
+    method_configs = {"plain": MethodConfig("plain")} | {f"{m} {o}": MethodConfig(m, json.loads(o)) for m, o in twins}
     with Decoder(sweep.decoder) as decoder:
-        work = Workload.build(decoder, sweep.holdout_prompts, sweep.params)
-        speeds = {row.method: row.tokens_per_s for row in run_bench(decoder, setups, work, repeats=2).rows}
-    [winner] = (name for name, own in setups.items() if own == MethodConfig(best["method"], best.get("options", {})))
+        workload = Workload.build(decoder, sweep.holdout_prompts, sweep.params)
+        speeds = {row.method: row.tokens_per_s for row in run_bench(decoder, method_configs, workload, repeats=2).rows}
+    [winner] = (
+        name for name, own in method_configs.items() if own == MethodConfig(best["method"], best.get("options", {}))
+    )
     return {
         "same passes": all(ours["tokens_per_pass"] == theirs["tokens_per_pass"] for ours, theirs in pairs),
         "replayed speed / real": [round(ours["tokens_per_s"] / theirs["tokens_per_s"], 3) for ours, theirs in pairs],

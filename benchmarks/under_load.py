@@ -24,14 +24,14 @@ def main() -> None:
     flags.add_argument("--repeats", type=int, default=1, help="runs over the prompts")
     flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
     args = flags.parse_args()
-    prompts, setups = by_task(args.prompts, args.each, args.seed), resolve_method_configs(["auto"], {})
+    prompts, method_configs = by_task(args.prompts, args.each, args.seed), resolve_method_configs(["auto"], {})
 
     results, table = [], []
     with Decoder(decoder_config(args)) as decoder:
         for temperature, load in product(args.temperature, args.concurrency):
             params = SamplingParams(max_tokens=args.max_tokens, temperature=temperature)
-            work = Workload.build(decoder, prompts, params, LoadPattern(load))
-            run = run_bench(decoder, setups, work, repeats=args.repeats, progress=report_progress)
+            workload = Workload.build(decoder, prompts, params, LoadPattern(load))
+            run = run_bench(decoder, method_configs, workload, repeats=args.repeats, progress=report_progress)
             plain, auto = run.rows
             results.append({"rows": [asdict(plain), asdict(auto)], "conditions": run.conditions})
             save(args.out, {"runs": results})

@@ -12,11 +12,11 @@ from outrider.platform.core.files import write_atomically
 def write_trace(path: Path, timelines: Mapping[str, Mapping[str, Sequence[TimelineEvent]]]) -> None:
     """A process for each method and a thread for each of its hosts. All methods start at 0, to be read together."""
     entries: list[dict[str, Any]] = []
-    for pid, (method, hosts) in enumerate(timelines.items(), 1):
-        origin = min((event.start_ns for events in hosts.values() for event in events), default=0)
+    for pid, (method, workers) in enumerate(timelines.items(), 1):
+        origin = min((event.start_ns for events in workers.values() for event in events), default=0)
         entries.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": method}})
-        for tid, (host, events) in enumerate(hosts.items(), 1000 * pid + 1):
-            entries.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": host}})
+        for tid, (worker, events) in enumerate(workers.items(), 1000 * pid + 1):
+            entries.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": worker}})
             entries += (_entry(event, origin) | {"pid": pid, "tid": tid} for event in events)
     write_atomically(path, json.dumps({"traceEvents": entries, "displayTimeUnit": "ms"}))
 

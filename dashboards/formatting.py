@@ -88,9 +88,9 @@ def findings(comparison: "Comparison") -> list[str]:
 def _winner_sentence(comparison: "Comparison") -> str:
     winner, objective = comparison.winner, comparison.objective
     if winner is comparison.rows[0]:
-        beat = {"tokens_per_s": "was faster", "tokens_per_pass": "took fewer passes"}.get(objective)
+        better = {"tokens_per_s": "was faster", "tokens_per_pass": "took fewer passes"}.get(objective)
         bound = " within the limits" if comparison.faults else ""
-        return f"Nothing {beat or f'did better on {metric_label(objective)}'} than plain decoding{bound}."
+        return f"Nothing {better or f'did better on {metric_label(objective)}'} than plain decoding{bound}."
     speed = f"at {format_speedup(winner)} the speed of plain decoding"
     if objective in ("tokens_per_s", "speedup"):
         return f"{winner.method} is fastest, {speed}."

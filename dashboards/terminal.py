@@ -135,9 +135,9 @@ def show_comparison(comparison: "Comparison") -> None:
         show("Scored by " + ", ".join(f"{name} ({count} prompts)" for name, count in scorers.items()))
     usual = {role: model["description"] for role, model in conditions["models"].items()}
     usual |= {"writer": usual.get("draft"), "reward 1": usual.get("reward")}
-    for name, hosts in conditions["hosts"].items():
-        if any(usual.get(host) != own for host, own in hosts.items()):
-            show(f"{name}: " + "; ".join(f"{host} on {own}" for host, own in hosts.items()))
+    for name, workers in conditions["hosts"].items():
+        if any(usual.get(worker) != own for worker, own in workers.items()):
+            show(f"{name}: " + "; ".join(f"{worker} on {own}" for worker, own in workers.items()))
     if conditions["stand_ins"]:
         show("Speeds are predicted: stand-ins took the real models' place, at stated times for a pass.")
     show_rows(comparison.rows)

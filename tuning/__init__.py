@@ -1,1 +1,1 @@
-"""Measuring decoders: bench, verify, sweeps and tracking."""
+"""Everything that measures or improves a decoder: bench, verify, sweeps, evaluation, training and their results."""

@@ -1,4 +1,4 @@
-"""The syntax of --methods: methods between commas, each with any options of its own, as in `a,b:k=1:j=2,b:k=3`."""
+"""A method with its options, and the parser for `--methods`, whose syntax is `a,b:k=1:j=2,b:k=3`."""
 
 import re
 from collections import Counter
@@ -13,14 +13,16 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, unknown_name_error
 from outrider.platform.settings.yaml_files import parse_yaml
 
+BASELINE = "plain"
+
 
 @dataclass(frozen=True)
 class MethodConfig:
-    """One way to run a decoder's models."""
+    """A method, its options and optionally its devices: one way to run a decoder's models."""
 
     method: str
     options: dict[str, Any] = field(default_factory=dict)
-    devices: int | dict[Any, Any] | None = None  # where setups differ in them
+    devices: int | dict[Any, Any] | None = None  # set only where a sweep searches over devices
 
     @property
     def key(self) -> str:
@@ -41,9 +43,9 @@ class MethodConfig:
 
     @property
     def baseline(self) -> "MethodConfig":
-        """Plain on the same canvas. The options that it has shape a denoiser's, and so change the reply."""
-        shaping = find_method(BASELINE).describe_options()
-        return MethodConfig(BASELINE, {key: value for key, value in self.options.items() if key in shaping})
+        """Plain decoding with the same canvas options, such as `block_size`, which change a denoiser's reply."""
+        canvas_options = find_method(BASELINE).describe_options()
+        return MethodConfig(BASELINE, {key: value for key, value in self.options.items() if key in canvas_options})
 
     def apply_to(self, config: DecoderConfig) -> DecoderConfig:
         return replace(config, **self.overrides)
@@ -52,46 +54,49 @@ class MethodConfig:
 def resolve_method_configs(
     methods: Sequence[str], options: Mapping[str, Any], saved: MethodConfig | None = None
 ) -> dict[str, MethodConfig]:
-    """Plain first, then each method by its label, with those of `options` that it has.
+    """Returns a config for plain decoding and then for each of `methods`, keyed by label.
 
-    A method may carry options of its own, as in `speculative:draft_length=2`, which override `options`. `saved` is a
-    decoder file's. Its options lie under the others for its own method, and its canvas for every method.
+    Each method takes those of `options` that it declares. Options written after its name, as in
+    `speculative:draft_length=2`, override them. `saved` comes from a decoder file and has the lowest priority: all its
+    options apply to its own method, and its canvas options apply to every method.
     """
     variants = [parse_variant(text) for text in methods]
-    if repeated := [label for label, count in Counter(own.label for own in variants).items() if count > 1]:
+    if repeated := [label for label, count in Counter(each.label for each in variants).items() if count > 1]:
         raise InputError(f"--methods lists {repeated[0]} twice. Give each its own options, as in METHOD:KEY=VALUE.")
-    setups, known, used = {}, set[str](), set[str]()
-    for label, method, own in [parse_variant(BASELINE), *variants]:
-        under = {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
-        declared = method.describe_options(values := {**under, **options, **own})
-        if strays := [key for key in own if key not in declared]:
-            raise unknown_name_error(f"{method.name} option", strays[0], declared)
-        setups[label] = MethodConfig(method.name, {key: value for key, value in values.items() if key in declared})
+    method_configs, known, used = {}, set[str](), set[str]()
+    for label, method, inline in [parse_variant(BASELINE), *variants]:
+        saved_options = (
+            {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
+        )
+        declared = method.describe_options(values := {**saved_options, **options, **inline})
+        if unknown := [key for key in inline if key not in declared]:
+            raise unknown_name_error(f"{method.name} option", unknown[0], declared)
+        config = MethodConfig(method.name, {key: value for key, value in values.items() if key in declared})
+        method_configs[label] = config
         known |= declared.keys()
-        used |= declared.keys() - own.keys()
-        if own and setups[label].exactness != "lossy" and setups[label].baseline != setups[BASELINE]:
+        used |= declared.keys() - inline.keys()
+        if inline and config.exactness != "lossy" and config.baseline != method_configs[BASELINE]:
             raise InputError(f"{label} has another canvas than plain, so it cannot match plain. Use --set for that.")
     for name in options:
         if name not in known:
             raise unknown_name_error("option", name, known)
         if name not in used:
             raise InputError(f"--set {name} has no effect, since every method that has it sets its own. Drop one.")
-    return setups
+    return method_configs
 
 
-def check_method_configs(decoder: Decoder, setups: Iterable[MethodConfig]) -> None:
-    """Refuses what would otherwise come to light only when a setup's turn came."""
-    configs = [setup.apply_to(decoder.config) for setup in setups]
+def check_method_configs(decoder: Decoder, method_configs: Iterable[MethodConfig]) -> None:
+    """Checks every config, and the weights that they need, before the first config is run."""
+    configs = [each.apply_to(decoder.config) for each in method_configs]
     drafting = {DraftSource.of(config): config for config in configs if "draft" in decoder.check(config)}
     for config in drafting.values() or [decoder.config]:
         decoder.check_weights(bool(drafting), config)
 
 
-BASELINE = "plain"
-
-
 class MethodVariant(NamedTuple):
-    label: str  # the name of its row: the method's name, and then the options as they were typed
+    """One entry of `--methods`."""
+
+    label: str  # the name of its row: the method's name, followed by the options as they were typed
     method: Method
     options: dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""A Ray job's working folder, which is temporary, and is the current one of each of the job's actors."""
+"""Paths inside a Ray job's working directory, which is temporary and is the current directory of the job's actors."""
 
 from pathlib import Path
 from typing import Any
@@ -7,12 +7,12 @@ _UPLOAD_FOLDERS = ("runtime_resources", "working_dir_files")  # Ray unpacks each
 
 
 def job_working_dir(path: Path) -> Path | None:
-    """The working folder that holds the path, if any does."""
+    """The job working directory that contains `path`, or None."""
     return next((folder for folder in (path, *path.parents) if folder.parent.parts[-2:] == _UPLOAD_FOLDERS), None)
 
 
 def relative_to_job(value: Any) -> Any:
-    """Settings whose paths into this job's folder are relative, so that they hold on any node, and after the job."""
+    """Makes paths into this job's directory relative, so that the settings work on any node and after the job."""
     if isinstance(value, dict):
         return {key: relative_to_job(item) for key, item in value.items()}
     in_job = isinstance(value, str) and job_working_dir(Path.cwd())

@@ -80,38 +80,41 @@ def bench(
 
     inputs = input_files(config, decoding.config, source.prompts, source.trace_text, *decoding.options.values())
     timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
-    setups = resolve_method_configs(
+    method_configs = resolve_method_configs(
         split_methods(methods or config.method), decoding.options, MethodConfig(config.method, config.options)
     )
-    if stand_in and (guided := [name for name, setup in setups.items() if setup.is_guided]):
+    if stand_in and (guided := [name for name, method_config in method_configs.items() if method_config.is_guided]):
         raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
-    drafts = {name: find_method(own.method).default_requirements.draft for name, own in setups.items()}
+    drafts = {name: find_method(own.method).default_requirements.draft for name, own in method_configs.items()}
     if stand_in and (foreign := [name for name, draft in drafts.items() if draft.any_tokenizer]):
         raise InputError(f"{foreign[0]} drafts in other tokens than a recording holds. Drop --stand-in.")
-    scoring, server = AnswerScorer.from_name(scorer), EndpointClient(endpoint, endpoint_model) if endpoint else None
-    config = replace(config, method=BASELINE, options=setups[BASELINE].options)
+    answer_scorer, server = (
+        AnswerScorer.from_name(scorer),
+        EndpointClient(endpoint, endpoint_model) if endpoint else None,
+    )
+    config = replace(config, method=BASELINE, options=method_configs[BASELINE].options)
     with ExitStack() as stack:
         check = partial(
             check_bench_folder, inputs=[*inputs, timeline] if timeline else inputs, tracking=tracking.tracking
         )
         output = stack.enter_context(open_output(out, check)) if out else None
-        rigging = ExecutorOverrides(traced=bool(timeline), share_gpu=bool(peers))
-        with Decoder(config, rigging) as decoder, progress_bar() as progress:
-            work = source.workload(prompts, decoder, params, LoadPattern(**vars(load)), scoring)
+        overrides = ExecutorOverrides(traced=bool(timeline), share_gpu=bool(peers))
+        with Decoder(config, overrides) as decoder, progress_bar() as progress:
+            workload = source.workload(prompts, decoder, params, LoadPattern(**vars(load)), answer_scorer)
             if stand_in:
                 seconds = recording.parse_pass_times(parse_pairs("--stand-in", stand_in), decoder)
-                check_method_configs(decoder, setups.values())
+                check_method_configs(decoder, method_configs.values())
                 progress("recording the real models", 0, 1)
-                loaders = recording.replay_loaders(recording.record_locally(config, work.jobs), seconds)
+                loaders = recording.replay_loaders(recording.record_locally(config, workload.jobs), seconds)
                 decoder.overrides = replace(decoder.overrides, loaders=loaders)
             comparison = run.run_bench(
                 decoder,
-                setups,
-                work,
+                method_configs,
+                workload,
                 repeats=repeats,
                 peers=split_commas(peers),
                 endpoint=server,
-                scoring=scoring,
+                answer_scorer=answer_scorer,
                 max_score_loss=max_score_loss,
                 progress=progress,
             )
@@ -121,7 +124,7 @@ def bench(
         else:
             terminal.show_comparison(comparison)
         if output:
-            for line in _save(output, comparison, config, setups, tracking):
+            for line in _save(output, comparison, config, method_configs, tracking):
                 echo(line, err=as_json)
         if timeline_file:
             with timeline_file.replacing() as path:
@@ -132,7 +135,7 @@ def _save(
     out: "OutputFolder",
     comparison: "Comparison",
     config: "DecoderConfig",
-    setups: "dict[str, MethodConfig]",
+    method_configs: "dict[str, MethodConfig]",
     flags: TrackingFlags,
 ) -> list[str]:
     from outrider.dashboards.report.page import write_report
@@ -143,9 +146,9 @@ def _save(
 
     ours = best_outrider_row(comparison).method
     basis: TimingBasis = "predicted" if comparison.conditions["stand_ins"] else "measured"
-    best = pin_revisions(setups[ours].apply_to(config), with_draft="draft" in comparison.conditions["models"])
+    best = pin_revisions(method_configs[ours].apply_to(config), with_draft="draft" in comparison.conditions["models"])
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
     files = save_results(out, results, write_report, flags.log_text)  # before MLflow takes any of the disk
-    with open_tracking(out, results.name, results.id, flags.tracking, flags.log_text) as keeper:
-        keeper.tracker.log_results(results, write_report, files)
-    return result_locations(keeper)
+    with open_tracking(out, results.name, results.id, flags.tracking, flags.log_text) as destination:
+        destination.tracker.log_results(results, write_report, files)
+    return result_locations(destination)

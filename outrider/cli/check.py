@@ -26,13 +26,13 @@ def check(decoding: DecoderFlags, sampling: SamplingFlags, source: PromptFlags, 
             config, method=method_for_head(head) if head else "apd" if target.denoiser_spec else "speculative"
         )
     with Decoder(config) as decoder:
-        fits, setups = model_footprints(decoder), resolve_method_configs([config.method], config.options)
+        fits, method_configs = model_footprints(decoder), resolve_method_configs([config.method], config.options)
         if not as_json:
             terminal.show_footprints(fits)
-        work = source.workload(prompts, decoder, params)
+        workload = source.workload(prompts, decoder, params)
         with progress_bar() as progress:  # a lossy method works, whatever it loses
-            trial = run_bench(decoder, setups, work, max_score_loss=1, progress=progress)
-        paths = {host: loaded.description for host, loaded in decoder.model_info.items()}
+            trial = run_bench(decoder, method_configs, workload, max_score_loss=1, progress=progress)
+        paths = {worker: loaded.description for worker, loaded in decoder.model_info.items()}
     if as_json:
         models, rows = [asdict(each) for each in fits], [asdict(row) for row in trial.rows]
         print(json.dumps({"models": models, "paths": paths, "rows": rows}))

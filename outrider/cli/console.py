@@ -40,10 +40,10 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-def result_locations(keeper: "ResultDestination") -> list[str]:
-    address, tracking = keeper.out.address, keeper.tracker.address
+def result_locations(destination: "ResultDestination") -> list[str]:
+    address, tracking = destination.out.address, destination.tracker.address
     lines = [f"Report:  {join_address(address, 'report.html')}"]
-    if keeper.out.is_remote and not keeper.log_text:
+    if destination.out.is_remote and not destination.log_text:
         lines.append("Prompts and replies were left out of the upload. --log-text includes them.")
     if tracking and not tracking.startswith("sqlite:"):
         lines.append(f"MLflow:  {tracking}")

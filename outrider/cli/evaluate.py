@@ -47,19 +47,21 @@ def evaluate(
 
     names = [parse_variant(text).label for text in split_methods(methods or "") or [config.method]]
     known = resolve_method_configs(names, decoding.options, MethodConfig(config.method, config.options))
-    setups, scores = {name: known[name] for name in names}, {}
+    method_configs, scores = {name: known[name] for name in names}, {}
     with Decoder(replace(config, method=BASELINE, options=known[BASELINE].options)) as decoder:
         harness = LmEvalHarness(chosen)
-        check_method_configs(decoder, setups.values())
+        check_method_configs(decoder, method_configs.values())
         with progress_bar() as progress:
-            for name, setup in setups.items():
-                decoder.start(method=setup.method, options=setup.options)
+            for name, method_config in method_configs.items():
+                decoder.start(method=method_config.method, options=method_config.options)
                 scores[name] = harness.score(decoder, partial(progress, name))
         chat = decoder.tokenizer.has_chat_template and not raw
         models = {"model": config.model, "revision": decoder.checkpoint.revision, "draft": config.draft}
         models["reward"] = config.reward
     if as_json:
-        rows = [{"method": name, "options": setups[name].options, **asdict(own)} for name, own in scores.items()]
+        rows = [
+            {"method": name, "options": method_configs[name].options, **asdict(own)} for name, own in scores.items()
+        ]
         conditions = {**models, **asdict(chosen), "chat_template": chat, "lm_eval": version("lm_eval")}
         print(json.dumps({"version": FORMAT_VERSION, "rows": rows, "conditions": conditions}))
     else:

@@ -65,7 +65,7 @@ class PromptFlags:
         decoder: "Decoder",
         params: "SamplingParams",
         load: "LoadPattern | None" = None,
-        scoring: "AnswerScorer | None" = None,
+        scorer: "AnswerScorer | None" = None,
     ) -> "Workload":
         """The prompts of `fitting` as a workload, for a command that times and scores them."""
         from outrider.tuning.bench.prompt_selection import check_measurable
@@ -73,7 +73,7 @@ class PromptFlags:
         from outrider.tuning.evaluation.scoring import AnswerScorer
 
         load = load or ONE_AT_A_TIME
-        prompts, skipped = self._choose(check_measurable(file, load, scoring or AnswerScorer()), decoder, params)
+        prompts, skipped = self._choose(check_measurable(file, load, scorer or AnswerScorer()), decoder, params)
         return Workload.build(decoder, prompts, params, load, self.raw, skipped)
 
     def for_training(self, sampling: SamplingFlags, config: "DecoderConfig") -> list["Prompt"]:

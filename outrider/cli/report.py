@@ -61,7 +61,7 @@ def _upload(results: "Results", folder: Path, home: str, address: str, log_text:
     from outrider.tuning.results.tracking import ResultTracker
 
     with ResultTracker(
-        address, folder, results.name, results.id, home=home, log_text=log_text, patience=None
+        address, folder, results.name, results.id, home=home, log_text=log_text, timeout_s=None
     ) as tracker:
         tracker.log_results(results, write_report)
     if not tracker.address:

@@ -49,12 +49,12 @@ def tune(
     named = (sweep.settings.prompts, sweep.settings.trace_text, sweep.settings.profile)
     inputs = input_files(sweep.decoder, file, decoding.config, *named)
     with progress_bar() as progress:
-        results, keeper = run.run_sweep(sweep, out, write_report, progress, inputs)
+        results, destination = run.run_sweep(sweep, out, write_report, progress, inputs)
     terminal.show_comparison(results.final)
-    terminal.show("\n".join([*results.advice, *result_locations(keeper)]))
+    terminal.show("\n".join([*results.advice, *result_locations(destination)]))
     if not results.best:
         raise OutriderError("Nothing met the constraints, so there is no best.yaml. The report has the nearest.")
     if results.vllm:
         print(f"vLLM:    --speculative-config {shlex.quote(json.dumps(results.vllm))}")
-    best = shlex.quote(join_address(keeper.out.address, BEST))
+    best = shlex.quote(join_address(destination.out.address, BEST))
     print(f"Best:    {best}" if "://" in best else f'Run it:  outrider generate --config {best} "Why is the sky blue?"')

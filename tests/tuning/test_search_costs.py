@@ -44,11 +44,11 @@ def reward(tmp_path_factory):
 def compared(tiny, reward):
     """The prompts have no start in common, so none is found in the cache."""
     config = DecoderConfig(tiny(), "plain", tiny(num_hidden_layers=1), reward=reward, threads=1)
-    setups = resolve_method_configs(["speculative", "best-of-n", "rsd"], PLAINLY | {"n": N, "threshold": 0})
+    method_configs = resolve_method_configs(["speculative", "best-of-n", "rsd"], PLAINLY | {"n": N, "threshold": 0})
     prompts = [Prompt(n, "", token_ids=[70 + n] * 5) for n in range(6)]
     with Decoder(config) as decoder:
-        work = Workload.build(decoder, prompts, SamplingParams(**SAMPLING))
-        return run_bench(decoder, setups, work, scoring=AnswerScorer.from_name(reward), max_score_loss=1)
+        workload = Workload.build(decoder, prompts, SamplingParams(**SAMPLING))
+        return run_bench(decoder, method_configs, workload, scorer=AnswerScorer.from_name(reward), max_score_loss=1)
 
 
 def test_every_method_is_billed_by_role(compared, tiny):
@@ -158,11 +158,11 @@ def test_what_a_sweep_cannot_honour_is_refused(sweep_file, guided, changes, mess
 
 def test_peers_refuse_a_setting_by_name(tiny):
     with Decoder(DecoderConfig(tiny())) as decoder:
-        work = Workload.build(
+        workload = Workload.build(
             decoder, [Prompt(0, "", "a")], replace(SamplingParams(), cache_salt="x", prompt_logprobs=0)
         )
         with pytest.raises(InputError, match="Drop cache_salt, prompt_logprobs"):
-            run_bench(decoder, resolve_method_configs([], {}), work, peers=["transformers"])
+            run_bench(decoder, resolve_method_configs([], {}), workload, peers=["transformers"])
 
 
 def test_the_commands_know_a_guided_method(cli, tiny, reward):

@@ -1,9 +1,4 @@
-"""Contenders side by side on the same prompts, and which of them wins.
-
-What a comparison lets one claim: the best that outrider can run, and what cannot be told from the winner.
-
-The replies behind a comparison's figures: a few round by round, and a flat row for each.
-"""
+"""The result of a bench: a summary row for each method, the winner, sample replies and a row for each request."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,47 +16,52 @@ from outrider.tuning.bench.summary import SummaryRow, signed_value
 from outrider.tuning.method_config import BASELINE
 
 TARGET = "target"  # the source of a token that was not drafted
+_SAMPLES_PER_METHOD = 2
+_MAX_PROMPT_CHARACTERS = 2000  # a sample keeps the end of a longer prompt
 
 
 class SampleRound(NamedTuple):
-    """One commit of a sample reply. Times are seconds since the request arrived. The first round is the prefill."""
+    """One round of a sample reply. Times are seconds since the request arrived. The first round is the prefill."""
 
     start_s: float
     end_s: float
-    draft_s: float  # of it, spent waiting for the drafter
+    draft_s: float  # the part of the round that was spent waiting for the drafter
     drafted: int
-    tokens: list[tuple[str, str]]  # the text of each, and who supplied it
+    tokens: list[tuple[str, str]]  # each token's text and its source
 
 
 @dataclass(frozen=True)
 class SampleOutput:
-    method: str  # the name of its row
+    """One reply, round by round, for the report and for MLflow traces."""
+
+    method: str  # the name of the method's summary row
     prompt: str
     rounds: list[SampleRound]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    rows: list[SummaryRow]  # plain's comes first
+    """Methods, peers and an endpoint, measured on the same workload. Its field names are keys of results.json."""
+
+    rows: list[SummaryRow]  # the baseline comes first
     conditions: dict[str, Any]
-    faults: dict[str, str]  # the contenders that cannot be recommended, and why
-    timelines: dict[str, dict[str, list[TimelineEvent]]] = field(
-        default_factory=dict
-    )  # of each method's last run, by host
+    faults: dict[str, str]  # the rows that cannot be recommended, each with the reason
+    # The events of each method's last run, by worker.
+    timelines: dict[str, dict[str, list[TimelineEvent]]] = field(default_factory=dict)
     lossy: frozenset[str] = frozenset()
-    objective: str = "tokens_per_s"  # the name of one of `SummaryRow.figures`
-    tie_breakers: list[str] = field(default_factory=list)  # further figures
-    samples: list[SampleOutput] = field(default_factory=list)  # a few for each of our own methods
+    objective: str = "tokens_per_s"  # the metric that chooses the winner
+    tie_breakers: list[str] = field(default_factory=list)  # further metrics, in order
+    samples: list[SampleOutput] = field(default_factory=list)  # a few for each of outrider's methods
     requests: list[dict[str, Any]] = field(default_factory=list)  # a flat row for each method, repeat and prompt
 
     @property
     def winner(self) -> SummaryRow:
-        """Plain, if every contender has a fault."""
-        sound = [row for row in self.rows if row.method not in self.faults]
-        # The speed-up leaves out the prompts on which either side failed.
+        """The best row that has no fault. If every row has a fault, the baseline."""
+        eligible = [row for row in self.rows if row.method not in self.faults]
+        # Speeds are compared by speed-up, which leaves out the prompts on which either side failed.
         names = ["speedup" if name == "tokens_per_s" else name for name in (self.objective, *self.tie_breakers)]
         return max(
-            sound or self.rows[:1],
+            eligible or self.rows[:1],
             key=lambda row: ([signed_value(row.metrics, n) for n in names], row.method == BASELINE),
         )
 
@@ -73,15 +73,15 @@ def best_outrider_row(comparison: Comparison) -> SummaryRow:
 
 
 def tied_with_winner(comparison: Comparison) -> list[SummaryRow]:
-    """The sound rows whose interval meets the winner's. Only speed and score have intervals."""
-    if not comparison.rows or not (own := _objective_interval(comparison.winner, comparison.objective)):
+    """The rows without a fault whose interval overlaps the winner's. Only speed and score have intervals."""
+    if not comparison.rows or not (best := _objective_interval(comparison.winner, comparison.objective)):
         return []
-    rivals = (row for row in comparison.rows if row is not comparison.winner and row.method not in comparison.faults)
-    return [row for row in rivals if (span := _objective_interval(row, comparison.objective)) and span[1] >= own[0]]
+    others = (row for row in comparison.rows if row is not comparison.winner and row.method not in comparison.faults)
+    return [row for row in others if (span := _objective_interval(row, comparison.objective)) and span[1] >= best[0]]
 
 
 def _objective_interval(row: SummaryRow, objective: str) -> tuple[float, float] | None:
-    """Against plain on the same prompts where that is known, so plain's own is then a point."""
+    """The interval relative to the baseline on the same prompts, if known. The baseline's own is then a point."""
     if objective in ("tokens_per_s", "speedup") and row.speedup:
         return row.speedup_interval or (row.speedup, row.speedup)
     if objective == "score" and row.score_interval:
@@ -89,51 +89,42 @@ def _objective_interval(row: SummaryRow, objective: str) -> tuple[float, float] 
     return None
 
 
-_SAMPLES_PER_METHOD = 2
-_MAX_PROMPT_CHARACTERS = 2000  # characters, from its end
-
-
 def sample_outputs(
-    name: str, replies: RepeatedOutputs, prompts: Sequence[Prompt], tokenizer: Tokenizer, drafter: str
+    name: str, outputs: RepeatedOutputs, prompts: Sequence[Prompt], tokenizer: Tokenizer, drafter: str
 ) -> list[SampleOutput]:
-    pairs = [pair for pair in zip(prompts, replies[0], strict=True) if isinstance(pair[1], TimedOutput)]
-    return [
-        SampleOutput(
-            name,
-            prompt_text(prompt, tokenizer.decode)[-_MAX_PROMPT_CHARACTERS:],
-            _sample_rounds(reply, tokenizer, drafter),
-        )
-        for prompt, reply in pairs[:_SAMPLES_PER_METHOD]
-        if isinstance(reply, TimedOutput)
-    ]
+    """The first replies that succeeded. `drafter` is the source that is shown for accepted draft tokens."""
+    samples: list[SampleOutput] = []
+    for prompt, output in zip(prompts, outputs[0], strict=True):
+        if isinstance(output, TimedOutput) and len(samples) < _SAMPLES_PER_METHOD:
+            text = prompt_text(prompt, tokenizer.decode)[-_MAX_PROMPT_CHARACTERS:]
+            samples.append(SampleOutput(name, text, _sample_rounds(output, tokenizer, drafter)))
+    return samples
 
 
-def request_rows(replies: Mapping[str, RepeatedOutputs], prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
+def request_rows(outputs: Mapping[str, RepeatedOutputs], prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
     return [
         {"method": name, "repeat": repeat, "prompt": str(prompt.id), "category": prompt.category}
-        | _request_columns(reply)
-        for name, own in replies.items()
-        for repeat, results in enumerate(own)
-        for prompt, reply in zip(prompts, results, strict=True)
+        | _request_columns(output)
+        for name, repeats in outputs.items()
+        for repeat, results in enumerate(repeats)
+        for prompt, output in zip(prompts, results, strict=True)
     ]
 
 
-def _request_columns(reply: TimedOutput | OutriderError) -> dict[str, Any]:
-    if isinstance(reply, OutriderError):
-        return {"error": str(reply)}
-    times = {"ttft_s": reply.chunk_times_s[0], "latency_s": reply.chunk_times_s[-1]} if reply.chunk_times_s else {}
-    own = {name: getattr(reply, name) for name in ("seconds", "target_passes", "drafted", "accepted", "text")}
-    return {"tokens": reply.tokens} | times | own | reply.cost
+def _request_columns(output: TimedOutput | OutriderError) -> dict[str, Any]:
+    if isinstance(output, OutriderError):
+        return {"error": str(output)}
+    times = {"ttft_s": output.chunk_times_s[0], "latency_s": output.chunk_times_s[-1]} if output.chunk_times_s else {}
+    columns = {name: getattr(output, name) for name in ("seconds", "target_passes", "drafted", "accepted", "text")}
+    return {"tokens": output.tokens} | times | columns | output.cost
 
 
-def _sample_rounds(reply: TimedOutput, tokenizer: Tokenizer, drafter: str) -> list[SampleRound]:
-    stream, origin = IncrementalDetokenizer(tokenizer.decode, [], ()), reply.rounds[0].start
-    texts = map(stream.push, reply.token_ids)
+def _sample_rounds(output: TimedOutput, tokenizer: Tokenizer, drafter: str) -> list[SampleRound]:
+    detokenizer, origin = IncrementalDetokenizer(tokenizer.decode, [], ()), output.rounds[0].start
+    texts = map(detokenizer.push, output.token_ids)
 
-    def tokens(beat: RoundMetrics) -> list[tuple[str, str]]:
-        sources = (
-            TARGET if i >= beat.accepted else "copy" if i in beat.copied else drafter for i in range(beat.tokens)
-        )
+    def tokens(r: RoundMetrics) -> list[tuple[str, str]]:
+        sources = (TARGET if i >= r.accepted else "copy" if i in r.copied else drafter for i in range(r.tokens))
         return [(text, source) for source, text in zip(sources, texts, strict=False)]
 
-    return [SampleRound(b.start - origin, b.end - origin, b.draft_s, b.drafted, tokens(b)) for b in reply.rounds]
+    return [SampleRound(r.start - origin, r.end - origin, r.draft_s, r.drafted, tokens(r)) for r in output.rounds]

@@ -1,4 +1,4 @@
-"""What is needed to repeat a measurement, or to tell that two cannot be compared."""
+"""The conditions of a measurement: what is needed to repeat it, or to tell that two measurements are not comparable."""
 
 import platform
 from collections import Counter
@@ -13,34 +13,35 @@ from outrider.platform.prompts.loader import describe_unused_fields
 from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench.workload import Workload
 
-_TEXT_SETTINGS = ("stop", "logit_bias", "grammar", "cache_salt")  # a row's own values are its user's, and not recorded
+# A row's values for these settings may hold a user's text, so they are counted and not recorded.
+_TEXT_SETTINGS = ("stop", "logit_bias", "grammar", "cache_salt")
 _MAX_LISTED_VALUES = 6
 
 
-def describe_conditions(loaded: Mapping[str, ModelInfo], work: Workload) -> dict[str, Any]:
-    sampling, requests_hash = summarize_sampling(work), requests_fingerprint(work.prompts)
-    prompts = {"count": len(work), "hash": fingerprint(work.prompts), "skipped_rows": work.skipped_rows}
+def describe_conditions(model_info: Mapping[str, ModelInfo], workload: Workload) -> dict[str, Any]:
+    sampling, requests_hash = summarize_sampling(workload), requests_fingerprint(workload.prompts)
+    prompts = {"count": len(workload), "hash": fingerprint(workload.prompts), "skipped_rows": workload.skipped_rows}
+    versions = {name: _version(name) for name in ("outrider", "torch", "transformers")}
     return {
-        "models": {role: asdict(model) for role, model in loaded.items()},
+        "models": {role: asdict(model) for role, model in model_info.items()},
         "prompts": prompts | ({"requests_hash": requests_hash} if requests_hash else {}),
         "sampling": sampling,
-        "workload_notes": _workload_notes(work, sampling),
-        "concurrency": work.load.max_concurrency,
-        "load": str(work.load),
-        "open_load": work.load.is_open_loop,
-        "versions": {"python": platform.python_version()}
-        | {n: _version(n) for n in ("outrider", "torch", "transformers")},
+        "workload_notes": _workload_notes(workload, sampling),
+        "concurrency": workload.load.max_concurrency,
+        "load": str(workload.load),
+        "open_load": workload.load.is_open_loop,
+        "versions": {"python": platform.python_version()} | versions,
     }
 
 
-def summarize_sampling(work: Workload) -> dict[str, Any]:
-    """Each sampling setting as the requests ran with it: the value that they all had, or else a summary.
+def summarize_sampling(workload: Workload) -> dict[str, Any]:
+    """For each sampling parameter, the value that all requests ran with, or a summary if they differed.
 
     A summary is `{"prompts_by_value": {...}}`, `{"min": ..., "max": ...}` for many values, or `{"set_in_prompts": N}`.
     """
     used: dict[str, Any] = {}
-    for name, default in vars(work.params).items():
-        values = [getattr(params, name) for _, params in work.jobs]
+    for name, default in vars(workload.params).items():
+        values = [getattr(params, name) for _, params in workload.jobs]
         if all(value == default or not (value or default or name not in _TEXT_SETTINGS) for value in values):
             used[name] = default
         elif name in _TEXT_SETTINGS:
@@ -55,18 +56,22 @@ def summarize_sampling(work: Workload) -> dict[str, Any]:
     return used
 
 
-def _workload_notes(work: Workload, sampling: dict[str, Any]) -> list[str]:
-    """Sentences for the terminal and the report, on what was really measured."""
-    usual = vars(SamplingParams(seed=0))
-    stated = [name for name, value in sampling.items() if name in ("temperature", "max_tokens") or value != usual[name]]
-    notes = [f"Sampling: {'; '.join(_describe(name, sampling[name], len(work)) for name in stated)}."]
-    if logged := sum(prompt.server_defaults for prompt in work.prompts):
+def _workload_notes(workload: Workload, sampling: dict[str, Any]) -> list[str]:
+    """Sentences for the terminal and the report that describe the workload as it really ran."""
+    defaults = vars(SamplingParams(seed=0))
+    stated = [
+        name for name, value in sampling.items() if name in ("temperature", "max_tokens") or value != defaults[name]
+    ]
+    notes = [f"Sampling: {'; '.join(_describe(name, sampling[name], len(workload)) for name in stated)}."]
+    if logged := sum(prompt.server_defaults for prompt in workload.prompts):
         notes.append(f"{logged:,} of the prompts are logged requests, and ran with the server's defaults.")
-    if work.skipped_rows:
-        notes.append(f"Skipped {work.skipped_rows:,} bad row{'s' * (work.skipped_rows != 1)} of the prompt file.")
-    if unused := describe_unused_fields(work.prompts):
+    if workload.skipped_rows:
+        notes.append(
+            f"Skipped {workload.skipped_rows:,} bad row{'s' * (workload.skipped_rows != 1)} of the prompt file."
+        )
+    if unused := describe_unused_fields(workload.prompts):
         notes.append(unused)
-    if any(prompt.lengths for prompt in work.prompts):
+    if any(prompt.lengths for prompt in workload.prompts):
         notes.append(
             "The prompts come from a length trace and are filled with other text, so draft acceptance, and the "
             "speed-ups that depend on it, are not those of your own traffic."
@@ -93,5 +98,5 @@ def _format_value(value: object) -> str:
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
-    except metadata.PackageNotFoundError:  # run from a checkout
+    except metadata.PackageNotFoundError:  # outrider may run from a checkout that is not installed
         return None

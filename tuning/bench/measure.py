@@ -1,7 +1,4 @@
-"""Timed runs of decoders and their peers on the same prompts, taking turns so that drift falls on all alike.
-
-One run of a decoder over a workload, timed by its engine's own clock.
-"""
+"""Runs a workload and times each request. Runners take turns, so that drift in the machine affects all alike."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,28 +14,30 @@ from outrider.tuning.cost import COST_KEYS, Cost, request_cost
 from outrider.tuning.method_config import MethodConfig
 from outrider.tuning.progress import ProgressCallback, no_progress
 
-_WARM_UP_TOKENS = 8  # tokens of prompt, and of reply
+_WARM_UP_TOKENS = 8  # for the prompt, and again for the reply
 
 
 @dataclass(frozen=True)
 class TimedOutput:
+    """One request's reply, with its timings and counters."""
+
     token_ids: list[int]
-    timed_tokens: int  # those after the first; or all, under load or if it is timed whole
-    seconds: float  # that those took. Under load, as `Load.charges` says
+    timed_tokens: int  # the tokens after the first; all tokens under load, or if the prefill is timed too
+    seconds: float  # the time of those tokens; under load, see `LoadPattern.attributed_seconds`
     prefill_tokens: int  # prompt tokens that were computed, not found in a cache
     prefill_s: float
     target_passes: int | None
     drafted: int | None = None
     accepted: int | None = None
     draft_s: float | None = None
-    counters: dict[str, int] = field(default_factory=dict)  # the method's own
+    counters: dict[str, int] = field(default_factory=dict)  # the counters that the method defines
     devices: int = 1
-    text: str | None = None  # a peer gives only ids
-    chunk_times_s: Sequence[float] = ()  # when each piece came, since the request arrived
+    text: str | None = None  # None for a peer, which returns only ids
+    chunk_times_s: Sequence[float] = ()  # when each chunk came, in seconds since the request arrived
     rounds: Sequence[RoundMetrics] = ()
     time_split: dict[str, float] = field(default_factory=dict)
-    memory_gb: float | None = None  # of its whole run
-    reported_tokens: int | None = None  # by a server, whose ids are only our encoding of its text
+    memory_gb: float | None = None  # for the whole run that the request was part of
+    reported_tokens: int | None = None  # an endpoint's count; its `token_ids` are only our encoding of its text
     cost: Cost = field(default_factory=dict)
 
     @property
@@ -46,73 +45,76 @@ class TimedOutput:
         return self.reported_tokens or len(self.token_ids)
 
 
-WorkloadRunner = Callable[[Workload], list[TimedOutput | OutriderError]]  # starts afresh every time that it is called
-RepeatedOutputs = list[list[TimedOutput | OutriderError]]  # by repeat, then by prompt
+RunOutputs = list[TimedOutput | OutriderError]  # one for each prompt
+RepeatedOutputs = list[RunOutputs]  # one for each repeat
+WorkloadRunner = Callable[[Workload], RunOutputs]  # each call starts with empty caches
 
 
-def warm_up(contender: WorkloadRunner, work: Workload) -> None:
-    prompt, params = work.jobs[0]
+def warm_up(runner: WorkloadRunner, workload: Workload) -> None:
+    prompt, params = workload.jobs[0]
     params = replace(params, max_tokens=min(params.max_tokens, _WARM_UP_TOKENS))
-    for ids in (prompt[-_WARM_UP_TOKENS:], prompt):  # the cut may leave no mask to fill
-        if isinstance(contender(replace(work[:1], jobs=[(ids, params)]))[0], TimedOutput):
+    for ids in (prompt[-_WARM_UP_TOKENS:], prompt):  # a shortened prompt may leave an infilling model no mask
+        if isinstance(runner(replace(workload[:1], jobs=[(ids, params)]))[0], TimedOutput):
             return
 
 
 def run_interleaved(
-    contenders: Mapping[str, WorkloadRunner],
-    work: Workload,
+    runners: Mapping[str, WorkloadRunner],
+    workload: Workload,
     repeats: int = 1,
     progress: ProgressCallback = no_progress,
     turn: int | None = None,
 ) -> dict[str, RepeatedOutputs]:
-    """Each contender answers `turn` prompts at a go, all by default. The order is reversed after every turn."""
-    turn = turn or len(work)
-    turns = [(repeat, start) for repeat in range(repeats) for start in range(0, len(work), turn)]
-    names, steps = list(contenders), len(turns) * len(contenders)
+    """Each runner answers `turn` prompts at a time, by default all. The runners' order is reversed after every turn."""
+    turn = turn or len(workload)
+    turns = [(repeat, start) for repeat in range(repeats) for start in range(0, len(workload), turn)]
+    names, steps = list(runners), len(turns) * len(runners)
     for name in names:
         progress(f"warming up {name}", 0, steps)
-        warm_up(contenders[name], work)
-    replies: dict[str, RepeatedOutputs] = {name: [[] for _ in range(repeats)] for name in names}
+        warm_up(runners[name], workload)
+    outputs: dict[str, RepeatedOutputs] = {name: [[] for _ in range(repeats)] for name in names}
     for index, (repeat, start) in enumerate(turns):
-        for place, name in enumerate(names[::-1] if index % 2 else names):
-            progress(name, index * len(names) + place, steps)
-            replies[name][repeat] += contenders[name](work[start : start + turn])
-    return replies
-
-
-RunOutputs = list[TimedOutput | OutriderError]
+        for position, name in enumerate(names[::-1] if index % 2 else names):
+            progress(name, index * len(names) + position, steps)
+            outputs[name][repeat] += runners[name](workload[start : start + turn])
+    return outputs
 
 
 def run_workload(
     decoder: Decoder,
-    setup: MethodConfig,
-    work: Workload,
+    method_config: MethodConfig,
+    workload: Workload,
     rungs: Sequence[int] = (),
-    goes_on: Callable[[RunOutputs], bool] = lambda results: True,
+    should_continue: Callable[[RunOutputs], bool] = lambda results: True,
 ) -> RunOutputs:
-    """Once the first so many prompts of each rung are answered, `goes_on` may end the run with just those."""
-    if setup.devices not in (None, decoder.config.devices):  # which means new actors
-        decoder.start(**setup.overrides, max_batch=work.load.max_concurrency)
-        warm_up(partial(run_workload, decoder, setup), work)
-    decoder.start(**setup.overrides, max_batch=work.load.max_concurrency)
-    beats: list[list[RoundMetrics]] = [[] for _ in work.jobs]
-    ended: dict[int, Output | OutriderError] = {}
-    ahead, answered = list(rungs), 0
+    """Runs the workload with one method config, timed by the engine's clock.
+
+    A rung is a number of prompts. When that many of the first prompts are answered, `should_continue` gets their
+    outputs. If it returns False, the run stops and returns only those.
+    """
+    if method_config.devices not in (None, decoder.config.devices):  # new actors are started, which need a warm-up
+        decoder.start(**method_config.overrides, max_batch=workload.load.max_concurrency)
+        warm_up(partial(run_workload, decoder, method_config), workload)
+    decoder.start(**method_config.overrides, max_batch=workload.load.max_concurrency)
+    rounds: list[list[RoundMetrics]] = [[] for _ in workload.jobs]
+    finished: dict[int, Output | OutriderError] = {}
+    pending_rungs, answered = list(rungs), 0
 
     def results(count: int) -> RunOutputs:
-        return _timed_outputs(decoder, work, [ended[index] for index in range(count)], beats[:count])
+        return _timed_outputs(decoder, workload, [finished[index] for index in range(count)], rounds[:count])
 
-    with closing(decoder.stream(work.jobs, BATCH_OUTPUT_INTERVAL_S, work.load.arrival_times(work.prompts))) as pieces:
+    arrivals = workload.load.arrival_times(workload.prompts)
+    with closing(decoder.stream(workload.jobs, BATCH_OUTPUT_INTERVAL_S, arrivals)) as pieces:
         for index, piece in pieces:
-            beats[index] += filter(None, [piece.metrics])
+            rounds[index] += filter(None, [piece.metrics])
             if result := piece.output or piece.error:
-                ended[index] = result
-            while answered in ended:
+                finished[index] = result
+            while answered in finished:
                 answered += 1
-            while ahead and answered >= ahead[0]:
-                if not goes_on(so_far := results(ahead.pop(0))):
+            while pending_rungs and answered >= pending_rungs[0]:
+                if not should_continue(so_far := results(pending_rungs.pop(0))):
                     return so_far
-    return results(len(work))
+    return results(len(workload))
 
 
 def describe_error(error: Exception) -> str:
@@ -120,101 +122,96 @@ def describe_error(error: Exception) -> str:
 
 
 def without_copied_tokens(output: Output, prompt: list[int], decoder: Decoder) -> Output:
-    """Without the ids that an infilling model only copied, which would flatter both its speed and its agreement."""
+    """Drops the tokens that an infilling model copied from its prompt, which would inflate its speed and agreement."""
     if not (decoder.checkpoint.denoiser_spec and decoder.checkpoint.denoiser_spec.infills):
         return output
     return replace(output, token_ids=[new for new, old in zip(output.token_ids, prompt, strict=False) if new != old])
 
 
-def timed_tokens_and_seconds(output: Output, decoder: Decoder, whole: bool = False) -> tuple[int, float]:
-    """A lone reply's tokens and seconds. A denoiser's or a search's first piece may be all of it, so it is `whole`."""
+def timed_tokens_and_seconds(output: Output, decoder: Decoder, include_prefill: bool = False) -> tuple[int, float]:
+    """The token count and the seconds that give the speed of a request that ran alone.
+
+    The first chunk of a denoiser or a search may be its whole reply, so their prefill is always included.
+    """
     stats, count = output.stats, len(output.token_ids)
-    if whole or decoder.checkpoint.denoiser_spec or _is_guided(decoder):
+    if include_prefill or decoder.checkpoint.denoiser_spec or _is_guided(decoder):
         return count, stats.prefill_s + stats.decode_s
     return count - 1, stats.decode_s
 
 
 def device_bytes(decoder: Decoder) -> list[tuple[int, int]]:
-    """For each device: its weights, and a token's cache."""
+    """For each device, the bytes of its weights and the bytes of one token's KV cache."""
     weights, slots = Counter[str](), Counter[str]()
-    for host, loaded in decoder.model_info.items():
-        weights[decoder.placement_plan[host].device] += loaded.weight_bytes
-        slots[decoder.placement_plan[host].device] += loaded.slot_bytes
+    for worker, info in decoder.model_info.items():
+        weights[decoder.placement_plan[worker].device] += info.weight_bytes
+        slots[decoder.placement_plan[worker].device] += info.slot_bytes
     return [(weights[device], slots[device]) for device in weights]
 
 
 def _timed_outputs(
-    decoder: Decoder, work: Workload, ended: list[Output | OutriderError], beats: list[list[RoundMetrics]]
+    decoder: Decoder, workload: Workload, results: list[Output | OutriderError], rounds: list[list[RoundMetrics]]
 ) -> RunOutputs:
-    in_flight = work.load.max_concurrency
-    outputs = {
-        i: without_copied_tokens(own, work.jobs[i][0], decoder)
-        for i, own in enumerate(ended)
-        if isinstance(own, Output)
-    }
-    if not work.load.is_open_loop:  # all were submitted at once, and a client would have sent each as another ended
-        ends = sorted(beats[index][-1].end for index in outputs)
-        for index, end in zip(list(outputs)[in_flight:], ends, strict=False):
-            beats[index][0] = beats[index][0]._replace(start=min(end, beats[index][0].end))
-    stays = {i: (beats[i][0].start, beats[i][-1].end, len(own.token_ids)) for i, own in outputs.items()}
-    charged = (
-        {} if work.load.is_serial else dict(zip(stays, work.load.attributed_seconds(list(stays.values())), strict=True))
-    )
-    slots = sum(sorted(_peak_kv_slots(decoder, own, beats[index]) for index, own in outputs.items())[-in_flight:])
-    memory_gb = max(weights + slots * slot for weights, slot in device_bytes(decoder)) / 1e9
+    load, in_flight = workload.load, workload.load.max_concurrency
+    succeeded = ((i, result) for i, result in enumerate(results) if isinstance(result, Output))
+    outputs = {i: without_copied_tokens(output, workload.jobs[i][0], decoder) for i, output in succeeded}
+    if not load.is_open_loop:
+        # All requests were submitted at once. Move each arrival to when a client would have sent the request.
+        ends = sorted(rounds[i][-1].end for i in outputs)
+        for i, end in zip(list(outputs)[in_flight:], ends, strict=False):
+            rounds[i][0] = rounds[i][0]._replace(start=min(end, rounds[i][0].end))
+    spans = [(rounds[i][0].start, rounds[i][-1].end, len(output.token_ids)) for i, output in outputs.items()]
+    attributed = {} if load.is_serial else dict(zip(outputs, load.attributed_seconds(spans), strict=True))
+    slots = sum(sorted(_peak_kv_slots(decoder, output, rounds[i]) for i, output in outputs.items())[-in_flight:])
+    memory_gb = max(weights + slots * slot_bytes for weights, slot_bytes in device_bytes(decoder)) / 1e9
 
-    def reply(index: int) -> TimedOutput:
-        """In a batch, prefill and decoding share passes, so under load a reply is charged seconds for both."""
-        output, seconds = outputs[index], charged.get(index)
-        timing = (
-            (len(output.token_ids), seconds)
-            if seconds
-            else timed_tokens_and_seconds(output, decoder, work.include_prefill)
-        )
-        return _timed_output(decoder, output, beats[index], *timing, memory_gb)
+    def timed(i: int) -> TimedOutput:
+        tokens, seconds = timed_tokens_and_seconds(outputs[i], decoder, workload.include_prefill)
+        if attributed.get(i):  # in a batch, prefill and decoding share forward passes, so both are counted
+            tokens, seconds = len(outputs[i].token_ids), attributed[i]
+        return _timed_output(decoder, outputs[i], rounds[i], tokens, seconds, memory_gb)
 
-    return [own if isinstance(own, OutriderError) else reply(index) for index, own in enumerate(ended)]
+    return [result if isinstance(result, OutriderError) else timed(i) for i, result in enumerate(results)]
 
 
 def _is_guided(decoder: Decoder) -> bool:
     return MethodConfig(decoder.config.method).is_guided
 
 
-def _peak_kv_slots(decoder: Decoder, output: Output, beats: list[RoundMetrics]) -> int:
-    """At the widest. A search's are at most its prompt's, and those of all that it wrote."""
+def _peak_kv_slots(decoder: Decoder, output: Output, rounds: list[RoundMetrics]) -> int:
+    """The most KV slots that the request held. For a search, an upper bound: the prompt and every generated token."""
     if _is_guided(decoder):
         return output.prompt_tokens + len(output.token_ids) + output.stats["discarded_tokens"]
-    return max(beat.peak_slots for beat in beats)
+    return max(round_.peak_slots for round_ in rounds)
 
 
 def _timed_output(
-    decoder: Decoder, output: Output, beats: list[RoundMetrics], tokens: int, seconds: float, memory_gb: float
+    decoder: Decoder, output: Output, rounds: list[RoundMetrics], tokens: int, seconds: float, memory_gb: float
 ) -> TimedOutput:
-    stats, count, arrived = output.stats, len(output.token_ids), beats[0].start
-    prefill_apart = tokens < count
+    stats, count, arrived = output.stats, len(output.token_ids), rounds[0].start
+    excludes_prefill = tokens < count
     return TimedOutput(
         token_ids=output.token_ids,
         timed_tokens=tokens,
         seconds=seconds,
-        prefill_tokens=output.prompt_tokens - stats.cached_tokens if prefill_apart else 0,
-        prefill_s=stats.prefill_s if prefill_apart else 0,
+        prefill_tokens=output.prompt_tokens - stats.cached_tokens if excludes_prefill else 0,
+        prefill_s=stats.prefill_s if excludes_prefill else 0,
         target_passes=stats.target_passes,
         drafted=stats.drafted,
         accepted=stats.accepted,
-        draft_s=stats.draft_s if prefill_apart else None,
+        draft_s=stats.draft_s if excludes_prefill else None,
         counters={name: count for name, count in stats.own_counters.items() if name not in COST_KEYS},
         devices=decoder.num_devices,
         text=output.text,
-        chunk_times_s=[beat.end - arrived for beat in beats],
-        rounds=beats,
-        time_split={"queue": max(0, beats[0].end - arrived - stats.prefill_s)} | _phase_seconds(decoder, stats),
+        chunk_times_s=[round_.end - arrived for round_ in rounds],
+        rounds=rounds,
+        time_split={"queue": max(0, rounds[0].end - arrived - stats.prefill_s)} | _phase_seconds(decoder, stats),
         memory_gb=memory_gb or None,
         cost=request_cost(stats, decoder.model_info),
     )
 
 
 def _phase_seconds(decoder: Decoder, stats: Stats) -> dict[str, float]:
-    if _is_guided(decoder):  # whose candidates are in different phases at once
+    if _is_guided(decoder):  # a search's candidates are in different phases at the same time
         return {"search": stats.prefill_s + stats.decode_s}
     other = max(0, stats.decode_s - stats.draft_s - stats.verify_s)
     return {"prefill": stats.prefill_s, "draft": stats.draft_s, "verify": stats.verify_s, "other": other}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.engine.client import Job
 from outrider.platform.core.errors import InputError
 from outrider.platform.data.uris import redacted
 from outrider.platform.prompts import Prompt, PromptFile, length_traces, load_prompts
@@ -15,19 +16,19 @@ from outrider.tuning.evaluation.scoring import AnswerScorer
 
 PromptFilter = Callable[[Prompt], bool]
 
-_MAX_EXTRA_ROWS_CHECKED = 20_000  # of the rows that were not chosen
-_MAX_TRACE_TEXT_CHARACTERS = 4_000_000  # that are tokenised: about a million tokens
+_MAX_EXTRA_ROWS_CHECKED = 20_000  # rows that were not chosen, checked only to complete an error message
+_MAX_TRACE_TEXT_CHARACTERS = 4_000_000  # about a million tokens
 _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-def check_measurable(file: PromptFile, load: LoadPattern, scoring: AnswerScorer) -> PromptFile:
-    """The file with two more kinds of bad row: those that lack a time that the load needs, or a usable scorer."""
+def check_measurable(file: PromptFile, load: LoadPattern, scorer: AnswerScorer) -> PromptFile:
+    """Marks as bad each row that lacks an arrival time that the load needs, or that its scorer cannot score."""
 
     def check(prompt: Prompt) -> None:
         if load.arrivals:
             logged_arrival_times([prompt])
-        if scoring.name or prompt.scorer:
-            scoring.scorer_for(prompt)
+        if scorer.name or prompt.scorer:
+            scorer.scorer_for(prompt)
 
     return file.checked(check)
 
@@ -40,25 +41,28 @@ def select_prompts(
     *,
     raw: bool = False,
     trace_text: str | None = None,
+    jobs: dict[int, Job] | None = None,
 ) -> tuple[list[list[Prompt]], int]:
-    """The groups of prompts that `choose` picks among the usable ones, and how many bad rows were skipped.
+    """Returns the groups that `choose` picks from the usable prompts, and the number of bad rows that were skipped.
 
-    The rows that the model cannot take are listed with the file's other bad rows. A trace's rows are given text.
+    Rows that the model cannot take are reported with the file's other bad rows. The rows of a length trace are filled
+    with text. Checking a row tokenises it, so a caller may pass `jobs` to collect the results, keyed by `id(prompt)`.
     """
     if trace_text and not file.is_trace:
         raise InputError(f"--trace-text fills a length trace, and {file.name} has text of its own. Leave it out.")
-    causes: dict[int, BadRow | None] = {}
+    problems: dict[int, BadRow | None] = {}
 
     def usable(prompt: Prompt) -> bool:
-        if id(prompt) not in causes:
-            causes[id(prompt)] = _check_row(prompt, decoder, params, raw)
-        return causes[id(prompt)] is None
+        if id(prompt) not in problems:
+            problems[id(prompt)] = _check_row(prompt, decoder, params, raw, jobs)
+        return problems[id(prompt)] is None
 
     groups = choose(usable)
-    if not file.skip_bad_rows and (file.bad_rows or any(causes.values())):  # so that one error lists them all
-        for prompt in islice((own for own in file.prompts if id(own) not in causes), _MAX_EXTRA_ROWS_CHECKED):
+    jobs = None  # any further row is checked only for the error message
+    if not file.skip_bad_rows and (file.bad_rows or any(problems.values())):  # so that one error lists them all
+        for prompt in islice((row for row in file.prompts if id(row) not in problems), _MAX_EXTRA_ROWS_CHECKED):
             usable(prompt)
-    skipped = file.report_bad_rows(filter(None, causes.values()), none_left=not any(groups))
+    skipped = file.report_bad_rows(filter(None, problems.values()), none_left=not any(groups))
     if not file.is_trace:
         return list(groups), skipped
 
@@ -71,23 +75,24 @@ def select_prompts(
     return [[filled[id(prompt)] for prompt in group] for group in groups], skipped
 
 
-def _check_row(prompt: Prompt, decoder: Decoder, params: SamplingParams, raw: bool) -> BadRow | None:
+def _check_row(
+    prompt: Prompt, decoder: Decoder, params: SamplingParams, raw: bool, jobs: dict[int, Job] | None
+) -> BadRow | None:
     if prompt.lengths:
-        if (total := prompt.lengths.input_length + (prompt.max_tokens or 0)) <= decoder.max_model_len:
-            return None
-        cause = (
-            f"The request has {total:,} tokens with its reply, and the model's window holds {decoder.max_model_len:,}."
-        )
-        return BadRow(prompt.where, cause)
+        total, limit = prompt.lengths.input_length + (prompt.max_tokens or 0), decoder.max_model_len
+        problem = f"The request has {total:,} tokens with its reply, and the model's window holds {limit:,}."
+        return BadRow(prompt.where, problem) if total > limit else None
     try:
-        decoder.make_job(prompt, params, raw)
+        job = decoder.make_job(prompt, params, raw)
     except InputError as error:
         return BadRow.of(prompt, error)
+    if jobs is not None:
+        jobs[id(prompt)] = job
     return None
 
 
 def _read_trace_text(path: str) -> str:
-    """A text file as it is, or the prompts and replies of a table."""
+    """The text that fills a length trace: a text file's contents, or the prompts and references of a table."""
     name = redacted(path)
     if not name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
         return decode(read_bytes(path, name), name)

@@ -1,4 +1,4 @@
-"""What a method does to the replies: their score, and how far they are from plain's."""
+"""The quality of a method's replies: their score, and their agreement with the baseline's replies."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +13,8 @@ from outrider.tuning.bench.measure import RepeatedOutputs, TimedOutput
 from outrider.tuning.evaluation.scoring import AnswerScorer
 
 MAX_SCORE_LOSS = 0.01
-_MIN_INFORMATIVE_SCORE = (
-    0.1  # where both sides score less, as on references in free text, a score has no room to show a loss
-)
+# If both the method and the baseline score less, as they do on free-text references, the score cannot show a loss.
+_MIN_INFORMATIVE_SCORE = 0.1
 _Z_95 = 1.96
 
 Interval = tuple[float, float]
@@ -24,58 +23,61 @@ LossBasis = Literal["score", "agreement", "lm-eval"]
 
 @dataclass(frozen=True, kw_only=True)
 class Quality:
-    agreement: float | None = None  # share of positions with plain's token, over the longer of each two replies
-    score: float | None = None  # over the prompts that can be scored
-    score_interval: Interval | None = None  # 95%, over prompts
-    gain_interval: Interval | None = None  # the same for its score less plain's, prompt by prompt
+    """The quality metrics of one method. The field names are stored in results.json."""
+
+    # The share of positions that have the baseline's token, out of the longer reply of each pair.
+    agreement: float | None = None
+    score: float | None = None  # the mean over the prompts that can be scored
+    score_interval: Interval | None = None  # 95% confidence interval, over prompts
+    gain_interval: Interval | None = None  # the same for the score minus the baseline's, paired by prompt
     score_by_category: dict[str, float] = field(default_factory=dict)
-    score_loss: float = 0.0  # against plain; negative for a gain
+    score_loss: float = 0.0  # relative to the baseline; negative for a gain
     loss_basis: LossBasis = "agreement"
 
 
 class QualityEvaluator:
-    def __init__(
-        self, prompts: Sequence[Prompt], scoring: AnswerScorer, decode: Callable[[Sequence[int]], str]
-    ) -> None:
-        scoring.check(prompts)
-        self._prompts, self._scorer, self._decode = prompts, scoring, decode
-        self._score_text = cache(self._score_uncached)  # the user's function may be slow, or not repeat
+    """Scores replies to a fixed list of prompts, and compares them with the baseline's replies."""
 
-    def evaluate(self, own: RepeatedOutputs, plain: RepeatedOutputs) -> Quality:
-        """Categories whose scores tell nothing are judged by agreement, and the greater of the two losses counts."""
-        ours, theirs = self._scores(own), self._scores(plain)
+    def __init__(self, prompts: Sequence[Prompt], scorer: AnswerScorer, decode: Callable[[Sequence[int]], str]) -> None:
+        scorer.check(prompts)
+        self._prompts, self._scorer, self._decode = prompts, scorer, decode
+        self._score_text = cache(self._score_uncached)  # a user's function may be slow, or not deterministic
+
+    def evaluate(self, outputs: RepeatedOutputs, baseline: RepeatedOutputs) -> Quality:
+        """A category whose scores are too low to be informative is judged by agreement. The larger loss counts."""
+        scores, base = self._scores(outputs), self._scores(baseline)
         groups: dict[str | None, list[int]] = {}
-        for index in ours:
+        for index in scores:
             groups.setdefault(self._prompts[index].category, []).append(index)
-        highs = {kind: max(fmean(side[i] for i in group) for side in (ours, theirs)) for kind, group in groups.items()}
-        telling = {index for kind, group in groups.items() if highs[kind] >= _MIN_INFORMATIVE_SCORE for index in group}
-        every = range(len(own[0]))
+        highs = {name: max(fmean(side[i] for i in group) for side in (scores, base)) for name, group in groups.items()}
+        informative = {i for name, group in groups.items() if highs[name] >= _MIN_INFORMATIVE_SCORE for i in group}
+        indices = range(len(outputs[0]))
         losses: dict[LossBasis, float] = {}
-        if telling:
-            losses["score"] = fmean(theirs[index] - ours[index] for index in telling)
-        if others := [index for index in every if index not in telling]:
-            losses["agreement"] = 1 - agreement(own, plain, others)
-        basis = max(losses, key=losses.__getitem__)
+        if informative:
+            losses["score"] = fmean(base[i] - scores[i] for i in informative)
+        if others := [i for i in indices if i not in informative]:
+            losses["agreement"] = 1 - agreement(outputs, baseline, others)
+        basis, gains = max(losses, key=losses.__getitem__), [scores[i] - base[i] for i in scores]
         return Quality(
-            agreement=agreement(own, plain, every),
-            score=fmean(ours.values()) if ours else None,
-            score_interval=_wilson_interval(list(ours.values())) if ours else None,
-            gain_interval=_paired_interval([ours[i] - theirs[i] for i in ours]) if ours and own is not plain else None,
-            score_by_category={kind: fmean(ours[i] for i in group) for kind, group in groups.items() if kind},
-            score_loss=round(losses[basis], 9),  # so that one miss in a hundred is within 0.01
+            agreement=agreement(outputs, baseline, indices),
+            score=fmean(scores.values()) if scores else None,
+            score_interval=_wilson_interval(list(scores.values())) if scores else None,
+            gain_interval=_paired_interval(gains) if gains and outputs is not baseline else None,
+            score_by_category={name: fmean(scores[i] for i in group) for name, group in groups.items() if name},
+            score_loss=round(losses[basis], 9),  # rounded, so that one miss in a hundred is within 0.01
             loss_basis=basis,
         )
 
-    def _scores(self, replies: RepeatedOutputs) -> dict[int, float]:
-        """By prompt, over the repeats. A request that failed scores nothing."""
+    def _scores(self, outputs: RepeatedOutputs) -> dict[int, float]:
+        """The mean score over the repeats, for each prompt that can be scored. A failed request scores 0."""
         return {
-            index: fmean(self._score(index, reply) if isinstance(reply, TimedOutput) else 0 for reply in repeats)
-            for index, repeats in enumerate(zip(*replies, strict=True))
+            index: fmean(self._score(index, output) if isinstance(output, TimedOutput) else 0 for output in repeats)
+            for index, repeats in enumerate(zip(*outputs, strict=True))
             if self._scorer.scorer_for(self._prompts[index])
         }
 
-    def _score(self, index: int, reply: TimedOutput) -> float:
-        return self._score_text(index, self._decode(reply.token_ids) if reply.text is None else reply.text)
+    def _score(self, index: int, output: TimedOutput) -> float:
+        return self._score_text(index, self._decode(output.token_ids) if output.text is None else output.text)
 
     def _score_uncached(self, index: int, text: str) -> float:
         prompt = self._prompts[index]
@@ -83,14 +85,14 @@ class QualityEvaluator:
 
 
 def _wilson_interval(scores: Sequence[float]) -> Interval:
-    """Scores of just 0 and 1 vary the most, so for others it is wider than it need be."""
+    """Wilson's 95% interval. It assumes scores of 0 or 1, which vary the most, so it is conservative for others."""
     mean, spread = fmean(scores), _Z_95**2 / len(scores)
     half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     return max(0.0, (mean + spread / 2 - half) / (1 + spread)), min(1.0, (mean + spread / 2 + half) / (1 + spread))
 
 
 def _paired_interval(gains: Sequence[float]) -> Interval:
-    """Agresti and Min's, which adds half a prompt of each outcome, so that a few that agree prove nothing."""
+    """Agresti and Min's 95% interval. It adds half a prompt of each outcome, so a few equal scores prove nothing."""
     count = len(gains) + 2
     mean, square = sum(gains) / count, (sum(gain**2 for gain in gains) + 1) / count
     half = _Z_95 * math.sqrt((square - mean**2) / count)
@@ -102,21 +104,21 @@ def prompt_text(prompt: Prompt, decode: Callable[[Sequence[int]], str]) -> str:
     return turns[-1] if turns else prompt.text or decode(prompt.token_ids or [])
 
 
-def is_identical(own: TimedOutput | OutriderError, plain: TimedOutput | OutriderError) -> bool:
-    if not (isinstance(own, TimedOutput) and isinstance(plain, TimedOutput)):
+def is_identical(output: TimedOutput | OutriderError, baseline: TimedOutput | OutriderError) -> bool:
+    if not (isinstance(output, TimedOutput) and isinstance(baseline, TimedOutput)):
         return False
-    return own.text == plain.text if _is_from_endpoint(own) else own.token_ids == plain.token_ids
+    return output.text == baseline.text if _is_from_endpoint(output) else output.token_ids == baseline.token_ids
 
 
-def agreement(own: RepeatedOutputs, plain: RepeatedOutputs, prompts: Sequence[int]) -> float:
-    """The share of positions at which the replies agree: of tokens, or for a server of characters."""
-    as_text = any(_is_from_endpoint(reply) for repeat in own for reply in repeat)
+def agreement(outputs: RepeatedOutputs, baseline: RepeatedOutputs, prompts: Sequence[int]) -> float:
+    """The share of positions at which two sets of replies agree: by token, or by character for an endpoint."""
+    as_text = any(_is_from_endpoint(output) for repeat in outputs for output in repeat)
 
-    def sequence(reply: TimedOutput | OutriderError) -> Sequence[object]:
-        return () if not isinstance(reply, TimedOutput) else (reply.text or "") if as_text else reply.token_ids
+    def sequence(output: TimedOutput | OutriderError) -> Sequence[object]:
+        return () if not isinstance(output, TimedOutput) else (output.text or "") if as_text else output.token_ids
 
     same = positions = 0
-    for repeats in zip(own, plain, strict=True):
+    for repeats in zip(outputs, baseline, strict=True):
         for index in prompts:
             ours, theirs = (sequence(side[index]) for side in repeats)
             same += sum(a == b for a, b in zip(ours, theirs, strict=False))
@@ -124,6 +126,6 @@ def agreement(own: RepeatedOutputs, plain: RepeatedOutputs, prompts: Sequence[in
     return same / positions if positions else 1.0
 
 
-def _is_from_endpoint(reply: TimedOutput | OutriderError) -> bool:
-    """A server sends only text. Encoding that again need not give the tokens that the model chose."""
-    return isinstance(reply, TimedOutput) and reply.reported_tokens is not None
+def _is_from_endpoint(output: TimedOutput | OutriderError) -> bool:
+    """An endpoint sends only text, and encoding that text need not give the tokens that the model chose."""
+    return isinstance(output, TimedOutput) and output.reported_tokens is not None

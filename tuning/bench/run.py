@@ -1,4 +1,4 @@
-"""Compares methods, and other engines, with plain decoding."""
+"""Runs a bench: measures methods, peers and an endpoint against plain decoding, which is the baseline."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -29,137 +29,141 @@ if TYPE_CHECKING:
 
 
 FORMAT_VERSION = 1
-ENDPOINT_ROW = "endpoint"  # the name of its row
+ENDPOINT_ROW = "endpoint"  # the name of an endpoint's summary row
 
 
 def run_bench(
     decoder: Decoder,
-    setups: Mapping[str, MethodConfig],
-    work: Workload,
+    method_configs: Mapping[str, MethodConfig],
+    workload: Workload,
     *,
     repeats: int = 1,
     peers: Sequence[str] = (),
     endpoint: "EndpointClient | None" = None,
-    scoring: AnswerScorer | None = None,
+    scorer: AnswerScorer | None = None,
     max_score_loss: float = MAX_SCORE_LOSS,
     progress: ProgressCallback = no_progress,
     decoder_for: Callable[[MethodConfig], Decoder] | None = None,
-    forgiving: bool = False,
+    tolerate_errors: bool = False,
 ) -> Comparison:
-    """`decoder_for` may give each setup another decoder of the same models, as a replay does.
+    """Runs every method config on the workload, in turns, and compares the results.
 
-    If it is `forgiving`, a method that cannot run at all is only a row of failures.
+    A replay passes `decoder_for`, which gives each config another decoder of the same models. With `tolerate_errors`, a
+    method that cannot run at all becomes a row of failed requests.
     """
     if decoder.checkpoint.denoiser_spec:
-        setups = {name: setup for name, setup in setups.items() if setup.method != "auto"}  # which is plain again
-    scoring = scoring or AnswerScorer()
-    judge = QualityEvaluator(work.prompts, scoring, decoder.tokenizer.decode)
-    _check_peers(peers, decoder, work)
-    check_method_configs(decoder, setups.values())
-    guided = [name for name, setup in setups.items() if setup.is_guided]
-    work = replace(work, include_prefill=work.include_prefill or bool(guided))
-    hosts, timelines = dict[str, dict[str, ModelInfo]](), dict[str, dict[str, list[TimelineEvent]]]()
+        # For a denoiser, auto is the same as the baseline.
+        method_configs = {name: config for name, config in method_configs.items() if config.method != "auto"}
+    scorer = scorer or AnswerScorer()
+    evaluator = QualityEvaluator(workload.prompts, scorer, decoder.tokenizer.decode)
+    _check_peers(peers, decoder, workload)
+    check_method_configs(decoder, method_configs.values())
+    guided = [name for name, config in method_configs.items() if config.is_guided]
+    workload = replace(workload, include_prefill=workload.include_prefill or bool(guided))
+    workers: dict[str, dict[str, ModelInfo]] = {}
+    timelines: dict[str, dict[str, list[TimelineEvent]]] = {}
 
-    def run(name: str, work: Workload) -> measure.RunOutputs:
-        own = decoder_for(setups[name]) if decoder_for else decoder
+    def run(name: str, workload: Workload) -> measure.RunOutputs:
+        running = decoder_for(method_configs[name]) if decoder_for else decoder
         try:
-            replies = measure.run_workload(own, setups[name], work)
+            outputs = measure.run_workload(running, method_configs[name], workload)
         except Exception as error:
-            if not forgiving:
+            if not tolerate_errors:
                 raise
-            replies = [OutriderError(measure.describe_error(error))] * len(work)
-        hosts[name], timelines[name] = own.model_info, own.timeline() if own.overrides.traced else {}
-        return replies
+            outputs = [OutriderError(measure.describe_error(error))] * len(workload)
+        workers[name], timelines[name] = running.model_info, running.timeline() if running.overrides.traced else {}
+        return outputs
 
-    contenders: dict[str, WorkloadRunner] = {name: partial(run, name) for name in setups}
+    runners: dict[str, WorkloadRunner] = {name: partial(run, name) for name in method_configs}
     if endpoint:
-        contenders[ENDPOINT_ROW] = partial(run_endpoint, endpoint, decoder.tokenizer)
-    with peer_runners(decoder, peers, work.jobs) as (others, notes):
-        replies = run_interleaved(contenders | others, work, repeats, progress)
-    _check_any_succeeded({BASELINE: replies[BASELINE]} if forgiving else replies)
+        runners[ENDPOINT_ROW] = partial(run_endpoint, endpoint, decoder.tokenizer)
+    with peer_runners(decoder, peers, workload.jobs) as (peers_by_name, notes):
+        outputs = run_interleaved(runners | peers_by_name, workload, repeats, progress)
+    _check_any_succeeded({BASELINE: outputs[BASELINE]} if tolerate_errors else outputs)
     if endpoint:
-        replies[ENDPOINT_ROW] = restore_markers(replies[ENDPOINT_ROW], replies[BASELINE], decoder, work)
+        restore_markers(outputs[ENDPOINT_ROW], outputs[BASELINE], decoder, workload)
 
-    models = {"target": hosts[BASELINE]["target"]}
-    for role, host in (("draft", "writer"), ("draft", "draft"), ("reward", "reward 1")):
-        if model := next((own[host] for own in hosts.values() if host in own), None):
+    models = {"target": workers[BASELINE]["target"]}
+    for role, worker in (("draft", "writer"), ("draft", "draft"), ("reward", "reward 1")):
+        if model := next((infos[worker] for infos in workers.values() if worker in infos), None):
             models[role] = model
-    record = describe_conditions(models, work) | {
+    conditions = describe_conditions(models, workload) | {
         "repeats": repeats,
         "devices": decoder.config.devices,
-        "hosts": {name: {host: each.description for host, each in own.items()} for name, own in hosts.items()},
+        "hosts": {name: {key: info.description for key, info in infos.items()} for name, infos in workers.items()},
         "stand_ins": bool(decoder.overrides.loaders or decoder_for),
-        "options": {name: setup.options for name, setup in setups.items()},
+        "options": {name: config.options for name, config in method_configs.items()},
         "peers": notes,
         "endpoint": {ENDPOINT_ROW: endpoint.url} if endpoint else {},
         "denoiser": bool(decoder.checkpoint.denoiser_spec),
         "guided": guided,
-        "timed_whole": work.include_prefill,
-        "scorers": dict(Counter(filter(None, map(scoring.scorer_for, work.prompts)))),  # how many prompts each has
+        "timed_whole": workload.include_prefill,
+        "scorers": dict(Counter(filter(None, map(scorer.scorer_for, workload.prompts)))),  # prompts for each scorer
         "max_score_loss": max_score_loss,
     }
-    # In a batch the categories share their passes, so only a lone request has a speed of its own.
-    rows = summarize(replies, [prompt.category for prompt in work.prompts] if work.load.is_serial else (), judge)
+    # Requests in a batch share forward passes, so a category has a speed of its own only under a serial load.
+    categories = [prompt.category for prompt in workload.prompts] if workload.load.is_serial else ()
+    rows, target = summarize(outputs, categories, evaluator), models["target"]
     faults = {
-        row.method: exclusion_reason(row, setups.get(row.method), models["target"], max_score_loss) for row in rows
+        row.method: _exclusion_reason(row, method_configs.get(row.method), target, max_score_loss) for row in rows
     }
-    drafters = {name: "draft model" if "draft" in hosts[name] else own.method for name, own in setups.items()}
-    sampled = [name for name in setups if name not in guided]  # a search has no rounds of drafting to show
-    by_score = bool(guided) and rows[0].score is not None  # which is what a search spends its time on
+    samples = []
+    for name, config in method_configs.items():
+        if name not in guided:  # a search has no rounds of drafting to show
+            drafter = "draft model" if "draft" in workers[name] else config.method
+            samples += sample_outputs(name, outputs[name], workload.prompts, decoder.tokenizer, drafter)
+    by_score = bool(guided) and rows[0].score is not None  # a search spends time to gain score
     return Comparison(
         rows,
-        record,
-        {name: why for name, why in faults.items() if why},
+        conditions,
+        {name: reason for name, reason in faults.items() if reason},
         timelines,
-        lossy=frozenset(name for name, setup in setups.items() if setup.exactness == "lossy"),
+        lossy=frozenset(name for name, config in method_configs.items() if config.exactness == "lossy"),
         objective="score" if by_score else "tokens_per_s",
         tie_breakers=["tokens_per_s"] if by_score else [],
-        samples=[
-            s for n in sampled for s in sample_outputs(n, replies[n], work.prompts, decoder.tokenizer, drafters[n])
-        ],
-        requests=request_rows(replies, work.prompts),
+        samples=samples,
+        requests=request_rows(outputs, workload.prompts),
     )
 
 
-def exclusion_reason(
-    row: SummaryRow, setup: MethodConfig | None, target: ModelInfo, max_score_loss: float
+def _exclusion_reason(
+    row: SummaryRow, config: MethodConfig | None, target: ModelInfo, max_score_loss: float
 ) -> str | None:
-    """Why a contender cannot be recommended."""
+    """Why the row cannot be recommended, or None. A peer or an endpoint has no `config`."""
     if row.failed:
         return f"{row.failed} of its requests failed, and are left out of its figures"
-    if setup and row.identical < 1 and target.is_bitwise and setup.exactness == "exact":
+    if config and row.identical < 1 and target.is_bitwise and config.exactness == "exact":
         return "it is declared exact, but its replies differ from plain's. Run `outrider verify` on it"
-    if setup and setup.is_guided and row.score is not None and row.loss_basis == "agreement":
-        return None  # it is meant to differ from plain, and must win on its score
-    if setup and row.score_loss > max_score_loss and setup.exactness == "lossy":
+    if config and config.is_guided and row.score is not None and row.loss_basis == "agreement":
+        return None  # a search is meant to differ from the baseline, and must win on its score
+    if config and row.score_loss > max_score_loss and config.exactness == "lossy":
         return f"it loses {row.score_loss:.3f} in {row.loss_basis} against plain, and {max_score_loss:g} is allowed"
     return None
 
 
-def _check_peers(peers: Sequence[str], decoder: Decoder, work: Workload) -> None:
+def _check_peers(peers: Sequence[str], decoder: Decoder, workload: Workload) -> None:
     for peer in peers:
         check_peer(peer)
     if peers and decoder.checkpoint.denoiser_spec:
         raise InputError(f"Peers decode left to right, and {decoder.config.model} is a diffusion model. Drop --peers.")
     for model in filter(None, (decoder.checkpoint, decoder.draft_checkpoint) if peers else ()):
-        if (
-            not model.is_fp8 and not model.is_loadable_by_transformers
-        ):  # transformers would fill such tensors with random ones
+        # transformers would fill the tensors that it cannot find with random values.
+        if not model.is_fp8 and not model.is_loadable_by_transformers:
             raise InputError(
                 f"The tensor names of {model.name} have a wrapper's prefix, which peers cannot read. "
                 "Save it again with save_pretrained, or drop --peers."
             )
-    usual = vars(SamplingParams())
-    changed = {name for _, params in work.jobs for name, value in vars(params).items() if value != usual[name]}
-    unmet = sorted(changed - {"max_tokens", "seed"}) + ([] if work.load.is_serial else ["the load's flags"])
-    if peers and unmet:
+    defaults = vars(SamplingParams())
+    changed = {name for _, params in workload.jobs for name, value in vars(params).items() if value != defaults[name]}
+    unsupported = sorted(changed - {"max_tokens", "seed"}) + ([] if workload.load.is_serial else ["the load's flags"])
+    if peers and unsupported:
         raise InputError(
-            f"Peers are compared greedily, one request at a time. Drop {', '.join(unmet)}, "
+            f"Peers are compared greedily, one request at a time. Drop {', '.join(unsupported)}, "
             "and give a log --temperature 0."
         )
 
 
-def _check_any_succeeded(replies: Mapping[str, RepeatedOutputs]) -> None:
-    for name, own in replies.items():
-        if all(isinstance(reply, OutriderError) for reply in own[0]):
-            raise OutriderError(f"Every request failed under {name}: {own[0][0]}")
+def _check_any_succeeded(outputs: Mapping[str, RepeatedOutputs]) -> None:
+    for name, repeats in outputs.items():
+        if all(isinstance(output, OutriderError) for output in repeats[0]):
+            raise OutriderError(f"Every request failed under {name}: {repeats[0][0]}")

@@ -1,7 +1,4 @@
-"""How requests arrive: a fixed number in flight, at random at a given rate, or as a log says.
-
-What every contender is given: the same prompts, settings and load.
-"""
+"""A workload: the prompts, sampling parameters and load pattern that every method in a comparison is given."""
 
 import random
 from collections.abc import Sequence
@@ -22,13 +19,17 @@ _MAX_DURATION_S = 86_400  # from the first arrival to the last
 
 @dataclass(frozen=True)
 class LoadPattern(Checked):
-    concurrency: int | None = option(None, "Requests in flight; with arrival times, the most", low=1, high=4096)
-    rate: float | None = option(None, "Requests a second, at Poisson times", low=0.001, high=100_000)
-    arrivals: Literal["logged"] | None = None  # with `rate` too, the log's rhythm is kept and its pace changed
+    """How requests arrive: a fixed number in flight, at random with a given rate, or at the times in a log."""
+
+    concurrency: int | None = option(
+        None, "Requests in flight; with arrival times, their upper limit", low=1, high=4096
+    )
+    rate: float | None = option(None, "Requests per second, as a Poisson process", low=0.001, high=100_000)
+    arrivals: Literal["logged"] | None = None  # with `rate` too, the logged gaps are scaled to give that mean rate
 
     @property
     def is_open_loop(self) -> bool:
-        """Whether a request arrives at its own time, and not when another leaves."""
+        """Whether each request arrives at its own time, rather than when another request ends."""
         return bool(self.rate or self.arrivals)
 
     @property
@@ -37,32 +38,32 @@ class LoadPattern(Checked):
 
     @property
     def max_concurrency(self) -> int:
-        """At the most."""
         return self.concurrency or (DecoderConfig.max_batch if self.is_open_loop else 1)
 
     def arrival_times(self, prompts: Sequence[Prompt]) -> list[float] | None:
-        """The second at which each request arrives, if the load is open."""
+        """Each request's arrival in seconds from the start, or None under a closed-loop load."""
         if self.arrivals:
             times = logged_arrival_times(prompts)
-            pace = (len(times) - 1) / max(times) / self.rate if self.rate and max(times) else 1
-            times = [time * pace for time in times]
+            scale = (len(times) - 1) / max(times) / self.rate if self.rate and max(times) else 1
+            times = [time * scale for time in times]
         elif self.rate:
-            gaps = random.Random(0)
-            times = list(accumulate((gaps.expovariate(self.rate) for _ in prompts[1:]), initial=0.0))
+            rng = random.Random(0)
+            times = list(accumulate((rng.expovariate(self.rate) for _ in prompts[1:]), initial=0.0))
         else:
             return None
         if max(times) > _MAX_DURATION_S:
             raise InputError(f"These requests would arrive over {max(times) / 3600:.0f} hours. Give a higher rate.")
         return times
 
-    def attributed_seconds(self, stays: Sequence[tuple[float, float, int]]) -> list[float]:
-        """The seconds to set against each request's tokens, given when it arrived and left, and how many it has.
+    def attributed_seconds(self, spans: Sequence[tuple[float, float, int]]) -> list[float]:
+        """The seconds that count against each request's tokens. A span is its arrival, its end and its token count.
 
-        Under an open load the run lasts as long as the arrivals do, whatever the method, so each has its own wait.
+        Under a concurrent closed-loop load, the run's duration is shared out by token count. An open-loop run lasts as
+        long as its arrivals, whatever the method, so there each request counts its own latency.
         """
-        if self.is_open_loop or self.is_serial or not stays:
-            return [left - arrived for arrived, left, _ in stays]
-        arrivals, departures, counts = zip(*stays, strict=True)
+        if self.is_open_loop or self.is_serial or not spans:
+            return [ended - arrived for arrived, ended, _ in spans]
+        arrivals, departures, counts = zip(*spans, strict=True)
         per_token = (max(departures) - min(arrivals)) / max(1, sum(counts))
         return [count * per_token for count in counts]
 
@@ -86,13 +87,16 @@ def logged_arrival_times(prompts: Sequence[Prompt]) -> list[float]:
 
 @dataclass(frozen=True)
 class Workload:
+    """Tokenised requests, and the load pattern under which they are sent."""
+
     prompts: Sequence[Prompt]
     jobs: Sequence[Job]  # one for each prompt
-    params: SamplingParams  # of rows that have none of their own
+    params: SamplingParams  # for rows that have no sampling parameters of their own
     load: LoadPattern = ONE_AT_A_TIME
     raw: bool = False
-    include_prefill: bool = False  # whether a lone reply's prefill is timed too, as it must be beside a guided method's
-    skipped_rows: int = 0  # the bad rows of the prompt file
+    # Whether a serial request's time includes its prefill, as it must beside a guided method.
+    include_prefill: bool = False
+    skipped_rows: int = 0  # bad rows of the prompt file that were left out
 
     @classmethod
     def build(
@@ -102,13 +106,11 @@ class Workload:
         params: SamplingParams,
         load: LoadPattern = ONE_AT_A_TIME,
         raw: bool = False,
-        skipped_rows: int = 0,
     ) -> Self:
-        """Refuses prompts that the model cannot take, or that lack the arrival times which the load asks for."""
+        """Tokenises the prompts. Raises if the model cannot take a prompt, or the load needs a missing arrival time."""
         params = comparable_params(params)
         load.arrival_times(prompts)
-        jobs = [decoder.make_job(prompt, params, raw) for prompt in prompts]
-        return cls(prompts, jobs, params, load, raw, skipped_rows=skipped_rows)
+        return cls(prompts, [decoder.make_job(prompt, params, raw) for prompt in prompts], params, load, raw)
 
     def __len__(self) -> int:
         return len(self.jobs)
@@ -118,7 +120,7 @@ class Workload:
 
 
 def comparable_params(params: SamplingParams) -> SamplingParams:
-    """Replies can be compared only under one seed."""
+    """Fixes the seed, so that replies can be compared, and refuses parameters that a comparison cannot use."""
     if params.n > 1:
         raise InputError("A comparison takes one sample of each prompt. Leave n at 1.")
     if not params.speculate:

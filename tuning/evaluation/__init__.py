@@ -1,4 +1,4 @@
-"""Scores from lm-eval's tasks, decoded in this process. Importing this imports neither lm-eval nor torch."""
+"""Scoring of replies: by reference answers, or on lm-eval's tasks. Importing this imports neither lm-eval nor torch."""
 
 from outrider.tuning.evaluation.harness import LmEvalHarness, LmEvalScores, TaskScore
 from outrider.tuning.evaluation.lm_eval_tasks import LmEvalTasks

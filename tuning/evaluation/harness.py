@@ -1,7 +1,4 @@
-"""What an evaluation gives back.
-
-Tasks that are loaded once, and then score any number of decoders.
-"""
+"""Scores decoders on lm-eval's tasks."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -22,9 +19,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TaskScore:
+    """A decoder's result on one task. The field names are printed by `eval --json`."""
+
     metric: str  # METRIC,FILTER
     score: float
-    stderr: float | None  # lm-eval gives none for one row, or for a task's own way of pooling rows
+    stderr: float | None  # None for a single row, or if the task aggregates its rows in its own way
     rows: int
     fewshot: int
     tokens: int
@@ -35,6 +34,8 @@ class TaskScore:
 
 @dataclass(frozen=True)
 class LmEvalScores:
+    """A decoder's results on several tasks, and their mean."""
+
     score: float  # from 0 to 1. Every task weighs the same
     stderr: float | None
     tokens_per_pass: float  # all tokens over all passes
@@ -43,19 +44,19 @@ class LmEvalScores:
 
     @classmethod
     def of(cls, by_task: Mapping[str, TaskScore]) -> "LmEvalScores":
-        each = by_task.values()
-        errors = [task.stderr for task in each if task.stderr is not None]
+        tasks = by_task.values()
+        errors = [task.stderr for task in tasks if task.stderr is not None]
         return cls(
-            score=fmean(task.score for task in each),
-            stderr=math.hypot(*errors) / len(each) if len(errors) == len(each) else None,
-            tokens_per_pass=sum(task.tokens for task in each) / sum(task.target_passes for task in each),
-            gflops_per_reply=fmean(task.gflops_per_reply for task in each),
+            score=fmean(task.score for task in tasks),
+            stderr=math.hypot(*errors) / len(tasks) if len(errors) == len(tasks) else None,
+            tokens_per_pass=sum(task.tokens for task in tasks) / sum(task.target_passes for task in tasks),
+            gflops_per_reply=fmean(task.gflops_per_reply for task in tasks),
             by_task=dict(by_task),
         )
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """95%"""
+        """The 95% confidence interval of the score."""
         half = 1.96 * (self.stderr or 0)
         return (max(0.0, self.score - half), min(1.0, self.score + half)) if half else None
 
@@ -65,11 +66,13 @@ _RESAMPLES = 1000  # for the few metrics whose standard error has no formula
 
 
 class LmEvalHarness:
+    """Loads tasks once, and then scores any number of decoders on them."""
+
     def __init__(self, tasks: LmEvalTasks) -> None:
-        self.tasks, catalogue = tasks, tasks.task_manager()
+        self.tasks, task_manager = tasks, tasks.task_manager()
         try:
             with running_lm_eval():
-                self._loaded: dict[str, Task] = catalogue.load(list(dict.fromkeys(tasks.tasks)))["tasks"]
+                self._loaded: dict[str, Task] = task_manager.load(list(dict.fromkeys(tasks.tasks)))["tasks"]
         except Exception as error:  # a task's file can name any data, template or function
             raise InputError(
                 f"lm-eval could not load {', '.join(tasks.tasks)} ({_cause(error)}). Check the task's file and data."
@@ -78,12 +81,12 @@ class LmEvalHarness:
             raise InputError(f"{', '.join(tasks.tasks)} holds no tasks. Name one that does, such as gsm8k.")
         for name, task in self._loaded.items():
             check_task_type(name, task.OUTPUT_TYPE, getattr(task, "UNSAFE_CODE", False))
-            if tasks.fewshot is not None and task.config.num_fewshot != 0:  # a task's own 0 stands, as in lm-eval
+            if tasks.fewshot is not None and task.config.num_fewshot != 0:  # as in lm-eval, a task's own 0 is kept
                 task.set_config("num_fewshot", tasks.fewshot)
         self._metrics = {name: _main_metric(name, task, tasks.metric) for name, task in self._loaded.items()}
 
     def score(self, decoder: "Decoder", progress: Callable[[int, int], None] | None = None) -> LmEvalScores:
-        """Of the decoder as it was last started. `progress` is told the replies done, and how many there will be."""
+        """Scores the decoder with its current method. `progress` gets the number of replies done, and the total."""
         from lm_eval.evaluator import evaluate
 
         from outrider.tuning.evaluation.model import DecoderLM
@@ -91,7 +94,7 @@ class LmEvalHarness:
         model = DecoderLM(decoder, self.tasks.max_tokens, progress)
         chat = decoder.tokenizer.has_chat_template and not self.tasks.raw
         for task in self._loaded.values():
-            task.set_fewshot_seed(SEED)  # or each decoder would be shown other examples
+            task.set_fewshot_seed(SEED)  # so that every decoder gets the same examples
         try:
             with running_lm_eval():
                 results = evaluate(
@@ -109,17 +112,17 @@ class LmEvalHarness:
             raise OutriderError(f"lm-eval could not score {', '.join(self.tasks.tasks)}: {_cause(error)}") from error
         return LmEvalScores.of({name: self._task_score(name, results["results"][name], model) for name in self._loaded})
 
-    def _task_score(self, name: str, figures: Mapping[str, Any], model: "DecoderLM") -> TaskScore:
+    def _task_score(self, name: str, metrics: Mapping[str, Any], model: "DecoderLM") -> TaskScore:
         task, key = self._loaded[name], self._metrics[name]
         tokens, passes = model.tokens[name], model.passes[name]
-        if key not in figures:
+        if key not in metrics:
             raise InputError(f"{name} declares the metric {key}, but does not report it. Choose another metric.")
-        if not 0 <= figures[key] <= 1:
-            raise InputError(f"{name} gave {key} as {figures[key]:g}, which is not from 0 to 1. Choose another metric.")
-        stderr = figures.get(key.replace(",", "_stderr,", 1))
+        if not 0 <= metrics[key] <= 1:
+            raise InputError(f"{name} gave {key} as {metrics[key]:g}, which is not from 0 to 1. Choose another metric.")
+        stderr = metrics.get(key.replace(",", "_stderr,", 1))
         return TaskScore(
             metric=key,
-            score=float(figures[key]),
+            score=float(metrics[key]),
             stderr=float(stderr) if isinstance(stderr, float) else None,
             rows=len({request.doc_id for request in task.instances}),
             fewshot=task.config.num_fewshot or 0,
@@ -130,22 +133,22 @@ class LmEvalHarness:
         )
 
 
-def _main_metric(name: str, task: "Task", asked: str | None) -> str:
-    """As lm-eval keys its results: METRIC,FILTER."""
-    metric, _, filter = (asked or "").partition(",")
-    rising = task.higher_is_better()
+def _main_metric(name: str, task: "Task", requested: str | None) -> str:
+    """The metric that is the task's score, in the form of lm-eval's result keys: METRIC,FILTER."""
+    metric, _, filter = (requested or "").partition(",")
+    higher_is_better = task.higher_is_better()
     filters = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
-    metric, filter = _choose(name, "metric", metric, rising), _choose(name, "filter", filter, filters)
-    if not rising[metric] or getattr(task.aggregation().get(metric), "__name__", "") in _OUT_OF_100:
+    metric, filter = _choose(name, "metric", metric, higher_is_better), _choose(name, "filter", filter, filters)
+    if not higher_is_better[metric] or getattr(task.aggregation().get(metric), "__name__", "") in _OUT_OF_100:
         raise InputError(
             f"The {metric} of {name} does not run from 0 for the worst to 1 for the best. "
-            f"Choose another task, or a metric that does. It has: {', '.join(rising)}."
+            f"Choose another task, or a metric that does. It has: {', '.join(higher_is_better)}."
         )
     return f"{metric},{filter}"
 
 
-def _choose(name: str, kind: str, asked: str, known: Collection[str]) -> str:
-    chosen = asked.strip() or next(iter(known), "")
+def _choose(name: str, kind: str, requested: str, known: Collection[str]) -> str:
+    chosen = requested.strip() or next(iter(known), "")
     if chosen not in known:
         raise InputError(f"{name} has no {kind} {chosen!r}. Choose from: {', '.join(known)}.")
     return chosen

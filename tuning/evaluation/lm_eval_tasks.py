@@ -1,6 +1,6 @@
-"""lm-eval is optional, slow to import, and by default reports what it loads. This is where that is dealt with.
+"""Finds and checks lm-eval's tasks without loading their data.
 
-Which of lm-eval's tasks to score a decoder on, and what can be refused before any data is loaded.
+lm-eval is optional, slow to import, and by default reports what it loads. This module deals with all three.
 """
 
 import importlib.util
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from lm_eval.tasks import TaskManager
 
 
-SEED = 1234  # lm-eval's own, so that few-shot examples are the ones that its command line draws
+SEED = 1234  # lm-eval's default, so that the few-shot examples are those that its command line samples
 
-# A library reads its variable once, on import, so one that is already imported is told directly.
+# A library reads its variable only on import, so in a library that is already imported the setting is set directly.
 _TELEMETRY_SETTINGS = [
     ("datasets.config", "HF_UPDATE_DOWNLOAD_COUNTS", False),
     ("evaluate.config", "HF_UPDATE_DOWNLOAD_COUNTS", False),
@@ -34,7 +34,7 @@ _TELEMETRY_SETTINGS = [
 
 
 def require_lm_eval() -> None:
-    """Comes before any use of it."""
+    """Checks that lm-eval is installed, and turns its telemetry off. Call this before any use of lm-eval."""
     if not importlib.util.find_spec("lm_eval"):
         raise InputError("lm-eval is not installed. Add it with: pip install 'outrider[eval]'")
     for module, name, value in _TELEMETRY_SETTINGS:
@@ -45,7 +45,7 @@ def require_lm_eval() -> None:
 
 @contextmanager
 def running_lm_eval() -> Iterator[None]:
-    """Seeded as its command line is, with no progress bars, no forks, and nothing on standard output."""
+    """Seeds lm-eval as its command line does, and turns off its progress bars, forks and standard output."""
     import numpy as np
     from lm_eval.api import task
 
@@ -66,10 +66,14 @@ def running_lm_eval() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class LmEvalTasks(Checked):
+    """The tasks to score a decoder on, and their settings. This is also the `lm_eval` key of a sweep file."""
+
     tasks: list[str]  # lm-eval's names of tasks, groups or tags
-    limit: int | None = option(None, "Score only the first so many rows of each task", low=1)
-    fewshot: int | None = option(None, "Examples in each prompt; by default the task's own number", low=0, high=1000)
-    metric: str | None = option(None, "METRIC or METRIC,FILTER; by default each task's first")
+    limit: int | None = option(None, "Score only this many rows from the start of each task", low=1)
+    fewshot: int | None = option(
+        None, "Few-shot examples in each prompt; by default the task's own number", low=0, high=1000
+    )
+    metric: str | None = option(None, "METRIC or METRIC,FILTER; by default each task's first metric")
     include_path: str | None = option(None, "A folder of further task files")
     max_tokens: int | None = option(None, "The most tokens in a reply; by default the task's own number", low=1)
     raw: bool = option(False, "Use no chat template")
@@ -80,22 +84,22 @@ class LmEvalTasks(Checked):
             raise InputError("tasks is empty. Name at least one of lm-eval's, such as gsm8k.")
 
     def check(self) -> None:
-        """Loads no data."""
+        """Refuses unknown or unsuitable tasks, without loading any data."""
         self.task_manager()
 
     def task_manager(self) -> "TaskManager":
-        """One that has all of these tasks."""
+        """Returns an lm-eval task manager that knows all of these tasks."""
         require_lm_eval()
         if self.include_path and not Path(self.include_path).is_dir():
             raise InputError(f"There is no folder {self.include_path}. include_path names a folder of task files.")
-        catalogue = _task_manager_for(self.tasks, self.include_path)
-        if not set(self.tasks) <= set(catalogue.all_subtasks):
-            catalogue = _full_task_manager(self.include_path)
+        task_manager = _task_manager_for(self.tasks, self.include_path)
+        if not set(self.tasks) <= set(task_manager.all_subtasks):
+            task_manager = _full_task_manager(self.include_path)
         for name in self.tasks:
-            if name not in catalogue.task_index:
-                raise _unknown(name, catalogue.all_tasks)
-            _check_entry(name, catalogue.task_index)
-        return catalogue
+            if name not in task_manager.task_index:
+                raise _unknown(name, task_manager.all_tasks)
+            _check_entry(name, task_manager.task_index)
+        return task_manager
 
 
 def check_task_type(name: str, output_type: str, runs_code: bool) -> None:
@@ -112,24 +116,24 @@ def check_task_type(name: str, output_type: str, runs_code: bool) -> None:
 
 
 def _task_manager_for(names: list[str], include_path: str | None) -> "TaskManager":
-    """Most of lm-eval's tasks are in a folder that their name starts with."""
+    """A quick task manager that reads only the folders whose names start a task's name, where most tasks are."""
     from lm_eval import tasks
 
-    folders = [own for own in sorted(Path(tasks.__file__).parent.iterdir()) if own.is_dir()]
-    likely = [own for own in folders if any(name.startswith(own.name) for name in names)]
+    folders = [folder for folder in sorted(Path(tasks.__file__).parent.iterdir()) if folder.is_dir()]
+    likely = [folder for folder in folders if any(name.startswith(folder.name) for name in names)]
     return tasks.TaskManager(include_path=[*likely, *filter(None, [include_path])], include_defaults=False)
 
 
 @cache
 def _full_task_manager(include_path: str | None) -> "TaskManager":
-    """It takes seconds, since lm-eval reads each of its thousands of task files."""
+    """A task manager that knows every task. It takes seconds, since lm-eval reads thousands of task files."""
     from lm_eval.tasks import TaskManager
 
     return TaskManager(include_path=include_path)
 
 
 def _check_entry(name: str, index: Mapping[str, Any]) -> None:
-    """As far as its file tells. A task that is written in Python, or inside a group's file, tells once it is loaded."""
+    """Checks what a task's file declares. A task in Python, or inside a group's file, is checked once it is loaded."""
     entry = index[name]
     settings = entry.cfg or {}
     if entry.kind.name == "TASK":

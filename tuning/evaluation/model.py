@@ -1,4 +1,4 @@
-"""A decoder as one of lm-eval's models."""
+"""The adapter through which lm-eval uses a decoder."""
 
 import logging
 from collections import Counter, defaultdict
@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class DecoderLM(LM):
-    """It generates, and gives no likelihoods. `tokens`, `passes` and `costs` count its work, by task."""
+    """A decoder as an lm-eval model. It generates text, and computes no likelihoods.
+
+    `tokens`, `passes` and `costs` count its work, by task.
+    """
 
     def __init__(
         self, decoder: Decoder, max_tokens: int | None = None, progress: Callable[[int, int], None] | None = None
@@ -51,7 +54,7 @@ class DecoderLM(LM):
         )
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        """All go to the engine at once. Each has a seed of its own, so a task's repeats differ and a run repeats."""
+        """Submits all requests at once. Each has its own fixed seed, so a task's repeats differ but runs do not."""
         prompts = [self._encode(request.args[0]) for request in requests]
         jobs = [self._job(*pair, SEED + index) for index, pair in enumerate(zip(requests, prompts, strict=True))]
         if cut := sum(len(kept) < len(whole) for (kept, _), whole in zip(jobs, prompts, strict=True)):
@@ -79,31 +82,30 @@ class DecoderLM(LM):
     loglikelihood_rolling = loglikelihood
 
     def _encode(self, text: str) -> list[int]:
-        start = self._tokenizer.bos_token  # which a chat template may have placed already
+        start = self._tokenizer.bos_token  # a chat template may already have added this token
         return self._decoder.tokenizer.encode(text, special_tokens=not (start and text.startswith(start)))
 
     def _job(self, request: Instance, prompt: list[int], seed: int) -> Job:
         """A prompt that is too long loses its start, as it does in lm-eval's own models."""
-        where, window = f"{request.task_name}, row {request.doc_id}", self._decoder.max_model_len
+        where, max_model_len = f"{request.task_name}, row {request.doc_id}", self._decoder.max_model_len
         try:
             params = _sampling(request.args[1], self._max_tokens, seed)
         except InputError as error:
             raise InputError(f"{request.task_name}: {error}") from None
-        if params.max_tokens >= window:
+        if params.max_tokens >= max_model_len:
             raise InputError(
                 f"{request.task_name} allows replies of {params.max_tokens:,} tokens, which leaves no room for a "
-                f"prompt in a window of {window:,}. Set a lower max_tokens."
+                f"prompt in a window of {max_model_len:,}. Set a lower max_tokens."
             )
-        return self._decoder.make_job(
-            Prompt(request.doc_id, where, token_ids=prompt[params.max_tokens - window :]), params
-        )
+        truncated = Prompt(request.doc_id, where, token_ids=prompt[params.max_tokens - max_model_len :])
+        return self._decoder.make_job(truncated, params)
 
 
 def _sampling(generation: Mapping[str, Any], max_tokens: int | None, seed: int) -> SamplingParams:
     settings = dict(normalize_gen_kwargs(dict(generation)))
-    del settings["do_sample"]  # the temperature now says as much
+    del settings["do_sample"]  # lm-eval has set the temperature to match
     if settings.pop("num_beams", 1) != 1:
-        raise InputError("It asks for beam search, which no method here does. Choose another task.")
+        raise InputError("The task asks for beam search, which no method here does. Choose another task.")
     length, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
-    ours = {"max_tokens": max_tokens or length, "stop": stops, "seed": seed, "n": 1}
-    return build(SamplingParams, settings | ours, "generation setting")
+    overrides = {"max_tokens": max_tokens or length, "stop": stops, "seed": seed, "n": 1}
+    return build(SamplingParams, settings | overrides, "generation setting")

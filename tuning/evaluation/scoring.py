@@ -1,4 +1,4 @@
-"""How good a reply is, from 0 to 1: by its reference, by its task, or by the user's own function."""
+"""Scores a reply from 0 to 1: against its reference, by a synthetic task's rule, or with the user's function."""
 
 import numbers
 import reprlib
@@ -14,7 +14,7 @@ from outrider.platform.scoring.answers import final_answer, marked_answer, same_
 from outrider.platform.scoring.user_functions import FunctionFile, describe_exception, is_function_name
 from outrider.platform.tasks import answers_to, solves
 
-ScoreFn = Callable[[str, str, str | None], Any]  # given the prompt, the reply and the reference
+ScoreFn = Callable[[str, str, str | None], Any]  # takes the prompt, the reply and the reference
 
 BUILT_IN_SCORERS: dict[str, ScoreFn] = {
     "exact": lambda prompt, reply, reference: reply.strip() == (reference or "").strip(),
@@ -26,7 +26,7 @@ _CHOICES = ", ".join(BUILT_IN_SCORERS)
 
 @dataclass(frozen=True)
 class AnswerScorer:
-    """`--scorer`, loaded. Without one, each prompt's row chooses among those that are built in."""
+    """The scorer that `--scorer` names. Without a name, each prompt's row chooses one of the built-in scorers."""
 
     name: str | None = None
     function: ScoreFn | None = None
@@ -36,7 +36,7 @@ class AnswerScorer:
         return cls(name, None if name is None or name in BUILT_IN_SCORERS else _load(name))
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuses what would otherwise come to light only after the replies were written."""
+        """Refuses prompts that the scorer cannot score, before any reply is generated."""
         chosen = [self.scorer_for(prompt) for prompt in prompts]
         if self.name and not any(chosen):
             raise InputError(f"The scorer {self.name} needs references, and no prompt has one. Add a reference column.")
@@ -45,10 +45,11 @@ class AnswerScorer:
                 raise InputError(f"{prompt.where}: the scorer task needs a prompt such as 'sort c a b ='. Use another.")
 
     def scorer_for(self, prompt: Prompt) -> str | None:
+        """The name of the scorer that applies to the prompt, or None if the prompt cannot be scored."""
         name, reference = self.name or prompt.scorer, prompt.reference
         if self.function or name == "task":
             return name
-        if name and name not in BUILT_IN_SCORERS:  # a prompt file is data, and can never name code
+        if name and name not in BUILT_IN_SCORERS:  # a prompt file is data, and must never name code to run
             raise InputError(
                 f"{prompt.where}: the scorer is {reprlib.repr(name)}, and a row can choose only from: {_CHOICES}. "
                 "Give a function of your own with --scorer FILE.py:FUNCTION."
@@ -59,13 +60,13 @@ class AnswerScorer:
             raise InputError(f"{prompt.where}: the reference has no number to compare. Add one, or score it as exact.")
         return name or ("number" if marked_answer(reference) else "exact")
 
-    def score(self, prompt: Prompt, asked: str, reply: str) -> float | None:
-        """`asked` is the prompt as text. None if there is nothing to score it by."""
+    def score(self, prompt: Prompt, prompt_text: str, reply: str) -> float | None:
+        """The reply's score, or None if no scorer applies to the prompt."""
         if (name := self.scorer_for(prompt)) is None:
             return None
         try:
             with redirect_stdout(sys.stderr):  # standard output is for results
-                value = (self.function or BUILT_IN_SCORERS[name])(asked, reply, prompt.reference)
+                value = (self.function or BUILT_IN_SCORERS[name])(prompt_text, reply, prompt.reference)
         except (Exception, SystemExit) as error:
             file = name.rpartition(":")[0]
             raise InputError(f"{prompt.where}: the scorer {name} failed: {describe_exception(error, file)}") from None

@@ -28,12 +28,12 @@ _MAX_CALLS_KEPT = 100_000
 
 
 class SimulatedPlacement(LocalPlacement, Clock):
-    def __init__(self, take_turns: bool = False) -> None:
+    def __init__(self, share_devices: bool = False) -> None:
         """If they `take_turns`, roles on one device never compute at the same time."""
         self.time = 0.0  # for whichever role is running, or else for the caller
         self.device: object = None  # that role's
         self.calls: deque[tuple[str, float]] = deque(maxlen=_MAX_CALLS_KEPT)  # each call's method, and when it began
-        self._share_devices, self._free_at = take_turns, defaultdict[object, float](float)
+        self._share_devices, self._free_at = share_devices, defaultdict[object, float](float)
 
     def overrides(self, loaders: Mapping[str, ReplayLoader]) -> ExecutorOverrides:
         loaders = {role: replace(own, sleep=self.sleep) for role, own in loaders.items()}
@@ -94,16 +94,16 @@ class Replayer:
         self._decoders: dict[frozenset[str], Decoder] = {}
         self._disabled: set[str] = set()
 
-    def disable_replay(self, setup: MethodConfig) -> bool:
+    def disable_replay(self, method_config: MethodConfig) -> bool:
         """From now on its models run, since it wants more than was recorded. Returns whether that is a change."""
-        served = self._uses_recording(setup)
-        self._disabled.add(setup.key)
+        served = self._uses_recording(method_config)
+        self._disabled.add(method_config.key)
         return served
 
-    def decoder_for(self, setup: MethodConfig) -> Decoder:
+    def decoder_for(self, method_config: MethodConfig) -> Decoder:
         """One in which only the models that the method needs are real."""
-        config, real = replace(self._config, method=setup.method, options=setup.options), set[str]()
-        if not self._uses_recording(setup):
+        config, real = replace(self._config, method=method_config.method, options=method_config.options), set[str]()
+        if not self._uses_recording(method_config):
             real = {"target", "draft"}
         elif (required := requirements_of(config)).draft.use != "unused" and required.replay != "all":
             real = {"draft"}
@@ -111,12 +111,12 @@ class Replayer:
             self._decoders[key] = Decoder(self._config, self._overrides(key))
         return self._decoders[key]
 
-    def _uses_recording(self, setup: MethodConfig) -> bool:
-        config = replace(self._config, method=setup.method, options=setup.options)
-        return bool(self._recordings) and setup.key not in self._disabled and is_replayable(config)
+    def _uses_recording(self, method_config: MethodConfig) -> bool:
+        config = replace(self._config, method=method_config.method, options=method_config.options)
+        return bool(self._recordings) and method_config.key not in self._disabled and is_replayable(config)
 
     def _overrides(self, real: frozenset[str]) -> ExecutorOverrides:
-        clock = SimulatedPlacement(take_turns=True)
+        clock = SimulatedPlacement(share_devices=True)
 
         def priced(role: str, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
             share = len(layers) / checkpoint.num_layers if layers else 1

@@ -186,10 +186,10 @@ class SweepConfig:
     def plain(self) -> MethodConfig:
         return self.baseline(MethodConfig(BASELINE, self.decoder.options))
 
-    def baseline(self, setup: MethodConfig) -> MethodConfig:
+    def baseline(self, method_config: MethodConfig) -> MethodConfig:
         """Where devices are searched, plain has the fewest that hold the target."""
         fewest = self.decoder.pipeline_parallel * self.decoder.tensor_parallel
-        return replace(setup.baseline, devices=fewest if _searches_devices(self.space) else None)
+        return replace(method_config.baseline, devices=fewest if _searches_devices(self.space) else None)
 
 
 def read_sweep(
@@ -202,8 +202,8 @@ def read_sweep(
         settings = build(SweepFile, values | overrides, "sweep setting")
         params = _params(sampling := settings.sampling | typed)
         decoder, space = _decoder_and_space(settings, path, decoder_layers)
-        load, goal = LoadPattern(settings.concurrency, settings.rate, settings.arrivals), _objectives(settings)
-        scoring = AnswerScorer.from_name(settings.scorer)
+        load, objectives = LoadPattern(settings.concurrency, settings.rate, settings.arrivals), _objectives(settings)
+        scorer = AnswerScorer.from_name(settings.scorer)
         if settings.lm_eval:
             with under_setting("lm_eval"):
                 settings.lm_eval.check()
@@ -211,23 +211,25 @@ def read_sweep(
     file = _read_prompts(settings).map(
         lambda prompt: prompt.capped(sampling.get("max_tokens")).overridden(**typed).with_defaults(**sampling)
     )
-    file = check_measurable(file, load, scoring)
+    file = check_measurable(file, load, scorer)
     rows = file.prompts
     if (unmet := [name for name in NOT_IN_BODY if sampling.get(name)]) and any(row.body is not None for row in rows):
         raise InputError(f"{path}: the rows of {file.name} are requests, which set their own {unmet[0]}. Leave it out.")
     search, final = split_prompts(rows, settings.limit, load, settings.seed)
     if len(rows) > settings.limit:
         log.info("Using %d of the %d prompts. `limit` sets how many.", settings.limit, len(rows))
-    scoring.check([*search, *final])
+    scorer.check([*search, *final])
     if (
-        "score" in goal.metrics
+        "score" in objectives.metrics
         and not settings.lm_eval
-        and not all(any(map(scoring.scorer_for, h)) for h in (search, final))
+        and not all(any(map(scorer.scorer_for, h)) for h in (search, final))
     ):
         raise InputError(f"{path} asks for a score, and too few prompts have references. Add some, or give lm_eval.")
     profile = read_profile(Path(settings.profile)) if settings.profile else None
     name = settings.name or path.stem
-    return SweepConfig(name, settings, decoder, params, space, goal, load, search, final, profile, unchecked_file=file)
+    return SweepConfig(
+        name, settings, decoder, params, space, objectives, load, search, final, profile, unchecked_file=file
+    )
 
 
 def _read_prompts(settings: SweepFile) -> PromptFile:

@@ -28,14 +28,14 @@ _TOP_METHODS = 3
 def select_top_trials(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, MethodConfig]:
     """Plain, the best trial of each of the best methods, and a few more. All have the leader's canvas."""
 
-    def setup(trial: Trial) -> MethodConfig:
+    def method_config(trial: Trial) -> MethodConfig:
         return MethodConfig(trial.method, trial.options, None if sweep.plain.devices is None else trial.devices)
 
     if not (ranked := sweep.objectives.ranked(trials)):
         raise OutriderError(f"Every trial failed. The first: {trials[0].error}")
     ranked = [trial for trial in ranked if trial.feasible] or ranked[:1]  # the nearest miss shows how far off it is
-    plain = sweep.baseline(setup(ranked[0])) if ranked[0].feasible else sweep.plain
-    ranked = [trial for trial in ranked if trial.method != BASELINE and sweep.baseline(setup(trial)) == plain]
+    plain = sweep.baseline(method_config(ranked[0])) if ranked[0].feasible else sweep.plain
+    ranked = [trial for trial in ranked if trial.method != BASELINE and sweep.baseline(method_config(trial)) == plain]
     by_method: dict[str, list[Trial]] = {}
     for trial in ranked:
         by_method.setdefault(trial.method, []).append(trial)
@@ -44,7 +44,7 @@ def select_top_trials(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, 
     for method, (best, *others) in list(by_method.items())[:_TOP_METHODS]:
         chosen[method] = best
         # A lossy method's best tends to lie on the very edge of the allowed loss, and new prompts may push it over.
-        if setup(best).exactness == "lossy" and (
+        if method_config(best).exactness == "lossy" and (
             safer := [t for t in others if _closeness_to_plain(t) > _closeness_to_plain(best)]
         ):
             chosen[f"{method} (safer)"] = safer[0]
@@ -55,7 +55,7 @@ def select_top_trials(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, 
             end := max(ranked, key=lambda trial: sweep.objectives.signed_values(trial.figures)[place])
         ) not in chosen.values():
             chosen[f"{end.method} (best {name})"] = end
-    return {BASELINE: plain} | {name: setup(trial) for name, trial in chosen.items()}
+    return {BASELINE: plain} | {name: method_config(trial) for name, trial in chosen.items()}
 
 
 def _closeness_to_plain(trial: Trial) -> tuple[float, float]:
@@ -72,15 +72,17 @@ class HoldoutResult(NamedTuple):
     worker_devices: dict[str, str]  # the winner's, each with its device
 
 
-def evaluate_on_holdout(lab: TrialRunner, setups: dict[str, MethodConfig]) -> HoldoutResult:
-    sweep = lab.sweep
-    comparison = _compare(lab, setups, lab.holdout_workload, sweep.settings.repeats)
+def evaluate_on_holdout(runner: TrialRunner, method_configs: dict[str, MethodConfig]) -> HoldoutResult:
+    sweep = runner.sweep
+    comparison = _compare(runner, method_configs, runner.holdout_workload, sweep.settings.repeats)
     floor = (
         None
-        if setups[BASELINE] == sweep.plain
-        else _compare(lab, {BASELINE: sweep.plain}, lab.holdout_workload, 1).rows[0]
+        if method_configs[BASELINE] == sweep.plain
+        else _compare(runner, {BASELINE: sweep.plain}, runner.holdout_workload, 1).rows[0]
     )
-    rows = [row if row.failed else lab.with_score_loss(row, setups[row.method], floor) for row in comparison.rows]
+    rows = [
+        row if row.failed else runner.with_score_loss(row, method_configs[row.method], floor) for row in comparison.rows
+    ]
     breaches = {row.method: ", and ".join(own) for row in rows if (own := sweep.objectives.violations(row.metrics))}
     conditions: dict[str, Any] = comparison.conditions | {
         "max_score_loss": sweep.objectives.constraints.get("score_loss")
@@ -100,31 +102,31 @@ def evaluate_on_holdout(lab: TrialRunner, setups: dict[str, MethodConfig]) -> Ho
     )
     if (name := comparison.winner.method) in comparison.faults:
         return HoldoutResult(comparison, None, {})
-    decoder, best = lab.decoder_for(setups[name], sweep.basis), setups[name].apply_to(sweep.decoder)
-    decoder.start(**setups[name].overrides)
+    decoder, best = runner.decoder_for(method_configs[name], sweep.basis), method_configs[name].apply_to(sweep.decoder)
+    decoder.start(**method_configs[name].overrides)
     if limit := sweep.objectives.constraints.get("memory_gb"):  # or the cache would take whatever share it usually does
         room = min(int(limit * 1e9 - weights) // max(1, slot) for weights, slot in device_bytes(decoder))
         best = replace(best, cache_tokens=min(room, decoder.model_info["target"].cache_tokens))
-    return HoldoutResult(comparison, best, {host: seat.device for host, seat in decoder.placement_plan.items()})
+    return HoldoutResult(comparison, best, {worker: seat.device for worker, seat in decoder.placement_plan.items()})
 
 
 def scan_concurrency(
-    lab: TrialRunner, setup: MethodConfig, lone: list[SummaryRow] | None
+    runner: TrialRunner, method_config: MethodConfig, lone: list[SummaryRow] | None
 ) -> dict[int, list[SummaryRow]]:
     """Plain's row and the setup's at each concurrency, until it stops paying or the prompts are too few to go on.
 
     `lone` are those for one request at a time, if they are known.
     """
-    sweep, steps = lab.sweep, {}
-    setups = {BASELINE: sweep.baseline(setup), setup.method: setup}
+    sweep, steps = runner.sweep, {}
+    method_configs = {BASELINE: sweep.baseline(method_config), method_config.method: method_config}
     prompts = sweep.holdout_prompts + (sweep.search_prompts if sweep.search_prompts != sweep.holdout_prompts else [])
     for concurrency in (count for count in _CONCURRENCIES if count <= len(prompts)):
-        work = replace(lab.workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))
-        plain, row = lone if lone and concurrency == 1 else _compare(lab, setups, work, 1).rows
+        workload = replace(runner.workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))
+        plain, row = lone if lone and concurrency == 1 else _compare(runner, method_configs, workload, 1).rows
         if row.failed:
             break
         steps[concurrency] = (
-            _with_prefill(plain, replace(row, method=setup.method)) if concurrency == 1 else [plain, row]
+            _with_prefill(plain, replace(row, method=method_config.method)) if concurrency == 1 else [plain, row]
         )
         if (row.speedup or 0) < MIN_USEFUL_SPEEDUP and concurrency > 1:
             break
@@ -140,22 +142,24 @@ def _with_prefill(*rows: SummaryRow) -> list[SummaryRow]:
     ]
 
 
-def _compare(lab: TrialRunner, setups: dict[str, MethodConfig], work: Workload, repeats: int) -> Comparison:
-    basis = lab.sweep.basis
+def _compare(
+    runner: TrialRunner, method_configs: dict[str, MethodConfig], workload: Workload, repeats: int
+) -> Comparison:
+    basis = runner.sweep.basis
     comparison = run_bench(
-        lab.decoder_for(setups[BASELINE], basis),
-        setups,
-        work,
+        runner.decoder_for(method_configs[BASELINE], basis),
+        method_configs,
+        workload,
         repeats=repeats,
-        scoring=lab.scorer,
-        forgiving=True,
+        scorer=runner.scorer,
+        tolerate_errors=True,
         max_score_loss=1,  # the sweep's own constraints judge that
-        decoder_for=partial(lab.decoder_for, basis=basis) if basis == "predicted" else None,
+        decoder_for=partial(runner.decoder_for, basis=basis) if basis == "predicted" else None,
     )
     # The worker that found out that a recording will not do for a method may have been another.
     retried = [row for row in comparison.rows if basis == "predicted" and row.failed]
-    unserved = [row for row in retried if lab.replayer.disable_replay(setups[row.method])]
-    return _compare(lab, setups, work, repeats) if unserved else comparison
+    unserved = [row for row in retried if runner.replayer.disable_replay(method_configs[row.method])]
+    return _compare(runner, method_configs, workload, repeats) if unserved else comparison
 
 
 def sweep_notes(sweep: SweepConfig, final: HoldoutResult, steps: Mapping[int, list[SummaryRow]]) -> list[str]:
@@ -175,10 +179,10 @@ def tie_note(comparison: Comparison) -> list[str]:
     return [f"Within the noise of the winner: {names}. More prompts would tell them apart."] if names else []
 
 
-def _device_note(hosts: Mapping[str, str]) -> str:
-    drafters = {device for host, device in hosts.items() if host in ("draft", "writer")}
-    scorers = {device for host, device in hosts.items() if host.startswith("reward")}
-    target = {device for host, device in hosts.items() if not host.startswith(("draft", "writer", "reward"))}
+def _device_note(workers: Mapping[str, str]) -> str:
+    drafters = {device for worker, device in workers.items() if worker in ("draft", "writer")}
+    scorers = {device for worker, device in workers.items() if worker.startswith("reward")}
+    target = {device for worker, device in workers.items() if not worker.startswith(("draft", "writer", "reward"))}
     counts = {"drafter": len(drafters - target), "scorers": len(scorers - target - drafters)}
     others = "".join(f", and the {role} {count}" for role, count in counts.items() if count)
     return f"The target takes {len(target)} device(s){others}."

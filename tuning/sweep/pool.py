@@ -149,10 +149,10 @@ class TrialDispatcher:
     def _next(self) -> Suggestion | None:
         return (self._requeued.pop() if self._requeued else self._sampler.ask()) if self._has_budget else None
 
-    def _run_trial(self, seat: SweepWorkerSlot, setup: MethodConfig, bars: RungValues) -> TrialResult:
-        trial = new_trial(setup, self._sweep)
+    def _run_trial(self, seat: SweepWorkerSlot, method_config: MethodConfig, bars: RungValues) -> TrialResult:
+        trial = new_trial(method_config, self._sweep)
         try:
-            return seat.call("trial", setup, bars)
+            return seat.call("trial", method_config, bars)
         except WorkerDiedError as lost:
             error = f"{lost} It did so twice in this trial, which may need more memory than there is."
             return TrialResult(replace(trial, error=error, seconds=time.time() - trial.started), {})

@@ -64,29 +64,33 @@ def run_sweep(
         log.info("Results go to %s", out.address)
         sweep = match_stored_prompts(sweep, stored_fingerprint(out))
         study = SweepStudy(sweep, sweep_fingerprint(sweep, decoder), out)
-        with open_tracking(out, sweep.name, study.id, settings.tracking, settings.log_text) as keeper:
-            keeper.tracker.log_missing_trials(study.trials)
+        with open_tracking(out, sweep.name, study.id, settings.tracking, settings.log_text) as destination:
+            destination.tracker.log_missing_trials(study.trials)
             search = TrialSampler(sweep, study.frozen_trials, partial(_on_needed_devices, decoder))
             try:
-                results, best = _search_and_evaluate(sweep, search, study, keeper, progress)
+                results, best = _search_and_evaluate(sweep, search, study, destination, progress)
             except BaseException:
                 with suppress(OutriderError):  # the study has every trial, and the first error is the one to show
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
             files = save_results(out, results, write_report, settings.log_text, partial(_write_best, results, best))
-            keeper.tracker.log_results(results, write_report, files)
-    return results, keeper
+            destination.tracker.log_results(results, write_report, files)
+    return results, destination
 
 
 def _search_and_evaluate(
-    sweep: SweepConfig, search: TrialSampler, study: SweepStudy, keeper: ResultDestination, progress: ProgressCallback
+    sweep: SweepConfig,
+    search: TrialSampler,
+    study: SweepStudy,
+    destination: ResultDestination,
+    progress: ProgressCallback,
 ) -> tuple[Results, DecoderConfig | None]:
     # The placement closes first, which ends any call that a thread is waiting for.
     with ThreadPoolExecutor(1024) as threads, open_placement("ray") as placement:
         seats = reserve_workers(placement, sweep, most=max(1, sweep.num_trials - len(study.trials)))
         dispatcher = TrialDispatcher(sweep, search, study, seats, threads)
         try:
-            dispatcher.run(keeper.tracker.log_trial, progress)
+            dispatcher.run(destination.tracker.log_trial, progress)
         except BaseException:
             for seat in seats:
                 seat.closing = True
@@ -124,12 +128,12 @@ def check_sweep(sweep: SweepConfig, decoder: Decoder) -> None:
             raise InputError("A profile times one device, and cannot predict tensor_parallel. Drop one of the two.")
 
 
-def _on_needed_devices(decoder: Decoder, setup: MethodConfig) -> MethodConfig:
+def _on_needed_devices(decoder: Decoder, method_config: MethodConfig) -> MethodConfig:
     """A method cannot use more devices than it has roles for."""
     with suppress(InputError):  # which its trial will record
-        if isinstance(setup.devices, int):
-            return replace(setup, devices=device_count(decoder.check(setup.apply_to(decoder.config))))
-    return setup
+        if isinstance(method_config.devices, int):
+            return replace(method_config, devices=device_count(decoder.check(method_config.apply_to(decoder.config))))
+    return method_config
 
 
 def _evaluate_top_trials(

@@ -27,29 +27,41 @@ class TrialRunner:
         self.search_workload, self.holdout_workload = map(self.workload, (sweep.search_prompts, sweep.holdout_prompts))
         self._harness = sweep.settings.lm_eval and LmEvalHarness(sweep.settings.lm_eval)
         self._task_scores: dict[str, LmEvalScores] = {}
-        setups = [] if sweep.profile else fixed_configs(sweep.space)
-        hosts = [(setup, self.decoder.check(setup.apply_to(self._config))) for setup in setups]
-        users = (next((setup for setup, own in hosts if host in own), None) for host in ("draft", "writer", "reward 1"))
-        for setup in [*filter(None, users)] or [replace(sweep.plain, devices=None) if sweep.profile else sweep.plain]:
-            self.decoder.start(**setup.overrides)  # a model that cannot load fails the sweep, and not its trials
-        if sweep.profile or any(self.basis(setup) == "replayed" for setup in setups):
+        method_configs = [] if sweep.profile else fixed_configs(sweep.space)
+        workers = [
+            (method_config, self.decoder.check(method_config.apply_to(self._config)))
+            for method_config in method_configs
+        ]
+        users = (
+            next((method_config for method_config, own in workers if worker in own), None)
+            for worker in ("draft", "writer", "reward 1")
+        )
+        for method_config in [*filter(None, users)] or [
+            replace(sweep.plain, devices=None) if sweep.profile else sweep.plain
+        ]:
+            self.decoder.start(
+                **method_config.overrides
+            )  # a model that cannot load fails the sweep, and not its trials
+        if sweep.profile or any(self.basis(method_config) == "replayed" for method_config in method_configs):
             self.replayer  # noqa: B018 (recorded now, so that no trial is charged for it)
 
     def workload(self, prompts: list[Prompt]) -> Workload:
-        work = Workload.build(self.decoder, prompts, self.sweep.params, self.sweep.load, self.sweep.settings.raw)
-        return replace(work, include_prefill=self.sweep.is_guided, skipped_rows=self.sweep.skipped_rows)
+        workload = Workload.build(self.decoder, prompts, self.sweep.params, self.sweep.load, self.sweep.settings.raw)
+        return replace(workload, include_prefill=self.sweep.is_guided, skipped_rows=self.sweep.skipped_rows)
 
-    def basis(self, setup: MethodConfig) -> TimingBasis:
+    def basis(self, method_config: MethodConfig) -> TimingBasis:
         """Curves that were timed one model at a time do not tell how models on one machine slow each other."""
         if self.sweep.profile:
             return "predicted"
         alone = self._config.placement == "local" and self.sweep.settings.replay and not self.sweep.is_guided
         return (
-            "replayed" if alone and self._is_recordable and is_replayable(setup.apply_to(self._config)) else "measured"
+            "replayed"
+            if alone and self._is_recordable and is_replayable(method_config.apply_to(self._config))
+            else "measured"
         )
 
-    def decoder_for(self, setup: MethodConfig, basis: TimingBasis) -> Decoder:
-        return self.decoder if basis == "measured" else self.replayer.decoder_for(setup)
+    def decoder_for(self, method_config: MethodConfig, basis: TimingBasis) -> Decoder:
+        return self.decoder if basis == "measured" else self.replayer.decoder_for(method_config)
 
     @cached_property
     def replayer(self) -> Replayer:
@@ -57,14 +69,16 @@ class TrialRunner:
         recordings = record(self.decoder, jobs) if self._is_recordable else {}
         return Replayer(self._config, self.sweep.profile or measure_profile(self.decoder), recordings)
 
-    def with_score_loss(self, row: SummaryRow, setup: MethodConfig, floor: SummaryRow | None = None) -> SummaryRow:
+    def with_score_loss(
+        self, row: SummaryRow, method_config: MethodConfig, floor: SummaryRow | None = None
+    ) -> SummaryRow:
         """With the loss that is held against it. `floor` is plain's row on the sweep's canvas, if its own differs."""
         if self._harness:
-            own, plains = self._task_score(setup), (self.sweep.baseline(setup), self.sweep.plain)
+            own, plains = self._task_score(method_config), (self.sweep.baseline(method_config), self.sweep.plain)
             loss = round(max(self._task_score(plain).score for plain in plains) - own.score, 9)
             row = replace(row, score=own.score, score_interval=own.interval, gain_interval=None, score_by_category={})
             return replace(row, score_loss=loss, loss_basis="lm-eval")
-        if setup.exactness != "lossy":  # it differs from plain only by chance or by rounding
+        if method_config.exactness != "lossy":  # it differs from plain only by chance or by rounding
             row = replace(row, score_loss=0.0)
         if floor and floor.score is not None and row.score is not None:
             loss = round(floor.score - row.score, 9)  # a canvas that spoils plain's score too does not hide the loss
@@ -77,14 +91,14 @@ class TrialRunner:
         wants_more = any(params.logprobs is not None or params.prompt_logprobs is not None for params in asked)
         return not (self.decoder.checkpoint.denoiser_spec or self.decoder.head or wants_more)
 
-    def _task_score(self, setup: MethodConfig) -> LmEvalScores:
+    def _task_score(self, method_config: MethodConfig) -> LmEvalScores:
         assert self._harness
-        setup = setup if setup.exactness == "lossy" else self.sweep.baseline(setup)
-        if setup.key not in self._task_scores:
-            changes = replace(setup, devices=None).overrides if self.sweep.profile else setup.overrides
+        method_config = method_config if method_config.exactness == "lossy" else self.sweep.baseline(method_config)
+        if method_config.key not in self._task_scores:
+            changes = replace(method_config, devices=None).overrides if self.sweep.profile else method_config.overrides
             self.decoder.start(**changes, max_batch=self._config.max_batch)
-            self._task_scores[setup.key] = self._harness.score(self.decoder)
-        return self._task_scores[setup.key]
+            self._task_scores[method_config.key] = self._harness.score(self.decoder)
+        return self._task_scores[method_config.key]
 
 
 def _on_this_machine(config: DecoderConfig) -> DecoderConfig:

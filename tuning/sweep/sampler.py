@@ -54,10 +54,10 @@ class TrialSampler:
     def ask(self) -> Suggestion | None:
         """None once every point has been tried."""
         for trial in self._candidates():
-            setup = self._canonical(suggest(trial, self._sweep.space))
-            if setup.key not in self._seen:
-                self._seen.add(setup.key)
-                return Suggestion(setup, trial.params, trial.distributions)
+            method_config = self._canonical(suggest(trial, self._sweep.space))
+            if method_config.key not in self._seen:
+                self._seen.add(method_config.key)
+                return Suggestion(method_config, trial.params, trial.distributions)
         return None
 
     def tell(self, trial: FrozenTrial) -> None:
@@ -78,9 +78,9 @@ class TrialSampler:
             )
             self._study = self._new_study()
 
-    def prune_thresholds(self, setup: MethodConfig) -> RungValues:
+    def prune_thresholds(self, method_config: MethodConfig) -> RungValues:
         """A trial that is under the bar in every objective is pruned. Each method first gets one whole trial."""
-        if not self._sweep.settings.prune or setup.method not in self._completed_methods:
+        if not self._sweep.settings.prune or method_config.method not in self._completed_methods:
             return {}
         enough = {count: columns for count, columns in self._rungs.items() if len(columns[0]) >= _PRUNER_STARTUP_TRIALS}
         medians = {count: [column[len(column) // 2] for column in columns] for count, columns in enough.items()}

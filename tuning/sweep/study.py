@@ -56,7 +56,7 @@ class SweepStudy:
         return self.frozen_trials[-1].user_attrs["spent_s"] if self.frozen_trials else 0.0
 
     def add(self, point: Suggestion, attempt: TrialResult, spent_s: float) -> FrozenTrial:
-        (trial, rungs), goal = attempt, self._sweep.objectives
+        (trial, rungs), objectives = attempt, self._sweep.objectives
         complete, sign = trial.state == "COMPLETE", -1 if directions(self._sweep)[0] == "minimize" else 1
         stored = trial if self._stores_text else files.trial_without_text(trial)
         if stored.error != trial.error:
@@ -64,12 +64,14 @@ class SweepStudy:
         own = {name: value for name, value in vars(stored).items() if name not in ("number", "state")}
         frozen = optuna.trial.create_trial(
             state=TrialState[trial.state],
-            values=[trial.figures[name] for name in goal.names] if complete else None,
+            values=[trial.figures[name] for name in objectives.names] if complete else None,
             params=point.params,
             distributions=point.distributions,
             user_attrs=own | {"key": point.config.key, "rungs": rungs, "spent_s": spent_s},
             intermediate_values={count: sign * merits[0] for count, merits in rungs.items() if len(merits) == 1},
-            constraints={name: min(excess, 1e30) for name, excess in goal.constraint_values(trial.figures).items()},
+            constraints={
+                name: min(excess, 1e30) for name, excess in objectives.constraint_values(trial.figures).items()
+            },
         )
         frozen.datetime_start = datetime.fromtimestamp(trial.started)
         frozen.datetime_complete = frozen.datetime_start + timedelta(seconds=trial.seconds)

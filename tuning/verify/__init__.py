@@ -1,0 +1,1 @@
+"""`outrider verify` and `outrider check`: whether a method keeps the output, and whether its models fit."""

@@ -87,12 +87,12 @@ def verify(
         raise InputError("transformers cannot decode a diffusion model, so there is no reference. Drop --reference.")
     # A log's own sampling settings would stand in for every case.
     prompts = [prompt.without_sampling() for prompt in prompts]
-    work = {name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
+    workload = {name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
     checks: list[VerifyCheck] = []
     own = MethodConfig(method, options)
     statistical, other = own.exactness == "same-distribution", own if own.exactness == "lossy" else own.baseline
-    for name, jobs in work.items():
-        progress(name, len(checks), len(work) + reference)
+    for name, jobs in workload.items():
+        progress(name, len(checks), len(workload) + reference)
         decoder.start(method=method, options=options, max_batch=concurrency)
         if statistical and cases[name].temperature >= GREEDY_BELOW:
             samples, verdict = distribution.check_distribution(decoder, jobs, sample_tokens)
@@ -107,7 +107,7 @@ def verify(
             _build_check(name, _ITSELF if other == own else _PLAIN, found, [_compare(decoder, *pair) for pair in pairs])
         )
     if reference:
-        progress("transformers", len(checks), len(work) + 1)
+        progress("transformers", len(checks), len(workload) + 1)
         decoder.start(method=own.baseline.method, options=own.baseline.options)
         greedy = SamplingParams(max_tokens=next(iter(cases.values())).max_tokens)
         jobs = [decoder.make_job(prompt, greedy, raw) for prompt in prompts]

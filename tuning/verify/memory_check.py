@@ -77,8 +77,8 @@ def _loaded_footprint(decoder: Decoder, role: RoleName) -> ModelFootprint:
     first = decoder.model_info[role]
     parts = [
         loaded
-        for host, loaded in decoder.model_info.items()
-        if decoder.placement_plan[host].role == role and host != "writer"
+        for worker, loaded in decoder.model_info.items()
+        if decoder.placement_plan[worker].role == role and worker != "writer"
     ]
     sizes = sum(p.weight_bytes for p in parts), sum(p.slot_bytes for p in parts), min(p.cache_tokens for p in parts)
     return _footprint(

@@ -42,13 +42,13 @@ def test_a_loop_is_flagged():
 def test_contenders_warm_up_and_then_take_turns():
     calls = []
 
-    def contender(name):
-        return lambda work: (
-            calls.append((name, [ids[0] for ids, _ in work.jobs])) or [reply(ids, 1) for ids, _ in work.jobs]
+    def runner(name):
+        return lambda workload: (
+            calls.append((name, [ids[0] for ids, _ in workload.jobs])) or [reply(ids, 1) for ids, _ in workload.jobs]
         )
 
-    work = Workload([None] * 3, [([i], SamplingParams()) for i in range(3)], SamplingParams())
-    replies = run_interleaved({name: contender(name) for name in "ab"}, work, turn=2)
+    workload = Workload([None] * 3, [([i], SamplingParams()) for i in range(3)], SamplingParams())
+    replies = run_interleaved({name: runner(name) for name in "ab"}, workload, turn=2)
     assert calls == [("a", [0]), ("b", [0]), ("a", [0, 1]), ("b", [0, 1]), ("b", [2]), ("a", [2])]
     assert [each.token_ids for each in replies["b"][0]] == [[0], [1], [2]]
 

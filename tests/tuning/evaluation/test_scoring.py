@@ -111,11 +111,15 @@ def test_a_prompt_file_cannot_name_code(script, tmp_path):
 
 def test_every_method_gets_the_saved_canvas():
     saved = MethodConfig("lopa", {"block_size": 4, "attention": "full", "threshold": 0.5})
-    setups = resolve_method_configs(
+    method_configs = resolve_method_configs(
         ["lopa", "fast-dllm"], {"block_size": 8, "early_stop": "sched", "low_gap": 1}, saved
     )
     canvas, stop = {"block_size": 8, "attention": "full"}, {"early_stop": "sched", "low_gap": 1}
-    assert [setup.options for setup in setups.values()] == [canvas, canvas | stop | {"threshold": 0.5}, canvas | stop]
+    assert [method_config.options for method_config in method_configs.values()] == [
+        canvas,
+        canvas | stop | {"threshold": 0.5},
+        canvas | stop,
+    ]
 
 
 @pytest.fixture(scope="module")

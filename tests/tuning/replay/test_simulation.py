@@ -32,19 +32,19 @@ ROWS = [
 def rig(tiny):
     config = DecoderConfig(tiny(), "plain", tiny(blur=0.05), quantization=UNQUANTISED, threads=1)
     with Decoder(config) as made:
-        work = Workload.build(made, ROWS, params(logit_bias=LETTERS))
-        recordings = record(made, work.jobs)
+        workload = Workload.build(made, ROWS, params(logit_bias=LETTERS))
+        recordings = record(made, workload.jobs)
     prices = {
         "target": replace(ModelProfile.flat(0.02), planning=TARGET_COST, weight_bytes=10**9, slot_bytes=10**6),
         "draft": replace(ModelProfile.flat(0.004), planning=DRAFT_COST),
     }
-    return config, work, Profile("a card", "c", {}, {}, prices), recordings
+    return config, workload, Profile("a card", "c", {}, {}, prices), recordings
 
 
-def replayed(rig, setup, load=None, **settings):
-    config, work, profile, recordings = rig
-    made = Replayer(replace(config, **settings), profile, recordings).decoder_for(setup)
-    return measure.run_workload(made, setup, replace(work, load=load or work.load))
+def replayed(rig, method_config, load=None, **settings):
+    config, workload, profile, recordings = rig
+    made = Replayer(replace(config, **settings), profile, recordings).decoder_for(method_config)
+    return measure.run_workload(made, method_config, replace(workload, load=load or workload.load))
 
 
 def row(replies):
@@ -52,7 +52,7 @@ def row(replies):
 
 
 @pytest.mark.parametrize(
-    "setup",
+    "method_config",
     [
         MethodConfig("speculative", {"draft_length": 3}),
         MethodConfig("speculative", {"draft_length": 8, "min_confidence": 0.4}),
@@ -62,13 +62,13 @@ def row(replies):
         ),
         MethodConfig("token-recycling"),
     ],
-    ids=lambda setup: setup.method,
+    ids=lambda method_config: method_config.method,
 )
-def test_a_replay_takes_the_passes_of_the_real_run(rig, tiny, setup):
+def test_a_replay_takes_the_passes_of_the_real_run(rig, tiny, method_config):
     with fixed_costs():
-        real = measure.run_workload(decoder("plain", tiny(), tiny(blur=0.05)), setup, rig[1])
+        real = measure.run_workload(decoder("plain", tiny(), tiny(blur=0.05)), method_config, rig[1])
     found, expected = (
-        [(r.token_ids, r.target_passes, r.accepted) for r in own] for own in (replayed(rig, setup), real)
+        [(r.token_ids, r.target_passes, r.accepted) for r in own] for own in (replayed(rig, method_config), real)
     )
     assert found == expected and sum(reply.drafted for reply in real) > 20
 
@@ -127,8 +127,8 @@ def test_a_prompts_rows_are_cheaper_than_drawn_ones():
 def test_a_sample_says_who_supplied_each_token(tiny):
     made = decoder("plain", tiny(), tiny(blur=0.05))
     with fixed_costs():
-        work = Workload.build(made, ROWS[:2], params(logit_bias=LETTERS, max_tokens=60))
-        comparison = run_bench(made, {name: MethodConfig(name) for name in ("plain", "auto")}, work)
+        workload = Workload.build(made, ROWS[:2], params(logit_bias=LETTERS, max_tokens=60))
+        comparison = run_bench(made, {name: MethodConfig(name) for name in ("plain", "auto")}, workload)
     sample = next(sample for sample in comparison.samples if sample.method == "auto")
     texts, sources = zip(*(token for each in sample.rounds for token in each.tokens), strict=True)
     request = next(row for row in comparison.requests if row["method"] == "auto")

@@ -197,7 +197,7 @@ def test_a_full_disk_costs_one_line_that_names_the_store(folder, warnings, monke
 def test_a_server_that_never_answers_holds_nothing_up(folder, warnings):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with ResultTracker(address, folder, "nightly", "1", log_text=True, patience=0.1) as tracker:
+        with ResultTracker(address, folder, "nightly", "1", log_text=True, timeout_s=0.1) as tracker:
             for number in range(500):
                 tracker.log_trial(made.trial(number))
             assert not warnings  # so the first request is still waiting

@@ -75,8 +75,10 @@ def test_a_fixed_part_brings_its_own_ranges(sweep_file):
 
 
 def test_lists_and_mappings_can_be_values(sweep_file):
-    [setup] = fixed_configs(read_sweep(sweep_file(methods=["spd"], space={"spd": {"stage_layers": [1, 1]}})).space)
-    assert setup.options["stage_layers"] == [1, 1]
+    [method_config] = fixed_configs(
+        read_sweep(sweep_file(methods=["spd"], space={"spd": {"stage_layers": [1, 1]}})).space
+    )
+    assert method_config.options["stage_layers"] == [1, 1]
     splits = [{"target": 1.5, "draft": 0.5}, {"target": 1, "draft": 1}]
     sweep, study = read_sweep(sweep_file(space={"devices": splits})), optuna.create_study()
     assert {str(suggest(study.ask(), sweep.space).devices["draft"]) for _ in range(30)} == {"0.5", "1.0"}
@@ -127,21 +129,21 @@ def test_every_recipe_is_a_valid_sweep(path, sweep_file, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "1 + 1", "answer": "2"}\n{"prompt": "2 + 2", "answer": "4"}')
     sweep, study = read_sweep(path, {"prompts": str(tmp_path / "tasks.jsonl")}), optuna.create_study()
     for _ in range(20):
-        setup = suggest(study.ask(), sweep.space)
-        assert setup.apply_to(sweep.decoder).method in sweep.space and setup.exactness
+        method_config = suggest(study.ask(), sweep.space)
+        assert method_config.apply_to(sweep.decoder).method in sweep.space and method_config.exactness
 
 
 def test_constraints_are_floors_and_ceilings_and_the_front_meets_them():
-    goal = Objectives(["tokens_per_s", "ttft_p95_ms"], {"score": 0.5, "memory_gb": 2})
-    assert goal.violations({"score": 0.5, "memory_gb": 2}) == []
-    assert goal.violations({"score": 0.4}) == [
+    objectives = Objectives(["tokens_per_s", "ttft_p95_ms"], {"score": 0.5, "memory_gb": 2})
+    assert objectives.violations({"score": 0.5, "memory_gb": 2}) == []
+    assert objectives.violations({"score": 0.4}) == [
         "its score is 0.4, and must be at least 0.5",
         "its memory_gb is unknown, and must be at most 2",
     ]
     points = [(9, 1, 0.4), (5, 3, 1), (4, 4, 1), (3, 2, 1), (3, 2, 1)]
     figures = [{"tokens_per_s": a, "ttft_p95_ms": b, "score": c, "memory_gb": 1} for a, b, c in points]
-    trials = [trial(number, breaches=goal.violations(own), **own) for number, own in enumerate(figures)]
-    assert [own.number for own in goal.pareto_front(trials)] == [1, 3]
+    trials = [trial(number, breaches=objectives.violations(own), **own) for number, own in enumerate(figures)]
+    assert [own.number for own in objectives.pareto_front(trials)] == [1, 3]
 
 
 def test_finalists_share_a_canvas_and_a_lossy_one_has_a_second(sweep_file):

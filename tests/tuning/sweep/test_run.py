@@ -92,10 +92,10 @@ def test_a_small_space_is_tried_once_and_a_bad_point_costs_only_itself(tune):  #
 def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tune, monkeypatch, tmp_path):  # noqa: F811
     real = measure.run_workload
 
-    def hungry(decoder, setup, *rest):
-        if setup.method == "speculative":
+    def hungry(decoder, method_config, *rest):
+        if method_config.method == "speculative":
             raise MemoryError("no room")
-        return real(decoder, setup, *rest)
+        return real(decoder, method_config, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(measure, "run_workload", hungry)
@@ -178,8 +178,8 @@ def test_a_journal_of_the_users_is_left_alone(tune, tmp_path, text):  # noqa: F8
 def test_an_error_that_quotes_a_prompt_stays_on_this_machine(sweep_file, s3, tmp_path, monkeypatch):
     real = measure.run_workload
 
-    def quoting(decoder, setup, *rest):
-        return int("say a") if setup.method == "speculative" else real(decoder, setup, *rest)
+    def quoting(decoder, method_config, *rest):
+        return int("say a") if method_config.method == "speculative" else real(decoder, method_config, *rest)
 
     monkeypatch.setattr(measure, "run_workload", quoting)
     sweep = read_sweep(sweep_file(workers=1, trials=2, storage=f"sqlite:///{tmp_path}/study.db"))
@@ -361,10 +361,10 @@ def test_a_drafter_that_has_no_price_is_not_predicted_to_be_free(sweep_file, pro
 
 def test_a_method_that_wants_more_than_was_recorded_is_predicted_on_the_real_models(sweep_file, profile, monkeypatch):
     monkeypatch.setattr(simulation, "is_replayable", lambda config: True)  # as if it had not declared what it reads
-    sweep, setup = read_sweep(sweep_file(profile=profile)), MethodConfig("token-recycling")
-    trial = SweepWorker(sweep).trial(setup, {}).trial
+    sweep, method_config = read_sweep(sweep_file(profile=profile)), MethodConfig("token-recycling")
+    trial = SweepWorker(sweep).trial(method_config, {}).trial
     assert (trial.state, trial.basis, trial.error) == ("COMPLETE", "predicted", None)
-    assert not SweepWorker(sweep).final({"plain": sweep.plain, setup.method: setup}).comparison.faults
+    assert not SweepWorker(sweep).final({"plain": sweep.plain, method_config.method: method_config}).comparison.faults
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ def test_every_point_of_a_restricted_space_has_a_config():
     methods, space = restrict_space([], {})
     assert methods == THEIRS
     ranges, study = search_space(list(map(find_method, methods)), space), create_study(sampler=RandomSampler(0))
-    setups = [suggest(study.ask(), ranges) for _ in range(40)]
-    configs = [speculative_config(setup.method, setup.options, "small") for setup in setups]
+    method_configs = [suggest(study.ask(), ranges) for _ in range(40)]
+    configs = [
+        speculative_config(method_config.method, method_config.options, "small") for method_config in method_configs
+    ]
     assert {config["method"] for config in configs} == {"draft_model", "ngram", "suffix"}
     assert len({config["num_speculative_tokens"] for config in configs}) > 5
 

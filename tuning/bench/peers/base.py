@@ -1,4 +1,4 @@
-"""What every peer is given, and what it gives back."""
+"""The interface of a peer engine."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class PeerConfig:
-    """What a comparison holds equal. `model` and `draft` are local checkpoint folders."""
+    """The settings that a peer shares with outrider in a comparison. `model` and `draft` are local folders."""
 
     model: Path
     draft: Path | None
@@ -15,22 +15,24 @@ class PeerConfig:
     device: str
     draft_quantization: str | None  # "int8" or "int4"
     end_ids: tuple[int, ...]
-    max_model_len: int  # the longest prompt with its reply
+    max_model_len: int  # the most tokens in any prompt and its reply together
 
 
 @dataclass(frozen=True)
 class PeerOutput:
-    token_ids: list[int]  # with the end token
-    prefill_s: float  # until the first token; a drafter's pass over the prompt belongs here
+    """A peer's reply to one request, with its timings."""
+
+    token_ids: list[int]  # including the end token
+    prefill_s: float  # until the first token, including a draft model's prefill
     decode_s: float  # from the first token to the last
-    target_passes: int | None  # the prompt's counts as one
+    target_passes: int | None  # the prefill counts as one pass
 
 
 class Peer(Protocol):
-    """An engine that decodes greedily, one request at a time, and neither works nor remembers between them."""
+    """Another engine. It decodes greedily, one request at a time, and does no work and keeps no cache in between."""
 
     variants: list[str]
-    notes: dict[str, str]  # by variant: the version and settings, for the record
+    notes: dict[str, str]  # the version and settings of each variant, which are stored with the results
 
     def decode(self, variant: str, prompt: list[int], max_tokens: int) -> PeerOutput: ...
 

@@ -19,28 +19,32 @@ from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench.workload import LoadPattern
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-MAX_BYTES = 16 << 20  # in an event, a reply's text or the list of models
+MAX_BYTES = 16 << 20  # the limit for an event, a reply's text or the list of models
 _LIST_MODELS_TIMEOUT_S = 10.0
-_KEEPALIVE_S = 2.0  # a connection is dropped before servers do it, commonly at 5 s
-_ALWAYS_SENT = ("max_tokens", "temperature", "top_p")  # a server's defaults for these are not ours
+_KEEPALIVE_S = 2.0  # the client drops an idle connection before a server does, which is commonly after 5 s
+_ALWAYS_SENT = ("max_tokens", "temperature", "top_p")  # a server's defaults for these differ from outrider's
 _NEVER_SENT = ("n", "logprobs")
-_UNSUPPORTED = ("grammar", "prompt_logprobs", "trace")  # which servers do not take, or not in one way
+_UNSUPPORTED = ("grammar", "prompt_logprobs", "trace")  # servers lack these, or spell them in different ways
 _DEFAULTS = SamplingParams()
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from JSON of another shape
+# Raised when reading JSON of an unexpected shape.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
 class EndpointOutput:
-    """One reply. Times are seconds since the run began."""
+    """An endpoint's reply to one request. Times are seconds since the run began."""
 
-    text: str  # with any reasoning and tool calls, which are decoded too
-    tokens: int | None  # as the server counts them, if it says
+    text: str  # includes reasoning and tool calls, since the server decoded those too
+    tokens: int | None  # the server's count, if it reports one
     prompt_tokens: int | None
-    arrived_s: float  # when it was due or, under a closed load, sent
-    chunk_times_s: list[float]  # when each piece of text came; a piece may hold several tokens. If none came, the end
+    arrived_s: float  # when the request was due or, under a closed-loop load, when it was sent
+    # When each chunk of text came, which may hold several tokens; for an empty reply, its end.
+    chunk_times_s: list[float]
 
 
 class EndpointClient:
+    """Sends streaming requests to an OpenAI-compatible server, and records when each chunk comes."""
+
     def __init__(self, url: str, model: str | None = None, *, timeout_s: float = 300.0) -> None:
         """Checks that the server is up and has the model. A request fails after `timeout_s` without new text."""
         self.url = _base_url(url)
@@ -57,50 +61,50 @@ class EndpointClient:
     def run(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], load: LoadPattern, raw: bool = False
     ) -> list[EndpointOutput | OutriderError]:
-        """Each prompt's reply or failure, in order. `params` are sent as they are, and nothing is retried."""
+        """Returns each prompt's output or error, in order. `params` are sent as they are, and nothing is retried."""
         bodies = [_request_body(self.model, *request, raw) for request in zip(prompts, params, strict=True)]
         if not bodies:
             return []
         return asyncio.run(self._run(bodies, load.arrival_times(prompts), load.max_concurrency))
 
     async def _run(
-        self, bodies: list[dict[str, Any]], due: list[float] | None, most: int
+        self, bodies: list[dict[str, Any]], due: list[float] | None, max_concurrency: int
     ) -> list[EndpointOutput | OutriderError]:
-        seats, replies = asyncio.Semaphore(most), {}
+        in_flight, tasks = asyncio.Semaphore(max_concurrency), {}
 
         def now() -> float:
             return time.perf_counter() - origin
 
-        async def serve(index: int, arrived_s: float) -> EndpointOutput | OutriderError:
+        async def send(index: int, arrived_s: float) -> EndpointOutput | OutriderError:
             try:
                 return await self._stream(session, bodies[index], arrived_s, now)
             except OutriderError as error:
                 return error
             finally:
-                seats.release()
+                in_flight.release()
 
         async with self._session() as session, asyncio.TaskGroup() as group:
             origin = time.perf_counter()
             for index in sorted(range(len(bodies)), key=lambda index: due[index] if due else 0):
                 if due:
                     await asyncio.sleep(due[index] - now())
-                await seats.acquire()
-                replies[index] = group.create_task(serve(index, due[index] if due else now()))
-        return [replies[index].result() for index in range(len(bodies))]
+                await in_flight.acquire()
+                tasks[index] = group.create_task(send(index, due[index] if due else now()))
+        return [tasks[index].result() for index in range(len(bodies))]
 
     async def _stream(
         self, session: aiohttp.ClientSession, body: dict[str, Any], arrived_s: float, now: Callable[[], float]
     ) -> EndpointOutput:
-        reply, loop = _StreamAccumulator(), asyncio.get_running_loop()
+        accumulator, loop = _StreamAccumulator(), asyncio.get_running_loop()
         path = "chat/completions" if "messages" in body else "completions"
         with self._translate_errors(self._timeout_s):
             async with asyncio.timeout(self._timeout_s) as deadline, self._call(session, path, body) as response:
                 if response.content_type != "text/event-stream":
                     raise OutriderError(f"Not a stream: the server answered with {response.content_type}.")
                 async for event in _events(response.content):
-                    if reply.add(event, now()):
+                    if accumulator.add(event, now()):
                         deadline.reschedule(loop.time() + self._timeout_s)
-        return reply.finish(arrived_s, now())
+        return accumulator.finish(arrived_s, now())
 
     async def _models(self) -> list[str]:
         with self._translate_errors(_LIST_MODELS_TIMEOUT_S):
@@ -135,7 +139,7 @@ class EndpointClient:
 
     @contextmanager
     def _translate_errors(self, timeout_s: float) -> Iterator[None]:
-        """Names whatever goes wrong in one short line, without the key, which servers like to quote."""
+        """Turns any failure into a one-line `OutriderError`. It hides the API key, which servers may quote."""
         try:
             yield
             return
@@ -154,7 +158,7 @@ class EndpointClient:
 
 
 class _StreamAccumulator:
-    """A stream's events, added up."""
+    """Collects the text, chunk times and usage of one stream of server-sent events."""
 
     def __init__(self) -> None:
         self._chunks: list[str] = []
@@ -180,13 +184,13 @@ class _StreamAccumulator:
         reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
         functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
         calls = (function.get(key) or "" for function in functions for key in ("name", "arguments"))
-        if piece := "".join([reasoning, delta.get("content") or choice.get("text") or "", *calls]):
-            self._chunks.append(piece)
+        if text := "".join([reasoning, delta.get("content") or choice.get("text") or "", *calls]):
+            self._chunks.append(text)
             self._times.append(at_s)
-            self._length += len(piece)
+            self._length += len(text)
         if self._length > MAX_BYTES:
             raise OutriderError(f"Too long: the reply went on past {MAX_BYTES >> 20} MiB.")
-        return bool(piece)
+        return bool(text)
 
     def finish(self, arrived_s: float, ended_s: float) -> EndpointOutput:
         if not self._ended:
@@ -198,7 +202,7 @@ class _StreamAccumulator:
 
 
 def _base_url(url: str) -> str:
-    """The address that ends in /v1, from one that may stop short of that or go on to a route."""
+    """The server's address up to /v1. The given address may lack the /v1, or go on to a route."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -225,7 +229,7 @@ def _choose_model(model: str | None, served: list[str], url: str) -> str:
 
 
 def _request_body(model: str, prompt: Prompt, params: SamplingParams, raw: bool) -> dict[str, Any]:
-    """Other settings go only if they are set, since a strict server refuses those that OpenAI lacks."""
+    """Parameters outside `_ALWAYS_SENT` are sent only if set, since a strict server refuses those that OpenAI lacks."""
     body = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
     if (logged := prompt.request_body(params, raw or prompt.raw)) is not None:
         return body | _logged_body(logged, params)
@@ -242,7 +246,7 @@ def _request_body(model: str, prompt: Prompt, params: SamplingParams, raw: bool)
 
 
 def _logged_body(logged: dict[str, Any], params: SamplingParams) -> dict[str, Any]:
-    """A row's own request, with the sampling that it had here. With no token limit, the server's default applies."""
+    """A logged request with the sampling parameters that outrider used. If it has no token limit, none is sent."""
     sent = {name: value for name, value in logged.items() if name not in vars(params) or name == "logprobs"}
     for name, value in vars(params).items():
         is_set = name in _ALWAYS_SENT or value not in (None, getattr(_DEFAULTS, name))
@@ -275,7 +279,7 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
 
 
 def _error_message(body: bytes) -> str:
-    """The message in an error's body, or else the body."""
+    """The message inside an error response, or the whole body if it has no message."""
     try:
         found = json.loads(body)
         found = found.get("error") or found.get("detail") or found

@@ -1,18 +1,11 @@
-"""Finding llama.cpp and running its tools.
+"""The llama.cpp peer: `llama-server` without speculation, with n-gram lookup, and with a draft model.
 
-Checkpoints as GGUF files, made by llama.cpp's own tools and kept for the next run.
-
-One llama-server process on a loopback port, which never outlives this one.
-
-The variants of llama.cpp, each with its own server and the flags that suit it.
-
-llama.cpp's server: plain, with n-gram lookup, and with a draft model.
-
-It reads these environment variables:
+Each variant has its own server process. Checkpoints are converted to GGUF by llama.cpp's tools, and cached. The peer
+reads these environment variables:
 
     LLAMA_CPP_DIR                     a source checkout with its `build/bin`
-    OUTRIDER_LLAMA_CPP_WEIGHTS        `bf16` or `f16`; unset, a short probe picks one for each variant
-    OUTRIDER_LLAMA_CPP_FLAGS          more flags for every server; a repeated flag's last value holds
+    OUTRIDER_LLAMA_CPP_WEIGHTS        `bf16` or `f16`; if unset, a short probe picks one for each variant
+    OUTRIDER_LLAMA_CPP_FLAGS          more flags for every server; if a flag is repeated, the last value counts
     OUTRIDER_LLAMA_CPP_LOOKUP_FLAGS   more flags for `llama.cpp-lookup`
     OUTRIDER_LLAMA_CPP_DRAFT_FLAGS    more flags for `llama.cpp-draft`
 """
@@ -45,6 +38,8 @@ _BUILD_HINT = "Run `benchmarks/build_llama_cpp.sh DIR` and set LLAMA_CPP_DIR to 
 
 @dataclass(frozen=True)
 class LlamaCppBuild:
+    """The paths of llama.cpp's converter and programs."""
+
     converter: Path
     server: Path
     bench: Path
@@ -66,16 +61,16 @@ class LlamaCppBuild:
 
 
 def _environment() -> dict[str, str]:
-    """Ours, less the variables through which llama.cpp would take flags that go unrecorded."""
+    """This process's environment, without the variables through which llama.cpp would take unrecorded flags."""
     return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
 
 
 def _run_tool(purpose: str, *command: str | Path) -> str:
-    """Run a tool to its end and return its standard output."""
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=_environment())
-    if done.returncode:
-        raise _failure(purpose, done.stderr)
-    return done.stdout
+    """Runs one of llama.cpp's tools and returns its standard output."""
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace", env=_environment())
+    if process.returncode:
+        raise _failure(purpose, process.stderr)
+    return process.stdout
 
 
 def _failure(purpose: str, log: str) -> OutriderError:
@@ -86,24 +81,23 @@ def _failure(purpose: str, log: str) -> OutriderError:
 CONVERTER_TYPES = ("bf16", "f16", "q8_0")
 
 
-def convert_to_gguf(checkout: LlamaCppBuild, folder: Path, weight_type: str) -> Path:
-    path = cache_dir() / "gguf" / f"{_fingerprint(checkout, folder)}-{weight_type}.gguf"
+def convert_to_gguf(build: LlamaCppBuild, folder: Path, weight_type: str) -> Path:
+    """Returns the cached GGUF file of a checkpoint, and converts the checkpoint first if there is none."""
+    path = cache_dir() / "gguf" / f"{_fingerprint(build, folder)}-{weight_type}.gguf"
     if path.exists():
         return path
     purpose = f"convert {folder} to {weight_type}"
     with atomic_path(path) as partial:
         if weight_type in CONVERTER_TYPES:
-            _run_tool(
-                purpose, sys.executable, checkout.converter, folder, "--outtype", weight_type, "--outfile", partial
-            )
+            _run_tool(purpose, sys.executable, build.converter, folder, "--outtype", weight_type, "--outfile", partial)
         else:
-            _run_tool(purpose, checkout.quantize, convert_to_gguf(checkout, folder, "bf16"), partial, weight_type)
+            _run_tool(purpose, build.quantize, convert_to_gguf(build, folder, "bf16"), partial, weight_type)
     return path
 
 
-def _fingerprint(checkout: LlamaCppBuild, folder: Path) -> str:
-    """Changes with the model's identity or the converter."""
-    return hashlib.sha256(checkout.converter.read_bytes() + model_identity(str(folder)).encode()).hexdigest()[:16]
+def _fingerprint(build: LlamaCppBuild, folder: Path) -> str:
+    """A cache key that changes with the model's identity or the converter's source."""
+    return hashlib.sha256(build.converter.read_bytes() + model_identity(str(folder)).encode()).hexdigest()[:16]
 
 
 HOST = "127.0.0.1"
@@ -111,6 +105,8 @@ START_TIMEOUT_S = 600
 
 
 class LlamaServer:
+    """A `llama-server` process on a loopback port. The server never outlives this process."""
+
     def __init__(self, program: Path, flags: list[str]) -> None:
         with ExitStack() as stack:
             log = stack.enter_context(NamedTemporaryFile(prefix="llama-server-", suffix=".log"))
@@ -118,7 +114,7 @@ class LlamaServer:
             command = [str(program), *flags, "--host", HOST, "--port", "0", "--offline", "--no-ui", "--metrics"]
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=_environment())
             stack.callback(_kill, process)
-            # If we are killed, no clean-up of ours runs. The pipe still closes, and this shell then ends the server.
+            # If this process is killed, no clean-up runs. The pipe still closes, and this shell then ends the server.
             guard = subprocess.Popen(["sh", "-c", f"read _; kill {process.pid}"], stdin=subprocess.PIPE)
             stack.callback(_kill, guard)
             self._port = self._await_port(process)
@@ -135,7 +131,7 @@ class LlamaServer:
         return json.loads(self._request("GET", "/props"))["build_info"]
 
     def passes(self) -> int:
-        """Calls of the target model since the server started."""
+        """The target model's forward passes since the server started."""
         lines = self._request("GET", "/metrics").splitlines()
         metrics = dict(line.rsplit(" ", 1) for line in lines if line.startswith("llamacpp:"))
         return int(float(metrics["llamacpp:n_decode_total"]))
@@ -144,7 +140,7 @@ class LlamaServer:
         self._finalizer()
 
     def _await_port(self, process: subprocess.Popen[bytes]) -> int:
-        """The server names its port once the models are loaded."""
+        """Waits for the server to log its port, which it does once the models are loaded."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while process.poll() is None and time.monotonic() < deadline:
             if found := re.search(r"listening on http://[\d.]+:(\d+)\s", self._read_log()):
@@ -169,22 +165,24 @@ class LlamaServer:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """A server holds nothing worth a graceful exit, and may be deep in a long pass."""
+    """Kills without a graceful exit: a server has no state to save, and may be in the middle of a long pass."""
     process.kill()
     process.communicate()
 
 
 @dataclass(frozen=True)
 class LlamaCppVariant:
+    """One way to run `llama-server`."""
+
     flags: str = ""
     flags_variable: str | None = None
-    typical_width: int = 1  # the width of the pass that it spends most time in
+    typical_width: int = 1  # the rows in the forward pass that takes most of its time
     needs_draft: bool = False
 
 
 VARIANTS = {
     "llama.cpp": LlamaCppVariant(),
-    # The default, a match of 12 tokens and a draft of 48, seldom fires in a short reply and is dear when wrong.
+    # The default, a match of 12 tokens and a draft of 48, seldom matches in a short reply, and a miss is costly.
     # Of the n-gram types, this one keeps no table between requests.
     "llama.cpp-lookup": LlamaCppVariant(
         "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
@@ -203,11 +201,13 @@ GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1}
 
 
 class LlamaCppPeer:
-    def __init__(self, setting: PeerConfig, checkout: LlamaCppBuild, weight_types: Sequence[str]) -> None:
-        self._config = setting
-        self._build = checkout
+    """Runs a `llama-server` for each variant."""
+
+    def __init__(self, config: PeerConfig, build: LlamaCppBuild, weight_types: Sequence[str]) -> None:
+        self._config = config
+        self._build = build
         self._check_device()
-        self.variants = [name for name, variant in VARIANTS.items() if setting.draft or not variant.needs_draft]
+        self.variants = [name for name, variant in VARIANTS.items() if config.draft or not variant.needs_draft]
         self.notes: dict[str, str] = {}
         self._servers: dict[str, LlamaServer] = {}
 
@@ -217,16 +217,14 @@ class LlamaCppPeer:
             for name in self.variants:
                 variant = VARIANTS[name]
                 weight_type = fastest[variant.typical_width]
-                files = ["--model", str(convert_to_gguf(checkout, setting.model, weight_type))]
+                files = ["--model", str(convert_to_gguf(build, config.model, weight_type))]
                 weights = f"{weight_type} weights"
-                if variant.needs_draft and setting.draft:
-                    draft_type = DRAFT_TYPES[setting.draft_quantization] if setting.draft_quantization else weight_type
-                    files += ["--spec-draft-model", str(convert_to_gguf(checkout, setting.draft, draft_type))]
+                if variant.needs_draft and config.draft:
+                    draft_type = DRAFT_TYPES[config.draft_quantization] if config.draft_quantization else weight_type
+                    files += ["--spec-draft-model", str(convert_to_gguf(build, config.draft, draft_type))]
                     weights += f", {draft_type} drafter"
                 flags = self._flags(variant)
-                server = self._servers[name] = started.enter_context(
-                    closing(LlamaServer(checkout.server, files + flags))
-                )
+                server = self._servers[name] = started.enter_context(closing(LlamaServer(build.server, files + flags)))
                 self.notes[name] = f"llama.cpp {server.version()}, {weights}, {shlex.join(flags)}"
             self._started = started.pop_all()
 
@@ -235,7 +233,7 @@ class LlamaCppPeer:
         request = {"prompt": prompt, "n_predict": max_tokens, "ignore_eos": not self._config.end_ids}
         passes_before = server.passes()
         answer = server.complete(request | GREEDY | {"cache_prompt": False, "return_tokens": True})
-        # The server's two clocks meet where the first token is sampled, and it drafts only after that.
+        # `prompt_ms` ends and `predicted_ms` begins when the first token is sampled. Drafting starts after that.
         timings = answer["timings"]
         passes = server.passes() - passes_before
         return PeerOutput(answer["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, passes)
@@ -244,15 +242,15 @@ class LlamaCppPeer:
         self._started.close()
 
     def _flags(self, variant: LlamaCppVariant) -> list[str]:
-        setting = self._config
-        context = setting.max_model_len + 2  # the server keeps two places spare when it drafts
-        flags = ["--threads", str(setting.threads), "--threads-batch", str(setting.threads)]
-        flags += ["--ctx-size", str(context), "--batch-size", str(max(context, 2048))]  # a prompt is one call
+        config = self._config
+        context = config.max_model_len + 2  # the server keeps two positions spare when it drafts
+        flags = ["--threads", str(config.threads), "--threads-batch", str(config.threads)]
+        flags += ["--ctx-size", str(context), "--batch-size", str(max(context, 2048))]  # one pass for a prompt
         flags += ["--parallel", "1", "--cache-ram", "0", "--fit", "off"]
-        # On a CPU its flash attention decodes about 5% slower.
-        flags += ["--device", "none", "--flash-attn", "off"] if setting.device == "cpu" else ["--gpu-layers", "all"]
-        # A request cannot name end tokens, but a vocabulary has three places for them.
-        ends = zip(("eos", "eot", "eom"), setting.end_ids, strict=False)
+        # On a CPU, llama.cpp's flash attention decodes about 5% slower.
+        flags += ["--device", "none", "--flash-attn", "off"] if config.device == "cpu" else ["--gpu-layers", "all"]
+        # A request cannot name end tokens, but the GGUF metadata has three keys for them.
+        ends = zip(("eos", "eot", "eom"), config.end_ids, strict=False)
         if overrides := ",".join(f"tokenizer.ggml.{key}_token_id=int:{token}" for key, token in ends):
             flags += ["--override-kv", overrides]
         flags += variant.flags.split()
@@ -261,7 +259,7 @@ class LlamaCppPeer:
         return flags
 
     def _fastest_type(self, weight_types: Sequence[str], rows: int) -> str:
-        """One row and several go through different kernels, which need not favour the same type."""
+        """Times a pass of `rows` rows. One row and several rows use different kernels, which may favour other types."""
 
         def best_rate(weight_type: str) -> float:
             model = convert_to_gguf(self._build, self._config.model, weight_type)
@@ -273,7 +271,7 @@ class LlamaCppPeer:
         return max(weight_types, key=best_rate) if len(weight_types) > 1 else weight_types[0]
 
     def _check_device(self) -> None:
-        """A build without the device would fall back to the CPU, and lose unfairly."""
+        """Refuses a build without the device, which would fall back to the CPU and lose unfairly."""
         if self._config.device == "cpu":
             return
         if not re.search(r"^\s+\w+\d: ", _run_tool("list devices", self._build.server, "--list-devices"), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Other engines as contenders: peers on this machine, and a server that is already running."""
+"""Workload runners for other engines: peers on this machine, and an OpenAI-compatible endpoint."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,105 +14,93 @@ from outrider.platform.requests import read_request
 from outrider.platform.requests.output_parser import ChatOutputParser
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 from outrider.platform.text.tokenizer import Tokenizer
-from outrider.tuning.bench.measure import RepeatedOutputs, TimedOutput, WorkloadRunner
+from outrider.tuning.bench.measure import RepeatedOutputs, RunOutputs, TimedOutput, WorkloadRunner
 from outrider.tuning.bench.peers import open_peer
 from outrider.tuning.bench.peers.base import Peer, PeerConfig
 from outrider.tuning.bench.workload import Workload
 from outrider.tuning.method_config import BASELINE
 
 if TYPE_CHECKING:
-    from outrider.tuning.bench.peers.endpoint import EndpointClient, EndpointOutput
+    from outrider.tuning.bench.peers.endpoint import EndpointClient
 
 
 @contextmanager
 def peer_runners(
     decoder: Decoder, peers: Sequence[str], jobs: Sequence[Job]
 ) -> Iterator[tuple[dict[str, WorkloadRunner], dict[str, str]]]:
-    """Every variant of the peers, on the decoder's weights and threads, with a note on how each is set."""
-    contenders: dict[str, WorkloadRunner] = {}
+    """Yields a runner for every variant of the peers, and a note on each variant's settings."""
+    runners: dict[str, WorkloadRunner] = {}
     notes: dict[str, str] = {}
     with ExitStack() as stack:
         for name in peers:
             peer = open_peer(name, _peer_config(decoder, jobs))
             stack.callback(peer.close)
-            contenders |= {variant: partial(_run_peer, peer, variant) for variant in peer.variants}
+            runners |= {variant: partial(_run_peer, peer, variant) for variant in peer.variants}
             notes |= peer.notes
-        yield contenders, notes
+        yield runners, notes
 
 
-def run_endpoint(endpoint: "EndpointClient", tokenizer: Tokenizer, work: Workload) -> list[TimedOutput | OutriderError]:
-    """A server sends text, so its ids are ours for that text, and so is its count of them if it reports none."""
-    results = endpoint.run(work.prompts, [params for _, params in work.jobs], work.load, work.raw)
-    served = [own for own in results if not isinstance(own, OutriderError)]
-    ids = {id(own): tokenizer.encode(own.text, special_tokens=False) for own in served}
-    counts = {id(own): own.tokens or max(1, len(ids[id(own)])) for own in served}  # an empty reply has an end token
-    stays = [(own.arrived_s, own.chunk_times_s[-1], counts[id(own)]) for own in served]
-    charged = dict(zip(counts, work.load.attributed_seconds(stays), strict=True))
+def run_endpoint(endpoint: "EndpointClient", tokenizer: Tokenizer, workload: Workload) -> RunOutputs:
+    """An endpoint sends text, so its token ids are our encoding of that text. So is its count, if it reports none."""
+    results = endpoint.run(workload.prompts, [params for _, params in workload.jobs], workload.load, workload.raw)
+    served = {i: result for i, result in enumerate(results) if not isinstance(result, OutriderError)}
+    ids = {i: tokenizer.encode(output.text, special_tokens=False) for i, output in served.items()}
+    counts = {i: output.tokens or max(1, len(ids[i])) for i, output in served.items()}  # at least the end token
+    spans = [(output.arrived_s, output.chunk_times_s[-1], counts[i]) for i, output in served.items()]
+    attributed = dict(zip(served, workload.load.attributed_seconds(spans), strict=True))
 
-    def reply(own: "EndpointOutput") -> TimedOutput:
-        count, piece_s = counts[id(own)], [at - own.arrived_s for at in own.chunk_times_s]
-        # A reply that came in one piece has no time after its first token, and is charged all of its own.
-        apart = work.load.is_serial and not work.include_prefill and len(piece_s) > 1
-        tokens, seconds = (count - 1, piece_s[-1] - piece_s[0]) if apart else (count, charged[id(own)])
-        return TimedOutput(
-            ids[id(own)], tokens, seconds, 0, 0, None, text=own.text, chunk_times_s=piece_s, reported_tokens=count
-        )
+    def timed(i: int) -> TimedOutput:
+        count, text, times = counts[i], served[i].text, [at - served[i].arrived_s for at in served[i].chunk_times_s]
+        # A reply that came in one chunk has no time after its first token, so its whole latency counts.
+        excludes_prefill = workload.load.is_serial and not workload.include_prefill and len(times) > 1
+        tokens, seconds = (count - 1, times[-1] - times[0]) if excludes_prefill else (count, attributed[i])
+        return TimedOutput(ids[i], tokens, seconds, 0, 0, None, text=text, chunk_times_s=times, reported_tokens=count)
 
-    return [own if isinstance(own, OutriderError) else reply(own) for own in results]
+    return [result if isinstance(result, OutriderError) else timed(i) for i, result in enumerate(results)]
 
 
-def restore_markers(
-    served: RepeatedOutputs, plain: RepeatedOutputs, decoder: Decoder, work: Workload
-) -> RepeatedOutputs:
-    """Gives plain's text to each served reply that is plain's but for the markers of reasoning and tool calls.
+def restore_markers(served: RepeatedOutputs, baseline: RepeatedOutputs, decoder: Decoder, workload: Workload) -> None:
+    """Gives the baseline's text to each served reply that differs from it only in reasoning and tool-call markers.
 
-    A server sends those parts in fields of their own, and leaves out the markers that the model wrote around them.
+    A server sends reasoning and tool calls in fields of their own, without the markers that the model wrote.
     """
-
-    def restored(
-        index: int, own: TimedOutput | OutriderError, ours: TimedOutput | OutriderError
-    ) -> TimedOutput | OutriderError:
-        if isinstance(own, TimedOutput) and isinstance(ours, TimedOutput) and own.text != ours.text:
-            is_same = own.text == _text_as_served(ours, decoder, work.prompts[index], work.jobs[index], work.raw)
-            return replace(own, text=ours.text) if is_same else own
-        return own
-
-    return [
-        [restored(index, *pair) for index, pair in enumerate(zip(*repeat, strict=True))]
-        for repeat in zip(served, plain, strict=True)
-    ]
+    for outputs, baseline_outputs in zip(served, baseline, strict=True):
+        for i, (output, base) in enumerate(zip(outputs, baseline_outputs, strict=True)):
+            if isinstance(output, TimedOutput) and isinstance(base, TimedOutput) and output.text != base.text:
+                expected = _text_as_served(base, decoder, workload.prompts[i], workload.jobs[i], workload.raw)
+                outputs[i] = replace(output, text=base.text) if output.text == expected else output
 
 
-def _text_as_served(reply: TimedOutput, decoder: Decoder, prompt: Prompt, job: Job, raw: bool) -> str | None:
-    """The reply's reasoning, content and tool calls, joined as `EndpointClient` joins them. None if it is not a chat's."""
+def _text_as_served(output: TimedOutput, decoder: Decoder, prompt: Prompt, job: Job, raw: bool) -> str | None:
+    """A chat reply's reasoning, content and tool calls, joined as `EndpointClient` does. None for a completion."""
     (ids, params), tokenizer = job, decoder.tokenizer
     if raw or prompt.raw or prompt.token_ids is not None or not tokenizer.has_chat_template:
         return None
-    dialect, names = decoder.request_processor.chat_format, []
-    thinking = dialect.reasoning_state(
-        IncrementalDetokenizer.for_reply(tokenizer, [], (), dialect.special_marker_ids()).extend(ids[-16:])
+    chat_format, tool_names = decoder.request_processor.chat_format, []
+    marker_ids = chat_format.special_marker_ids()
+    state = chat_format.reasoning_state(
+        IncrementalDetokenizer.for_reply(tokenizer, [], (), marker_ids).extend(ids[-16:])
     )
     if (body := prompt.request_body(params, False)) is not None:
         prepared = decoder.prepare(read_request(body))
-        thinking, names = (
-            prepared.reasoning_state,
-            [each.name for each in prepared.tool_config.functions] if prepared.tool_config else [],
-        )
-    marked = IncrementalDetokenizer.for_reply(tokenizer, ids, params.stop_strings, dialect.special_marker_ids())
-    text = marked.extend([id for id in reply.token_ids if params.ignore_eos or id not in tokenizer.eos_token_ids])
-    parts = ChatOutputParser(thinking, dialect.tool_call_format, names).parse(text + marked.flush(), is_last=True)
+        state = prepared.reasoning_state
+        tool_names = [function.name for function in prepared.tool_config.functions] if prepared.tool_config else []
+    detokenizer = IncrementalDetokenizer.for_reply(tokenizer, ids, params.stop_strings, marker_ids)
+    text = detokenizer.extend([id for id in output.token_ids if params.ignore_eos or id not in tokenizer.eos_token_ids])
+    parser = ChatOutputParser(state, chat_format.tool_call_format, tool_names)
+    parts = parser.parse(text + detokenizer.flush(), is_last=True)
     calls = (call["function"]["name"] + call["function"]["arguments"] for call in parts.get("tool_calls", ()))
     return "".join([parts.get("reasoning", ""), parts.get("content", ""), *calls])
 
 
-def _run_peer(peer: Peer, variant: str, work: Workload) -> list[TimedOutput | OutriderError]:
-    replies: list[TimedOutput | OutriderError] = []
-    for prompt, params in work.jobs:
-        own = peer.decode(variant, prompt, params.max_tokens)
-        count = len(own.token_ids)
-        timed = (count, own.prefill_s + own.decode_s) if work.include_prefill else (count - 1, own.decode_s)
-        replies.append(TimedOutput(own.token_ids, *timed, len(prompt), own.prefill_s, own.target_passes))
-    return replies
+def _run_peer(peer: Peer, variant: str, workload: Workload) -> RunOutputs:
+    outputs: RunOutputs = []
+    for prompt, params in workload.jobs:
+        reply = peer.decode(variant, prompt, params.max_tokens)
+        count = len(reply.token_ids)
+        timed = (count, reply.prefill_s + reply.decode_s) if workload.include_prefill else (count - 1, reply.decode_s)
+        outputs.append(TimedOutput(reply.token_ids, *timed, len(prompt), reply.prefill_s, reply.target_passes))
+    return outputs
 
 
 def _peer_config(decoder: Decoder, jobs: Sequence[Job]) -> PeerConfig:

@@ -1,16 +1,11 @@
-"""What `generate` does not offer, added around a model's forward pass.
+"""The transformers peer: `generate` without speculation, with prompt lookup, and with an assistant model.
 
-Which dtype and draft length serve transformers best on this CPU.
+On a CPU, a short probe picks the dtypes and draft lengths, since no dtype is best for everything. Without bf16
+instructions, bf16 is faster for one row, which is bound by memory, and many times slower for a prompt, which is bound
+by arithmetic. So a request runs in two parts, each in its faster dtype: one forward pass for the first token, and then
+`generate`.
 
-No one answer holds: without bf16 instructions, bf16 is the faster for one row, which waits on memory, and
-many times the slower for a prompt, which waits on arithmetic.
-
-A request in two parts, each in its faster dtype: one plain pass for the first token, then `generate`.
-
-transformers' own `generate`: plain, with an assistant, and with prompt lookup.
-
-On a CPU a short probe picks the dtypes and draft lengths. `OUTRIDER_TRANSFORMERS_DTYPE` (`float32` or
-`bfloat16`) fixes the dtype, and so keeps only one copy of the weights in memory.
+`OUTRIDER_TRANSFORMERS_DTYPE` (`float32` or `bfloat16`) fixes the dtype, so that only one copy of the weights is loaded.
 """
 
 import functools
@@ -36,7 +31,7 @@ def clock(device: torch.device) -> float:
 
 @contextmanager
 def timed_passes(model: torch.nn.Module, device: torch.device) -> Iterator[list[float]]:
-    """Yield a list that gains the seconds of each forward pass."""
+    """Yields a list to which the seconds of each forward pass are appended."""
     starts: list[float] = []
     seconds: list[float] = []
     with (
@@ -47,7 +42,7 @@ def timed_passes(model: torch.nn.Module, device: torch.device) -> Iterator[list[
 
 
 def skip_cached_rows(_: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A pre-hook. Assisted decoding feeds its whole input to the first pass, even over a filled cache."""
+    """A forward pre-hook that drops cached rows. Assisted decoding feeds its whole input to the first pass."""
     if cached := kwargs["cache"].get_seq_length() - int(kwargs["position_ids"][0, 0]):
         kwargs = kwargs | {name: kwargs[name][:, cached:] for name in ("input_ids", "position_ids")}
     return args, kwargs
@@ -58,15 +53,15 @@ def cast_cache(cache: Cache, dtype: torch.dtype) -> None:
         layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
 
 
-def delegate_prefill(assistant: PreTrainedModel, twin: PreTrainedModel) -> None:
-    """Have `twin`, the same weights in another dtype, read prompts: an assistant cannot be handed a cache."""
+def delegate_prefill(assistant: PreTrainedModel, prefill_model: PreTrainedModel) -> None:
+    """Runs the assistant's prefill on its copy in another dtype, since an assistant cannot be given a cache."""
     own_forward = assistant.forward
 
     @functools.wraps(own_forward)  # `generate` reads the signature
     def forward(**inputs: Any) -> Any:
         if inputs["cache"].get_seq_length():
             return own_forward(**inputs)
-        output = twin(**inputs)
+        output = prefill_model(**inputs)
         cast_cache(output.cache, assistant.dtype)
         return output
 
@@ -75,26 +70,28 @@ def delegate_prefill(assistant: PreTrainedModel, twin: PreTrainedModel) -> None:
 
 DRAFT_LENGTHS = (1, 3, 7)
 PROMPT_ROWS = 128
-LONG_ENOUGH_S = 0.25  # a longer call drowns its own set-up cost, so it is timed only once
+LONG_ENOUGH_S = 0.25  # the set-up cost of a longer call is negligible, so such a call is timed only once
 
 
 @dataclass(frozen=True)
 class GeneratePlan:
+    """The dtype and the draft length of a `generate` call."""
+
     dtype: torch.dtype
     draft_length: int = 0
 
 
 @dataclass(frozen=True)
 class DraftingEstimate:
-    """What to expect of a source of drafts."""
+    """The expected behaviour of a drafter, used to choose a draft length."""
 
     coverage: float  # the share of passes that get a draft
-    acceptance: float  # the chance that a token is right, given that those before it are
+    acceptance: float  # the probability that a token is accepted, given that the tokens before it were
     step_s: float = 0.0
 
 
 def fastest_prefill_dtype(dtypes: Iterable[torch.dtype], hidden_size: int) -> torch.dtype:
-    """Judged on one product of a layer's size, since a whole prompt in the wrong dtype takes a minute."""
+    """Times one matrix product of a layer's size, since a whole prompt in the wrong dtype can take a minute."""
 
     def cost(dtype: torch.dtype) -> float:
         rows = torch.ones(PROMPT_ROWS, hidden_size, dtype=dtype)
@@ -110,7 +107,7 @@ def pass_seconds(model: PreTrainedModel, rows: int) -> float:
 
 
 def pass_costs(models: Mapping[torch.dtype, PreTrainedModel]) -> dict[GeneratePlan, float]:
-    """Seconds for one pass of the target under each plan, those without a draft included."""
+    """The seconds of one forward pass of the target under each plan, including the plans without a draft."""
     costs = {}
     for dtype, model in models.items():
         pass_seconds(model, 1)  # brings the weights into memory
@@ -152,15 +149,17 @@ ASSISTANT_ACCEPTANCE = 0.77
 
 
 class TransformersPeer:
-    def __init__(self, setting: PeerConfig, dtype_names: Sequence[str]) -> None:
-        self._config = setting
-        self._device = torch.device(setting.device)
+    """Runs transformers' `generate` in this process."""
+
+    def __init__(self, config: PeerConfig, dtype_names: Sequence[str]) -> None:
+        self._config = config
+        self._device = torch.device(config.device)
         self._assistant: PreTrainedModel | None = None
-        self.variants = [PLAIN, LOOKUP, ASSISTED] if setting.draft else [PLAIN, LOOKUP]
+        self.variants = [PLAIN, LOOKUP, ASSISTED] if config.draft else [PLAIN, LOOKUP]
 
         dtypes = [getattr(torch, name) for name in dtype_names]
         if self._device.type == "cpu":
-            with _threads(setting.threads):
+            with _threads(config.threads):
                 self._load_by_probe(dtypes)
         else:
             self._load_for_accelerator(dtypes[0])
@@ -211,16 +210,16 @@ class TransformersPeer:
 
     def _load_by_probe(self, dtypes: list[torch.dtype]) -> None:
         models = {dtype: self._load(self._config.model, dtype) for dtype in dtypes}
-        drafters = {dtype: self._load(self._config.draft, dtype) for dtype in dtypes} if self._config.draft else {}
+        draft_models = {dtype: self._load(self._config.draft, dtype) for dtype in dtypes} if self._config.draft else {}
         with torch.inference_mode():
             self._prefill_dtype = fastest_prefill_dtype(dtypes, models[dtypes[0]].config.hidden_size)
             costs = pass_costs(models)
             self._plans = {PLAIN: plain_plan(costs), LOOKUP: drafting_plan(costs, LOOKUP_DRAFTING)}
-            if drafters:
-                steps = {drafter: pass_seconds(drafter, 1) for drafter in drafters.values()}
+            if draft_models:
+                steps = {draft_model: pass_seconds(draft_model, 1) for draft_model in draft_models.values()}
                 self._assistant = min(steps, key=steps.__getitem__)
                 if self._assistant.dtype != self._prefill_dtype:
-                    delegate_prefill(self._assistant, drafters[self._prefill_dtype])
+                    delegate_prefill(self._assistant, draft_models[self._prefill_dtype])
                 drafting = DraftingEstimate(coverage=1.0, acceptance=ASSISTANT_ACCEPTANCE, step_s=min(steps.values()))
                 self._plans[ASSISTED] = drafting_plan(costs, drafting)
         used = {self._prefill_dtype, *(plan.dtype for plan in self._plans.values())}
@@ -235,7 +234,7 @@ class TransformersPeer:
 
     def _load(self, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(self._device)
-        # Replaced whole, since a checkpoint's own may sample or penalise repeats.
+        # The checkpoint's own generation config may sample or penalise repeats, so all of it is replaced.
         end_ids = list(self._config.end_ids)
         model.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=end_ids or None, pad_token_id=end_ids[0] if end_ids else None
@@ -261,7 +260,7 @@ class TransformersPeer:
 
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
-    """torch has one thread count for the process, which outrider's own engine shares."""
+    """Sets torch's thread count for a while. The count belongs to the process, and outrider's engine shares it."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

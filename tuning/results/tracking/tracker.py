@@ -85,7 +85,7 @@ class ResultTracker:
         *,
         home: str = "",
         log_text: bool = False,
-        patience: float | None = 60,
+        timeout_s: float | None = 60,
     ) -> None:
         """Without an address, here or in MLFLOW_TRACKING_URI, the store is in `folder`.
 
@@ -95,7 +95,7 @@ class ResultTracker:
         """
         self._address, self._folder, self._name, self._id = resolve_tracking_uri(address, folder), folder, name, id
         self._is_local = local_store.is_store_of(self._address, folder)
-        self._results_address, self._timeout_s = home or str(folder), None if self._is_local else patience
+        self._results_address, self._timeout_s = home or str(folder), None if self._is_local else timeout_s
         self._runs: ParentRun | None = None
         self._logger: AsyncLogger
         self._log_text, self._with_text = log_text, log_text or (self._is_local and not is_remote(home))
