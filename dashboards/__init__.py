@@ -1,1 +1,1 @@
-"""What people look at: terminal tables and report pages."""
+"""Displays of results: terminal tables, the HTML report, timelines and the server's playground page."""

@@ -1,4 +1,4 @@
-"""A denoiser's canvas filling in, round by round: one page with no outside assets."""
+"""A self-contained page that plays back a denoiser's canvas, round by round."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -23,19 +23,21 @@ def canvas_page(
     requests: dict[int, list[RoundDetails]] = {}
     for event in events:
         if event.kind == "round":
-            if event.details.get("first"):  # a request that gave way goes through its rounds again
+            if event.details.get("first"):  # a preempted request repeats its rounds
                 requests.pop(event.details["request"], None)
             requests.setdefault(event.details["request"], []).append(event.details)
     replies = [requests[id] for id in sorted(requests)]
-    if len(replies) != len(prompts):  # some left no rounds, so which is which cannot be told
+    if len(replies) != len(prompts):  # some requests have no rounds, so the rest cannot be matched to prompts
         prompts = [(f"reply {number}", "") for number in range(1, len(replies) + 1)]
-    ids = {id for own in replies for each in own for canvas in (*each["branches"], each["after"]) for id in canvas}
+    ids = {
+        id for rounds in replies for each in rounds for canvas in (*each["branches"], each["after"]) for id in canvas
+    }
     trace = {
         "words": {id: "end" if id in end_ids else decode([id]) or f"#{id}" for id in ids - {MASK}},
         "ends": sorted(end_ids),
         "replies": [
-            {"name": name, "prompt": text} | _request_view(own)
-            for (name, text), own in zip(prompts, replies, strict=True)
+            {"name": name, "prompt": text} | _request_view(rounds)
+            for (name, text), rounds in zip(prompts, replies, strict=True)
         ],
     }
     return render("canvas.html", title=title, trace=trace)
@@ -63,5 +65,5 @@ def _request_view(rounds: Sequence[RoundDetails]) -> dict[str, Any]:
 
 
 def _changes(old: Sequence[int], new: Sequence[int]) -> list[tuple[int, int]]:
-    """Positions and their new tokens. Past its end, a canvas is all masks."""
+    """The positions that differ, each with its new token. A position past the end of `old` counts as a mask."""
     return [(at, id) for at, id in enumerate(new) if id != (old[at] if at < len(old) else MASK)]

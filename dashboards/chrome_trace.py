@@ -10,7 +10,7 @@ from outrider.platform.core.files import write_atomically
 
 
 def write_trace(path: Path, timelines: Mapping[str, Mapping[str, Sequence[TimelineEvent]]]) -> None:
-    """A process for each method and a thread for each of its hosts. All methods start at 0, to be read together."""
+    """Writes a process for each method and a thread for each of its workers. All methods start at time 0."""
     entries: list[dict[str, Any]] = []
     for pid, (method, workers) in enumerate(timelines.items(), 1):
         origin = min((event.start_ns for events in workers.values() for event in events), default=0)
@@ -23,7 +23,7 @@ def write_trace(path: Path, timelines: Mapping[str, Mapping[str, Sequence[Timeli
 
 def _entry(event: TimelineEvent, origin: int) -> dict[str, Any]:
     start, length = (event.start_ns - origin) / 1e3, (event.end_ns - event.start_ns) / 1e3
-    if event.kind == "round":  # its canvases would swamp the file
-        facts = {key: event.details[key] for key in ("request", "winner")}
-        return {"ph": "i", "cat": event.kind, "name": event.name, "ts": start + length, "args": facts}
+    if event.kind == "round":  # a round's canvases would make the file huge
+        args = {key: event.details[key] for key in ("request", "winner")}
+        return {"ph": "i", "cat": event.kind, "name": event.name, "ts": start + length, "args": args}
     return {"ph": "X", "cat": event.kind, "name": event.name, "ts": start, "dur": length, "args": event.details}

@@ -1,4 +1,4 @@
-"""Users' text on its way to a terminal, a page or a table, where it must not act as a control sequence."""
+"""Escapes users' text for a terminal, a page or a table, where it must not act as a control sequence."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""How figures are written, the same in a terminal and on a page."""
+"""Formats metrics and conclusions in the same way for the terminal and for the report."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,14 +18,14 @@ _LABELS = {
     "flops_ratio": "FLOPs over plain's",
     "seconds_per_reply": "seconds/reply",
 }
-_LATENCIES = {"ttft": "first token", "tpot": "time per token", "gap": "gap between pieces", "latency": "whole request"}
+_LATENCIES = {"ttft": "first token", "tpot": "time per token", "gap": "gap between chunks", "latency": "whole request"}
 
 
-def metric_label(figure: str) -> str:
-    """The name of one of `SummaryRow.figures`, for a reader."""
-    if found := re.fullmatch(r"(ttft|tpot|gap|latency)_(p\d+)_ms", figure):
+def metric_label(metric: str) -> str:
+    """A readable label for one of `SummaryRow.metrics`."""
+    if found := re.fullmatch(r"(ttft|tpot|gap|latency)_(p\d+)_ms", metric):
         return f"{_LATENCIES[found[1]]} {found[2]}, ms"
-    return _LABELS.get(figure, figure.replace("_", " "))
+    return _LABELS.get(metric, metric.replace("_", " "))
 
 
 def format_number(value: float | None, form: str = ".2f") -> str:
@@ -33,19 +33,20 @@ def format_number(value: float | None, form: str = ".2f") -> str:
 
 
 def format_amount(value: float | None) -> str:
-    """Of something that may be of any size."""
+    """Formats a number that may be of any magnitude."""
     return format_number(value, ",.0f" if value and value >= 100 else ".3g")
 
 
 def format_score(row: "SummaryRow") -> str:
-    return format_number(row.score, ".3f") + (
-        " ({:.2f}-{:.2f})".format(*row.score_interval) if row.score_interval else ""
-    )
+    return format_number(row.score, ".3f") + _format_interval(row.score_interval)
 
 
 def format_speedup(row: "SummaryRow") -> str:
-    interval = " ({:.2f}-{:.2f})".format(*row.speedup_interval) if row.speedup_interval else ""
-    return f"{format_number(row.speedup)}x{interval}" if row.speedup else "-"
+    return f"{row.speedup:.2f}x{_format_interval(row.speedup_interval)}" if row.speedup else "-"
+
+
+def _format_interval(interval: tuple[float, float] | None) -> str:
+    return " ({:.2f}-{:.2f})".format(*interval) if interval else ""
 
 
 def format_options(options: Mapping[str, Any] | None) -> str:
@@ -55,7 +56,7 @@ def format_options(options: Mapping[str, Any] | None) -> str:
 def looping_warning(rows: Iterable["SummaryRow"]) -> str | None:
     """The warning for methods whose replies loop, if there are any."""
     counts = ", ".join(f"{row.looping} of {row.method}'s" for row in rows if row.looping)
-    return f"Some replies mostly repeat themselves, which flatters every drafter: {counts}." if counts else None
+    return f"Some replies mostly repeat themselves, which inflates draft acceptance: {counts}." if counts else None
 
 
 def conclusion(comparison: "Comparison") -> str:
@@ -63,12 +64,12 @@ def conclusion(comparison: "Comparison") -> str:
 
 
 def exclusions(comparison: "Comparison") -> list[str]:
-    return [f"{method} is not counted: {why.rstrip('.')}." for method, why in comparison.faults.items()]
+    return [f"{method} is not counted: {reason.rstrip('.')}." for method, reason in comparison.faults.items()]
 
 
 def findings(comparison: "Comparison") -> list[str]:
-    """Who won, and then whatever qualifies that."""
-    from outrider.tuning.bench.comparison import best_outrider_row, tied_with_winner  # which import torch
+    """Sentences that name the winner, and then give any ties and caveats."""
+    from outrider.tuning.bench.comparison import best_outrider_row, tied_with_winner  # imports torch
 
     winner, plain = comparison.winner, comparison.rows[0]
     sentences = [_winner_sentence(comparison)]
@@ -79,9 +80,9 @@ def findings(comparison: "Comparison") -> list[str]:
     sentences += [_guided_tradeoff(row, plain) for row in comparison.rows if row.method in guided and row.flops_ratio]
     if winner.method in comparison.lossy and winner.method not in guided:
         sentences.append(_lossy_caveat(winner, plain))
-    if (own := best_outrider_row(comparison)) is not winner:
-        what = "The running server" if winner.method in comparison.conditions.get("endpoint", ()) else "Another engine"
-        sentences.append(f"{what} wins: the best that outrider can run is {own.method}, at {format_speedup(own)}.")
+    if (best := best_outrider_row(comparison)) is not winner:
+        who = "The running server" if winner.method in comparison.conditions.get("endpoint", ()) else "Another engine"
+        sentences.append(f"{who} wins: the best that outrider can run is {best.method}, at {format_speedup(best)}.")
     return sentences
 
 
@@ -99,19 +100,17 @@ def _winner_sentence(comparison: "Comparison") -> str:
 
 
 def _guided_tradeoff(row: "SummaryRow", plain: "SummaryRow") -> str:
-    price = f"{row.flops_ratio:.2f} times its FLOPs"
+    cost = f"{row.flops_ratio:.2f} times its FLOPs"
     if row.seconds_per_reply and plain.seconds_per_reply:
-        price += f" and {row.seconds_per_reply / plain.seconds_per_reply:.2f} times its time"
+        cost += f" and {row.seconds_per_reply / plain.seconds_per_reply:.2f} times its time"
     if row.score is None or plain.score is None:
-        return f"Beside plain, {row.method} takes {price}; with no score, what that buys is unknown."
+        return f"Beside plain, {row.method} takes {cost}; without a score, its gain is unknown."
     interval = " (95%: {:+.2f} to {:+.2f})".format(*row.gain_interval) if row.gain_interval else ""
-    return f"{row.method} scores {row.score - plain.score:+.3f}{interval} against plain, for {price}."
+    return f"{row.method} scores {row.score - plain.score:+.3f}{interval} against plain, for {cost}."
 
 
 def _lossy_caveat(winner: "SummaryRow", plain: "SummaryRow") -> str:
-    scores = (
-        ""
-        if winner.score is None
-        else f"scores {winner.score:.3f} to plain's {format_number(plain.score, '.3f')}, and "
-    )
+    scores = ""
+    if winner.score is not None:
+        scores = f"scores {winner.score:.3f} to plain's {format_number(plain.score, '.3f')}, and "
     return f"It is lossy: it {scores}has plain's token at {format_number(winner.agreement, '.1%')} of positions."

@@ -1,4 +1,4 @@
-"""The page that a server shows at its root: the served method beside plain decoding. It has no outside assets."""
+"""The self-contained page at a server's root, which runs the served method beside plain decoding."""
 
 import base64
 import hashlib
@@ -6,16 +6,16 @@ import hashlib
 from outrider.dashboards.templating import render
 
 _STYLE = render("playground.css")
-_SCRIPT = "\n".join(map(render, ["playground.lane.js", "playground.js"]))
+_SCRIPT = "\n".join(map(render, ["playground.panel.js", "playground.js"]))
 
 
-def _only(source: str) -> str:
+def _hash_source(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
 PLAYGROUND_HEADERS = {
     "Content-Security-Policy": (
-        f"default-src 'none'; script-src {_only(_SCRIPT)}; style-src {_only(_STYLE)}; connect-src 'self'; "
+        f"default-src 'none'; script-src {_hash_source(_SCRIPT)}; style-src {_hash_source(_STYLE)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "Referrer-Policy": "no-referrer",

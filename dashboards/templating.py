@@ -1,4 +1,4 @@
-"""Pages are filled in from templates, and whatever goes into one is escaped."""
+"""Renders the Jinja templates in `templates/`, with every value escaped."""
 
 from typing import Any
 
@@ -8,5 +8,5 @@ from outrider.dashboards.escaping import printable
 
 
 def render(template: str, **values: Any) -> str:
-    pages = Environment(loader=PackageLoader("outrider.dashboards"), autoescape=True, undefined=StrictUndefined)
-    return printable(pages.get_template(template).render(values))
+    environment = Environment(loader=PackageLoader("outrider.dashboards"), autoescape=True, undefined=StrictUndefined)
+    return printable(environment.get_template(template).render(values))

@@ -1,4 +1,4 @@
-"""Tables for the terminal. Nothing in a name or a prompt is read as markup or as an escape code."""
+"""Prints results as terminal tables. Nothing in a name or a prompt is read as markup or as an escape code."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -40,12 +40,7 @@ _METRIC_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
     "drafting": lambda row: format_number(row.draft_share, ".0%"),
     "prefill tokens/s": lambda row: format_number(row.prefill_tokens_per_s, ".1f"),
 }
-_LATENCY_COLUMNS = {
-    "first token, ms": "ttft",
-    "each further token": "tpot",
-    "between pieces": "gap",
-    "whole request": "latency",
-}
+_LATENCY_COLUMNS = {"ttft": "first token, ms", "tpot": "each further token", "gap": "between chunks", "latency": "whole request"}
 _DIFFUSION_COUNTERS = ("branches", "positions", "filled")
 _DIFFUSION_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
     "rounds": lambda row: format_number(row.target_passes, ","),
@@ -74,10 +69,8 @@ def show_rows(rows: Sequence["SummaryRow"]) -> None:
     plain, others = rows[0], rows[1:]
     _show_columns(rows, _METRIC_COLUMNS)
     if plain.latency_ms:
-        headers = ["median / 95th percentile", *_LATENCY_COLUMNS]
-        show_table(
-            headers, ([row.method, *(_latency(row, kind) for kind in _LATENCY_COLUMNS.values())] for row in rows)
-        )
+        cells = ([row.method, *(_latency(row, kind) for kind in _LATENCY_COLUMNS)] for row in rows)
+        show_table(["median / 95th percentile", *_LATENCY_COLUMNS.values()], cells)
     _show_costs([row for row in rows if row.cost])
     if denoised := "filled" in plain.counters:
         _show_columns(rows, _DIFFUSION_COLUMNS)
@@ -94,10 +87,8 @@ def show_rows(rows: Sequence["SummaryRow"]) -> None:
 
 def _show_costs(rows: Sequence["SummaryRow"]) -> None:
     def cells(row: "SummaryRow") -> list[str]:
-        own = [
-            f"{row.cost[f'{role}_tokens']:,.0f} / {format_amount(row.cost[f'{role}_flops'] / 1e9)}" for role in roles
-        ]
-        return [row.method, *own, format_amount(row.gflops_per_reply), format_number(row.flops_ratio)]
+        by_role = (f"{row.cost[f'{r}_tokens']:,.0f} / {format_amount(row.cost[f'{r}_flops'] / 1e9)}" for r in roles)
+        return [row.method, *by_role, format_amount(row.gflops_per_reply), format_number(row.flops_ratio)]
 
     if roles := [role for role in ROLES if any(row.cost[f"{role}_tokens"] for row in rows)]:
         show_table(["tokens / GFLOPs a reply", *roles, "GFLOPs in all", "over plain's"], map(cells, rows))
@@ -108,14 +99,14 @@ def _latency(row: "SummaryRow", kind: str) -> str:
 
 
 def _show_columns(rows: Sequence["SummaryRow"], columns: Mapping[str, Callable[["SummaryRow"], str]]) -> None:
-    """Leaves out those in which no row has a figure."""
+    """Prints a table of the rows, without the columns in which no row has a value."""
     shown = {header: cell for header, cell in columns.items() if any(cell(row) != "-" for row in rows)}
     show_table(["method", *shown], ([row.method, *(cell(row) for cell in shown.values())] for row in rows))
 
 
-def _show_categories(figure: str, methods: Mapping[str, Mapping[str, float | None]]) -> None:
-    cells = ([kind, *(format_number(own[kind]) for own in methods.values())] for kind in next(iter(methods.values())))
-    show_table([f"{figure} by category", *methods], cells)
+def _show_categories(metric: str, methods: Mapping[str, Mapping[str, float | None]]) -> None:
+    cells = ([category, *(format_number(values[category]) for values in methods.values())] for category in next(iter(methods.values())))
+    show_table([f"{metric} by category", *methods], cells)
 
 
 def show_comparison(comparison: "Comparison") -> None:
@@ -123,10 +114,10 @@ def show_comparison(comparison: "Comparison") -> None:
     for role, model in conditions["models"].items():
         changed = "; quantising changes the model" if role == "target" and model["quantization"] else ""
         show(f"{role}: {model['name']}{',' if model['backend'] == 'python' else ' on'} {model['description']}{changed}")
-    whole = conditions["denoiser"] or conditions["timed_whole"]
-    alone = "from admission to the last token" if whole else "decode only"
-    loaded = "as each request sees it, from its arrival" if conditions["open_load"] else "of all, prefill included"
-    timed = loaded if conditions["open_load"] or conditions["concurrency"] > 1 else alone
+    include_prefill = conditions["denoiser"] or conditions["timed_whole"]
+    serial = "from admission to the last token" if include_prefill else "decode only"
+    concurrent = "as each request sees it, from its arrival" if conditions["open_load"] else "the total throughput, prefill included"
+    timed = concurrent if conditions["open_load"] or conditions["concurrency"] > 1 else serial
     runs = f"{conditions['prompts']['count']} prompts, {conditions['repeats']} repeat(s), {conditions['load']}"
     show(f"{runs}; tokens/s is {timed}")
     for note in conditions.get("workload_notes", ()):
@@ -136,10 +127,10 @@ def show_comparison(comparison: "Comparison") -> None:
     usual = {role: model["description"] for role, model in conditions["models"].items()}
     usual |= {"writer": usual.get("draft"), "reward 1": usual.get("reward")}
     for name, workers in conditions["hosts"].items():
-        if any(usual.get(worker) != own for worker, own in workers.items()):
-            show(f"{name}: " + "; ".join(f"{worker} on {own}" for worker, own in workers.items()))
+        if any(usual.get(worker) != description for worker, description in workers.items()):
+            show(f"{name}: " + "; ".join(f"{worker} on {description}" for worker, description in workers.items()))
     if conditions["stand_ins"]:
-        show("Speeds are predicted: stand-ins took the real models' place, at stated times for a pass.")
+        show("Speeds are predicted: recordings of the models were replayed at the given times per forward pass.")
     show_rows(comparison.rows)
     for name, options in conditions["options"].items():
         if options:
@@ -150,18 +141,9 @@ def show_comparison(comparison: "Comparison") -> None:
 
 
 def show_checks(checks: Sequence["VerifyCheck"]) -> None:
-    show_table(
-        ["check", "compared with", "result", "prompts", "tokens", "drafted", "accepted"],
-        (
-            [
-                check.name,
-                check.compared_with,
-                _result(check),
-                *map(str, (check.prompts, check.tokens, check.drafted, check.accepted)),
-            ]
-            for check in checks
-        ),
-        text_columns=3,
+    headers = ["check", "compared with", "result", "prompts", "tokens", "drafted", "accepted"]
+    rows = ([c.name, c.compared_with, _result(c), c.prompts, c.tokens, c.drafted, c.accepted] for c in checks)
+    show_table(headers, (list(map(str, row)) for row in rows), text_columns=3)
     )
     for check in checks:
         if (found := check.verdict) and found.symptom:
@@ -173,10 +155,9 @@ def show_checks(checks: Sequence["VerifyCheck"]) -> None:
                 "the end of the reply" if id is None else f"{id} {text!r}"
                 for id, text in ((each.expected, each.expected_text), (each.found, each.found_text))
             ]
-            show(
-                f"{'Wrong token' if each.is_fault else 'Near-tie'} ({check.name}): prompt {each.prompt}, "
-                f"position {each.position}: expected {tokens[0]}, got {tokens[1]}; logit gap {format_number(each.gap, '.2g')}"
-            )
+            kind, gap = "Wrong token" if each.is_fault else "Near-tie", format_number(each.gap, ".2g")
+            where = f"prompt {each.prompt}, position {each.position}"
+            show(f"{kind} ({check.name}): {where}: expected {tokens[0]}, got {tokens[1]}; logit gap {gap}")
 
 
 def _result(check: "VerifyCheck") -> str:

@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m outrider`."""
+
 from outrider.cli import main
 
 main()

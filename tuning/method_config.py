@@ -60,11 +60,11 @@ def resolve_method_configs(
     `speculative:draft_length=2`, override them. `saved` comes from a decoder file and has the lowest priority: all its
     options apply to its own method, and its canvas options apply to every method.
     """
-    variants = [parse_variant(text) for text in methods]
+    variants = [_parse_variant(text) for text in methods]
     if repeated := [label for label, count in Counter(each.label for each in variants).items() if count > 1]:
         raise InputError(f"--methods lists {repeated[0]} twice. Give each its own options, as in METHOD:KEY=VALUE.")
     method_configs, known, used = {}, set[str](), set[str]()
-    for label, method, inline in [parse_variant(BASELINE), *variants]:
+    for label, method, inline in [_parse_variant(BASELINE), *variants]:
         saved_options = (
             {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
         )
@@ -85,6 +85,14 @@ def resolve_method_configs(
     return method_configs
 
 
+def configs_for_command(
+    methods: str | None, options: Mapping[str, Any], decoder: DecoderConfig
+) -> dict[str, MethodConfig]:
+    """The configs that `--methods` and `--set` describe. Without `--methods`, the decoder's own method is used."""
+    saved = MethodConfig(decoder.method, decoder.options)
+    return resolve_method_configs(_split_methods(methods or decoder.method), options, saved)
+
+
 def check_method_configs(decoder: Decoder, method_configs: Iterable[MethodConfig]) -> None:
     """Checks every config, and the weights that they need, before the first config is run."""
     configs = [each.apply_to(decoder.config) for each in method_configs]
@@ -93,7 +101,7 @@ def check_method_configs(decoder: Decoder, method_configs: Iterable[MethodConfig
         decoder.check_weights(bool(drafting), config)
 
 
-class MethodVariant(NamedTuple):
+class _MethodVariant(NamedTuple):
     """One entry of `--methods`."""
 
     label: str  # the name of its row: the method's name, followed by the options as they were typed
@@ -101,11 +109,16 @@ class MethodVariant(NamedTuple):
     options: dict[str, Any]
 
 
-def split_methods(text: str) -> list[str]:
+def method_labels(text: str) -> list[str]:
+    """The label of each entry of `--methods`."""
+    return [_parse_variant(item).label for item in _split_methods(text)]
+
+
+def _split_methods(text: str) -> list[str]:
     return [item for item in _split_outside_brackets(text, ",") if item]
 
 
-def parse_variant(text: str) -> MethodVariant:
+def _parse_variant(text: str) -> _MethodVariant:
     name, _, rest = text.partition(":")
     if "=" in name:
         raise InputError(f"--methods has {text!r} where a method should be. Write options as METHOD:KEY=1:OTHER=2.")
@@ -118,7 +131,7 @@ def parse_variant(text: str) -> MethodVariant:
         if key in options:
             raise InputError(f"--methods {text} sets {key} twice. To compare values, list the method once for each.")
         options[key] = parse_yaml(value, f"--methods {text}")
-    return MethodVariant(":".join([method.name, *settings]), method, options)
+    return _MethodVariant(":".join([method.name, *settings]), method, options)
 
 
 def _split_outside_brackets(text: str, separator: str) -> list[str]:

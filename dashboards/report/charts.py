@@ -1,10 +1,7 @@
-"""A report's charts. Each returns None when the results have nothing for it.
-
-What a score costs: each method's, against its arithmetic or its time.
-"""
+"""Draws the charts of a report."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,21 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
 from outrider.dashboards.formatting import metric_label
-from outrider.dashboards.report.plotting import (
-    CARD,
-    COLOURS,
-    FULL_WIDTH,
-    GREY,
-    HALF_WIDTH,
-    INK,
-    MUTED,
-    RenderedChart,
-    chart_style,
-    new_axes,
-    render_chart,
-    shorten,
-    with_legend,
-)
+from outrider.dashboards.report import plotting
+from outrider.dashboards.report.plotting import COLOURS, FULL_WIDTH, GREY, HALF_WIDTH, INK, new_axes, with_legend
 from outrider.tuning.bench.summary import SummaryRow, is_minimized
 from outrider.tuning.method_config import BASELINE
 from outrider.tuning.results.schema import Results, Trial
@@ -35,36 +19,33 @@ MAX_TASKS, MAX_PARAMETERS = 16, 12
 _MARKERS = "osD^vPX"
 _PHASES = {"queue": COLOURS[5], "prefill": COLOURS[2], "draft": COLOURS[1], "verify": COLOURS[0], "other": GREY}
 _PHASES["search"] = COLOURS[6]
+_BASELINE_STYLE: dict[str, Any] = {"color": plotting.MUTED, "linewidth": 1, "linestyle": (0, (3, 3))}
 
 
 class ReportCharts:
+    """Draws every chart that the results have data for. A method has the same colour and marker in all charts."""
+
     def __init__(self, results: Results) -> None:
         self._results, self._rows = results, results.final.rows
         self._basis = "" if results.basis == "measured" else f" ({results.basis})"
         self._others = [row for row in self._rows if row.method != BASELINE]
         names = [row.method for rows in (self._rows, *results.by_concurrency.values()) for row in rows]
         names += [trial.method for trial in results.trials]
-        self._indices = {name: place for place, name in enumerate(dict.fromkeys(n for n in names if n != BASELINE))}
+        self._indices = {name: index for index, name in enumerate(dict.fromkeys(n for n in names if n != BASELINE))}
 
     def colour(self, method: str) -> str:
         return COLOURS[self._indices[method] % len(COLOURS)] if method in self._indices else GREY
 
-    def render(self) -> dict[str, RenderedChart]:
-        with chart_style():
+    def render(self) -> dict[str, plotting.RenderedChart]:
+        with plotting.chart_style():
             methods = {"quality": self._quality(), "concurrency": self._concurrency(), "acceptance": self._acceptance()}
             trials = {"importance": self._importance(), "front": self._front()}
             charts = {"speedup": self._speedup(), "tasks": self._tasks(), **methods, **trials}
-            charts |= {
-                "time": self._time(_width_to_fill_row(methods)),
-                "search": self._search(_width_to_fill_row(trials)),
-            }
-            charts |= {
-                "flops": score_against(self._results, "gflops_per_reply", "GFLOPs a reply, estimated", self._style),
-                "seconds": score_against(
-                    self._results, "seconds_per_reply", f"seconds a reply{self._basis}", self._style
-                ),
-            }
-            return {name: render_chart(axes, name) for name, axes in charts.items() if axes}
+            charts["time"] = self._time(_width_to_fill_row(methods))
+            charts["search"] = self._search(_width_to_fill_row(trials))
+            charts["flops"] = self._score_against("gflops_per_reply", "GFLOPs a reply, estimated")
+            charts["seconds"] = self._score_against("seconds_per_reply", f"seconds a reply{self._basis}")
+            return {name: plotting.render_chart(axes, name) for name, axes in charts.items() if axes}
 
     def _style(self, method: str) -> dict[str, Any]:
         return {"color": self.colour(method), "marker": _MARKERS[self._indices.get(method, 0) % len(_MARKERS)]}
@@ -73,14 +54,14 @@ class ReportCharts:
         if not (rows := [row for row in self._rows if row.speedup]):
             return None
         axes = _bars([row.method for row in rows], FULL_WIDTH)
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             speedup, counted = row.speedup or 0, row.method not in self._results.final.faults
-            axes.barh(place, speedup, 0.6, color=self.colour(row.method), alpha=0.9 if counted else 0.3)
+            axes.barh(index, speedup, 0.6, color=self.colour(row.method), alpha=0.9 if counted else 0.3)
             if row.speedup_interval:
-                axes.plot(row.speedup_interval, [place] * 2, color=INK, marker="|", markersize=7, linewidth=1.2)
+                axes.plot(row.speedup_interval, [index] * 2, color=INK, marker="|", markersize=7, linewidth=1.2)
             text = f"{speedup:.2f}x" + ("" if counted else ", not counted")
-            _annotate(axes, text, max([speedup, *(row.speedup_interval or ())]), place)
-        axes.axvline(1, color=MUTED, linewidth=1, linestyle=(0, (3, 3)), zorder=0.9)
+            _annotate(axes, text, max([speedup, *(row.speedup_interval or ())]), index)
+        axes.axvline(1, **_BASELINE_STYLE, zorder=0.9)
         axes.margins(x=0.2 if self._results.final.faults else 0.08)
         axes.set_xlabel(f"speed-up over plain decoding{self._basis}, with 95% intervals")
         return axes
@@ -96,10 +77,10 @@ class ReportCharts:
             lows, highs = zip(*(row.interval_by_category.get(task) or (math.nan,) * 2 for task in tasks), strict=True)
             axes.vlines(places, lows, highs, color=self.colour(row.method), linewidth=1.5)
             lines[row.method] = axes.plot(places, values, linestyle="none", **self._style(row.method))[0]
-        for place in range(1, len(tasks), 2):
-            axes.axvspan(place - 0.5, place + 0.5, color=GREY, alpha=0.08, linewidth=0)
-        axes.axhline(1, color=MUTED, linewidth=1, linestyle=(0, (3, 3)))
-        names = [shorten(task, 20) for task in tasks]
+        for index in range(1, len(tasks), 2):
+            axes.axvspan(index - 0.5, index + 0.5, color=GREY, alpha=0.08, linewidth=0)
+        axes.axhline(1, **_BASELINE_STYLE)
+        names = [plotting.shorten(task, 20) for task in tasks]
         crowded = max(map(len, names)) * len(names) > 125
         axes.set_xticks(range(len(tasks)), names, rotation=25 * crowded, ha="right" if crowded else "center")
         axes.set(xlim=(-0.5, len(tasks) - 0.5), ylabel=f"speed-up{self._basis}")
@@ -112,16 +93,14 @@ class ReportCharts:
             return None
         axes, lines = new_axes(), {}
         for row in rows:
-            hollow = {"markerfacecolor": "none"} if row.method in self._results.final.lossy else {}
-            look: dict[str, Any] = (
-                self._style(row.method) | hollow | {"markersize": 8, "markeredgewidth": 1.6, "linestyle": "none"}
-            )
-            lines[row.method] = axes.plot([row.tokens_per_s or 0], [row.metrics[name]], **look)[0]
+            style = self._style(row.method) | {"markersize": 8, "markeredgewidth": 1.6, "linestyle": "none"}
+            style |= {"markerfacecolor": "none"} if row.method in self._results.final.lossy else {}
+            lines[row.method] = axes.plot([row.tokens_per_s or 0], [row.metrics[name]], **style)[0]
         if rows[0].method == BASELINE:
-            axes.axhline(rows[0].metrics[name], color=MUTED, linewidth=1, linestyle=(0, (3, 3)), zorder=1)
+            axes.axhline(rows[0].metrics[name], **_BASELINE_STYLE, zorder=1)
         low, high = (pick(row.metrics[name] for row in rows) for pick in (min, max))
-        room = max(0.04, (high - low) / 5)
-        axes.set(ylim=(low - room, min(high + room, max(high, 1) + room / 8)), xlabel=f"tokens/s{self._basis}")
+        margin = max(0.04, (high - low) / 5)
+        axes.set(ylim=(low - margin, min(high + margin, max(high, 1) + margin / 8)), xlabel=f"tokens/s{self._basis}")
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylabel="score" if name == "score" else "agreement with plain")
         return with_legend(axes, lines)
@@ -135,21 +114,26 @@ class ReportCharts:
         if not curves:
             return None
         axes, levels = new_axes(), sorted(self._results.by_concurrency)
-        lines = {name: axes.plot([*own], [*own.values()], **self._style(name))[0] for name, own in curves.items()}
+        lines = {
+            name: axes.plot([*values], [*values.values()], **self._style(name))[0] for name, values in curves.items()
+        }
         axes.set_xscale("log", base=2)
         axes.set_xticks(levels, map(str, levels))
         axes.xaxis.set_minor_locator(NullLocator())
-        axes.set(xlabel="requests at once", ylabel=f"tokens/s in all{self._basis}", ylim=(0, None))
+        axes.set(xlabel="concurrency", ylabel=f"tokens/s in all{self._basis}", ylim=(0, None))
         return with_legend(axes, lines)
 
     def _acceptance(self) -> Axes | None:
         if not (curves := {row.method: row.acceptance_by_position for row in self._rows if row.acceptance_by_position}):
             return None
         axes = new_axes()
-        lines = {name: axes.plot(range(1, len(own) + 1), own, **self._style(name))[0] for name, own in curves.items()}
+        lines = {
+            name: axes.plot(range(1, len(values) + 1), values, **self._style(name))[0]
+            for name, values in curves.items()
+        }
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set(xlabel="position in the draft", ylabel="rounds that kept it", ylim=(-0.03, 1.03))
+        axes.set(xlabel="position in the draft", ylabel="rounds that accepted it", ylim=(-0.03, 1.03))
         return with_legend(axes, lines)
 
     def _time(self, width: float) -> Axes | None:
@@ -161,7 +145,9 @@ class ReportCharts:
         for phase in [*(name for name in _PHASES if name in used), *(name for name in used if name not in _PHASES)]:
             sizes = [_ms_per_token(row, phase) for row in rows]
             colour = _PHASES.get(phase) or next(spare, GREY)
-            bars[phase] = axes.barh(range(len(rows)), sizes, 0.6, ends, color=colour, edgecolor=CARD, linewidth=0.6)
+            bars[phase] = axes.barh(
+                range(len(rows)), sizes, 0.6, ends, color=colour, edgecolor=plotting.CARD, linewidth=0.6
+            )
             ends = [end + size for end, size in zip(ends, sizes, strict=True)]
         axes.set(xlabel=f"ms for each token{self._basis}", xlim=(0, 1.03 * max(ends)))
         return with_legend(axes, bars)
@@ -183,43 +169,60 @@ class ReportCharts:
     def _front(self) -> Axes | None:
         if len(self._results.objectives) < 2:
             return None
-        up, across = self._results.objectives[:2]
-        if not (trials := [trial for trial in self._results.trials if {up, across} <= trial.figures.keys()]):
+        y_name, x_name = self._results.objectives[:2]
+        if not (trials := [trial for trial in self._results.trials if {y_name, x_name} <= trial.figures.keys()]):
             return None
         axes, on_front = new_axes(), set(self._results.front)
-        lines = self._scatter_trials(axes, trials, [trial.figures[across] for trial in trials], up)
-        if front := sorted((t.figures[across], t.figures[up]) for t in trials if t.number in on_front):
+        lines = self._scatter_trials(axes, trials, [trial.figures[x_name] for trial in trials], y_name)
+        if front := sorted((t.figures[x_name], t.figures[y_name]) for t in trials if t.number in on_front):
             ring: dict[str, Any] = {"marker": "o", "markersize": 10, "markerfacecolor": "none", "linestyle": "none"}
             lines["Pareto front"] = axes.plot(*zip(*front, strict=True), color=INK, **ring)[0]
-        axes.set_xlabel(metric_label(across))
+        axes.set_xlabel(metric_label(x_name))
         return with_legend(axes, lines)
 
     def _scatter_trials(
-        self, axes: Axes, trials: Sequence[Trial], across: Sequence[float], figure: str
+        self, axes: Axes, trials: Sequence[Trial], x_values: Sequence[float], metric: str
     ) -> dict[str, Any]:
         groups: dict[tuple[bool, str], list[tuple[float, float]]] = {}
-        for trial, place in zip(trials, across, strict=True):
-            groups.setdefault((trial.feasible, trial.method), []).append((place, trial.figures[figure]))
+        for trial, x in zip(trials, x_values, strict=True):
+            groups.setdefault((trial.feasible, trial.method), []).append((x, trial.figures[metric]))
         lines = {}
         for (feasible, method), points in sorted(groups.items()):
-            look: dict[str, Any] = self._style(method) | {
-                "markersize": 5 if len(trials) < 200 else 3,
-                "alpha": 0.9 if feasible else 0.45,
-            }
-            look |= {} if feasible else {"markerfacecolor": "none"}
-            lines[method] = axes.plot(*zip(*points, strict=True), linestyle="none", **look)[0]
+            style = self._style(method) | {"markersize": 5 if len(trials) < 200 else 3}
+            style |= {"alpha": 0.9} if feasible else {"alpha": 0.45, "markerfacecolor": "none"}
+            lines[method] = axes.plot(*zip(*points, strict=True), linestyle="none", **style)[0]
         bases = sorted({trial.basis for trial in trials})
-        axes.set_ylabel(metric_label(figure) + ("" if bases == ["measured"] else f" ({' or '.join(bases)})"))
+        axes.set_ylabel(metric_label(metric) + ("" if bases == ["measured"] else f" ({' or '.join(bases)})"))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         return lines
+
+    def _score_against(self, metric: str, label: str) -> Axes | None:
+        """Each method's score against a cost metric. The chart is drawn only if some method is lossy."""
+        rows = [row for row in self._rows if {"score", metric} <= row.metrics.keys()]
+        if not rows or not self._results.final.lossy:
+            return None
+        axes, lines = new_axes(), {}
+        for trial in self._results.trials:
+            if trial.state == "COMPLETE" and {"score", metric} <= trial.figures.keys():
+                point = trial.figures[metric], trial.figures["score"]
+                axes.plot(*point, **self._style(trial.method), markersize=3.5, alpha=0.35)
+        for row in rows:
+            cost, score = row.metrics[metric], row.metrics["score"]
+            if row.score_interval:
+                axes.vlines(cost, *row.score_interval, color=self.colour(row.method), linewidth=1.5)
+            lines[row.method] = axes.plot(cost, score, **self._style(row.method), markersize=8, linestyle="none")[0]
+            if row.method == BASELINE:
+                axes.axhline(score, **_BASELINE_STYLE, zorder=1)
+        axes.set(xlim=(0, 1.08 * axes.get_xlim()[1]), xlabel=label, ylabel="score")
+        return with_legend(axes, lines)
 
     def _importance(self) -> Axes | None:
         if not (ranked := sorted(self._results.importance.items(), key=lambda pair: -pair[1])[:MAX_PARAMETERS]):
             return None
         axes = _bars([name for name, _ in ranked], HALF_WIDTH)
         axes.barh(range(len(ranked)), [share for _, share in ranked], 0.6, color=GREY)
-        for place, (_, share) in enumerate(ranked):
-            _annotate(axes, f"{share:.0%}", share, place)
+        for index, (_, share) in enumerate(ranked):
+            _annotate(axes, f"{share:.0%}", share, index)
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.margins(x=0.18)
         axes.set_xlabel("importance")
@@ -227,7 +230,7 @@ class ReportCharts:
 
 
 def _width_to_fill_row(neighbours: dict[str, Axes | None]) -> float:
-    """The width that completes their last row on the page, which holds two."""
+    """The chart width that completes the neighbours' last row on the page. A row holds two half-width charts."""
     return HALF_WIDTH if sum(axes is not None for axes in neighbours.values()) % 2 else FULL_WIDTH
 
 
@@ -237,8 +240,8 @@ def _ms_per_token(row: SummaryRow, phase: str) -> float:
 
 def _bars(names: Sequence[str], width: float) -> Axes:
     axes = new_axes(width, max(3.4 if width == HALF_WIDTH else 0, 0.95 + 0.36 * len(names)))
-    axes.set_yticks(range(len(names)), [shorten(name, 28) for name in names], color=INK)
-    spare = max(0, 4 - len(names)) / 2 if width == HALF_WIDTH else 0  # or a lone bar would fill the chart
+    axes.set_yticks(range(len(names)), [plotting.shorten(name, 28) for name in names], color=INK)
+    spare = max(0, 4 - len(names)) / 2 if width == HALF_WIDTH else 0  # so that a single bar does not fill the chart
     axes.set_ylim(len(names) - 0.5 + spare, -0.5 - spare)
     axes.grid(False, axis="y")
     return axes
@@ -246,23 +249,3 @@ def _bars(names: Sequence[str], width: float) -> Axes:
 
 def _annotate(axes: Axes, text: str, x: float, y: float) -> None:
     axes.annotate(text, (x, y), (7, 0), textcoords="offset points", va="center_baseline")
-
-
-def score_against(results: Results, figure: str, label: str, look: Callable[[str], dict[str, Any]]) -> Axes | None:
-    """None unless some method may trade its score for that."""
-    rows = [row for row in results.final.rows if {"score", figure} <= row.metrics.keys()]
-    if not rows or not results.final.lossy:
-        return None
-    axes, lines = new_axes(), {}
-    for trial in results.trials:
-        if trial.state == "COMPLETE" and {"score", figure} <= trial.figures.keys():
-            axes.plot(trial.figures[figure], trial.figures["score"], **look(trial.method), markersize=3.5, alpha=0.35)
-    for row in rows:
-        own, cost, score = look(row.method), row.metrics[figure], row.metrics["score"]
-        if row.score_interval:
-            axes.vlines(cost, *row.score_interval, color=own["color"], linewidth=1.5)
-        lines[row.method] = axes.plot(cost, score, **own, markersize=8, linestyle="none")[0]
-        if row.method == BASELINE:
-            axes.axhline(score, color=MUTED, linewidth=1, linestyle=(0, (3, 3)), zorder=1)
-    axes.set(xlim=(0, 1.08 * axes.get_xlim()[1]), xlabel=label, ylabel="score")
-    return with_legend(axes, lines)

@@ -1,4 +1,4 @@
-"""The report of a bench or a sweep: one page with no outside assets, and its tables and figures as files."""
+"""Writes the report of a bench or a sweep: one self-contained page, and its tables and charts as files."""
 
 from collections import Counter
 from pathlib import Path
@@ -24,15 +24,15 @@ _MAX_ROWS, _MAX_SAMPLES, _MAX_TOKENS, _MAX_PROMPT_CHARACTERS = 1000, 24, 1024, 2
 
 
 def write_report(results: Results, folder: Path, with_text: bool = True) -> list[str]:
-    """Writes into an empty folder, as `Output.replacing` gives, and returns the names of the files."""
+    """Writes into an empty folder, such as `OutputFolder.replacing` gives, and returns the names of the files."""
     results = results if with_text else without_text(results)
-    drawn, shown = charts.ReportCharts(results), build_tables(results)
-    pictures = drawn.render()
-    files = {PAGE: _encoded(_page(results, has_text(results), shown, drawn, pictures))}
-    for name, table in shown.items():
+    report_charts, tables = charts.ReportCharts(results), build_tables(results)
+    rendered = report_charts.render()
+    files = {PAGE: _encoded(_page(results, has_text(results), tables, report_charts, rendered))}
+    for name, table in tables.items():
         files |= {f"tables/{name}.csv": _encoded(table.csv()), f"tables/{name}.tex": _encoded(table.latex())}
-    for name, picture in pictures.items():
-        files |= {f"figures/{name}.pdf": picture.pdf, f"figures/{name}.png": picture.png}
+    for name, chart in rendered.items():
+        files |= {f"figures/{name}.pdf": chart.pdf, f"figures/{name}.png": chart.png}
     for name, data in files.items():
         write_atomically(folder / name, data)
     return list(files)
@@ -41,9 +41,9 @@ def write_report(results: Results, folder: Path, with_text: bool = True) -> list
 def _page(
     results: Results,
     with_text: bool,
-    shown: dict[str, ReportTable],
-    drawn: charts.ReportCharts,
-    pictures: dict[str, RenderedChart],
+    tables: dict[str, ReportTable],
+    report_charts: charts.ReportCharts,
+    rendered: dict[str, RenderedChart],
 ) -> str:
     final, recommendation = results.final, recommend(results)
     first = recommendation.row and recommendation.row.method
@@ -56,18 +56,18 @@ def _page(
         basis=results.basis,
         facts=_facts(results),
         recommendation=recommendation,
-        marks=_badges(results),
-        colour=lambda method: variables[drawn.colour(method)],
+        badges=_badges(results),
+        colour=lambda method: variables[report_charts.colour(method)],
         palette=PALETTE,
-        tables=shown,
+        tables=tables,
         failures=failure_table(results),
-        charts=pictures,
+        charts=rendered,
         replies=[_sample_view(sample) for sample in samples[:_MAX_SAMPLES] if sample.rounds],
         sources={name: f"c{place % 8}" for place, name in enumerate(name for name in sources if name != TARGET)},
         states=Counter(trial.state for trial in results.trials),
         with_text=with_text,
-        most_rows=_MAX_ROWS,
-        most_tasks=charts.MAX_TASKS,
+        max_rows=_MAX_ROWS,
+        max_tasks=charts.MAX_TASKS,
         formatting=formatting,
         as_yaml=lambda values: without_credentials(yaml.safe_dump(values, sort_keys=False, allow_unicode=True)),
     )
@@ -91,7 +91,7 @@ def _facts(results: Results) -> list[str]:
 
 
 def _badges(results: Results) -> dict[str, list[str]]:
-    """The words that go beside each row's name."""
+    """The badges that are shown beside each row's name."""
     final = results.final
     has_winner = final.rows and final.winner.method not in final.faults
     members = {
@@ -101,7 +101,7 @@ def _badges(results: Results) -> dict[str, list[str]]:
         "server": final.conditions.get("endpoint", ()),
         "not counted": final.faults,
     }
-    return {row.method: [mark for mark, names in members.items() if row.method in names] for row in final.rows}
+    return {row.method: [badge for badge, names in members.items() if row.method in names] for row in final.rows}
 
 
 def _sample_view(sample: SampleOutput) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The look of a chart, and its three forms: SVG that takes the page's colours, PDF and PNG."""
+"""The style of the report's charts, and their rendering as SVG, PDF and PNG."""
 
 import io
 import math
@@ -12,7 +12,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Each is drawn in its light form. On the page it becomes a CSS variable of that name, which has a dark form too.
+# Each colour has a light and a dark form. Charts are drawn in the light form, which the page replaces by a CSS variable.
 _SERIES = {
     "c0": ("#2563c9", "#6ea8fe"),
     "c1": ("#d9690f", "#f5a158"),
@@ -36,10 +36,10 @@ HALF_WIDTH, FULL_WIDTH = 5.2, 11.0  # widths in inches, which the page shows at 
 
 _VARIABLES = {light: f"var(--{name})" for name, (light, _) in PALETTE.items()}
 _STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # or a name with two dollar signs is a formula
+    "text.parse_math": False,  # otherwise a name with two dollar signs is read as a formula
     "svg.fonttype": "none",
     "svg.hashsalt": "outrider",
-    "pdf.fonttype": 42,  # which publishers ask for
+    "pdf.fonttype": 42,  # TrueType, which publishers ask for
     "font.size": 9.5,
     "text.color": INK,
     "axes.labelcolor": MUTED,
@@ -63,6 +63,8 @@ _STYLE: dict[str, Any] = {
 
 
 class RenderedChart(NamedTuple):
+    """A chart as SVG, which takes the page's colours, and as PDF and PNG."""
+
     svg: str
     pdf: bytes
     png: bytes
@@ -71,7 +73,7 @@ class RenderedChart(NamedTuple):
 
 @contextmanager
 def chart_style() -> Iterator[None]:
-    """Whatever the user's own settings for matplotlib."""
+    """Applies the report's style in place of the user's own matplotlib settings."""
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
         yield
@@ -81,17 +83,17 @@ def new_axes(width: float = HALF_WIDTH, height: float = 3.4) -> Axes:
     return Figure((width, height), layout="constrained").add_subplot()
 
 
-def figure_of(axes: Axes) -> Figure:
+def _figure_of(axes: Axes) -> Figure:
     return cast(Figure, axes.figure)
 
 
-def shorten(text: str, most: int = 24) -> str:
+def shorten(text: str, max_length: int = 24) -> str:
     text = "".join(char if char.isprintable() else " " for char in text)
-    return text if len(text) <= most else f"{text[: most - 9]}…{text[-8:]}"
+    return text if len(text) <= max_length else f"{text[: max_length - 9]}…{text[-8:]}"
 
 
 def with_legend(axes: Axes, handles: dict[str, Any]) -> Axes:
-    names, figure = [shorten(name) for name in handles], figure_of(axes)
+    names, figure = [shorten(name) for name in handles], _figure_of(axes)
     width, height = figure.get_size_inches()
     sizes = [0.42 + 0.07 * len(name) for name in names]  # inches, about
     columns = len(names) if sum(sizes) < width else max(1, int(width / max(sizes)))
@@ -102,20 +104,20 @@ def with_legend(axes: Axes, handles: dict[str, Any]) -> Axes:
 
 
 def render_chart(axes: Axes, name: str) -> RenderedChart:
-    figure = figure_of(axes)
+    figure = _figure_of(axes)
     svg, pdf, png = io.StringIO(), io.BytesIO(), io.BytesIO()
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
-    figure.set_layout_engine(None)  # or each form would be laid out again
+    figure.set_layout_engine(None)  # otherwise each format would be laid out again
     figure.savefig(png, format="png", dpi=140, pil_kwargs={"compress_level": 3})
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     figure.savefig(svg, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     drawing = svg.getvalue()
-    drawing = re.sub(r"<style.*?</style>", "", drawing[drawing.index("<svg") :])  # it would style the whole page
+    drawing = re.sub(r"<style.*?</style>", "", drawing[drawing.index("<svg") :])  # this would style the whole page
     drawing = re.sub(r"<[^>]*>", lambda tag: _for_page(tag[0], name), drawing)
     return RenderedChart(drawing, pdf.getvalue(), png.getvalue(), figure.get_figwidth() > HALF_WIDTH)
 
 
 def _for_page(tag: str, name: str) -> str:
-    """A tag with the page's colours, and with ids that no other chart has."""
+    """Gives an SVG tag the page's colour variables, and ids that no other chart has."""
     tag = re.sub(r'( id="|href="#|url\(#)', rf"\g<1>{name}-", tag)
     return re.sub(r"#[0-9a-f]{6}\b", lambda colour: _VARIABLES.get(colour[0], colour[0]), tag)

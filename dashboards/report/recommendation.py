@@ -10,23 +10,27 @@ from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.results.schema import Results
 
 _BASIS_WARNINGS = {
-    "replayed": "Speeds are replayed: recorded replies were priced from this machine's cost curves, and not timed.",
+    "replayed": "Speeds are replayed: recorded replies were given times from this machine's cost tables.",
     "predicted": "Speeds are predicted from stated costs, and were not timed on the machine that they describe.",
 }
 
 
 class MetricTile(NamedTuple):
+    """One headline metric, with a note such as the baseline's value."""
+
     value: str
     name: str
     note: str
 
 
 class Recommendation(NamedTuple):
+    """The headline of a report, with its explanation, metrics and warnings."""
+
     headline: str
     sentences: list[str]
     tiles: list[MetricTile]
     cautions: list[str]
-    row: SummaryRow | None  # of what is recommended
+    row: SummaryRow | None  # the recommended method's row
 
 
 def recommend(results: Results) -> Recommendation:
@@ -43,16 +47,16 @@ def recommend(results: Results) -> Recommendation:
     return Recommendation(_headline(results, row), sentences, _tiles(results, row), cautions, row)
 
 
-def _headline(results: Results, own: SummaryRow) -> str:
+def _headline(results: Results, best: SummaryRow) -> str:
     final = results.final
     winner, plain = final.winner, final.rows[0]
-    if winner is not own:
+    if winner is not best:
         who = "Your running server" if winner.method in final.conditions.get("endpoint", ()) else winner.method
-        return f"{who} ties with {own.method}" if own in tied_with_winner(final) else f"{who} wins"
-    if own is plain:
+        return f"{who} ties with {best.method}" if best in tied_with_winner(final) else f"{who} wins"
+    if best is plain:
         return "Keep plain decoding"
-    is_variant = results.kind == "sweep" and " (" in own.method  # such as "auto (second)"
-    method = (results.best or {}).get("method", own.method) if is_variant else own.method
+    is_variant = results.kind == "sweep" and " (" in best.method  # such as "auto (second)"
+    method = (results.best or {}).get("method", best.method) if is_variant else best.method
     return f"{method} ties with plain decoding" if plain in tied_with_winner(final) else f"Use {method}"
 
 
@@ -61,12 +65,10 @@ def _tiles(results: Results, row: SummaryRow) -> list[MetricTile]:
     timed = "" if basis == "measured" else f", {basis}"
 
     def tile(name: str, form: str, suffix: str = "") -> MetricTile | None:
-        beside = "" if row is plain else f"plain: {formatting.format_number(plain.metrics.get(name), form)}"
-        return (
-            MetricTile(format(row.metrics[name], form), formatting.metric_label(name) + suffix, beside)
-            if name in row.metrics
-            else None
-        )
+        if name not in row.metrics:
+            return None
+        note = "" if row is plain else f"plain: {formatting.format_number(plain.metrics.get(name), form)}"
+        return MetricTile(format(row.metrics[name], form), formatting.metric_label(name) + suffix, note)
 
     interval = "95%: {:.2f} to {:.2f}".format(*row.speedup_interval) if row.speedup_interval else "no interval"
     guided = results.final.conditions.get("guided")
@@ -76,9 +78,7 @@ def _tiles(results: Results, row: SummaryRow) -> list[MetricTile]:
         MetricTile(f"{row.speedup:.2f}x", f"speed-up{timed}", interval) if row.speedup and row is not plain else None,
         tile("tokens_per_s", ",.1f", timed),
         tile(detail, ",.2f", "" if detail in ("tokens_per_pass", "gflops_per_reply") else timed),
-        MetricTile(f"{row.identical:.0%}", "identical replies", "to plain's")
-        if row is not plain and not guided
-        else None,
+        None if row is plain or guided else MetricTile(f"{row.identical:.0%}", "identical replies", "to plain's"),
         tile("score", ".3f"),
     ]
     return [each for each in tiles if each]
@@ -95,5 +95,5 @@ def _cautions(results: Results) -> Iterator[str]:
     if warning := formatting.looping_warning(final.rows):
         yield warning
     if errors := Counter(trial.error for trial in results.trials if trial.state == "FAIL"):
-        commonest = str(errors.most_common(1)[0][0])[:300]
-        yield f"{errors.total():,} of {len(results.trials):,} trials failed. The commonest cause: {commonest}"
+        most_common = str(errors.most_common(1)[0][0])[:300]
+        yield f"{errors.total():,} of {len(results.trials):,} trials failed. The most common cause: {most_common}"

@@ -1,4 +1,4 @@
-"""A report's tables, and the same as CSV and LaTeX."""
+"""The tables of a report, and their export as CSV and LaTeX."""
 
 import csv
 import io
@@ -29,15 +29,19 @@ _FORMATS |= {"score": ".3f", "score_loss": ".3f", "gflops_per_reply": ",.2f"}
 
 
 class ReportColumn(NamedTuple):
-    key: str  # its name in CSV
+    """A column of a report table."""
+
+    key: str  # the key in each row, and the column's name in CSV
     header: str
-    form: str | None = None  # None for text
+    form: str | None = None  # the number format, or None for text
 
     def show(self, value: Any) -> str:
         return format_number(value, self.form) if self.form else "" if value is None else str(value)
 
 
 class ReportTable(NamedTuple):
+    """A table of a report. Each row maps the columns' keys to values."""
+
     columns: list[ReportColumn]
     rows: list[dict[str, Any]]
 
@@ -63,29 +67,28 @@ _SPEEDUP = [
 
 
 def build_tables(results: Results) -> dict[str, ReportTable]:
-    """By name. One with nothing to show is left out, and so is a column."""
+    """The report's tables, by name. Empty tables and empty columns are left out."""
     rows = results.final.rows
     phases = dict.fromkeys(phase for row in rows for phase in row.time_split)
+    phase_columns = [ReportColumn(phase, f"{phase}, s", ".2f") for phase in phases]
     timed = {
         "methods": _methods(rows, bool(results.final.conditions.get("guided"))),
         "cost": _cost(rows),
         "latency": _by_method(_metric_columns(*LATENCY_METRICS), ((row, row.latency_ms) for row in rows)),
         "tasks": _tasks(rows),
         "concurrency": _concurrency(results),
-        "time": _by_method(
-            [ReportColumn(phase, f"{phase}, s", ".2f") for phase in phases], ((row, row.time_split) for row in rows)
-        ),
+        "time": _by_method(phase_columns, ((row, row.time_split) for row in rows)),
     }
-    made = {
+    tables = {
         name: ReportTable([*columns, _BASIS], [row | {"basis": results.basis} for row in body])
         for name, (columns, body) in timed.items()
     }
-    made |= {"acceptance": _acceptance(rows), "trials": _trials(results), "importance": _importance(results)}
-    return {name: _without_empty_columns(table) for name, table in made.items() if table.rows}
+    tables |= {"acceptance": _acceptance(rows), "trials": _trials(results), "importance": _importance(results)}
+    return {name: _without_empty_columns(table) for name, table in tables.items() if table.rows}
 
 
 def failure_table(results: Results) -> ReportTable:
-    """Not among `build_tables`, since an error may quote a prompt."""
+    """The errors of failed requests. `build_tables` leaves this table out, since an error may quote a prompt."""
     counts = Counter((row.get("method"), row["error"]) for row in results.final.requests if row.get("error"))
     rows = [{"method": method, "error": error, "count": count} for (method, error), count in counts.most_common()]
     return ReportTable([_METHOD, ReportColumn("error", "error"), ReportColumn("count", "requests", ",")], rows)
@@ -102,8 +105,8 @@ def _interval(interval: tuple[float, float] | None, prefix: str = "") -> dict[st
     return dict(zip((f"{prefix}low", f"{prefix}high"), interval or (), strict=False))
 
 
-def _by_method(columns: list[ReportColumn], values: Iterable[tuple[SummaryRow, dict[str, Any]]]) -> ReportTable:
-    return ReportTable([_METHOD, *columns], [own | {"method": row.method} for row, own in values if own])
+def _by_method(columns: list[ReportColumn], rows: Iterable[tuple[SummaryRow, dict[str, Any]]]) -> ReportTable:
+    return ReportTable([_METHOD, *columns], [values | {"method": row.method} for row, values in rows if values])
 
 
 def _methods(rows: Sequence[SummaryRow], guided: bool) -> ReportTable:
@@ -112,16 +115,14 @@ def _methods(rows: Sequence[SummaryRow], guided: bool) -> ReportTable:
     columns += [ReportColumn("score_low", "95% from", ".2f"), ReportColumn("score_high", "to", ".2f")]
     if any(row.devices > 1 for row in rows):
         columns += [ReportColumn("devices", "devices", ","), *_metric_columns("tokens_per_s_per_device")]
-    counts = [
-        ReportColumn(name, name, ",") for name in ("failed", "looping") if any(getattr(row, name) for row in rows)
-    ]
-    columns += [*_metric_columns("memory_gb"), *counts]
+    counted = [name for name in ("failed", "looping") if any(getattr(row, name) for row in rows)]
+    columns += [*_metric_columns("memory_gb"), *(ReportColumn(name, name, ",") for name in counted)]
     values = (vars(row) | _interval(row.speedup_interval) | _interval(row.score_interval, "score_") for row in rows)
     return _by_method(columns, zip(rows, values, strict=True))
 
 
 def _cost(rows: Sequence[SummaryRow]) -> ReportTable:
-    """A role that nobody has is left out."""
+    """The mean cost of a reply, with columns only for the roles that some method uses."""
     roles = [role for role in ROLES if any(row.cost.get(f"{role}_tokens") for row in rows)]
     columns = [ReportColumn(f"{role}_tokens", f"{role} tokens", ",.1f") for role in roles]
     columns += [ReportColumn(f"{role}_gflops", f"{role} GFLOPs", ",.2f") for role in roles]
@@ -150,18 +151,17 @@ def _concurrency(results: Results) -> ReportTable:
         for level, rows in sorted(results.by_concurrency.items())
         for row in rows
     ]
-    columns = [ReportColumn("concurrency", "at once", ","), _METHOD, *_metric_columns("tokens_per_s"), *_SPEEDUP]
+    columns = [ReportColumn("concurrency", "concurrency", ","), _METHOD, *_metric_columns("tokens_per_s"), *_SPEEDUP]
     return ReportTable([*columns, *_metric_columns("latency_p95_ms")], body)
 
 
 def _acceptance(rows: Sequence[SummaryRow]) -> ReportTable:
-    counts = [
-        ReportColumn(name, name.replace("_", " "), ",") for name in ("tokens", "target_passes", "drafted", "accepted")
-    ]
+    names = ("tokens", "target_passes", "drafted", "accepted")
+    counts = [ReportColumn(name, name.replace("_", " "), ",") for name in names]
     depth = max((len(row.acceptance_by_position) for row in rows), default=0)
-    shares = [ReportColumn(f"kept_{place}", f"kept {place}+", ".0%") for place in range(1, depth + 1)]
+    shares = [ReportColumn(f"kept_{position}", f"accepted {position}+", ".0%") for position in range(1, depth + 1)]
     values = (
-        (row, vars(row) | {f"kept_{place}": share for place, share in enumerate(row.acceptance_by_position, 1)})
+        (row, vars(row) | {f"kept_{position}": share for position, share in enumerate(row.acceptance_by_position, 1)})
         for row in rows
         if row.drafted or row.acceptance_by_position
     )
@@ -169,7 +169,7 @@ def _acceptance(rows: Sequence[SummaryRow]) -> ReportTable:
 
 
 def _trials(results: Results) -> ReportTable:
-    """The best first."""
+    """A sweep's trials, best first."""
     usual = ("score", "flops_ratio") if results.final.conditions.get("guided") else ("tokens_per_pass",)
     names = dict.fromkeys([*(results.objectives or [results.final.objective]), "speedup", *usual])
     first, front = next(iter(names)), set(results.front if len(results.objectives) > 1 else ())
@@ -182,13 +182,8 @@ def _trials(results: Results) -> ReportTable:
         | {"outcome": _outcome(trial, trial.number in front)}
         for trial in ranked
     ]
-    columns = [
-        ReportColumn("number", "trial", "d"),
-        _METHOD,
-        ReportColumn("options", "options"),
-        *_metric_columns(*names),
-    ]
-    return ReportTable([*columns, _BASIS, ReportColumn("outcome", "outcome")], body)
+    columns = [ReportColumn("number", "trial", "d"), _METHOD, ReportColumn("options", "options")]
+    return ReportTable([*columns, *_metric_columns(*names), _BASIS, ReportColumn("outcome", "outcome")], body)
 
 
 def _options(trial: Trial) -> str:
@@ -215,7 +210,7 @@ def _without_empty_columns(table: ReportTable) -> ReportTable:
 
 
 def _escape_formula(value: Any) -> Any:
-    """A spreadsheet runs text that begins like a formula."""
+    """Quotes text that begins like a formula, which a spreadsheet would otherwise run."""
     if not isinstance(value, str):
         return value
     return "'" * bool(_FORMULA.match(value)) + printable(value)

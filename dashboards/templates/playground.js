@@ -1,21 +1,21 @@
-// The form, and the comparison that it runs. It follows playground.lane.js in one script.
+// The form, and the comparison that it runs. It follows playground.panel.js in one script.
 let models = [];
 let running; // the AbortController of the comparison in progress
 
-const [served, plain] = [new Lane("served"), new Lane("plain")];
+const [served, plain] = [new Panel("served"), new Panel("plain")];
 const chosen = () => models[byId("model").selectedIndex];
 
-function say({ error = "", speedup = "", sameness = "" } = {}) {
+function showStatus({ error = "", speedup = "", sameness = "" } = {}) {
   for (const [id, text] of Object.entries({ error, speedup, sameness })) byId(id).textContent = text;
 }
 
-function judge() {
-  const [ours, theirs] = [[...served.text], [...plain.text]];
-  const shared = [...ours, null].findIndex((character, at) => character !== theirs[at]);
-  const parting = `≠ The texts part at character ${shared + 1}.`;
-  say({
+function showVerdict() {
+  const [servedText, plainText] = [[...served.text], [...plain.text]];
+  const shared = [...servedText, null].findIndex((character, at) => character !== plainText[at]);
+  const difference = `≠ The texts first differ at character ${shared + 1}.`;
+  showStatus({
     speedup: `${(served.speed / plain.speed).toFixed(2)}× the speed of plain decoding`,
-    sameness: served.text === plain.text ? "✓ The texts are identical." : parting,
+    sameness: served.text === plain.text ? "✓ The texts are identical." : difference,
   });
 }
 
@@ -41,16 +41,16 @@ async function compare() {
     trace: true,
     stats: true,
   };
-  say();
+  showStatus();
   setRunning(controller);
   plain.reset("waiting its turn");
   try {
     await served.run(path, body, controller.signal).finally(() => plain.reset());
     if (plain.card.hidden) return;
     await plain.run(path, { ...body, speculate: false }, controller.signal);
-    judge();
+    showVerdict();
   } catch (error) {
-    if (!controller.signal.aborted) say({ error: error.message });
+    if (!controller.signal.aborted) showStatus({ error: error.message });
   } finally {
     controller.abort(); // after an error the stream may still be open
     setRunning(undefined);
@@ -63,8 +63,8 @@ function showModel() {
   byId("max-tokens").max = max_model_len;
   byId("prompt").placeholder = infills ? "Text with mask tokens" : chat ? "Ask something" : "Text to continue";
   [byId("sources").hidden, byId("cells").hidden, plain.card.hidden] = [diffusion, !diffusion, method === "plain"];
-  for (const lane of [served, plain]) lane.reset();
-  say();
+  for (const panel of [served, plain]) panel.reset();
+  showStatus();
 }
 
 async function loadModels() {
@@ -77,7 +77,7 @@ async function loadModels() {
     byId("run").disabled = false;
     byId("prompt").focus();
   } catch (error) {
-    say({ error: error.message });
+    showStatus({ error: error.message });
   }
 }
 

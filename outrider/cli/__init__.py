@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that --help is instant."""
+"""The command line. Each command imports what it needs only when it runs, so that --help is instant."""
 
 import atexit
 import gc
@@ -10,9 +10,10 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from outrider import __version__
 from outrider.cli.bench import bench
@@ -20,7 +21,6 @@ from outrider.cli.check import check
 from outrider.cli.evaluate import evaluate
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.generate import generate
-from outrider.cli.help import SwitchAwareCommand, SwitchAwareGroup
 from outrider.cli.index import index
 from outrider.cli.methods import methods
 from outrider.cli.new import new
@@ -35,14 +35,34 @@ from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import cache_dir
 from outrider.platform.data.uris import full_disk_reason
 
-app = typer.Typer(cls=SwitchAwareGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    """A command whose --help shows a boolean flag with no value after it, where typer would show `<bool>`."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _hide_flag_values(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _hide_flag_values(super().get_params(ctx))
+
+
+def _hide_flag_values(params: list[Any]) -> list[Any]:
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
+
+
+app = typer.Typer(cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (generate, bench, verify, tune, serve, profile, report, train, index, check, methods, new):
-    app.command(cls=SwitchAwareCommand)(with_flag_groups(command))
-app.command("eval", cls=SwitchAwareCommand)(with_flag_groups(evaluate))
+    app.command(cls=_Command)(with_flag_groups(command))
+app.command("eval", cls=_Command)(with_flag_groups(evaluate))
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(__version__)
         raise typer.Exit
 
@@ -54,20 +74,20 @@ def _root(
     """Find the fastest way to decode a language model, and prove what it does to the output."""
 
 
-class _ToStderr(logging.Handler):
-    """Looks the stream up for each message, since a progress bar replaces it while it is shown."""
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` for each message, since a progress bar replaces it while the bar is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:
-    """Exits 2 on bad input and 1 on any other failure, with one message and no traceback."""
+    """Runs a command. Bad input exits with 2 and any other failure with 1, each with one message and no traceback."""
     gc.set_threshold(10_000)  # at Python's 700, collections during the imports of torch and transformers take a second
     atexit.register(_skip_final_collection)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log = logging.getLogger("outrider")
-    log.handlers, log.propagate = [_ToStderr()], False
+    log.handlers, log.propagate = [_StderrHandler()], False
     log.setLevel(logging.INFO)
     try:
         try:
@@ -82,13 +102,16 @@ def main() -> None:
 
 
 def _skip_final_collection() -> None:
-    """Python's last garbage collections take a second with torch loaded. Triton would call frozen objects leaks."""
+    """Skips Python's garbage collections at exit, which take a second with torch loaded.
+
+    With Triton loaded they still run, since Triton would report frozen objects as leaks.
+    """
     if "triton" not in sys.modules:
         gc.freeze()
 
 
 def _flush_output() -> None:
-    """Reports a full disk under redirected output, which Python would otherwise meet, with a traceback, as it exits."""
+    """Reports a full disk under redirected output, which would otherwise give a traceback as Python exits."""
     try:
         sys.stdout.flush()
     except OSError as error:
@@ -97,26 +120,26 @@ def _flush_output() -> None:
 
 
 def _message(error: Exception) -> str | None:
-    """None for a bug, whose traceback is what there is to report."""
+    """The message for an expected failure. None for a bug, whose traceback should be shown."""
     if isinstance(error, OutriderError):
         return str(error)
     path = getattr(error, "filename", None)
     if reason := full_disk_reason(error):
-        return f"Cannot write to {path or _fullest_place()}: {reason}"
+        return f"Cannot write to {path or _fullest_disk()}: {reason}"
     if isinstance(error, OSError):
         return f"{path}: {error.strerror}" if path and error.strerror else str(error)
     return None
 
 
-def _fullest_place() -> str:
-    """For an error that names no path: of the places that a command writes to unasked, the one with least room."""
+def _fullest_disk() -> str:
+    """Of the places that a command writes to by default, the one with least free space. For errors with no path."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    room = {}
+    free_bytes = {}
     with suppress(OSError, ValueError):
         if stat.S_ISREG(os.fstat(output := sys.stdout.fileno()).st_mode):
-            room["standard output"] = (disk := os.fstatvfs(output)).f_bavail * disk.f_frsize
+            free_bytes["standard output"] = (disk := os.fstatvfs(output)).f_bavail * disk.f_frsize
     for folder in (tempfile.tempdir or os.environ.get("TMPDIR", "/tmp"), cache_dir(), HF_HUB_CACHE, Path.cwd()):
         with suppress(OSError):
-            room[str(folder)] = shutil.disk_usage(folder).free
-    return min(room, key=room.__getitem__)
+            free_bytes[str(folder)] = shutil.disk_usage(folder).free
+    return min(free_bytes, key=free_bytes.__getitem__)

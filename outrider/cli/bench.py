@@ -1,3 +1,5 @@
+"""`outrider bench`."""
+
 import json
 import math
 import secrets
@@ -20,7 +22,10 @@ if TYPE_CHECKING:
     from outrider.tuning.method_config import MethodConfig
     from outrider.tuning.output import OutputFolder
 
-METHODS_HELP = "Methods to compare, each with any options of its own. By default, the decoder's method."
+METHODS_HELP = "The methods to compare, each with optional settings of its own. Default: the decoder's method."
+_SCORER_HELP = "How replies are scored: exact, number, task or FILE.py:FUNCTION. Default: chosen for each row."
+_MAX_LOSS_HELP = "The score (or, without scores, the agreement) that a lossy method may lose and still be recommended."
+_STAND_IN_HELP = "Predict speeds: replay the target or the draft model at this many milliseconds per forward pass."
 
 
 def bench(
@@ -30,22 +35,15 @@ def bench(
     load: LoadFlags,
     tracking: TrackingFlags,
     methods: Annotated[str | None, Option(metavar="A,B:KEY=VALUE", help=METHODS_HELP)] = None,
-    peers: Annotated[str, Option(metavar="A,B", help="Other engines: transformers, llama.cpp.")] = "",
+    peers: Annotated[str, Option(metavar="A,B", help="Also measure these engines: transformers, llama.cpp.")] = "",
     endpoint: Annotated[str | None, Option(metavar="URL", help="Also measure this OpenAI-compatible server.")] = None,
-    endpoint_model: Annotated[str | None, Option(metavar="NAME", help="Its model, if it serves several.")] = None,
-    repeats: Annotated[int, Option(min=1, max=1000, help="Runs over the prompts, each from scratch.")] = 2,
-    scorer: Annotated[
-        str | None,
-        Option(metavar="NAME", help="exact, number, task or FILE.py:FUNCTION. By default, as each row fits."),
-    ] = None,
-    max_score_loss: Annotated[
-        float, Option(min=0, max=1, help="What a lossy method may lose in score, or else agreement, and still win.")
-    ] = 0.01,
-    timeline: Annotated[Path | None, Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
-    stand_in: Annotated[
-        list[str] | None, Option(metavar="ROLE=MS", help="Predict: replay target or draft at so many ms a pass.")
-    ] = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="Keep the results, a report and an MLflow run.")] = None,
+    endpoint_model: Annotated[str | None, Option(metavar="NAME", help="The model to use at --endpoint.")] = None,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Runs over the prompts, each with empty caches.")] = 2,
+    scorer: Annotated[str | None, Option(metavar="NAME", help=_SCORER_HELP)] = None,
+    max_score_loss: Annotated[float, Option(min=0, max=1, help=_MAX_LOSS_HELP)] = 0.01,
+    timeline: Annotated[Path | None, Option(metavar="FILE", help="Write a timeline in Chrome's trace format.")] = None,
+    stand_in: Annotated[list[str] | None, Option(metavar="ROLE=MS", help=_STAND_IN_HELP)] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Save the results, a report and an MLflow run.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compare methods with plain decoding, and with other engines."""
@@ -67,36 +65,24 @@ def bench(
     from outrider.tuning.bench.peers.endpoint import EndpointClient
     from outrider.tuning.bench.workload import LoadPattern
     from outrider.tuning.evaluation.scoring import AnswerScorer
-    from outrider.tuning.method_config import (
-        BASELINE,
-        MethodConfig,
-        check_method_configs,
-        resolve_method_configs,
-        split_methods,
-    )
+    from outrider.tuning.method_config import BASELINE, check_method_configs, configs_for_command
     from outrider.tuning.output import OutputFile, input_files, open_output
     from outrider.tuning.replay import recording
     from outrider.tuning.results.saving import check_bench_folder
 
     inputs = input_files(config, decoding.config, source.prompts, source.trace_text, *decoding.options.values())
     timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
-    method_configs = resolve_method_configs(
-        split_methods(methods or config.method), decoding.options, MethodConfig(config.method, config.options)
-    )
-    if stand_in and (guided := [name for name, method_config in method_configs.items() if method_config.is_guided]):
-        raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
-    drafts = {name: find_method(own.method).default_requirements.draft for name, own in method_configs.items()}
-    if stand_in and (foreign := [name for name, draft in drafts.items() if draft.any_tokenizer]):
-        raise InputError(f"{foreign[0]} drafts in other tokens than a recording holds. Drop --stand-in.")
-    answer_scorer, server = (
-        AnswerScorer.from_name(scorer),
-        EndpointClient(endpoint, endpoint_model) if endpoint else None,
-    )
+    method_configs = configs_for_command(methods, decoding.options, config)
+    for name, method_config in method_configs.items() if stand_in else ():
+        if method_config.is_guided:
+            raise InputError(f"{name} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
+        if find_method(method_config.method).default_requirements.draft.any_tokenizer:
+            raise InputError(f"{name} drafts in other tokens than a recording holds. Drop --stand-in.")
+    answer_scorer = AnswerScorer.from_name(scorer)
+    client = EndpointClient(endpoint, endpoint_model) if endpoint else None
+    check = partial(check_bench_folder, inputs=[*inputs, timeline] if timeline else inputs, tracking=tracking.tracking)
     config = replace(config, method=BASELINE, options=method_configs[BASELINE].options)
     with ExitStack() as stack:
-        check = partial(
-            check_bench_folder, inputs=[*inputs, timeline] if timeline else inputs, tracking=tracking.tracking
-        )
         output = stack.enter_context(open_output(out, check)) if out else None
         overrides = ExecutorOverrides(traced=bool(timeline), share_gpu=bool(peers))
         with Decoder(config, overrides) as decoder, progress_bar() as progress:
@@ -113,7 +99,7 @@ def bench(
                 workload,
                 repeats=repeats,
                 peers=split_commas(peers),
-                endpoint=server,
+                endpoint=client,
                 answer_scorer=answer_scorer,
                 max_score_loss=max_score_loss,
                 progress=progress,
@@ -144,11 +130,11 @@ def _save(
     from outrider.tuning.results.saving import open_tracking, save_results
     from outrider.tuning.results.schema import Results, TimingBasis
 
-    ours = best_outrider_row(comparison).method
+    winner = best_outrider_row(comparison).method
     basis: TimingBasis = "predicted" if comparison.conditions["stand_ins"] else "measured"
-    best = pin_revisions(method_configs[ours].apply_to(config), with_draft="draft" in comparison.conditions["models"])
+    best = pin_revisions(method_configs[winner].apply_to(config), with_draft="draft" in comparison.conditions["models"])
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
-    files = save_results(out, results, write_report, flags.log_text)  # before MLflow takes any of the disk
+    files = save_results(out, results, write_report, flags.log_text)  # first, in case MLflow fills the disk
     with open_tracking(out, results.name, results.id, flags.tracking, flags.log_text) as destination:
         destination.tracker.log_results(results, write_report, files)
     return result_locations(destination)

@@ -1,7 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and a line for each stage in a log.
-
-Where a bench or a sweep has left its results, as commands to copy.
-"""
+"""What several commands print: progress, and the locations of their results."""
 
 import shlex
 import sys
@@ -18,20 +15,21 @@ if TYPE_CHECKING:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a progress callback that writes to standard error: a bar in a terminal, or else a line for each stage."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    # It redraws seldom, because it shares the cores with what is being timed.
+    # The bar is redrawn seldom, because it shares the cores with the code that is being timed.
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=1, redirect_stdout=sys.stdout.isatty())
     task = bar.add_task("starting", total=None)
 
-    def update(doing: str, done: int, total: int) -> None:
-        doing = printable(doing)
-        if not console.is_terminal and doing != bar.tasks[0].description:
-            print(f"[{done}/{total}] {doing}", file=sys.stderr)
-        bar.update(task, description=doing, completed=done, total=total)
+    def update(description: str, done: int, total: int) -> None:
+        description = printable(description)
+        if not console.is_terminal and description != bar.tasks[0].description:
+            print(f"[{done}/{total}] {description}", file=sys.stderr)
+        bar.update(task, description=description, completed=done, total=total)
 
     if console.is_terminal:
         with bar:
@@ -41,6 +39,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 
 def result_locations(destination: "ResultDestination") -> list[str]:
+    """Lines that say where a bench or a sweep has left its report and its MLflow runs."""
     address, tracking = destination.out.address, destination.tracker.address
     lines = [f"Report:  {join_address(address, 'report.html')}"]
     if destination.out.is_remote and not destination.log_text:

@@ -1,3 +1,5 @@
+"""`outrider eval`."""
+
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -21,35 +23,28 @@ def evaluate(
     decoding: DecoderFlags,
     tasks: Annotated[str, Option(metavar="A,B", help="lm-eval's generative tasks, such as gsm8k.")],
     methods: Annotated[str | None, Option(metavar="A,B:KEY=VALUE", help=METHODS_HELP)] = None,
-    limit: Annotated[int | None, Option(min=1, help="Score only the first so many rows of each task.")] = None,
-    fewshot: Annotated[int | None, Option(min=0, help="Examples in each prompt. By default, the task's.")] = None,
-    metric: Annotated[str | None, Option(metavar="NAME[,FILTER]", help="By default, each task's first.")] = None,
-    include_path: Annotated[str | None, Option(metavar="DIR", help="A folder of further task files.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply. By default, the task's.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
+    limit: Annotated[int | None, Option(min=1, help="Score only the first N rows of each task.")] = None,
+    fewshot: Annotated[int | None, Option(min=0, help="Few-shot examples in a prompt. Default: the task's.")] = None,
+    metric: Annotated[str | None, Option(metavar="NAME[,FILTER]", help="The metric. Default: a task's first.")] = None,
+    include_path: Annotated[str | None, Option(metavar="DIR", help="A folder of your own task files.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply. Default: the task's.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: Json = False,
 ) -> None:
     """Score methods on lm-eval's tasks, with tokens per pass and FLOPs beside each score."""
     from outrider.tuning.evaluation import LmEvalHarness, LmEvalTasks
 
     config = replace(decoding, set=None).resolve()
-    chosen = LmEvalTasks(split_commas(tasks), limit, fewshot, metric, include_path, max_tokens, raw)
+    lm_eval_tasks = LmEvalTasks(split_commas(tasks), limit, fewshot, metric, include_path, max_tokens, raw)
     from outrider.dashboards.terminal import show
     from outrider.pipelines.decoder import Decoder
-    from outrider.tuning.method_config import (
-        BASELINE,
-        MethodConfig,
-        check_method_configs,
-        parse_variant,
-        resolve_method_configs,
-        split_methods,
-    )
+    from outrider.tuning.method_config import BASELINE, check_method_configs, configs_for_command, method_labels
 
-    names = [parse_variant(text).label for text in split_methods(methods or "") or [config.method]]
-    known = resolve_method_configs(names, decoding.options, MethodConfig(config.method, config.options))
-    method_configs, scores = {name: known[name] for name in names}, {}
+    labels = method_labels(methods or "") or method_labels(config.method)
+    known = configs_for_command(",".join(labels), decoding.options, config)
+    method_configs, scores = {name: known[name] for name in labels}, {}
     with Decoder(replace(config, method=BASELINE, options=known[BASELINE].options)) as decoder:
-        harness = LmEvalHarness(chosen)
+        harness = LmEvalHarness(lm_eval_tasks)
         check_method_configs(decoder, method_configs.values())
         with progress_bar() as progress:
             for name, method_config in method_configs.items():
@@ -60,9 +55,10 @@ def evaluate(
         models["reward"] = config.reward
     if as_json:
         rows = [
-            {"method": name, "options": method_configs[name].options, **asdict(own)} for name, own in scores.items()
+            {"method": name, "options": method_configs[name].options, **asdict(result)}
+            for name, result in scores.items()
         ]
-        conditions = {**models, **asdict(chosen), "chat_template": chat, "lm_eval": version("lm_eval")}
+        conditions = {**models, **asdict(lm_eval_tasks), "chat_template": chat, "lm_eval": version("lm_eval")}
         print(json.dumps({"version": FORMAT_VERSION, "rows": rows, "conditions": conditions}))
     else:
         show(f"{config.model}, {'with its' if chat else 'with no'} chat template; lm-eval {version('lm_eval')}")
@@ -73,15 +69,15 @@ def _show(scores: Mapping[str, "LmEvalScores"]) -> None:
     from outrider.dashboards.formatting import format_amount, format_number
     from outrider.dashboards.terminal import show_table
 
-    def figures(of: "LmEvalScores | TaskScore") -> list[str]:
+    def cells(of: "LmEvalScores | TaskScore") -> list[str]:
         costs = [format_number(of.tokens_per_pass), format_amount(of.gflops_per_reply)]
         return [format_number(of.score, ".3f"), format_number(of.stderr, ".3f"), *costs]
 
     rows = []
-    for method, own in scores.items():
-        for name, task in own.by_task.items():
-            rows.append([method, name, task.metric, str(task.rows), str(task.fewshot), *figures(task)])
-        if len(own.by_task) > 1:
-            rows.append([method, "mean", "", "", "", *figures(own)])
+    for method, result in scores.items():
+        for name, task in result.by_task.items():
+            rows.append([method, name, task.metric, str(task.rows), str(task.fewshot), *cells(task)])
+        if len(result.by_task) > 1:
+            rows.append([method, "mean", "", "", "", *cells(result)])
     headers = ["method", "task", "metric", "rows", "shots", "score", "std. error", "tokens/pass", "GFLOPs/reply"]
     show_table(headers, rows, 3)

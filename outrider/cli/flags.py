@@ -1,4 +1,4 @@
-"""The flags that commands share, declared once as groups."""
+"""The groups of flags that several commands share."""
 
 import dataclasses
 import functools
@@ -21,8 +21,8 @@ _sampling = functools.partial(Option, rich_help_panel="Sampling", show_default=F
 _load = functools.partial(Option, rich_help_panel="Load", show_default=False)
 
 
-def _install(files: list[str] | None) -> list[str] | None:
-    """As soon as the flag is read, so that every command knows their methods."""
+def _install_plugins(files: list[str] | None) -> list[str] | None:
+    """Installs plug-ins as soon as --plugin is read, so that every command knows their methods."""
     if files:
         from outrider.pipelines.registry.method import install_plugins
         from outrider.platform.settings.plugin_files import read_plugins
@@ -32,45 +32,46 @@ def _install(files: list[str] | None) -> list[str] | None:
 
 
 Plugins = Annotated[
-    list[str] | None, _decoder("--plugin", metavar="FILE", callback=_install, help="Python that declares a method.")
+    list[str] | None,
+    _decoder("--plugin", metavar="FILE", callback=_install_plugins, help="A Python file that declares methods."),
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Concurrency = Annotated[int, Option(min=1, max=4096, help="Requests in flight.")]
+Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
 
 @dataclass(frozen=True)
 class DecoderFlags:
-    model: Annotated[str | None, _decoder(help="A hub id, or a folder.")] = None
-    revision: Annotated[str | None, _decoder(help="The model's commit, branch or tag on the hub.")] = None
-    draft: Annotated[str | None, _decoder(help="A small model with the same vocabulary.")] = None
+    """The flags that choose the models, the method and the hardware. Most are also keys of a decoder file."""
+
+    model: Annotated[str | None, _decoder(help="The target model: a hub id or a folder.")] = None
+    revision: Annotated[str | None, _decoder(help="The target model's commit, branch or tag on the hub.")] = None
+    draft: Annotated[str | None, _decoder(help="A draft model or a trained draft head.")] = None
     draft_revision: Annotated[str | None, _decoder(help="The draft model's commit, branch or tag on the hub.")] = None
     max_model_len: Annotated[
-        int | None, _decoder(help="The most tokens in a prompt and its reply together. By default, the model's own.")
+        int | None, _decoder(help="The most tokens in a prompt and its reply together. Default: the model's limit.")
     ] = None
     draft_vocabulary: Annotated[
-        str | None, _decoder(metavar="FILE|N", help="Cut the drafter's head to a file's tokens, or the N lowest ids.")
+        str | None, _decoder(metavar="FILE|N", help="Draft only the tokens in FILE, or the N lowest token ids.")
     ] = None
-    reward: Annotated[str | None, _decoder(help="For a guided method: a model, or FILE.py:FUNCTION.")] = None
-    method: Annotated[str | None, _decoder(help="See `outrider methods`. By default, auto.")] = None
-    set: Annotated[list[str] | None, _decoder(metavar="KEY=VALUE", help="An option of the method.")] = None
-    config: Annotated[Path | None, _decoder(help="A decoder file. Flags override it.")] = None
+    reward: Annotated[str | None, _decoder(help="A guided method's reward model, or FILE.py:FUNCTION.")] = None
+    method: Annotated[str | None, _decoder(help="The decoding method: see `outrider methods`. Default: auto.")] = None
+    set: Annotated[list[str] | None, _decoder(metavar="KEY=VALUE", help="Set an option of the method.")] = None
+    config: Annotated[Path | None, _decoder(help="A decoder file in YAML. Flags override its values.")] = None
     plugins: Plugins = None
-    placement: Annotated[str | None, _decoder(help="local, or ray for an actor for each model.")] = None
+    placement: Annotated[str | None, _decoder(help="Where models run: local, or ray for an actor each.")] = None
     devices: Annotated[
-        str | None, _decoder(metavar="N", help="How many in all. Or GPUs or cores by role: target=1,draft=0.5.")
+        str | None, _decoder(metavar="N", help="The number of devices, or GPUs or cores by role: target=1,draft=0.5.")
     ] = None
-    tensor_parallel: Annotated[int | None, _decoder(help="Split each layer of the target over this many devices.")] = (
-        None
-    )
+    tensor_parallel: Annotated[int | None, _decoder(help="Split each target layer over this many devices.")] = None
     pipeline_parallel: Annotated[int | None, _decoder(help="Split the target's layers over this many stages.")] = None
-    device: Annotated[str | None, _decoder(help="cpu, cuda or mps.")] = None
-    backend: Annotated[str | None, _decoder(help="auto, c, triton or torch.")] = None
-    dtype: Annotated[str | None, _decoder(help="float32, bfloat16 or float16.")] = None
-    activations: Annotated[str | None, _decoder(help="bfloat16 makes wide passes cheaper on some CPUs.")] = None
+    device: Annotated[str | None, _decoder(help="The device type: cpu, cuda or mps.")] = None
+    backend: Annotated[str | None, _decoder(help="The back end: auto, c, triton or torch.")] = None
+    dtype: Annotated[str | None, _decoder(help="The weights' type: float32, bfloat16 or float16.")] = None
+    activations: Annotated[str | None, _decoder(help="float32, or bfloat16, which is faster on some CPUs.")] = None
     quantization: Annotated[
-        list[str] | None, _decoder(metavar="ROLE=KIND", help="target, draft or reward; int8, int4 or none.")
+        list[str] | None,
+        _decoder(metavar="ROLE=KIND", help="Quantise the target, draft or reward to int8, int4 or none."),
     ] = None
-    threads: Annotated[int | None, _decoder(help="CPU threads.")] = None
+    threads: Annotated[int | None, _decoder(help="The number of CPU threads.")] = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -87,13 +88,13 @@ class DecoderFlags:
         parsed["plugins"] = self.plugins or None
         return only_given(vars(self) | parsed | {"devices": _devices(self.devices), "set": None, "config": None})
 
-    def resolve(self, **more: Any) -> "DecoderConfig":
+    def resolve(self, **extra: Any) -> "DecoderConfig":
         from outrider.pipelines.registry.method import install_plugins
         from outrider.platform.config import DecoderConfig
 
         if not self.config and not self.model:
             raise InputError("Name a model with --model, or a decoder file with --config.")
-        overrides = self.overrides | only_given(more)
+        overrides = self.overrides | only_given(extra)
         config = DecoderConfig.read(self.config, overrides) if self.config else DecoderConfig.from_values(overrides)
         install_plugins(config.plugins)
         return config
@@ -101,14 +102,18 @@ class DecoderFlags:
 
 @dataclass(frozen=True)
 class SamplingFlags:
+    """The flags that set fields of `SamplingParams`."""
+
     max_tokens: Annotated[int | None, _sampling(help="The most tokens in a reply.")] = None
-    temperature: Annotated[float | None, _sampling(help="0, the default, is greedy.")] = None
-    top_p: Annotated[float | None, _sampling(help="Nucleus sampling.")] = None
-    top_k: Annotated[int | None, _sampling(help="Keep this many of the likeliest tokens.")] = None
-    min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the likeliest.")] = None
-    seed: Annotated[int | None, _sampling(help="Makes sampling repeat.")] = None
+    temperature: Annotated[float | None, _sampling(help="The sampling temperature. Default: 0, which is greedy.")] = (
+        None
+    )
+    top_p: Annotated[float | None, _sampling(help="Keep the most probable tokens up to this total probability.")] = None
+    top_k: Annotated[int | None, _sampling(help="Keep this many of the most probable tokens.")] = None
+    min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the highest probability.")] = None
+    seed: Annotated[int | None, _sampling(help="The random seed, which makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="Text that ends a reply.")] = None
-    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Keep generating after an end token.")] = False
 
     def resolve(self, **defaults: Any) -> "SamplingParams":
         from outrider.platform.sampling.params import SamplingParams
@@ -118,32 +123,38 @@ class SamplingFlags:
 
 @dataclass(frozen=True)
 class LoadFlags:
-    concurrency: Annotated[int | None, _load(min=1, max=4096, help="Requests in flight. By default, one.")] = None
-    rate: Annotated[float | None, _load(help="Requests a second, arriving at random.")] = None
-    arrivals: Annotated[str | None, _load(metavar="logged", help="Send each row at its own logged time.")] = None
+    """The flags that say how requests arrive. They are the fields of `LoadPattern`."""
+
+    concurrency: Annotated[int | None, _load(min=1, max=4096, help="Requests in flight. Default: 1.")] = None
+    rate: Annotated[float | None, _load(help="Requests per second, arriving as a Poisson process.")] = None
+    arrivals: Annotated[str | None, _load(metavar="logged", help="Send each request at its logged time.")] = None
 
 
 @dataclass(frozen=True)
 class TrackingFlags:
-    tracking: Annotated[str | None, Option(metavar="URI", help="An MLflow address, in place of DIR/mlflow.db.")] = None
+    """The flags that say where MLflow runs go, and whether they include text."""
+
+    tracking: Annotated[str | None, Option(metavar="URI", help="An MLflow address. Default: DIR/mlflow.db.")] = None
     log_text: Annotated[
         bool, Option("--log-text", help="Let prompts and replies leave this machine, to --tracking or a remote --out.")
     ] = False
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of each dataclass parameter as flags, and gathers them again for the command."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {each.name: each.annotation for each in own if dataclasses.is_dataclass(each.annotation)}
+    """Wraps a command for typer. Each field of a dataclass parameter becomes a flag, and the command gets instances."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**values: Any) -> None:
         gathered = {name: groups[name](**{key: values.pop(key) for key in keys}) for name, keys in members.items()}
         command(**gathered, **values)
 
-    flat = [flag for each in own for flag in (members[each.name].values() if each.name in groups else [each])]
-    run.__signature__ = inspect.Signature([f.replace(kind=f.KEYWORD_ONLY) for f in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {flag.name: flag.annotation for flag in flat}
+    flags = [flag for each in parameters for flag in (members[each.name].values() if each.name in groups else [each])]
+    run.__signature__ = inspect.Signature([f.replace(kind=f.KEYWORD_ONLY) for f in flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     return run
 

@@ -1,5 +1,8 @@
+"""`outrider generate`."""
+
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,10 +25,10 @@ def generate(
     decoding: DecoderFlags,
     sampling: SamplingFlags,
     source: PromptFlags,
-    text: Annotated[str | None, Argument(help="The prompt. Or pipe it in, or give --prompts.")] = None,
+    text: Annotated[str | None, Argument(help="The prompt, unless it is piped in or --prompts is given.")] = None,
     concurrency: Annotated[int | None, Option(min=1, help="The most requests in a batch.")] = None,
     trace: Annotated[
-        Path | None, Option(metavar="FILE.html", help="Write a page that plays a diffusion model's canvas filling in.")
+        Path | None, Option(metavar="FILE.html", help="Write a page that shows a diffusion model's canvas by round.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -33,7 +36,7 @@ def generate(
     from outrider.pipelines.registry.method import find_method
 
     config, params = decoding.resolve(max_batch=concurrency), sampling.resolve()
-    if config.method != "auto":  # whose options depend on the kind of model
+    if config.method != "auto":  # auto's options depend on the kind of model
         find_method(config.method).configure(config.options)
     if trace:
         from outrider.tuning.output import OutputFile, input_files
@@ -44,8 +47,8 @@ def generate(
     if source.prompts and text is not None:
         raise InputError("Give a prompt or --prompts, not both.")
     file = source.resolve(sampling) if source.prompts else None
-    typed = [] if file else [_inline_prompt(text, source.encoding)]
-    from outrider.pipelines.decoder import Decoder  # after the checks that need no torch
+    inline = [] if file else [_inline_prompt(text, source.encoding)]
+    from outrider.pipelines.decoder import Decoder  # imports torch, so the quick checks come first
     from outrider.pipelines.workers.executor import ExecutorOverrides
 
     with Decoder(config, ExecutorOverrides(traced=bool(trace))) as decoder:
@@ -54,8 +57,9 @@ def generate(
                 f"--trace plays a diffusion model's canvas, and {config.model} decodes left to right. "
                 "For a trace of its passes, use `outrider bench --timeline`."
             )
-        prompts = source.select(file, decoder, params) if file else typed
-        jobs = [decoder.make_job(prompt, params, source.raw) for prompt in prompts]
+        workload = source.tokenize(file, decoder, params) if file else None
+        prompts = workload.prompts if workload else inline
+        jobs = workload.jobs if workload else [decoder.make_job(inline[0], params, source.raw)]
         decoder.start()
         if source.prompts or as_json:
             _generate_all(decoder, prompts, jobs, as_json)
@@ -68,7 +72,7 @@ def generate(
 
 
 def _inline_prompt(text: str | None, encoding: str | None) -> "Prompt":
-    """The prompt that is an argument, or else piped in."""
+    """The prompt from the command's argument, or else from standard input."""
     from outrider.platform.prompts import Prompt
     from outrider.platform.prompts.source import decode
 
@@ -97,17 +101,15 @@ def _stream(decoder: "Decoder", job: "Job") -> None:
         output = piece.output and without_copied_tokens(piece.output, job[0], decoder)
         if output and (count := len(output.token_ids)) > 1:
             tokens, seconds = timed_tokens_and_seconds(output, decoder)
-            speed = f"{tokens / seconds:.1f} tokens/s, {count / output.stats.target_passes:.2f} a pass"
+            details = f"{count / output.stats.target_passes:.2f} a pass"
             if MethodConfig(decoder.config.method).is_guided:
-                spent, discarded = (
-                    total_gflops(request_cost(output.stats, decoder.model_info)),
-                    output.stats["discarded_tokens"],
-                )
-                speed = f"{tokens / seconds:.1f} tokens/s, {discarded:,} more discarded, about {format_amount(spent)} GFLOPs"
-            print(f"{count} tokens, {speed} ({decoder.config.method})", file=sys.stderr)
+                gflops = format_amount(total_gflops(request_cost(output.stats, decoder.model_info)))
+                details = f"{output.stats['discarded_tokens']:,} more discarded, about {gflops} GFLOPs"
+            speed = f"{tokens / seconds:.1f} tokens/s"
+            print(f"{count} tokens, {speed}, {details} ({decoder.config.method})", file=sys.stderr)
 
 
-def _write_page(path: Path, decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"]) -> None:
+def _write_page(path: Path, decoder: "Decoder", prompts: Sequence["Prompt"], jobs: Sequence["Job"]) -> None:
     from outrider.dashboards.canvas import canvas_page
     from outrider.dashboards.formatting import format_options
     from outrider.platform.core.files import write_atomically
@@ -115,12 +117,11 @@ def _write_page(path: Path, decoder: "Decoder", prompts: list["Prompt"], jobs: l
     config, tokenizer = decoder.config, decoder.tokenizer
     title = f"{config.method} {format_options(config.options)} on {decoder.checkpoint.name}"
     texts = [(f"prompt {p.id}", p.text or tokenizer.decode(ids)) for p, (ids, _) in zip(prompts, jobs, strict=True)]
-    write_atomically(
-        path, canvas_page(title, decoder.timeline()["target"], texts, tokenizer.decode, tokenizer.eos_token_ids)
-    )
+    page = canvas_page(title, decoder.timeline()["target"], texts, tokenizer.decode, tokenizer.eos_token_ids)
+    write_atomically(path, page)
 
 
-def _generate_all(decoder: "Decoder", prompts: list["Prompt"], jobs: list["Job"], as_json: bool) -> None:
+def _generate_all(decoder: "Decoder", prompts: Sequence["Prompt"], jobs: Sequence["Job"], as_json: bool) -> None:
     failures = []
     with progress_bar() as progress:
         progress("generating", 0, len(jobs))

@@ -1,3 +1,5 @@
+"""`outrider index`."""
+
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +18,12 @@ if TYPE_CHECKING:
 
 
 def index(
-    files: Annotated[list[str], Argument(metavar="FILES", help="Text, JSON, JSONL, CSV or Parquet.")],
-    model: Annotated[str, Option(help="Whose tokenizer to use: a hub id, or a folder.")],
+    files: Annotated[list[str], Argument(metavar="FILES", help="The corpus: text, JSON, JSONL, CSV or Parquet files.")],
+    model: Annotated[str, Option(help="The model whose tokenizer is used: a hub id or a folder.")],
     out: Annotated[Path, Option(metavar="FILE", help="The index to write.")],
     revision: Annotated[str | None, Option(help="The hub commit, branch or tag of the model.")] = None,
     column: Annotated[str | None, Option(help="Index only this field of each row.")] = None,
-    whole: Annotated[bool, Option("--whole", help="Each file is one text, such as a source file.")] = False,
+    whole: Annotated[bool, Option("--whole", help="Index each file as one document.")] = False,
     encoding: Encoding = None,
     skip_bad_rows: SkipBadRows = False,
     as_json: Json = False,
@@ -43,8 +45,8 @@ def index(
         def documents() -> Iterator[list[int]]:
             for done, file in enumerate(files):
                 progress("reading", done, len(files))
-                texts = _whole(file, encoding) if whole else _fields(file, column, encoding, skip_bad_rows)
-                yield from _encoded(texts, checkpoint)
+                texts = _read_whole_file(file, encoding) if whole else _read_rows(file, column, encoding, skip_bad_rows)
+                yield from _tokenize(texts, checkpoint)
             progress("indexing", len(files), len(files))
 
         with destination.replacing() as path:
@@ -56,10 +58,10 @@ def index(
         print(f"Use it with --method sam-decoding --set corpus={out}")
 
 
-Documents = Iterator[tuple[str, str | list[int]]]  # each with where it is from
+Documents = Iterator[tuple[str, str | list[int]]]  # pairs of a location, for errors, and a text or token ids
 
 
-def _whole(file: str, encoding: str | None) -> Documents:
+def _read_whole_file(file: str, encoding: str | None) -> Documents:
     from outrider.platform.data.uris import redacted
     from outrider.platform.prompts.limits import checked_text
     from outrider.platform.prompts.source import decode, read_bytes
@@ -68,8 +70,8 @@ def _whole(file: str, encoding: str | None) -> Documents:
     yield name, checked_text(decode(read_bytes(file, name), name, encoding), name)
 
 
-def _fields(file: str, column: str | None, encoding: str | None, skip_bad_rows: bool) -> Documents:
-    """Each row's prompt or messages, and its reply if it has one."""
+def _read_rows(file: str, column: str | None, encoding: str | None, skip_bad_rows: bool) -> Documents:
+    """Yields each row's prompt or messages, and its reference if it has one."""
     from outrider.platform.prompts import load_prompts
 
     for row in load_prompts(file, column=column, encoding=encoding, skip_bad_rows=skip_bad_rows):
@@ -78,7 +80,7 @@ def _fields(file: str, column: str | None, encoding: str | None, skip_bad_rows: 
         yield from ((row.where, part) for part in parts if part)
 
 
-def _encoded(documents: Documents, checkpoint: "Checkpoint") -> Iterator[list[int]]:
+def _tokenize(documents: Documents, checkpoint: "Checkpoint") -> Iterator[list[int]]:
     from outrider.platform.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(checkpoint)

@@ -1,3 +1,5 @@
+"""`outrider methods`."""
+
 import json
 from typing import Annotated
 
@@ -6,12 +8,12 @@ from typer import Option
 from outrider.cli.flags import Json, Plugins
 from outrider.platform.core.errors import InputError
 
-_FACTS = ("name", "aliases", "family", "exactness", "summary", "paper", "draft_model", "reward")
+_JSON_FIELDS = ("name", "aliases", "family", "exactness", "summary", "paper", "draft_model", "reward")
 
 
 def methods(
     plugins: Plugins = None,
-    markdown: Annotated[bool, Option("--markdown", help="Print the manual's page.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print the reference page in Markdown.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the decoding methods and their options."""
@@ -21,10 +23,10 @@ def methods(
     from outrider.pipelines.registry.plugins import import_errors, warn_of_import_errors
 
     if as_json:
-        listed = [
-            {fact: getattr(m, fact) for fact in _FACTS} | {"options": m.describe_options()} for m in all_methods()
+        rows = [
+            {key: getattr(m, key) for key in _JSON_FIELDS} | {"options": m.describe_options()} for m in all_methods()
         ]
-        print(json.dumps(listed))
+        print(json.dumps(rows))
     elif markdown:
         print(methods_page(all_methods()), end="")
     else:

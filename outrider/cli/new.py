@@ -1,3 +1,5 @@
+"""`outrider new`."""
+
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -9,7 +11,7 @@ from outrider.platform.core.errors import InputError, unknown_name_error
 from outrider.platform.data.uris import check_local
 
 _VERIFY = "outrider verify {flags}"
-_NEXT = {
+_NEXT_COMMANDS = {
     "drafter": [_VERIFY, "outrider bench {flags} --model MODEL"],
     "shape": [_VERIFY, "outrider bench {flags} --model MODEL --draft SMALL"],
     "rule": [_VERIFY, "outrider bench {flags} --model MODEL --draft SMALL"],
@@ -23,19 +25,19 @@ _NEXT = {
 
 
 def new(
-    name: Annotated[str, Argument(metavar="NAME", help="Of the method, and so of its file.")],
-    kind: Annotated[str, Option(help=f"The part that it is made of: {', '.join(_NEXT)}.")] = "drafter",
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for it.")] = Path(),
+    name: Annotated[str, Argument(metavar="NAME", help="The name of the method, which also names its file.")],
+    kind: Annotated[str, Option(help=f"The kind of part to write: {', '.join(_NEXT_COMMANDS)}.")] = "drafter",
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write the file in.")] = Path(),
 ) -> None:
-    """Write a working one-file method to start from."""
+    """Write a working plug-in file as the starting point for a new method."""
     from outrider.parts import NAME
     from outrider.pipelines.diffusion.parts import PARTS
     from outrider.pipelines.registry.method import all_methods
     from outrider.tuning.output import create_file
 
     check_local(out, "--out")
-    if kind not in _NEXT:
-        raise unknown_name_error("kind", kind, _NEXT)
+    if kind not in _NEXT_COMMANDS:
+        raise unknown_name_error("kind", kind, _NEXT_COMMANDS)
     if not NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a method. Use a letter, and then up to 63 letters, digits, - or _.")
     taken = [each for method in all_methods() for each in (method.name, *method.aliases)]
@@ -49,4 +51,4 @@ def new(
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another name, or another --out.") from None
     print(path)
     words = {"name": name, "file": (quoted := shlex.quote(str(path))), "flags": f"--plugin {quoted} --method {name}"}
-    echo("\n  ".join(["Try it:", *(command.format(**words) for command in _NEXT[kind])]), err=True)
+    echo("\n  ".join(["Try it:", *(command.format(**words) for command in _NEXT_COMMANDS[kind])]), err=True)

@@ -1,3 +1,5 @@
+"""`outrider profile`."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +11,10 @@ from outrider.cli.flags import DecoderFlags
 from outrider.platform.core.errors import InputError
 
 
-def profile(out: Annotated[Path, Option(metavar="FILE", help="A JSON file.")], decoding: DecoderFlags) -> None:
-    """Time the models on one device of this machine, so that a sweep elsewhere can predict for it."""
+def profile(
+    out: Annotated[Path, Option(metavar="FILE", help="The JSON file to write.")], decoding: DecoderFlags
+) -> None:
+    """Time the models on one device, so that a sweep on another machine can predict this machine's speeds."""
     config = replace(decoding.resolve().on_one_device(), method="plain", options={}, pipeline_parallel=1)
     from outrider.tuning.output import OutputFile, input_files
 

@@ -1,3 +1,5 @@
+"""`outrider report`."""
+
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,12 +16,12 @@ if TYPE_CHECKING:
 
 def report(
     source: Annotated[str, Argument(metavar="DIR", help="The --out of a bench or a sweep: a folder or an address.")],
-    out: Annotated[str | None, Option(metavar="DIR2", help="Where the report goes. By default, into DIR.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR2", help="The folder for the report. Default: DIR.")] = None,
     no_text: Annotated[bool, Option("--no-text", help="Leave prompts and replies out of the report.")] = False,
     tracking: Annotated[str | None, Option(metavar="URI", help="Upload the results to this MLflow address.")] = None,
     log_text: Annotated[bool, Option("--log-text", help="Upload prompts and replies too.")] = False,
 ) -> None:
-    """Make the report again from saved results, and upload them to MLflow."""
+    """Rebuild the report from saved results, and optionally upload the results to MLflow."""
     if log_text and (no_text or not (tracking or is_remote(out or ""))):
         raise InputError("--log-text goes with --tracking or a remote --out, and not with --no-text.")
     if is_remote(source) and not (out or tracking):
@@ -56,13 +58,14 @@ def _check_destination(out: "OutputFolder", *, source: Path, kind: str, no_text:
         raise InputError(f"{out.address} holds an earlier report with prompts in it. Delete it, or give another --out.")
 
 
-def _upload(results: "Results", folder: Path, home: str, address: str, log_text: bool) -> str:
+def _upload(results: "Results", folder: Path, results_address: str, address: str, log_text: bool) -> str:
     from outrider.dashboards.report.page import write_report
     from outrider.tuning.results.tracking import ResultTracker
 
-    with ResultTracker(
-        address, folder, results.name, results.id, home=home, log_text=log_text, timeout_s=None
-    ) as tracker:
+    tracker = ResultTracker(
+        address, folder, results.name, results.id, results_address=results_address, log_text=log_text, timeout_s=None
+    )
+    with tracker:
         tracker.log_results(results, write_report)
     if not tracker.address:
         raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")

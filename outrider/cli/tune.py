@@ -1,3 +1,5 @@
+"""`outrider tune`."""
+
 import json
 import shlex
 from pathlib import Path
@@ -13,20 +15,20 @@ from outrider.platform.data.uris import join_address
 
 
 def tune(
-    file: Annotated[Path, Argument(metavar="SWEEP.yaml", help="The sweep file. Flags override it.")],
-    out: Annotated[str, Option(metavar="DIR", help="A folder, or an address such as s3://. A sweep there goes on.")],
+    file: Annotated[Path, Argument(metavar="SWEEP.yaml", help="The sweep file. Flags override its values.")],
+    out: Annotated[str, Option(metavar="DIR", help="The output folder or s3:// address. A sweep there is resumed.")],
     decoding: DecoderFlags,
     sampling: SamplingFlags,
     source: PromptFlags,
     load: LoadFlags,
     tracking: TrackingFlags,
-    trials: Annotated[int | None, Option(help="Trials in all.")] = None,
-    minutes: Annotated[float | None, Option(help="Start no trial after searching for so long in all.")] = None,
-    repeats: Annotated[int | None, Option(help="Runs of each finalist.")] = None,
-    workers: Annotated[int | None, Option(help="Trials at once. By default, one for each device.")] = None,
-    profile: Annotated[Path | None, Option(metavar="FILE", help="Predict for the machine of this profile.")] = None,
+    trials: Annotated[int | None, Option(help="The total number of trials, including earlier runs.")] = None,
+    minutes: Annotated[float | None, Option(help="Start no trial after this much search time in total.")] = None,
+    repeats: Annotated[int | None, Option(help="Runs of each finalist on the holdout prompts.")] = None,
+    workers: Annotated[int | None, Option(help="Trials that run at once. Default: one for each device.")] = None,
+    profile: Annotated[Path | None, Option(metavar="FILE", help="Predict speeds for this profile's machine.")] = None,
     engine: Annotated[str | None, Option("--for", metavar="vllm", help="Search only what vLLM can run.")] = None,
-    storage: Annotated[str | None, Option(metavar="URL", help="A database that gets the Optuna study too.")] = None,
+    storage: Annotated[str | None, Option(metavar="URL", help="Also store the Optuna study in this database.")] = None,
 ) -> None:
     """Search for the fastest method and options, and write them as a decoder file."""
     from outrider.pipelines.diffusion.plan import canvas_values
@@ -37,7 +39,7 @@ def tune(
     overrides |= {"trials": trials, "minutes": minutes, "repeats": repeats, "workers": workers, "profile": profile}
     overrides |= {"engine": engine, "storage": storage, "methods": decoding.method and [decoding.method]}
     models = read_decoder_file(decoding.config) if decoding.config else {}
-    if isinstance(options := models.pop("options", None), dict):  # the others are what the sweep is to find
+    if isinstance(options := models.pop("options", None), dict):  # the sweep searches all but the canvas options
         models["options"] = canvas_values(options)
     sweep = read_sweep(file, only_given(overrides), models, decoding.overrides)
     from outrider.dashboards import terminal
@@ -53,7 +55,9 @@ def tune(
     terminal.show_comparison(results.final)
     terminal.show("\n".join([*results.advice, *result_locations(destination)]))
     if not results.best:
-        raise OutriderError("Nothing met the constraints, so there is no best.yaml. The report has the nearest.")
+        raise OutriderError(
+            "Nothing met the constraints, so there is no best.yaml. The report shows the closest trials."
+        )
     if results.vllm:
         print(f"vLLM:    --speculative-config {shlex.quote(json.dumps(results.vllm))}")
     best = shlex.quote(join_address(destination.out.address, BEST))

@@ -1,3 +1,5 @@
+"""`outrider verify`."""
+
 import json
 import sys
 from dataclasses import asdict, replace
@@ -8,10 +10,10 @@ from typing import Annotated
 from typer import Exit, Option
 
 from outrider.cli.console import progress_bar
-from outrider.cli.flags import Concurrency, DecoderFlags, Json, SamplingFlags
+from outrider.cli.flags import DecoderFlags, Json, SamplingFlags
 from outrider.cli.prompt_flags import PromptFlags
 
-_ANY_REWARD = "def reward(prompt, reply):\n    return sum(reply.encode()) % 101 / 100\n"
+_DUMMY_REWARD = "def reward(prompt, reply):\n    return sum(reply.encode()) % 101 / 100\n"
 
 
 def verify(
@@ -20,12 +22,15 @@ def verify(
     source: PromptFlags,
     reference: Annotated[bool, Option("--reference", help="Also check plain against transformers in fp32.")] = False,
     sample_tokens: Annotated[
-        int | None, Option(min=1, help="The fewest tokens that test a same-distribution method in a sampled case.")
+        int | None, Option(min=1, help="The minimum number of tokens in each test of a method's distribution.")
     ] = None,
-    concurrency: Concurrency = 1,
+    concurrency: Annotated[int, Option(min=1, max=4096, help="Requests in flight.")] = 1,
     as_json: Json = False,
 ) -> None:
-    """Check that a method returns plain decoding's tokens, or their distribution. With no model, on tiny ones."""
+    """Check that a method returns plain decoding's tokens, or their distribution.
+
+    Without --model or --config, it runs on tiny random models.
+    """
     prompts, params = source.resolve(sampling, built_in=6), sampling.resolve(max_tokens=48, seed=0)
     from outrider.dashboards import terminal
     from outrider.pipelines.decoder import Decoder
@@ -38,14 +43,15 @@ def verify(
             decoding = _with_tiny_models(decoding, Path(folder))
         config = decoding.resolve()
         with Decoder(config, ExecutorOverrides(share_gpu=True)) as decoder, progress_bar() as progress:
-            causal, own = not decoder.checkpoint.denoiser_spec, MethodConfig(decoder.config.method, config.options)
+            causal = not decoder.checkpoint.denoiser_spec
+            method_config = MethodConfig(decoder.config.method, config.options)
             checks = exactness.verify(
                 decoder,
                 source.select(prompts, decoder, params),
                 exactness.sampling_cases(params, every_kind=sampling.temperature is None, penalties=causal),
                 raw=source.raw,
                 concurrency=concurrency,
-                reference=reference or (causal and config.method == "plain"),  # which has nothing else to differ from
+                reference=reference or (causal and config.method == "plain"),  # plain has no other baseline
                 sample_tokens=sample_tokens or distribution.DEFAULT_TOKENS,
                 progress=progress,
             )
@@ -54,9 +60,9 @@ def verify(
         print(json.dumps({"method": config.method, "passed": passed, "checks": [asdict(check) for check in checks]}))
     else:
         terminal.show_checks(checks)
-    if own.exactness == "lossy":
-        why = "is lossy: it looks for another reply than plain's. So" if own.is_guided else "is lossy, so"
-        print(f"{config.method} {why} it was compared with itself in other batches. See `bench`.", file=sys.stderr)
+    if method_config.exactness == "lossy":
+        reason = "is lossy: it looks for another reply than plain's. So" if method_config.is_guided else "is lossy, so"
+        print(f"{config.method} {reason} it was compared with itself in other batches. See `bench`.", file=sys.stderr)
     elif causal and config.method != "plain" and not any(check.accepted for check in checks):
         print(f"No draft of {config.method} was accepted on these prompts, so little was tested.", file=sys.stderr)
     if not passed:
@@ -75,8 +81,8 @@ def _with_tiny_models(decoding: DecoderFlags, folder: Path) -> DecoderFlags:
         attention = "block" if any(each.attention == "block" for each in parts) else "full"
         return replace(decoding, model=tiny_denoiser(folder / "target", attention))
     model = tiny_checkpoint(folder / "target", max_position_embeddings=8192)  # a token is a byte here
-    draft = tiny_checkpoint(folder / "draft", blur=0.1, max_position_embeddings=8192)  # errs as often as a real one
+    draft = tiny_checkpoint(folder / "draft", blur=0.1, max_position_embeddings=8192)  # with a realistic acceptance
     if method.reward != "unused" and not decoding.reward:
-        (file := folder / "reward.py").write_text(_ANY_REWARD)
+        (file := folder / "reward.py").write_text(_DUMMY_REWARD)
         decoding = replace(decoding, reward=f"{file}:reward")
     return replace(decoding, model=model, draft=decoding.draft or draft)

@@ -157,7 +157,7 @@ def test_a_denoiser_shows_its_canvas(page, models):
     expect(page.locator("#served .per-pass")).to_have_text(NUMBER)
     assert page.locator("#served .mask").count() and page.locator("#served .fresh").count()
     models["denoiser"].backend.released = True
-    expect(page.locator("#sameness")).to_contain_text("≠ The texts part at character")
+    expect(page.locator("#sameness")).to_contain_text("≠ The texts first differ at character")
     assert not page.locator("main .mask").count()
     assert figure(page, "#served .per-pass") > figure(page, "#plain .per-pass")
 

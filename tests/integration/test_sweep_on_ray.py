@@ -71,7 +71,7 @@ def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path
     """The signal goes to a thread other than the main one, where it interrupts none of the sweep's waits."""
 
     class Endless(pool.SweepWorker):
-        def trial(self, method_config, bars):
+        def run_trial(self, method_config, thresholds):
             (tmp_path / "pid").write_text(str(os.getpid()))
             time.sleep(60)
             (tmp_path / "finished").touch()
@@ -132,10 +132,10 @@ def test_a_job_from_the_checkout_reads_and_writes_s3(cluster, sweep_file, s3):  
 
 def test_a_trial_that_always_kills_its_worker_costs_only_itself(cluster, sweep_file, tmp_path, monkeypatch):
     class Mortal(pool.SweepWorker):
-        def trial(self, method_config, bars):
+        def run_trial(self, method_config, thresholds):
             if method_config.method == "speculative":
                 os._exit(1)
-            return super().trial(method_config, bars)
+            return super().run_trial(method_config, thresholds)
 
     monkeypatch.setattr(pool, "SweepWorker", Mortal)
     with as_client(cluster[0]):

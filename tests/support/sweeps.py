@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from outrider.actors.placement import LocalPlacement
-from outrider.tuning.results.saving import ResultDestination
+from outrider.tuning.results import saving
 from outrider.tuning.sweep import run
 from outrider.tuning.sweep.config import read_sweep
 
@@ -17,8 +17,8 @@ def in_process(monkeypatch):
 
 @pytest.fixture
 def tune(sweep_file, tmp_path, monkeypatch):
-    """With no report or MLflow, which take longer than the sweep."""
-    monkeypatch.setattr(run, "open_tracking", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
+    """Runs a sweep with no report and no MLflow, which would take longer than the sweep itself."""
+    monkeypatch.setattr(saving, "open_tracking", lambda out, *_: nullcontext(saving.ResultDestination(out, Mock())))
 
     def go(out="out", **changes):
         return run.run_sweep(read_sweep(sweep_file(**{"workers": 1} | changes)), str(tmp_path / out), lambda *_: [])[0]

@@ -38,7 +38,6 @@ def select_prompts(
     choose: Callable[[PromptFilter], Sequence[list[Prompt]]],
     decoder: Decoder,
     params: SamplingParams,
-    *,
     raw: bool = False,
     trace_text: str | None = None,
     jobs: dict[int, Job] | None = None,

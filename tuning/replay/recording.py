@@ -1,4 +1,4 @@
-"""Records what the real models say along the target's own replies, for stand-ins to serve at any stated speed."""
+"""Records the real models' outputs along the target's replies, so that a replay can serve them at any speed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ _MAX_PASS_MS = 60_000
 
 
 def parse_pass_times(milliseconds: Mapping[str, object], decoder: Decoder) -> dict[str, float]:
-    """Seconds for a pass of each of the decoder's models."""
+    """Converts the milliseconds of `--stand-in` to seconds for each role, and checks that every model has a time."""
     if decoder.checkpoint.denoiser_spec:
         raise InputError(f"{decoder.config.model} is a diffusion model, which cannot be replayed. Drop --stand-in.")
     roles = ["target", "draft"] if decoder.config.draft else ["target"]
@@ -38,23 +38,25 @@ def parse_pass_times(milliseconds: Mapping[str, object], decoder: Decoder) -> di
 
 
 def record(decoder: Decoder, jobs: Sequence[Job]) -> dict[str, Recording]:
-    """One plain decode of the target, and one teacher-forced pass of the draft model. The decoder is a local one."""
+    """Runs plain decoding on the target, and one teacher-forced pass of the draft model. The decoder must be local."""
     decoder.start(method="plain", options={}, max_batch=_BATCH)
-    outputs, draft, vocabulary = decoder.outputs(jobs), decoder.draft_checkpoint, decoder.checkpoint.vocab_size
-    drafter = draft and load_model(draft, plan_model(draft, decoder.config, "draft"))
-    recordings: dict[str, Recording] = {"target": {}, "draft": {}} if drafter else {"target": {}}
+    outputs, draft, vocab_size = decoder.outputs(jobs), decoder.draft_checkpoint, decoder.checkpoint.vocab_size
+    draft_model = draft and load_model(draft, plan_model(draft, decoder.config, "draft"))
+    recordings: dict[str, Recording] = {"target": {}, "draft": {}} if draft_model else {"target": {}}
     for job, output in zip(jobs, outputs, strict=True):
-        tokens, draws = job[0] + output.token_ids, _sampling_metadata(decoder.config.model_source, job, output)
+        tokens, metadata = job[0] + output.token_ids, _sampling_metadata(decoder.config.model_source, job, output)
         texts = list(accumulate(tokens, text_key, initial=NO_TEXT))[len(job[0]) :]
-        keys = [(text, sampling_key(draw)) for text, draw in zip(texts, draws, strict=False)]
+        keys = [(text, sampling_key(row_metadata)) for text, row_metadata in zip(texts, metadata, strict=False)]
         recordings["target"] |= zip(keys, (([token], [1.0]) for token in output.token_ids), strict=True)
-        if drafter:
-            recordings["draft"] |= zip(keys, _top_k_at_rows(drafter, tokens[:-1], draws, vocabulary), strict=False)
+        if draft_model:
+            recordings["draft"] |= zip(
+                keys, _top_k_at_rows(draft_model, tokens[:-1], metadata, vocab_size), strict=False
+            )
     return recordings
 
 
 def record_locally(config: DecoderConfig, jobs: Sequence[Job]) -> dict[str, Recording]:
-    """In this process, wherever the config would put its models."""
+    """Records in this process, wherever the config would place its models."""
     with Decoder(replace(config.on_one_device(), method="plain", options={})) as decoder:
         if decoder.head:
             raise InputError(
@@ -74,17 +76,17 @@ def _sampling_metadata(model: ModelSource, job: Job, output: Output) -> list[Sam
 
 
 def _top_k_at_rows(
-    model: Model, tokens: list[int], draws: list[SamplingMetadata], vocabulary: int
+    model: Model, tokens: list[int], metadata: list[SamplingMetadata], vocab_size: int
 ) -> list[tuple[list[int], list[float]]]:
-    """At each of the last rows, for which `draws` are, as far as the model's window and cache reach."""
-    first, end = len(tokens) - len(draws), min(len(tokens), model.max_model_len, model.num_kv_slots)
-    slots, guesses = np.arange(end, dtype=np.int32), list[tuple[list[int], list[float]]]()
+    """The top-k tokens and confidences at the last `len(metadata)` rows, as far as the model's length limit allows."""
+    first, end = len(tokens) - len(metadata), min(len(tokens), model.max_model_len, model.num_kv_slots)
+    slots, top_k = np.arange(end, dtype=np.int32), list[tuple[list[int], list[float]]]()
     for start in range(0, end, _CHUNK):
         rows = range(start, min(start + _CHUNK, end))
         wanted = [row for row in rows if row >= first]
-        own = [draws[row - first] for row in wanted]
-        want = OutputSpec([row - start for row in wanted], own, _TOP_K, vocab_size=vocabulary)
+        sampling = [metadata[row - first] for row in wanted]
+        output_spec = OutputSpec([row - start for row in wanted], sampling, _TOP_K, vocab_size=vocab_size)
         known = [tokens[row] if tokens[row] < model.vocab_size else 0 for row in rows]
-        [readout] = model.run([Segment(known, rows, slots[start : rows.stop], slots[:start], want)])
-        guesses += zip(readout.tokens, readout.confidences, strict=True)
-    return guesses
+        [output] = model.run([Segment(known, rows, slots[start : rows.stop], slots[:start], output_spec)])
+        top_k += zip(output.tokens, output.confidences, strict=True)
+    return top_k

@@ -1,7 +1,4 @@
-"""A placement with no overhead: roles run in this process, each on a simulated clock that only stand-ins advance.
-
-Record once, replay many: the real engine and drafters on a simulated clock, with each pass priced by a profile.
-"""
+"""Runs the real engine and drafters on a simulated clock, which each forward pass advances by its profiled time."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -28,15 +25,17 @@ _MAX_CALLS_KEPT = 100_000
 
 
 class SimulatedPlacement(LocalPlacement, Clock):
+    """A placement with no overhead. Workers run in this process, and only simulated passes advance its clock."""
+
     def __init__(self, share_devices: bool = False) -> None:
-        """If they `take_turns`, roles on one device never compute at the same time."""
-        self.time = 0.0  # for whichever role is running, or else for the caller
-        self.device: object = None  # that role's
+        """With `share_devices`, workers on the same device never compute at the same time."""
+        self.time = 0.0  # the time of the worker that is running, or else of the caller
+        self.device: object = None  # the device of the worker that is running
         self.calls: deque[tuple[str, float]] = deque(maxlen=_MAX_CALLS_KEPT)  # each call's method, and when it began
         self._share_devices, self._free_at = share_devices, defaultdict[object, float](float)
 
     def overrides(self, loaders: Mapping[str, ReplayLoader]) -> ExecutorOverrides:
-        loaders = {role: replace(own, sleep=self.sleep) for role, own in loaders.items()}
+        loaders = {role: replace(loader, sleep=self.sleep) for role, loader in loaders.items()}
         return ExecutorOverrides(loaders, placement=lambda: self, clock=self)
 
     def now(self) -> float:
@@ -60,13 +59,13 @@ class _SimulatedHandle:
     traffic: int = 0
 
     def call(self, method: str, *args: Any) -> Future[Any]:
-        """The role starts when it is free, and the caller's own time stands still."""
+        """The call starts when the worker is free. The caller's time does not advance until it asks for the result."""
         clock = self.clock
-        callers = clock.time, clock.device
+        caller_state = clock.time, clock.device
         clock.time, clock.device = max(clock.time, self.free_at), self.device
         clock.calls.append((f"fenced {args[1]}" if method == "call_fenced" else method, clock.time))
         future = self.handle.call(method, *args)
-        self.free_at, (clock.time, clock.device) = clock.time, callers
+        self.free_at, (clock.time, clock.device) = clock.time, caller_state
         return _SimulatedFuture(clock, future, self.free_at)
 
 
@@ -82,26 +81,28 @@ class _SimulatedFuture:
 
 
 def is_replayable(config: DecoderConfig) -> bool:
-    """Whether a method is exact and asks nothing else of a left-to-right target, so that a recording can be it."""
+    """Whether a recording can replace the target: the method is exact, and reads only the target's tokens."""
     method, options = resolve_method(config)
     return method.replay(config, options) != "none"
 
 
 class Replayer:
+    """Gives each method config a decoder that runs on a simulated clock, with recordings in place of models."""
+
     def __init__(self, config: DecoderConfig, profile: Profile, recordings: Mapping[str, Recording]) -> None:
-        """`config` is how the models load on this machine. Without recordings they always run."""
+        """`config` says how the models load on this machine. Without recordings, the real models always run."""
         self._config, self._profile, self._recordings = config, profile, recordings
         self._decoders: dict[frozenset[str], Decoder] = {}
         self._disabled: set[str] = set()
 
     def disable_replay(self, method_config: MethodConfig) -> bool:
-        """From now on its models run, since it wants more than was recorded. Returns whether that is a change."""
-        served = self._uses_recording(method_config)
+        """Runs the real models for a config that needs more than was recorded. Returns whether this is a change."""
+        was_enabled = self._uses_recording(method_config)
         self._disabled.add(method_config.key)
-        return served
+        return was_enabled
 
     def decoder_for(self, method_config: MethodConfig) -> Decoder:
-        """One in which only the models that the method needs are real."""
+        """A decoder that loads only the models whose recordings are not enough for the method."""
         config, real = replace(self._config, method=method_config.method, options=method_config.options), set[str]()
         if not self._uses_recording(method_config):
             real = {"target", "draft"}
@@ -118,14 +119,16 @@ class Replayer:
     def _overrides(self, real: frozenset[str]) -> ExecutorOverrides:
         clock = SimulatedPlacement(share_devices=True)
 
-        def priced(role: str, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
+        def load_with_latency(role: str, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
             share = len(layers) / checkpoint.num_layers if layers else 1
             return SimulatedLatencyModel(
                 load_model(checkpoint, plan, layers), self._profile.prices[role], share, clock.sleep
             )
 
         loaders = {
-            role: partial(priced, role) if role in real else ReplayLoader(self._recordings[role], prices, clock.sleep)
+            role: partial(load_with_latency, role)
+            if role in real
+            else ReplayLoader(self._recordings[role], prices, clock.sleep)
             for role, prices in self._profile.prices.items()
             if role in real or role in self._recordings
         }

@@ -1,9 +1,9 @@
-"""Results as files: all but the requests in results.json, and the requests and trials as Parquet rows."""
+"""Reads and writes results: the requests and trials as Parquet rows, and everything but the requests as JSON."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,29 @@ import pyarrow.parquet as pq
 
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.files import refuse_newer_version, write_atomically
+from outrider.tuning.bench.comparison import SampleOutput
 from outrider.tuning.bench.summary import METRICS
 from outrider.tuning.cost import COST_KEYS
 from outrider.tuning.output.names import REQUESTS, RESULTS, TRIALS
 from outrider.tuning.results.schema import FORMAT_VERSION, Results, Trial
+
+# Writes the report into a folder, with or without prompts and replies, and returns the names of its files.
+WriteReport = Callable[[Results, Path, bool], list[str]]
 
 _REQUEST_COLUMNS = {
     **dict.fromkeys(("method", "prompt", "category", "error", "text"), pa.string()),
     **dict.fromkeys(("repeat", "tokens", "target_passes", "drafted", "accepted"), pa.int64()),
     **dict.fromkeys(("seconds", "ttft_s", "latency_s", *COST_KEYS), pa.float64()),
 }
-# No type says what these hold, so their tuples, and mappings with other keys than text, are marked in the file.
+# These fields are untyped, so their tuples, and their mappings with keys other than strings, are tagged in the file.
 _FREE_FORM = ("conditions", "options", "devices", "best", "vllm")
 _TYPE_TAGS = {"$tuple": tuple, "$items": dict}
-_PASSWORD = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]*)@")  # which may itself hold a slash
+_PASSWORD = re.compile(r"(?<=://)(?:[^\s/:]*:\S*|[^\s/]*)@")  # a password may contain a slash
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\")]+")
 
 
 def write_results(results: Results, folder: Path) -> list[str]:
-    """Returns the names written. results.json goes last, and names the requests that belong with it."""
+    """Returns the names of the files. results.json is written last, and holds the hash of its requests.parquet."""
     requests = _parquet(_request_table(results.final.requests))
     write_atomically(folder / REQUESTS, requests)
     if results.kind == "sweep":
@@ -44,11 +48,11 @@ def write_results(results: Results, folder: Path) -> list[str]:
 
 
 def write_trials(trials: Sequence[Trial], folder: Path) -> None:
-    figures = dict.fromkeys([*METRICS, *(name for trial in trials for name in trial.figures)])
+    metrics = dict.fromkeys([*METRICS, *(name for trial in trials for name in trial.figures)])
     schema = {
         "number": pa.int64(),
         **dict.fromkeys(("state", "method", "options", "devices", "basis", "backend", "hardware"), pa.string()),
-        **dict.fromkeys((*figures, "started", "seconds"), pa.float64()),
+        **dict.fromkeys((*metrics, "started", "seconds"), pa.float64()),
         "error": pa.string(),
         "feasible": pa.bool_(),
         "breaches": pa.list_(pa.string()),
@@ -71,28 +75,25 @@ def read_results(folder: Path) -> Results:
     try:
         results = TypeAdapter(Results).validate_python(values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise _damaged(folder / RESULTS, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        problem = error.errors()[0]
+        raise _damaged(folder / RESULTS, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     return replace(results, final=replace(results.final, requests=_request_rows(requests)))
 
 
 def without_text(results: Results) -> Results:
-    """With no prompt or reply. A request's error goes too, since a server may quote the prompt in it."""
-    samples = [
-        replace(
-            sample,
-            prompt="",
-            rounds=[each._replace(tokens=[("", source) for _, source in each.tokens]) for each in sample.rounds],
-        )
-        for sample in results.final.samples
-    ]
+    """Removes every prompt and reply. A request's error goes too, since a server may quote the prompt in it."""
+
+    def blank(sample: SampleOutput) -> SampleOutput:
+        rounds = [each._replace(tokens=[("", source) for _, source in each.tokens]) for each in sample.rounds]
+        return replace(sample, prompt="", rounds=rounds)
+
     requests = [row | {"text": None, "error": "failed" if row.get("error") else None} for row in results.final.requests]
-    final = replace(results.final, samples=samples, requests=requests)
+    final = replace(results.final, samples=list(map(blank, results.final.samples)), requests=requests)
     return replace(results, final=final, trials=list(map(trial_without_text, results.trials)))
 
 
 def trial_without_text(trial: Trial) -> Trial:
-    """Cuts the trial's error at its first colon. A scorer's or a plug-in's own words follow, and may quote a reply."""
+    """Cuts the trial's error at its first colon, since a scorer's or a plug-in's message may quote a reply."""
     return replace(trial, error=trial.error and trial.error.partition(": ")[0])
 
 
@@ -102,20 +103,20 @@ def has_text(results: Results) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """Drops the user, the password and the query from each address in it."""
+    """Removes the user, the password and the query from each URL in the text."""
     return _QUERY.sub(r"\1", _PASSWORD.sub("", text))
 
 
-def _to_json(value: Any, marked: bool = False) -> Any:
+def _to_json(value: Any, tagged: bool = False) -> Any:
     if is_dataclass(value):
         return {name: _to_json(item, name in _FREE_FORM) for name, item in vars(value).items()}
     if isinstance(value, Mapping):
-        if not marked or all(isinstance(key, str) and key not in _TYPE_TAGS for key in value):
-            return {key: _to_json(item, marked) for key, item in value.items()}
-        return {"$items": [_to_json([key, item], marked) for key, item in value.items()]}
+        if not tagged or all(isinstance(key, str) and key not in _TYPE_TAGS for key in value):
+            return {key: _to_json(item, tagged) for key, item in value.items()}
+        return {"$items": [_to_json([key, item], tagged) for key, item in value.items()]}
     if isinstance(value, list | tuple | frozenset):
-        items = [_to_json(item, marked) for item in (sorted(value) if isinstance(value, frozenset) else value)]
-        return {"$tuple": items} if marked and isinstance(value, tuple) else items
+        items = [_to_json(item, tagged) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+        return {"$tuple": items} if tagged and isinstance(value, tuple) else items
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -145,8 +146,8 @@ def _read(path: Path) -> bytes:
         ) from None
 
 
-def _damaged(path: Path, why: str) -> InputError:
-    return InputError(f"{path} is damaged ({why}). Restore it, or run the bench or sweep again.")
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). Restore it, or run the bench or sweep again.")
 
 
 def _request_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
@@ -155,7 +156,7 @@ def _request_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
         values = [row.get(name) for row in rows]
         try:
             columns[name] = pa.array(values, _REQUEST_COLUMNS.get(name) if set(values) <= {None} else None)
-        except (pa.ArrowException, TypeError, OverflowError, UnicodeError):  # such as ids of text and of numbers
+        except (pa.ArrowException, TypeError, OverflowError, UnicodeError):  # mixed types, such as str and int ids
             columns[name] = pa.array(map(json.dumps, values))
             as_json.append(name)
     return pa.table(columns, metadata={"json_columns": json.dumps(as_json)})

@@ -1,4 +1,4 @@
-"""The end of a bench or a sweep: its results go to files first, and only then to MLflow."""
+"""Saves the results of a bench or a sweep: to files first, and only then to MLflow."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +13,6 @@ from outrider.tuning.results import files
 from outrider.tuning.results.schema import Results
 from outrider.tuning.results.tracking import ResultTracker, check_store, local_store
 
-WriteReport = Callable[[Results, Path, bool], list[str]]  # into a folder, with text or without. Returns the names
-
 
 def check_bench_folder(out: OutputFolder, *, inputs: Iterable[Path], tracking: str | None) -> None:
     if is_sweep_journal(out.folder / names.JOURNAL):
@@ -23,11 +21,13 @@ def check_bench_folder(out: OutputFolder, *, inputs: Iterable[Path], tracking: s
     check_store(out, tracking)
 
 
-def check_sweep_folder(out: OutputFolder, *, more: Iterable[str], inputs: Iterable[Path], tracking: str | None) -> None:
-    """Refuses a folder that a sweep may not write to. `more` are the files that only some sweeps write."""
+def check_sweep_folder(
+    out: OutputFolder, *, extra_files: Iterable[str], inputs: Iterable[Path], tracking: str | None
+) -> None:
+    """Refuses a folder that a sweep may not write to. `extra_files` are those that only some sweeps write."""
     if os.path.lexists(journal := out.folder / names.JOURNAL) and not is_sweep_journal(journal):
         raise out.conflict(names.JOURNAL)
-    out.check([*names.RESULT_FILES["sweep"], *more], inputs)
+    out.check([*names.RESULT_FILES["sweep"], *extra_files], inputs)
     check_store(out, tracking)
 
 
@@ -39,25 +39,27 @@ def may_store_text(out: OutputFolder, log_text: bool) -> bool:
 def save_results(
     out: OutputFolder,
     results: Results,
-    write_report: WriteReport,
+    write_report: files.WriteReport,
     log_text: bool,
-    add: Callable[[Path], None] | None = None,
+    write_extra: Callable[[Path], None] | None = None,
 ) -> list[str]:
-    """Saves the results and their report as one set of files, with any that `add` writes into the same folder.
+    """Saves the results, their report and any files that `write_extra` adds, as one set.
 
-    Returns the names that `ResultTracker.conclude` may upload as they are, which is none if the text was left out.
+    Returns the names that `ResultTracker.log_results` may upload unchanged, which is none if the text was left out.
     """
     with_text = may_store_text(out, log_text)
     with out.replacing([*names.RESULT_FILES["sweep"], names.VLLM], keep_previous=True) as staged:
         written = files.write_results(results if with_text else files.without_text(results), staged)
         written += write_report(results, staged, with_text)
-        if add:
-            add(staged)
+        if write_extra:
+            write_extra(staged)
     return written if with_text else []
 
 
 @dataclass(frozen=True)
 class ResultDestination:
+    """Where results go: an output folder and an MLflow tracker."""
+
     out: OutputFolder
     tracker: ResultTracker
     log_text: bool = False
@@ -67,9 +69,12 @@ class ResultDestination:
 def open_tracking(
     out: OutputFolder, name: str, id: str, tracking: str | None, log_text: bool
 ) -> Iterator[ResultDestination]:
-    """The folder's own MLflow store is published once it is closed. After a kill it is rebuilt from the trials."""
+    """Opens the tracker, and uploads the folder's own MLflow store after closing it.
+
+    A killed sweep uploads no store, and the next run rebuilds it from the trials.
+    """
     try:
-        with ResultTracker(tracking, out.folder, name, id, home=out.address, log_text=log_text) as tracker:
+        with ResultTracker(tracking, out.folder, name, id, results_address=out.address, log_text=log_text) as tracker:
             yield ResultDestination(out, tracker, log_text)
     except BaseException:
         with suppress(OutriderError):

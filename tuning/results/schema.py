@@ -1,4 +1,7 @@
-"""What a bench or a sweep found: all that its report and its MLflow runs are made from."""
+"""The results of a bench or a sweep, from which the report and the MLflow runs are made.
+
+The field names are keys of results.json, so they cannot change without a new format version.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,25 +11,27 @@ from outrider.tuning.bench.summary import SummaryRow
 
 FORMAT_VERSION = 1
 
-# measured: timed. replayed: priced from this machine's cost curves. predicted: from those of a profile.
+# A time is measured on the real models, replayed with this machine's cost tables, or predicted with a profile's.
 TimingBasis = Literal["measured", "replayed", "predicted"]
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One point of a sweep's search space, and its outcome."""
+
     number: int
     state: Literal["COMPLETE", "PRUNED", "FAIL"]
     method: str
     options: dict[str, Any]
     devices: int | dict[Any, Any]  # as in a decoder file
-    figures: dict[str, float]  # as `SummaryRow.figures`. A pruned trial's are of the prompts that it got through
+    figures: dict[str, float]  # as `SummaryRow.metrics`; for a pruned trial, over the prompts that it answered
     basis: TimingBasis
-    started: float  # on the wall clock
+    started: float  # Unix time
     seconds: float
     backend: str | None = None
     hardware: str | None = None
     error: str | None = None
-    breaches: list[str] = field(default_factory=list)  # a sentence for each constraint that it does not meet
+    breaches: list[str] = field(default_factory=list)  # a sentence for each constraint that the trial violates
 
     @property
     def feasible(self) -> bool:
@@ -35,17 +40,20 @@ class Trial:
 
 @dataclass(frozen=True)
 class Results:
-    id: str  # the same when a sweep is carried on
+    """Everything that a bench or a sweep found."""
+
+    id: str  # stays the same when a sweep is resumed
     name: str
     kind: Literal["bench", "sweep"]
     final: Comparison  # a bench's methods, or a sweep's finalists
-    basis: TimingBasis = "measured"  # of `final`
-    best: dict[str, Any] | None = None  # a decoder file's values. None in a sweep: nothing met the constraints
-    by_concurrency: dict[int, list[SummaryRow]] = field(default_factory=dict)  # plain's row comes first in each
-    advice: list[str] = field(default_factory=list)  # sentences, such as above what load speculation stops paying
+    basis: TimingBasis = "measured"  # of the times in `final`
+    best: dict[str, Any] | None = None  # the values of a decoder file; None if nothing met a sweep's constraints
+    # The baseline's row comes first in each list.
+    by_concurrency: dict[int, list[SummaryRow]] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)  # sentences, such as up to what concurrency the winner is faster
     trials: list[Trial] = field(default_factory=list)
-    objectives: list[str] = field(default_factory=list)  # names of figures. The first chooses `best`
+    objectives: list[str] = field(default_factory=list)  # names of metrics; the first chooses `best`
     constraints: dict[str, float] = field(default_factory=dict)
     front: list[int] = field(default_factory=list)  # the numbers of the trials on the Pareto front
-    importance: dict[str, float] = field(default_factory=dict)  # of each parameter, to the first objective
+    importance: dict[str, float] = field(default_factory=dict)  # of each parameter, for the first objective
     vllm: dict[str, Any] | None = None  # a speculative_config, if the sweep was for vLLM and plain did not win

@@ -1,1 +1,1 @@
-"""A search over methods and their options, which ends in a decoder file."""
+"""`outrider tune`: searches over methods and their options, and writes the best as a decoder file."""

@@ -1,4 +1,4 @@
-"""What makes two runs the same sweep, so that their trials can be compared."""
+"""A sweep's fingerprint: the settings that must be equal for a stored study to be resumed."""
 
 import hashlib
 import json
@@ -29,15 +29,16 @@ log = logging.getLogger(__name__)
 
 _MAX_LISTED = 6
 _PROMPTS, _REQUESTS = "the hash of the chosen prompts", "the hash of their tools, schemas and settings"
-# Settings that may name a file or a folder, which is known by its contents, since a job's folder moves.
+# Settings that may name a file or a folder. These are identified by their contents, since a Ray job's directory moves.
 _FILE_SETTINGS = ("model", "draft", "draft_vocabulary", "reward", "predictor", "filter", "corpus")
 _VERSION_1_DEFAULTS = {"decoder.batch_invariant": "false", "decoder.prefill_chunk": "256"}
 
 
 def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
-    """Keyed as in the sweep file. The budget, the workers and where things are logged are no part of it.
+    """Maps each setting's key, as in the sweep file, to its value in JSON.
 
-    Nor are decoder and sampling settings at their defaults, so that a later release may add settings.
+    The budget, the workers and the logging settings are left out. So are decoder and sampling settings at their
+    defaults, so that a later release may add settings.
     """
     settings, config = sweep.settings, sweep.decoder
     models: dict[str, ModelSource | str | None] = {"model": config.model_source}
@@ -47,7 +48,7 @@ def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
     parts = {
         "decoder": asdict(config)
         | {"reward": _with_source(config.reward) if sweep.is_guided else None, "plugins": None}
-        | dict.fromkeys(REVISION_KEYS.values())  # however a revision is named, its commit counts
+        | dict.fromkeys(REVISION_KEYS.values())  # a revision is identified by its commit, below
         | {f"{role} revision": name and Repository(name).revision for role, name in models.items()},
         "the hash of the plug-ins": sorted(plugin.digest for plugin in config.plugins) or None,
         "the hash of the installed plug-in": package_digests(_names(sweep, decoder)),
@@ -67,17 +68,17 @@ def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
     return dict(_without_defaults(_flatten(parts, _by_identity)))
 
 
-def upgrade_fingerprint(stored: Mapping[str, str], sweep: SweepConfig, ours: Mapping[str, str]) -> dict[str, str]:
-    """An identity that version 1 stored, as `sweep_fingerprint` would now give it. What really differs from `ours` stays."""
+def upgrade_fingerprint(stored: Mapping[str, str], sweep: SweepConfig, current: Mapping[str, str]) -> dict[str, str]:
+    """Converts a fingerprint of format version 1 to the current format. Real differences from `current` are kept."""
     with_files = {"decoder": asdict(sweep.decoder), "space": _space(sweep)}
     unchanged = stored.items() & set(_flatten(with_files, _by_samples))
-    upgraded = {key: ours.get(key, value) if (key, value) in unchanged else value for key, value in stored.items()}
-    old_defaults = {key for key, value in stored.items() & _VERSION_1_DEFAULTS.items() if ours.get(key) != value}
+    upgraded = {key: current.get(key, value) if (key, value) in unchanged else value for key, value in stored.items()}
+    old_defaults = {key for key, value in stored.items() & _VERSION_1_DEFAULTS.items() if current.get(key) != value}
     return {key: value for key, value in _without_defaults(upgraded.items()) if key not in old_defaults}
 
 
 def match_stored_prompts(sweep: SweepConfig, stored: Mapping[str, str]) -> SweepConfig:
-    """The sweep with its rows run as they were for the `stored` identity's trials, so that new ones are comparable."""
+    """Returns the sweep with its rows run as they were in the stored study, so that new trials are comparable."""
     same_prompts = stored.get(_PROMPTS) == json.dumps(fingerprint(sweep.search_prompts))
     if not same_prompts or _REQUESTS in stored or not requests_fingerprint(sweep.search_prompts):
         return sweep
@@ -88,9 +89,9 @@ def match_stored_prompts(sweep: SweepConfig, stored: Mapping[str, str]) -> Sweep
     return sweep.without_bodies()
 
 
-def describe_differences(stored: Mapping[str, str], ours: Mapping[str, str]) -> str:
-    changed = [key for key in {**stored, **ours} if stored.get(key) != ours.get(key)]
-    named = (f"{key} was {stored.get(key, 'unset')}, and is now {ours.get(key, 'unset')}" for key in changed)
+def describe_differences(stored: Mapping[str, str], current: Mapping[str, str]) -> str:
+    changed = [key for key in {**stored, **current} if stored.get(key) != current.get(key)]
+    named = (f"{key} was {stored.get(key, 'unset')}, and is now {current.get(key, 'unset')}" for key in changed)
     return "; ".join(list(named)[:_MAX_LISTED]) + ("; and more" if len(changed) > _MAX_LISTED else "")
 
 
@@ -111,7 +112,10 @@ def _without_defaults(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str
 
 
 def _space(sweep: SweepConfig) -> dict[str, Any]:
-    return {method: {key: _range(spread) for key, spread in own.items()} for method, own in sweep.space.items()}
+    return {
+        method: {key: _range(distribution) for key, distribution in options.items()}
+        for method, options in sweep.space.items()
+    }
 
 
 def _by_identity(value: Any) -> Any:
@@ -121,14 +125,14 @@ def _by_identity(value: Any) -> Any:
 
 
 def _names(sweep: SweepConfig, decoder: Decoder) -> set[str]:
-    """All that may name a method or a part that the sweep runs."""
-    spreads = (spread for own in sweep.space.values() for spread in own.values())
-    choices = {str(choice) for spread in spreads for choice in getattr(spread, "choices", ())}
+    """Every string that may name a method or a part that the sweep runs."""
+    distributions = (distribution for options in sweep.space.values() for distribution in options.values())
+    choices = {str(choice) for distribution in distributions for choice in getattr(distribution, "choices", ())}
     return {*sweep.space, *choices, *([method_for_head(decoder.head)] if decoder.head else [])}
 
 
 def _with_source(name: str | None) -> str | None:
-    """A function is known by its file's text, wherever that lies."""
+    """Identifies a function by the hash of its file, wherever the file is. Other names are unchanged."""
     if not name or not is_function_name(name):
         return name
     function = FunctionFile.read(name)
@@ -136,7 +140,7 @@ def _with_source(name: str | None) -> str | None:
 
 
 def _by_samples(value: Any) -> Any:
-    """How version 1 knew a file or a folder: by a hash of 16 samples of 4 kB from each file."""
+    """How format version 1 identified a file or a folder: by a hash of 16 samples of 4 kB from each file."""
     name = value[0] if isinstance(value, list) and len(value) == 1 else value
     if not isinstance(name, str) or not (path := Path(name)).exists():
         return value
@@ -150,8 +154,12 @@ def _by_samples(value: Any) -> Any:
     return f"files with the hash {digest.hexdigest()[:16]}"
 
 
-def _range(spread: Distribution) -> object:
-    return list(spread.choices) if isinstance(spread, CategoricalDistribution) else f"{spread.low} to {spread.high}"
+def _range(distribution: Distribution) -> object:
+    return (
+        list(distribution.choices)
+        if isinstance(distribution, CategoricalDistribution)
+        else f"{distribution.low} to {distribution.high}"
+    )
 
 
 def _hash(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What a sweep is after: figures to make the most of, and figures to keep within limits."""
+"""The objectives and constraints of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,51 +12,53 @@ MetricValues = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Objectives:
+    """The metrics that a sweep optimises, and the limits that other metrics must meet."""
+
     names: list[str]  # the first chooses the winner
-    constraints: dict[str, float]  # a ceiling on a cost, and a floor under anything else
+    constraints: dict[str, float]  # an upper limit for a metric that is minimised, and a lower limit for others
 
     def __post_init__(self) -> None:
         if not self.names or len(set(self.names)) < len(self.names):
-            raise InputError("objective must name at least one figure, and each only once.", key=("objective",))
+            raise InputError("objective must name at least one metric, and each only once.", key=("objective",))
         for name in self.metrics:
             if name not in METRICS:
-                raise unknown_name_error("figure", name, METRICS)
+                raise unknown_name_error("metric", name, METRICS)
 
     @property
     def metrics(self) -> list[str]:
         return [*self.names, *self.constraints]
 
-    def signed_values(self, figures: MetricValues) -> list[float]:
-        """More of each is better."""
-        return [signed_value(figures, name) for name in self.names]
+    def signed_values(self, metrics: MetricValues) -> list[float]:
+        """The value of each objective, with its sign set so that higher is better."""
+        return [signed_value(metrics, name) for name in self.names]
 
-    def constraint_values(self, figures: MetricValues) -> dict[str, float]:
-        """How far each constraint is overstepped. One that is met has zero or less."""
-        return {name: signed_value(self.constraints, name) - signed_value(figures, name) for name in self.constraints}
+    def constraint_values(self, metrics: MetricValues) -> dict[str, float]:
+        """By how much each constraint is violated. As in Optuna, zero or less means that the constraint is met."""
+        return {name: signed_value(self.constraints, name) - signed_value(metrics, name) for name in self.constraints}
 
-    def violations(self, figures: MetricValues) -> list[str]:
+    def violations(self, metrics: MetricValues) -> list[str]:
         return [
-            f"its {name} is {f'{figures[name]:.4g}' if name in figures else 'unknown'}, "
+            f"its {name} is {f'{metrics[name]:.4g}' if name in metrics else 'unknown'}, "
             f"and must be at {'most' if is_minimized(name) else 'least'} {self.constraints[name]:g}"
-            for name, excess in self.constraint_values(figures).items()
+            for name, excess in self.constraint_values(metrics).items()
             if excess > 0
         ]
 
     def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The complete ones, best first. The infeasible come last, the nearest miss first."""
+        """The complete trials, best first. Infeasible trials come last, in order of their violation."""
 
-        def standing(trial: Trial) -> tuple[float, list[float]]:
-            overs = self.constraint_values(trial.figures).items()
-            miss = sum(excess / (abs(self.constraints[name]) or 1) for name, excess in overs if excess > 0)
+        def rank_key(trial: Trial) -> tuple[float, list[float]]:
+            excesses = self.constraint_values(trial.figures).items()
+            miss = sum(excess / (abs(self.constraints[name]) or 1) for name, excess in excesses if excess > 0)
             return -miss, self.signed_values(trial.figures)
 
-        return sorted((trial for trial in trials if trial.state == "COMPLETE"), key=standing, reverse=True)
+        return sorted((trial for trial in trials if trial.state == "COMPLETE"), key=rank_key, reverse=True)
 
     def pareto_front(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The feasible trials that no other equals or betters in every objective."""
+        """The feasible trials that no other trial equals or beats in every objective."""
         front: list[tuple[Trial, list[float]]] = []
         for trial in self.ranked([trial for trial in trials if trial.feasible]):
-            own = self.signed_values(trial.figures)
-            if not any(all(a >= b for a, b in zip(other, own, strict=True)) for _, other in front):
-                front.append((trial, own))
+            values = self.signed_values(trial.figures)
+            if not any(all(a >= b for a, b in zip(other, values, strict=True)) for _, other in front):
+                front.append((trial, values))
         return [trial for trial, _ in front]

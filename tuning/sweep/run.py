@@ -1,4 +1,4 @@
-"""A whole sweep: search on some prompts, then measure the finalists again on the others."""
+"""Runs a sweep: searches on half of the prompts, measures the finalists on the other half, and saves the results."""
 
 import json
 import logging
@@ -23,21 +23,13 @@ from outrider.tuning.output import OutputFolder, open_output
 from outrider.tuning.output.names import BEST, RESULTS, VLLM, plugin_copy_name
 from outrider.tuning.progress import ProgressCallback, no_progress
 from outrider.tuning.ray_job import job_working_dir
-from outrider.tuning.results import files as saved
-from outrider.tuning.results.saving import (
-    ResultDestination,
-    WriteReport,
-    check_sweep_folder,
-    may_store_text,
-    open_tracking,
-    save_results,
-)
+from outrider.tuning.results import files, saving
 from outrider.tuning.results.schema import Results
 from outrider.tuning.sweep import vllm
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.fingerprint import match_stored_prompts, sweep_fingerprint
 from outrider.tuning.sweep.holdout import HoldoutResult, select_top_trials, sweep_notes, tie_note
-from outrider.tuning.sweep.pool import SweepWorkerSlot, TrialDispatcher, reserve_workers
+from outrider.tuning.sweep.pool import SupervisedWorker, TrialDispatcher, reserve_workers
 from outrider.tuning.sweep.sampler import TrialSampler
 from outrider.tuning.sweep.space import device_choices, fixed_configs
 from outrider.tuning.sweep.study import SweepStudy, stored_fingerprint
@@ -48,64 +40,73 @@ log = logging.getLogger(__name__)
 def run_sweep(
     sweep: SweepConfig,
     address: str,
-    write_report: WriteReport,
+    write_report: files.WriteReport,
     progress: ProgressCallback = no_progress,
     inputs: Sequence[Path] = (),
-) -> tuple[Results, ResultDestination]:
-    """If nothing meets the constraints, the results have no `best`, and there is no best.yaml.
+) -> tuple[Results, saving.ResultDestination]:
+    """Runs or resumes the sweep at `address`. If nothing meets the constraints, the results have no `best`.
 
     `inputs` are the files that the sweep was read from, which its results may not replace.
     """
     decoder, settings = open_decoder(sweep), sweep.settings
     check_sweep(sweep := sweep.for_model(decoder), decoder)
     sweep = replace(sweep, decoder=pin_revisions(sweep.decoder))  # for the workers, and for best.yaml
-    more = [plugin_copy_name(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (settings.engine == "vllm")
-    with open_output(address, partial(check_sweep_folder, more=more, inputs=inputs, tracking=settings.tracking)) as out:
+    extra_files = [plugin_copy_name(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (
+        settings.engine == "vllm"
+    )
+    check_folder = partial(
+        saving.check_sweep_folder, extra_files=extra_files, inputs=inputs, tracking=settings.tracking
+    )
+    with open_output(address, check_folder) as out:
         log.info("Results go to %s", out.address)
         sweep = match_stored_prompts(sweep, stored_fingerprint(out))
         study = SweepStudy(sweep, sweep_fingerprint(sweep, decoder), out)
-        with open_tracking(out, sweep.name, study.id, settings.tracking, settings.log_text) as destination:
+        with saving.open_tracking(out, sweep.name, study.id, settings.tracking, settings.log_text) as destination:
             destination.tracker.log_missing_trials(study.trials)
-            search = TrialSampler(sweep, study.frozen_trials, partial(_on_needed_devices, decoder))
+            sampler = TrialSampler(sweep, study.frozen_trials, partial(_on_needed_devices, decoder))
             try:
-                results, best = _search_and_evaluate(sweep, search, study, destination, progress)
+                results, best = _search_and_evaluate(sweep, sampler, study, destination, progress)
             except BaseException:
-                with suppress(OutriderError):  # the study has every trial, and the first error is the one to show
+                with suppress(OutriderError):  # the study has every trial, and the original error matters more
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
-            files = save_results(out, results, write_report, settings.log_text, partial(_write_best, results, best))
-            destination.tracker.log_results(results, write_report, files)
+            saved_names = saving.save_results(
+                out, results, write_report, settings.log_text, partial(_write_best, results, best)
+            )
+            destination.tracker.log_results(results, write_report, saved_names)
     return results, destination
 
 
 def _search_and_evaluate(
     sweep: SweepConfig,
-    search: TrialSampler,
+    sampler: TrialSampler,
     study: SweepStudy,
-    destination: ResultDestination,
+    destination: saving.ResultDestination,
     progress: ProgressCallback,
 ) -> tuple[Results, DecoderConfig | None]:
     # The placement closes first, which ends any call that a thread is waiting for.
     with ThreadPoolExecutor(1024) as threads, open_placement("ray") as placement:
-        seats = reserve_workers(placement, sweep, most=max(1, sweep.num_trials - len(study.trials)))
-        dispatcher = TrialDispatcher(sweep, search, study, seats, threads)
+        workers = reserve_workers(placement, sweep, max_workers=max(1, sweep.num_trials - len(study.trials)))
+        dispatcher = TrialDispatcher(sweep, sampler, study, workers, threads)
         try:
             dispatcher.run(destination.tracker.log_trial, progress)
         except BaseException:
-            for seat in seats:
-                seat.closing = True
+            for worker in workers:
+                worker.close()
             raise
-        for seat in dispatcher.idle[1:]:
-            seat.stop()
-        return _evaluate_top_trials(sweep, search, study, dispatcher.idle[0], progress)
+        for worker in dispatcher.idle[1:]:
+            worker.close()
+        return _evaluate_top_trials(sweep, sampler, study, dispatcher.idle[0], progress)
 
 
 def _save_trials_so_far(study: SweepStudy, out: OutputFolder, log_text: bool) -> None:
     """Writes trials.parquet for a sweep that did not finish, unless that file belongs to earlier, complete results."""
     if study.trials and not (out.folder / RESULTS).exists():
-        trials = study.trials if may_store_text(out, log_text) else list(map(saved.trial_without_text, study.trials))
+        trials = (
+            study.trials if saving.may_store_text(out, log_text) else list(map(files.trial_without_text, study.trials))
+        )
         with out.replacing(keep_previous=False) as staged:
-            saved.write_trials(trials, staged)
+            files.write_trials(trials, staged)
 
 
 def open_decoder(sweep: SweepConfig) -> Decoder:
@@ -114,7 +115,7 @@ def open_decoder(sweep: SweepConfig) -> Decoder:
 
 
 def check_sweep(sweep: SweepConfig, decoder: Decoder) -> None:
-    """Refuses all that can be refused before Ray starts."""
+    """Raises for every mistake that can be found before Ray starts."""
     for prompts in (sweep.search_prompts, sweep.holdout_prompts):
         Workload.build(decoder, prompts, sweep.params, sweep.load, sweep.settings.raw)
     if decoder.checkpoint.denoiser_spec and "auto" in sweep.space:
@@ -122,40 +123,40 @@ def check_sweep(sweep: SweepConfig, decoder: Decoder) -> None:
     check_method_configs(decoder, fixed_configs(sweep.space))
     if sweep.profile:
         sweep.profile.check(decoder)
-        if not all(isinstance(own, int) for own in (sweep.decoder.devices, *device_choices(sweep.space))):
+        if not all(isinstance(devices, int) for devices in (sweep.decoder.devices, *device_choices(sweep.space))):
             raise InputError("A profile prices whole devices. Give devices as numbers.")
         if sweep.decoder.tensor_parallel > 1:
             raise InputError("A profile times one device, and cannot predict tensor_parallel. Drop one of the two.")
 
 
-def _on_needed_devices(decoder: Decoder, method_config: MethodConfig) -> MethodConfig:
-    """A method cannot use more devices than it has roles for."""
-    with suppress(InputError):  # which its trial will record
-        if isinstance(method_config.devices, int):
-            return replace(method_config, devices=device_count(decoder.check(method_config.apply_to(decoder.config))))
-    return method_config
+def _on_needed_devices(decoder: Decoder, config: MethodConfig) -> MethodConfig:
+    """Lowers the config's device count to what its workers can use, so that equivalent trials are run only once."""
+    with suppress(InputError):  # the trial itself will record this error
+        if isinstance(config.devices, int):
+            return replace(config, devices=device_count(decoder.check(config.apply_to(decoder.config))))
+    return config
 
 
 def _evaluate_top_trials(
-    sweep: SweepConfig, search: TrialSampler, study: SweepStudy, seat: SweepWorkerSlot, progress: ProgressCallback
+    sweep: SweepConfig, sampler: TrialSampler, study: SweepStudy, worker: SupervisedWorker, progress: ProgressCallback
 ) -> tuple[Results, DecoderConfig | None]:
     finalists, done = select_top_trials(study.trials, sweep), len(study.trials)
     progress("measuring the finalists", done, done)
-    final: HoldoutResult = seat.call("final", finalists)
-    winner, best, steps = final.comparison.winner.method, final.best, {}
+    final: HoldoutResult = worker.call("evaluate_on_holdout", finalists)
+    winner, best, by_concurrency = final.comparison.winner.method, final.best, {}
     others = [name for name in (winner, *finalists) if name != BASELINE and name not in final.comparison.faults]
-    if others and not finalists[others[0]].is_guided:  # which pays in score, at any load
-        progress(f"finding the load at which {others[0]} stops paying", done, done)
+    if others and not finalists[others[0]].is_guided:  # a guided method gains score, not speed
+        progress(f"measuring {others[0]} at higher concurrency", done, done)
         try:
             rows = [row for row in final.comparison.rows if row.method in (BASELINE, others[0])]
-            steps = seat.call("ladder", finalists[others[0]], rows if sweep.load.is_serial else None)
-        except OutriderError as error:  # such as a batch that does not fit, which the user's own load may never reach
+            by_concurrency = worker.call(
+                "scan_concurrency", finalists[others[0]], rows if sweep.load.is_serial else None
+            )
+        except OutriderError as error:  # such as a batch that does not fit, which the user's load may never need
             log.warning("Higher loads could not be measured: %s", error)
-    for_vllm = (
-        best
-        and sweep.settings.engine == "vllm"
-        and vllm.speculative_config(best.method, best.options, best.draft, best.draft_revision)
-    )
+    for_vllm = None
+    if best and sweep.settings.engine == "vllm":
+        for_vllm = vllm.speculative_config(best.method, best.options, best.draft, best.draft_revision)
     results = Results(
         id=study.id,
         name=sweep.name,
@@ -163,14 +164,14 @@ def _evaluate_top_trials(
         final=final.comparison,
         basis=sweep.basis,
         best=best.values() if best else None,
-        by_concurrency=steps,
-        advice=sweep_notes(sweep, final, steps),
+        by_concurrency=by_concurrency,
+        advice=sweep_notes(sweep, final, by_concurrency),
         trials=study.trials,
         objectives=sweep.objectives.names,
         constraints=sweep.objectives.constraints,
         front=[trial.number for trial in sweep.objectives.pareto_front(study.trials)],
-        importance=search.param_importances(),
-        vllm=for_vllm or None,
+        importance=sampler.param_importances(),
+        vllm=for_vllm,
     )
     return results, best
 
@@ -178,15 +179,14 @@ def _evaluate_top_trials(
 def _write_best(results: Results, best: DecoderConfig | None, folder: Path) -> None:
     if best:
         best = replace(best, plugins=tuple(_copy_plugin(plugin, folder) for plugin in best.plugins))
-        best.write(
-            folder / BEST, notes=[*results.advice, *tie_note(results.final)], in_full=not job_working_dir(Path.cwd())
-        )
+        notes = [*results.advice, *tie_note(results.final)]
+        best.write(folder / BEST, notes=notes, in_full=not job_working_dir(Path.cwd()))
     if results.vllm:
         values = {"version": 1, "basis": "predicted", "speculative_config": results.vllm}
         write_atomically(folder / VLLM, json.dumps(values))
 
 
 def _copy_plugin(plugin: PluginFile, folder: Path) -> PluginFile:
-    """A copy beside best.yaml, which then runs the code that was tuned, wherever the folder goes."""
+    """Copies a plug-in beside best.yaml, so that the file runs the code that was tuned, wherever the folder goes."""
     write_atomically(folder / (name := plugin_copy_name(plugin.digest)), plugin.source)
     return replace(plugin, path=name)

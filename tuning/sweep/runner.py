@@ -1,4 +1,4 @@
-"""A worker's models, and the ways in which it can run a setup on them: for real, or as a replay."""
+"""The decoders, workloads and scorers that a sweep worker uses for its trials."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +20,8 @@ from outrider.tuning.sweep.space import fixed_configs
 
 
 class TrialRunner:
+    """Holds a sweep worker's loaded models, and chooses whether each method config is measured or replayed."""
+
     def __init__(self, sweep: SweepConfig) -> None:
         self.sweep, self.scorer = sweep, AnswerScorer.from_name(sweep.settings.scorer)
         self._config = _on_this_machine(sweep.decoder) if sweep.profile else sweep.decoder
@@ -27,41 +29,29 @@ class TrialRunner:
         self.search_workload, self.holdout_workload = map(self.workload, (sweep.search_prompts, sweep.holdout_prompts))
         self._harness = sweep.settings.lm_eval and LmEvalHarness(sweep.settings.lm_eval)
         self._task_scores: dict[str, LmEvalScores] = {}
-        method_configs = [] if sweep.profile else fixed_configs(sweep.space)
-        workers = [
-            (method_config, self.decoder.check(method_config.apply_to(self._config)))
-            for method_config in method_configs
-        ]
-        users = (
-            next((method_config for method_config, own in workers if worker in own), None)
-            for worker in ("draft", "writer", "reward 1")
-        )
-        for method_config in [*filter(None, users)] or [
-            replace(sweep.plain, devices=None) if sweep.profile else sweep.plain
-        ]:
-            self.decoder.start(
-                **method_config.overrides
-            )  # a model that cannot load fails the sweep, and not its trials
-        if sweep.profile or any(self.basis(method_config) == "replayed" for method_config in method_configs):
-            self.replayer  # noqa: B018 (recorded now, so that no trial is charged for it)
+        configs = [] if sweep.profile else fixed_configs(sweep.space)
+        plans = [(config, self.decoder.check(config.apply_to(self._config))) for config in configs]
+        # For each model besides the target, the first config that loads it.
+        users = (next((c for c, plan in plans if name in plan), None) for name in ("draft", "writer", "reward 1"))
+        for config in [*filter(None, users)] or [replace(sweep.plain, devices=None) if sweep.profile else sweep.plain]:
+            self.decoder.start(**config.overrides)  # so a model that cannot load fails the sweep, not each trial
+        if sweep.profile or any(self.basis(config) == "replayed" for config in configs):
+            self.replayer  # noqa: B018 (records now, so that the recording is not part of a trial's time)
 
     def workload(self, prompts: list[Prompt]) -> Workload:
         workload = Workload.build(self.decoder, prompts, self.sweep.params, self.sweep.load, self.sweep.settings.raw)
         return replace(workload, include_prefill=self.sweep.is_guided, skipped_rows=self.sweep.skipped_rows)
 
-    def basis(self, method_config: MethodConfig) -> TimingBasis:
-        """Curves that were timed one model at a time do not tell how models on one machine slow each other."""
+    def basis(self, config: MethodConfig) -> TimingBasis:
+        """Only local placement is replayed, since cost tables do not show how concurrent workers slow each other."""
         if self.sweep.profile:
             return "predicted"
-        alone = self._config.placement == "local" and self.sweep.settings.replay and not self.sweep.is_guided
-        return (
-            "replayed"
-            if alone and self._is_recordable and is_replayable(method_config.apply_to(self._config))
-            else "measured"
-        )
+        allowed = self._config.placement == "local" and self.sweep.settings.replay and not self.sweep.is_guided
+        replayed = allowed and self._is_recordable and is_replayable(config.apply_to(self._config))
+        return "replayed" if replayed else "measured"
 
-    def decoder_for(self, method_config: MethodConfig, basis: TimingBasis) -> Decoder:
-        return self.decoder if basis == "measured" else self.replayer.decoder_for(method_config)
+    def decoder_for(self, config: MethodConfig, basis: TimingBasis) -> Decoder:
+        return self.decoder if basis == "measured" else self.replayer.decoder_for(config)
 
     @cached_property
     def replayer(self) -> Replayer:
@@ -70,37 +60,43 @@ class TrialRunner:
         return Replayer(self._config, self.sweep.profile or measure_profile(self.decoder), recordings)
 
     def with_score_loss(
-        self, row: SummaryRow, method_config: MethodConfig, floor: SummaryRow | None = None
+        self, row: SummaryRow, config: MethodConfig, default_baseline: SummaryRow | None = None
     ) -> SummaryRow:
-        """With the loss that is held against it. `floor` is plain's row on the sweep's canvas, if its own differs."""
+        """Returns the row with `score_loss` set.
+
+        `default_baseline` is the baseline's row with the sweep's default canvas options, if the config has other ones.
+        """
         if self._harness:
-            own, plains = self._task_score(method_config), (self.sweep.baseline(method_config), self.sweep.plain)
-            loss = round(max(self._task_score(plain).score for plain in plains) - own.score, 9)
-            row = replace(row, score=own.score, score_interval=own.interval, gain_interval=None, score_by_category={})
+            scores, baselines = self._task_score(config), (self.sweep.baseline(config), self.sweep.plain)
+            loss = round(max(self._task_score(baseline).score for baseline in baselines) - scores.score, 9)
+            row = replace(
+                row, score=scores.score, score_interval=scores.interval, gain_interval=None, score_by_category={}
+            )
             return replace(row, score_loss=loss, loss_basis="lm-eval")
-        if method_config.exactness != "lossy":  # it differs from plain only by chance or by rounding
+        if config.exactness != "lossy":  # any difference from the baseline is sampling noise or rounding
             row = replace(row, score_loss=0.0)
-        if floor and floor.score is not None and row.score is not None:
-            loss = round(floor.score - row.score, 9)  # a canvas that spoils plain's score too does not hide the loss
+        if default_baseline and default_baseline.score is not None and row.score is not None:
+            # Canvas options that lower the baseline's score too must not hide the loss.
+            loss = round(default_baseline.score - row.score, 9)
             return replace(row, score_loss=loss, loss_basis="score") if loss > row.score_loss else row
         return row
 
     @property
     def _is_recordable(self) -> bool:
-        asked = (params for _, params in (*self.search_workload.jobs, *self.holdout_workload.jobs))
-        wants_more = any(params.logprobs is not None or params.prompt_logprobs is not None for params in asked)
-        return not (self.decoder.checkpoint.denoiser_spec or self.decoder.head or wants_more)
+        all_params = (params for _, params in (*self.search_workload.jobs, *self.holdout_workload.jobs))
+        needs_logprobs = any(params.logprobs is not None or params.prompt_logprobs is not None for params in all_params)
+        return not (self.decoder.checkpoint.denoiser_spec or self.decoder.head or needs_logprobs)
 
-    def _task_score(self, method_config: MethodConfig) -> LmEvalScores:
+    def _task_score(self, config: MethodConfig) -> LmEvalScores:
         assert self._harness
-        method_config = method_config if method_config.exactness == "lossy" else self.sweep.baseline(method_config)
-        if method_config.key not in self._task_scores:
-            changes = replace(method_config, devices=None).overrides if self.sweep.profile else method_config.overrides
+        config = config if config.exactness == "lossy" else self.sweep.baseline(config)
+        if config.key not in self._task_scores:
+            changes = replace(config, devices=None).overrides if self.sweep.profile else config.overrides
             self.decoder.start(**changes, max_batch=self._config.max_batch)
-            self._task_scores[method_config.key] = self._harness.score(self.decoder)
-        return self._task_scores[method_config.key]
+            self._task_scores[config.key] = self._harness.score(self.decoder)
+        return self._task_scores[config.key]
 
 
 def _on_this_machine(config: DecoderConfig) -> DecoderConfig:
-    """A profile's machine may have devices that this one lacks."""
+    """Resets the hardware settings, since a profile's machine may have devices that this machine lacks."""
     return replace(config, device="auto", backend="auto", threads=None)

@@ -1,4 +1,4 @@
-"""Where a sweep looks: each method's declared ranges, with the sweep file's overrides."""
+"""A sweep's search space: the ranges that each method declares, with the sweep file's overrides."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from outrider.platform.core.errors import InputError, under_setting, unknown_nam
 from outrider.platform.settings.schema import read_value
 from outrider.tuning.method_config import MethodConfig
 
-DEVICES = "devices"  # which is searched like an option of every method
+DEVICES = "devices"  # searched as if it were an option of every method
 
 Distribution = CategoricalDistribution | IntDistribution | FloatDistribution
 SearchSpace = dict[str, dict[str, Distribution]]  # by method, then by option
@@ -29,101 +29,107 @@ def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Sea
     """An override is keyed by an option, for every method that has it, or by a method and then an option."""
     names = {alias: method.name for method in methods for alias in method.aliases}
     overrides = {names.get(key, key): given for key, given in overrides.items()}
-    fixed = {method.name: _fixed_for(method, overrides) for method in methods}  # a part that they choose brings options
+    fixed = {method.name: _fixed_for(method, overrides) for method in methods}  # a chosen part adds its options
     declared = {method.name: method.describe_options(fixed[method.name]) for method in methods}
-    ranges = {name: {key: o["search"] for key, o in own.items() if o["search"]} for name, own in declared.items()}
-    keys = {name: {*own, DEVICES} for name, own in declared.items()}
-    for key, given in sorted(overrides.items(), key=lambda item: item[0] in keys):  # a method's own come last
+    ranges = {
+        name: {key: o["search"] for key, o in options.items() if o["search"]} for name, options in declared.items()
+    }
+    keys = {name: {*options, DEVICES} for name, options in declared.items()}
+    for key, given in sorted(overrides.items(), key=lambda item: item[0] in keys):  # overrides for one method come last
         if key in keys:
             if not isinstance(given, Mapping):
                 problem = f"space.{key} must map options to their ranges, as in {{draft_length: [2, 4]}}."
                 raise InputError(problem, key=("space", key))
-            if stray := given.keys() - keys[key]:
-                raise unknown_name_error(f"{key} option", min(stray, key=str), keys[key])
+            if unknown := given.keys() - keys[key]:
+                raise unknown_name_error(f"{key} option", min(unknown, key=str), keys[key])
             ranges[key] |= given
-        elif owners := [name for name, own in keys.items() if key in own]:
+        elif owners := [name for name, options in keys.items() if key in options]:
             for name in owners:
                 ranges[name][key] = given
         else:
             raise unknown_name_error("option or method of this sweep", key, set(keys).union(*keys.values()))
-    if any(DEVICES in own for own in ranges.values()):
-        ranges = {name: {DEVICES: 1} | own for name, own in ranges.items()}
-    kinds = {method.name: method.options_for(fixed[method.name]) for method in methods}
-    return {
-        name: {
-            key: _distribution(DecoderConfig if key == DEVICES else kinds[name], key, given)
-            for key, given in own.items()
-        }
-        for name, own in ranges.items()
-    }
+    if any(DEVICES in options for options in ranges.values()):
+        ranges = {name: {DEVICES: 1} | options for name, options in ranges.items()}
+    schemas = {method.name: method.options_for(fixed[method.name]) for method in methods}
+    space: SearchSpace = {name: {} for name in ranges}
+    for name, options in ranges.items():
+        for key, given in options.items():
+            space[name][key] = _distribution(DecoderConfig if key == DEVICES else schemas[name], key, given)
+    return space
 
 
 def fixed_values(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that leave nothing to choose."""
-    listed = {key: given if isinstance(given, list) else [given] for key, given in overrides.items()}
-    return {
-        key: choices[0]
-        for key, choices in listed.items()
-        if len(choices) == 1 and not isinstance(overrides[key], Mapping | tuple)
-    }
+    """The overrides that allow only one value, each with that value."""
+    not_ranges = {key: given for key, given in overrides.items() if not isinstance(given, Mapping | tuple)}
+    choices = {key: given if isinstance(given, list) else [given] for key, given in not_ranges.items()}
+    return {key: values[0] for key, values in choices.items() if len(values) == 1}
 
 
 def suggest(trial: BaseTrial, space: SearchSpace) -> MethodConfig:
     method = trial.suggest_categorical("method", list(space))
     values: dict[str, Any] = {}
-    for key, spread in space[method].items():
+    for key, distribution in space[method].items():
         name = f"{method}.{key}"
-        match spread:
+        match distribution:
             case CategoricalDistribution():
-                choice = trial.suggest_categorical(name, spread.choices)
-                values[key] = _decode_choice(spread.choices[spread.choices.index(choice)])
+                choice = trial.suggest_categorical(name, distribution.choices)
+                values[key] = _decode_choice(distribution.choices[distribution.choices.index(choice)])
             case IntDistribution():
-                values[key] = trial.suggest_int(name, spread.low, spread.high)
+                values[key] = trial.suggest_int(name, distribution.low, distribution.high)
             case FloatDistribution():
-                values[key] = round(trial.suggest_float(name, spread.low, spread.high), 3)
+                values[key] = round(trial.suggest_float(name, distribution.low, distribution.high), 3)
     return _method_config(method, values)
 
 
 def grid(space: SearchSpace) -> Iterator[dict[str, Any]]:
-    """Every point, as a trial's parameters. Of a continuous range it has only the ends."""
-    for method, own in space.items():
-        for values in product(*map(_values, own.values())):
-            yield {"method": method} | {f"{method}.{key}": value for key, value in zip(own, values, strict=True)}
+    """Every point of the space, as a trial's parameters. A continuous range contributes only its two ends."""
+    for method, options in space.items():
+        for values in product(*map(_values, options.values())):
+            yield {"method": method} | {f"{method}.{key}": value for key, value in zip(options, values, strict=True)}
 
 
 def fixed_configs(space: SearchSpace) -> list[MethodConfig]:
-    """Each method with the options that the sweep leaves no choice in, which is what can be checked beforehand."""
-    return [_method_config(method, fixed_values(_choices(own))) for method, own in space.items()]
+    """A config for each method with only its fixed options, which is what can be checked before the search."""
+    return [_method_config(method, fixed_values(_choices(options))) for method, options in space.items()]
 
 
 def default_params(method: str, space: SearchSpace) -> dict[str, Any]:
-    """A method's defaults, where they lie inside the space, as a trial to start from. It has the most devices."""
+    """The parameters of a method's first trial: its defaults where they are in the space, and the most devices."""
     point, declared = {"method": method}, find_method(method).describe_options(fixed_values(_choices(space[method])))
-    for key, spread in space[method].items():
-        default = _values(spread)[-1] if key == DEVICES else declared[key]["default"]
-        if _contains(spread, default):
+    for key, distribution in space[method].items():
+        default = _values(distribution)[-1] if key == DEVICES else declared[key]["default"]
+        if _contains(distribution, default):
             point[f"{method}.{key}"] = default
     return point
 
 
 def device_choices(space: SearchSpace) -> list[Any]:
-    return [_decode_choice(choice) for own in space.values() if DEVICES in own for choice in _values(own[DEVICES])]
+    return [
+        _decode_choice(choice)
+        for options in space.values()
+        if DEVICES in options
+        for choice in _values(options[DEVICES])
+    ]
 
 
 def _method_config(method: str, values: Mapping[str, Any]) -> MethodConfig:
-    declared = find_method(method).describe_options(values)  # a part that was not chosen takes its options with it
+    declared = find_method(method).describe_options(values)  # drops the options of parts that were not chosen
     return MethodConfig(method, {key: value for key, value in values.items() if key in declared}, values.get(DEVICES))
 
 
-def _values(spread: Distribution) -> Sequence[Any]:
-    if isinstance(spread, CategoricalDistribution):
-        return spread.choices
-    return range(spread.low, spread.high + 1) if isinstance(spread, IntDistribution) else (spread.low, spread.high)
+def _values(distribution: Distribution) -> Sequence[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.choices
+    return (
+        range(distribution.low, distribution.high + 1)
+        if isinstance(distribution, IntDistribution)
+        else (distribution.low, distribution.high)
+    )
 
 
-def _choices(spreads: Mapping[str, Distribution]) -> dict[str, list[Any]]:
-    listed = {key: own for key, own in spreads.items() if isinstance(own, CategoricalDistribution)}
-    return {key: list(map(_decode_choice, own.choices)) for key, own in listed.items()}
+def _choices(distributions: Mapping[str, Distribution]) -> dict[str, list[Any]]:
+    listed = {key: options for key, options in distributions.items() if isinstance(options, CategoricalDistribution)}
+    return {key: list(map(_decode_choice, options.choices)) for key, options in listed.items()}
 
 
 def _decode_choice(choice: Any) -> Any:
@@ -131,28 +137,31 @@ def _decode_choice(choice: Any) -> Any:
 
 
 def _fixed_for(method: Method, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    own = overrides.get(method.name)
-    return fixed_values({**overrides, **(own if isinstance(own, Mapping) else {})})
+    options = overrides.get(method.name)
+    return fixed_values({**overrides, **(options if isinstance(options, Mapping) else {})})
 
 
-def _contains(spread: Distribution, value: Any) -> bool:
-    if isinstance(spread, CategoricalDistribution):
-        return value in spread.choices
-    return value is not None and spread.low <= value <= spread.high
+def _contains(distribution: Distribution, value: Any) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return value in distribution.choices
+    return value is not None and distribution.low <= value <= distribution.high
 
 
-def _distribution(kind: type[Any], key: str, given: Any) -> Distribution:
-    """A list is choices, {low, high} is a range, and anything else is fixed. So is a list that the option can take."""
+def _distribution(schema: type[Any], key: str, given: Any) -> Distribution:
+    """A list is a set of choices, {low, high} is a range, and anything else is a fixed value.
+
+    A list or a mapping that is itself a valid value of the option is also a fixed value.
+    """
     if isinstance(given, Mapping | list):
         with suppress(InputError):
-            given = [read_value(kind, key, given)]
+            given = [read_value(schema, key, given)]
     if isinstance(given, Mapping):
         if given.keys() != {"low", "high"}:
             raise InputError(f"The range of {key} must have just low and high, as in {{low: 1, high: 8}}.", key=(key,))
         given = (given["low"], given["high"])
     try:
-        values = [read_value(kind, key, value) for value in (given if isinstance(given, list | tuple) else [given])]
-    except InputError as error:  # its line is the range's, whichever value is at fault
+        values = [read_value(schema, key, value) for value in (given if isinstance(given, list | tuple) else [given])]
+    except InputError as error:  # point to the range's line, whichever value is wrong
         raise InputError(str(error), key=(key,)) from None
     with under_setting(key):
         return _numeric_range(key, *values) if isinstance(given, tuple) else _categorical(key, values)

@@ -1,4 +1,4 @@
-"""The trials that have ended, as an Optuna study. One write stores each whole, so none is ever left running."""
+"""Stores a sweep's finished trials as an Optuna study. One write stores a whole trial, so none is left running."""
 
 import logging
 import secrets
@@ -29,46 +29,50 @@ _NAME = "sweep"
 
 
 class TrialResult(NamedTuple):
-    """What a worker made of a point. The trial has no number yet."""
+    """A worker's outcome for one trial. The trial gets its number when it is stored."""
 
     trial: Trial
     rungs: RungValues
 
 
 class SweepStudy:
-    def __init__(self, sweep: SweepConfig, identity: Mapping[str, str], out: OutputFolder) -> None:
+    """The study in a sweep's output folder, and its optional copy in a database."""
+
+    def __init__(self, sweep: SweepConfig, fingerprint: Mapping[str, str], out: OutputFolder) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
         self._stores_text = may_store_text(out, sweep.settings.log_text)
-        if optuna.get_all_study_names(storage) and not _can_resume(storage, sweep, identity, out.address):
+        if optuna.get_all_study_names(storage) and not _can_resume(storage, sweep, fingerprint, out.address):
             optuna.delete_study(study_name=_NAME, storage=storage)
         self._study = self._open(storage, _NAME)
         if "sweep" not in self._study.user_attrs:
-            self._study.set_user_attr("sweep", {"version": FORMAT_VERSION, "id": secrets.token_hex(8), "is": identity})
+            self._study.set_user_attr(
+                "sweep", {"version": FORMAT_VERSION, "id": secrets.token_hex(8), "is": fingerprint}
+            )
         self.id: str = self._study.user_attrs["sweep"]["id"]
         self.frozen_trials = self._study.get_trials(deepcopy=False)[:]
-        self.trials = [_trial(own, own.number) for own in self.frozen_trials]
+        self.trials = [_trial(frozen, frozen.number) for frozen in self.frozen_trials]
         self._database_study = self._open_database(sweep.settings.storage) if sweep.settings.storage else None
 
     @property
     def spent_s(self) -> float:
-        """In searching, over all runs."""
+        """The seconds spent searching, over all runs of the sweep."""
         return self.frozen_trials[-1].user_attrs["spent_s"] if self.frozen_trials else 0.0
 
-    def add(self, point: Suggestion, attempt: TrialResult, spent_s: float) -> FrozenTrial:
-        (trial, rungs), objectives = attempt, self._sweep.objectives
+    def add(self, suggestion: Suggestion, result: TrialResult, spent_s: float) -> FrozenTrial:
+        (trial, rungs), objectives = result, self._sweep.objectives
         complete, sign = trial.state == "COMPLETE", -1 if directions(self._sweep)[0] == "minimize" else 1
         stored = trial if self._stores_text else files.trial_without_text(trial)
         if stored.error != trial.error:
             log.warning("Trial %d failed: %s", len(self.trials), trial.error)
-        own = {name: value for name, value in vars(stored).items() if name not in ("number", "state")}
+        attributes = {name: value for name, value in vars(stored).items() if name not in ("number", "state")}
         frozen = optuna.trial.create_trial(
             state=TrialState[trial.state],
             values=[trial.figures[name] for name in objectives.names] if complete else None,
-            params=point.params,
-            distributions=point.distributions,
-            user_attrs=own | {"key": point.config.key, "rungs": rungs, "spent_s": spent_s},
-            intermediate_values={count: sign * merits[0] for count, merits in rungs.items() if len(merits) == 1},
+            params=suggestion.params,
+            distributions=suggestion.distributions,
+            user_attrs=attributes | {"key": suggestion.config.key, "rungs": rungs, "spent_s": spent_s},
+            intermediate_values={count: sign * values[0] for count, values in rungs.items() if len(values) == 1},
             constraints={
                 name: min(excess, 1e30) for name, excess in objectives.constraint_values(trial.figures).items()
             },
@@ -87,7 +91,7 @@ class SweepStudy:
         return frozen
 
     def _for_database(self, frozen: FrozenTrial) -> FrozenTrial:
-        """The `storage` database is off this machine, so without `log_text` it gets no error that may quote a reply."""
+        """The database may be on another machine, so without `log_text` it gets no error that may quote a reply."""
         if not self._sweep.settings.log_text:
             frozen = copy(frozen)
             frozen.user_attrs = frozen.user_attrs | {"error": files.trial_without_text(_trial(frozen, 0)).error}
@@ -99,7 +103,7 @@ class SweepStudy:
         )
 
     def _open_database(self, address: str) -> optuna.Study | None:
-        """A bad address stops a new sweep, but not one that has trials to carry on from."""
+        """Copies missing trials to the database. A bad address stops a new sweep, and only warns in a resumed one."""
         try:
             storage = optuna.storages.RDBStorage(address, engine_kwargs={"pool_pre_ping": True})
             study = self._open(storage, f"{self._sweep.name}-{self.id}")
@@ -116,7 +120,7 @@ class SweepStudy:
 
 
 def stored_fingerprint(out: OutputFolder) -> dict[str, str]:
-    """The identity of the sweep in this folder. It is empty if no trial there was completed."""
+    """The fingerprint of the sweep in this folder. It is empty if no trial there is complete."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = optuna.storages.JournalStorage(out.journal())
     if not optuna.get_all_study_names(storage):
@@ -133,24 +137,27 @@ def _load(storage: optuna.storages.BaseStorage, address: str) -> optuna.Study:
 
 
 def _can_resume(
-    storage: optuna.storages.BaseStorage, sweep: SweepConfig, identity: Mapping[str, str], address: str
+    storage: optuna.storages.BaseStorage, sweep: SweepConfig, fingerprint: Mapping[str, str], address: str
 ) -> bool:
-    """One that measured nothing does not: it is this sweep before it was put right, and its failures are retried."""
+    """Whether to keep the stored study. Raises if it has complete trials that are not comparable with this sweep's.
+
+    A study with no complete trial is replaced, so that its failures are retried after the user has fixed their cause.
+    """
     study = _load(storage, address)
     if not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
-        return not study.trials and study.user_attrs.get("sweep", {}).get("is") == identity
+        return not study.trials and study.user_attrs.get("sweep", {}).get("is") == fingerprint
     stored: dict[str, Any] = study.user_attrs.get("sweep", {})
     if is_version_1 := stored.get("version") == 1:
-        stored = stored | {"version": FORMAT_VERSION, "is": upgrade_fingerprint(stored["is"], sweep, identity)}
+        stored = stored | {"version": FORMAT_VERSION, "is": upgrade_fingerprint(stored["is"], sweep, fingerprint)}
     if stored.get("version") != FORMAT_VERSION:
         raise InputError(f"{address} holds a sweep of another version of outrider. Use that one, or another --out.")
-    if changed := describe_differences(stored["is"], identity):
+    if changed := describe_differences(stored["is"], fingerprint):
         raise InputError(f"{address} holds a sweep whose trials are not comparable: {changed}. Give another --out.")
-    if is_version_1:  # from now on, every byte of its models counts
+    if is_version_1:  # store the new fingerprint, which hashes every byte of the models
         study.set_user_attr("sweep", stored)
     return True
 
 
 def _trial(stored: FrozenTrial, number: int) -> Trial:
-    own: dict[str, Any] = stored.user_attrs | {"number": number, "state": stored.state.name}
-    return Trial(**{field.name: own[field.name] for field in fields(Trial) if field.name in own})
+    attributes: dict[str, Any] = stored.user_attrs | {"number": number, "state": stored.state.name}
+    return Trial(**{field.name: attributes[field.name] for field in fields(Trial) if field.name in attributes})

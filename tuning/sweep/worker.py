@@ -1,4 +1,4 @@
-"""The role that runs a sweep's trials. It keeps the models loaded, and has its device to itself while it times."""
+"""The worker that runs a sweep's trials."""
 
 import time
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any
 
 from outrider.platform.backends.simulated.replay import NotRecorded
 from outrider.platform.core.errors import OutriderError
-from outrider.tuning.bench import measure, summary
-from outrider.tuning.bench.measure import warm_up
+from outrider.tuning.bench import measure
+from outrider.tuning.bench.measure import RunOutputs, warm_up
 from outrider.tuning.bench.quality import QualityEvaluator
+from outrider.tuning.bench.summary import SummaryRow, summarize_method
 from outrider.tuning.method_config import MethodConfig
 from outrider.tuning.results.schema import TimingBasis, Trial
 from outrider.tuning.sweep import holdout
@@ -18,100 +19,97 @@ from outrider.tuning.sweep.runner import TrialRunner
 from outrider.tuning.sweep.sampler import RungValues
 from outrider.tuning.sweep.study import TrialResult
 
-_MIN_RUNG_PROMPTS = 4  # prompts
+_MIN_RUNG_PROMPTS = 4  # the fewest prompts on which a trial may be pruned
 
 
 class SweepWorker:
+    """Runs trials one at a time. It keeps the models loaded, and has its device to itself."""
+
     def __init__(self, sweep: SweepConfig) -> None:
         self._sweep, self._runner = sweep, TrialRunner(sweep)
-        self._evaluator = QualityEvaluator(
-            sweep.search_prompts, self._runner.scorer, self._runner.decoder.tokenizer.decode
-        )
-        self._baselines: dict[tuple[str, TimingBasis], measure.RunOutputs] = {}
+        decode = self._runner.decoder.tokenizer.decode
+        self._evaluator = QualityEvaluator(sweep.search_prompts, self._runner.scorer, decode)
+        self._baselines: dict[tuple[str, TimingBasis], RunOutputs] = {}
         self._warmed_up: set[str] = set()
-        count, least = len(sweep.search_prompts), max(_MIN_RUNG_PROMPTS, 2 * (sweep.load.concurrency or 1))
-        self._rungs = [rung for rung in (count // 8, count // 4, count // 2) if rung >= least]
+        count, minimum = len(sweep.search_prompts), max(_MIN_RUNG_PROMPTS, 2 * (sweep.load.concurrency or 1))
+        self._rungs = [rung for rung in (count // 8, count // 4, count // 2) if rung >= minimum]
 
     def ready(self) -> None:
         """Returns once the models are loaded."""
 
-    def trial(self, method_config: MethodConfig, bars: RungValues) -> TrialResult:
-        trial, rungs = new_trial(method_config, self._sweep), RungValues()
+    def run_trial(self, config: MethodConfig, thresholds: RungValues) -> TrialResult:
+        trial, rungs = new_trial(config, self._sweep), RungValues()
         try:
             try:
-                trial = self._run(trial, method_config, self._runner.basis(method_config), bars, rungs)
-            except NotRecorded:  # a method from outside may read more of the target than it declares
-                self._runner.replayer.disable_replay(method_config)
-                trial = self._run(trial, method_config, self._sweep.basis, bars, rungs)
+                trial = self._run(trial, config, self._runner.basis(config), thresholds, rungs)
+            except NotRecorded:  # a plug-in may read more of the target than it declares
+                self._runner.replayer.disable_replay(config)
+                trial = self._run(trial, config, self._sweep.basis, thresholds, rungs)
         except Exception as error:  # one bad point, such as one that runs out of memory, does not end the sweep
             trial = replace(trial, error=measure.describe_error(error))
         return TrialResult(replace(trial, seconds=time.time() - trial.started), rungs)
 
-    def final(self, method_configs: dict[str, MethodConfig]) -> holdout.HoldoutResult:
-        return holdout.evaluate_on_holdout(self._runner, method_configs)
+    def evaluate_on_holdout(self, configs: dict[str, MethodConfig]) -> holdout.HoldoutResult:
+        return holdout.evaluate_on_holdout(self._runner, configs)
 
-    def ladder(
-        self, method_config: MethodConfig, lone: list[summary.SummaryRow] | None
-    ) -> dict[int, list[summary.SummaryRow]]:
-        return holdout.scan_concurrency(self._runner, method_config, lone)
+    def scan_concurrency(
+        self, config: MethodConfig, serial_rows: list[SummaryRow] | None
+    ) -> dict[int, list[SummaryRow]]:
+        return holdout.scan_concurrency(self._runner, config, serial_rows)
 
     def _run(
-        self, trial: Trial, method_config: MethodConfig, basis: TimingBasis, bars: RungValues, rungs: RungValues
+        self, trial: Trial, config: MethodConfig, basis: TimingBasis, thresholds: RungValues, rungs: RungValues
     ) -> Trial:
-        runner, objectives, plain = (
-            self._runner,
-            self._sweep.objectives,
-            self._baseline_outputs(self._sweep.baseline(method_config), basis),
-        )
+        runner, objectives, baseline_config = self._runner, self._sweep.objectives, self._sweep.baseline(config)
+        baseline = self._baseline_outputs(baseline_config, basis)
 
-        def goes_on(results: measure.RunOutputs) -> bool:
-            merits = rungs[len(results)] = objectives.signed_values(self._row(results, plain).metrics)
-            return any(own >= bar for own, bar in zip(merits, bars.get(len(results), merits), strict=True))
+        def should_continue(outputs: RunOutputs) -> bool:
+            values = rungs[len(outputs)] = objectives.signed_values(self._row(outputs, baseline).metrics)
+            return any(
+                value >= threshold
+                for value, threshold in zip(values, thresholds.get(len(outputs), values), strict=True)
+            )
 
-        results = (
-            plain
-            if method_config == self._sweep.baseline(method_config)
-            else self._outputs(method_config, basis, self._rungs, goes_on)
-        )
-        row, whole = self._row(results, plain), len(results) == len(plain)
-        target = runner.decoder_for(method_config, basis).model_info["target"]
-        if whole:
-            usual = self._sweep.plain
-            floor = None if self._sweep.baseline(method_config) == usual else self._baseline_outputs(usual, basis)
-            row = runner.with_score_loss(row, method_config, self._row(floor, floor) if floor else None)
-        if missing := [name for name in objectives.names if whole and name not in row.metrics]:
+        outputs = baseline if config == baseline_config else self._outputs(config, basis, self._rungs, should_continue)
+        row, complete = self._row(outputs, baseline), len(outputs) == len(baseline)
+        target = runner.decoder_for(config, basis).model_info["target"]
+        if complete:
+            plain = self._sweep.plain
+            default = None if baseline_config == plain else self._baseline_outputs(plain, basis)
+            row = runner.with_score_loss(row, config, self._row(default, default) if default else None)
+        if missing := [name for name in objectives.names if complete and name not in row.metrics]:
             raise OutriderError(f"The replies were too short to give a {missing[0]}.")
         machine = self._sweep.profile or target
         return replace(
             trial,
-            state="COMPLETE" if whole else "PRUNED",
+            state="COMPLETE" if complete else "PRUNED",
             figures=row.metrics,
             basis=basis,
             backend=machine.backend,
             hardware=machine.hardware,
-            breaches=objectives.violations(row.metrics) if whole else [],
+            breaches=objectives.violations(row.metrics) if complete else [],
         )
 
-    def _baseline_outputs(self, method_config: MethodConfig, basis: TimingBasis) -> measure.RunOutputs:
-        if (method_config.key, basis) not in self._baselines:
-            self._baselines[method_config.key, basis] = self._outputs(method_config, basis)
-        return self._baselines[method_config.key, basis]
+    def _baseline_outputs(self, config: MethodConfig, basis: TimingBasis) -> RunOutputs:
+        if (config.key, basis) not in self._baselines:
+            self._baselines[config.key, basis] = self._outputs(config, basis)
+        return self._baselines[config.key, basis]
 
-    def _outputs(self, method_config: MethodConfig, basis: TimingBasis, *pruning: Any) -> measure.RunOutputs:
-        run = partial(measure.run_workload, self._runner.decoder_for(method_config, basis), method_config)
-        if basis == "measured" and method_config.method not in self._warmed_up:
+    def _outputs(self, config: MethodConfig, basis: TimingBasis, *pruning: Any) -> RunOutputs:
+        run = partial(measure.run_workload, self._runner.decoder_for(config, basis), config)
+        if basis == "measured" and config.method not in self._warmed_up:
             warm_up(run, self._runner.search_workload)
-            self._warmed_up.add(method_config.method)
-        results = run(self._runner.search_workload, *pruning)
-        if failure := next((own for own in results if isinstance(own, OutriderError)), None):
+            self._warmed_up.add(config.method)
+        outputs = run(self._runner.search_workload, *pruning)
+        if failure := next((output for output in outputs if isinstance(output, OutriderError)), None):
             raise failure
-        return results
+        return outputs
 
-    def _row(self, results: measure.RunOutputs, plain: measure.RunOutputs) -> summary.SummaryRow:
-        return summary.summarize_method("trial", [results], [plain[: len(results)]], (), self._evaluator)
+    def _row(self, outputs: RunOutputs, baseline: RunOutputs) -> SummaryRow:
+        return summarize_method("trial", [outputs], [baseline[: len(outputs)]], (), self._evaluator)
 
 
-def new_trial(method_config: MethodConfig, sweep: SweepConfig) -> Trial:
-    """It has failed until it is known to have done better."""
-    devices = method_config.devices or sweep.decoder.devices
-    return Trial(-1, "FAIL", method_config.method, method_config.options, devices, {}, sweep.basis, time.time(), 0.0)
+def new_trial(config: MethodConfig, sweep: SweepConfig) -> Trial:
+    """A trial record for the config. Its state is FAIL until the trial has run."""
+    devices = config.devices or sweep.decoder.devices
+    return Trial(-1, "FAIL", config.method, config.options, devices, {}, sweep.basis, time.time(), 0.0)

@@ -1,4 +1,4 @@
-"""Checks that a method returns the tokens of plain decoding, and tells rounding from a fault when it does not."""
+"""Checks that a method returns plain decoding's tokens, and tells rounding from a fault when it does not."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,27 +22,29 @@ _PLAIN, _ITSELF = "plain's tokens", "itself, in other batches"
 
 @dataclass(frozen=True)
 class TokenMismatch:
+    """A position at which two replies differ. The field names are printed by `verify --json`."""
+
     prompt: str | int
     position: int  # in the reply, from 0
     expected: int | None  # None where the reply had ended
     found: int | None
     expected_text: str
     found_text: str
-    gap: float | None  # by how much the found token's logit falls short of being chosen
+    gap: float | None  # the logit that the found token lacks to be chosen
     is_fault: bool
 
 
 @dataclass(frozen=True)
 class VerifyCheck:
+    """The outcome of one comparison. The field names are printed by `verify --json`."""
+
     name: str
     prompts: int
     tokens: int
     drafted: int
     accepted: int
     differences: list[TokenMismatch]
-    verdict: distribution.DistributionResult | None = (
-        None  # in place of differences, where only the distribution is promised
-    )
+    verdict: distribution.DistributionResult | None = None  # set in place of `differences` by a distribution test
     compared_with: str = _PLAIN
 
     @property
@@ -56,7 +58,7 @@ class VerifyCheck:
 
 
 def sampling_cases(params: SamplingParams, every_kind: bool, penalties: bool = True) -> dict[str, SamplingParams]:
-    """The settings given, or greedy decoding, sampling, and sampling with filters and a penalty."""
+    """The given parameters or, with `every_kind`, three cases: greedy, sampled, and sampled with filters."""
     if not every_kind:
         return {f"temperature {params.temperature:g}": params}
     filters = replace(params, temperature=0.7, top_k=40, top_p=0.9)
@@ -75,40 +77,43 @@ def verify(
     sample_tokens: int = distribution.DEFAULT_TOKENS,
     progress: ProgressCallback = no_progress,
 ) -> list[VerifyCheck]:
-    """The method's replies against plain's in one batch, so that a dependence on the batch shows too.
+    """Compares the method's replies with plain decoding's at another batch size, so that batch dependence shows too.
 
-    A method that promises only plain's distribution has its sampled cases tested on `sample_tokens` tokens or more.
-    A lossy one promises only that a reply does not depend on its batch, so it is compared with itself.
+    A same-distribution method has its sampled cases tested on `sample_tokens` tokens or more. A lossy method promises
+    only that a reply does not depend on its batch, so it is compared with itself.
     """
     method, options = decoder.config.method, decoder.config.options
     if reference and decoder.config.quantization.get("target") not in (None, "none"):
         raise InputError("A quantised target is another model, so it cannot equal transformers. Drop its quantization.")
     if reference and decoder.checkpoint.denoiser_spec:
         raise InputError("transformers cannot decode a diffusion model, so there is no reference. Drop --reference.")
-    # A log's own sampling settings would stand in for every case.
+    # A log's own sampling settings would override every case.
     prompts = [prompt.without_sampling() for prompt in prompts]
-    workload = {name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()}
+    jobs_by_case = {
+        name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()
+    }
     checks: list[VerifyCheck] = []
-    own = MethodConfig(method, options)
-    statistical, other = own.exactness == "same-distribution", own if own.exactness == "lossy" else own.baseline
-    for name, jobs in workload.items():
-        progress(name, len(checks), len(workload) + reference)
+    config = MethodConfig(method, options)
+    statistical, other = (
+        config.exactness == "same-distribution",
+        config if config.exactness == "lossy" else config.baseline,
+    )
+    for name, jobs in jobs_by_case.items():
+        progress(name, len(checks), len(jobs_by_case) + reference)
         decoder.start(method=method, options=options, max_batch=concurrency)
         if statistical and cases[name].temperature >= GREEDY_BELOW:
             samples, verdict = distribution.check_distribution(decoder, jobs, sample_tokens)
-            checks.append(
-                replace(_build_check(name, "plain's distribution", samples, []), prompts=len(jobs), verdict=verdict)
-            )
+            check = _build_check(name, "plain's distribution", samples, [])
+            checks.append(replace(check, prompts=len(jobs), verdict=verdict))
             continue
         found = decoder.outputs(jobs)
         decoder.start(method=other.method, options=other.options, max_batch=16 if concurrency == 1 else 1)
         pairs = zip(prompts, jobs, decoder.outputs(jobs), found, strict=True)
-        checks.append(
-            _build_check(name, _ITSELF if other == own else _PLAIN, found, [_compare(decoder, *pair) for pair in pairs])
-        )
+        mismatches = [_compare(decoder, *pair) for pair in pairs]
+        checks.append(_build_check(name, _ITSELF if other == config else _PLAIN, found, mismatches))
     if reference:
-        progress("transformers", len(checks), len(workload) + 1)
-        decoder.start(method=own.baseline.method, options=own.baseline.options)
+        progress("transformers", len(checks), len(jobs_by_case) + 1)
+        decoder.start(method=config.baseline.method, options=config.baseline.options)
         greedy = SamplingParams(max_tokens=next(iter(cases.values())).max_tokens)
         jobs = [decoder.make_job(prompt, greedy, raw) for prompt in prompts]
         checks.append(against_transformers(decoder, prompts, jobs, decoder.outputs(jobs)))
@@ -118,7 +123,7 @@ def verify(
 def against_transformers(
     decoder: Decoder, prompts: Sequence[Prompt], jobs: Sequence[Job], outputs: Sequence[Output]
 ) -> VerifyCheck:
-    """Whether each token of these greedy replies is what transformers, in float32, would choose in its place."""
+    """Checks that each token of these greedy replies is the one that transformers chooses there, in float32."""
     from transformers import AutoModelForCausalLM  # takes seconds
 
     from outrider.platform.backends.hf.hooked_module import load_module
@@ -144,9 +149,8 @@ def _build_check(
 ) -> VerifyCheck:
     tokens = sum(len(output.token_ids) for output in outputs)
     drafted, accepted = (sum(output.stats[count] for output in outputs) for count in ("drafted", "accepted"))
-    return VerifyCheck(
-        name, len(outputs), tokens, drafted, accepted, [each for each in differences if each], None, compared_with
-    )
+    mismatches = [each for each in differences if each]
+    return VerifyCheck(name, len(outputs), tokens, drafted, accepted, mismatches, None, compared_with)
 
 
 def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: Output) -> TokenMismatch | None:
@@ -156,20 +160,19 @@ def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: O
         return None
     position, expected, found = first
     ids, params = job
-    if MethodConfig(decoder.config.method).is_guided:  # it chooses among whole steps, so a token has no gap of its own
-        is_fault = all(own.is_bitwise for own in decoder.model_info.values() if own.weight_bytes)
+    if MethodConfig(decoder.config.method).is_guided:  # a search chooses whole steps, so a token has no logit gap
+        is_fault = all(info.is_bitwise for info in decoder.model_info.values() if info.weight_bytes)
         return replace(_mismatch(decoder, prompt, position, expected, found, None, 0), is_fault=is_fault)
     gap = None
-    if (
-        expected is not None and found is not None and not decoder.checkpoint.denoiser_spec
-    ):  # whose tokens have no prefix
+    # A denoiser's token does not follow from a prefix, so it has no logit gap.
+    if expected is not None and found is not None and not decoder.checkpoint.denoiser_spec:
         gap = _logit_gap(decoder, ids + plain.token_ids[:position], params, found)
     limit = -1 if decoder.model_info["target"].is_bitwise else _near_tie_limit(decoder)
     return _mismatch(decoder, prompt, position, expected, found, gap, limit)
 
 
 def _logit_gap(decoder: Decoder, prefix: list[int], params: SamplingParams, token: int) -> float:
-    """The least bias that makes plain decoding choose `token` next, which allows for the noise and the filters."""
+    """The smallest logit bias that makes plain decoding choose `token` next. This allows for noise and filters."""
     low, high = 2.0**-20, _MAX_LOGIT_GAP
     while high > 1.05 * low:
         bias = (low * high) ** 0.5
@@ -179,10 +182,18 @@ def _logit_gap(decoder: Decoder, prefix: list[int], params: SamplingParams, toke
 
 
 def _mismatch(
-    decoder: Decoder, prompt: Prompt, at: int, expected: int | None, found: int | None, gap: float | None, limit: float
+    decoder: Decoder,
+    prompt: Prompt,
+    position: int,
+    expected: int | None,
+    found: int | None,
+    gap: float | None,
+    limit: float,
 ) -> TokenMismatch:
     texts = ["" if token is None else decoder.tokenizer.decode([token]) for token in (expected, found)]
-    return TokenMismatch(prompt.id, at, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit)
+    return TokenMismatch(
+        prompt.id, position, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit
+    )
 
 
 def _near_tie_limit(decoder: Decoder) -> float:

@@ -32,12 +32,12 @@ def tiny_checkpoint(
     dtype: torch.dtype = torch.float32,
     **shape: Any,
 ) -> str:
-    """Writes a model with a token for each byte. A little `blur` makes a good drafter for the unblurred model."""
+    """Writes a model with a token for each byte. `blur` perturbs its weights, to make a draft model of the original."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SHAPE | shape))
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # gains and biases start as constants, which would hide their misuse
+            if parameter.ndim == 1:  # norm weights and biases start as constants, which would hide their misuse
                 parameter += 0.1 * torch.randn_like(parameter)
             parameter *= 1 + blur * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
@@ -45,14 +45,13 @@ def tiny_checkpoint(
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<end>", chat_template=_TEMPLATE).save_pretrained(
-        folder
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<end>", chat_template=_TEMPLATE)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
 def tiny_denoiser(folder: Path, attention: str, **shape: Any) -> str:
-    """The same, with a mask token."""
-    reading = {"version": 1, "mask_id": END_ID + 1, "attention": attention, "block_size": 8}
+    """Writes a tiny checkpoint that has a mask token and is marked as a denoiser."""
+    denoiser = {"version": 1, "mask_id": END_ID + 1, "attention": attention, "block_size": 8}
     shape = {"vocab_size": END_ID + 2, "max_position_embeddings": 8192} | shape
-    return tiny_checkpoint(folder, outrider_denoiser=reading, **shape)
+    return tiny_checkpoint(folder, outrider_denoiser=denoiser, **shape)

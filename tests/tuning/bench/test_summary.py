@@ -55,7 +55,7 @@ def test_contenders_warm_up_and_then_take_turns():
 
 def test_the_terminal_flags_a_method_that_loops_where_plain_does_not(capsys):
     show_rows(summarize({"plain": [[reply(list(range(60)), 1)]], "lossy": [[reply([1, 2, 3] * 20, 1)]]}))
-    assert "mostly repeat themselves, which flatters every drafter: 1 of lossy's." in capsys.readouterr().out
+    assert "mostly repeat themselves, which inflates draft acceptance: 1 of lossy's." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("ids", "text", "identical", "agreed"), [([7], "abcd", 1, 1), ([1, 2], "abcx", 0, 0.75)])

@@ -81,7 +81,9 @@ def test_a_sweep_is_one_tree_however_often_it_is_concluded(folder, tmp_path, war
     for _ in range(2):
         with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
             tracker.log_trial(SWEEP.trials[0])
-            tracker.log_results(SWEEP, files=["report.html", "results.json", "trials.parquet", "requests.parquet"])
+            tracker.log_results(
+                SWEEP, saved_names=["report.html", "results.json", "trials.parquet", "requests.parquet"]
+            )
     assert not warnings and not [file for file in psutil.Process().open_files() if str(folder) in file.path]
     assert [path.name for path in tmp_path.iterdir()] == [folder.name]
 

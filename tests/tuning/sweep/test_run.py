@@ -212,7 +212,7 @@ def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path
     text = (tmp_path / "out" / "best.yaml").read_text()
     best = yaml.safe_load(text)
     assert (best["method"], best["devices"], best["placement"]) == ("saguaro", 2, "ray")
-    assert "# Predicted for a card" in text and "and the drafter 1" in text and "still paid" in text
+    assert "# Predicted for a card" in text and "and the drafter 1" in text and "was still faster" in text
     assert tune("lean", trials=20, objective="tokens_per_s_per_device", **settings).best.get("devices", 1) == 1
 
 
@@ -351,20 +351,24 @@ def test_a_sweep_is_checked_and_loaded_with_the_options_that_it_fixes(sweep_file
     no_draft = {"decoder": {"model": tiny()}, "methods": ["ssd"], "space": {"drafter": "prompt-lookup"}}
     for changes in (module, no_draft):
         run.check_sweep(sweep := read_sweep(sweep_file(**changes)), run.open_decoder(sweep))
-        assert SweepWorker(sweep).trial(*run.fixed_configs(sweep.space), {}).trial.figures["identical"] == 1
+        assert SweepWorker(sweep).run_trial(*run.fixed_configs(sweep.space), {}).trial.figures["identical"] == 1
 
 
 def test_a_drafter_that_has_no_price_is_not_predicted_to_be_free(sweep_file, profile):
-    trial = SweepWorker(read_sweep(sweep_file(profile=profile))).trial(MethodConfig("quantspec"), {}).trial
+    trial = SweepWorker(read_sweep(sweep_file(profile=profile))).run_trial(MethodConfig("quantspec"), {}).trial
     assert trial.state != "COMPLETE" and "cannot be predicted" in trial.error
 
 
 def test_a_method_that_wants_more_than_was_recorded_is_predicted_on_the_real_models(sweep_file, profile, monkeypatch):
     monkeypatch.setattr(simulation, "is_replayable", lambda config: True)  # as if it had not declared what it reads
     sweep, method_config = read_sweep(sweep_file(profile=profile)), MethodConfig("token-recycling")
-    trial = SweepWorker(sweep).trial(method_config, {}).trial
+    trial = SweepWorker(sweep).run_trial(method_config, {}).trial
     assert (trial.state, trial.basis, trial.error) == ("COMPLETE", "predicted", None)
-    assert not SweepWorker(sweep).final({"plain": sweep.plain, method_config.method: method_config}).comparison.faults
+    assert (
+        not SweepWorker(sweep)
+        .evaluate_on_holdout({"plain": sweep.plain, method_config.method: method_config})
+        .comparison.faults
+    )
 
 
 @pytest.mark.parametrize(

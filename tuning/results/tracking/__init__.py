@@ -1,4 +1,4 @@
-"""Benches, sweeps and training in MLflow. A tracker that fails never fails the work."""
+"""Logs benches, sweeps and training runs to MLflow. A failure of MLflow never fails the run itself."""
 
 from outrider.tuning.results.tracking.local_store import relocate
 from outrider.tuning.results.tracking.store import check_store

@@ -1,4 +1,4 @@
-"""The store that lives in the output folder: mlflow.db, with its artifacts beside it."""
+"""The MLflow store inside an output folder: mlflow.db, with its artifacts beside it."""
 
 import os
 import sqlite3
@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from outrider.platform.core.files import cache_dir, write_atomically
 
 DATABASE, ARTIFACTS = "mlflow.db", "artifacts"
-SOURCE_TAG, SOURCE = "mlflow.source.name", "outrider"  # on each of outrider's runs
+SOURCE_TAG, SOURCE = "mlflow.source.name", "outrider"  # the tag that marks each of outrider's runs
 
 _OWN_RUNS = f"select run_uuid from tags where key = '{SOURCE_TAG}' and value = '{SOURCE}'"
 _ADDRESSES = {"experiments": "artifact_location", "runs": "artifact_uri", "trace_tags": "value"}
@@ -35,19 +35,19 @@ def artifact_uri(folder: Path) -> str:
 
 
 def is_foreign(folder: Path) -> bool:
-    """Whether mlflow.db is there and is neither empty nor a store with a run of outrider's."""
+    """Whether the folder has an mlflow.db of the user's: a file that is not empty and holds no run of outrider's."""
     if not (file := folder / DATABASE).is_file():
         return os.path.lexists(file)
     query = f"select exists(select * from runs) and not exists({_OWN_RUNS})"
     try:
         with closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)) as store:
             return bool(store.execute(query).fetchone()[0])
-    except sqlite3.Error as error:  # a store that is only damaged or busy costs a warning later, and not the run
+    except sqlite3.Error as error:  # a damaged or busy store only causes a warning later
         return "no such" in str(error) and file.stat().st_size > 0
 
 
 def create(folder: Path, make_tables: Callable[[str], None]) -> None:
-    """Copies an empty store in. MLflow takes seconds to make one, and a kill meanwhile leaves it unusable."""
+    """Copies a cached empty store into the folder. MLflow takes seconds to make one, and a kill meanwhile breaks it."""
     if (folder / DATABASE).exists():
         return
     cached = cache_dir() / "mlflow" / f"{metadata.version('mlflow')}.db"
@@ -63,8 +63,8 @@ def create(folder: Path, make_tables: Callable[[str], None]) -> None:
 
 
 def relocate(folder: Path) -> None:
-    """Points outrider's experiments in a moved or copied store at the artifacts beside it. MLflow holds full paths."""
-    if not (folder / DATABASE).is_file() or (folder / DATABASE).is_symlink():  # a link is to another folder's store
+    """Updates the artifact paths of outrider's experiments in a moved or copied store. MLflow stores absolute paths."""
+    if not (folder / DATABASE).is_file() or (folder / DATABASE).is_symlink():  # a link points to another store
         return
     new = artifact_uri(folder)
     with suppress(sqlite3.Error), closing(sqlite3.connect(folder / DATABASE)) as store, store:

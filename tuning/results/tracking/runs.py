@@ -1,7 +1,4 @@
-"""What each run says.
-
-A parent run and its children. Each write looks at what is there first, so any can be repeated after a kill.
-"""
+"""The MLflow runs of a bench or a sweep: their contents, and the parent run that writes them."""
 
 import json
 import re
@@ -19,10 +16,13 @@ from outrider.tuning.results.tracking.store import MetricPoint, MlflowStore, fla
 _STATUS = {"COMPLETE": "FINISHED", "PRUNED": "KILLED", "FAIL": "FAILED"}
 _NOTE = "mlflow.note.content"
 _MAX_NOTE_ROWS = 20
+_ID, _CHILD, _PARENT = "outrider.id", "outrider.child", "mlflow.parentRunId"
 
 
 @dataclass(frozen=True)
 class RunData:
+    """The contents of one MLflow run."""
+
     name: str
     params: dict[str, Any]
     tags: dict[str, Any]
@@ -33,7 +33,7 @@ class RunData:
 
 
 def experiment_tags() -> dict[str, str]:
-    """A saved view for MLflow's table of runs, which otherwise shows no figures."""
+    """A saved view for MLflow's table of runs, which by default shows no metrics."""
     columns = ["params.`method`", "tags.`state`", "tags.`feasible`", "tags.`basis`"]
     columns += [f"metrics.`{name}`" for name in ("speedup", "tokens_per_s", "tokens_per_pass", "identical", "score")]
     columns += ["metrics.`gflops_per_reply`"]
@@ -44,12 +44,12 @@ def experiment_tags() -> dict[str, str]:
 
 def trial_run_data(trial: Trial) -> RunData:
     tags = {name: getattr(trial, name) for name in ("number", "state", "feasible", "basis", "backend", "hardware")}
-    trouble = " ".join(filter(None, [trial.error, *trial.breaches]))
+    problems = " ".join(filter(None, [trial.error, *trial.breaches]))
+    tags |= {"error": trial.error, "breaches": trial.breaches or None, _NOTE: _escape_markdown(problems) or None}
     return RunData(
         name=f"{trial.number}: {trial.method}",
         params=trial.options | {"method": trial.method, "devices": trial.devices},
-        tags=tags
-        | {"error": trial.error, "breaches": trial.breaches or None, _NOTE: _escape_markdown(trouble) or None},
+        tags=tags,
         metrics=[(name, 0, value) for name, value in trial.figures.items()],
         status=_STATUS[trial.state],
         started=trial.started,
@@ -58,8 +58,8 @@ def trial_run_data(trial: Trial) -> RunData:
 
 
 def method_run_data(results: Results, row: SummaryRow) -> RunData:
-    conditions, fault = results.final.conditions, results.final.faults.get(row.method)
-    tags = {"basis": results.basis, "winner": row is results.final.winner, "fault": fault}
+    conditions, exclusion = results.final.conditions, results.final.faults.get(row.method)
+    tags = {"basis": results.basis, "winner": row is results.final.winner, "fault": exclusion}
     if (url := conditions.get("endpoint", {}).get(row.method)) is not None:
         tags["endpoint"] = url
     elif row.method not in conditions.get("peers", {}):
@@ -67,15 +67,17 @@ def method_run_data(results: Results, row: SummaryRow) -> RunData:
     return RunData(
         name=row.method,
         params=conditions.get("options", {}).get(row.method, {}) | {"method": row.method, "devices": row.devices},
-        tags=tags | {_NOTE: fault and _escape_markdown(fault)},
+        tags=tags | {_NOTE: exclusion and _escape_markdown(exclusion)},
         metrics=_row_metrics(results, row),
         status="FINISHED" if row.tokens else "FAILED",
     )
 
 
 def parent_run_data(results: Results) -> RunData:
-    """What a sweep may change when it is carried on is in the tags, since a parameter is set only once."""
-    conditions, row = results.final.conditions, _recommended(results)
+    """Values that a resumed sweep may change are tags, since MLflow sets a parameter only once."""
+    conditions, row = results.final.conditions, None
+    if results.final.rows and (results.best or results.kind == "bench"):
+        row = best_outrider_row(results.final)
     models = conditions.get("models", {})
     params = {name: conditions.get(name) for name in ("prompts", "sampling", "concurrency", "load", "repeats")}
     params |= {
@@ -92,37 +94,29 @@ def parent_run_data(results: Results) -> RunData:
     )
 
 
-def _recommended(results: Results) -> SummaryRow | None:
-    return (
-        best_outrider_row(results.final) if results.final.rows and (results.best or results.kind == "bench") else None
-    )
-
-
 def _machine(results: Results) -> dict[str, Any]:
     target = results.final.conditions.get("models", {}).get("target", {})
     return {name: target.get(name) for name in ("backend", "hardware")}
 
 
 def _row_metrics(results: Results, row: SummaryRow) -> list[MetricPoint]:
-    figures = row.metrics | dict(zip(("speedup_low", "speedup_high"), row.speedup_interval or (), strict=False))
-    figures |= dict(zip(("score_low", "score_high"), row.score_interval or (), strict=False))
-    figures |= {f"cost/{name}": value for name, value in row.cost.items()}
-    figures |= {"failed": row.failed, "looping": row.looping}
-    figures |= {f"seconds/{phase}": seconds for phase, seconds in row.time_split.items()}
-    figures |= {f"speedup_by_task/{task}": value for task, value in row.speedup_by_category.items() if value}
-    points = [(name, 0, value) for name, value in figures.items()]
+    metrics = row.metrics | dict(zip(("speedup_low", "speedup_high"), row.speedup_interval or (), strict=False))
+    metrics |= dict(zip(("score_low", "score_high"), row.score_interval or (), strict=False))
+    metrics |= {f"cost/{name}": value for name, value in row.cost.items()}
+    metrics |= {"failed": row.failed, "looping": row.looping}
+    metrics |= {f"seconds/{phase}": seconds for phase, seconds in row.time_split.items()}
+    metrics |= {f"speedup_by_task/{task}": value for task, value in row.speedup_by_category.items() if value}
+    points = [(name, 0, value) for name, value in metrics.items()]
     points += [("acceptance_by_position", *point) for point in enumerate(row.acceptance_by_position, 1)]
-    for level, rows in results.by_concurrency.items():  # where a finalist such as "auto (second)" is just auto
+    for level, rows in results.by_concurrency.items():  # here a finalist such as "auto (second)" is named "auto"
         rates = [each.tokens_per_s for each in rows if each.method == row.method.partition(" (")[0]]
         points += [("tokens_per_s_by_concurrency", level, rate) for rate in rates if rate]
     return points
 
 
 def _search_metrics(results: Results) -> list[MetricPoint]:
-    points, name = (
-        [(f"importance/{key}", 0, value) for key, value in results.importance.items()],
-        results.final.objective,
-    )
+    points = [(f"importance/{key}", 0, value) for key, value in results.importance.items()]
+    name = results.final.objective
     best: float | None = None
     for trial in sorted(results.trials, key=lambda trial: trial.number):
         if trial.feasible and (value := trial.figures.get(name)) is not None:
@@ -133,33 +127,29 @@ def _search_metrics(results: Results) -> list[MetricPoint]:
 
 def _note(results: Results, best: SummaryRow | None) -> str:
     final, tied = results.final, {row.method for row in tied_with_winner(results.final)}
-    claim = (
-        best
-        and f"Recommended: {_escape_markdown(best.method)}, at a {results.basis} speed-up of {_number(best.speedup)}"
-    )
-    if best and final.objective == "score":
-        claim = f"{claim} and a score of {_number(best.score)}"
-    lines = [f"**{claim or 'Nothing met the constraints'}.**"]
+    claim = "Nothing met the constraints"
+    if best:
+        name, speedup = _escape_markdown(best.method), _number(best.speedup)
+        claim = f"Recommended: {name}, at a {results.basis} speed-up of {speedup}"
+        claim += f" and a score of {_number(best.score)}" if final.objective == "score" else ""
+    lines = [f"**{claim}.**"]
     if tied:
-        lines.append(
-            f"{_escape_markdown(' and '.join([final.winner.method, *sorted(tied)]))} tie: their intervals overlap."
-        )
+        names = " and ".join([final.winner.method, *sorted(tied)])
+        lines.append(f"{_escape_markdown(names)} tie: their intervals overlap.")
     if best and final.winner is not best:
         lines.append(f"{_escape_markdown(final.winner.method)}, which outrider does not run, did better.")
     lines += [*map(_escape_markdown, results.advice), "See report.html under Artifacts.", ""]
-    table = [
-        ["Method", "Tokens/s", "Speed-up (95%)", "Tokens/pass", "Identical"],
-        *map(_cells, final.rows[:_MAX_NOTE_ROWS]),
-    ]
+    headers = ["Method", "Tokens/s", "Speed-up (95%)", "Tokens/pass", "Identical"]
+    table = [headers, *map(_cells, final.rows[:_MAX_NOTE_ROWS])]
     header, *body = ("|" + "".join(f"{cell}&emsp;|" for cell in cells) for cells in table)
-    faults = [_escape_markdown(f"{method} is not counted: {why}") for method, why in final.faults.items()]
+    faults = [_escape_markdown(f"{method} is not counted: {reason}") for method, reason in final.faults.items()]
     return "\n".join([*lines, header, "|---" * 5 + "|", *body, "", *faults])
 
 
 def _cells(row: SummaryRow) -> list[str]:
     interval = " ({:.2f}-{:.2f})".format(*row.speedup_interval) if row.speedup_interval else ""
-    figures = [_number(row.tokens_per_s), _number(row.speedup) + interval, _number(row.tokens_per_pass)]
-    return [_escape_markdown(row.method), *figures, f"{row.identical:.0%}"]
+    metrics = [_number(row.tokens_per_s), _number(row.speedup) + interval, _number(row.tokens_per_pass)]
+    return [_escape_markdown(row.method), *metrics, f"{row.identical:.0%}"]
 
 
 def _number(value: float | None) -> str:
@@ -167,61 +157,66 @@ def _number(value: float | None) -> str:
 
 
 def _escape_markdown(text: str) -> str:
-    """Notes are shown as Markdown."""
+    """Escapes text for a run's description, which MLflow shows as Markdown."""
     return re.sub(r"[\\`*_\[\]<>|#~!&$]", lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
-_ID, _CHILD, _PARENT = "outrider.id", "outrider.child", "mlflow.parentRunId"
-
-
 class ParentRun:
+    """The MLflow run of a bench or a sweep, with a child run for each method or trial.
+
+    Every write first checks what the store already has, so it can be repeated after a kill.
+    """
+
     def __init__(self, store: MlflowStore, name: str, id: str) -> None:
-        self.store, id = store, re.sub(r"[^\w.-]", "_", id)  # it goes into a query
+        self.store, id = store, re.sub(r"[^\w.-]", "_", id)  # the id goes into a search query
         if found := next(store.search_runs(f"tags.`{_ID}` = '{id}'"), None):
             self.run_id: str = found.info.run_id
             store.client.update_run(self.run_id, "RUNNING")
         else:
             self.run_id = store.start_run(name, {_ID: id})
         children = list(store.search_runs(f"tags.`{_PARENT}` = '{self.run_id}'")) if found else []
-        # A child is ended last, so one that is still running may lack anything.
+        # Ending a child is its last write, so a child that is still running may be incomplete.
         self._ended = {run.data.tags.get(_CHILD) for run in children if run.info.status != "RUNNING"}
-        self._interrupted = {run.data.tags.get(_CHILD, run.info.run_id): run for run in children if _is_running(run)}
+        running = (run for run in children if run.info.status == "RUNNING")
+        self._interrupted = {run.data.tags.get(_CHILD, run.info.run_id): run for run in running}
 
-    def add_child(self, entry: RunData) -> None:
-        if entry.name in self._ended:
+    def add_child(self, data: RunData) -> None:
+        if data.name in self._ended:
             return
-        if found := self._interrupted.pop(entry.name, None):
+        if found := self._interrupted.pop(data.name, None):
             run = found.info.run_id
-            self._update(found, entry)
+            self._update(found, data)
         else:
-            run = self.store.start_run(entry.name, {_PARENT: self.run_id, _CHILD: entry.name}, entry.started)
-            self.store.log(run, entry.metrics, entry.params, entry.tags)
-        self.store.end_run(run, entry.status, entry.ended)
-        self._ended.add(entry.name)
+            run = self.store.start_run(data.name, {_PARENT: self.run_id, _CHILD: data.name}, data.started)
+            self.store.log(run, data.metrics, data.params, data.tags)
+        self.store.end_run(run, data.status, data.ended)
+        self._ended.add(data.name)
 
     def close_interrupted(self) -> None:
         while self._interrupted:
-            _, stray = self._interrupted.popitem()
-            self.store.log(stray.info.run_id, tags={_CHILD: "", "error": "It was cut off before it was recorded."})
-            self.store.end_run(stray.info.run_id, "KILLED")
+            _, run = self._interrupted.popitem()
+            self.store.log(
+                run.info.run_id, tags={_CHILD: "", "error": "The run was interrupted before it was fully logged."}
+            )
+            self.store.end_run(run.info.run_id, "KILLED")
 
-    def update(self, entry: RunData) -> None:
+    def update(self, data: RunData) -> None:
         run = self.store.client.get_run(self.run_id)
-        for stale in run.data.tags.keys() - flatten(entry.tags).keys():
+        for stale in run.data.tags.keys() - flatten(data.tags).keys():
             if stale.startswith("best."):
                 self.store.client.delete_tag(self.run_id, stale)
-        self._update(run, entry)
+        self._update(run, data)
 
     def log_artifacts(self, folder: Path, names: Sequence[str]) -> None:
         for name in names:
             self.store.client.log_artifact(self.run_id, str(folder / name), name.rpartition("/")[0] or None)
 
-    def _update(self, run: Any, entry: RunData) -> None:
-        """A parameter cannot be changed, so a new value for one becomes a tag."""
-        params, id = flatten(entry.params), run.info.run_id
+    def _update(self, run: Any, data: RunData) -> None:
+        """MLflow cannot change a parameter, so a changed value is logged as the tag `now.NAME`."""
+        params, id = flatten(data.params), run.info.run_id
         changed = {name: value for name, value in params.items() if run.data.params.get(name, value) != value}
         fresh = {name: value for name, value in params.items() if name not in run.data.params}
-        self.store.log(id, self._unlogged(run, entry.metrics), fresh, entry.tags | {"now": changed})
+        self.store.log(id, self._unlogged(run, data.metrics), fresh, data.tags | {"now": changed})
 
     def _unlogged(self, run: Any, points: Sequence[MetricPoint]) -> list[MetricPoint]:
         latest: dict[tuple[str, int], float] = {}
@@ -229,7 +224,3 @@ class ParentRun:
             history = self.store.client.get_metric_history(run.info.run_id, name)
             latest |= {(name, each.step): each.value for each in sorted(history, key=lambda each: each.timestamp)}
         return [(name, step, value) for name, step, value in points if latest.get((sanitize_key(name), step)) != value]
-
-
-def _is_running(run: Any) -> bool:
-    return run.info.status == "RUNNING"

@@ -1,4 +1,4 @@
-"""One MLflow experiment, written within MLflow's limits. Its calls block, and raise."""
+"""A thin wrapper of MLflow's client that keeps names and values within MLflow's limits."""
 
 import logging
 import os
@@ -16,15 +16,15 @@ from outrider.tuning.results.tracking import local_store
 
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",  # or it fetches a price list
+    "MLFLOW_MODEL_CATALOG_URI": "",  # otherwise MLflow downloads a price list
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # by default a dead server holds each call up for minutes
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # what it logs it also raises, and its messages quote the address
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # MLflow also raises what it logs, and its logs quote the address
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-# These log a traceback for each database error, which is raised too. MLflow's own level is too late to stop that if
-# something else imported it first.
+# These log a traceback for each database error, which is raised too. MLFLOW_LOGGING_LEVEL has no effect if
+# something else has already imported MLflow.
 _SQL_LOGGERS = ("mlflow.store.db.utils", "sqlalchemy.pool")
 _MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 250, 6000
 
@@ -34,7 +34,7 @@ MetricPoint = tuple[str, int, float]  # a metric, a step and a value
 def import_mlflow() -> Any:
     for variable, value in _SETTINGS.items():
         os.environ.setdefault(variable, value)
-    import mlflow  # only now, since it reads those variables as it is imported
+    import mlflow  # MLflow reads those variables on import
 
     for name in _SQL_LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -53,7 +53,7 @@ def check_store(out: OutputFolder, address: str | None) -> None:
 
 
 def root_cause(error: BaseException) -> str:
-    """Its first cause says most: the errors wrapped around that repeat the address."""
+    """The innermost cause of an error, in one line. The errors that wrap it mostly repeat the address."""
     if reason := full_disk_reason(error):
         return reason
     while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
@@ -62,25 +62,24 @@ def root_cause(error: BaseException) -> str:
 
 
 class MlflowStore:
+    """One MLflow experiment. Its calls block, and raise on failure."""
+
     def __init__(self, address: str, folder: Path, name: str, tags: dict[str, str] | None = None) -> None:
-        """`tags` are for an experiment that has to be made."""
+        """`tags` are set on the experiment only if it has to be created."""
         self.address, self._mlflow, file = address, import_mlflow(), local_store.database_path(address)
         if local_store.is_store_of(address, folder):
             local_store.create(folder, lambda scratch: _disconnect(self._mlflow.MlflowClient(scratch)))
             local_store.relocate(folder)
         self.client = self._mlflow.MlflowClient(address)
         try:
-            self.experiment: str = self._find_experiment(
-                name, local_store.artifact_uri(file.parent) if file else None, tags
+            found = self.client.get_experiment_by_name(name)
+            artifacts = local_store.artifact_uri(file.parent) if file else None
+            self.experiment: str = (
+                found.experiment_id if found else self.client.create_experiment(name, artifacts, tags)
             )
         except Exception:
             self.close()
             raise
-
-    def _find_experiment(self, name: str, artifacts: str | None, tags: dict[str, str] | None) -> str:
-        if found := self.client.get_experiment_by_name(name):
-            return found.experiment_id
-        return self.client.create_experiment(name, artifacts, tags)
 
     def search_runs(self, condition: str) -> Iterator[Any]:
         yield from (page := self.client.search_runs([self.experiment], condition))
@@ -101,12 +100,12 @@ class MlflowStore:
         params: Mapping[str, Any] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> None:
-        kinds, now = self._mlflow.entities, _ms()
+        entities, now = self._mlflow.entities, _ms()
         self.client.log_batch(
             run,
-            [kinds.Metric(sanitize_key(name), value, now, step) for name, step, value in points],
-            [kinds.Param(*pair) for pair in flatten(params or {}).items()],
-            [kinds.RunTag(*pair) for pair in flatten(tags or {}).items()],
+            [entities.Metric(sanitize_key(name), value, now, step) for name, step, value in points],
+            [entities.Param(*pair) for pair in flatten(params or {}).items()],
+            [entities.RunTag(*pair) for pair in flatten(tags or {}).items()],
             synchronous=True,
         )
 
@@ -115,7 +114,7 @@ class MlflowStore:
 
 
 def sanitize_key(name: str) -> str:
-    """MLflow refuses most punctuation, and names that read as unclean paths."""
+    """A key that MLflow accepts. It refuses most punctuation, and names that look like paths with `..` or `//`."""
     parts = re.sub(r"[^\w\-.:/ ]", "_", name)[:_MAX_KEY_LENGTH].split("/")
     return "/".join(re.sub(r"^\.+", "_", part) for part in parts if part) or "_"
 

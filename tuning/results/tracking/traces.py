@@ -16,7 +16,7 @@ _MAX_ROUNDS, _PREVIEW_CHARACTERS = 500, 200
 
 class _Span(NamedTuple):
     name: str
-    kind: str  # which chooses its icon
+    kind: str  # MLflow's span type, which chooses the icon
     start_s: float
     end_s: float
     inputs: dict[str, Any]
@@ -24,7 +24,7 @@ class _Span(NamedTuple):
 
 
 def log_traces(store: MlflowStore, run: str, samples: Sequence[SampleOutput]) -> None:
-    """Makes these the run's traces. A trace's id comes from what it holds, so none is written twice."""
+    """Replaces the run's traces with these samples. A trace's id is a hash of its contents, so none is logged twice."""
     from mlflow.entities import Span
     from mlflow.tracing.client import TracingClient  # MlflowClient sends its traces to the process's own address
 
@@ -36,14 +36,10 @@ def log_traces(store: MlflowStore, run: str, samples: Sequence[SampleOutput]) ->
         client.delete_traces(store.experiment, trace_ids=stale)
     for id, sample in wanted.items():
         if id not in present:
-            spans, began = (
-                [_root_span(sample), *_round_spans(sample.rounds[:_MAX_ROUNDS])],
-                time.time() - sample.rounds[-1].end_s,
-            )
-            client.log_spans(
-                store.experiment, [Span.from_dict(_span_dict(id, began, *each)) for each in enumerate(spans, 1)]
-            )
-            client.start_trace(_trace_info(store, run, id, began, sample))  # last, since it ties the trace to the run
+            spans = [_root_span(sample), *_round_spans(sample.rounds[:_MAX_ROUNDS])]
+            began = time.time() - sample.rounds[-1].end_s
+            span_dicts = (_span_dict(id, began, number, span) for number, span in enumerate(spans, 1))
+            client.log_spans(store.experiment, list(map(Span.from_dict, span_dicts)))
 
 
 def _trace_id(run: str, sample: SampleOutput) -> str:
@@ -75,7 +71,7 @@ def _committed(tokens: Sequence[tuple[str, str]]) -> dict[str, Any]:
 
 
 def _span_dict(trace: str, began: float, number: int, span: _Span) -> dict[str, Any]:
-    """In the form of `SequenceKV.to_dict`. The first span is the parent of the rest."""
+    """A span in the form of MLflow's `Span.to_dict`. The first span is the parent of the others."""
     attributes = {
         "traceRequestId": trace,
         "spanType": span.kind,
@@ -98,15 +94,14 @@ def _trace_info(store: MlflowStore, run: str, id: str, began: float, sample: Sam
     from mlflow.entities import TraceInfo, TraceLocation, TraceState
 
     outputs = _root_span(sample).outputs
+    response = outputs.get("text", f"{outputs['tokens']} tokens in {outputs['rounds']} rounds")
     return TraceInfo(
         trace_id=id,
         trace_location=TraceLocation.from_experiment_id(store.experiment),
         request_time=int(began * 1000),
         state=TraceState.OK,
         request_preview=sample.prompt[:_PREVIEW_CHARACTERS] or f"{sample.method} (text left out)",
-        response_preview=outputs.get("text", f"{outputs['tokens']} tokens in {outputs['rounds']} rounds")[
-            :_PREVIEW_CHARACTERS
-        ],
+        response_preview=response[:_PREVIEW_CHARACTERS],
         execution_duration=int(sample.rounds[-1].end_s * 1000),
         trace_metadata={"mlflow.sourceRun": run, "mlflow.trace_schema.version": "3"},
         tags={"mlflow.traceName": sample.method, "method": sample.method},

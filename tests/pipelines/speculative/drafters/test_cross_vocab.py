@@ -99,5 +99,5 @@ def test_it_keeps_the_contract(tiny, wordy, bridge):
 
 def test_a_sweep_replays_it(sweep_file, tiny, wordy):
     sweep = read_sweep(sweep_file(decoder={"model": tiny(), "draft": wordy, "threads": 1}, methods=[METHOD]))
-    trial = SweepWorker(sweep).trial(MethodConfig(METHOD, {"bridge": "intersection"}), {}).trial
+    trial = SweepWorker(sweep).run_trial(MethodConfig(METHOD, {"bridge": "intersection"}), {}).trial
     assert (trial.error, trial.basis, trial.figures["identical"]) == (None, "replayed", 1)

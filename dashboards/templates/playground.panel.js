@@ -1,11 +1,11 @@
-// One request, from the wire to its card.
+// Streams one request and shows its reply in a panel.
 // Text reaches the document only through textContent, so a reply or an error is never read as markup.
 const byId = (id) => document.getElementById(id);
 const root = location.origin + location.pathname.replace(/\/?$/, "/"); // a route prefix may lack its last slash
 const random = () => crypto.getRandomValues(new Uint32Array(1))[0];
 const span = (className, textContent) => Object.assign(document.createElement("span"), { className, textContent });
 
-// The browser may share the engine's cores. Drawing each round would slow plain decoding most, and flatter the method.
+// The browser may share the engine's cores. Drawing each round would slow plain decoding most, and inflate the speed-up.
 const DRAW_EVERY_MS = 125;
 
 async function call(path, body, signal) {
@@ -41,8 +41,8 @@ async function* events(response) {
   }
 }
 
-// One reply, with its figures. They are the browser's while it streams, and the engine's own once it has ended.
-class Lane {
+// Shows one reply and its metrics. The browser measures them until the engine reports its own.
+class Panel {
   constructor(id) {
     this.card = byId(id);
     this.reply = this.card.querySelector(".reply");
