@@ -9,13 +9,13 @@ _STYLE = render("playground.css")
 _SCRIPT = "\n".join(map(render, ["playground.panel.js", "playground.js"]))
 
 
-def _hash_source(source: str) -> str:
+def _csp_hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
 PLAYGROUND_HEADERS = {
     "Content-Security-Policy": (
-        f"default-src 'none'; script-src {_hash_source(_SCRIPT)}; style-src {_hash_source(_STYLE)}; connect-src 'self'; "
+        f"default-src 'none'; script-src {_csp_hash(_SCRIPT)}; style-src {_csp_hash(_STYLE)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "Referrer-Policy": "no-referrer",

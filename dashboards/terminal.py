@@ -40,7 +40,7 @@ _METRIC_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
     "drafting": lambda row: format_number(row.draft_share, ".0%"),
     "prefill tokens/s": lambda row: format_number(row.prefill_tokens_per_s, ".1f"),
 }
-_LATENCY_COLUMNS = {"ttft": "first token, ms", "tpot": "each further token", "gap": "between chunks", "latency": "whole request"}
+_LATENCY_COLUMNS = {"ttft": "first token, ms", "tpot": "per token", "gap": "between chunks", "latency": "whole request"}
 _DIFFUSION_COUNTERS = ("branches", "positions", "filled")
 _DIFFUSION_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
     "rounds": lambda row: format_number(row.target_passes, ","),
@@ -105,7 +105,7 @@ def _show_columns(rows: Sequence["SummaryRow"], columns: Mapping[str, Callable[[
 
 
 def _show_categories(metric: str, methods: Mapping[str, Mapping[str, float | None]]) -> None:
-    cells = ([category, *(format_number(values[category]) for values in methods.values())] for category in next(iter(methods.values())))
+    cells = ([name, *(format_number(row[name]) for row in methods.values())] for name in next(iter(methods.values())))
     show_table([f"{metric} by category", *methods], cells)
 
 
@@ -116,8 +116,8 @@ def show_comparison(comparison: "Comparison") -> None:
         show(f"{role}: {model['name']}{',' if model['backend'] == 'python' else ' on'} {model['description']}{changed}")
     include_prefill = conditions["denoiser"] or conditions["timed_whole"]
     serial = "from admission to the last token" if include_prefill else "decode only"
-    concurrent = "as each request sees it, from its arrival" if conditions["open_load"] else "the total throughput, prefill included"
-    timed = concurrent if conditions["open_load"] or conditions["concurrency"] > 1 else serial
+    timed = "the total throughput, prefill included" if conditions["concurrency"] > 1 else serial
+    timed = "as each request sees it, from its arrival" if conditions["open_load"] else timed
     runs = f"{conditions['prompts']['count']} prompts, {conditions['repeats']} repeat(s), {conditions['load']}"
     show(f"{runs}; tokens/s is {timed}")
     for note in conditions.get("workload_notes", ()):
@@ -144,7 +144,6 @@ def show_checks(checks: Sequence["VerifyCheck"]) -> None:
     headers = ["check", "compared with", "result", "prompts", "tokens", "drafted", "accepted"]
     rows = ([c.name, c.compared_with, _result(c), c.prompts, c.tokens, c.drafted, c.accepted] for c in checks)
     show_table(headers, (list(map(str, row)) for row in rows), text_columns=3)
-    )
     for check in checks:
         if (found := check.verdict) and found.symptom:
             show(f"Wrong distribution ({check.name}): {found.symptom}; p < {max(found.p_value, 1e-99):.1g}")
@@ -169,22 +168,13 @@ def _result(check: "VerifyCheck") -> str:
 
 
 def show_methods(methods: Sequence["Method"]) -> None:
-    show_table(
-        ["method", "family", "exactness", "draft model", "reward", "what it does", "options"],
-        (
-            [
-                ", ".join((method.name, *method.aliases)),
-                method.family,
-                method.exactness,
-                method.draft_model,
-                method.reward,
-                method.summary,
-                format_options({name: option["default"] for name, option in method.describe_options().items()}),
-            ]
-            for method in methods
-        ),
-        text_columns=7,
-    )
+    def cells(method: "Method") -> list[str]:
+        names = ", ".join((method.name, *method.aliases))
+        defaults = format_options({name: option["default"] for name, option in method.describe_options().items()})
+        return [names, method.family, method.exactness, method.draft_model, method.reward, method.summary, defaults]
+
+    headers = ["method", "family", "exactness", "draft model", "reward", "what it does", "options"]
+    show_table(headers, map(cells, methods), text_columns=7)
 
 
 def show_profile(profile: "Profile") -> None:
@@ -204,22 +194,22 @@ def show_profile(profile: "Profile") -> None:
     )
 
 
-def show_footprints(fits: Sequence["ModelFootprint"]) -> None:
+def show_footprints(footprints: Sequence["ModelFootprint"]) -> None:
     columns = [
         [
-            f"{fit.model} ({fit.architecture})",
-            f"{fit.backend} on {fit.device}",
-            f"{fit.weight_bytes / 1e9:.2f} GB as {fit.weights}",
-            f"up to {fit.cache_tokens:,} tokens of {fit.cache_bytes_per_token / 1e3:.0f} KB",
-            f"{fit.window:,}",
-            f"{fit.vocabulary:,}",
+            f"{footprint.model} ({footprint.architecture})",
+            f"{footprint.backend} on {footprint.device}",
+            f"{footprint.weight_bytes / 1e9:.2f} GB as {footprint.weights}",
+            f"up to {footprint.cache_tokens:,} tokens of {footprint.cache_bytes_per_token / 1e3:.0f} KB",
+            f"{footprint.window:,}",
+            f"{footprint.vocabulary:,}",
         ]
-        if fit.vocabulary
-        else [f"{fit.model} ({fit.architecture})", *"-" * 5]
-        for fit in fits
+        if footprint.vocabulary
+        else [f"{footprint.model} ({footprint.architecture})", *"-" * 5]
+        for footprint in footprints
     ]
-    labels = ["model", "back end", "weights", "cache", "window", "vocabulary"]
-    show_table(["", *(fit.role for fit in fits)], zip(labels, *columns, strict=True), text_columns=3)
-    for fit in fits:
-        if fit.note:
-            show(f"The {fit.role}: {fit.note}")
+    labels = ["model", "back end", "weights", "cache", "max_model_len", "vocabulary"]
+    show_table(["", *(footprint.role for footprint in footprints)], zip(labels, *columns, strict=True), text_columns=3)
+    for footprint in footprints:
+        if footprint.note:
+            show(f"The {footprint.role}: {footprint.note}")

@@ -12,7 +12,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Each colour has a light and a dark form. Charts are drawn in the light form, which the page replaces by a CSS variable.
+# Each colour has a light and a dark form. Charts use the light form, which the page replaces by a CSS variable.
 _SERIES = {
     "c0": ("#2563c9", "#6ea8fe"),
     "c1": ("#d9690f", "#f5a158"),

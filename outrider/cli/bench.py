@@ -100,7 +100,7 @@ def bench(
                 repeats=repeats,
                 peers=split_commas(peers),
                 endpoint=client,
-                answer_scorer=answer_scorer,
+                scorer=answer_scorer,
                 max_score_loss=max_score_loss,
                 progress=progress,
             )

@@ -59,9 +59,7 @@ class PromptFlags:
         return file.map(lambda prompt: prompt.overridden(**settings)) if settings else file
 
     def select(self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams") -> list["Prompt"]:
-        """The prompts to run. It reports all bad rows, including those that the model cannot take, and loads no
-        weights.
-        """
+        """The prompts to run. It reports all bad rows, also those that the model cannot take, and loads no weights."""
         return self._choose(file, decoder, params)[0]
 
     def tokenize(self, file: "PromptFile", decoder: "Decoder", params: "SamplingParams") -> "Workload":
