@@ -342,7 +342,7 @@ def test_postgresql_gets_every_trial_once(tune):  # noqa: F811
 )
 def test_there_is_a_worker_for_each_device_and_none_is_shared(sweep_file, tiny, decoder, settings, expected):
     cluster = Mock(free_cpus=lambda: [8, 8, 4], free_gpus=lambda: [4, 2, 0])
-    pool.reserve_workers(cluster, read_sweep(sweep_file(decoder={"model": tiny()} | decoder, **settings)), most=99)
+    pool.reserve_workers(cluster, read_sweep(sweep_file(decoder={"model": tiny()} | decoder, **settings)), 99)
     assert list(cluster.reserve.call_args.args[0].values()) == expected
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from outrider.dashboards.terminal import show_checks
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.methods.speculative.parallel import saguaro
+from outrider.pipelines.speculative import draft_sampling
 from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import Prompt
@@ -25,7 +26,7 @@ PENALISED = replace(SAMPLED, presence_penalty=1, frequency_penalty=0.5, logit_bi
 @pytest.fixture
 def check(tiny, monkeypatch):
     def run(params=SAMPLED, tokens=256, draft=None, rule=rejection_sampling, **options):
-        monkeypatch.setattr(saguaro, "rejection_sampling", rule)
+        monkeypatch.setitem(draft_sampling._RULES, "rejection", replace(draft_sampling.REJECTION_SAMPLING, accept=rule))
         options |= {"rule": "rejection", "draft_length": 2, "branches": 2, "fallback": "jit"}
         config = DecoderConfig(tiny(), method="saguaro", draft=draft or tiny(blur=0.15), options=options, threads=1)
         with Decoder(config) as decoder:
@@ -34,12 +35,12 @@ def check(tiny, monkeypatch):
     return run
 
 
-def accept_everything(tree, readout, draws):
+def accept_everything(tree, readout, sampling):
     return list(range(len(tree.tokens) + 1)), readout.tokens[-1][0]
 
 
-def ignore_the_residual(tree, readout, draws):
-    rows, _ = rejection_sampling(tree, readout, draws)
+def ignore_the_residual(tree, readout, sampling):
+    rows, _ = rejection_sampling(tree, readout, sampling)
     return rows, readout.tokens[rows[-1]][0]
 
 
@@ -63,9 +64,8 @@ def test_a_biased_rule_is_caught(check, capsys, rule):
 
 
 def test_greedy_replies_must_still_be_identical(check, monkeypatch):
-    monkeypatch.setattr(
-        "outrider.pipelines.speculative.loops.sequential.accept_exact_match", accept_everything
-    )  # every rule's stand-in
+    # A greedy request uses EXACT_MATCH, whatever rule was chosen.
+    monkeypatch.setattr("outrider.pipelines.speculative.acceptance.rule.EXACT_MATCH", AcceptanceRule(accept_everything))
     result = check(replace(SAMPLED, temperature=0))
     assert not result.passed and result.differences and result.verdict is None
 
@@ -76,8 +76,8 @@ def test_greedy_replies_must_still_be_identical(check, monkeypatch):
     ids=["temperature", "filters", "penalties"],
 )
 def test_a_rule_that_misreads_the_settings_is_caught(check, params, fault):
-    def rule(tree, readout, draws):
-        return rejection_sampling(tree, readout, [replace(draw, **fault) for draw in draws])
+    def rule(tree, readout, sampling):
+        return rejection_sampling(tree, readout, [replace(row, **fault) for row in sampling])
 
     assert not check(params, rule=rule).passed
 

@@ -40,6 +40,7 @@ def log_traces(store: MlflowStore, run: str, samples: Sequence[SampleOutput]) ->
             began = time.time() - sample.rounds[-1].end_s
             span_dicts = (_span_dict(id, began, number, span) for number, span in enumerate(spans, 1))
             client.log_spans(store.experiment, list(map(Span.from_dict, span_dicts)))
+            client.start_trace(_trace_info(store, run, id, began, sample))  # last, since it ties the trace to the run
 
 
 def _trace_id(run: str, sample: SampleOutput) -> str:
