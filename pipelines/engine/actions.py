@@ -1,4 +1,4 @@
-"""What a request's decoder, a coroutine, may ask of the engine."""
+"""The actions that a decode loop, which is a coroutine, yields to the engine."""
 
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
@@ -17,58 +17,56 @@ class BatchedMethod:
 
     handle: Handle
     method: str
-    is_drafter: bool = False
+    is_drafter: bool = False  # whether waiting for it counts as drafting time
 
 
 @dataclass(eq=False)
 class Call:
-    """Joins the role's next batch. The coroutine goes on at once, so it may have several calls in flight."""
+    """Adds a payload to the method's next batch. The coroutine resumes at once, so several calls can be in flight."""
 
     callee: BatchedMethod
     payload: Any
-    awaited: bool = True  # if not, its result is dropped
+    awaited: bool = True  # if not, the result is dropped
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Answers with the call's result."""
+    """Resumes the coroutine with the result of `call`."""
 
     call: Call
 
 
 @dataclass(frozen=True)
 class AllocateSlots:
-    """Answers with slots in the target's cache. Younger requests are preempted if it is full."""
+    """Resumes the coroutine with slots of the target's KV cache. Younger requests are preempted if it is full."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class SchedulePrefill:
-    """Answers with how many of the `remaining` prompt tokens the next pass may prefill."""
+    """Resumes the coroutine with how many of the `remaining` prompt tokens the next pass may prefill."""
 
     remaining: int
 
 
 @dataclass(frozen=True)
 class CommitTokens:
-    """Makes tokens final. If they end the reply, the coroutine is closed."""
+    """Appends final tokens to the sequence. If they end the reply, the coroutine is closed."""
 
     tokens: list[int]
-    accepted: int  # the first so many were drafted
+    accepted: int  # how many of the first tokens were drafted
     logprobs: list[TokenLogprob]
-    passes: int = 1  # of the whole target, one after another, since the last commit
-    copied: Collection[int] = ()  # as in a Beat
+    passes: int = 1  # the sequential passes of the whole target since the last commit
+    copied: Collection[int] = ()  # this and `forced` are as in RoundMetrics
     forced: Collection[int] = ()
-    token_stats: list[TokenStats] = field(default_factory=list)  # one for each token, if the request weighs them
-    finish_reason: Literal["stop", "length"] | None = (
-        None  # how the reply ends here, if the tokens do not end it themselves
-    )
+    token_stats: list[TokenStats] = field(default_factory=list)  # one for each token, with `return_token_stats`
+    finish_reason: Literal["stop", "length"] | None = None  # ends the reply here, even if the tokens do not
 
 
 @dataclass(frozen=True)
 class EmitCanvas:
-    """Gives the caller a view of tokens that are not final."""
+    """Streams a diffusion model's canvas, whose tokens are not final, to the caller."""
 
     canvas: list[int]  # as in a Piece
 
@@ -78,18 +76,20 @@ LoopCoroutine = Generator[Action, Any, T]
 
 
 class DecodeLoop(Protocol):
+    """A way to decode: it makes a coroutine for each sequence, and lists the methods that those coroutines call."""
+
     @property
     def phases(self) -> list[list[BatchedMethod]]:
-        """What a step serves, in order. A phase's roles work at the same time, so those in this process come last."""
+        """The phases of a step. The methods of a phase run at the same time, so those in this process come last."""
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        """Starts from the committed tokens, so a request can always be restarted."""
+        """A coroutine that starts from the committed tokens, so that a request can always be restarted."""
 
     def without_speculation(self, sequence: Sequence) -> LoopCoroutine[None]:
         """Plain decoding, in the same phases, for a request that asks for no speculation."""
 
 
-def call_and_wait(role: BatchedMethod, payload: Any) -> LoopCoroutine[Any]:
-    call = Call(role, payload)
+def call_and_wait(callee: BatchedMethod, payload: Any) -> LoopCoroutine[Any]:
+    call = Call(callee, payload)
     yield call
     return (yield Wait(call))

@@ -1,4 +1,4 @@
-"""The callers' side of one engine. It has no thread of its pending: whoever is waiting drives the engine for everyone."""
+"""The engine client: submits requests, routes their pieces to callers, and resubmits them after a worker is lost."""
 
 import itertools
 import secrets
@@ -15,13 +15,13 @@ from outrider.pipelines.engine.request import Request, ResumeState
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.sampling.params import SamplingParams
 
-Job = tuple[list[int], SamplingParams]
+Job = tuple[list[int], SamplingParams]  # a prompt and its parameters. It becomes one request for each of `n` samples
 
 next_request_id = itertools.count().__next__
 
 
 class EngineProtocol(Protocol):
-    """An engine wherever it is, or the searches above one."""
+    """What the client needs of an engine: the executor that reaches an engine core, or the search engine above one."""
 
     @property
     def num_kv_slots(self) -> int: ...
@@ -39,23 +39,31 @@ class EngineProtocol(Protocol):
 
 @dataclass
 class _PendingRequest:
-    """The caller's pending copy of a request, from which any engine can go on."""
+    """The client's copy of an unfinished request, from which a new engine can resume it."""
 
     request: Request
     inbox: deque[Piece]
     resume_state: ResumeState
 
+    def resumed(self) -> Request:
+        return replace(self.request, delay=0, resume_from=self.resume_state)
+
 
 class EngineClient:
+    """The callers' side of one engine. It has no thread: whichever caller is waiting runs the engine for them all.
+
+    Each caller has an inbox, a deque to which the client appends the pieces of that caller's requests.
+    """
+
     def __init__(self, engine: EngineProtocol) -> None:
         self.engine: EngineProtocol | None = engine
-        self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._lock, self._entry_lock = threading.Lock(), threading.Lock()
         self._unfinished: dict[int, _PendingRequest] = {}
-        self._abandoned: deque[int] = deque()
-        # Samples that the engine is given only once the first sample has scored their prompt, by that sample's id.
+        self._aborted: deque[int] = deque()
+        # By the id of a job's first sample: its other samples, which wait for the prompt's log-probabilities.
         self._deferred: dict[int, list[int]] = {}
         self.scheduler_stats = SchedulerStats(0, 0, 0, engine.num_kv_slots)  # as of the last step
-        self.fatal_error: WorkerDiedError | None = None  # of a host that could not be replaced
+        self.fatal_error: WorkerDiedError | None = None  # set if a lost worker could not be replaced
 
     @property
     def is_open(self) -> bool:
@@ -68,7 +76,7 @@ class EngineClient:
     def stream(
         self, jobs: Sequence[Job], seconds: float, delays: Sequence[float] | None = None
     ) -> Generator[tuple[int, Piece], None, None]:
-        """Pieces, each with the index of its job. The engine runs for `seconds` between reports."""
+        """Yields each piece with the index of its job. The engine runs for `seconds` between batches of pieces."""
         inbox: deque[Piece] = deque()
         pending = self.submit(jobs, inbox, delays)
         try:
@@ -81,16 +89,16 @@ class EngineClient:
             self.abort(pending)
 
     def abort(self, ids: Iterable[int]) -> None:
-        """The garbage collector can get here in the middle of a step, so the next step does the cancelling."""
-        self._abandoned.extend(ids)
+        """Marks requests for the next step to cancel, because the garbage collector may call this in mid-step."""
+        self._aborted.extend(ids)
 
     def close(self) -> None:
-        """Waits for the step in resume_state. Replies that are unfinished then fail."""
-        with self._turn():
+        """Waits for the step in progress. Replies that are unfinished then fail."""
+        with self._locked():
             self.engine = None
 
     def submit(self, jobs: Sequence[Job], inbox: deque[Piece], delays: Sequence[float] | None = None) -> dict[int, int]:
-        """Returns the index of each request's job, by the request's id."""
+        """Submits a request for each sample of each job. Returns the index of each request's job, by request id."""
         requests, indices, deferred, delays = [], {}, {}, delays or [0.0] * len(jobs)
         for index in sorted(range(len(jobs)), key=delays.__getitem__):
             prompt, params = jobs[index]
@@ -109,7 +117,7 @@ class EngineClient:
     ) -> None:
         """`deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities."""
         waiting = {id for ids in (deferred or {}).values() for id in ids}
-        with self._turn(), self._recovering() as engine:
+        with self._locked(), self._recovering() as engine:
             self._deferred |= deferred or {}
             for request in requests:
                 resume_state = ResumeState(list(request.resume_from.tokens if request.resume_from else ()))
@@ -117,24 +125,24 @@ class EngineClient:
             engine.submit([request for request in requests if request.id not in waiting])
 
     def stats(self, id: int) -> Stats:
-        """Of an unfinished request, as of its last piece."""
+        """The counters of an unfinished request, as of its latest piece."""
         return self._unfinished[id].resume_state.stats if id in self._unfinished else Stats()
 
     def run_engine(self, inbox: deque[Piece], seconds: float = 0.0) -> None:
-        """Runs the engine for a while, unless `inbox` has something already. It may still be empty afterwards."""
-        with self._turn():
+        """Runs the engine for a while, unless `inbox` has a piece already. `inbox` may still be empty afterwards."""
+        with self._locked():
             if inbox:  # another caller's step filled it meanwhile
                 return
             with self._recovering() as engine:
-                abandoned = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
-                if unfinished := [id for id in abandoned if self._unfinished.pop(id, None)]:
+                aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
+                if unfinished := [id for id in aborted if self._unfinished.pop(id, None)]:
                     engine.cancel(unfinished)
                 self._submit_deferred(engine)
                 self._deliver(engine.advance(seconds))
 
     def check_health(self) -> None:
-        """Finds a host that died while it had no work, and replaces it as a step would."""
-        with self._turn(), self._recovering() as engine:
+        """Finds a worker that died while it had no work, and replaces it as a step would."""
+        with self._locked(), self._recovering() as engine:
             engine.check_health()
             self._deliver(engine.advance(0))
 
@@ -144,9 +152,7 @@ class EngineClient:
             if first in self._unfinished and not self._unfinished[first].resume_state.tokens:
                 continue
             if samples := [self._unfinished[id] for id in self._deferred.pop(first) if id in self._unfinished]:
-                engine.submit(
-                    [replace(pending.request, delay=0, resume_from=pending.resume_state) for pending in samples]
-                )
+                engine.submit([sample.resumed() for sample in samples])
 
     def _deliver(self, outputs: EngineCoreOutputs) -> None:
         self.scheduler_stats = outputs.scheduler_stats
@@ -156,16 +162,17 @@ class EngineClient:
                     sample.resume_state.prompt_logprobs = piece.prompt_logprobs or []
             if pending := self._unfinished.get(piece.request):
                 pending.inbox.append(piece)
-                pending.resume_state.tokens += piece.token_ids
-                pending.resume_state.logprobs += piece.logprobs
-                pending.resume_state.prompt_logprobs = piece.prompt_logprobs or pending.resume_state.prompt_logprobs
-                pending.resume_state.stats = outputs.stats.get(piece.request, pending.resume_state.stats)
+                state = pending.resume_state
+                state.tokens += piece.token_ids
+                state.logprobs += piece.logprobs
+                state.prompt_logprobs = piece.prompt_logprobs or state.prompt_logprobs
+                state.stats = outputs.stats.get(piece.request, state.stats)
                 if piece.is_last:
                     del self._unfinished[piece.request]
 
     @contextmanager
     def _recovering(self) -> Iterator[EngineProtocol]:
-        """If a host is lost in the block, every unfinished request is resumed on a new engine, or fails by name."""
+        """Yields the engine. If a worker is lost in the block, each unfinished request resumes or gets an error."""
         if self.engine is None:
             raise OutriderError("The decoder was closed or restarted while this reply was being written.")
         try:
@@ -181,25 +188,19 @@ class EngineClient:
         try:
             engine.recover(lost)
             self._deferred.clear()
-            requests = [
-                replace(pending.request, delay=0, resume_from=pending.resume_state)
-                for pending in self._unfinished.values()
-            ]
-            engine.submit(requests)
-        except WorkerDiedError as again:  # the fleet limits how often
+            engine.submit([pending.resumed() for pending in self._unfinished.values()])
+        except WorkerDiedError as again:  # the executor limits the number of restarts
             self._resume(engine, again)
         except OutriderError as error:
             failure = error if str(lost) in str(error) else OutriderError(f"{lost} It could not be replaced. {error}")
-            pieces = [
-                Piece(id, sample=pending.request.sample, error=failure) for id, pending in self._unfinished.items()
-            ]
+            pieces = [Piece(id, sample=each.request.sample, error=failure) for id, each in self._unfinished.items()]
             self._deliver(EngineCoreOutputs(pieces, {}, self.scheduler_stats))
             self.engine, self.fatal_error = None, WorkerDiedError(lost.worker_name, str(failure))
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Holds the lock. The turnstile keeps the thread that drives the engine from retaking it ahead of a waiter."""
-        with self._turnstile:
+    def _locked(self) -> Iterator[None]:
+        """Holds the lock. A second lock keeps the thread that runs the engine from retaking it ahead of a waiter."""
+        with self._entry_lock:
             self._lock.acquire()
         try:
             yield

@@ -1,4 +1,4 @@
-"""What a schedule is built from."""
+"""The models, drafter and acceptance rule from which a decode loop is built."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LoopContext:
+    """What a decode loop may call, and how it is to treat the drafter. The target worker builds it."""
+
     target: BatchedMethod  # the whole model, however it is split
-    stages: Sequence[tuple[BatchedMethod, range]]  # its parts, each with its layers
+    stages: Sequence[tuple[BatchedMethod, range]]  # the target's pipeline stages, each with its layers
     model: "Model"  # the whole target, for a loop that calls it outside the engine's batches
     checkpoint: "Checkpoint"
-    prefill_chunk: int  # prompt tokens in a pass
+    prefill_chunk: int  # the most prompt tokens of one sequence in a pass
     timeline: Timeline
     replicas: Sequence[Handle] = ()  # the workers that hold further copies of the target
     drafter: Handle | None = None
     drafter_is_remote: bool = False  # whether the drafter has a process of its own
     drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks
-    needs: Needs = field(default_factory=Needs)  # the drafter's
+    needs: Needs = field(default_factory=Needs)  # what the drafter needs of the target's passes
     rule: AcceptanceRule = EXACT_MATCH
 
     @cached_property
@@ -38,4 +40,5 @@ class LoopContext:
         return {name: BatchedMethod(self.drafter, name, name != "read") for name in methods} if self.drafter else {}
 
     def drafter_phase(self, *methods: str) -> list[BatchedMethod]:
+        """These methods of the drafter, or none if there is no drafter."""
         return [self.drafter_methods[method] for method in methods if self.drafter]

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""What the engine returns: a request's streamed pieces, its final output and counters, and the scheduler's load."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,37 +12,37 @@ if TYPE_CHECKING:
 
 
 class TokenStats(NamedTuple):
-    """How a token was drawn, in nats. All come after biases, penalties and any grammar."""
+    """The statistics of one sampled token, in nats, after biases, penalties and any grammar."""
 
     logprob: float  # at temperature 1, with no filter
     entropy: float  # of that distribution
-    processed_logprob: float  # its log-probability at the temperature and under the filters that drew it
-    candidates: Sequence[
-        tuple[int, float]
-    ] = ()  # if a pause asks: the best tokens, each with its probability if greedy
+    processed_logprob: float  # after the temperature and the filters
+    # The best `Pause.num_candidates` tokens, each with its confidence, which is its probability when decoding greedily.
+    candidates: Sequence[tuple[int, float]] = ()
 
 
 @dataclass
 class Stats(Mapping[str, Any]):
-    """Read as attributes, or as a mapping. A method may add counters of its own."""
+    """One request's counters and timings, read as attributes or as a mapping. A method may add its own counters."""
 
     target_passes: int = 0  # the prompt counts as one, however it was chunked
     drafted: int = 0  # draft tokens that the target checked
-    accepted: int = 0  # those of them that are in the reply
+    accepted: int = 0  # draft tokens that are in the reply
     prefill_s: float = 0.0  # from admission to the first token
     decode_s: float = 0.0  # from the first token to the last
     draft_s: float = 0.0  # the part of decode_s spent waiting for the drafter
     verify_s: float = 0.0  # the part spent waiting for the target
-    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    cached_tokens: int = 0  # prompt tokens found in the prefix cache
     preemptions: int = 0
-    target_tokens: int = 0  # that the model computed, with the prompt's and those that were thrown away
-    draft_tokens: int = 0
+    target_tokens: int = 0  # rows that the target computed, including the prompt and rejected drafts
+    draft_tokens: int = 0  # rows that the draft model computed
 
     def count(self, name: str, amount: int = 1) -> None:
         setattr(self, name, getattr(self, name, 0) + amount)
 
     @property
     def own_counters(self) -> dict[str, int]:
+        """The counters that a method added."""
         return {name: value for name, value in vars(self).items() if name not in self.__dataclass_fields__}
 
     def __getitem__(self, name: str) -> Any:
@@ -57,7 +57,7 @@ class Stats(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Under the target's own distribution: before biases, penalties, temperature and filters."""
+    """A token's log-probability and the likeliest tokens', before biases, penalties, temperature and filters."""
 
     logprob: float
     top: dict[int, float]
@@ -65,6 +65,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Output:
+    """A finished reply."""
+
     text: str  # without special tokens, and cut before a stop string
     token_ids: list[int]  # up to and including the token that ended the reply
     finish_reason: Literal["stop", "length"]
@@ -73,21 +75,21 @@ class Output:
     seed: int
     sample: int  # which of the prompt's `n` samples this is
     logprobs: list[TokenLogprob] | None
-    prompt_logprobs: list[TokenLogprob] | None = None  # of each of the prompt's tokens but the first
+    prompt_logprobs: list[TokenLogprob] | None = None  # one for each prompt token but the first
 
 
 class RoundMetrics(NamedTuple):
-    """How a round went. Times are on the engine's clock."""
+    """The counts and timings of one round. Times are on the engine's clock."""
 
     start: float  # when the round before it ended, or the request arrived
     end: float
     tokens: int
     drafted: int
     accepted: int
-    copied: Collection[int]  # where a drafter has two sources: those of the tokens that came from the text itself
+    copied: Collection[int]  # the indices of the tokens that a drafter with two sources copied from the text
     draft_s: float
-    peak_slots: int  # of the target's cache, that the request held at the widest
-    forced: Collection[int] = ()  # those of the tokens that were drafted because the grammar allows no other
+    peak_slots: int  # the most slots of the target's KV cache that the request held
+    forced: Collection[int] = ()  # the indices of the tokens that were drafted because the grammar allows no other
 
 
 class TargetHiddenStates(NamedTuple):
@@ -99,7 +101,7 @@ class TargetHiddenStates(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """What one round committed. A request's last piece carries its output, or the error that ended it."""
+    """The part of a reply that one round committed. A request's last piece carries its output, or its error."""
 
     request: int
     text: str = ""
@@ -121,16 +123,18 @@ class Piece:
 
 
 class SchedulerStats(NamedTuple):
-    """How busy an engine is."""
+    """The lengths of an engine's queues, and the use of its KV cache."""
 
     num_running: int  # sequences
     num_waiting: int
-    num_used_slots: int  # of the target's cache. A prefix that is kept only for reuse does not count
+    num_used_slots: int  # slots that running sequences hold. A prefix that is only cached does not count
     num_kv_slots: int
 
 
 class EngineCoreOutputs(NamedTuple):
+    """What an engine returns to its client after some steps."""
+
     pieces: list[Piece]
-    stats: dict[int, Stats]  # of the requests that are still running
+    stats: dict[int, Stats]  # by id, for the requests that are still running
     scheduler_stats: SchedulerStats
-    lost: WorkerDiedError | None = None  # the drafter, if the engine has had to go on without it
+    lost: WorkerDiedError | None = None  # set if the draft worker was lost, and the engine went on without it

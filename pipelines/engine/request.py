@@ -1,4 +1,4 @@
-"""Where a step of a reply ends, for a search that writes replies a step at a time."""
+"""A request as the engine receives it, its validation, and the pauses that end one step of a search."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from outrider.platform.text.detokenizer import IncrementalDetokenizer
 
 
 class ModelLimits(NamedTuple):
-    """All that the engine must know of the target."""
+    """What the engine must know about the target."""
 
     source: ModelSource
     vocab_size: int
@@ -24,7 +24,7 @@ class ModelLimits(NamedTuple):
 
 @dataclass
 class ResumeState:
-    """What a caller has been given of a reply, which is all that another engine needs to go on with it."""
+    """The part of a reply that its caller has received, from which another engine can resume the request."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
@@ -34,54 +34,58 @@ class ResumeState:
 
 @dataclass(frozen=True)
 class Pause:
-    """The first of these to be met ends the step. With none, it goes on to the reply's end."""
+    """Where one step of a search ends. The first condition to be met ends it. With none, it runs to the reply's end."""
 
     marks: tuple[str, ...] = ()  # after the token that completes one of these texts. Leading blanks do not count
     max_tokens: int | None = None
-    entropy: float | None = None  # before a token, other than the first, that has at least so much
-    num_candidates: int = 1  # how many tokens to rank for its first place
-    start: int = 0  # tokens of the reply that came before the step
+    entropy: float | None = None  # before any token but the first that is sampled at this entropy or more
+    num_candidates: int = 1  # how many tokens to rank for the step's first position
+    start: int = 0  # how many tokens of the reply came before the step
 
 
 @dataclass(frozen=True)
 class Request:
+    """One sample of one prompt."""
+
     id: int
     prompt: list[int]
     params: SamplingParams
     seed: int
-    sample: int = 0
+    sample: int = 0  # which of the prompt's samples this is. It also selects the noise stream
     delay: float = 0.0  # seconds from its submission to its arrival
     resume_from: ResumeState | None = None
-    pause: Pause | None = None  # at which it ends early, as if by length
+    pause: Pause | None = None  # where the request ends early, with the finish reason "length"
     return_token_stats: bool = False  # whether its pieces carry `token_stats`
     # If given, even empty, the request is decoded plainly, and its last piece carries `hidden_states` of these layers.
     aux_hidden_layers: Sequence[int] | None = None
 
 
-def validate_request(prompt: list[int], params: SamplingParams, vocabulary: int, window: int) -> None:
+def validate_request(prompt: list[int], params: SamplingParams, vocab_size: int, max_model_len: int) -> None:
     if not prompt:
         raise InputError("The prompt is empty. Give at least one token.")
-    if len(prompt) >= window:
-        raise context_overflow_error(window, len(prompt))
+    if len(prompt) >= max_model_len:
+        raise context_overflow_error(max_model_len, len(prompt))
     for where, ids in (("The prompt", prompt), ("logit_bias", params.logit_bias or ())):
-        if (stray := next((id for id in ids if not 0 <= id < vocabulary), None)) is not None:
-            problem = f"{where} has the token id {stray}, but this model's ids run from 0 to {vocabulary - 1}."
+        if (stray := next((id for id in ids if not 0 <= id < vocab_size), None)) is not None:
+            problem = f"{where} has the token id {stray}, but this model's ids run from 0 to {vocab_size - 1}."
             raise InputError(problem, key=() if ids is prompt else (where,))
 
 
 class PauseChecker:
+    """Checks each token of a search's step against its `Pause`."""
+
     def __init__(self, pause: Pause, decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> None:
         self._pause, self._decode = pause, decode
-        self._text = IncrementalDetokenizer(decode, before, pause.marks) if pause.marks else None
+        self._detokenizer = IncrementalDetokenizer(decode, before, pause.marks) if pause.marks else None
         self._has_begun = False
 
-    def ends_before(self, odds: TokenStats) -> bool:
-        return self._pause.entropy is not None and odds.entropy >= self._pause.entropy
+    def ends_before(self, token_stats: TokenStats) -> bool:
+        return self._pause.entropy is not None and token_stats.entropy >= self._pause.entropy
 
     def ends_after(self, token: int) -> bool:
-        if not self._text:
+        if not self._detokenizer:
             return False
         self._has_begun = self._has_begun or bool(self._decode([token]).strip())
         if self._has_begun:
-            self._text.push(token)
-        return self._text.stopped
+            self._detokenizer.push(token)
+        return self._detokenizer.stopped

@@ -1,4 +1,4 @@
-"""Who computed and who waited, noted by each host for itself."""
+"""The timeline of a traced run: when each worker computed, and when it waited for another."""
 
 import time
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from outrider.actors.handle import Future, Handle
 
 
 class TimelineEvent(NamedTuple):
+    """A span of computing or waiting on one worker, or the record of a diffusion round."""
+
     kind: Literal["compute", "wait", "round"]
     name: str
     start_ns: int  # on the wall clock, which is the only one that nodes share
@@ -18,6 +20,8 @@ class TimelineEvent(NamedTuple):
 
 
 class Timeline:
+    """One worker's events. It records nothing unless it is enabled."""
+
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.events = enabled, list[TimelineEvent]()
 
@@ -27,9 +31,9 @@ class Timeline:
     def mark(self, kind: Literal["round"], details: dict[str, Any]) -> None:
         self.events.append(TimelineEvent(kind, kind, now := time.time_ns(), now, details))
 
-    def trace_waits(self, role: str, handle: Handle) -> Handle:
-        """The handle, with its waits noted."""
-        return _Watched(role, handle, self) if self.enabled else handle
+    def trace_waits(self, name: str, handle: Handle) -> Handle:
+        """Wraps the handle to the worker `name`, so that the waits for its results are recorded."""
+        return _TracedHandle(name, handle, self) if self.enabled else handle
 
     @contextmanager
     def span(self, kind: Literal["compute", "wait"], name: str, details: dict[str, int]) -> Iterator[None]:
@@ -41,11 +45,13 @@ class Timeline:
 
 
 @dataclass
-class _Watched:
-    role: str
+class _TracedHandle:
+    """A handle that records each wait for a result."""
+
+    name: str
     handle: Handle
     timeline: Timeline
-    counted: int | None = None  # bytes
+    counted: int | None = None  # the traffic, in bytes, that earlier events account for
 
     @property
     def traffic(self) -> int:
@@ -53,17 +59,19 @@ class _Watched:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         self.counted = self.traffic if self.counted is None else self.counted
-        return _Awaited(self, self.handle.call(method, *args))
+        return _TracedFuture(self, self.handle.call(method, *args))
 
 
 @dataclass
-class _Awaited:
-    watched: _Watched
+class _TracedFuture:
+    """A future that records its wait, and the bytes that its handle has carried since the previous wait."""
+
+    traced: _TracedHandle
     future: Future[Any]
 
     def result(self) -> Any:
-        watched, details = self.watched, dict[str, int]()
-        with watched.timeline.span("wait", f"waits for {watched.role}", details):
+        traced, details = self.traced, dict[str, int]()
+        with traced.timeline.span("wait", f"waits for {traced.name}", details):
             value = self.future.result()
-        details["bytes"], watched.counted = watched.traffic - (watched.counted or 0), watched.traffic  # since the last
+        details["bytes"], traced.counted = traced.traffic - (traced.counted or 0), traced.traffic
         return value

@@ -1,9 +1,9 @@
-"""What a request shares with other requests when the server cannot tell who sent it.
+"""Isolation in the prefix cache for anonymous requests, whose sender the server cannot identify.
 
-Such a request gets a `cache_salt` of its own, so no drafter carries its text to another request. With an anonymous
-salt it still shares the prefix cache, but only in whole blocks of sentences. A guess that is right in part then reuses
-exactly as much as one that is wrong, so no count, order or time confirms a text a token at a time. Blocks of a fixed
-length would not do, since padding can move the end of one into a secret.
+An anonymous request gets its own `cache_salt`, so no drafter carries its text to another request. It still shares the
+prefix cache with other anonymous requests, but only in whole blocks of sentences. A prompt that matches part of a
+secret block then reuses exactly as much as one that matches none of it, so no count, order or timing reveals the block
+a token at a time. Blocks of a fixed length would not do, since padding can move a block's end into the secret.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from outrider.platform.text.tokenizer import Tokenizer
 
-ANONYMOUS_NAMESPACE = "anonymous"  # of the cached prefixes that all anonymous requests share
+ANONYMOUS_NAMESPACE = "anonymous"  # the prefix cache's namespace for all anonymous requests
 MIN_BLOCK_TOKENS = 32
 
 _ANONYMOUS, _PRIVATE = "outrider-anonymous:", "outrider-private:"

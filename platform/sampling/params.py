@@ -1,8 +1,4 @@
-"""What a request asks for, and from that, how each of its rows is drawn.
-
-A token is `argmax(logit + temperature * noise)`, with Gumbel noise that depends only on the seed, the stream, the
-position and the token. Drafter and target see the same noise, so the text does not depend on the drafter.
-"""
+"""A request's sampling parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,24 +19,22 @@ class SamplingParams(Checked):
     """How to choose tokens and when to stop. A checkpoint's generation_config.json fills none of these defaults."""
 
     max_tokens: int = option(256, "The most tokens in a reply", low=1)
-    temperature: float = option(0.0, "0 is greedy", low=0, high=1000)
+    temperature: float = option(0.0, "The sampling temperature; 0 is greedy", low=0, high=1000)
     top_p: float = option(1.0, "Keep the likeliest tokens that hold this share of the probability", low=0, high=1)
     top_k: int = option(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all", low=-1)
     min_p: float = option(0.0, "Drop tokens less likely than this share of the likeliest", low=0, high=1)
-    seed: int | None = option(
-        None, "Drawn afresh for each request if not given, or -1", low=-(1 << 63), high=MAX_UINT64
-    )
+    seed: int | None = option(None, "If absent or -1, each request gets a random seed", low=-(1 << 63), high=MAX_UINT64)
     stop: str | Sequence[str] | None = option((), "Text that ends the reply, and is left out of it")
     ignore_eos: bool = option(False, "Go on past the model's end tokens")
     n: int = option(1, "Samples for each prompt", low=1, high=4096)
-    logprobs: int | None = option(None, "Report each token's log-probability, and this many best", low=0, high=128)
+    logprobs: int | None = option(None, "Report each token's log-probability, and the top N", low=0, high=128)
     logit_bias: dict[int, float] | None = option(None, "Added to these tokens' logits")
-    repetition_penalty: float = option(1.0, "For tokens in the prompt or the reply", low=0.01, high=100)
-    presence_penalty: float = option(0.0, "Subtracted once from tokens in the reply", low=-2, high=2)
-    frequency_penalty: float = option(0.0, "Subtracted for each time that a token is in the reply", low=-2, high=2)
+    repetition_penalty: float = option(1.0, "Penalises the tokens in the prompt or the reply", low=0.01, high=100)
+    presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the reply", low=-2, high=2)
+    frequency_penalty: float = option(0.0, "Subtracted from a logit for each use in the reply", low=-2, high=2)
     grammar: str | None = option(None, "What the reply must match, in llguidance's Lark. `%json {...}` is a schema")
     prompt_logprobs: int | None = option(None, "As logprobs, for the prompt's tokens", low=0, high=128)
-    cache_salt: str | None = option(None, "Only requests with the same one share cached prefixes and learned drafts")
+    cache_salt: str | None = option(None, "Only requests with the same salt share prefixes and learned drafts")
     speculate: bool = option(True, "If false, the request is decoded plainly whatever the method")
     trace: bool = option(False, "Stream a diffusion model's canvas after every round")
 
@@ -72,5 +66,5 @@ class SamplingParams(Checked):
 
     @property
     def cache_namespace(self) -> str:
-        """Cached prefixes are shared within one kind."""
+        """Only requests with the same namespace share cached prefixes."""
         return "causal" if self.cache_salt is None else f"causal {self.cache_salt}"

@@ -1,3 +1,9 @@
+"""The sampler: turns a request's parameters into the sampling metadata of each row, which the back end applies.
+
+A token is `argmax(logit + temperature * noise)`, with Gumbel noise that depends only on the seed, the stream, the
+position and the token. Drafter and target see the same noise, so the text does not depend on the drafter.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,11 +25,11 @@ def derive_key(key: int, index: int) -> int:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws for one sequence. It keeps no state, so a rejected draft can leave no trace in it."""
+    """The sampler of one sequence. It keeps no state, so a rejected draft leaves no trace in it."""
 
     params: SamplingParams
     seed: int
-    stream: int  # 0 is plain decoding; further samples of a prompt count up from it
+    stream: int  # selects the noise. The samples of one prompt have the streams 0, 1, 2 and so on
     prompt_length: int
     grammar: GrammarMatcher | None = None
 
@@ -31,26 +37,25 @@ class Sampler:
     def for_request(
         cls, model: ModelSource | str, prompt_length: int, params: SamplingParams, seed: int, stream: int
     ) -> "Sampler":
-        guide = None if params.grammar is None else GrammarMatcher(model, params.grammar)
-        return cls(params, seed, stream, prompt_length, guide)
+        grammar = None if params.grammar is None else GrammarMatcher(model, params.grammar)
+        return cls(params, seed, stream, prompt_length, grammar)
 
     def metadata(self, tokens: Sequence[int], path: Sequence[int] = ()) -> SamplingMetadata:
-        """How to choose what follows the committed `tokens` and then the drafted `path`."""
-        params = self.params
-        edits = self._edits(tokens, path)
+        """How to sample the token after the committed `tokens` and then the drafted `path`."""
+        params, adjustments = self.params, self._adjustments(tokens, path)
         if params.temperature < GREEDY_BELOW:
-            return SamplingMetadata(adjustments=edits)
+            return SamplingMetadata(adjustments=adjustments)
         key = self.noise_key(len(tokens) + len(path))
-        return SamplingMetadata(params.temperature, key, max(params.top_k, 0), params.top_p, params.min_p, edits)
+        return SamplingMetadata(params.temperature, key, max(params.top_k, 0), params.top_p, params.min_p, adjustments)
 
     def forced_token(self, tokens: Sequence[int], path: Sequence[int] = ()) -> int | None:
-        """What follows them, if a grammar leaves no choice."""
+        """The token after `tokens` and `path`, if a grammar allows only one."""
         return self.grammar.forced_token(tokens[self.prompt_length :], path) if self.grammar else None
 
     def noise_key(self, position: int) -> int:
         return derive_key(derive_key(derive_key(self.seed, 0), self.stream), position)
 
-    def _edits(self, tokens: Sequence[int], path: Sequence[int]) -> LogitAdjustments | None:
+    def _adjustments(self, tokens: Sequence[int], path: Sequence[int]) -> LogitAdjustments | None:
         params = self.params
         penalised, bias = params.has_penalties, params.logit_bias or {}
         allowed = self.grammar.token_bitmask(tokens[self.prompt_length :], path) if self.grammar else None
@@ -69,7 +74,6 @@ class Sampler:
 
 
 def force_token(token: int) -> SamplingMetadata:
-    """A draw that gives this token, and so reports its log-probability."""
-    return SamplingMetadata(
-        adjustments=LogitAdjustments(np.array([token], np.int32), np.array([[MAX_BIAS, 0, 0]], np.float32), 1.0)
-    )
+    """Sampling metadata that always gives this token, so that the pass reports its log-probability."""
+    bias = LogitAdjustments(np.array([token], np.int32), np.array([[MAX_BIAS, 0, 0]], np.float32), 1.0)
+    return SamplingMetadata(adjustments=bias)

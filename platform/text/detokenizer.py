@@ -17,7 +17,7 @@ _WITHOUT_PLACEHOLDERS = dict.fromkeys(_PLACEHOLDERS)
 
 
 class IncrementalDetokenizer:
-    """The pieces that `push` and `flush` return add up to the reply, cut before its first stop string."""
+    """Streams a reply's text. What `push` and `flush` return adds up to the reply, cut before its first stop string."""
 
     def __init__(
         self,
@@ -31,16 +31,16 @@ class IncrementalDetokenizer:
         self._decode, self._stops, self._longest_stop = decode, stops, max(map(len, stops), default=0)
         self._window = self._tail(prompt) or list(prompt[-_LOOK_BEHIND:])  # the tokens that are decoded together
         text = decode(self._window)
-        self._read = len(text.rstrip(_BROKEN))  # characters of the window that are accounted for
-        self._inherited = text[self._read :]  # the prompt's broken end, which is the reply's only if it mends it
-        self._held = ""  # could still become a stop string
+        self._read = len(text.rstrip(_BROKEN))  # how many characters of the window have been handled
+        self._inherited = text[self._read :]  # the prompt's incomplete last character, which the reply may complete
+        self._held = ""  # text that could still become a stop string
         self.stopped = False
 
     @classmethod
     def for_reply(
         cls, tokenizer: "Tokenizer", prompt: Sequence[int], stops: tuple[str, ...], shown: frozenset[int] = frozenset()
     ) -> Self:
-        """A stream whose stop strings also match special tokens. Of those, only the `shown` are in its text."""
+        """A detokenizer whose stop strings also match special tokens. Only the `shown` ones appear in its text."""
         decode = partial(tokenizer.decode_with_special_tokens, shown=shown) if shown else tokenizer.decode
         return cls(decode, prompt, *_with_placeholders(tokenizer, stops, shown)) if stops else cls(decode, prompt, ())
 
@@ -60,18 +60,18 @@ class IncrementalDetokenizer:
         return self._release(fresh)
 
     def extend(self, tokens: Sequence[int]) -> str:
-        """As pushing each until a stop is found. With no stop or broken character, it decodes them at once."""
+        """Pushes the tokens up to the first stop string. They are decoded in one call where that gives the same."""
         if not tokens:
             return ""
         text = self._decode(window := [*self._window, *tokens])
-        delicate = _BROKEN in text or any(stop in self._held + text[self._read :] for stop in self._stops)
-        if delicate or self._placeholders or not (tail := self._tail(window)):
+        needs_each_token = _BROKEN in text or any(stop in self._held + text[self._read :] for stop in self._stops)
+        if needs_each_token or self._placeholders or not (tail := self._tail(window)):
             return "".join(self.push(token) for token in tokens if not self.stopped)
         fresh, self._window, self._read = text[self._read :], tail, len(self._decode(tail))
         return self._release(fresh)
 
     def flush(self) -> str:
-        """What is still held when the reply ends for another reason."""
+        """The text that is still held back when the reply ends without a stop string."""
         if self.stopped:
             return ""
         released = self._release(self._decode(self._window)[self._read :])
@@ -86,7 +86,7 @@ class IncrementalDetokenizer:
         return None
 
     def _cut(self, text: str) -> str:
-        """Shortens a window of bytes that never mend, where that changes nothing. Returns the unread text cut off."""
+        """Shortens a window of invalid bytes, if that changes no text. Returns the unhandled text that was cut off."""
         for length in range(_LOOK_BEHIND, 2 * _LOOK_BEHIND + 1):
             head, tail = self._decode(self._window[:-length]), self._window[-length:]
             if head + self._decode(tail) == text:
@@ -116,7 +116,7 @@ class IncrementalDetokenizer:
 def _with_placeholders(
     tokenizer: "Tokenizer", stops: tuple[str, ...], shown: frozenset[int]
 ) -> tuple[tuple[str, ...], dict[int, str]]:
-    """The stops, and again with a placeholder for each hidden special token in them; and those placeholders by id."""
+    """Returns the stop strings plus copies with placeholders for hidden special tokens, and the placeholders by id."""
     hidden, joined = tokenizer.special_ids - shown, "\0".join(stops)
     named = [text for text, id in tokenizer.added_ids.items() if id in hidden and text in joined]
     if not named:

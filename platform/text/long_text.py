@@ -1,4 +1,4 @@
-"""Encodes and decodes a long text in parts, with the result of doing it whole.
+"""Encodes and decodes a long text in parts, with the same result as for the whole text.
 
 Given a whole text, the tokenizers library takes about 400 bytes for each character, and cannot be interrupted.
 """
@@ -24,7 +24,7 @@ _CHARACTER_TOKENS = 4  # the most that one character is split into
 
 class _Window(NamedTuple):
     ids: list[int]
-    starts: list[int]  # of each token, in the whole text
+    starts: list[int]  # each token's offset in the whole text
 
     def between(self, start: int, stop: int) -> "_Window":
         tokens = slice(bisect_left(self.starts, start), bisect_left(self.starts, stop))
@@ -32,7 +32,7 @@ class _Window(NamedTuple):
 
 
 def encode_in_windows(tokenizer: "Tokenizer", text: str, special_tokens: bool) -> list[int]:
-    """Windows overlap, and are joined where they give the same tokens. A window that cannot be joined is widened."""
+    """Encodes overlapping windows, and joins them where their tokens agree. A window that agrees nowhere is widened."""
     before, after = _added_around(tokenizer) if special_tokens else ([], [])
     ids, shared = before, dict[int, int]()  # equal ids share one object, which saves four fifths of the memory
     start, done, width = 0, 0, WINDOW_CHARS
@@ -58,7 +58,7 @@ def _encode(tokenizer: "Tokenizer", text: str, start: int, stop: int) -> _Window
 
 
 def _next_start(tokenizer: "Tokenizer", text: str, window: _Window, stop: int) -> int | None:
-    """In a run of one character the tokens depend on where encoding starts, so several starts are tried."""
+    """Where the next window can start. In a run of one character the tokens depend on that, so several are tried."""
     compared = stop - _OVERLAP + _MARGIN, stop - _MARGIN
     expected, overlap = window.between(*compared), window.between(stop - _OVERLAP, compared[0])
     if not expected.ids or not overlap.ids:
@@ -75,7 +75,7 @@ def _added_around(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:
 
 
 def decode_in_slices(decode: Callable[[Sequence[int]], str], ids: Sequence[int]) -> Iterator[str]:
-    """Slices end at whole characters. Each is decoded after the end of the last, which keeps its leading space."""
+    """Decodes slices that end at whole characters. Each follows the end of the one before, to keep a leading space."""
     start, context = 0, 0
     while start < len(ids):
         raise_if_cancelled()

@@ -23,102 +23,100 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name, self._inner = checkpoint.name, checkpoint.hf_tokenizer
-        infills = (
-            checkpoint.denoiser_spec and checkpoint.denoiser_spec.infills
-        )  # then its end token is only a separator
-        own_end = None if infills else getattr(self._inner, "eos_token_id", None)
-        self.eos_token_ids = checkpoint.eos_token_ids | (set() if own_end is None else {own_end})
+        self._name, self._hf = checkpoint.name, checkpoint.hf_tokenizer
+        # A masked language model's end token is only a separator.
+        infills = checkpoint.denoiser_spec and checkpoint.denoiser_spec.infills
+        eos_token_id = None if infills else getattr(self._hf, "eos_token_id", None)
+        self.eos_token_ids = checkpoint.eos_token_ids | (set() if eos_token_id is None else {eos_token_id})
         # Every token is decoded as it is committed, and transformers' wrappers take longer than the decoding.
-        wrappers = {
-            getattr(getattr(type(self._inner), name, None), "__qualname__", "") for name in ("decode", "_decode")
-        }
-        self._backend = self._inner.backend_tokenizer if wrappers == _STOCK_WRAPPERS else None
-        if backend := getattr(self._inner, "backend_tokenizer", None):  # or the first `encode` would, under a reader
+        wrappers = {getattr(getattr(type(self._hf), name, None), "__qualname__", "") for name in ("decode", "_decode")}
+        self._backend = self._hf.backend_tokenizer if wrappers == _STOCK_WRAPPERS else None
+        if backend := getattr(
+            self._hf, "backend_tokenizer", None
+        ):  # or the first `encode` does this, racing other threads
             backend.no_truncation()
             backend.no_padding()
         self._bytes: dict[int, bytes] = {}
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(getattr(self._inner, "chat_template", None))
+        return bool(getattr(self._hf, "chat_template", None))
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
-        """Of the tokens that are always matched whole, by their text."""
-        return {} if self._inner is None else self._inner.get_added_vocab()
+        """The ids of the added tokens, which are always matched whole, by their text."""
+        return {} if self._hf is None else self._hf.get_added_vocab()
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
-        """Those of them that `decode` leaves out."""
+        """The added tokens that `decode` leaves out."""
         return frozenset(id for id in self.added_ids.values() if not self.decode([id]))
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        if self._inner is None:
+        if self._hf is None:
             raise InputError(f"{self._name} has no tokenizer files. Add them, or give token ids.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
         raise_if_cancelled()  # a request may bring a thousand prompts
-        if len(text) > WINDOW_CHARS and (backend := getattr(self._inner, "backend_tokenizer", None)):
+        if len(text) > WINDOW_CHARS and (backend := getattr(self._hf, "backend_tokenizer", None)):
             return encode_in_windows(backend, text, special_tokens)
-        return self._inner.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return self._hf.encode(text, add_special_tokens=special_tokens, verbose=False)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, Any]) -> list[int]:
-        return self.encode(self.render_chat(messages, switches), special_tokens=False)  # the template places them
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], template_kwargs: Mapping[str, Any]) -> list[int]:
+        # The template has placed the special tokens.
+        return self.encode(self.render_chat(messages, template_kwargs), special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], switches: Mapping[str, Any]) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise InputError(
                 f"{self._name} has no chat template. Give it plain text, or use an instruction-tuned model."
             )
+        kwargs = {"add_generation_prompt": True, **template_kwargs}
         try:
-            return self._inner.apply_chat_template(
-                list(messages), tokenize=False, **{"add_generation_prompt": True, **switches}
-            )
+            return self._hf.apply_chat_template(list(messages), tokenize=False, **kwargs)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"The chat template of {self._name} refused the conversation: {error}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self._inner is None:
+        if self._hf is None:
             return ""
         if self._backend:
             return self._backend.decode(list(ids), skip_special_tokens=True)
-        return self._inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._hf.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def decode_with_special_tokens(self, ids: Sequence[int], shown: Collection[int] | None = None) -> str:
         """As `decode`, but with the special tokens: all of them, or those `shown`."""
-        if self._inner is None:
+        if self._hf is None:
             return ""
         kept = [id for id in ids if shown is None or id in shown or id not in self.special_ids]
-        return self._inner.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._hf.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, id: int) -> bytes:
-        """What a token adds in the middle of a text. It may be part of a character."""
+        """The bytes that a token adds in the middle of a text, which may be part of a character."""
         if id not in self._bytes:
             self._bytes[id] = self._find_bytes(id)
         return self._bytes[id]
 
     def _find_bytes(self, id: int) -> bytes:
         alone = self.decode_with_special_tokens([id])
-        if "\ufffd" in alone and "\ufffd" not in (name := self._inner.convert_ids_to_tokens(id)):
+        if "\ufffd" in alone and "\ufffd" not in (name := self._hf.convert_ids_to_tokens(id)):
             fallback = re.fullmatch("<0x(..)>", name)
             return bytes.fromhex(fallback[1]) if fallback else name.translate(_TO_LATIN_1).encode("latin-1", "replace")
-        return self.decode_with_special_tokens([id, id])[
-            len(alone) :
-        ].encode()  # a text's first token loses its leading space
+        twice = self.decode_with_special_tokens([id, id])  # a text's first token loses its leading space
+        return twice[len(alone) :].encode()
 
     def vocab_differences(self, other: "Tokenizer") -> dict[int, tuple[str, str]]:
-        """The ids that mean one token here and another there."""
-        if self._inner is None or other._inner is None:
+        """The ids that mean different tokens to the two tokenizers, each with both tokens."""
+        if self._hf is None or other._hf is None:
             return {}
-        ours, theirs = ({id: token for token, id in each._inner.get_vocab().items()} for each in (self, other))
-        added = set(self._inner.added_tokens_decoder) & set(other._inner.added_tokens_decoder)  # often renamed
+        ours, theirs = ({id: token for token, id in each._hf.get_vocab().items()} for each in (self, other))
+        added = set(self._hf.added_tokens_decoder) & set(other._hf.added_tokens_decoder)  # often renamed
         return {id: (ours[id], theirs[id]) for id in ours.keys() & theirs.keys() - added if ours[id] != theirs[id]}
 
     def check_same_vocab(self, drafter: "Tokenizer") -> None:
-        """Refuses a drafter to which some id means another token. Either side may have further ids of its own."""
+        """Raises if some id means another token to the drafter. Either tokenizer may have further ids of its own."""
         if differing := self.vocab_differences(drafter):
             ours, theirs = differing[id := min(differing)]
             raise InputError(

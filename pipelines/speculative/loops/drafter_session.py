@@ -1,4 +1,4 @@
-"""One sequence's line to the drafter, which is told only what it has not heard yet."""
+"""The engine's side of one sequence's exchange with the drafter."""
 
 from collections.abc import Sequence as Tokens
 from dataclasses import replace
@@ -17,11 +17,16 @@ from outrider.platform.kv_cache.hidden_states import Rows
 
 
 class DrafterSession:
+    """Sends the drafter only what it does not have yet: new tokens, and the target's outputs that it needs.
+
+    Leaving the `with` block releases the sequence in the drafter.
+    """
+
     def __init__(self, sequence: Sequence, context: LoopContext) -> None:
-        self.hidden_states: list[HiddenStates] = []
+        self.hidden_states: list[HiddenStates] = []  # to go with the next Sync
         self._sequence, self._context = sequence, context
-        self._heard, self._has_sent_prompt = 0, False
-        self._news: dict[str, Any] = {}  # fields of the next Sync, from the last pass
+        self._num_synced_tokens, self._has_sent_prompt = 0, False
+        self._observed: dict[str, Any] = {}  # fields of the next Sync, from the last pass
 
     def __enter__(self) -> Self:
         return self
@@ -33,26 +38,24 @@ class DrafterSession:
             self._context.drafter.call("release", self._sync(), sequence.finish_reason is not None)
 
     def prefill(self) -> LoopCoroutine[None]:
-        """The target reads the prompt, and the drafter hears of it as early as it can make use of that."""
+        """Prefills the target, and sends the prompt to the drafter as early as the drafter can use it."""
         sequence, context, needs = self._sequence, self._context, self._context.needs
         if needs.anchors and needs.whole_prompt:
             yield from self._send_cached_hidden_states()
-        elif context.drafter and context.drafter_is_remote and sequence.num_remaining_tokens > 2:
+        elif context.drafter_is_remote and self._will_draft:
             if context.drafter_prefills_in_step:
                 yield from self._read_to(sequence.num_computed_tokens + context.prefill_chunk)
             else:
-                yield from self._tell()
-        yield from prefill(sequence, context.target, needs.anchors, self._note_chunk)
+                yield from self._send_prompt()
+        yield from prefill(sequence, context.target, needs.anchors, self._on_prefill_chunk)
 
     def draft(self) -> LoopCoroutine[Tree]:
         """Asks for a draft and waits for it."""
-        call, sequence = (yield from self.request()), self._sequence
-        tree = yield from self.collect(call)
-        if call.payload.borrowed_kv:
+        call = yield from self.request()
+        tree, sequence, sync = (yield from self.collect(call)), self._sequence, call.payload
+        if sync.borrowed_kv:
             sequence.cache.keep(())
-        return constrain_to_grammar(
-            tree, sequence.sampler, sequence.tokens, call.payload.max_depth, call.payload.max_nodes
-        )
+        return constrain_to_grammar(tree, sequence.sampler, sequence.tokens, sync.max_depth, sync.max_nodes)
 
     def request(self, ahead: Tokens[int] = ()) -> LoopCoroutine[Call]:
         """Asks for a draft that follows the committed tokens and then `ahead`."""
@@ -64,29 +67,35 @@ class DrafterSession:
         return call
 
     def collect(self, call: Call) -> LoopCoroutine[Tree]:
+        """Waits for the draft that `request` asked for."""
         tree: Tree = yield Wait(call)
-        self._heard, self._news, self.hidden_states = call.payload.keep_length + len(call.payload.new_tokens), {}, []
+        self._num_synced_tokens = call.payload.keep_length + len(call.payload.new_tokens)
+        self._observed, self.hidden_states = {}, []
         for name, amount in tree.counts.items():
             self._sequence.stats.count(name, amount)
         return tree
 
     def observe(self, tree: Tree, readout: Readout, accepted: list[int]) -> None:
-        """Notes what the drafter needs of a pass. Call it after `collect`, and before the commit."""
+        """Records what the drafter needs of a pass. Call this after `collect` and `cache.keep`, before the commit."""
         needs, root = self._context.needs, len(self._sequence.tokens) - 1
         for layer in needs.anchors:
             if layer in readout.aux_hidden_states:
                 self._add_hidden_states(layer, root, to_array(readout.aux_hidden_states[layer])[accepted])
         if needs.sampled_tokens:
-            self._news["sampled_tokens"] = {
-                path: drawn[0] for path, drawn in zip(tree.paths(), readout.tokens, strict=True)
-            }
+            sampled = (ranked[0] for ranked in readout.tokens)
+            self._observed["sampled_tokens"] = dict(zip(tree.paths(), sampled, strict=True))
         if needs.top_logprobs:
-            odds = (dict(islice(row.items(), needs.top_logprobs)) for row in readout.alternatives)
-            self._news["top_logprobs"] = dict(zip(tree.paths(), odds, strict=False))
+            top = (dict(islice(row.items(), needs.top_logprobs)) for row in readout.alternatives)
+            self._observed["top_logprobs"] = dict(zip(tree.paths(), top, strict=False))
         if needs.attention and readout.attention_weights is not None:
             num_context = readout.attention_weights.shape[1] - len(readout.attention_weights)  # keys before the rows
             columns = [*range(num_context), *(num_context + row for row in accepted)]
-            self._news["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]
+            self._observed["attention"] = to_array(readout.attention_weights[accepted[-1]])[columns]
+
+    @property
+    def _will_draft(self) -> bool:
+        """Prefill gives one token and each round at least one more, so a draft needs three tokens to remain."""
+        return bool(self._context.drafter) and self._sequence.num_remaining_tokens > 2
 
     def _add_hidden_states(self, layer: int, start: int, rows: Rows) -> None:
         """Queues the rows for the drafter, and caches them if a later request with this prefix would need them."""
@@ -103,31 +112,28 @@ class DrafterSession:
             states = [HiddenStates(n, start, sequence.cache.hidden_states(n, start, stop)) for n in layers]
             yield from call_and_wait(context.drafter_methods["read"], replace(self._sync(), states=states))
 
-    def _note_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
-        is_last = self._sequence.num_computed_tokens == len(self._sequence.tokens)
-        for layer, tapped in readout.aux_hidden_states.items():
-            if self._context.needs.whole_prompt:
-                self._add_hidden_states(layer, start, to_array(tapped))
+    def _on_prefill_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
+        sequence, context = self._sequence, self._context
+        is_last = sequence.num_computed_tokens == len(sequence.tokens)
+        for layer, rows in readout.aux_hidden_states.items():
+            if context.needs.whole_prompt:
+                self._add_hidden_states(layer, start, to_array(rows))
             elif is_last:
-                self._add_hidden_states(layer, start + len(tapped) - 1, to_array(tapped[-1:]))
-        if self.hidden_states and not is_last:  # a whole prompt's would not fit a message
-            yield from self._tell()
-        elif (
-            self._context.drafter
-            and self._context.drafter_prefills_in_step
-            and not is_last
-            and self._sequence.num_remaining_tokens > 2
-        ):
-            yield from self._read_to(self._sequence.num_computed_tokens)
+                self._add_hidden_states(layer, start + len(rows) - 1, to_array(rows[-1:]))
+        if self.hidden_states and not is_last:  # the states of a whole prompt would not fit in one message
+            yield from self._send_prompt()
+        elif context.drafter_prefills_in_step and self._will_draft and not is_last:
+            yield from self._read_to(sequence.num_computed_tokens)
 
     def _read_to(self, position: int) -> LoopCoroutine[None]:
+        """Lets the drafter prefill up to `position`. Only the first such call carries the prompt."""
         sync = replace(self._sync(), read_to=position)
         if self._has_sent_prompt:
             sync = replace(sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, block_hashes={})
         self._has_sent_prompt = True
         yield Call(self._context.drafter_methods["read"], sync, awaited=False)
 
-    def _tell(self) -> LoopCoroutine[None]:
+    def _send_prompt(self) -> LoopCoroutine[None]:
         sync, self.hidden_states = self._sync(), []
         yield Call(self._context.drafter_methods["read"], sync, awaited=False)
 
@@ -136,14 +142,14 @@ class DrafterSession:
         max_nodes = max(0, sequence.spare_slots - 1) if sequence.num_remaining_tokens > 1 + len(ahead) else 0
         return Sync(
             request_id=sequence.request.id,
-            keep_length=self._heard,
-            new_tokens=sequence.tokens[self._heard :],
-            sampler=None if self._heard else sequence.sampler,
+            keep_length=self._num_synced_tokens,
+            new_tokens=sequence.tokens[self._num_synced_tokens :],
+            sampler=None if self._num_synced_tokens else sequence.sampler,
             max_depth=max(0, min(sequence.num_remaining_tokens - 1 - len(ahead), max_nodes)),
             max_nodes=max_nodes,
             unverified_tokens=ahead,
             states=self.hidden_states,
             needs_short_steps=sequence.needs_short_steps,
-            block_hashes={} if self._heard else sequence.cache.block_hashes,
-            **self._news,
+            block_hashes={} if self._num_synced_tokens else sequence.cache.block_hashes,
+            **self._observed,
         )

@@ -1,4 +1,4 @@
-"""The ordinary schedule: draft, then verify, then commit. With no drafter it is plain decoding."""
+"""The ordinary decode loop: draft, verify, commit. With no drafter it is plain decoding."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from outrider.pipelines.speculative.tree import Tree
 
 @dataclass(frozen=True)
 class AutoregressiveLoop:
-    """A base for schedules whose phases serve the whole target."""
+    """The base of the left-to-right decode loops. One of their phases must run `context.target`."""
 
     context: LoopContext
 
@@ -28,14 +28,14 @@ class AutoregressiveLoop:
 
 @dataclass(frozen=True)
 class SequentialLoop(AutoregressiveLoop):
-    drafter_prepares: bool = False  # whether the drafter is set to work on its next draft during each verification
+    """Drafts and then verifies, so the drafter and the target take turns."""
+
+    drafter_prepares: bool = False  # whether the drafter prepares its next draft while the target verifies
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        return [
-            self.context.drafter_phase("propose"),
-            [*self.context.drafter_phase("prepare", "read"), self.context.target],
-        ]
+        context = self.context
+        return [context.drafter_phase("propose"), [*context.drafter_phase("prepare", "read"), context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         context, rule = self.context, self.context.rule.for_request(sequence.request.params)
@@ -47,12 +47,12 @@ class SequentialLoop(AutoregressiveLoop):
                 if self.drafter_prepares:
                     yield Call(context.drafter_methods["prepare"], sequence.request.id, awaited=False)
                 segment, readout = yield from verify(sequence, context.target, tree, needs)
-                tree = replace(tree, counts={})  # the drafter's have been taken, and the rule adds its own
+                tree = replace(tree, counts={})  # the drafter's counters are recorded; the rule may add its own
                 rows, token = rule.accept(tree, readout, segment.output_spec.sampling)
                 for name, amount in tree.counts.items():
                     sequence.stats.count(name, amount)
                 sequence.cache.keep(segment.slots[rows])
                 session.observe(tree, readout, rows)
-                done = make_commit(sequence, readout, rows, [*(tree.tokens[row - 1] for row in rows[1:]), token])
+                commit = make_commit(sequence, readout, rows, [*(tree.tokens[row - 1] for row in rows[1:]), token])
                 copied = [index for index, row in enumerate(rows[1:]) if row in tree.copied_rows]
-                yield replace(done, copied=copied) if copied else done
+                yield replace(commit, copied=copied) if copied else commit

@@ -1,4 +1,4 @@
-"""The target's passes that every left-to-right schedule is made of."""
+"""The target's forward passes, prefill and verification, from which the left-to-right decode loops are built."""
 
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Layers
@@ -35,44 +35,46 @@ def compute_tokens(
 def prefill(
     sequence: Sequence,
     target: BatchedMethod,
-    taps: Layers[int] = (),
-    note: Callable[[int, Readout], LoopCoroutine[None]] | None = None,
+    aux_hidden_layers: Layers[int] = (),
+    on_chunk: Callable[[int, Readout], LoopCoroutine[None]] | None = None,
 ) -> LoopCoroutine[None]:
-    """Brings the cache up to date a chunk at a time, so that other requests go on decoding, and commits a token."""
-    tokens, cache = sequence.tokens, sequence.cache
+    """Computes the uncached tokens in chunks, so that other requests go on decoding, and commits the next token.
+
+    `on_chunk` gets each chunk's first position and output.
+    """
+    tokens = sequence.tokens
     while (start := sequence.num_computed_tokens) < len(tokens):
         end = start + (yield SchedulePrefill(len(tokens) - start))
-        draws = [force_token(token) for token in tokens[start + 1 : end + 1]] if sequence.needs_prompt_logprobs else []
-        scored, top = len(draws), sequence.request.params.prompt_logprobs
+        sampling = list(map(force_token, tokens[start + 1 : end + 1])) if sequence.needs_prompt_logprobs else []
+        num_scored, top = len(sampling), sequence.request.params.prompt_logprobs
         if end == len(tokens):
-            draws.append(sequence.sampler.metadata(tokens))
-        alternatives = max(num_requested_logprobs(sequence), max(top or 0, 1) if scored else 0)
-        want = OutputSpec(
-            range(end - start - len(draws), end - start),
-            draws,
+            sampling.append(sequence.sampler.metadata(tokens))
+        output_spec = OutputSpec(
+            range(end - start - len(sampling), end - start),
+            sampling,
             num_candidates=sequence.request.pause.num_candidates if sequence.request.pause else 1,
-            num_logprobs=alternatives,
+            num_logprobs=max(num_requested_logprobs(sequence), max(top or 0, 1) if num_scored else 0),
             logprob_stats=sequence.request.return_token_stats,
-            aux_hidden_layers=taps,
+            aux_hidden_layers=aux_hidden_layers,
         )
-        readout = yield from compute_tokens(sequence, target, end - start, want)
-        cache.cache_prefix(tokens)
-        sequence.prompt_logprobs += _logprobs(readout, range(scored), top)
-        if note:
-            yield from note(start, readout)
-    yield make_commit(sequence, readout, [scored], [readout.tokens[scored][0]])
+        readout = yield from compute_tokens(sequence, target, end - start, output_spec)
+        sequence.cache.cache_prefix(tokens)
+        sequence.prompt_logprobs += _logprobs(readout, range(num_scored), top)
+        if on_chunk:
+            yield from on_chunk(start, readout)
+    yield make_commit(sequence, readout, [num_scored], [readout.tokens[num_scored][0]])
 
 
 def verify(
     sequence: Sequence, target: BatchedMethod, tree: Tree, needs: Needs
 ) -> LoopCoroutine[tuple[Segment, Readout]]:
-    """One pass over the last committed token and the tree beneath it, with a token drawn at every row."""
+    """Runs the last committed token and the draft tree beneath it, and samples a token at every row."""
     tokens, paths = sequence.tokens, tree.paths()
     slots = yield AllocateSlots(len(paths))
-    draws = [sequence.sampler.metadata(tokens, path) for path in paths]
-    want = OutputSpec(
+    sampling = [sequence.sampler.metadata(tokens, path) for path in paths]
+    output_spec = OutputSpec(
         range(len(paths)),
-        draws,
+        sampling,
         num_logprobs=max(needs.top_logprobs, num_requested_logprobs(sequence)),
         logits=needs.logits,
         hidden_states=needs.hidden_states,
@@ -85,7 +87,7 @@ def verify(
         positions=[len(tokens) - 1 + len(path) for path in paths],
         slots=slots,
         context=sequence.cache.slots,
-        output_spec=want,
+        output_spec=output_spec,
         attention_mask=tree_mask([-1, *tree.parents]),
     )
     readout = yield from call_and_wait(target, segment)
@@ -97,34 +99,31 @@ def verify(
 def make_commit(
     sequence: Sequence, readout: Readout, rows: list[int], tokens: list[int], last_drafted: bool = False
 ) -> CommitTokens:
-    """`tokens` follow `rows`. All but the last had been drafted, and that too if a drafter got there first."""
-    if readout.logprobs and readout.logits is not None:  # they are of the rows' own draws, which a rule may overrule
+    """The commit of `tokens`, one after each of `rows`. All were drafted but the last, unless `last_drafted`."""
+    if readout.logprobs and readout.logits is not None:  # a rule may commit another token than its row sampled
         for row, token in zip(rows, tokens, strict=True):
             if token != readout.tokens[row][0]:
                 readout.logprobs[row] = float(readout.logits[row].log_softmax(0)[token])
     sampler, accepted = sequence.sampler, len(tokens) - 1 + last_drafted
-    forced = [
-        n
-        for n in range(accepted if sampler.grammar else 0)
-        if sampler.forced_token(sequence.tokens, tokens[:n]) is not None
-    ]
-    spreads = [] if readout.logprob_stats is None else readout.logprob_stats.tolist()
-    odds = [
-        TokenStats(spreads[row][0], spreads[row][3], readout.processed_logprobs[row], _forks(readout, row))
+    constrained = range(accepted if sampler.grammar else 0)
+    forced = [n for n in constrained if sampler.forced_token(sequence.tokens, tokens[:n]) is not None]
+    stats = [] if readout.logprob_stats is None else readout.logprob_stats.tolist()
+    token_stats = [
+        TokenStats(stats[row][0], stats[row][3], readout.processed_logprobs[row], _candidates(readout, row))
         for row in rows
-        if spreads
+        if stats
     ]
-    return CommitTokens(
-        tokens, accepted, _logprobs(readout, rows, sampler.params.logprobs), forced=forced, token_stats=odds
-    )
+    logprobs = _logprobs(readout, rows, sampler.params.logprobs)
+    return CommitTokens(tokens, accepted, logprobs, forced=forced, token_stats=token_stats)
 
 
 def num_requested_logprobs(sequence: Sequence) -> int:
+    """How many top log-probabilities a pass must return. At least 1 is needed to get the sampled token's own."""
     top = sequence.request.params.logprobs
     return 0 if top is None else max(top, 1)
 
 
-def _forks(readout: Readout, row: int) -> list[tuple[int, float]]:
+def _candidates(readout: Readout, row: int) -> list[tuple[int, float]]:
     return list(zip(readout.tokens[row], readout.confidences[row], strict=True))
 
 
