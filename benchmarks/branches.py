@@ -1,4 +1,4 @@
-"""LoPA's branches on real actors, whose denoisers replay a tiny model and take a stated time over each branch."""
+"""Times LoPA's branches on Ray actors. Each denoiser replays a tiny model's outputs in a set time per branch."""
 
 import argparse
 import time
@@ -23,14 +23,16 @@ from outrider.tuning.verify.tiny_models import tiny_denoiser
 
 
 @dataclass(frozen=True)
-class Paced:
+class ReplayingLoader:
+    """A model loader. The model computes each distinct pass once, and later sleeps `seconds` for each segment."""
+
     seconds: float
 
     def __call__(self, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
         model = load_model(checkpoint, plan, layers)
         run, seen = model.run, {}
 
-        def paced(segments: Sequence[Segment]) -> list[Readout]:
+        def replay(segments: Sequence[Segment]) -> list[Readout]:
             end = time.perf_counter() + self.seconds * len(segments)
             if (key := tuple((own.positions[0], *own.tokens) for own in segments)) not in seen:
                 seen[key] = run(segments)
@@ -38,13 +40,13 @@ class Paced:
                 time.sleep(max(0, end - time.perf_counter()))
             return seen[key]
 
-        model.run = paced
+        model.run = replay
         return model
 
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    flags.add_argument("--branch-ms", type=float, default=20, help="for one branch's pass")
+    flags.add_argument("--branch-ms", type=float, default=20, help="the time of one branch's forward pass")
     flags.add_argument("--out", type=Path, help="a JSON file for the figures")
     args = flags.parse_args()
     job, rows = (list(range(64)), SamplingParams(max_tokens=256, ignore_eos=True, seed=0)), []
@@ -53,8 +55,10 @@ def main() -> None:
         for branches, devices in [(1, 1), (4, 1), (4, 2), (4, 4)]:
             options = {"branches": branches, "block_size": 32}
             config = DecoderConfig(model, "lopa", options=options, placement="ray", devices=devices)
-            with Decoder(config, ExecutorOverrides({"target": Paced(args.branch_ms / 1e3)}, traced=True)) as decoder:
-                decoder.outputs([job])  # which records, so that four actors need not compute on fewer cores
+            with Decoder(
+                config, ExecutorOverrides({"target": ReplayingLoader(args.branch_ms / 1e3)}, traced=True)
+            ) as decoder:
+                decoder.outputs([job])  # records the passes, so that four actors need no cores when they are timed
                 [output] = decoder.outputs([job])
                 waits = [event.details["bytes"] for event in decoder.timeline()["target"] if event.kind == "wait"]
             round_ms = 1e3 * (output.stats.prefill_s + output.stats.decode_s) / output.stats.target_passes

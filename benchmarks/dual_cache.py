@@ -1,4 +1,4 @@
-"""The dual cache against an uncached transformers loop, on random weights and the same commit schedule."""
+"""Times the dual cache against an uncached transformers loop, on random weights and with the same commits per round."""
 
 import argparse
 import time
@@ -33,11 +33,11 @@ def uncached_loop(
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     flags.add_argument("--shape", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a model whose config is used")
-    flags.add_argument("--prompt", type=int, default=64, help="tokens")
-    flags.add_argument("--tokens", type=int, default=256, help="in the reply")
-    flags.add_argument("--block", type=int, default=32, help="tokens")
-    flags.add_argument("--per-round", type=int, default=1, help="tokens that both sides commit; it divides the block")
-    flags.add_argument("--peer-rounds", type=int, help="time only so many of transformers' rounds, which cost the same")
+    flags.add_argument("--prompt", type=int, default=64, help="tokens in the prompt")
+    flags.add_argument("--tokens", type=int, default=256, help="tokens in the reply")
+    flags.add_argument("--block", type=int, default=32, help="tokens in a block")
+    flags.add_argument("--per-round", type=int, default=1, help="tokens committed in a round; must divide the block")
+    flags.add_argument("--peer-rounds", type=int, help="time only this many of transformers' equally long rounds")
     flags.add_argument("--out", type=Path, help="a JSON file for the figures")
     args = flags.parse_args()
     config, rounds = AutoConfig.from_pretrained(args.shape), args.tokens // args.per_round

@@ -1,3 +1,5 @@
+"""Under every method, batching, chunking, preemption, cancellation and other requests' failures change no reply."""
+
 import pytest
 
 from outrider.platform.core.errors import OutriderError
@@ -57,13 +59,11 @@ def test_a_perfect_drafter_is_right_in_every_round(model_method, tiny, temperatu
     for prompt in (PROMPTS[0], PROMPTS[0], [*PROMPTS[0], 1, 2], PROMPTS[1]):
         pieces = [piece for _, piece in made.stream([(prompt, params(temperature=temperature, max_tokens=40))])]
         misses = sum(len(piece.token_ids) == 1 for piece in pieces[1:-1])
-        if (
-            model_method.default_requirements.concurrent and model_method.name != "saguaro"
-        ):  # all but the first and last tokens were drafted
+        requirements = model_method.default_requirements
+        if requirements.concurrent and model_method.name != "saguaro":  # it drafts all but the first and last tokens
             misses = max(0, 38 - pieces[-1].output.stats.accepted)
-        assert misses <= (
-            len(pieces) // 3 if model_method.default_requirements.cost_tables else 0
-        )  # an unsure guess may not be worth its row
+        # A method that prices its drafts may find that a token of low confidence is not worth its row.
+        assert misses <= (len(pieces) // 3 if requirements.cost_tables else 0)
 
 
 def test_cancelling_frees_both_caches(method, tiny):

@@ -142,11 +142,11 @@ def test_one_tenant_gains_nothing_from_the_text_of_another(method, tiny):
 
 def test_the_draft_model_keeps_prefixes_apart_too(tiny):
     made = decoder("speculative", tiny(), tiny())
-    table, sealed = drafter_of(made).expander.kv_cache.allocator, []
+    table, num_cached = drafter_of(made).expander.kv_cache.allocator, []
     for salt in ("a", "a", "b"):
         run(made, PROMPTS[:1], cache_salt=salt)
-        sealed.append(table.num_cached)
-    assert sealed == [sealed[0], sealed[0], 2 * sealed[0]]
+        num_cached.append(table.num_cached)
+    assert num_cached == [num_cached[0], num_cached[0], 2 * num_cached[0]]
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(tiny):

@@ -1,3 +1,5 @@
+"""Under every method, a reply ends exactly where plain decoding's does: at a cap, a stop string or an end token."""
+
 import json
 import shutil
 from pathlib import Path
@@ -84,7 +86,7 @@ def test_every_declared_end_token_ends_the_reply(method, tiny, three_ends, end):
         assert replies([output]) == [(whole.token_ids[: at + 1], whole.text[:at], "stop" if at < 24 else "length")]
 
 
-def test_lengths_around_the_window(method, tiny):
+def test_lengths_around_max_model_len(method, tiny):
     model = tiny(max_position_embeddings=32)
     prompts = [PROMPT[:length] for length in range(22, 32)]
     expected = run(decoder("plain", model), prompts, **SAMPLING)
@@ -100,7 +102,7 @@ def test_lengths_around_the_window(method, tiny):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_short_draft_window_only_ends_the_drafting(model_method, tiny, family):
+def test_a_draft_models_short_max_model_len_only_ends_the_drafting(model_method, tiny, family):
     expected = replies(plain_outputs(tiny(family)))
     made = decoder(model_method.name, tiny(family), tiny(family, max_position_embeddings=16))
     outputs = run(made)

@@ -1,3 +1,5 @@
+"""The engine core: batching, cancellation, failures of single requests, samples and positions."""
+
 import gc
 import shutil
 
@@ -22,7 +24,7 @@ from tests.support.decoders import (
 )
 
 
-def test_others_decode_while_a_long_prompt_is_read(tiny):
+def test_others_decode_while_a_long_prompt_is_prefilled(tiny):
     engine = worker_of(decoder("plain", tiny(), prefill_chunk=7)).engine
     engine.submit(Request(0, [1], params(), 0))
     engine.submit(Request(1, list(range(70)), params(), 0))
@@ -100,7 +102,7 @@ def test_samples_differ_repeat_and_share_the_prompt(tiny):
     assert replies(run(decoder("plain", tiny()), PROMPTS[:1], temperature=1)) == replies(samples[:1])
 
 
-def test_a_drawn_seed_is_reported(tiny):
+def test_a_random_seed_is_reported(tiny):
     made = decoder("plain", tiny())
     first, second = run(made, [[1], [1]], seed=None, temperature=1)
     assert first.token_ids != second.token_ids
@@ -123,7 +125,7 @@ def test_an_interrupted_step_is_recovered_from(tiny, monkeypatch):
 
 @pytest.mark.parametrize("method", ["speculative", "auto"])
 @pytest.mark.slow
-def test_thousands_of_requests_leave_memory_and_acceptance_level(tiny, method):
+def test_thousands_of_requests_leave_memory_and_acceptance_steady(tiny, method):
     made = decoder(method, tiny(), tiny(), max_batch=4, cache_tokens=64)
     objects, accepted = [], []
     for round in range(4):

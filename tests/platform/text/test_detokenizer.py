@@ -1,3 +1,5 @@
+"""The incremental detokenizer gives the text of a whole decoding, cut before the first stop string."""
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st

@@ -1,4 +1,4 @@
-"""APD against a literal reading of the paper, with transformers as its small model."""
+"""APD against a literal reading of the paper, with transformers as its draft model."""
 
 import pytest
 import torch
@@ -16,15 +16,15 @@ model = model
 
 
 @one_torch_thread()
-def literal_apd(literal, small, weight, lookahead, temperature):
+def literal_apd(literal, draft, weight, lookahead, temperature):
     """The reply, and the number of tokens that each round took."""
     ids, counts, sampler = literal.canvas[: literal.start], [], Sampler(params(), 1, 0, literal.start)
     while masks := min(lookahead, len(literal.canvas) - len(ids)):
-        own = literal.probs(ids + [None] * masks)[len(ids) :, :-1].log()  # the small model has no mask token
+        own = literal.probs(ids + [None] * masks)[len(ids) :, :-1].log()  # the draft model has no mask token
         keys = [derive_key(sampler.noise_key(len(ids) + ahead), sum(counts)) for ahead in range(masks)]
         noise = temperature * torch.stack([gumbel_noise(key, VOCAB_SIZE - 1, "cpu") for key in keys])
         proposed = (own + noise).argmax(1)
-        theirs = original_logits(small, [id % (VOCAB_SIZE - 1) for id in ids] + proposed.tolist())[len(ids) - 1 : -1]
+        theirs = original_logits(draft, [id % (VOCAB_SIZE - 1) for id in ids] + proposed.tolist())[len(ids) - 1 : -1]
         agreed = (weight * own + (1 - weight) * theirs + noise).argmax(1) == proposed
         counts.append(1 + int(agreed[1:].cumprod(0).sum()))
         ids += proposed[: counts[-1]].tolist()
@@ -34,9 +34,9 @@ def literal_apd(literal, small, weight, lookahead, temperature):
 @pytest.mark.parametrize("family", ["llada", "dream"])
 @pytest.mark.parametrize(("weight", "lookahead", "temperature"), [(0.7, 100, 0), (0.5, 5, 1.5), (0.97, 100, 1)])
 def test_apd_is_the_literal_loop_under_one_noise(model, tiny, family, weight, lookahead, temperature):
-    small, options = original(tiny(seed=1)), {"mixture_weight": weight, "max_lookahead": lookahead, "cache": "none"}
+    draft, options = original(tiny(seed=1)), {"mixture_weight": weight, "max_lookahead": lookahead, "cache": "none"}
     expected = [
-        literal_apd(ReferenceDenoiser(model(family), p, 40), small, weight, lookahead, temperature) for p in PROMPTS
+        literal_apd(ReferenceDenoiser(model(family), p, 40), draft, weight, lookahead, temperature) for p in PROMPTS
     ]
     apd = decoder("apd", model(family), tiny(seed=1), options)
     outputs = run(apd, PROMPTS, temperature=temperature, max_tokens=40)
@@ -47,17 +47,17 @@ def test_apd_is_the_literal_loop_under_one_noise(model, tiny, family, weight, lo
     assert_nothing_held(apd)
 
 
-def test_a_weight_of_1_accepts_all_that_the_small_model_can_read(model, tiny):
+def test_a_weight_of_1_accepts_all_that_the_draft_model_can_read(model, tiny):
     options, sampling = {"mixture_weight": 1, "max_lookahead": 20}, {"temperature": 1, "top_k": 9, "max_tokens": 40}
     assert total(run(decoder("apd", model(), tiny(), options), [[7]], **sampling), "target_passes") == 2
     short = decoder("apd", model(), tiny(max_position_embeddings=30), options)
     assert total(run(short, [[7]], **sampling), "target_passes") == 2 + 10
 
 
-def test_the_small_model_reads_the_prompt_once(model, tiny, monkeypatch):
+def test_the_draft_model_reads_the_prompt_once(model, tiny, monkeypatch):
     apd, rows = decoder("apd", model(), tiny(), {"max_lookahead": 4}), []
-    small = worker_of(apd, "draft").model
-    monkeypatch.setattr(small, "run", lambda own, real=small.run: rows.append(sum(map(len, own))) or real(own))
+    draft = worker_of(apd, "draft").model
+    monkeypatch.setattr(draft, "run", lambda own, real=draft.run: rows.append(sum(map(len, own))) or real(own))
     run(apd, [list(range(100))])
     assert rows[0] == 103 and max(rows[1:]) <= 6
 
@@ -90,7 +90,7 @@ def test_its_cache_is_exact_with_one_layer_and_computes_less(model, tiny, family
     assert total(cached, "positions") < 0.8 * total(uncached, "positions")
 
 
-def test_a_reply_waits_for_a_lost_small_model_and_is_the_same(model, tiny):
+def test_a_reply_waits_for_a_lost_draft_model_and_is_the_same(model, tiny):
     jobs, options = [(prompt, params(temperature=1)) for prompt in PROMPTS], {"mixture_weight": 0.7}
     expected, placement = (
         decoder("apd", model(), tiny(), options).outputs(jobs),
@@ -100,7 +100,7 @@ def test_a_reply_waits_for_a_lost_small_model_and_is_the_same(model, tiny):
     assert replies(streamed(remote, jobs)) == replies(expected) and placement.dismissed == 1
 
 
-def test_the_commands_find_it_a_small_model(cli, model, tiny):
+def test_the_commands_find_it_a_draft_model(cli, model, tiny):
     assert cli("verify", "--method", "apd", "--limit", 2, "--max-tokens", 4, "--temperature", 1, "--threads", 1)[0] == 0
     code, printed, _ = cli("check", "--model", model(), "--draft", tiny(), "--max-tokens", 4, "--threads", 1)
     assert code == 0 and "apd" in printed
