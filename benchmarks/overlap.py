@@ -1,4 +1,4 @@
-"""The schedules on real actors with stand-in models, against a simulation of the same rounds with no overhead."""
+"""Times the decode loops on actors with stand-in models, against a simulation of the same rounds without overhead."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ SETUPS = [
 def measure(
     real: Decoder, ideal: Decoder, clock: SimulatedPlacement, setup: MethodConfig, jobs: list[Job]
 ) -> dict[str, Any]:
-    """A round runs from one request for a draft to the next. All that it takes beyond the simulated one is overhead."""
+    """A round lasts from one draft request to the next. Whatever it takes beyond the simulated round is overhead."""
     for decoder in (real, ideal):
         decoder.start(method=setup.method, options=setup.options)
     real.timeline()
@@ -43,10 +43,10 @@ def measure(
         if (found.token_ids, found.stats.drafted) != (simulated.token_ids, simulated.stats.drafted):
             raise SystemExit(f"{setup.method} did not take the same rounds on actors as in the simulation.")
 
-    hosts = real.timeline()
-    events = [event for own in hosts.values() for event in own]
+    workers = real.timeline()
+    events = [event for own in workers.values() for event in own]
     real_s = (max(event.end_ns for event in events) - min(event.start_ns for event in events)) / 1e9
-    rounds = np.diff([event.start_ns / 1e9 for event in hosts.get("draft", ()) if event.name == "draft"])
+    rounds = np.diff([event.start_ns / 1e9 for event in workers.get("draft", ()) if event.name == "draft"])
     excess = rounds - np.diff([at for method, at in clock.calls if method == "fenced propose"])
     sizes = [event.details["bytes"] for event in events if event.name == "waits for draft"]
     return {
@@ -87,10 +87,10 @@ def compare(config: DecoderConfig, jobs: list[Job], loaders: dict[str, Any]) -> 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl, or any prompt file")
-    flags.add_argument("--target-ms", type=float, default=20, help="for a pass")
-    flags.add_argument("--draft-ms", type=float, default=3, help="for a step")
-    flags.add_argument("--each", type=int, default=2, help="prompts of each task")
-    flags.add_argument("--max-tokens", type=int, default=128, help="in a reply")
+    flags.add_argument("--target-ms", type=float, default=20, help="the time of a forward pass of the target")
+    flags.add_argument("--draft-ms", type=float, default=3, help="the time of a draft step")
+    flags.add_argument("--each", type=int, default=2, help="the number of prompts from each task")
+    flags.add_argument("--max-tokens", type=int, default=128, help="the most tokens in a reply")
     flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
     args = flags.parse_args()
     config, params = DecoderConfig(args.model, "plain", args.draft), SamplingParams(max_tokens=args.max_tokens, seed=0)

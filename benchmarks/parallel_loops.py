@@ -1,4 +1,4 @@
-"""The parallel schedules with the real models: speed on this machine, hit rates, and tokens for each cycle."""
+"""Runs the parallel methods with real models, and reports speed on this machine, hit rates and tokens per cycle."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -21,10 +21,10 @@ def main() -> None:
     flags.add_argument("--methods", nargs="+", default=["speculative", "pearl", "specbranch", "saguaro", "spd"])
     flags.add_argument("--set", action="append", metavar="KEY=VALUE", help="an option of the methods that have it")
     flags.add_argument("--placement", default="ray", help="local is quicker where only the counts are wanted")
-    flags.add_argument("--temperature", type=float, default=0, help="of the target")
+    flags.add_argument("--temperature", type=float, default=0, help="the sampling temperature")
     flags.add_argument("--concurrency", type=int, default=1, help="requests in flight")
-    flags.add_argument("--each", type=int, default=1, help="prompts of each task")
-    flags.add_argument("--max-tokens", type=int, default=128, help="in a reply")
+    flags.add_argument("--each", type=int, default=1, help="the number of prompts from each task")
+    flags.add_argument("--max-tokens", type=int, default=128, help="the most tokens in a reply")
     flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
     args = flags.parse_args()
     prompts, setups = (
@@ -41,8 +41,8 @@ def main() -> None:
     for row in run.rows:
         if lookups := row.counters.get("cache_lookups"):
             print(f"{row.method}: hit rate {row.counters['cache_hits'] / lookups:.1%}")
-        if cycles := row.counters.get("cycles"):  # a reply's first token comes from the prompt's pass, in no cycle
-            stages = sum(host != "draft" for host in run.conditions["hosts"][row.method])
+        if cycles := row.counters.get("cycles"):  # a reply's first token comes from the prefill, and takes no cycle
+            stages = sum(worker != "draft" for worker in run.conditions["hosts"][row.method])
             print(
                 f"{row.method}: {stages} stages * tokens / cycles = {stages * (row.tokens - len(prompts)) / cycles:.2f}"
             )

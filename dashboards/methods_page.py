@@ -1,4 +1,4 @@
-"""docs/reference/methods.md, written from the methods' declarations."""
+"""Writes docs/reference/methods.md from the methods' declarations."""
 
 import json
 import textwrap
@@ -10,7 +10,7 @@ from outrider.pipelines.diffusion.parts import PARTS
 from outrider.pipelines.diffusion.plan import PLAIN_PARTS, CanvasOptions
 from outrider.pipelines.registry.method import Method
 
-_SHARED_FROM = 3  # an option that so many of a family's methods declare alike is described once
+_SHARED_FROM = 3  # an option that this many of a family's methods declare identically is described once
 
 _OPENING = """# Methods
 
@@ -18,30 +18,35 @@ _OPENING = """# Methods
 options' bounds. Set an option with `--set KEY=VALUE`. The defaults suit a CPU, and a sweep searches the values in
 brackets.
 
-An **exact** method returns the tokens of `plain` for the same seed, at any temperature. A **same-distribution** one
-keeps only their distribution, and a **lossy** one neither. Exactness and needs are those of the default options."""
+An **exact** method returns the tokens of `plain` for the same seed, at any temperature. A **same-distribution** method
+keeps only the distribution of those tokens, and a **lossy** method keeps neither. Each entry gives the method's
+exactness, and the models that it needs, for the default options."""
 
 _FAMILIES = {
-    "plain": ("Plain decoding", "The baseline of every comparison. Every diffusion method takes its options too."),
+    "plain": (
+        "Plain decoding",
+        "This is the baseline of every comparison. Every diffusion method takes its options too.",
+    ),
     "speculative": (
         "Speculative decoding",
-        "Unless a method or its options name another rule, a drafted token is accepted when it equals the target's own "
-        "draw under shared noise. For a sampled draft, the papers' rejection sampling accepts a little more, but keeps "
-        "only the distribution and not the text. Where a drafter learns across requests, one request's text can change "
-        "another's speed, though never an exact method's reply. [`auto`](auto.md) and the "
-        "[parallel schedules](schedules.md) have their own pages.",
+        "Unless a method or its options name another [acceptance rule](rules.md), a draft token is accepted when it "
+        "equals the target's own sample under shared noise. The papers' rejection sampling accepts a little more above "
+        "temperature 0, but keeps only the distribution and not the text. Where a drafter learns across requests, one "
+        "request's text can change another's speed, though never an exact method's reply. [`auto`](auto.md) and the "
+        "[parallel methods](parallel-speculation.md) have their own pages.",
     ),
     "diffusion": (
         "Diffusion decoding",
-        "Each method is plain decoding with other parts in some of the six slots of [one loop](diffusion.md). Every "
-        "slot is an option of every method, and a part brings its own options. [Further parts](diffusion-parts.md) has "
-        "their limits.",
+        "Each method is plain decoding with other parts in some of the six slots of the "
+        "[diffusion loop](../guides/diffusion.md). Every slot is an option of every method, and a part brings its own "
+        "options. [Further parts](diffusion-parts.md) gives their limits.",
     ),
     "guided": (
         "Guided decoding",
-        "These [search](guided.md) for a better reply than plain's, so all are lossy. An exact method writes their "
-        "steps, and uses a draft model if there is one. [Guided methods](guided-methods.md) says how each "
-        "searches, and [rewards](rewards.md) what can be a scorer.",
+        "These methods [search](../guides/search.md) for a better reply than plain decoding's, so all are lossy. "
+        "An exact method generates their steps, and uses a draft model if there is one. "
+        "[Search methods](search-methods.md) says how each one searches, and [Rewards](rewards.md) says what can be a "
+        "scorer.",
     ),
 }
 
@@ -63,14 +68,14 @@ def _family(methods: list[Method]) -> Iterator[str]:
         slots = (f"| `{slot}` | {_names(sorted(PARTS[slot]))} |" for slot in PLAIN_PARTS)
         yield "\n".join(["| Slot | Parts |", "|---|---|", *slots])
     if shared:
-        yield "Options that several share:"
+        yield "Options that several methods share:"
         yield "\n".join(shared.values())
     for method in methods:
         own = options[method.name]
         common = [name for name, line in own.items() if shared.get(name) == line]
         yield f"### {method.name}"
         yield _wrapped(" ".join(_facts(method, common)))
-        yield _wrapped(f"*Departures:* {method.deviations}") if method.deviations else ""
+        yield _wrapped(f"*Differences from the paper:* {method.deviations}") if method.deviations else ""
         yield "\n".join(line for name, line in own.items() if name not in common)
 
 
@@ -94,7 +99,7 @@ def _facts(method: Method, shared: list[str]) -> Iterator[str]:
 
 
 def _options(method: Method) -> dict[str, str]:
-    """A line for each, by name."""
+    """Maps each option's name to its line of Markdown."""
     described = method.describe_options()
     if method.family == "diffusion":
         told = {*PLAIN_PARTS, *CanvasOptions.__dataclass_fields__}
@@ -109,7 +114,7 @@ def _option(name: str, default: Any, search: Sequence[Any], help: str = "", **bo
 
 
 def _value(value: Any) -> str:
-    """As `--set` takes it."""
+    """The value as `--set` takes it."""
     is_word = isinstance(value, str) and value.replace("-", "_").isidentifier()
     return value if is_word else json.dumps(value, default=str)
 

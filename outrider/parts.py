@@ -1,6 +1,7 @@
-"""All that a plug-in imports. These names, as docs/guides/plugins.md describes them, keep working in later releases.
+"""Everything that a plug-in imports. These names keep working in later releases, as docs/guides/plugins.md has them.
 
-Each decorator makes a method of one part, and takes the method's summary from that part's docstring.
+Each decorator registers a method that is made from one part. The first line of the part's docstring is the method's
+summary.
 """
 
 import dataclasses
@@ -17,16 +18,18 @@ from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.pipelines.registry.method import NoOptions, import_built_in, register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements, draft_head
 from outrider.pipelines.registry.search import register_search
-from outrider.pipelines.registry.speculative import SpeculativeMethod, borrow_drafter
+from outrider.pipelines.registry.speculative import SpeculativeMethod, register_rule
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
 from outrider.pipelines.search.path import Path
 from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Exactness
 from outrider.pipelines.speculative.acceptance.verified import Verified
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
+from outrider.pipelines.speculative.trees.chain import ChainOptions, make_chain_drafter
 from outrider.pipelines.speculative.validation import validate_draft
 from outrider.platform.core.segments import Mask, Readout, SamplingMetadata
 from outrider.platform.settings.schema import Checked, option
@@ -75,49 +78,51 @@ NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _F = TypeVar("_F", bound=Callable[..., Any])
 _P = TypeVar("_P", bound=DiffusionPart)
 
-import_built_in()  # first, so that a clash of names is the plug-in's error
+import_built_in()  # before any plug-in, so that a clash of names is reported as the plug-in's error
 
 
 class Target(Protocol):
-    """The frozen target. Tensors are float32."""
+    """The frozen target model, as a plug-in sees it. Tensors are float32."""
 
     layers: int
     width: int
     vocabulary: int
 
     def embed(self, tokens: "Tensor") -> "Tensor":
-        """Rows of its embedding table."""
+        """The tokens' rows of the target's embedding table."""
 
     def normed(self, outputs: "Tensor") -> "Tensor":
-        """Final states, from the outputs of its last layer."""
+        """The final hidden states, from the outputs of the target's last layer."""
 
     def logits(self, states: "Tensor") -> "Tensor":
-        """From final states."""
+        """The logits, from final hidden states."""
 
 
 @dataclass(frozen=True)
 class RuleOptions(Checked):
+    """The base of an acceptance rule's options."""
+
     draft_length: int = option(4, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
 
 
 def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None = None) -> Callable[[_F], _F]:
-    """For a subclass of `Drafter` that is made from the options and the `Target`."""
+    """Registers a subclass of `Drafter`, whose constructor takes the options and the `Target`."""
 
     def declare(kind: _F) -> _F:
-        def make(values: Any, resources: DrafterContext) -> Drafter:
+        def make(values: Any, context: DrafterContext) -> Drafter:
             from outrider.platform.checkpoints.checkpoint import Checkpoint  # these import torch
             from outrider.platform.models.draft.plugin import TargetView
 
-            assert resources.config
+            assert context.config
 
-            class Vetted(kind):  # type: ignore[valid-type, misc]
+            class ValidatedDrafter(kind):  # type: ignore[valid-type, misc]
                 def draft(self, histories: list[History]) -> list[Tree]:
                     drafts = zip(super().draft(histories), histories, strict=True)
-                    return [validate_draft(tree, history, resources.vocab_size, name) for tree, history in drafts]
+                    return [validate_draft(tree, history, context.vocab_size, name) for tree, history in drafts]
 
-            return Vetted(values, TargetView(Checkpoint(resources.config.model_source)))
+            return ValidatedDrafter(values, TargetView(Checkpoint(context.config.model_source)))
 
-        register(SpeculativeMethod(**_facts(name, kind, paper), options=_checked(options, Checked), drafter=make))
+        register(SpeculativeMethod(**_description(name, kind, paper), options=_checked(options, Checked), drafter=make))
         return kind
 
     return declare
@@ -126,13 +131,16 @@ def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None 
 def shape(
     name: str, options: type[Checked] = NoOptions, *, choices: int = 4, paper: str | None = None
 ) -> Callable[[_F], _F]:
-    """For a generator of the options, the root and the `History`. A node that it yields gets `choices` children."""
+    """Registers a tree policy: a generator that takes the options, the root `Node` and the `History`.
+
+    Each node that the generator yields gets `choices` children from the draft model.
+    """
 
     def declare(grow: _F) -> _F:
         method = SpeculativeMethod(
-            **_facts(name, grow, paper),
+            **_description(name, grow, paper),
             options=_checked(options, Checked),
-            drafter=lambda values, resources: TreeDrafter(resources, partial(grow, values), choices),
+            drafter=lambda values, context: TreeDrafter(context, partial(grow, values), choices),
             requires=Requirements(DRAFT_MODEL_OR_HEAD),
         )
         register(method)
@@ -149,27 +157,32 @@ def rule(
     alternatives: int = 8,
     paper: str | None = None,
 ) -> Callable[[_F], _F]:
-    """For a function of the options, a draft model's chain and its `Readout`, which has so many `alternatives`.
+    """Registers an acceptance rule: a function of the options, a draft model's chain and the target's `Readout`.
 
-    A same-distribution rule is given a sampled chain, and a `Verified` in place of the readout.
+    The readout has the target's top `alternatives` tokens at each row. A same-distribution rule gets a sampled chain,
+    and a `Verified` in place of the readout.
     """
     samples = exactness == "same-distribution"
     if exactness not in get_args(Exactness):
         raise ValueError(f"exactness must be one of {', '.join(get_args(Exactness))}.")
-    needs = Needs(logits=True) if samples else Needs(top_logprobs=alternatives)
+    base = (
+        REJECTION_SAMPLING if samples else AcceptanceRule(exactness=exactness, needs=Needs(top_logprobs=alternatives))
+    )
 
-    def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]) -> Any:
-        return accept(tree, Verified(tree, readout, draws) if samples else readout)
+    def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Any:
+        return accept(tree, Verified(tree, readout, sampling) if samples else readout)
 
     def declare(accept: _F) -> _F:
         method = SpeculativeMethod(
-            **_facts(name, accept, paper),
+            **_description(name, accept, paper),
             options=_checked(options, RuleOptions),
-            drafter=partial(_chain, rule="rejection" if samples else "match"),
-            requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none" if alternatives else "target"),
-            rule=lambda values: AcceptanceRule(partial(apply, partial(accept, values)), exactness, needs),
+            drafter=_chain,
+            requires=Requirements(DRAFT_MODEL_OR_HEAD),
+            rule=lambda values: dataclasses.replace(
+                base, accept=partial(apply, partial(accept, values)), chains_only=True
+            ),
         )
-        register(method)
+        register_rule(method)
         return accept
 
     return declare
@@ -177,22 +190,25 @@ def rule(
 
 @dataclass_transform(field_specifiers=(option,))
 def diffusion(name: str, *, paper: str | None = None) -> Callable[[type[_P]], type[_P]]:
-    """For a subclass of `Commit`, `Confidence` or `EarlyStop`, whose fields are its options."""
+    """Registers a subclass of `Commit`, `Confidence` or `EarlyStop`. The class's fields are its options."""
 
     def declare(kind: type[_P]) -> type[_P]:
-        facts = _facts(name, kind, paper)
-        register_diffusion(**facts, **{diffusion_part(name)(kind).slot: name})
+        description = _description(name, kind, paper)
+        register_diffusion(**description, **{diffusion_part(name)(kind).slot: name})
         return kind
 
     return declare
 
 
 def search(name: str, options: type[SearchOptions] = SearchOptions, *, paper: str | None = None) -> Callable[[_F], _F]:
-    """For a generator of a `Search` and the options, which returns the reply. With `RewardOptions` it has a scorer."""
+    """Registers a generator that takes a `Search` and the options, and returns the reply.
+
+    A search whose options extend `RewardOptions` gets a scorer.
+    """
 
     def declare(explore: _F) -> _F:
         register_search(
-            explore, _checked(options, SearchOptions), **_facts(name, explore, paper), return_token_stats=True
+            explore, _checked(options, SearchOptions), **_description(name, explore, paper), return_token_stats=True
         )
         return explore
 
@@ -200,35 +216,41 @@ def search(name: str, options: type[SearchOptions] = SearchOptions, *, paper: st
 
 
 def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
-    """For a torch module that is made from the `Target`, and has `forward(states, tokens)` and `loss` of the same."""
+    """Registers a draft head: a torch module whose constructor takes the `Target`.
+
+    The module has the methods `forward(states, tokens)` and `loss(states, tokens)`.
+    """
 
     def declare(network: _F) -> _F:
-        from outrider.platform.models.draft.plugin import PluginHead  # it imports torch
+        from outrider.platform.models.draft.plugin import PluginHead  # imports torch
 
         if not callable(getattr(network, "loss", None)):
             raise TypeError("A head's module needs a method loss(self, states, tokens).")
-        kind = type("OwnHead", (PluginHead,), {"method": name, "network": network, "kind": f"a head trained by {name}"})
-        facts = _facts(name, network, paper)
+        attributes = {"method": name, "network": network, "description": f"a head trained by {name}"}
+        kind = type("PluginHead", (PluginHead,), attributes)
+        description = _description(name, network, paper)
         register(
-            SpeculativeMethod(**facts, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind)))
+            SpeculativeMethod(
+                **description, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind))
+            )
         )
         return network
 
     return declare
 
 
-def _chain(options: RuleOptions, resources: DrafterContext, rule: str = "match") -> Drafter:
-    return borrow_drafter("speculative", resources, draft_length=options.draft_length, rule=rule)
+def _chain(options: RuleOptions, context: DrafterContext) -> Drafter:
+    return make_chain_drafter(ChainOptions(options.draft_length), context)
 
 
-def _facts(name: str, declared: object, paper: str | None) -> dict[str, Any]:
+def _description(name: str, declared: object, paper: str | None) -> dict[str, Any]:
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise ValueError(f"A method's name is a letter and then letters, digits, - or _, and not {name!r}.")
     return {"name": name, "summary": (declared.__doc__ or "").strip().partition("\n")[0], "paper": paper}
 
 
 def _checked(options: Any, base: type) -> type[Any]:
-    """A subclass that lacks the decorator would pass for a dataclass, with only its parent's fields."""
+    """Checks a plug-in's options class. Without `@dataclass`, a subclass would have only its parent's fields."""
     if not issubclass(options, base) or "__dataclass_fields__" not in vars(options):
         raise TypeError(f"The options must extend {base.__name__}, and be marked @dataclass(frozen=True).")
     for own in dataclasses.fields(options):

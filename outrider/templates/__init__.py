@@ -1,1 +1,1 @@
-"""What `outrider new` copies: a whole plug-in of each kind."""
+"""The files that `outrider new` copies: a complete plug-in of each kind."""

@@ -1,4 +1,4 @@
-"""A drafter for outrider. Whatever it guesses, the reply stays that of plain decoding."""
+"""A drafter for outrider. Whatever it drafts, the reply stays that of plain decoding."""
 
 from dataclasses import dataclass, replace
 
@@ -12,10 +12,10 @@ class Options(Checked):
 
 @drafter("my-method", Options)
 class Recent(Drafter):
-    """Copies what followed the last token when it last occurred."""
+    """Copies what followed the last token at that token's previous occurrence."""
 
     def __init__(self, options: Options, target: Target) -> None:
-        super().__init__()  # for hidden states or attention weights, now set self.needs and define observe
+        super().__init__()  # for hidden states or attention weights, set self.needs after this, and define observe
         self.options = options
 
     def draft(self, histories: list[History]) -> list[Tree]:

@@ -1,1 +1,1 @@
-"""One file for each method. Importing a file registers its method, and every file here is imported."""
+"""The built-in methods, by family. Importing a file registers its method, and the registry imports every file here."""

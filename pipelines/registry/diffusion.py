@@ -72,7 +72,7 @@ def _options(method: DiffusionMethod, chosen: tuple[Any, ...]) -> type[Any]:
     fields: dict[str, tuple[Any, Any]] = {}
     for kind in chosen:
         names = tuple(sorted(PARTS[kind.slot]))
-        fields[kind.slot] = Literal[names], option(kind.name, f"One of {', '.join(names)}")
+        fields[kind.slot] = Literal[names], option(kind.name, f"The part in this slot: one of {', '.join(names)}")
         for own in dataclasses.fields(kind):
             default = method.defaults.get(own.name, own.default)
             fields[own.name] = typing.get_type_hints(kind)[own.name], field(default=default, metadata=own.metadata)

@@ -1,4 +1,4 @@
-"""Runs plug-ins, and keeps track of what each declares, so that one that fails leaves nothing behind."""
+"""Imports plug-ins and records what each one declares, so that a plug-in that fails leaves nothing registered."""
 
 import hashlib
 import linecache
@@ -25,6 +25,8 @@ ENTRY_POINTS = "outrider.plugins"
 
 
 class _Entry(NamedTuple):
+    """One name that a plug-in added to a registry, with the value that it replaced."""
+
     registry: dict[str, Any]
     name: str
     value: Any
@@ -33,7 +35,7 @@ class _Entry(NamedTuple):
 
 @dataclass(eq=False)
 class _ImportedPlugin:
-    """What came of importing one plug-in."""
+    """The result of importing one plug-in."""
 
     label: str
     package: str
@@ -48,14 +50,16 @@ _lock = threading.RLock()
 _files: dict[PluginFile, _ImportedPlugin] = {}
 _packages: list[_ImportedPlugin] = []
 _importing: list[_ImportedPlugin] = []
-_errors: dict[str, list[str]] = {}  # of the packages, and of the files that were last installed
+_errors: dict[str, list[str]] = {}  # under the keys "packages" and "files"
 _warned: set[str] = set()
 
 
 def declare(registry: dict[str, Any], name: str, value: Any, what: str) -> None:
-    """A plug-in may take a name from another, such as its own earlier version, but never from outrider."""
-    yields = _importing and any(run.declares(registry, name) for run in (*_files.values(), *_packages))
-    if name in registry and not yields:
+    """Adds a name to a registry. A plug-in may replace another plug-in's name, but never a built-in name."""
+    is_replaceable = _importing and any(
+        imported.declares(registry, name) for imported in (*_files.values(), *_packages)
+    )
+    if name in registry and not is_replaceable:
         raise ValueError(f"There is already a {what} named {name!r}.")
     if _importing:
         _importing[-1].entries.append(_Entry(registry, name, value, registry.get(name)))
@@ -63,94 +67,97 @@ def declare(registry: dict[str, Any], name: str, value: Any, what: str) -> None:
 
 
 def install_files(plugins: Sequence[PluginFile]) -> None:
-    """Makes their names mean what they declare. Each source is run once in a process."""
+    """Registers what these files declare. Each distinct source is run only once in a process."""
     with _lock:
-        _errors["files"] = faults = []
+        _errors["files"] = messages = []
         for index, plugin in enumerate(plugins):
             if plugin not in _files:
                 module = f"{PLUGIN_MODULE}{plugin.digest}"
                 _files[plugin] = _import(_ImportedPlugin(plugin.path, module), partial(_execute, plugin, module))
             if _files[plugin].error:
                 _withdraw(plugin.path)
-            faults += _activate(_files[plugin], [_files[earlier] for earlier in plugins[:index]])
+            messages += _activate(_files[plugin], [_files[earlier] for earlier in plugins[:index]])
 
 
 def install_packages() -> None:
-    """Imports the installed entry points, once."""
+    """Imports the installed packages' entry points, once in a process."""
     with _lock:
         if "packages" in _errors:
             return
-        _errors["packages"] = faults = []
+        _errors["packages"] = messages = []
         for point in sorted(metadata.entry_points(group=ENTRY_POINTS), key=lambda point: point.name):
-            run = _import(_ImportedPlugin(point.module, point.module.partition(".")[0]), point.load)
-            faults += _activate(run, _packages)
-            _packages.append(run)
+            imported = _import(_ImportedPlugin(point.module, point.module.partition(".")[0]), point.load)
+            messages += _activate(imported, _packages)
+            _packages.append(imported)
 
 
 def import_errors() -> list[str]:
-    return [fault for own in _errors.values() for fault in own]
+    """Why plug-ins failed: the installed packages, and the files of the latest `install_files`."""
+    return [message for own in _errors.values() for message in own]
 
 
 def warn_of_import_errors() -> None:
-    """For when the work can go on without them."""
-    for fault in import_errors():
-        if fault not in _warned:
-            _warned.add(fault)
-            log.warning("%s Going on without it.", fault)
+    """Logs each import error once, for a command that can go on without those plug-ins."""
+    for message in import_errors():
+        if message not in _warned:
+            _warned.add(message)
+            log.warning("%s Going on without it.", message)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """A plug-in that failed is the likelier cause than a slip."""
+    """The error for an unknown name. If a plug-in failed to import, that is a likelier cause than a typo."""
     if broken := import_errors():
         return InputError(f"Unknown {kind} {name!r}. {' '.join(broken)}", key=(name,))
     return errors.unknown_name_error(kind, name, known, listed_by="outrider methods")
 
 
 def package_digests(names: Collection[str]) -> dict[str, str]:
-    """Of the source of each installed package that declares one of these names."""
+    """A hash of the source of each installed package that declares one of these names."""
     digests = {}
-    for run in _packages:
-        if any(entry.name in names for entry in run.entries):
-            module = sys.modules[run.package]
+    for imported in _packages:
+        if any(entry.name in names for entry in imported.entries):
+            module = sys.modules[imported.package]
             files = [file for folder in getattr(module, "__path__", ()) for file in sorted(Path(folder).rglob("*.py"))]
             sources = (file.read_bytes() for file in files or [Path(str(module.__file__))])
-            digests[run.package] = hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
+            digests[imported.package] = hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
     return digests
 
 
-def _import(run: _ImportedPlugin, load: Callable[[], object]) -> _ImportedPlugin:
-    """It leaves the registries as they were."""
-    _importing.append(run)
+def _import(imported: _ImportedPlugin, load: Callable[[], object]) -> _ImportedPlugin:
+    """Runs a plug-in and records its declarations. The registries are left as they were."""
+    _importing.append(imported)
     try:
         with redirect_stdout(sys.stderr):  # standard output is for results
             load()
     except (Exception, SystemExit) as error:
-        run.error = _explain(error, run)
+        imported.error = _explain(error, imported)
     finally:
         _importing.pop()
-        for registry, name, _, replaced in reversed(run.entries):
+        for registry, name, _, replaced in reversed(imported.entries):
             if replaced is None:
                 del registry[name]
             else:
                 registry[name] = replaced
-    if run.error:
-        run.entries.clear()
-    return run
+    if imported.error:
+        imported.entries.clear()
+    return imported
 
 
-def _activate(run: _ImportedPlugin, earlier: Sequence[_ImportedPlugin]) -> list[str]:
-    """Returns the reason, if it cannot be."""
-    for registry, name, *_ in run.entries:
-        if rival := next((other for other in earlier if other.declares(registry, name)), None):
-            return [f"The plug-in {run.label} declares {name!r}, and so does {rival.label}. Rename one."]
-    for registry, name, value, _ in run.entries:
+def _activate(imported: _ImportedPlugin, earlier: Sequence[_ImportedPlugin]) -> list[str]:
+    """Adds a plug-in's declarations to the registries. Returns the errors that prevent this."""
+    for registry, name, *_ in imported.entries:
+        if clash := next((other for other in earlier if other.declares(registry, name)), None):
+            return [f"The plug-in {imported.label} declares {name!r}, and so does {clash.label}. Rename one."]
+    for registry, name, value, _ in imported.entries:
         registry[name] = value
-    return [run.error] if run.error else []
+    return [imported.error] if imported.error else []
 
 
 def _withdraw(path: str) -> None:
-    """What earlier versions of the file declared must not pass for the one that failed."""
-    for registry, name, value, _ in (entry for run in _files.values() if run.label == path for entry in run.entries):
+    """Unregisters what earlier versions of a file declared, so that they cannot run in place of a broken version."""
+    for registry, name, value, _ in (
+        entry for imported in _files.values() if imported.label == path for entry in imported.entries
+    ):
         if registry.get(name) is value:
             del registry[name]
 
@@ -163,20 +170,20 @@ def _execute(plugin: PluginFile, name: str) -> None:
     if not text.strip():
         raise EOFError("it is empty")
     code, lines = compile(plugin.source, plugin.path, "exec", dont_inherit=True), text.splitlines(keepends=True)
-    linecache.cache[plugin.path] = len(plugin.source), None, lines, plugin.path  # for tracebacks where it is absent
-    module = sys.modules[name] = ModuleType(name)  # where a dataclass will look for it
+    linecache.cache[plugin.path] = len(plugin.source), None, lines, plugin.path  # for a node that lacks the file
+    module = sys.modules[name] = ModuleType(name)  # dataclasses look the module up by name
     module.__file__ = plugin.path
     exec(code, vars(module))
 
 
-def _explain(error: BaseException, run: _ImportedPlugin) -> str:
+def _explain(error: BaseException, imported: _ImportedPlugin) -> str:
     places = [
         f"{frame.f_code.co_filename}, line {line},"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] == run.package
+        if frame.f_globals.get("__name__", "").partition(".")[0] == imported.package
     ]
     cause = first_line(error)
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         places, cause = [f"{error.filename}, line {error.lineno},"], error.msg
-    where = places[-1] if places else run.label
+    where = places[-1] if places else imported.label
     return f"The plug-in {where} failed to import: {type(error).__name__}: {cause.rstrip('.')}."

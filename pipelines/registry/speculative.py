@@ -4,6 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from collections.abc import Mapping
+from dataclasses import Field, field, fields, make_dataclass
+from functools import cache
+from typing import get_type_hints
+from outrider.pipelines.registry.method import register
+from outrider.pipelines.registry.plugins import declare
+from outrider.pipelines.registry.requirements import Replay
+from outrider.pipelines.speculative.acceptance.block import BLOCK_VERIFICATION
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
+from outrider.pipelines.speculative.acceptance.rule import rule_option
+from outrider.pipelines.speculative.drafter import Needs
+from outrider.pipelines.speculative.trees.chain import ChainOptions
+from outrider.platform.core.errors import InputError
 from outrider.pipelines.engine.actions import DecodeLoop
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.registry.method import ByOptions, Method, find_method, for_options
@@ -29,12 +42,45 @@ class SpeculativeMethod(Method):
     has_drafter = True
 
     drafter: Callable[[Any, DrafterContext], Drafter]
-    rule: ByOptions[AcceptanceRule] = EXACT_MATCH
+    rule: ByOptions[AcceptanceRule] | None = None
     loop: Callable[[Any, LoopContext], DecodeLoop] = lambda options, context: SequentialLoop(context)
     requires: ByOptions[Requirements] = Requirements()  # noqa: RUF009 (it is frozen)
+    # These two decide which rules can be combined with the drafter and the loop.
+    drafts_trees: bool = False  # whether a draft may branch
+    drafts_ahead: bool = False  # whether the loop judges a draft token before the target has computed that token's row
+
+    def options_for(self, values: Mapping[str, Any]) -> type[Any]:
+        """If the method has a `rule` option, the options of the rule that it names are added."""
+        if "rule" not in self.options.__dataclass_fields__:
+            return self.options
+        name = values.get("rule")
+        rule_method = _RULE_METHODS.get(name) if isinstance(name, str) and name not in _RULES else None
+        return _with_rule_options(self, rule_method, (*_RULES, *sorted(_RULE_METHODS.keys() - _RULES.keys())))
+
+    def configure(self, values: Mapping[str, Any]) -> Any:
+        """Also refuses a rule that cannot judge this method's drafts."""
+        options = super().configure(values)
+        rule, name = self.acceptance_rule(options), getattr(options, "rule", self.name)
+        if rule.chains_only and self.drafts_trees:
+            cause = f"The rule {name} judges only a chain, and {self.name} drafts a tree."
+        elif rule.needs.hidden_states and self.drafts_ahead:
+            cause = (
+                f"The rule {name} reads the target's hidden state at each draft token, and {self.name} judges a "
+                "token before the target has computed that state."
+            )
+        else:
+            return options
+        raise InputError(f"{cause} Use rule=rejection, or the method speculative.", key=("rule",))
 
     def acceptance_rule(self, options: Any) -> AcceptanceRule:
-        return for_options(self.rule, options)
+        """The declared rule. A method that declares none has the one that its `rule` option names, or exact matching."""
+        if self.rule:
+            return for_options(self.rule, options)
+        if (name := getattr(options, "rule", "match")) in _RULES:
+            return _RULES[name]
+        method = _RULE_METHODS[name]
+        values = {field.name: getattr(options, field.name) for field in _rule_fields(method)}
+        return method.acceptance_rule(method.configure(values))
 
     def exactness_of(self, options: Any) -> Exactness:
         return self.acceptance_rule(options).exactness
@@ -46,10 +92,10 @@ class SpeculativeMethod(Method):
         """Until the drafter has loaded, and if its worker dies, the loop is that of plain decoding."""
         if not context.drafter:
             return SequentialLoop(context)
-        return self.loop(options, replace(context, rule=self.acceptance_rule(options)))
+        return self.loop(options, replace(context, rule=self.acceptance_rule(options).for_target(context.checkpoint)))
 
     def make_drafter(self, options: Any, context: DrafterContext) -> Drafter:
-        return self.drafter(options, context)
+        return self.drafter(options, replace(context, draft_sampler=self.acceptance_rule(options).draft_sampler))
 
     def check_target(self, config: DecoderConfig, options: Any, target: "Checkpoint") -> None:
         from outrider.platform.models.builder import check_self_drafting  # imports torch
@@ -57,10 +103,43 @@ class SpeculativeMethod(Method):
         if self.requirements(options).shares_target and not target.denoiser_spec:
             check_self_drafting(self.name, config, target)
         super().check_target(config, options, target)
+        self.acceptance_rule(options).for_target(target)
+
+    def replay(self, config: DecoderConfig, options: Any) -> Replay:
+        return super().replay(config, options) if self.acceptance_rule(options).needs == Needs() else "none"
 
     @property
     def head_type(self) -> "type[DraftHead] | None":
         return self.default_requirements.draft.head_type
+
+
+# What the `rule` option can name: a basic rule, or a method whose own rule works with other methods' drafters.
+_RULES = {"match": EXACT_MATCH, "rejection": REJECTION_SAMPLING, "block": BLOCK_VERIFICATION}
+_RULE_METHODS: dict[str, SpeculativeMethod] = {}
+
+
+def register_rule(method: SpeculativeMethod) -> None:
+    """Registers a method that applies a rule of its own to a chain, and lets other methods name that rule."""
+    register(method)
+    declare(_RULE_METHODS, method.name, method, "rule")
+
+
+def _rule_fields(method: SpeculativeMethod) -> list[Field[Any]]:
+    """The options of the method's rule, without those of its chain."""
+    return [own for own in fields(method.options) if own.name not in ChainOptions.__dataclass_fields__]
+
+
+@cache
+def _with_rule_options(method: SpeculativeMethod, rule: SpeculativeMethod | None, names: tuple[str, ...]) -> type[Any]:
+    added: list[Any] = [("rule", Literal[names], rule_option())]
+    for own in _rule_fields(rule) if rule else ():
+        assert rule
+        if own.name in method.options.__dataclass_fields__:
+            problem = f"{method.name} and the rule {rule.name} both have an option named {own.name}."
+            raise InputError(f"{problem} Use the rule with another method, such as speculative.", key=("rule",))
+        hint = get_type_hints(rule.options)[own.name]
+        added.append((own.name, hint, field(default=own.default, metadata=own.metadata)))
+    return make_dataclass("Options", added, bases=(method.options,), frozen=True)
 
 
 def borrow_drafter(method: str, context: DrafterContext, **values: Any) -> Drafter:

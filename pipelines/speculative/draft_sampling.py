@@ -1,80 +1,109 @@
-"""Drafters that sample their tokens, and the `rule` option that sets a shape to work with one."""
+"""How a drafter turns an expander's top-k into a node's children. The acceptance rule chooses the way.
 
-from dataclasses import replace
-from typing import Any, Literal
+Exact matching takes the likeliest tokens under the target's own noise. Rejection sampling and its relatives need
+tokens that are sampled independently of that noise, each with the distribution that it came from. Such a token is
+sampled from the drafter's top `DRAFT_TOP_K`, so that the whole distribution fits in a small message.
+"""
 
-from outrider.pipelines.speculative.acceptance.block import block_verification
-from outrider.pipelines.speculative.acceptance.rejection import (
-    DRAFT_TOP_K,
-    apply_sampling_params,
-    normalised,
-    rejection_sampling,
-    sample_token,
-)
-from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule
-from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs
-from outrider.pipelines.speculative.drafters.factory import make_expander
-from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter, TreePolicy
-from outrider.pipelines.speculative.expander import Expander, GreedyExpander
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
 from outrider.pipelines.speculative.rng import DRAFT, KeyedRNG
 from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
-from outrider.platform.settings.schema import option
+from outrider.platform.core.segments import SamplingMetadata
+from outrider.platform.sampling.grammar import is_token_allowed
 
-TreeRule = Literal["match", "rejection"]
-ChainRule = Literal["match", "rejection", "block"]
-TOP_K_DEVIATION = f"A draft token is sampled from the drafter's best {DRAFT_TOP_K}."
-REJECTION_SAMPLING = AcceptanceRule(rejection_sampling, "same-distribution", Needs(logits=True))
-BLOCK_VERIFICATION = replace(REJECTION_SAMPLING, accept=block_verification)
-_RULES = {"match": EXACT_MATCH, "rejection": REJECTION_SAMPLING, "block": BLOCK_VERIFICATION}
+if TYPE_CHECKING:
+    from outrider.pipelines.speculative.drafter import History
 
-
-def rule_option() -> Any:
-    return option("match", "How drafts are accepted. Any but match keeps plain's distribution, and not its tokens")
+DRAFT_TOP_K = 32
+TOP_K_DEVIATION = f"A draft token is sampled from the drafter's {DRAFT_TOP_K} likeliest tokens."
 
 
-def chosen_rule(options: Any) -> AcceptanceRule:
-    return _RULES[options.rule]
+@dataclass(frozen=True)
+class DraftSampler:
+    """Chooses a node's children. By default they are the expander's top tokens, in order."""
+
+    # Whether children are sampled without replacement instead, above temperature 0. To stay unbiased, a tree policy
+    # must then keep the first few children, and decide on each without looking at that child or its descendants.
+    # The expander must run at temperature 0, so that the target's noise does not affect the draft.
+    samples: bool = False
+    sends_probs: bool = False  # whether a draft carries `Tree.next_token_probs`, for a rule that compares distributions
+
+    def top_k(self, num_children: int) -> int:
+        """How many candidates to ask the expander for, so that a node can get this many children."""
+        return max(DRAFT_TOP_K, num_children) if self.samples else num_children
+
+    def add_children(self, history: "History", node: Node, probs: TokenProbs, count: int) -> None:
+        """Gives the node up to `count` children in all, from the expander's `probs`. Existing children stay."""
+        if self.samples:
+            node.next_token_probs, sampling = probs, history.sampler.metadata(history.tokens, node.path)
+            if sampling.temperature:
+                rng = node_rng(history, node, DRAFT)
+                self.sample_children(node, apply_sampling_params(probs, sampling), count, rng)
+                return
+        for token, confidence in islice(probs.items(), count):
+            if token not in node.children:
+                node.add(token, confidence)
+
+    def sample_children(self, node: Node, probs: TokenProbs, count: int, rng: KeyedRNG) -> None:
+        while len(node.children) < count:
+            if not (left := {token: prob for token, prob in probs.items() if token not in node.children}):
+                break
+            token = sample_token(left := normalised(left), rng)
+            node.add(token, probs[token]).proposal_probs = left
+
+    def to_tree(self, root: Node, nodes: list[Node]) -> Tree:
+        """Flattens the nodes that are to be sent to the target. They come after their parents."""
+        tree = Tree.from_nodes(nodes)
+        if self.sends_probs:
+            rows = enumerate([root, *nodes])
+            tree.next_token_probs.update((row, node.next_token_probs) for row, node in rows if node.next_token_probs)
+        return tree
 
 
-def drafter_for(
-    rule: ChainRule, source: DrafterContext | Expander, shape: TreePolicy, siblings: int = 1
-) -> TreeDrafter:
-    return (TreeDrafter if rule == "match" else SampledDrafter)(source, shape, siblings)
+TOP_TOKENS, SAMPLED_TOKENS = DraftSampler(), DraftSampler(samples=True)
 
 
-class SampledDrafter(TreeDrafter):
-    """A node's children are drawn without replacement, and come in that order. At temperature 0 they are its best.
-
-    The shape must take the first few, and decide on each without a look at it or at anything beneath it.
-    """
-
-    def __init__(self, source: DrafterContext | Expander, shape: TreePolicy, siblings: int = 1) -> None:
-        guesser = source if isinstance(source, Expander) else make_expander(source)
-        super().__init__(GreedyExpander(guesser), shape, max(DRAFT_TOP_K, siblings))
-        self._siblings = siblings
-
-    def attach(self, history: History, node: Node, guesses: TokenProbs) -> None:
-        node.next_token_probs, draw = guesses, history.sampler.metadata(history.tokens, node.path)
-        if draw.temperature:
-            self.draw_children(node, apply_sampling_params(guesses, draw), node_rng(history, node, DRAFT))
-        else:
-            super().attach(history, node, dict(list(guesses.items())[: self._siblings]))
-
-    def draw_children(self, node: Node, odds: TokenProbs, dice: KeyedRNG) -> None:
-        left = odds
-        while left and len(node.children) < self._siblings:
-            token = sample_token(left, dice)
-            node.add(token, odds[token]).proposal_probs = left
-            left = normalised({other: chance for other, chance in left.items() if other != token})
-
-
-class ConfidingDrafter(SampledDrafter):
-    """Sends its guesses at every node that it expanded, for a rule that compares them with the target's."""
-
-    def pack(self, root: Node, nodes: list[Node]) -> Tree:
-        beliefs = {row: node.next_token_probs for row, node in enumerate([root, *nodes]) if node.next_token_probs}
-        return replace(Tree.from_nodes(nodes), next_token_probs=beliefs)
-
-
-def node_rng(history: History, node: Node, stream: int) -> KeyedRNG:
+def node_rng(history: "History", node: Node, stream: int) -> KeyedRNG:
+    """The random numbers that belong to one node in one round."""
     return KeyedRNG(history.sampler.noise_key(len(history.tokens)), stream, node.path)
+
+
+def apply_sampling_params(probs: TokenProbs, sampling: SamplingMetadata) -> TokenProbs:
+    """The drafter's probabilities under the request's temperature, filters and grammar, likeliest first."""
+    # The grammar applies before sampling, since dropping a sampled token afterwards would bias the draft.
+    if sampling.adjustments and (allowed := sampling.adjustments.token_bitmask) is not None:
+        probs = {token: prob for token, prob in probs.items() if is_token_allowed(allowed, token)}
+    if not probs:
+        return {}
+    logs = np.log(list(probs.values()))
+    weights = np.exp((logs - logs.max()) / sampling.temperature)
+    weights[sampling.top_k or len(weights) :] = 0
+    weights[1:][(weights.cumsum()[:-1] >= sampling.top_p * weights.sum()) | (weights[1:] < sampling.min_p)] = 0
+    return normalised(dict(zip(probs, weights.tolist(), strict=True)))
+
+
+def normalised(weights: TokenProbs) -> TokenProbs:
+    total = sum(weights.values())
+    return {token: weight / total for token, weight in weights.items() if weight}
+
+
+def sample_token(probs: TokenProbs, rng: KeyedRNG) -> int:
+    return list(probs)[rng.pick(np.fromiter(probs.values(), float))]
+
+
+def sample_draft_token(
+    probs: TokenProbs, sampling: SamplingMetadata, num_damped: int = 0, damping: float = 1.0
+) -> tuple[int, TokenProbs]:
+    """Samples one token with the position's own noise key. Returns the token and the distribution that it came from.
+
+    The probabilities of the `num_damped` likeliest tokens are first multiplied by `damping`.
+    """
+    probs = apply_sampling_params(probs, sampling) or {next(iter(probs)): 1.0}
+    damped = {token: q * damping if rank < num_damped else q for rank, (token, q) in enumerate(probs.items())}
+    probs = normalised(damped) or probs
+    return sample_token(probs, KeyedRNG(sampling.noise_key, DRAFT)), probs

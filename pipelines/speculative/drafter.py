@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider.pipelines.speculative.draft_sampling import TOP_TOKENS, DraftSampler
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.model import Model
@@ -117,6 +118,7 @@ class DrafterContext:
     head: "DraftHead | None" = None  # set if `draft_model` was loaded from a trained head
     target: Model | None = None  # set for a drafter that runs in the target's worker
     num_layers: int = 0  # the target's
+    draft_sampler: DraftSampler = TOP_TOKENS  # how the acceptance rule needs a node's children to be chosen
 
 
 class DraftComponent:

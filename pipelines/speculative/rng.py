@@ -1,4 +1,7 @@
-"""Every random choice of a sampled draft and of its acceptance, so that a request repeats and a test can list them."""
+"""The random numbers of sampled drafts and of acceptance rules.
+
+They all come from `KeyedRNG`, so a seeded request repeats, and a test can enumerate every outcome.
+"""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -10,23 +13,26 @@ from numpy.typing import NDArray
 from outrider.platform.sampling.sampler import derive_key
 
 FloatArray = NDArray[np.float64]
-DRAFT, ACCEPT, RACE = range(3)  # independent streams
+DRAFT, ACCEPT, BEAM = range(3)  # independent streams: for draft tokens, for acceptance, and for stochastic beam search
 
 
 class KeyedRNG:
+    """A counter-based generator, whose numbers depend only on a key, a stream and a path in the draft tree."""
+
     def __init__(self, key: int, stream: int, path: Iterable[int] = ()) -> None:
-        """`key` is the noise of the round's first position. A later one's could be used again by the next round."""
+        """`key` is the noise key of the round's first position. A later position's key could recur in the next round."""
         key = reduce(derive_key, path, derive_key(key, stream))
-        self._key, self._throws = derive_key(key, -1), count()  # no path leads there
+        self._key, self._counter = derive_key(key, -1), count()  # no token is -1, so no other path has this key
 
     def uniform(self) -> float:
-        """In [0, 1)."""
-        return (derive_key(self._key, next(self._throws)) >> 11) * 2**-53
+        """A number in [0, 1)."""
+        return (derive_key(self._key, next(self._counter)) >> 11) * 2**-53
 
     def flip(self, chance: float) -> bool:
+        """True with this probability."""
         return self.uniform() < chance
 
     def pick(self, weights: FloatArray) -> int:
-        """An index, in proportion to its weight."""
+        """Samples an index, with a probability in proportion to its weight."""
         totals = weights.cumsum()
         return int(totals.searchsorted((1 - self.uniform()) * totals[-1]))

@@ -1,10 +1,12 @@
+"""Every exact method that needs no trained head keeps the short contract in tests/support/exactness.py."""
+
 import pytest
 
 from outrider.pipelines.registry.method import all_methods
 from tests.contract.conftest import THOROUGH
 from tests.support.exactness import assert_exact_method
 
-# A method that drafts from a head takes this with the tests of its loader.
+# A method that drafts from a head gets this check in the tests of that head.
 OTHERS = [
     m for m in all_methods() if m.exactness == "exact" and m.has_drafter and not m.head_type and m not in THOROUGH
 ]

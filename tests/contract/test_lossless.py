@@ -1,3 +1,5 @@
+"""An exact method returns the reply of plain decoding, with any drafter, back end and sampling parameters."""
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -36,9 +38,8 @@ def test_any_drafter_gives_the_plain_reply(model_method, tiny, drafter, temperat
     outputs = run(made, temperature=temperature)
     assert replies(outputs) == expected
     assert total(outputs, "drafted")
-    by_luck = (
-        32 if model_method.default_requirements.concurrent else 24
-    )  # those also judge a guess at the target's own token
+    # A concurrent drafter also proposes the token that the target would otherwise sample after a draft.
+    by_luck = 32 if model_method.default_requirements.concurrent else 24
     assert (total(outputs, "accepted") > by_luck) == ("seed" not in drafter)
     assert_nothing_held(made)
 
@@ -54,9 +55,8 @@ def test_every_back_end_gives_the_plain_reply(method, tiny, family, backend, tem
     for output in outputs:
         assert output.stats.accepted <= output.stats.drafted
         spare = output.stats.target_passes + output.stats.accepted - len(output.token_ids)
-        assert (
-            spare >= 0 if method.default_requirements.concurrent else spare == 0
-        )  # a drafter that is ahead takes the target's own token
+        # A drafter that runs ahead can also draft the token after a fully accepted draft.
+        assert spare >= 0 if method.default_requirements.concurrent else spare == 0
 
 
 @pytest.mark.parametrize("option", SAMPLING, ids=lambda option: next(iter(option)))
@@ -74,7 +74,7 @@ def test_sampling_options_reach_every_verified_row(method, tiny, option):
 @pytest.mark.parametrize(
     "edge", [{"temperature": 1e-5}, {"temperature": 1000}, {"top_p": 0}, {"min_p": 1}, {"top_k": 10**12}], ids=str
 )
-def test_extreme_values_still_draw(method, tiny, edge):
+def test_extreme_values_still_sample(method, tiny, edge):
     sampling = {"temperature": 1, "max_tokens": 8} | edge
     expected = replies(plain_outputs(tiny(), **sampling))
     assert replies(run(decoder(method.name, tiny(), tiny()), **sampling)) == expected

@@ -1,3 +1,5 @@
+"""The generated page docs/reference/methods.md."""
+
 from dataclasses import dataclass, replace
 
 from outrider.dashboards.methods_page import methods_page
@@ -17,9 +19,11 @@ def test_an_entry_has_its_declaration_and_a_shared_option_is_described_once():
         mark: str = option("\n", "Where to stop", search=["\n", "end"])
 
     facts = {"paper": "Someone, A Title", "deviations": "It is smaller.", "aliases": ("m",)}
-    mine = replace(find_method("fuzzy-sd"), name="mine", summary="Guesses.", options=Options, **facts)
+    mine = replace(find_method("fuzzy-sd"), name="mine", summary="Drafts.", options=Options, **facts)
     line = '- `mark="\\n"` ("\\n", end): Where to stop'
-    entry = "### mine\n\nGuesses. **Lossy.** Needs a draft model. Also named `m`. Paper: Someone, A Title."
-    assert f"{entry}\n\n*Departures:* It is smaller.\n\n{line}\n" in methods_page([*all_methods(), mine])
+    entry = "### mine\n\nDrafts. **Lossy.** Needs a draft model. Also named `m`. Paper: Someone, A Title."
+    assert f"{entry}\n\n*Differences from the paper:* It is smaller.\n\n{line}\n" in methods_page(
+        [*all_methods(), mine]
+    )
     page = methods_page([*all_methods(), mine, replace(mine, name="b"), replace(mine, name="c")])
     assert page.count(line) == 1 and f"{entry} Shared options: `mark`." in page

@@ -38,6 +38,8 @@ from tests.support.http_server import serving
 from tests.support.paths import ROOT
 from tests.support.plugins import forget  # noqa: F401
 
+# ruff: noqa: F811 (tests take the imported fixture by name)
+
 WATCHER = """
 from outrider.parts import Drafter, Needs, Tree, drafter
 
@@ -140,7 +142,7 @@ def accept(options, tree, verified):
         if not verified.dice.flip(p[token] / q[token]):
             p[list(q)] -= list(q.values())
             return list(range(row + 1)), verified.dice.pick(p.clip(0) / p.clip(0).sum())
-    return list(range(len(tree.tokens) + 1)), verified.drawn(len(tree.tokens))
+    return list(range(len(tree.tokens) + 1)), verified.target_token(len(tree.tokens))
 """
 
 
@@ -153,6 +155,17 @@ def test_a_rule_can_be_rejection_sampling(tiny, tmp_path, temperature):
     with Decoder(config) as made:
         outputs = rig.run(made, temperature=temperature)
     assert replies(outputs) == replies(expected) and 0 < total(outputs, "accepted") < total(outputs, "drafted")
+
+
+@pytest.mark.parametrize("method", ["speculative", "pearl", "saguaro", "spd"])
+def test_a_rule_joins_other_methods_and_brings_its_options(new, tiny, method):
+    file, expected = new("rule"), decode(tiny(), "plain", None)
+    strict, lenient = (
+        decode(tiny(), method, file, draft=tiny(blur=0.1), options={"rule": "my-idea", "margin": margin})
+        for margin in (0, 2)
+    )
+    assert replies(strict) == replies(expected) != replies(lenient)
+    assert total(lenient, "overruled") > 0 == total(strict, "overruled")
 
 
 def test_a_diffusion_part_is_a_method_and_joins_others(new, tmp_path):
@@ -237,7 +250,7 @@ def trained(command, new, tiny, monkeypatch):
     return go
 
 
-def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):  # noqa: F811
+def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):
     first, outcome = trained("--set", "epochs=1"), trained("--set", "epochs=40", "--set", "learning_rate=0.01")
     assert outcome["metrics"]["loss"] < first["metrics"]["loss"] - 0.5
     forget()
@@ -260,22 +273,22 @@ def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):  # noqa: F811
     assert trained("--set", "epochs=1")["metrics"] != first["metrics"]  # a run of other code is not carried on
 
 
-def test_a_head_guesses_what_its_module_computes_from_the_targets_state(trained, tiny):
+def test_a_head_drafts_what_its_module_computes_from_the_targets_state(trained, tiny):
     trained("--set", "epochs=1")
     model, tokens = AutoModelForCausalLM.from_pretrained(tiny()), PROMPTS[2]
     outputs = []
     model.model.layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output[0]))
     with Decoder(DecoderConfig.read("out/decoder.yaml", {"threads": 1})) as made, torch.no_grad():
         made.start()
-        guesser, state = drafter_of(made).expander, model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0, -1]
-        network, history = guesser._model._network, History(Sampler(params(), 0, 0, len(tokens)), tokens)
+        expander, state = drafter_of(made).expander, model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0, -1]
+        network, history = expander._model._network, History(Sampler(params(), 0, 0, len(tokens)), tokens)
         for token in (tokens[-1], 5, 9):
             embedded = model.model.embed_tokens.weight[token]
             state = network.mix(torch.cat((network.state_norm(state), network.token_norm(embedded))))
-        chances, best = model.lm_head(state).softmax(0).topk(3)
-        guesser.observe(history, Sync(0, 0, [], None, 4, 4, states=[HiddenStates(2, 0, outputs[0].numpy())]))
-        [guesses] = guesser.expand({history: Node(tokens[-1]).add_path([5, 9])[-1:]}, 3).values()
-    assert list(guesses) == best.tolist() and list(guesses.values()) == pytest.approx(chances.tolist(), rel=1e-3)
+        probs, best = model.lm_head(state).softmax(0).topk(3)
+        expander.observe(history, Sync(0, 0, [], None, 4, 4, states=[HiddenStates(2, 0, outputs[0].numpy())]))
+        [top_k] = expander.expand({history: Node(tokens[-1]).add_path([5, 9])[-1:]}, 3).values()
+    assert list(top_k) == best.tolist() and list(top_k.values()) == pytest.approx(probs.tolist(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -361,7 +374,12 @@ def test_a_broken_edit_does_not_run_the_version_before_it(new, tiny):
 
 
 def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
-    command, new, forget, sweep_file, tmp_path, monkeypatch  # noqa: F811
+    command,
+    new,
+    forget,
+    sweep_file,
+    tmp_path,
+    monkeypatch,
 ):
     def fingerprints():
         sweeps = [read_sweep(sweep_file(methods=[method])) for method in ("my-idea", "speculative")]
@@ -387,9 +405,9 @@ def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
         del sys.modules["my_idea"]
 
 
-def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep_file, tiny, tmp_path, monkeypatch):  # noqa: F811
+def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep_file, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "open_placement", lambda kind: LocalPlacement())
-    monkeypatch.setattr(run, "keeping", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
+    monkeypatch.setattr(run, "open_tracking", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
     file = new()
     Path("w.py").write_text(WATCHER.replace("NEEDS", "attention=1"))  # which a recording cannot give
     changes = {"plugins": [file.name, "w.py"], "methods": ["my-idea", "watcher"], "workers": 1, "repeats": 1}

@@ -1,4 +1,4 @@
-"""Every outcome of a round on two toy models, with its exact probability. The drafter and rule are the real ones."""
+"""Enumerates every outcome of a round on two toy models, with its probability, using the real drafter and rule."""
 
 from collections import defaultdict
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ TOY_METHODS = [
 ]
 
 TOKENS, PROMPT = 3, [0]
-TARGET_SAMPLE = TOKENS  # stands for whatever the target drew at a row
+TARGET_SAMPLE = TOKENS  # stands for whatever the target sampled at a row
 
 
 @cache
@@ -38,7 +38,7 @@ def toy(model, path):
 
 
 def plain(params, path):
-    """Worked out apart from the code under test."""
+    """The distribution of plain decoding, worked out independently of the code under test."""
     logits = np.log(toy(0, path)) - params.frequency_penalty * np.bincount(np.array(path, int), minlength=TOKENS)
     weights = np.exp(logits / params.temperature)
     weights[np.argsort(-weights)[params.top_k or TOKENS :]] = 0
@@ -46,12 +46,12 @@ def plain(params, path):
 
 
 class ToyExpander(Expander):
-    def __init__(self, beliefs=lambda path: toy(1, path)):
-        self.beliefs = beliefs
+    def __init__(self, probs=lambda path: toy(1, path)):
+        self.probs = probs
 
-    def expand(self, frontiers, choices):
+    def expand(self, frontiers, num_candidates):
         ranked = {
-            node: sorted(enumerate(self.beliefs(node.path)), key=lambda pair: -pair[1])[:choices]
+            node: sorted(enumerate(self.probs(node.path)), key=lambda pair: -pair[1])[:num_candidates]
             for nodes in frontiers.values()
             for node in nodes
         }
@@ -59,23 +59,23 @@ class ToyExpander(Expander):
 
 
 class SmallCacheExpander(DraftModelExpander):
-    """The toy's guesses, at the nodes that a real draft model's cache of so many slots has room for."""
+    """Gives the toy's top-k, but only at the nodes that fit a real draft model's KV cache of this many slots."""
 
     def __init__(self, slots):
         super().__init__(SimpleNamespace(num_kv_slots=slots, max_model_len=99, vocab_size=TOKENS), TOKENS)
 
-    def expand(self, frontiers, choices):
-        return ToyExpander().expand({None: super().expand(frontiers, choices)}, choices)
+    def expand(self, frontiers, num_candidates):
+        return ToyExpander().expand({None: super().expand(frontiers, num_candidates)}, num_candidates)
 
     def _forward(self, segments):
         return [Readout([[0]] * len(each.output_spec.rows), [[1.0]] * len(each.output_spec.rows)) for each in segments]
 
 
-def toy_method(name, options, guesser=None):
-    """The method's acceptance rule, and its drafter, which takes the toy for the draft model."""
+def toy_method(name, options, expander=None):
+    """Returns the method's acceptance rule, and its drafter with a toy expander in place of a draft model."""
     method = find_method(name)
     options = method.configure(options)
-    with patch.object(factory, "DraftModelExpander", lambda model, vocab_size: guesser or ToyExpander()):
+    with patch.object(factory, "DraftModelExpander", lambda model, vocab_size: expander or ToyExpander()):
         drafter = method.make_drafter(options, DrafterContext(TOKENS, SimpleNamespace(), TARGET_COST, DRAFT_COST))
     return method.acceptance_rule(options), drafter
 
@@ -86,7 +86,7 @@ def propose(drafter, params, max_depth=9, max_nodes=99, seed=0):
 
 
 def verified(tree, params):
-    """What a rule is given."""
+    """The arguments of an acceptance function."""
     paths, sampler = tree.paths(), Sampler(params, 0, 0, 1)
     logits = torch.tensor(np.log([toy(0, path) for path in paths]))
     return (
@@ -97,67 +97,67 @@ def verified(tree, params):
 
 
 def outcomes(run):
-    """Runs it once for each way that the dice can fall. Gives each result with its probability."""
+    """Calls `run` once for each outcome of `KeyedRNG`'s choices. Returns each result with its probability."""
     scripts = [()]
 
-    def pick(dice, weights):
-        nonlocal chance
+    def pick(rng, weights):
+        nonlocal prob
         weights = np.asarray(weights) / np.sum(weights)
         if len(taken) == len(script):
             first, *others = np.flatnonzero(weights).tolist()
             scripts.extend((*taken, other) for other in others)
             script.append(first)
         taken.append(script[len(taken)])
-        chance *= weights[taken[-1]]
+        prob *= weights[taken[-1]]
         return taken[-1]
 
     results = []
-    with _loaded(pick):
+    with _scripted_rng(pick):
         while scripts:
-            script, taken, chance = list(scripts.pop()), [], 1.0
+            script, taken, prob = list(scripts.pop()), [], 1.0
             result = run()
-            results.append((result, chance))
+            results.append((result, prob))
     return results
 
 
 @contextmanager
-def _loaded(pick):
+def _scripted_rng(pick):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(KeyedRNG, "pick", pick)
-        patch.setattr(KeyedRNG, "flip", lambda dice, chance: bool(pick(dice, [max(0, 1 - chance), min(1, chance)])))
+        patch.setattr(KeyedRNG, "flip", lambda rng, prob: bool(pick(rng, [max(0, 1 - prob), min(1, prob)])))
         yield
 
 
 def round_distribution(drafter, rule, params, **limits):
-    """The probability of each run of tokens that it may commit."""
+    """The probability of each run of tokens that one round may commit."""
     trees, law = {}, defaultdict(float)
-    for tree, chance in outcomes(lambda: propose(drafter, params, **limits)):
-        trees.setdefault(repr(tree), [tree, 0.0])[1] += chance
+    for tree, prob in outcomes(lambda: propose(drafter, params, **limits)):
+        trees.setdefault(repr(tree), [tree, 0.0])[1] += prob
     for tree, drafted in trees.values():
         paths, given = tree.paths(), verified(tree, params)
-        for (rows, token), chance in outcomes(lambda given=given: rule(*given)):
+        for (rows, token), prob in outcomes(lambda given=given: rule(*given)):
             assert [tree.parents[row - 1] for row in rows[1:]] == rows[:-1]
             path = paths[rows[-1]]
             for last, own in enumerate(plain(params, path)) if token == TARGET_SAMPLE else [(token, 1.0)]:
-                law[*path, last] += drafted * chance * own
+                law[*path, last] += drafted * prob * own
     return law
 
 
 def distance(law, reference):
-    """Total variation from decoding by `reference(path)`, which also finishes the runs that are short."""
+    """The total variation distance from decoding by `reference(path)`, which also completes the shorter runs."""
 
-    def chance(text, start):
+    def prob(text, start):
         return np.prod([reference(text[:at])[text[at]] for at in range(start, len(text))])
 
     reference, longest = cache(reference), max(map(len, law))
     return 0.5 * sum(
-        abs(sum(law.get(text[:n], 0) * chance(text, n) for n in range(1, longest + 1)) - chance(text, 0))
+        abs(sum(law.get(text[:n], 0) * prob(text, n) for n in range(1, longest + 1)) - prob(text, 0))
         for text in product(range(TOKENS), repeat=longest)
     )
 
 
 def mean_length(law):
-    return sum(len(run) * chance for run, chance in law.items())
+    return sum(len(run) * prob for run, prob in law.items())
 
 
 def sampled(**changes):

@@ -15,7 +15,7 @@ JOBS = [
 
 
 def assert_exact_method(method, target, draft=None, options=None):
-    """Batched, with a reused prefix, and then in small chunks with a cache so small that requests are preempted."""
+    """Decodes a batch twice, to reuse prefixes, and then again with small chunks and a cache that forces preemption."""
     expected = decoder("plain", target).outputs(JOBS)
     for settings in ({}, {"prefill_chunk": 7, "cache_tokens": 64}):
         made = decoder(method, target, draft, options, **settings)

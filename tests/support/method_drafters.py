@@ -1,3 +1,5 @@
+"""Helpers for testing a method's drafter alone, without an engine."""
+
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.drafter import DrafterContext, Sync
 from outrider.platform.sampling.sampler import Sampler

@@ -1,16 +1,18 @@
+"""A fixture that keeps one test's plug-ins from reaching the next."""
+
 import pytest
 
 from outrider.pipelines.diffusion.parts import PARTS
 from outrider.pipelines.registry import method as registry
-from outrider.pipelines.registry import plugins
+from outrider.pipelines.registry import plugins, speculative
 from tests.support import decoders as rig
 
 
 @pytest.fixture(autouse=True)
 def forget(monkeypatch, tmp_path):
-    """Each test has its own folder and no plug-in. Calling this leaves the process as one that never saw any."""
+    """Gives each test its own folder and no plug-ins. Calling the fixture's value unloads all plug-ins again."""
     registry.all_methods()
-    before = [(each, dict(each)) for each in (registry._METHODS, *PARTS.values())]
+    before = [(each, dict(each)) for each in (registry._METHODS, speculative._RULE_METHODS, *PARTS.values())]
 
     def reset():
         for each, entries in before:

@@ -73,7 +73,9 @@ def speculative_config(
     _fixed_options(declared.name, options)
     config = {"method": mapping.method, "num_speculative_tokens": values.draft_length}
     config |= {key: getattr(values, option) for option, key in mapping.keys.items()}  # vLLM has other defaults
-    config |= _RULES[getattr(values, "rule", "match")]
+    if (rule := getattr(values, "rule", "match")) not in _RULES:
+        raise InputError(f"vLLM cannot run the rule {rule}. Choose from: {', '.join(_RULES)}.")
+    config |= _RULES[rule]
     if declared.draft_model == "required":
         if not draft:
             raise InputError(f"{declared.name} needs a draft model. Name one with --draft.")

@@ -1,0 +1,1 @@
+"""Speculative decoding methods, grouped by the part that each paper contributes."""

@@ -1,0 +1,1 @@
+"""Acceptance rules, which decide what part of a verified draft is kept."""

@@ -1,53 +1,64 @@
-"""A verified tree as a rule sees it: what the target believes at each row, and what was offered there."""
+"""`Verified`, the view of a verified draft that a rule with access to the target's logits works on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from outrider.pipelines.speculative.acceptance.rule import Accepted
 from outrider.pipelines.speculative.rng import ACCEPT, FloatArray, KeyedRNG
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.platform.core.segments import Readout, SamplingMetadata
 
 
 class Verified:
-    def __init__(self, tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]) -> None:
-        self.tree, self.readout, self.sampling = tree, readout, draws
-        self.dice = KeyedRNG(draws[0].noise_key, ACCEPT)
+    """A draft after the target's forward pass: both models' distributions at each row, and the rule's random numbers.
+
+    `target` gives the target's distribution p, `odds` the drafter's distribution q, and `dice` is the generator.
+    """
+
+    def __init__(self, tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> None:
+        self.tree, self.readout, self.sampling = tree, readout, sampling
+        self.dice = KeyedRNG(sampling[0].noise_key, ACCEPT)
         self._children = defaultdict[int, dict[int, int]](dict)
         for row, (parent, token) in enumerate(zip(tree.parents, tree.tokens, strict=True), 1):
-            if self.target_token(parent) >= 0:  # or its logits were not finite, and the reply fails if it gets there
+            # A row whose logits are not finite has the token -1. It gets no children, so a reply that reaches it fails.
+            if self.target_token(parent) >= 0:
                 self._children[parent].setdefault(token, row)
 
     def target_token(self, row: int) -> int:
-        """The target's own token after the row."""
+        """The token that the target itself sampled after the row."""
         return self.readout.tokens[row][0]
 
     def children(self, row: int) -> dict[int, int]:
-        """Their rows by their tokens, in the order that they were drafted."""
+        """Maps each child's token to its row, in the order in which the children were drafted."""
         return self._children[row]
 
     def odds(self, row: int) -> TokenProbs:
-        """What the row's token was drawn from. One that was simply chosen was certain."""
+        """The distribution that the row's token was sampled from. A token that was not sampled has probability 1."""
         return self.tree.proposal_probs.get(row) or {self.tree.tokens[row - 1]: 1.0}
 
     def sample_indices(self, row: int) -> list[int]:
+        """Which of the independent samples at the row's parent gave the row's token."""
         return self.tree.sample_indices.get(row) or [0]
 
     def target(self, row: int) -> FloatArray:
-        """What plain decoding would draw from after the row."""
+        """The distribution that plain decoding would sample from after the row."""
         return sampling_probs(self._logits(row), self.sampling[row])
 
     def untempered_probs(self, row: int) -> FloatArray:
-        """The same after biases, penalties and grammar, but before temperature and filters."""
+        """The target's distribution after biases, penalties and grammar, but before temperature and filters."""
         return sampling_probs(self._logits(row), SamplingMetadata(1.0, adjustments=self.sampling[row].adjustments))
 
     def allows(self, row: int, token: int) -> bool:
         """Whether the request's bans and filters let the token follow the row. Greedy decoding has no filters."""
         return bool((self.target if self.sampling[row].temperature else self.untempered_probs)(row)[token])
 
-    def descend(self, choose: Callable[[int], int]) -> tuple[list[int], int]:
-        """Goes down while a child holds the token that is chosen at its parent's row. A leaf draws its own."""
+    def descend(self, choose: Callable[[int], int]) -> Accepted:
+        """Walks down from the root for as long as `choose(row)` returns the token of one of the row's children.
+
+        After a leaf comes the target's own sample.
+        """
         rows = [0]
         while children := self.children(rows[-1]):
             if (token := choose(rows[-1])) not in children:
@@ -56,27 +67,27 @@ class Verified:
         return rows, self.target_token(rows[-1])
 
     def _logits(self, row: int) -> FloatArray:
-        assert self.readout.logits is not None, "the method must declare that its rule reads logits"
+        assert self.readout.logits is not None, "the rule must declare Needs(logits=True)"
         return self.readout.logits[row].numpy(force=True)
 
 
-def sampling_probs(logits: FloatArray, draw: SamplingMetadata) -> FloatArray:
-    """Of a draw from these logits. A greedy one is certain."""
-    import torch  # which listing the methods does not need
+def sampling_probs(logits: FloatArray, sampling: SamplingMetadata) -> FloatArray:
+    """The distribution of a token that is sampled from these logits. At temperature 0 it is one-hot."""
+    import torch  # imported late, since listing the methods must not import torch
 
     from outrider.platform.backends.torch import sampler
     from outrider.platform.backends.torch.threads import one_torch_thread
 
     with one_torch_thread():
-        own = draw if draw.temperature else SamplingMetadata(1.0, adjustments=draw.adjustments)
-        chances = sampler.sampling_probs(torch.from_numpy(logits), own).double().numpy()
-    if not draw.temperature:
-        chances = np.eye(1, len(chances), int(chances.argmax()))[0]
-    return chances / chances.sum()
+        settings = sampling if sampling.temperature else SamplingMetadata(1.0, adjustments=sampling.adjustments)
+        probs = sampler.sampling_probs(torch.from_numpy(logits), settings).double().numpy()
+    if not sampling.temperature:
+        probs = np.eye(1, len(probs), int(probs.argmax()))[0]
+    return probs / probs.sum()
 
 
 def residual_probs(p: FloatArray, q: TokenProbs) -> FloatArray:
-    """What `p` has beyond `q`."""
+    """max(0, p - q), not normalised."""
     residual, tokens = p.copy(), list(q)
     residual[tokens] = np.maximum(0, p[tokens] - list(q.values()))
     return residual

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
 
+from outrider.pipelines.speculative.draft_sampling import DraftSampler
 from outrider.pipelines.speculative.drafter import Drafter, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, grow_trees
-from outrider.pipelines.speculative.expander import Expander, Frontiers
+from outrider.pipelines.speculative.expander import Expander, Frontiers, GreedyExpander
 from outrider.pipelines.speculative.tree import Node, Tree
 
 DraftLengthFn = Callable[[list[History]], int]  # how many tokens to draft for each request of this batch
@@ -30,9 +30,10 @@ class DraftChain:
 class PersistentTreeDrafter(Drafter):
     """Keeps each request's tree between rounds. A commit moves the root down, so a rejection needs no rollback."""
 
-    def __init__(self, expander: Expander, num_candidates: int) -> None:
-        super().__init__(expander)
-        self.expander, self._num_candidates = expander, num_candidates
+    def __init__(self, expander: Expander, num_candidates: int, sampler: DraftSampler) -> None:
+        self.expander = GreedyExpander(expander) if sampler.samples else expander
+        super().__init__(self.expander)
+        self._num_candidates, self._sampler = sampler.top_k(num_candidates), sampler
         self._roots: dict[History, tuple[Node, int]] = {}  # each root, with the length of the text that it ends
 
     def root(self, history: History) -> Node:
@@ -62,15 +63,17 @@ class PersistentTreeDrafter(Drafter):
             tip = chain.tip
             if not tip.children and tip.next_token_probs is None:
                 yield [tip]
-            if not tip.children and not tip.next_token_probs:
+            if not tip.children and tip.next_token_probs:
+                self.add_child(chain)
+            if not tip.children:
                 break
-            chain.nodes.append(next(iter(tip.children.values())) if tip.children else self.add_child(chain))
+            chain.nodes.append(next(iter(tip.children.values())))
         return chain.nodes
 
-    def add_child(self, chain: DraftChain) -> Node:
+    def add_child(self, chain: DraftChain) -> None:
         """Chooses the token that follows the chain's expanded tip, and adds its node to the tree."""
         assert chain.tip.next_token_probs
-        return chain.tip.add(*next(iter(chain.tip.next_token_probs.items())))
+        self._sampler.add_children(chain.history, chain.tip, chain.tip.next_token_probs, 1)
 
     def forget(self, history: History, finished: bool) -> None:
         self._roots.pop(history, None)
@@ -80,29 +83,36 @@ class PersistentTreeDrafter(Drafter):
 class AsyncDrafter(PersistentTreeDrafter):
     """Drafts on from the tokens that the target is still verifying. The draft may fork at its first token."""
 
-    def __init__(self, expander: Expander, draft_length: DraftLengthFn, branches: int = 1) -> None:
-        super().__init__(expander, num_candidates=branches)
+    def __init__(
+        self, expander: Expander, draft_length: DraftLengthFn, sampler: DraftSampler, branches: int = 1
+    ) -> None:
+        super().__init__(expander, branches, sampler)
         self._draft_length, self._max_branches = draft_length, branches
 
     def draft(self, histories: list[History]) -> list[Tree]:
         length, tips = self._draft_length(histories), {h: self._last_unverified(h) for h in histories if h.max_depth}
         self.expand_nodes({history: [tip] for history, tip in tips.items()})
         branches = {
-            history: [DraftChain(history, first, min(length, history.max_depth) - 1) for first in self._fork(tip)]
+            history: [
+                DraftChain(history, first, min(length, history.max_depth) - 1) for first in self._fork(history, tip)
+            ]
             for history, tip in tips.items()
         }
         self.grow([chain for chains in branches.values() for chain in chains])
-        return [
-            Tree.from_nodes(node for chain in branches.get(history, ()) for node in (chain.start, *chain.nodes))
-            for history in histories
-        ]
+        trees = dict.fromkeys(histories, Tree())
+        for history, chains in branches.items():
+            trees[history] = self._sampler.to_tree(
+                tips[history], [n for own in chains for n in (own.start, *own.nodes)]
+            )
+        return list(trees.values())
 
     def _last_unverified(self, history: History) -> Node:
         root = self.root(history)
         return [root, *root.add_path(history.unverified_tokens)][-1]
 
-    def _fork(self, tip: Node) -> list[Node]:
+    def _fork(self, history: History, tip: Node) -> list[Node]:
         """Returns the first node of each branch. The lower the top confidence is, the more branches there are."""
         probs = tip.next_token_probs or {}
         count = max(1, math.ceil(self._max_branches * (1 - max(probs.values(), default=1))))
-        return [tip.children.get(token) or tip.add(token, prob) for token, prob in islice(probs.items(), count)]
+        self._sampler.add_children(history, tip, probs, count)
+        return list(tip.children.values())[:count]

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.speculative.acceptance.rejection import sample_token
-from outrider.pipelines.speculative.draft_sampling import SampledDrafter
+from outrider.pipelines.speculative.draft_sampling import DraftSampler, sample_token
 from outrider.pipelines.speculative.drafter import DrafterContext, History
-from outrider.pipelines.speculative.drafters.tree_drafter import Growth
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.rng import KeyedRNG
 from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
 from outrider.platform.settings.schema import Checked, option
@@ -17,7 +16,20 @@ class MultiPathOptions(Checked):
     draft_length: int = option(4, "Tokens in each", low=1, high=64, search=(2, 8))
 
 
-class MultiPathDrafter(SampledDrafter):
+class _IndependentSampler(DraftSampler):
+    """Samples one token, with replacement, for each chain that passes through the node."""
+
+    def sample_children(self, node: Node, probs: TokenProbs, count: int, rng: KeyedRNG) -> None:
+        for index in (node.sample_indices or []) if probs else ():
+            token = sample_token(probs, rng)
+            child = node.children.get(token) or node.add(token, probs[token])
+            child.proposal_probs, child.sample_indices = probs, [*(child.sample_indices or ()), index]
+
+
+INDEPENDENT_SAMPLES = _IndependentSampler(samples=True)
+
+
+class MultiPathDrafter(TreeDrafter):
     """At temperature 0 they all coincide.
 
     Their length is fixed before any is drawn, as if none shared a row. Were they to run on until a cache is full,
@@ -25,7 +37,7 @@ class MultiPathDrafter(SampledDrafter):
     """
 
     def __init__(self, options: MultiPathOptions, resources: DrafterContext) -> None:
-        super().__init__(resources, self._levels)
+        super().__init__(resources, self._levels, num_candidates=1)
         self._options = options
 
     def draft(self, histories: list[History]) -> list[Tree]:
@@ -36,12 +48,6 @@ class MultiPathDrafter(SampledDrafter):
         if self.expander.num_free_slots is not None:
             self._share_room(drafting)
         return super().draft(histories)
-
-    def draw_children(self, node: Node, odds: TokenProbs, dice: KeyedRNG) -> None:
-        for turn in (node.sample_indices or []) if odds else ():
-            token = sample_token(odds, dice)
-            child = node.children.get(token) or node.add(token, odds[token])
-            child.proposal_probs, child.sample_indices = odds, [*(child.sample_indices or ()), turn]
 
     def _paths(self, history: History) -> int:
         return min(self._options.paths, history.max_nodes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
-from outrider.pipelines.speculative.acceptance.rejection import DRAFT_TOP_K, sample_draft_token
+from outrider.pipelines.speculative.draft_sampling import DraftSampler, sample_draft_token
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.async_drafter import DraftChain, PersistentTreeDrafter
 from outrider.pipelines.speculative.expander import Expander
@@ -66,16 +66,16 @@ class SaguaroSettings:
     branches: int
     fan_out: Literal["geometric", "uniform", "confidence"]
     fallback: Literal["auto", "jit", "fast"]
-    damping: float | None  # Saguaro sampling's factor, or None to draft under the shared noise
+    damping: float  # Saguaro sampling's factor, which applies only if draft tokens are sampled
 
 
 class SaguaroDrafter(PersistentTreeDrafter):
     """The cache is the tree itself: an outcome is a path from the root, and its draft is the chain beneath it."""
 
-    def __init__(self, guesser: Expander, quick: Expander, settings: SaguaroSettings) -> None:
+    def __init__(self, guesser: Expander, quick: Expander, settings: SaguaroSettings, sampler: DraftSampler) -> None:
         """`quick` makes the drafts of the fast fallback."""
         ranks = max(FanOutModel.ranks_needed, 2 + 2 * settings.branches // (settings.length + 1))
-        super().__init__(guesser, ranks if settings.damping is None else max(ranks, DRAFT_TOP_K))
+        super().__init__(guesser, ranks, sampler)
         self._quick, self._settings, self._fit = quick, settings, FanOutModel()
         self._sent: dict[History, tuple[DraftChain, int]] = {}  # each with the length of the text that it followed
 
@@ -91,7 +91,7 @@ class SaguaroDrafter(PersistentTreeDrafter):
                 next(self.extend_chain(chain), None)  # as far as the chain goes without a forward pass
                 if not chain.nodes:
                     self._copy(chain)
-        trees = [Tree.from_nodes(chain.nodes) for chain in chains]
+        trees = [self._sampler.to_tree(chain.start, chain.nodes) for chain in chains]
         for chain, tree, hit in zip(chains, trees, hits, strict=True):
             self._sent[chain.history] = chain, len(chain.history.tokens)
             tree.counts.update(cache_lookups=int(hit is not None), cache_hits=int(bool(hit)))
@@ -109,19 +109,18 @@ class SaguaroDrafter(PersistentTreeDrafter):
                 branches.append(DraftChain(history, head, min(self._settings.length, history.max_depth - head.depth)))
         self.grow(branches)
 
-    def add_child(self, chain: DraftChain) -> Node:
+    def add_child(self, chain: DraftChain) -> None:
         settings, tip, history = self._settings, chain.tip, chain.history
-        if settings.damping is None or not (draw := history.sampler.metadata(history.tokens, tip.path)).temperature:
-            return super().add_child(chain)
+        if not self._sampler.samples or not (draw := history.sampler.metadata(history.tokens, tip.path)).temperature:
+            super().add_child(chain)
+            return
         assert tip.next_token_probs
         # Damping the tokens that will be cached, and the one that may be drafted, moves the residual onto them.
         damped = self._shares(settings.length)[len(chain.nodes)] + 1
         # Which outcomes are prepared depends on the chain that was sent, so a branch must not reuse its noise.
         draw = replace(draw, noise_key=derive_key(draw.noise_key, hash((*history.output_tokens, *tip.path))))
         token, odds = sample_draft_token(tip.next_token_probs, draw, damped, settings.damping)
-        child = tip.add(token, tip.next_token_probs[token])
-        child.proposal_probs = odds
-        return child
+        tip.add(token, tip.next_token_probs[token]).proposal_probs = odds
 
     def forget(self, history: History, finished: bool) -> None:
         self._sent.pop(history, None)

@@ -11,9 +11,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from outrider.pipelines.speculative.draft_sampling import TOP_TOKENS, DraftSampler
 from outrider.pipelines.speculative.drafter import Drafter, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.kv_cache import PREFILL_CHUNK, DraftKVCache, DraftKVState
-from outrider.pipelines.speculative.tree import Tree
+from outrider.pipelines.speculative.expander import to_token_probs
+from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.core.segments import OutputSpec, Readout, Segment
 from outrider.platform.models.draft.spd import KnownStates, SpdModel
 
@@ -25,10 +27,10 @@ _Work = tuple[Segment, list[KnownStates]]
 class SpdDrafter(Drafter):
     """The KV entries before a request's `first_position` are final. Those from there on may change level."""
 
-    def __init__(self, module: SpdModel, vocab_size: int) -> None:
+    def __init__(self, module: SpdModel, vocab_size: int, sampler: DraftSampler = TOP_TOKENS) -> None:
         self.kv_cache = DraftKVCache[None](module.num_kv_slots, Needs(anchors=module.aux_layers[1:]))
         super().__init__(self.kv_cache)
-        self._module, self._vocab_size = module, vocab_size
+        self._module, self._vocab_size, self._sampler = module, vocab_size, sampler
         self._tokens: dict[History, list[int]] = {}  # the committed tokens, and then those in the pipeline
         self._levels: dict[History, list[int]] = defaultdict(list)  # the level at which each position was computed
         # The highest level at each distance from the newest token; the last entry holds for all greater distances.
@@ -58,8 +60,11 @@ class SpdDrafter(Drafter):
         for history, readout in zip(work, self._forward(work) if work else (), strict=True):
             # A token has left the pipeline once the next one is committed, and a flush spares the committed tokens.
             self.kv_cache[history].discard_hidden_states(len(history.tokens) + 1 - len(self._max_levels))
-            if (token := readout.tokens[0][0]) >= 0:
-                trees[history] = Tree.chain([token])
+            if readout.tokens[0][0] >= 0:
+                root, probs = Node(history.tokens[-1]), to_token_probs(readout.tokens[0], readout.confidences[0])
+                tip = [root, *root.add_path(history.unverified_tokens)][-1]
+                self._sampler.add_children(history, tip, probs, 1)
+                trees[history] = self._sampler.to_tree(tip, list(tip.children.values()))
         return list(trees.values())
 
     def forget(self, history: History, finished: bool) -> None:
@@ -85,7 +90,11 @@ class SpdDrafter(Drafter):
             inputs = [known[position] for position in segment.positions]
             if segment.positions[-1] == length - 1:
                 sampling = history.sampler.metadata(history.tokens, history.unverified_tokens)
-                output_spec = OutputSpec([len(segment) - 1], [sampling], vocab_size=self._vocab_size)
+                if self._sampler.samples:
+                    sampling = replace(sampling, temperature=0.0)
+                output_spec = OutputSpec(
+                    [len(segment) - 1], [sampling], self._sampler.top_k(1), vocab_size=self._vocab_size
+                )
                 return replace(segment, output_spec=output_spec), inputs
             self._forward({history: (segment, inputs)})
 

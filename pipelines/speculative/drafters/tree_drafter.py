@@ -3,11 +3,12 @@
 from collections.abc import Callable, Generator
 from typing import cast
 
+from outrider.pipelines.speculative.draft_sampling import TOP_TOKENS, DraftSampler
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
 from outrider.pipelines.speculative.drafters.factory import make_expander
-from outrider.pipelines.speculative.expander import Expander, Frontiers
-from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
+from outrider.pipelines.speculative.expander import Expander, Frontiers, GreedyExpander
+from outrider.pipelines.speculative.tree import Node, Tree
 
 # A tree policy is a generator. It yields the nodes to expand, finds their children attached when it resumes, and
 # returns the nodes to send to the target. What it adds to `History.counts` goes into the request's stats.
@@ -36,34 +37,33 @@ def grow_trees(growths: dict[Growth, History], expand: Callable[[Frontiers], Non
 class TreeDrafter(Drafter):
     """Grows a new tree in each round. The policy chooses the nodes, and each gets up to `num_candidates` children."""
 
-    def __init__(self, source: DrafterContext | Expander, tree_policy: TreePolicy, num_candidates: int) -> None:
-        """If `source` is a context, the expander is that of the decoder's `draft`."""
-        self.expander = source if isinstance(source, Expander) else make_expander(source)
+    def __init__(
+        self,
+        source: DrafterContext | Expander,
+        tree_policy: TreePolicy,
+        num_candidates: int,
+        sampler: DraftSampler = TOP_TOKENS,
+    ) -> None:
+        """If `source` is a context, the expander is that of the decoder's `draft`, and the sampler is the context's."""
+        if isinstance(source, DrafterContext):
+            source, sampler = make_expander(source), source.draft_sampler
+        self.expander = GreedyExpander(source) if sampler.samples else source
         super().__init__(self.expander)
-        self._tree_policy, self._num_candidates = tree_policy, num_candidates
+        self._tree_policy, self._num_candidates, self._sampler = tree_policy, num_candidates, sampler
 
     def draft(self, histories: list[History]) -> list[Tree]:
         trees = dict.fromkeys(histories, Tree())
         roots = {history: Node(history.tokens[-1]) for history in histories if history.max_depth}
         growths = {self._tree_policy(root, history): history for history, root in roots.items()}
         for growth, nodes in grow_trees(growths, self._expand).items():
-            trees[growths[growth]] = self.pack(roots[growths[growth]], nodes)
+            trees[growths[growth]] = self._sampler.to_tree(roots[growths[growth]], nodes)
         return list(trees.values())
 
-    def attach(self, history: History, node: Node, probs: TokenProbs) -> None:
-        """Adds the children of a node that has been expanded."""
-        for token, confidence in probs.items():
-            node.add(token, confidence)
-
-    def pack(self, root: Node, nodes: list[Node]) -> Tree:
-        """Flattens the nodes that the tree policy returned."""
-        return Tree.from_nodes(nodes)
-
     def _expand(self, frontiers: Frontiers) -> None:
-        probs = self.expander.expand(frontiers, self._num_candidates)
+        probs = self.expander.expand(frontiers, self._sampler.top_k(self._num_candidates))
         for history, nodes in frontiers.items():
             for node in filter(probs.get, nodes):
-                self.attach(history, node, probs[node])
+                self._sampler.add_children(history, node, probs[node], self._num_candidates)
 
 
 class ChainDrafter(TreeDrafter):

@@ -1,7 +1,7 @@
-"""The drafter goes on drafting while the target checks its last tokens. The two meet once a round.
+"""The decode loop of PEARL and SpecBranch: the drafter goes on drafting while the target verifies its last tokens.
 
-With nothing unchecked, as at the start and after a rejection, the target's one row judges the first token of the
-draft that is being made (pre-verify). Otherwise it checks the rest of the last draft too (post-verify).
+At the start and after a rejection no token is unverified, and the target's single row judges the first token of the
+new draft (pre-verify). Otherwise the same forward pass also verifies the rest of the last draft (post-verify).
 """
 
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from functools import cached_property
 
 from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine
 from outrider.pipelines.engine.sequence import Sequence
-from outrider.pipelines.speculative.acceptance.rule import accept_exact_match
+from outrider.pipelines.speculative.acceptance.ahead import DraftTokens, accept_ahead
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, accept_exact_match
 from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
 from outrider.pipelines.speculative.loops.sequential import AutoregressiveLoop
@@ -19,41 +20,50 @@ from outrider.pipelines.speculative.loops.target_passes import make_commit, veri
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.core.segments import Readout
 
-# How many tokens of a branch the next pass checks, and so where the drafter next forks. It is given their confidences,
-# and the readout, row and token that chose the branch.
+# Returns how many tokens of the accepted branch the next forward pass verifies. The drafter forks after those. The
+# function is given the tokens' confidences, and the readout, the row and the token that selected the branch.
 BranchCut = Callable[[list[float], Readout, int, int], int]
 
 
 @dataclass(frozen=True)
 class OverlappedLoop(AutoregressiveLoop):
+    """Runs the drafter and the target at the same time. They exchange results once in each round."""
+
     cut: BranchCut | None = None
-    hidden_layers: Layers[int] = ()  # that `cut` reads
+    aux_hidden_layers: Layers[int] = ()  # the layers whose hidden states `cut` reads
 
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
         return [[*self.context.drafter_phase("propose", "read"), self.context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast, unchecked = self.context, list[int]()
-        needs = cast.needs | Needs(self.hidden_layers)
-        with DrafterSession(sequence, cast) as feed:
-            yield from feed.prefill()
+        context, rule = self.context, self.context.rule.for_request(sequence.request.params)
+        needs = context.needs | rule.needs | Needs(self.aux_hidden_layers)
+        draft, unverified = Tree(), list[int]()  # the last draft, and the indices of its tokens that are to be verified
+        with DrafterSession(sequence, context) as session:
+            yield from session.prefill()
             while True:
-                chain = Tree.chain(unchecked[: max(0, sequence.spare_slots - 1)])
-                drafting = yield from feed.request(ahead=chain.tokens)
-                segment, readout = yield from verify(sequence, cast.target, chain, needs)
-                onward = yield from feed.collect(drafting)
-                rows, token = accept_exact_match(chain, readout)
-                sequence.cache.keep(segment.slots[rows])
-                feed.observe(chain, readout, rows)
+                last_draft, unverified = draft, unverified[: max(0, sequence.spare_slots - 1)]
+                chain = Tree.chain([last_draft.tokens[index] for index in unverified])
+                drafting = yield from session.request(chain.tokens)
+                segment, readout = yield from verify(sequence, context.target, chain, needs)
+                draft = yield from session.collect(drafting)
 
-                # The last row judges the heads of the branches, which the target was never fed.
-                sequence.stats.drafted += onward.parents.count(0)
-                branch = onward.branch(token) if len(rows) > len(chain.tokens) else []
-                rest = branch[1:]
-                if rest and self.cut:
-                    rest = rest[: self.cut([onward.confidences[index] for index in rest], readout, rows[-1], token)]
-                unchecked = [onward.tokens[index] for index in rest]
-                yield make_commit(
-                    sequence, readout, rows, [*chain.tokens[: rows[-1]], token], last_drafted=bool(branch)
-                )
+                # The last row judges the first token of each new branch, which the target has not computed.
+                if rule is EXACT_MATCH:
+                    rows, token = accept_exact_match(chain, readout)
+                else:
+                    firsts = DraftTokens(draft, [index for index, parent in enumerate(draft.parents) if not parent])
+                    verified = DraftTokens(last_draft, unverified)
+                    rows, token = accept_ahead(rule, verified, firsts, segment, readout, sequence.stats)
+                sequence.cache.keep(segment.slots[rows])
+                session.observe(chain, readout, rows)
+                sequence.stats.drafted += draft.parents.count(0)
+
+                branch = draft.branch(token) if len(rows) > len(chain.tokens) else []
+                unverified = branch[1:]
+                if unverified and self.cut:
+                    confidences = [draft.confidences[index] for index in unverified]
+                    unverified = unverified[: self.cut(confidences, readout, rows[-1], token)]
+                tokens = [*chain.tokens[: rows[-1]], token]
+                yield make_commit(sequence, readout, rows, tokens, last_drafted=bool(branch))

@@ -1,7 +1,7 @@
-"""Consecutive tokens of one sequence pass through the target's stages, each at a different depth.
+"""The decode loop of SPD: consecutive tokens of one sequence are in different pipeline stages of the target at once.
 
-Every cycle the drafter guesses the token after the newest. The oldest leaves the last stage and judges the token
-behind it. A wrong one flushes the pipe, which then refills from the correction.
+In each cycle the drafter proposes the token after the newest. The oldest token leaves the last stage, and its output
+judges the token behind it. A rejection flushes the pipeline, which then refills from the corrected token.
 """
 
 from collections import deque
@@ -12,7 +12,9 @@ import numpy as np
 
 from outrider.pipelines.engine.actions import AllocateSlots, BatchedMethod, Call, LoopCoroutine, Wait
 from outrider.pipelines.engine.sequence import Sequence
-from outrider.pipelines.speculative.drafter import HiddenStates
+from outrider.pipelines.speculative.acceptance.ahead import DraftTokens, accept_ahead
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH
+from outrider.pipelines.speculative.drafter import HiddenStates, Needs
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
 from outrider.pipelines.speculative.loops.sequential import AutoregressiveLoop
 from outrider.pipelines.speculative.loops.target_passes import make_commit, num_requested_logprobs
@@ -23,83 +25,88 @@ from outrider.platform.core.segments import OutputSpec, Readout, Segment
 
 @dataclass
 class _InFlight:
+    """A token in the pipeline."""
+
     segment: Segment  # of one row
-    depth: int = 0  # stages finished
-    hidden: FloatArray | None = None
+    draft: Tree  # whose only token this is
+    num_stages_done: int = 0
+    hidden: FloatArray | None = None  # the output of the last stage that it passed
 
 
 @dataclass(frozen=True)
 class PipelinedLoop(AutoregressiveLoop):
+    """Keeps every stage of the target busy with a different token of the sequence."""
+
     @cached_property
     def phases(self) -> list[list[BatchedMethod]]:
-        cast = self.context
-        return [[*cast.drafter_phase("propose", "read"), *(role for role, _ in cast.stages), cast.target]]
+        context = self.context
+        return [[*context.drafter_phase("propose", "read"), *(stage for stage, _ in context.stages), context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
-        cast, stats, pipe = self.context, sequence.stats, deque[_InFlight]()  # oldest first
-        with DrafterSession(sequence, cast) as feed:
-            yield from feed.prefill()
+        context, stats, pipeline = self.context, sequence.stats, deque[_InFlight]()  # the oldest token comes first
+        rule = context.rule.for_request(sequence.request.params)
+        needs = context.needs | rule.needs
+        with DrafterSession(sequence, context) as session:
+            yield from session.prefill()
             cycles = passes = 0
             while True:
-                if not pipe:
-                    yield from self._enter(sequence, pipe, sequence.tokens[-1])
-                ahead = [entry.segment.tokens[0] for entry in pipe][1:]
-                guess, readout = yield from self._cycle(pipe, feed, ahead)
+                if not pipeline:
+                    yield from self._enter(sequence, pipeline, Tree.chain(sequence.tokens[-1:]), needs)
+                draft, readout = yield from self._cycle(pipeline, session)
                 cycles += 1
                 stats.count("cycles")
                 if readout is None:
-                    if guess:
-                        yield from self._enter(sequence, pipe, guess[0])
+                    if draft.tokens:
+                        yield from self._enter(sequence, pipeline, draft, needs)
                     continue
 
-                [token], behind = readout.tokens[0], [*ahead, *guess][:1]
-                stats.drafted += len(behind)
-                feed.observe(Tree(), readout, [0])
-                oldest = pipe.popleft().segment
-                if behind != [token]:
-                    pipe.clear()
-                    feed.hidden_states = [
-                        states for states in feed.hidden_states if states.start <= oldest.positions[0]
-                    ]
-                sequence.cache.keep(oldest.slots, speculative=(int(entry.segment.slots[0]) for entry in pipe))
-                before, passes = passes, -(-cycles // len(cast.stages))
-                yield replace(make_commit(sequence, readout, [0], [token], behind == [token]), passes=passes - before)
-                if pipe and guess:
-                    yield from self._enter(sequence, pipe, guess[0])
+                oldest = pipeline.popleft().segment
+                judged, [token] = pipeline[0].draft if pipeline else draft, readout.tokens[0]
+                if rule is not EXACT_MATCH:
+                    candidates = DraftTokens(judged, list(range(len(judged.tokens))))
+                    _, token = accept_ahead(rule, DraftTokens(judged, []), candidates, oldest, readout, stats)
+                stats.drafted += len(judged.tokens)
+                session.observe(Tree(), readout, [0])
+                if not (accepted := judged.tokens == [token]):
+                    pipeline.clear()
+                    session.hidden_states = [own for own in session.hidden_states if own.start <= oldest.positions[0]]
+                sequence.cache.keep(oldest.slots, speculative=(int(entry.segment.slots[0]) for entry in pipeline))
+                before, passes = passes, -(-cycles // len(context.stages))
+                yield replace(make_commit(sequence, readout, [0], [token], accepted), passes=passes - before)
+                if pipeline and draft.tokens:
+                    yield from self._enter(sequence, pipeline, draft, needs)
 
-    def _enter(self, sequence: Sequence, pipe: deque[_InFlight], token: int) -> LoopCoroutine[None]:
-        """Puts a token at the front of the pipe. The first is always the last committed one."""
-        tokens, path = sequence.tokens, [*(entry.segment.tokens[0] for entry in pipe), token][1:]
+    def _enter(self, sequence: Sequence, pipeline: deque[_InFlight], draft: Tree, needs: Needs) -> LoopCoroutine[None]:
+        """Adds the draft's token to the pipeline. The first token in the pipeline is always the last committed one."""
+        tokens, path = sequence.tokens, [*(entry.segment.tokens[0] for entry in pipeline), *draft.tokens][1:]
         slots = yield AllocateSlots(1)
-        context = np.concatenate((sequence.cache.slots, *(entry.segment.slots for entry in pipe)))
-        alternatives = max(self.context.needs.top_logprobs, num_requested_logprobs(sequence))
-        draws, weighs = [sequence.sampler.metadata(tokens, path)], sequence.request.return_token_stats
-        want = OutputSpec(
-            [0], draws, num_logprobs=alternatives, logprob_stats=weighs, aux_hidden_layers=self.context.needs.anchors
+        context_slots = np.concatenate((sequence.cache.slots, *(entry.segment.slots for entry in pipeline)))
+        output_spec = OutputSpec(
+            [0],
+            [sequence.sampler.metadata(tokens, path)],
+            num_logprobs=max(needs.top_logprobs, num_requested_logprobs(sequence)),
+            logits=needs.logits,
+            logprob_stats=sequence.request.return_token_stats,
+            aux_hidden_layers=needs.anchors,
         )
         sequence.stats.target_tokens += 1
-        pipe.append(_InFlight(Segment([token], [len(tokens) - 1 + len(path)], slots, context, want)))
+        segment = Segment(draft.tokens, [len(tokens) - 1 + len(path)], slots, context_slots, output_spec)
+        pipeline.append(_InFlight(segment, draft))
 
-    def _cycle(
-        self, pipe: deque[_InFlight], feed: DrafterSession, ahead: list[int]
-    ) -> LoopCoroutine[tuple[list[int], Readout | None]]:
-        """Every token moves on by one stage. Returns the next guess, and the readout of a token that left."""
+    def _cycle(self, pipeline: deque[_InFlight], session: DrafterSession) -> LoopCoroutine[tuple[Tree, Readout | None]]:
+        """Moves every token on by one stage. Returns the new draft, and the readout of a token that has finished."""
         stages, calls = self.context.stages, []
-        drafting = yield from feed.request(ahead)
-        for entry in pipe:
-            role, layers = stages[entry.depth]
-            calls.append(
-                Call(role, stage_input(entry.segment, entry.hidden, layers, is_last=entry.depth == len(stages) - 1))
-            )
+        drafting = yield from session.request([entry.segment.tokens[0] for entry in pipeline][1:])
+        for entry in pipeline:
+            (stage, layers), is_last = stages[entry.num_stages_done], entry.num_stages_done == len(stages) - 1
+            calls.append(Call(stage, stage_input(entry.segment, entry.hidden, layers, is_last)))
             yield calls[-1]
-        results: list[StageOutput] = []
+        outputs: list[StageOutput] = []
         for call in calls:
-            results.append((yield Wait(call)))
-        guess = yield from feed.collect(drafting)
-        for entry, passed in zip(pipe, results, strict=True):
-            entry.depth, entry.hidden = entry.depth + 1, passed.hidden
-            feed.hidden_states += (
-                HiddenStates(layer, entry.segment.positions[0], rows)
-                for layer, rows in passed.aux_hidden_states.items()
-            )
-        return guess.tokens, results[0].readout
+            outputs.append((yield Wait(call)))
+        draft = yield from session.collect(drafting)
+        for entry, output in zip(pipeline, outputs, strict=True):
+            entry.num_stages_done, entry.hidden = entry.num_stages_done + 1, output.hidden
+            position = entry.segment.positions[0]
+            session.hidden_states += (HiddenStates(n, position, rows) for n, rows in output.aux_hidden_states.items())
+        return draft, outputs[0].readout

@@ -1,0 +1,1 @@
+"""Tree policies, which choose the nodes of a draft tree to expand and to send to the target."""

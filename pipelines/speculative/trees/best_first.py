@@ -1,4 +1,4 @@
-"""A shape that grows level by level, and keeps the most valuable of all the nodes that it has seen."""
+"""The best-first tree policy: grow level by level, and keep the nodes with the highest path probability."""
 
 import math
 
@@ -17,7 +17,10 @@ def grow_best_first(
     min_value: float = 0.0,
     min_gain: float = -math.inf,
 ) -> Growth:
-    """Of a level it expands the `top_k` that are kept and worth `min_value`, if the level added over `min_gain`."""
+    """Expands up to `top_k` nodes of each level: those among the best `nodes` whose value is at least `min_value`.
+
+    Growth stops at a level that adds no more than `min_gain` to the expected number of accepted tokens.
+    """
     frontier, kept, expected = [root], list[Node](), 0.0
     while frontier and (depth := frontier[0].depth + 1) <= min(max_depth, history.max_depth):
         yield frontier

@@ -1,24 +1,30 @@
+"""The simplest tree policy: a chain, which may end early at a token of low confidence."""
+
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.speculative.draft_sampling import ChainRule, drafter_for, rule_option
+from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
-from outrider.pipelines.speculative.drafters.tree_drafter import ChainDrafter, Growth
+from outrider.pipelines.speculative.drafters.tree_drafter import ChainDrafter, Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node
 from outrider.platform.settings.schema import Checked, option
 
 
 @dataclass(frozen=True)
 class ChainOptions(Checked):
+    """The options of a method that drafts a chain."""
+
     draft_length: int = option(4, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
     min_confidence: float = option(
-        0.0, "End the chain after a token less sure than this", low=0, high=1, search=(0, 0.8)
+        0.0, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0, 0.8)
     )
 
 
 @dataclass(frozen=True)
 class ChainRuleOptions(ChainOptions):
-    rule: ChainRule = rule_option()
+    """The options of a chain that any acceptance rule may judge."""
+
+    rule: str = rule_option()
 
 
 def grow_chain(options: ChainOptions, root: Node, history: History, min_confidence: float | None = None) -> Growth:
@@ -32,8 +38,8 @@ def grow_chain(options: ChainOptions, root: Node, history: History, min_confiden
     return list(root.descendants())
 
 
-def make_chain_drafter(options: ChainRuleOptions, resources: DrafterContext) -> Drafter:
-    shape = partial(grow_chain, options)
-    if options.min_confidence or options.rule != "match":  # the host must see each step's guesses
-        return drafter_for(options.rule, resources, shape)
-    return ChainDrafter(resources, shape, options.draft_length)
+def make_chain_drafter(options: ChainOptions, context: DrafterContext) -> Drafter:
+    tree_policy = partial(grow_chain, options)
+    if options.min_confidence or context.draft_sampler.samples:  # the CPU must then see the result of each step
+        return TreeDrafter(context, tree_policy, num_candidates=1)
+    return ChainDrafter(context, tree_policy, options.draft_length)

@@ -1,3 +1,5 @@
+"""Medusa's tree policy: a fixed tree, in which each node is named by the ranks of the tokens on its path."""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -18,8 +20,14 @@ _MAX_NODES = 256
 
 @dataclass(frozen=True)
 class RankedTreeOptions(Checked):
-    nodes: int = option(5, "Tokens in the tree; the paper has 63", low=1, high=_MAX_NODES, search=(2, 24))
-    tree: list[list[int]] | None = option(None, "In place of nodes: each one's ranks from the root, as [[0], [0, 0]]")
+    """The options of a method that fills a fixed tree from a set of heads."""
+
+    nodes: int = option(
+        5, "The number of tokens in the draft tree. The paper uses 63", low=1, high=_MAX_NODES, search=(2, 24)
+    )
+    tree: list[list[int]] | None = option(
+        None, "An explicit tree, in place of `nodes`. Each node is the list of ranks on its path, as in [[0], [0, 0]]"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,14 +36,14 @@ class RankedTreeOptions(Checked):
         for path in self.tree or ():
             if not path or not 0 <= path[-1] < _MAX_NODES or path[:-1] not in [[], *(self.tree or ())]:
                 raise InputError(
-                    f"Each node of tree must be another's ranks, or none, and one more from 0 to {_MAX_NODES - 1}. "
-                    f"{path} is not.",
+                    f"tree has the invalid path {path}. Its parent must be listed too, and its last rank must be "
+                    f"from 0 to {_MAX_NODES - 1}.",
                     key=("tree",),
                 )
 
 
 def grow_ranked_tree(template: list[RankPath], root: Node, history: History) -> Growth:
-    """`template` has parents before their children."""
+    """Fills the template, which lists parents before their children."""
     nodes: dict[RankPath, Node] = {(): root}
     for depth in range(1, history.max_depth + 1):
         if not (level := [path for path in template if len(path) == depth and path[:-1] in nodes]):
@@ -47,12 +55,12 @@ def grow_ranked_tree(template: list[RankPath], root: Node, history: History) -> 
     return [nodes[path] for path in template if path in nodes][: history.max_nodes]
 
 
-def make_ranked_tree_drafter(options: RankedTreeOptions, resources: DrafterContext) -> Drafter:
+def make_ranked_tree_drafter(options: RankedTreeOptions, context: DrafterContext) -> Drafter:
     if options.tree:
         template = sorted(dict.fromkeys(map(tuple, options.tree)), key=len)
     else:
-        depth = min(cast("MultiHeadModel", resources.draft_model).num_heads, 64)
+        depth = min(cast("MultiHeadModel", context.draft_model).num_heads, 64)
         template = likeliest_rank_paths(TokenRecyclingOptions(nodes=options.nodes, max_depth=depth))
     return TreeDrafter(
-        resources, partial(grow_ranked_tree, template), num_candidates=1 + max(path[-1] for path in template)
+        context, partial(grow_ranked_tree, template), num_candidates=1 + max(path[-1] for path in template)
     )

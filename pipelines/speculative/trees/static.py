@@ -1,14 +1,14 @@
-"""Trees whose form is fixed before any token is drafted."""
+"""A tree policy whose shape is fixed before any token is drafted."""
 
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth
 from outrider.pipelines.speculative.tree import Node
 
-TreePlan = tuple["TreePlan", ...]  # of a node: the plans of its first few children
+TreePlan = tuple["TreePlan", ...]  # a node's plan is the plans of its children, in rank order
 
 
 def grow_planned_tree(plan: TreePlan, root: Node, history: History) -> Growth:
-    """Fills the plan level by level, as far as there is room."""
+    """Fills the plan level by level, up to the request's limits."""
     level, nodes = {root: plan}, list[Node]()
     for _ in range(history.max_depth):
         frontier = [node for node, own in level.items() if own]

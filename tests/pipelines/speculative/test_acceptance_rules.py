@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 from outrider.pipelines.registry import method as methods
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.acceptance import block, rejection
-from outrider.pipelines.speculative.acceptance.rejection import apply_sampling_params, rejection_sampling
-from outrider.pipelines.speculative.acceptance.rule import accept_exact_match
-from outrider.pipelines.speculative.draft_sampling import SampledDrafter
+from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, accept_exact_match
+from outrider.pipelines.speculative.draft_sampling import DraftSampler, apply_sampling_params
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.loops.drafter_session import DrafterSession
 from outrider.pipelines.speculative.rng import KeyedRNG
@@ -61,23 +61,23 @@ IN_THE_ENGINE = ["rejection-sampling", "block-verification", "multi-candidate-sd
 GRAMMAR = 'start: "{\\"name\\": \\"" /[a-d]{3,9}/ "\\"}"'
 
 
-def law(name, options, params, guesser=None, **limits):
-    rule, drafter = toy_method(name, options, guesser)
+def law(name, options, params, expander=None, **limits):
+    rule, drafter = toy_method(name, options, expander)
     assert rule.exactness == "same-distribution"
     return round_distribution(drafter, rule.accept, params, **limits)
 
 
 @pytest.mark.parametrize(("name", "options"), SOUND, ids=str)
 def test_a_round_has_exactly_the_targets_distribution(name, options):
-    # The second has tokens that only one of the models can draw, a penalty on the path, and too little room.
-    for params, room in ((sampled(), 99), (sampled(temperature=0.7, top_k=2, frequency_penalty=0.8), 3)):
-        found = law(name, options, params, max_nodes=room)
+    # The second has tokens that only one of the models can draw, a penalty on the path, and too few nodes.
+    for params, max_nodes in ((sampled(), 99), (sampled(temperature=0.7, top_k=2, frequency_penalty=0.8), 3)):
+        found = law(name, options, params, max_nodes=max_nodes)
         assert distance(found, partial(plain, params)) < ROUNDING
         assert mean_length(found) > 1.2
 
 
 @pytest.mark.parametrize(("name", "options"), [*SOUND, ("gbv", {"paths": 2, "draft_length": 3})], ids=str)
-def test_so_has_a_round_that_the_drafters_cache_cuts_short(name, options):
+def test_a_round_that_the_drafters_cache_cuts_short_has_the_targets_distribution(name, options):
     params = sampled(top_k=2)
     for slots in (2, 4):  # the second or the third level fits only if it is narrow
         found = law(name, options, params, SmallCacheExpander(slots))
@@ -86,12 +86,12 @@ def test_so_has_a_round_that_the_drafters_cache_cuts_short(name, options):
 
 
 @pytest.mark.parametrize("name", ["gbv", "spectr"])
-def test_three_paths_two_deep_have_it_too(name):
+def test_three_paths_of_two_tokens_have_the_targets_distribution(name):
     params = sampled(top_k=2)
     assert distance(law(name, {"paths": 3, "draft_length": 2}, params), partial(plain, params)) < ROUNDING
 
 
-def test_chosen_drafts_need_no_odds():
+def test_drafts_that_are_not_sampled_need_no_proposal_distribution():
     drafter = TreeDrafter(ToyExpander(), partial(grow_chain, ChainOptions(3)), 1)
     for rule in (rejection_sampling, block.block_verification):
         assert distance(round_distribution(drafter, rule, sampled()), partial(plain, sampled())) < ROUNDING
@@ -123,33 +123,33 @@ def test_a_drafter_that_is_the_target_is_always_accepted():
         assert mean_length(found) == pytest.approx(3, abs=1e-3)
 
 
-def argmax_with_softmax_odds(patch):
-    patch.setattr("outrider.pipelines.speculative.draft_sampling.sample", lambda odds, dice: max(odds, key=odds.get))
+def argmax_with_softmax_probs(patch):
+    patch.setattr("outrider.pipelines.speculative.draft_sampling.sample_token", lambda q, rng: max(q, key=q.get))
 
 
-def redraw_from_all_of_p(patch):
-    """Of a draft that is chosen, and so has no odds."""
-    patch.setattr(SampledDrafter, "draw_children", lambda self, node, odds, dice: node.add(next(iter(odds)), 1.0))
-    patch.setattr(rejection, "excess", lambda p, q: p)
+def resample_from_all_of_p(patch):
+    """The draft token is not sampled here, so it has no proposal distribution."""
+    patch.setattr(DraftSampler, "sample_children", lambda self, node, q, count, rng: node.add(next(iter(q)), 1.0))
+    patch.setattr(rejection, "residual_probs", lambda p, q: p)
 
 
 def residual_on_the_wrong_side(patch):
-    def excess(p, q):
+    def residual_probs(p, q):
         residual = np.zeros_like(p)
         residual[list(q)] = np.maximum(0, list(q.values()) - p[list(q)])
         return residual
 
-    patch.setattr(rejection, "excess", excess)
+    patch.setattr(rejection, "residual_probs", residual_probs)
 
 
 def residual_without_the_weight(patch):
     honest = block.residual_probs
-    patch.setattr(block, "excess", lambda p, q: honest(p / p.sum(), q))
+    patch.setattr(block, "residual_probs", lambda p, q: honest(p / p.sum(), q))
 
 
 FAULTS = [
-    ("rejection-sampling", argmax_with_softmax_odds),
-    ("rejection-sampling", redraw_from_all_of_p),
+    ("rejection-sampling", argmax_with_softmax_probs),
+    ("rejection-sampling", resample_from_all_of_p),
     ("rejection-sampling", residual_on_the_wrong_side),
     ("block-verification", residual_without_the_weight),
 ]
@@ -169,7 +169,7 @@ def test_verify_catches_a_planted_fault_and_passes_a_sound_rule(name, plant, tin
         plant(monkeypatch)
     (tmp_path / "prompts.txt").write_text("ab\ncd\n")
     sharp = partial(tiny, initializer_range=0.3)
-    draft = sharp() if plant is redraw_from_all_of_p else sharp(blur=0.1)  # that bias grows with the draft's chance
+    draft = sharp() if plant is resample_from_all_of_p else sharp(blur=0.1)  # that bias grows with the draft's chance
     flags = ["--model", sharp(), "--draft", draft, "--prompts", str(tmp_path / "prompts.txt")]
     flags += ["--temperature", "1", "--max-tokens", "17", "--sample-tokens", "256", "--concurrency", "16", "--raw"]
     result = CliRunner().invoke(app, ["verify", "--method", name, "--json", *flags])
@@ -199,12 +199,12 @@ def test_a_rule_keeps_to_the_request(name, tiny):
     assert_nothing_held(made)
 
 
-def test_no_round_throws_the_dice_of_another(tiny, monkeypatch):
-    """A block's fate depends on tokens that are then drafted again, so the same noise there would be a bias."""
-    throws, uniform = [], KeyedRNG.uniform
-    monkeypatch.setattr(KeyedRNG, "uniform", lambda dice: throws.append(uniform(dice)) or throws[-1])
+def test_no_round_reuses_the_random_numbers_of_another(tiny, monkeypatch):
+    """Block verification depends on tokens that are then drafted again, so reusing their noise would be a bias."""
+    numbers, uniform = [], KeyedRNG.uniform
+    monkeypatch.setattr(KeyedRNG, "uniform", lambda rng: numbers.append(uniform(rng)) or numbers[-1])
     run(decoder("gbv", tiny(), tiny(blur=0.2)), PROMPTS[:1], temperature=1, n=2)
-    assert len(set(throws)) == len(throws) > 200
+    assert len(set(numbers)) == len(numbers) > 200
 
 
 @pytest.mark.parametrize("head", [False, True], ids=["model", "head"])
@@ -212,26 +212,26 @@ def test_chains_that_share_a_full_cache_are_never_stopped_midway(head, tiny, tmp
     target = tiny(num_hidden_layers=LAYERS) if head else tiny()
     draft = RandomEagleHead(3).save(tmp_path) if head else tiny(blur=0.1)
     made = decoder("gbv", target, draft, {"paths": 3})
-    guesser, asked = drafter_of(made).expander.expander, []
-    expand, guesser.kv_cache.allocator.num_slots = guesser.expand, 60
+    expander, asked = drafter_of(made).expander.expander, []
+    expand, expander.kv_cache.allocator.num_slots = expander.expand, 60
 
-    def recording(frontiers, choices):
-        guesses = expand(frontiers, choices)
-        asked.extend((node.depth, node in guesses) for nodes in frontiers.values() for node in nodes)
-        return guesses
+    def recording(frontiers, num_candidates):
+        probs = expand(frontiers, num_candidates)
+        asked.extend((node.depth, node in probs) for nodes in frontiers.values() for node in nodes)
+        return probs
 
-    guesser.expand = recording
+    expander.expand = recording
     run(made, PROMPTS[1:], temperature=1, top_k=3, n=2)
     assert {answered for _, answered in asked} == {True} and {depth for depth, _ in asked} == {0, 1, 2, 3}
     assert_nothing_held(made)
 
 
 def test_preemption_drops_no_sampled_draft(tiny, monkeypatch):
-    """It would drop the large ones, and a draft's size depends on its tokens."""
+    """Dropping would favour small drafts, and a draft's size depends on its tokens."""
     drafted, judged, collect, observe = [], [], DrafterSession.collect, DrafterSession.observe
 
-    def collecting(feed, call):
-        tree = yield from collect(feed, call)
+    def collecting(session, call):
+        tree = yield from collect(session, call)
         drafted.extend(tree.tokens)
         return tree
 
@@ -244,12 +244,12 @@ def test_preemption_drops_no_sampled_draft(tiny, monkeypatch):
 
 def test_a_head_is_asked_without_noise_and_held_to_the_grammar():
     class Spy(ToyExpander):
-        def expand(self, frontiers, choices):
-            temperatures.extend(history.sampler.draw(history.tokens).temperature for history in frontiers)
-            return super().expand(frontiers, choices)
+        def expand(self, frontiers, num_candidates):
+            temperatures.extend(history.sampler.metadata(history.tokens).temperature for history in frontiers)
+            return super().expand(frontiers, num_candidates)
 
     temperatures = []
-    assert len(propose(toy_method("rejection-sampling", {}, Spy())[1], sampled()).odds) == 4
+    assert len(propose(toy_method("rejection-sampling", {}, Spy())[1], sampled()).proposal_probs) == 4
     assert temperatures == [0] * 4
     only_odd = LogitAdjustments(np.zeros(0, np.int32), np.zeros((0, 3), np.float32), 1.0, np.array([0b1010], np.uint32))
     assert apply_sampling_params(
@@ -260,9 +260,9 @@ def test_a_head_is_asked_without_noise_and_held_to_the_grammar():
 @pytest.mark.parametrize("name", IN_THE_ENGINE)
 def test_a_row_that_failed_fails_the_reply_only_if_it_is_reached(name):
     rule, drafter = toy_method(name, {})
-    tree, readout, draws = verified(propose(drafter, sampled(), max_depth=2), sampled())
+    tree, readout, sampling = verified(propose(drafter, sampled(), max_depth=2), sampled())
     readout.tokens[1], readout.logits[1] = [-1], np.nan
-    ends = {(rows[-1], token) for (rows, token), _ in outcomes(lambda: rule.accept(tree, readout, draws))}
+    ends = {(rows[-1], token) for (rows, token), _ in outcomes(lambda: rule.accept(tree, readout, sampling))}
     assert {row for row, token in ends if token < 0} <= {1} and all(token < 0 for row, token in ends if row == 1)
 
 
@@ -271,11 +271,13 @@ def test_a_rule_and_a_shape_count_things_of_their_own(tiny, monkeypatch):
         history.counts["grown"] += 1
         return grow_chain(ChainOptions(2), root, history)
 
-    def rule(tree, readout, draws):
+    def rule(tree, readout, sampling):
         tree.count("judged", len(tree.tokens))
         return accept_exact_match(tree, readout)
 
-    own = replace(find_method("speculative"), rule=rule, drafter=lambda _, given: TreeDrafter(given, shape, 1))
+    own = replace(
+        find_method("speculative"), rule=AcceptanceRule(rule), drafter=lambda _, given: TreeDrafter(given, shape, 1)
+    )
     monkeypatch.setitem(methods._METHODS, "speculative", own)
     [output] = run(decoder("speculative", tiny(), tiny()), PROMPTS[:1], max_tokens=10)
     assert output.stats.own_counters == {"grown": 3, "judged": 6}

@@ -1,4 +1,4 @@
-"""The parallel schedules against their papers' own loops and speed models, on scripted models and a simulated clock."""
+"""The parallel decode loops against their papers' loops and speed models, on scripted models and a simulated clock."""
 
 import json
 from itertools import accumulate
@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling, sample_draft_token
+from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.speculative.draft_sampling import SAMPLED_TOKENS, sample_draft_token
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.saguaro import (
     FanOutModel,
@@ -45,7 +46,7 @@ PARALLEL = ["pearl", "saguaro", "specbranch", "spd"]
 
 
 class Script:
-    """A text, and the rank that the drafter gives each of its tokens. The drafter is in doubt just when it is wrong."""
+    """A text, and the rank that the drafter gives each of its tokens. Its confidence is low just when it is wrong."""
 
     def __init__(self, tiny, acceptance=0.8, target=0.020, draft=0.004):
         random = np.random.default_rng(0)
@@ -57,13 +58,13 @@ class Script:
         ][1:]
         recordings = {
             "target": {key: ([token], [1.0]) for key, token in zip(keys, self.text, strict=True)},
-            "draft": {key: self._guesses(*pair) for key, *pair in zip(keys, self.text, self.ranks, strict=True)},
+            "draft": {key: self._top_k(*pair) for key, *pair in zip(keys, self.text, self.ranks, strict=True)},
         }
         self.loaders = replay_loaders(recordings, {"target": target, "draft": draft})
         self.model, self.pass_s = tiny(max_position_embeddings=2048, num_hidden_layers=8), target
 
     @staticmethod
-    def _guesses(token, rank):
+    def _top_k(token, rank):
         tokens = list(range(200, 232))
         tokens.insert(rank, token)
         return tokens, [(0.3 if rank else 0.9) * 0.1**place for place in range(len(tokens))]
@@ -91,27 +92,25 @@ def test_the_simulated_clock_gives_plain_and_speculation_their_known_speeds(scri
 
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_pearl_takes_the_rounds_of_the_published_loop(script, size):
-    done, unchecked, rounds = 1, 0, 1
+    done, unverified, rounds = 1, 0, 1
     while done < LENGTH:
-        check = script.ranks[done : done + unchecked + 1]
+        check = script.ranks[done : done + unverified + 1]
         wrong = next((place for place, rank in enumerate(check) if rank), None)
-        done, unchecked = (done + len(check), size - 1) if wrong is None else (done + wrong + 1, 0)
+        done, unverified = (done + len(check), size - 1) if wrong is None else (done + wrong + 1, 0)
         rounds += 1
     assert script.run("pearl", draft_length=size)[0].target_passes == rounds
 
 
-def test_pearl_drafts_during_the_pass_and_takes_its_window_from_the_speed_ratio(script):
+def test_pearl_drafts_during_the_pass_and_takes_its_draft_length_from_the_speed_ratio(script):
     stats, speedup = script.run("pearl")
     assert stats.drafted == script.run("pearl", draft_length=5)[0].drafted
     assert speedup == pytest.approx(2.28, rel=0.04)
 
 
-def test_the_window_is_cut_where_a_wide_pass_costs_more():
+def test_the_draft_length_is_cut_where_a_wide_pass_costs_more():
     def chosen(target, batch=1):
-        resources = DrafterContext(
-            257, None, CostTable([1, 6, 48], target, 0, 0, 0), CostTable([1, 48], [1, 1], 0, 0, 0)
-        )
-        return overlapped_draft_length(None, resources)([History(None, [1])] * batch)
+        context = DrafterContext(257, None, CostTable([1, 6, 48], target, 0, 0, 0), CostTable([1, 48], [1, 1], 0, 0, 0))
+        return overlapped_draft_length(None, context)([History(None, [1])] * batch)
 
     assert [chosen([ratio] * 3) for ratio in (0.5, 3, 10)] == [1, 3, 10]
     assert chosen([20, 20, 160]) == 6
@@ -147,7 +146,7 @@ def test_saguaro_hits_just_the_outcomes_that_it_prepared(script):
     done, hits = 1, []
     while done < LENGTH - 10:
         accepted = next(place for place, rank in enumerate([*script.ranks[done : done + 4], 1]) if rank)
-        hits.append(script.ranks[done + accepted] < (2 if accepted == 4 else 3))  # a wrong first guess is left out
+        hits.append(script.ranks[done + accepted] < (2 if accepted == 4 else 3))  # a rejected top token is left out
         done += accepted + 1
     stats, speedup = script.run("saguaro", branches=10, fan_out="uniform")
     ordinary, baseline = script.run("speculative", draft_length=4)
@@ -189,14 +188,14 @@ def test_saguaro_sampling_trades_acceptance_for_hits(tiny):
 
 
 @pytest.mark.parametrize("damping", [1, 0.2, 0])
-def test_rejection_sampling_draws_from_the_target(damping):
-    logits, guesses = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log(), {2: 0.5, 0: 0.3, 1: 0.2}
+def test_rejection_sampling_samples_from_the_target(damping):
+    logits, probs = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log(), {2: 0.5, 0: 0.3, 1: 0.2}
     counts = np.zeros(4)
     for trial in range(4000):
-        draws = [SamplingMetadata(1.0, derive_key(trial, row)) for row in range(2)]
-        token, odds = sample_draft_token(guesses, draws[0], 2, damping)
+        sampling = [SamplingMetadata(1.0, derive_key(trial, row)) for row in range(2)]
+        token, q = sample_draft_token(probs, sampling[0], 2, damping)
         rows, after = rejection_sampling(
-            Tree([token], [0], proposal_probs={1: odds}), Readout([[0], [0]], logits=logits), draws
+            Tree([token], [0], proposal_probs={1: q}), Readout([[0], [0]], logits=logits), sampling
         )
         counts[token if len(rows) == 2 else after] += 1
     assert counts / 4000 == pytest.approx([0.5, 0.3, 0.15, 0.05], abs=0.025)
@@ -206,16 +205,18 @@ def test_which_outcomes_were_prepared_says_nothing_of_their_drafts():
     """Under the fast fallback only hits are drafted, so a draft that depended on being a hit would be biased."""
 
     class Fixed(Expander):
-        def __init__(self, guesses):
-            self.guesses = guesses
+        def __init__(self, probs):
+            self.probs = probs
 
-        def expand(self, frontiers, choices):
-            return {node: self.guesses for nodes in frontiers.values() for node in nodes}
+        def expand(self, frontiers, num_candidates):
+            return {node: self.probs for nodes in frontiers.values() for node in nodes}
 
         def forget(self, history, finished=False):
             pass
 
-    drafter = SaguaroDrafter(Fixed({0: 0.65, 1: 0.35}), Fixed({}), SaguaroSettings(2, 1, "confidence", "fast", 1.0))
+    drafter = SaguaroDrafter(
+        Fixed({0: 0.65, 1: 0.35}), Fixed({}), SaguaroSettings(2, 1, "confidence", "fast", 1.0), SAMPLED_TOKENS
+    )
     firsts = []
     for seed in range(2500):
         sampler = Sampler(params(temperature=1), seed, 0, 1)
@@ -238,7 +239,7 @@ def test_rejection_sampling_is_greedy_at_zero_and_reports_the_kept_tokens_logpro
 
 
 @pytest.mark.parametrize("options", [{"stages": 1}, {"stages": 4}, {"stage_layers": [2, 3, 3]}], ids=str)
-def test_a_pipeline_takes_one_cycle_for_a_right_guess_and_a_refill_for_a_wrong_one(tiny, options):
+def test_a_pipeline_takes_one_cycle_for_an_accepted_token_and_a_refill_for_a_rejected_one(tiny, options):
     script, stages = Script(tiny, draft=0.001), options.get("stages", 3)
     stats, speedup = script.run("spd", **options)
     wrong = sum(map(bool, script.ranks[1:-1]))
@@ -252,7 +253,7 @@ def test_a_pipeline_takes_one_cycle_for_a_right_guess_and_a_refill_for_a_wrong_o
 
 @pytest.mark.parametrize("method", PARALLEL)
 @pytest.mark.parametrize("source", ["prompt-lookup", "suffix-decoding", "token-recycling"])
-def test_drafters_with_no_model_feed_every_schedule(tiny, method, source):
+def test_drafters_with_no_model_work_in_every_loop(tiny, method, source):
     sampling = {"temperature": 0.7, "repetition_penalty": 1.01}
     expected = replies(run(decoder("plain", tiny(**FEW_TOKENS)), FEW_PROMPTS, **sampling))
     made = decoder(method, tiny(**FEW_TOKENS), options={"drafter": source})

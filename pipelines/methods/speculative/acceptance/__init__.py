@@ -1,0 +1,1 @@
+"""Methods whose contribution is an acceptance rule."""

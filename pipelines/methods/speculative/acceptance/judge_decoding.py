@@ -1,27 +1,24 @@
-"""Judge decoding: a draft token that the target did not draw is kept all the same, if a classifier approves of it.
+"""Judge decoding: a draft token that differs from the target's is still accepted if a classifier approves of it.
 
-The classifier is linear, and reads the target's final state at that token.
+The classifier is linear, and reads the target's final hidden state at the draft token.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL_OR_HEAD,
-    Requirements,
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod, register_rule
+from outrider.pipelines.speculative.acceptance.rule import (
+    AcceptanceRule,
+    Accepted,
+    AcceptFunction,
 )
-from outrider.pipelines.registry.speculative import SpeculativeMethod
-from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, accept_exact_match
 from outrider.pipelines.speculative.acceptance.verified import Verified
 from outrider.pipelines.speculative.drafter import Needs
-from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
-from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.pipelines.speculative.tree import Tree
-from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.pipelines.speculative.trees.chain import ChainOptions, make_chain_drafter
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import Readout, SamplingMetadata
 from outrider.platform.settings.schema import option
@@ -36,25 +33,25 @@ NAME = "judge-decoding"
 @dataclass(frozen=True)
 class Options(ChainOptions):
     draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(3, 12))
-    threshold: float = option(0.5, "Keep a token if the judge is surer than this", low=0, high=1, search=(0.3, 0.95))
-    predictor: str | None = option(None, f"The judge, which `outrider train {NAME}` wrote")
-
-
-def open_judge(options: Options, target: "Checkpoint") -> "TokenCritic":
-    from outrider.platform.models.predictors.token_critic import (
-        TokenCritic,  # torch, which listing the methods does not need
+    threshold: float = option(
+        0.5, "Accept a draft token if the judge's probability for it is above this", low=0, high=1, search=(0.3, 0.95)
     )
+    predictor: str | None = option(None, f"The folder of the judge that `outrider train {NAME}` wrote")
+
+
+def load_rule(options: Options, target: "Checkpoint") -> AcceptFunction:
+    from outrider.platform.models.predictors.token_critic import TokenCritic  # imports torch
 
     if not options.predictor:
         raise InputError(f"{NAME} needs a judge. Make one with `outrider train {NAME}`, and set predictor to it.")
-    return TokenCritic(options.predictor, NAME, target)
+    return partial(accept_if_approved, TokenCritic(options.predictor, NAME, target), options.threshold)
 
 
-def keep_if_approved(
-    judge: "TokenCritic", threshold: float, tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]
-) -> tuple[list[int], int]:
+def accept_if_approved(
+    judge: "TokenCritic", threshold: float, tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]
+) -> Accepted:
     assert readout.hidden_states is not None
-    verified, states = Verified(tree, readout, draws), readout.hidden_states.numpy(force=True)
+    verified, states = Verified(tree, readout, sampling), readout.hidden_states.numpy(force=True)
 
     def choose(row: int) -> int:
         [(token, child)] = verified.children(row).items()
@@ -66,25 +63,23 @@ def keep_if_approved(
     return verified.descend(choose)
 
 
-def make_loop(options: Options, cast: LoopContext) -> SequentialLoop:
-    judge = open_judge(options, cast.checkpoint)
-    rule = replace(cast.rule, accept=partial(keep_if_approved, judge, options.threshold))
-    return SequentialLoop(replace(cast, rule=rule))
+def rule(options: Options) -> AcceptanceRule:
+    needs = Needs(logits=True, hidden_states=True)
+    return AcceptanceRule(exactness="lossy", needs=needs, chains_only=True, load=partial(load_rule, options))
 
 
-register(
+register_rule(
     SpeculativeMethod(
         name=NAME,
-        summary="Keeps a small model's token if the target drew it, or if a classifier on the target approves of it.",
+        summary="Accepts a draft model's token if the target sampled it too, or if a classifier on the target's hidden "
+        "state approves of it.",
         paper="Bachmann et al., Judge Decoding: Faster Speculative Sampling Requires Going Beyond Model Alignment",
-        deviations="The paper's judge learns from answers whose errors people marked. This one is model-labelled: a token "
-        "is harmless if it leaves the target's own text about as likely. A token that the request's filters exclude "
-        "is never kept.",
+        deviations="The paper's judge learns from answers whose errors people marked. This judge learns from the "
+        "target's own labels: a token is harmless if the target's text stays about as likely after it. A token that "
+        "the request's filters exclude is never accepted.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), num_candidates=1),
-        loop=make_loop,
-        check=open_judge,
-        rule=AcceptanceRule(accept_exact_match, "lossy", Needs(logits=True, hidden_states=True)),
+        drafter=make_chain_drafter,
+        rule=rule,
         requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

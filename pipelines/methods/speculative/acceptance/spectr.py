@@ -1,25 +1,21 @@
-"""SpecTr: independent chains, and at each token the k-sequential selection among those that are still alive."""
+"""SpecTr: the drafter samples independent chains, and k-sequential selection picks each token from the live ones."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL_OR_HEAD,
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
-from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
+from outrider.pipelines.speculative.acceptance.rule import Accepted
 from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs
 from outrider.pipelines.speculative.draft_sampling import (
     TOP_K_DEVIATION,
 )
-from outrider.pipelines.speculative.drafter import Needs
-from outrider.pipelines.speculative.drafters.multi_path import MultiPathDrafter, MultiPathOptions
+from outrider.pipelines.speculative.drafters.multi_path import INDEPENDENT_SAMPLES, MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.core.segments import Readout, SamplingMetadata
@@ -27,15 +23,15 @@ from outrider.platform.core.segments import Readout, SamplingMetadata
 _BISECTIONS = 16
 
 
-def k_sequential(tree: Tree, readout: Readout, draws: Sequence[SamplingMetadata]) -> tuple[list[int], int]:
-    verified = Verified(tree, readout, draws)
+def k_sequential(tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
+    verified = Verified(tree, readout, sampling)
     return verified.descend(partial(_select, verified))
 
 
 def _select(verified: Verified, row: int) -> int:
-    """Each candidate in turn is accepted with chance p/q, divided so that no token is accepted more often than p."""
+    """Accepts each candidate in turn with probability p / (divisor * q), so that no token's total exceeds p."""
     children, p = verified.children(row), verified.target(row)
-    candidates = sorted((turn, token) for token, child in children.items() for turn in verified.sample_indices(child))
+    candidates = sorted((index, token) for token, child in children.items() for index in verified.sample_indices(child))
     q = verified.odds(next(iter(children.values())))
     targets, drafts = p[list(q)], np.fromiter(q.values(), float)
     divisor = _divisor(targets, drafts, len(candidates))
@@ -48,7 +44,7 @@ def _select(verified: Verified, row: int) -> int:
 
 
 def _divisor(p: FloatArray, q: FloatArray, candidates: int) -> float:
-    """The least that is no less than the expected number of tries. Erring upwards costs only acceptance."""
+    """The smallest divisor that is at least the expected number of tries. A larger one only lowers acceptance."""
     low, high = 1.0, float(candidates)
     for _ in range(_BISECTIONS if candidates > 1 else 0):
         middle = (low + high) / 2
@@ -57,7 +53,7 @@ def _divisor(p: FloatArray, q: FloatArray, candidates: int) -> float:
 
 
 def _tries(accepted: FloatArray, candidates: int) -> float:
-    """How many are expected, if `accepted` is each token's chance of being both drawn and accepted in one."""
+    """The expected number of tries. `accepted` has each token's probability of being sampled and accepted in a try."""
     failure = 1 - float(accepted.sum())
     return sum(failure**earlier for earlier in range(candidates))
 
@@ -65,12 +61,13 @@ def _tries(accepted: FloatArray, candidates: int) -> float:
 register(
     SpeculativeMethod(
         name="spectr",
-        summary="A small model samples independent chains, and each token is chosen among all that are still alive.",
+        summary="A draft model samples independent chains, and each token is selected from the chains that still "
+        "match.",
         paper="Sun et al., SpecTr: Fast Speculative Decoding via Optimal Transport",
-        deviations=f"The chains are checked as one tree, and not as a batch. {TOP_K_DEVIATION}",
+        deviations=f"The chains are verified as one tree, and not as a batch. {TOP_K_DEVIATION}",
         options=MultiPathOptions,
         drafter=MultiPathDrafter,
-        rule=AcceptanceRule(k_sequential, "same-distribution", Needs(logits=True)),
+        rule=replace(REJECTION_SAMPLING, accept=k_sequential, draft_sampler=INDEPENDENT_SAMPLES),
         requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -1,0 +1,1 @@
+"""The default method, `auto`, and the parts that only it uses."""

@@ -1,17 +1,20 @@
-"""How often guesses of each kind turn out right. It starts from a prior, and learns from committed text alone."""
+"""Online estimates of how often each kind of draft token is accepted. They learn from the committed text."""
 
 from bisect import bisect_right
 from typing import NamedTuple
 
-_MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 20)  # where each class of match begins
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 20)  # the lower edge of each bucket of match lengths
 _MATCH_PRIORS = (0.0, 0.2, 0.35, 0.5, 0.6, 0.72, 0.85, 0.93)
-_CONFIDENCES = (1e-9, 0.04, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)  # where each class of confidence begins
-_TRUST = (1.0, 0.55, 0.8)  # in a confidence of the draft model, and of a habit after one token and after two
+_CONFIDENCES = (1e-9, 0.04, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)  # the lower edge of each bucket of confidences
+# The weight of a confidence from the draft model, and from the successor table with one and two tokens of context.
+_TRUST = (1.0, 0.55, 0.8)
 _PRIOR_WEIGHT = 8
-_MEMORY = 200  # observations, so that the rates follow a change of workload
+_MEMORY = 200  # in observations, so that the rates follow a change of workload
 
 
 class RunningRate:
+    """An exponentially weighted rate of success, smoothed with a prior."""
+
     def __init__(self, prior: float) -> None:
         self._prior, self._hits, self._trials = prior, 0.0, 0.0
         self.value = prior
@@ -21,41 +24,41 @@ class RunningRate:
         self.decay()
 
     def decay(self) -> None:
-        """Moves a little toward the prior."""
+        """Moves the rate a little toward the prior."""
         self._hits, self._trials = self._hits * (1 - 1 / _MEMORY), self._trials * (1 - 1 / _MEMORY)
         self.value = (self._hits + _PRIOR_WEIGHT * self._prior) / (self._trials + _PRIOR_WEIGHT)
 
 
 class DraftFeatures(NamedTuple):
-    """Why a token is guessed."""
+    """The evidence for a draft token."""
 
-    sampled: bool
-    match_length: int  # of the longest earlier occurrence that it followed; 0 for none
-    ambiguous: bool  # whether an equally long occurrence was followed by something else
-    confidence: float | None  # the guesser's; None if it was not asked
-    table_context_length: int = (
-        0  # if the guesser is the target's habits: how many of the last tokens they knew together
-    )
+    sampled: bool  # whether the request's temperature is above 0
+    match_length: int  # of the longest earlier suffix match that the token followed, or 0
+    ambiguous: bool  # whether an equally long match was followed by another token
+    confidence: float | None  # from the draft model or the successor table, or None if neither expanded the parent
+    table_context_length: int = 0  # how many of the last tokens the successor table matched, if it gave the confidence
 
 
 class AcceptanceEstimator:
+    """Keeps one running acceptance rate for each bucket of `DraftFeatures`."""
+
     def __init__(self) -> None:
         self._rates: dict[tuple[bool, int, bool, int, int], RunningRate] = {}
 
-    def rate(self, evidence: DraftFeatures) -> RunningRate:
-        match = bisect_right(_MATCH_LENGTHS, evidence.match_length)
-        confidence = -1 if evidence.confidence is None else bisect_right(_CONFIDENCES, evidence.confidence)
-        kind = (evidence.sampled, match, evidence.ambiguous, confidence, evidence.table_context_length)
-        if kind not in self._rates:
-            copied = _MATCH_PRIORS[match] * (0.6 if evidence.ambiguous else 1)
-            self._rates[kind] = RunningRate(_prior(copied, confidence, _TRUST[evidence.table_context_length]))
-        return self._rates[kind]
+    def rate(self, features: DraftFeatures) -> RunningRate:
+        match = bisect_right(_MATCH_LENGTHS, features.match_length)
+        confidence = -1 if features.confidence is None else bisect_right(_CONFIDENCES, features.confidence)
+        bucket = (features.sampled, match, features.ambiguous, confidence, features.table_context_length)
+        if bucket not in self._rates:
+            copied = _MATCH_PRIORS[match] * (0.6 if features.ambiguous else 1)
+            self._rates[bucket] = RunningRate(_prior(copied, confidence, _TRUST[features.table_context_length]))
+        return self._rates[bucket]
 
 
-def _prior(copied: float, confidence_class: int, trust: float) -> float:
-    if confidence_class < 0:
+def _prior(copied: float, confidence_bucket: int, trust: float) -> float:
+    if confidence_bucket < 0:
         return copied
-    if confidence_class == 0:  # the guesser was asked, and did not name it
+    if confidence_bucket == 0:  # the parent was expanded, and the token was not in its top-k
         return copied * (copied / 3 if trust == 1 else 1 - trust / 2)
-    confidence = trust * sum((*_CONFIDENCES, 1.0)[confidence_class - 1 : confidence_class + 1]) / 2
+    confidence = trust * sum((*_CONFIDENCES, 1.0)[confidence_bucket - 1 : confidence_bucket + 1]) / 2
     return 1 - (1 - confidence) * (1 - 0.6 * copied)

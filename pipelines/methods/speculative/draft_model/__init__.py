@@ -1,0 +1,1 @@
+"""Methods that draft with a separate, smaller language model."""

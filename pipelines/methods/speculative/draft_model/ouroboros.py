@@ -1,16 +1,11 @@
-"""Ouroboros: one pool of phrases speeds up the draft model, lengthens its drafts, and is fed by the target's passes."""
+"""Ouroboros: a pool of n-grams from the target's outputs speeds up the draft model, and lengthens its drafts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL,
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.staged import StagedExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -23,24 +18,29 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    draft_length: int = option(4, "Tokens from the draft model", low=1, high=256, search=(2, 10))
-    suffixes: int = option(2, "Phrases added to a draft; the authors have 3", low=0, high=64, search=(0, 3))
-    ngram: int = option(4, "The length of a phrase; the authors have 7", low=2, high=16, search=(2, 6))
-    window: int = option(1, "Phrases that a draft pass makes; the authors have 20", low=1, high=64)
-    guesses: int = option(2, "Phrases that are kept for each token; the authors have 20", low=1, high=64)
+    draft_length: int = option(
+        4, "The number of tokens that the draft model drafts in a round", low=1, high=256, search=(2, 10)
+    )
+    suffixes: int = option(
+        2, "The number of phrases appended to a draft. The authors use 3", low=0, high=64, search=(0, 3)
+    )
+    ngram: int = option(4, "The length of a phrase in tokens. The authors use 7", low=2, high=16, search=(2, 6))
+    window: int = option(
+        1, "The number of phrases that a forward pass of the draft model makes. The authors use 20", low=1, high=64
+    )
+    guesses: int = option(2, "The number of phrases kept for each first token. The authors use 20", low=1, high=64)
 
 
 class PhraseExpander(StagedExpander):
-    """The draft model decodes by lookahead."""
+    """Runs the draft model with lookahead decoding, from a pool of phrases."""
 
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__(resources)
+    def __init__(self, options: Options, context: DrafterContext) -> None:
+        super().__init__(context)
         self.needs = Needs(sampled_tokens=True)
         self._options, self._pools = options, PerTenant(lambda: NgramPool(options.guesses))
         self._windows: dict[History, JacobiWindow] = {}
-        self._sent: dict[
-            History, tuple[Node, list[TokenPath]]
-        ] = {}  # the end of the last chain, and the phrases after it
+        # The last node of each request's latest chain, and the phrases that were appended to it.
+        self._sent: dict[History, tuple[Node, list[TokenPath]]] = {}
 
     def lengthened_chain(self, root: Node, history: History) -> Growth:
         chain = yield from grow_chain(ChainOptions(self._options.draft_length), root, history)
@@ -63,10 +63,11 @@ class PhraseExpander(StagedExpander):
         pool, ngram = self._pools[history], self._options.ngram
         if history in self._sent:
             tip, phrases = self._sent.pop(history)
-            for phrase in phrases:  # each becomes what the target wrote along it
+            for phrase in phrases:  # replace each phrase with the tokens that the target sampled along it
                 corrected = (sync.sampled_tokens.get(tip.path + phrase[:n], token) for n, token in enumerate(phrase))
                 pool.replace(tip.token, phrase, tuple(corrected))
-        for start in filter(None, sync.sampled_tokens):  # runs that the target agreed with, even after a rejected token
+        # Add the runs of draft tokens that the target agreed with, even those after a rejected token.
+        for start in filter(None, sync.sampled_tokens):
             path = start
             while path in sync.sampled_tokens and len(path) < len(start) + ngram - 1:
                 path += (sync.sampled_tokens[path],)
@@ -80,20 +81,18 @@ class PhraseExpander(StagedExpander):
         super().forget(history, finished)
 
 
-def drafter(options: Options, resources: DrafterContext) -> TreeDrafter:
-    phrasebook = PhraseExpander(options, resources)
-    return TreeDrafter(phrasebook, phrasebook.lengthened_chain, num_candidates=1)
+def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
+    expander = PhraseExpander(options, context)
+    return TreeDrafter(expander, expander.lengthened_chain, num_candidates=1)
 
 
 register(
     SpeculativeMethod(
         name="ouroboros",
-        summary="A small model drafts phrase by phrase, from a pool that the target's rejected rows also feed.",
+        summary="A draft model drafts phrase by phrase, from a pool that also learns from the target's rejected rows.",
         paper="Zhao et al., Ouroboros: Generating Longer Drafts Phrase by Phrase for Faster Speculative Decoding",
-        deviations=(
-            "The draft model's chain is cut at `draft_length`, even within a phrase. The pool also takes the phrases "
-            "of prompts and replies."
-        ),
+        deviations="The draft model's chain is cut at `draft_length`, even within a phrase. The pool also takes "
+        "phrases from prompts and replies.",
         options=Options,
         drafter=drafter,
         requires=Requirements(DRAFT_MODEL, replay="none"),

@@ -1,13 +1,10 @@
-"""PARD: one pass of the draft model, over the new tokens and then a run of mask tokens, guesses a whole chain."""
+"""PARD: one forward pass of the draft model, over the new tokens and a run of mask tokens, drafts a whole chain."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-    draft_head,
-)
+from outrider.pipelines.registry.requirements import Requirements, draft_head
 from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
@@ -21,36 +18,42 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options(Checked):
-    draft_length: int = option(8, "Tokens guessed in a round's one pass", low=1, high=256, search=(2, 12))
+    draft_length: int = option(
+        8, "The number of tokens drafted in a round's single forward pass", low=1, high=256, search=(2, 12)
+    )
 
 
 class MaskTokenExpander(DraftModelExpander):
+    """Expands a path of mask tokens, along which the request's grammar cannot be followed."""
+
     def _forced_tokens(self, frontiers: dict[History, list[Node]]) -> dict[Node, dict[int, float]]:
         return {}
 
     def _sampling_metadata(self, history: History, node: Node) -> SamplingMetadata:
-        """Past a mask, a grammar cannot say what is allowed."""
+        """After a mask token, a grammar cannot say which tokens are allowed."""
         sampler = replace(history.sampler, grammar=None) if node.depth else history.sampler
         return sampler.metadata(history.tokens, node.path)
 
 
 class PardDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
-        assert resources.draft_model
-        self.expander = MaskTokenExpander(resources.draft_model, resources.vocab_size)
+    """Takes the draft model's top token at the last committed token and at each mask."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
+        assert context.draft_model
+        self.expander = MaskTokenExpander(context.draft_model, context.vocab_size)
         super().__init__(self.expander)
         self._length = options.draft_length
-        self._mask = cast("PardHead", resources.head).mask_token
+        self._mask = cast("PardHead", context.head).mask_token
 
     def draft(self, histories: list[History]) -> list[Tree]:
         rows = {history: self._rows(history) for history in histories if history.max_depth}
-        guesses, trees = self.expander.expand(rows, 1), []
+        probs, trees = self.expander.expand(rows, 1), []
         for history in histories:
             tip = root = Node(history.tokens[-1])
             for row in rows.get(history, ()):
-                if not guesses.get(row):
+                if not probs.get(row):
                     break
-                tip = tip.add(*next(iter(guesses[row].items())))
+                tip = tip.add(*next(iter(probs[row].items())))
             trees.append(Tree.from_nodes(root.descendants()))
         return trees
 
@@ -62,9 +65,9 @@ class PardDrafter(Drafter):
 register(
     SpeculativeMethod(
         name="pard",
-        summary="A small model that was adapted to mask tokens drafts a whole chain in one pass.",
+        summary="A draft model that was fine-tuned on mask tokens drafts a whole chain in one forward pass.",
         paper="An et al., PARD: Accelerating LLM Inference with Low-Cost PARallel Draft Model Adaptation",
-        deviations="PARD-2's mode that reads the target's features is not implemented.",
+        deviations="PARD-2's mode that reads the target's hidden states is not implemented.",
         options=Options,
         drafter=PardDrafter,
         requires=Requirements(draft_head("outrider.platform.models.draft.pard:PardHead")),

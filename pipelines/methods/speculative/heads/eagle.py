@@ -1,26 +1,21 @@
-"""EAGLE and EAGLE-3, which differ in their heads. Both draft EAGLE-2's tree.
+"""EAGLE and EAGLE-3, which differ in their heads. Both grow EAGLE-2's dynamic tree.
 
-The defaults suit a CPU; the authors' GPU settings are nodes=59, top_k=10, max_depth=8, min_value=0.
+The defaults suit a CPU. The authors' GPU settings are nodes=59, top_k=10, max_depth=8 and min_value=0.
 """
 
 from dataclasses import dataclass
 from functools import partial
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-    draft_head,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements, draft_head
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
 from outrider.platform.settings.schema import Checked, option
 
 _DEVIATIONS = (
-    "A node that is already outside the best `nodes` is not expanded, which leaves the tree as it is. "
+    "A node that is already outside the best `nodes` is not expanded, which gives the same tree. "
     "The default tree is far smaller than the paper's, and `min_value` is an addition. "
     "Above temperature 0, children are ranked under the target's own noise."
 )
@@ -28,21 +23,30 @@ _DEVIATIONS = (
 
 @dataclass(frozen=True)
 class Options(Checked):
-    nodes: int = option(7, "Tokens in the tree", low=1, high=256, search=(2, 63))
-    top_k: int = option(4, "Nodes expanded at each level, and children of each", low=1, high=64, search=(1, 10))
-    max_depth: int = option(6, "The most levels", low=1, high=256, search=(2, 8))
-    min_value: float = option(0.1, "Expand no node whose path is less likely than this", low=0, high=1, search=(0, 0.4))
+    nodes: int = option(7, "The number of tokens in the draft tree", low=1, high=256, search=(2, 63))
+    top_k: int = option(
+        4,
+        "The number of nodes expanded at each level, and of children for each of them",
+        low=1,
+        high=64,
+        search=(1, 10),
+    )
+    max_depth: int = option(6, "The greatest depth of the draft tree", low=1, high=256, search=(2, 8))
+    min_value: float = option(
+        0.1, "Expand a node only if its path has at least this probability", low=0, high=1, search=(0, 0.4)
+    )
 
 
-def drafter(options: Options, resources: DrafterContext) -> Drafter:
-    return TreeDrafter(resources, partial(grow_best_first, **vars(options)), options.top_k)
+def drafter(options: Options, context: DrafterContext) -> Drafter:
+    return TreeDrafter(context, partial(grow_best_first, **vars(options)), options.top_k)
 
 
 register(
     SpeculativeMethod(
         name="eagle",
         aliases=("eagle2",),
-        summary="A trained layer predicts the target's next final state, and drafts a tree ranked by its confidence.",
+        summary="A trained layer predicts the target's next final hidden state, and drafts a tree ranked by "
+        "confidence.",
         paper="Li et al., EAGLE-2: Faster Inference of Language Models with Dynamic Draft Trees",
         deviations=_DEVIATIONS,
         options=Options,
@@ -53,7 +57,8 @@ register(
 register(
     SpeculativeMethod(
         name="eagle3",
-        summary="A trained layer reads three of the target's layers, and drafts a tree ranked by its confidence.",
+        summary="A trained layer reads hidden states from three of the target's layers, and drafts a tree ranked by "
+        "confidence.",
         paper="Li et al., EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test",
         deviations=_DEVIATIONS,
         options=Options,

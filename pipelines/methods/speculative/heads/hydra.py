@@ -1,4 +1,4 @@
-"""Hydra: Medusa's tree, from heads that also read the tokens drafted above each node."""
+"""Hydra: Medusa's tree, from heads that also read the draft tokens above each node."""
 
 from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
@@ -8,10 +8,10 @@ from outrider.pipelines.speculative.trees.ranked import RankedTreeOptions, make_
 register(
     SpeculativeMethod(
         name="hydra",
-        summary="Medusa's heads, each of which also reads the tokens drafted before it.",
+        summary="Heads like Medusa's fill a tree, and each head also reads the tokens drafted before its position.",
         paper="Ankner et al., Hydra: Sequentially-Dependent Draft Heads for Medusa Decoding",
-        deviations="The tree is grown from assumed hit rates, unless one is given. There is no typical acceptance, which "
-        "is lossy.",
+        deviations="Unless `tree` is given, the tree is built from an assumed hit rate for each rank. Typical "
+        "acceptance, which is lossy, is not implemented.",
         options=RankedTreeOptions,
         drafter=make_ranked_tree_drafter,
         requires=Requirements(draft_head("outrider.platform.models.draft.hydra:HydraHead")),

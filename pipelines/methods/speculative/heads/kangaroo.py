@@ -1,16 +1,11 @@
-"""Kangaroo exits early twice: a draft step leaves the target after a few layers, and a chain ends when in doubt."""
+"""Kangaroo exits early twice: a draft step runs only the target's first layers, and a chain ends at low confidence."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-    draft_head,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements, draft_head
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import option
@@ -20,19 +15,19 @@ from outrider.platform.settings.schema import option
 class Options(ChainOptions):
     draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
     min_confidence: float = option(
-        0.6, "End the chain after a token less sure than this", low=0, high=1, search=(0, 0.8)
+        0.6, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0, 0.8)
     )
 
 
 register(
     SpeculativeMethod(
         name="kangaroo",
-        summary="The target's first layers and a trained adapter draft a chain, until they are unsure.",
+        summary="The target's first layers and a trained adapter draft a chain, until their confidence is low.",
         paper="Liu et al., Kangaroo: Lossless Self-Speculative Decoding via Double Early Exiting",
         deviations="The drafter has its own copy of the first layers, which may be quantised or on another device. The "
-        "target therefore runs them again when it verifies.",
+        "target therefore runs those layers again when it verifies.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(resources, partial(grow_chain, options), num_candidates=1),
+        drafter=lambda options, context: TreeDrafter(context, partial(grow_chain, options), num_candidates=1),
         requires=Requirements(draft_head("outrider.platform.models.draft.kangaroo:KangarooHead")),
     )
 )

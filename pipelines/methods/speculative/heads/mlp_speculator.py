@@ -1,16 +1,11 @@
-"""The MLP speculator: a small recurrent network goes on from the target's last state, token by token."""
+"""The MLP speculator: a small recurrent network drafts token by token from the target's final hidden state."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-    draft_head,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements, draft_head
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node, best_nodes
@@ -19,12 +14,16 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    candidates: int = option(2, "Chains in the tree; the paper has 5", low=1, high=64, search=(1, 6))
-    draft_length: int = option(3, "Their length, if the speculator has that many stages", low=1, high=64, search=(1, 5))
+    candidates: int = option(
+        2, "The number of chains in the draft tree. The paper uses 5", low=1, high=64, search=(1, 6)
+    )
+    draft_length: int = option(
+        3, "The length of each chain, up to the speculator's number of stages", low=1, high=64, search=(1, 5)
+    )
 
 
-def likeliest_chains(options: Options, root: Node, history: History) -> Growth:
-    """A beam search. Chains that start alike share those nodes."""
+def grow_beam(options: Options, root: Node, history: History) -> Growth:
+    """Grows the tree by beam search. Chains with a common prefix share its nodes."""
     beam = [root]
     for _ in range(min(options.draft_length, history.max_depth)):
         yield beam
@@ -37,13 +36,12 @@ def likeliest_chains(options: Options, root: Node, history: History) -> Growth:
 register(
     SpeculativeMethod(
         name="mlp-speculator",
-        summary="A small recurrent network drafts from the target's last state and each token that it guessed.",
+        summary="A small recurrent network drafts from the target's final hidden state and its own earlier draft "
+        "tokens.",
         paper="Wertheimer et al., Accelerating Production LLMs with Combined Token/Embedding Speculators",
         deviations="The candidates come from a beam search, not from a full tree that is pruned at the end.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(
-            resources, partial(likeliest_chains, options), options.candidates
-        ),
+        drafter=lambda options, context: TreeDrafter(context, partial(grow_beam, options), options.candidates),
         requires=Requirements(draft_head("outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead")),
     )
 )

@@ -4,14 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-    draft_head,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
-from outrider.pipelines.speculative.draft_sampling import chosen_rule
+from outrider.pipelines.registry.requirements import Requirements, draft_head
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
 from outrider.platform.settings.schema import option
 
@@ -25,7 +19,7 @@ class Options(ChainRuleOptions):
 
 
 def check(options: Options, target: "Checkpoint") -> None:
-    from outrider.platform.models.draft.mtp import require_layout  # it imports torch
+    from outrider.platform.models.draft.mtp import require_layout  # imports torch
 
     require_layout(target)
 
@@ -35,12 +29,11 @@ register(
         name="mtp",
         summary="The multi-token-prediction layer in the target's own checkpoint drafts a chain.",
         paper="DeepSeek-AI, DeepSeek-V3 Technical Report",
-        deviations="The first layer drafts at every depth, from its own normed output. "
-        "If a checkpoint has further ones, they are not used.",
+        deviations="The first MTP layer drafts at every depth, from its own normalised output. A checkpoint's further "
+        "MTP layers are not used.",
         options=Options,
         drafter=make_chain_drafter,
         check=check,
-        rule=chosen_rule,
         requires=Requirements(draft_head("outrider.platform.models.draft.mtp:MtpHead", in_target=True)),
     )
 )

@@ -1,0 +1,1 @@
+"""Methods in which the drafter and the target compute at the same time."""

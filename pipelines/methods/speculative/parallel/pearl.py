@@ -10,6 +10,7 @@ from outrider.pipelines.registry.speculative import (
     expander_requirements,
     named_expander,
 )
+from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
@@ -19,23 +20,31 @@ from outrider.platform.settings.schema import Checked, option
 @dataclass(frozen=True)
 class Options(Checked):
     draft_length: int | None = option(
-        None, "Tokens drafted in a round; by default from the measured speed ratio", low=1, high=256, search=(2, 10)
+        None,
+        "The number of tokens drafted in a round. By default it comes from the two models' measured speeds",
+        low=1,
+        high=256,
+        search=(2, 10),
     )
     drafter: ExpanderName = expander_option()
+    rule: str = rule_option()
 
 
 register(
     SpeculativeMethod(
         name="pearl",
-        summary="The drafter goes on drafting while the target verifies, on another device.",
+        summary="The drafter goes on drafting, on another device, while the target verifies.",
         paper="Liu et al., PEARL: Parallel Speculative Decoding with Adaptive Draft Length",
-        deviations="Where a wider pass costs more, as on a CPU, the window is cut from the models' speed ratio to the "
-        "width that still pays.",
+        deviations="Where a wider forward pass costs more, as on a CPU, the draft length is cut from the ratio of the "
+        "models' speeds to the length that still pays. The paper's rule is `rule=rejection`.",
         options=Options,
-        drafter=lambda options, resources: AsyncDrafter(
-            named_expander(options.drafter, resources), overlapped_draft_length(options.draft_length, resources)
+        drafter=lambda options, context: AsyncDrafter(
+            named_expander(options.drafter, context),
+            overlapped_draft_length(options.draft_length, context),
+            context.draft_sampler,
         ),
         loop=lambda options, context: OverlappedLoop(context),
+        drafts_ahead=True,
         requires=lambda options: replace(
             expander_requirements(options.drafter, chains_only=True),
             cost_tables=options.drafter == "model" and not options.draft_length,

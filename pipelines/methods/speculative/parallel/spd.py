@@ -1,12 +1,9 @@
-"""Speculative pipeline decoding: the target's stages each work on a different token, and a drafter keeps them fed."""
+"""Speculative pipeline decoding (SPD): each pipeline stage of the target works on a different draft token."""
 
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DraftRequirement,
-    Requirements,
-)
+from outrider.pipelines.registry.requirements import DraftRequirement, Requirements
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
     SpeculativeMethod,
@@ -14,6 +11,7 @@ from outrider.pipelines.registry.speculative import (
     expander_requirements,
     named_expander,
 )
+from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.pipelined import PipelinedLoop
@@ -25,9 +23,16 @@ _HEAD = "outrider.platform.models.draft.spd:SpdHead"
 
 @dataclass(frozen=True)
 class Options(Checked):
-    stages: int | None = option(None, "By default the module's, or as many as there are devices", low=1, high=1024)
-    stage_layers: list[int] | None = option(None, "The layers in each stage, if they are not to be even")
+    stages: int | None = option(
+        None,
+        "The number of pipeline stages. By default it is the trained module's, or else it follows the number of "
+        "devices",
+        low=1,
+        high=1024,
+    )
+    stage_layers: list[int] | None = option(None, "The number of layers in each stage, for an uneven split")
     drafter: ExpanderName | None = expander_option(None)
+    rule: str = rule_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,15 +42,15 @@ class Options(Checked):
             raise InputError(f"stage_layers has {len(self.stage_layers)} entries, for {self.stages} stages.")
 
 
-def drafter(options: Options, resources: DrafterContext) -> Drafter:
-    # These need torch, which listing the methods does not.
+def drafter(options: Options, context: DrafterContext) -> Drafter:
+    # These modules import torch, which listing the methods must not.
     from outrider.pipelines.speculative.drafters.spd import SpdDrafter
     from outrider.platform.models.draft.spd import SpdModel
 
-    if isinstance(resources.draft_model, SpdModel):
-        return SpdDrafter(resources.draft_model, resources.vocab_size)
-    source = options.drafter or ("model" if resources.draft_model else "prompt-lookup")
-    return AsyncDrafter(named_expander(source, resources), draft_length=lambda histories: 1)
+    if isinstance(context.draft_model, SpdModel):
+        return SpdDrafter(context.draft_model, context.vocab_size, context.draft_sampler)
+    name = options.drafter or ("model" if context.draft_model else "prompt-lookup")
+    return AsyncDrafter(named_expander(name, context), lambda histories: 1, context.draft_sampler)
 
 
 def requirements(options: Options) -> Requirements:
@@ -58,14 +63,15 @@ register(
     SpeculativeMethod(
         name="speculative-pipeline-decoding",
         aliases=("spd",),
-        summary="Splits the target into stages, and keeps every one of them busy with a guessed token.",
+        summary="Splits the target into pipeline stages, and keeps every stage busy with a draft token.",
         paper="Yu et al., Speculative Pipeline Decoding",
-        deviations="The head sits on the last stage, and any ordinary drafter can stand in for the module. With uneven "
-        "stages a token's level follows the layers that it has really finished, where the authors count every "
-        "stage as the largest.",
+        deviations="The output layer is on the last stage, and any ordinary drafter can take the place of the trained "
+        "module. With uneven stages, a token's level follows the layers that it has really passed, whereas the "
+        "authors count every stage as the largest.",
         options=Options,
         drafter=drafter,
         loop=lambda options, context: PipelinedLoop(context),
+        drafts_ahead=True,
         requires=requirements,
     )
 )

@@ -1,13 +1,11 @@
-"""SpecBranch: PEARL, with a fork at each doubtful token. The target's row at the fork selects a branch."""
+"""SpecBranch: PEARL with a fork at each token of low confidence. The target's row at the fork selects a branch."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
+from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
     SpeculativeMethod,
@@ -15,6 +13,7 @@ from outrider.pipelines.registry.speculative import (
     expander_requirements,
     named_expander,
 )
+from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
@@ -29,31 +28,36 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Options(Checked):
     draft_length: int | None = option(
-        None, "Tokens in a branch; by default from the measured speed ratio", low=1, high=256, search=(2, 10)
+        None,
+        "The number of tokens in a branch. By default it comes from the two models' measured speeds",
+        low=1,
+        high=256,
+        search=(2, 10),
     )
     branches: int = option(6, "The most branches at a fork", low=1, high=64, search=(2, 8))
-    threshold: float = option(0.25, "Fork at a token less sure than this", low=0, high=1, search=(0.05, 0.7))
-    predictor: str | None = option(None, "What `outrider train specbranch` wrote, to place the forks with")
+    threshold: float = option(0.25, "Fork at a token whose confidence is below this", low=0, high=1, search=(0.05, 0.7))
+    predictor: str | None = option(
+        None, "The folder of a predictor that places the forks, which `outrider train specbranch` wrote"
+    )
     drafter: ExpanderName = expander_option()
+    rule: str = rule_option()
 
 
 def open_predictor(options: Options, target: "Checkpoint") -> "ForkPredictor | None":
-    from outrider.platform.models.predictors.fork_predictor import (
-        ForkPredictor,  # torch, which listing the methods does not need
-    )
+    from outrider.platform.models.predictors.fork_predictor import ForkPredictor  # imports torch
 
     return ForkPredictor(options.predictor, target) if options.predictor else None
 
 
-def make_loop(options: Options, cast: LoopContext) -> OverlappedLoop:
-    predictor = open_predictor(options, cast.checkpoint)
+def make_loop(options: Options, context: LoopContext) -> OverlappedLoop:
+    predictor = open_predictor(options, context.checkpoint)
 
     def cut(confidences: list[float], readout: Readout, row: int, token: int) -> int:
         accepted = predictor(readout, row, token) if predictor else "some"
         doubtful = (index for index, confidence in enumerate(confidences) if confidence < options.threshold)
         return {"none": 0, "some": next(doubtful, len(confidences)), "all": len(confidences)}[accepted]
 
-    return OverlappedLoop(cast, cut, predictor.aux_layers if predictor else ())
+    return OverlappedLoop(context, cut, predictor.aux_layers if predictor else ())
 
 
 def requirements(options: Options) -> Requirements:
@@ -65,19 +69,24 @@ def requirements(options: Options) -> Requirements:
 register(
     SpeculativeMethod(
         name="specbranch",
-        summary="PEARL that forks at doubtful tokens, and drafts every branch while the target verifies.",
+        summary="A form of PEARL that forks at tokens of low confidence, and drafts every branch while the target "
+        "verifies.",
         paper="Shen et al., SpecBranch: Speculative Decoding via Hybrid Drafting and Rollback-Aware Branch Parallelism",
-        deviations="The branch that is kept is the one that the target drew, since the paper's rule at the fork is not "
-        "exact when sampling. The number of branches is rounded up, not down, so that a doubtful token always "
-        "has a rival.",
+        deviations="The paper's rule at a fork is not exact when sampling, so the branch that is kept is the one whose "
+        "token the target sampled. With `rule=rejection`, the branches are sampled without replacement and tried "
+        "in turn. The number of branches is rounded up, not down, so that a token of low confidence always has an "
+        "alternative.",
         options=Options,
-        drafter=lambda options, resources: AsyncDrafter(
-            named_expander(options.drafter, resources),
-            overlapped_draft_length(options.draft_length, resources),
+        drafter=lambda options, context: AsyncDrafter(
+            named_expander(options.drafter, context),
+            overlapped_draft_length(options.draft_length, context),
+            context.draft_sampler,
             options.branches,
         ),
         loop=make_loop,
         check=open_predictor,
+        drafts_trees=True,
+        drafts_ahead=True,
         requires=requirements,
     )
 )

@@ -1,13 +1,11 @@
-"""ADED: a table of trigrams that follows the target's replies, and a Monte Carlo tree search of it for each draft."""
+"""ADED: a trigram table adapts to the target's replies, and each draft is a Monte Carlo tree search of that table."""
 
 import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
 from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixMatch
@@ -15,25 +13,29 @@ from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.settings.schema import Checked, option
 
-_SUCCESSORS, _CONTEXTS = 12, 50_000  # that a tenant's table keeps
-_INCREMENT, _CEILING = 0.25, 3.0  # of a trigram's weight, which starts as its probability in the corpus
+_SUCCESSORS, _CONTEXTS = 12, 50_000  # the most that a tenant's table keeps
+_INCREMENT, _CEILING = 0.25, 3.0  # for a trigram's weight, which starts as its probability in the corpus
 _C1, _C2 = 32, 8  # PUCT's constants
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    nodes: int = option(7, "Tokens in the tree; the authors have 24 paths", low=1, high=256, search=(2, 24))
-    max_depth: int = option(4, "The most levels", low=1, high=64, search=(2, 8))
-    searches: int = option(32, "Simulations for each draft; the authors have 150", low=1, high=4096)
-    corpus: str | None = option(None, "What `outrider index` wrote, whose trigrams the table starts with")
+    nodes: int = option(
+        7, "The number of tokens in the draft tree. The authors use 24 paths", low=1, high=256, search=(2, 24)
+    )
+    max_depth: int = option(4, "The greatest depth of the draft tree", low=1, high=64, search=(2, 8))
+    searches: int = option(32, "The number of simulations for each draft. The authors use 150", low=1, high=4096)
+    corpus: str | None = option(None, "An index that `outrider index` wrote, whose trigrams the table starts with")
 
 
 class TrigramTable:
+    """Weights for the successors of each pair of tokens. The least recently used pair is evicted first."""
+
     def __init__(self, corpus: FrozenSuffixAutomaton | None) -> None:
         self._corpus, self._rows = corpus, OrderedDict[tuple[int, int], dict[int, float]]()
 
     def after(self, first: int, second: int) -> dict[int, float]:
-        """Each successor's weight."""
+        """The weight of each token that may follow the pair."""
         if (row := self._rows.pop((first, second), None)) is None:
             row = {}
             if self._corpus and (match := self._corpus.advance(SuffixMatch(), (first, second))).length == 2:
@@ -51,9 +53,11 @@ class TrigramTable:
 
 
 class AdedDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Drafts by Monte Carlo tree search over the tenant's trigram table."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
-        corpus = None if options.corpus is None else read_index(options.corpus, resources.vocab_size)
+        corpus = None if options.corpus is None else read_index(options.corpus, context.vocab_size)
         self._options, self._tables = options, PerTenant(lambda: TrigramTable(corpus))
 
     def observe(self, history: History, sync: Sync) -> None:
@@ -65,15 +69,15 @@ class AdedDrafter(Drafter):
         return [self._search(history) if len(history.tokens) > 1 else Tree() for history in histories]
 
     def _search(self, history: History) -> Tree:
-        """The nodes that were visited most. A path's reward is the sum of its trigrams' probabilities."""
+        """Drafts the most visited nodes. A path's reward is the sum of its trigrams' probabilities."""
         options, table, root = self._options, self._tables[history], Node(history.tokens[-1])
         visits, rewards = Counter[Node](), dict[Node, float]()
 
         def select(node: Node) -> Node:
-            urge = (_C1 + math.log((visits[node] + _C2 + 1) / _C2)) * math.sqrt(visits[node] + 1)
+            exploration = (_C1 + math.log((visits[node] + _C2 + 1) / _C2)) * math.sqrt(visits[node] + 1)
             return max(
                 node.children.values(),
-                key=lambda c: rewards.get(c, 0.0) / max(visits[c], 1) + urge * c.chance / (1 + visits[c]),
+                key=lambda c: rewards.get(c, 0.0) / max(visits[c], 1) + exploration * c.chance / (1 + visits[c]),
             )
 
         for _ in range(options.searches):
@@ -95,13 +99,11 @@ class AdedDrafter(Drafter):
 register(
     SpeculativeMethod(
         name="aded",
-        summary="Searches a table of trigrams, which starts from a corpus and adapts to the requests.",
+        summary="Drafts by searching a trigram table, which starts from a corpus and adapts to the requests.",
         paper="Liu et al., Adaptive Draft-Verification for Efficient Large Language Model Decoding",
-        deviations=(
-            "A simulation descends by PUCT to the full depth, with no random rollout, so a run repeats. Each trigram "
-            "of a prompt or a reply is reinforced once, where the authors' code adds a little to the last 16 tokens' "
-            "in every round. The corpus is optional."
-        ),
+        deviations="A simulation descends by PUCT to the full depth with no random rollout, so a run repeats. Each "
+        "trigram of a prompt or a reply is reinforced once, whereas the authors' code adds a little to the trigrams "
+        "of the last 16 tokens in every round. The corpus is optional.",
         options=Options,
         drafter=AdedDrafter,
         check=lambda options, target: check_index(options.corpus, target),

@@ -4,9 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.ngram import MAX_CONTEXTS, MAX_SUCCESSORS, NgramModel
 from outrider.pipelines.speculative.tree import Tree
@@ -15,12 +13,14 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    draft_length: int = option(7, "K, the most tokens drafted in a round", low=1, high=256, search=(1, 16))
-    ngram: int = option(5, "N, the highest order", low=2, high=16, search=(2, 6))
+    draft_length: int = option(7, "The most tokens drafted in a round (the paper's K)", low=1, high=256, search=(1, 16))
+    ngram: int = option(5, "The highest n-gram order (the paper's N)", low=2, high=16, search=(2, 6))
 
 
 class AnpdDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Drafts a chain from an n-gram model of the request's own text."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
         self._models: dict[History, NgramModel] = defaultdict(lambda: NgramModel(options.ngram))
@@ -29,13 +29,13 @@ class AnpdDrafter(Drafter):
         self._models[history].add_text(history.tokens, sync.keep_length)
 
     def draft(self, histories: list[History]) -> list[Tree]:
-        return [Tree.chain(self._commonest(history)) for history in histories]
+        return [Tree.chain(self._most_frequent_chain(history)) for history in histories]
 
     def forget(self, history: History, finished: bool) -> None:
         self._models.pop(history, None)
 
-    def _commonest(self, history: History) -> list[int]:
-        """Of equals, the latest."""
+    def _most_frequent_chain(self, history: History) -> list[int]:
+        """Takes the most frequent successor at each step. A tie goes to the most recent."""
         model, recent, drafted = self._models[history], history.tokens[-self._options.ngram :], list[int]()
         while len(drafted) < min(self._options.draft_length, history.max_depth):
             if not (counts := model.successor_counts(recent + drafted)):
@@ -47,7 +47,7 @@ class AnpdDrafter(Drafter):
 register(
     SpeculativeMethod(
         name="anpd",
-        summary="Drafts each token from the highest order of n-gram that the request's own text has an entry for.",
+        summary="Drafts each token from the longest n-gram context that has occurred in the request's own text.",
         paper="Ou et al., Lossless Acceleration of Large Language Model via Adaptive N-gram Parallel Decoding",
         deviations=(
             "A draft ends where no order has an entry, and is not padded. A request keeps its latest "

@@ -9,10 +9,8 @@ register(
         name="prompt-lookup",
         summary="Copies a continuation from earlier in the prompt or the reply.",
         paper="Saxena, Prompt Lookup Decoding",
-        deviations=(
-            "A match near the end of the text gives a short draft, where the author's code tries a shorter n-gram. "
-            "Spec-Bench's settings are `draft_length=10 short_copies=false`."
-        ),
+        deviations="A match near the end of the text gives a short draft, whereas the author's code tries a shorter "
+        "n-gram. Spec-Bench's settings are `draft_length=10 short_copies=false`.",
         options=PromptLookupOptions,
         drafter=PromptLookupDrafter,
     )

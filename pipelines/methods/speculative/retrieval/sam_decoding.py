@@ -1,4 +1,7 @@
-"""SAM-Decoding: copy what followed the longest suffix, in the request or a corpus. A short match hands the round on."""
+"""SAM-Decoding: copy what followed the longest matching suffix, in the request or in a corpus.
+
+After a short match, a fallback drafter drafts instead.
+"""
 
 import heapq
 from collections import Counter, defaultdict
@@ -6,9 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from outrider.pipelines.registry.method import find_method, register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
+from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import SpeculativeMethod, borrow_drafter
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
@@ -21,82 +22,96 @@ from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.settings.schema import Checked, option
 
 _FALLBACKS = {"token-recycling": "token-recycling", "model": "opt-tree"}
-_WIDTH = 8  # of each level of a tree from the corpus
+_WIDTH = 8  # the most nodes in each level of a tree that is drafted from the corpus
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    draft_length: int = option(11, "The most tokens copied; the paper has 39", low=1, high=256, search=(3, 24))
-    corpus: str | None = option(None, "What `outrider index` wrote, to copy from as well")
-    len_bias: int = option(5, "Taken from the length of a match in the corpus", low=0, high=256)
-    fallback: Literal["token-recycling", "model", "none"] = option(
-        "token-recycling", "Who drafts after a short match. model is a tree from the draft model or head"
+    draft_length: int = option(
+        11, "The most tokens copied in a round. The paper uses 39", low=1, high=256, search=(3, 24)
     )
-    len_threshold: int = option(3, "The shortest match to copy after; the paper has 5", low=1, high=256, search=(2, 8))
-    nodes: int = option(5, "Tokens in the fallback's tree; the paper has about 60", low=1, high=256, search=(2, 16))
-    copy_factor: float = option(4.0, "With no fallback, tokens drafted for each token matched", low=0, high=256)
+    corpus: str | None = option(None, "An index that `outrider index` wrote, to copy from as well")
+    len_bias: int = option(
+        5, "Subtracted from the length of a match in the corpus, to favour the request's own text", low=0, high=256
+    )
+    fallback: Literal["token-recycling", "model", "none"] = option(
+        "token-recycling", "What drafts after a short match. `model` is a tree from the draft model or head"
+    )
+    len_threshold: int = option(
+        3, "The shortest match after which to copy. The paper uses 5", low=1, high=256, search=(2, 8)
+    )
+    nodes: int = option(
+        5, "The number of tokens in the fallback's tree. The paper uses about 60", low=1, high=256, search=(2, 16)
+    )
+    copy_factor: float = option(
+        4.0, "With no fallback, the number of tokens drafted for each token matched", low=0, high=256
+    )
 
 
 @dataclass
 class _MatchState:
+    """One request's suffix automaton, and its longest match in the corpus."""
+
     own: SuffixAutomaton = field(default_factory=SuffixAutomaton)
     in_corpus: SuffixMatch = field(default_factory=SuffixMatch)
 
 
 class SamDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Copies after a long match, and leaves the other requests of the batch to the fallback drafter."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         self._options = options
-        self._corpus = None if options.corpus is None else read_index(options.corpus, resources.vocab_size)
-        self._readings: dict[History, _MatchState] = defaultdict(_MatchState)
+        self._corpus = None if options.corpus is None else read_index(options.corpus, context.vocab_size)
+        self._states: dict[History, _MatchState] = defaultdict(_MatchState)
         self._fallback: Drafter | None = None
         if options.fallback != "none":
-            self._fallback = borrow_drafter(_FALLBACKS[options.fallback], resources, nodes=options.nodes)
+            self._fallback = borrow_drafter(_FALLBACKS[options.fallback], context, nodes=options.nodes)
         super().__init__(self._fallback)
 
     def observe(self, history: History, sync: Sync) -> None:
-        reading = self._readings[history]
-        news = history.tokens[len(reading.own.tokens) :]
-        reading.own.extend(news)
+        state = self._states[history]
+        new_tokens = history.tokens[len(state.own.tokens) :]
+        state.own.extend(new_tokens)
         if self._corpus:
-            reading.in_corpus = self._corpus.advance(reading.in_corpus, news)
+            state.in_corpus = self._corpus.advance(state.in_corpus, new_tokens)
         super().observe(history, sync)  # the fallback learns from the rounds that it did not draft, too
 
     def draft(self, histories: list[History]) -> list[Tree]:
         if not self._fallback:
-            return [self._alone(history) for history in histories]
+            return [self._draft_without_fallback(history) for history in histories]
         trees = {history: self._long_copy(history) for history in histories}
         rest = [history for history, tree in trees.items() if not tree.tokens]
         trees.update(zip(rest, self._fallback.draft(rest), strict=True))
         return list(trees.values())
 
     def forget(self, history: History, finished: bool) -> None:
-        self._readings.pop(history, None)
+        self._states.pop(history, None)
         super().forget(history, finished)
 
     def _long_copy(self, history: History) -> Tree:
-        options, reading = self._options, self._readings[history]
-        own, other = reading.own.longest_repeat(), reading.in_corpus
+        options, state = self._options, self._states[history]
+        own, other = state.own.longest_repeat(), state.in_corpus
         if max(own.length, other.length - options.len_bias) < options.len_threshold:
             return Tree()
         count = min(options.draft_length, history.max_depth)
         if self._corpus and other.length - options.len_bias > own.length:
             tokens = self._corpus.continuation(other.state, count)
         else:
-            tokens = reading.own.continuation(reading.own.state_with_continuation(own.state, count), count)
+            tokens = state.own.continuation(state.own.state_with_continuation(own.state, count), count)
         return replace(Tree.chain(tokens), copied_rows=set(range(1, len(tokens) + 1)))
 
-    def _alone(self, history: History) -> Tree:
-        options, reading = self._options, self._readings[history]
-        own, other = reading.own.longest_repeat(), reading.in_corpus
+    def _draft_without_fallback(self, history: History) -> Tree:
+        options, state = self._options, self._states[history]
+        own, other = state.own.longest_repeat(), state.in_corpus
         length = max(own.length, other.length - options.len_bias)
         count = min(int(options.copy_factor * length), options.draft_length, history.max_nodes)
         if self._corpus and length > own.length:
-            return _commonest(self._corpus, other.state, count, history.max_depth)
-        return Tree.chain(reading.own.continuation(own.state, min(count, history.max_depth)))
+            return _most_frequent_tree(self._corpus, other.state, count, history.max_depth)
+        return Tree.chain(state.own.continuation(own.state, min(count, history.max_depth)))
 
 
-def _commonest(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth: int) -> Tree:
-    """The continuations that occur most often, best first."""
+def _most_frequent_tree(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth: int) -> Tree:
+    """A tree of the continuations that occur most often in the corpus, grown best first."""
     nodes, widths = list[Node](), Counter[int]()
     queue = [(-1.0, tuple[int, ...](), Node(0), state)]
     while queue and len(nodes) <= count:
@@ -104,8 +119,8 @@ def _commonest(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth:
         widths[node.depth] += 1
         if widths[node.depth] <= _WIDTH:
             nodes.append(node)
-            for token, share, after in corpus.successors(state, _WIDTH) if node.depth < max_depth else ():
-                child = node.add(token, share)
+            for token, frequency, after in corpus.successors(state, _WIDTH) if node.depth < max_depth else ():
+                child = node.add(token, frequency)
                 heapq.heappush(queue, (-child.value, child.path, child, after))
     return Tree.from_nodes(nodes[1:])
 
@@ -119,12 +134,12 @@ def requirements(options: Options) -> Requirements:
 register(
     SpeculativeMethod(
         name="sam-decoding",
-        summary="Copies what followed the longest match in the request or a corpus, and hands short matches on.",
+        summary="Copies what followed the longest match in the request or a corpus. After a short match, a fallback "
+        "drafter drafts.",
         paper="Hu et al., SAM Decoding: Speculative Decoding via Suffix Automaton",
-        deviations=(
-            "A copy from the corpus ends with its document, and an empty one hands over too. A draft model or head "
-            "grows the tree of `opt-tree`, in place of EAGLE-2's. `len_bias` also applies when there is no fallback."
-        ),
+        deviations="A copy from the corpus stops at the end of its document, and an empty copy also goes to the "
+        "fallback. A draft model or head grows the tree of `opt-tree`, in place of EAGLE-2's. `len_bias` also "
+        "applies when there is no fallback.",
         options=Options,
         drafter=SamDrafter,
         check=lambda options, target: check_index(options.corpus, target),

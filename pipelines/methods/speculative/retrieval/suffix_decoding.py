@@ -1,4 +1,4 @@
-"""SuffixDecoding: draft the frequent continuations of the longest-lived suffixes, further when the match is longer."""
+"""SuffixDecoding: draft the frequent continuations of a matching suffix. A longer match gives a longer draft."""
 
 import heapq
 from collections import defaultdict
@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR, Positions, TokenCorpus
 from outrider.pipelines.speculative.tenants import PerTenant
@@ -19,16 +17,24 @@ from outrider.platform.settings.schema import Checked, option
 @dataclass(frozen=True)
 class Options(Checked):
     draft_length: int = option(11, "The most tokens drafted in a round", low=1, high=256, search=(2, 24))
-    max_spec_factor: float = option(1.0, "Tokens drafted for each token matched", low=0, high=256, search=(0.5, 4))
-    max_spec_offset: float = option(0.0, "Tokens drafted beyond that", low=-256, high=256)
-    min_token_prob: float = option(0.1, "The least estimate worth drafting", low=0, high=1, search=(0.05, 0.6))
-    tree: bool = option(False, "Grow a tree best-first, not a chain", search=[False, True])
-    max_match: int = option(64, "The longest suffix to look for", low=1, high=1024)
-    corpus_tokens: int = option(200_000, "How much of earlier replies to keep; 0 keeps none", low=0, high=1 << 28)
+    max_spec_factor: float = option(
+        1.0, "The number of tokens drafted for each token matched", low=0, high=256, search=(0.5, 4)
+    )
+    max_spec_offset: float = option(0.0, "A constant that is added to the number of tokens drafted", low=-256, high=256)
+    min_token_prob: float = option(
+        0.1, "Draft a token only if its path has at least this estimated probability", low=0, high=1, search=(0.05, 0.6)
+    )
+    tree: bool = option(False, "Grow a tree best first, instead of a chain", search=[False, True])
+    max_match: int = option(64, "The longest suffix to look for, in tokens", low=1, high=1024)
+    corpus_tokens: int = option(
+        200_000, "The number of tokens of earlier replies to keep. 0 keeps none", low=0, high=1 << 28
+    )
 
 
 class SuffixDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Drafts from the request's own text or from the tenant's earlier replies, whichever promises more tokens."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
         self._texts: dict[History, TokenCorpus] = defaultdict(TokenCorpus)
@@ -49,25 +55,26 @@ class SuffixDrafter(Drafter):
         for corpus in (self._texts[history], self._replies[history]):
             matches = corpus.matches(history.tokens[-options.max_match :])
             for length in range(len(matches), 0, -1):  # ties go to the request's own text and the longer match
-                if length == len(matches) or len(matches[length - 1]) > len(matches[length]):  # else no new evidence
+                # A shorter suffix adds nothing unless it occurs in more places.
+                if length == len(matches) or len(matches[length - 1]) > len(matches[length]):
                     budget = int(options.max_spec_factor * length + options.max_spec_offset)
                     budget = min(budget, options.draft_length, history.max_nodes)
                     drafts.append(self._grow(corpus, matches[length - 1], budget, history.max_depth))
         return max(drafts, key=lambda nodes: sum(node.value for node in nodes), default=[])
 
-    def _grow(self, corpus: TokenCorpus, places: Positions, budget: int, max_depth: int) -> list[Node]:
+    def _grow(self, corpus: TokenCorpus, positions: Positions, budget: int, max_depth: int) -> list[Node]:
         nodes: list[Node] = []
         queue: list[tuple[float, int, Node, Positions]] = []
         node, order = Node(SEPARATOR), count()
         while len(nodes) < budget:
-            successors = corpus.successors(places) if node.depth < max_depth else {}
+            successors = corpus.successors(positions) if node.depth < max_depth else {}
             for token, after in islice(successors.items(), budget if self._options.tree else 1):
-                child = node.add(token, len(after) / len(places))
+                child = node.add(token, len(after) / len(positions))
                 if child.value >= self._options.min_token_prob:
                     heapq.heappush(queue, (-child.value, next(order), child, after))
             if not queue:
                 break
-            _, _, node, places = heapq.heappop(queue)
+            _, _, node, positions = heapq.heappop(queue)
             nodes.append(node)
         return nodes
 

@@ -1,0 +1,1 @@
+"""Methods in which the target drafts for itself."""

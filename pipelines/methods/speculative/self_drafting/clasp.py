@@ -1,4 +1,4 @@
-"""CLaSp: the layers to skip are chosen again as the reply goes on, to best reproduce the last token's true states."""
+"""CLaSp: the layers to skip are chosen again during the reply, to best reproduce the last token's hidden states."""
 
 import math
 from collections import defaultdict
@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, HiddenStates, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
@@ -24,10 +20,17 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    skip_share: float = option(0.25, "Of the layers", low=0, high=1, search=(0.1, 0.6))
-    interval: int = option(8, "Rounds between choices, each of which costs a wide pass", low=1, search=(1, 64))
+    skip_share: float = option(0.25, "The fraction of the target's layers to skip", low=0, high=1, search=(0.1, 0.6))
+    interval: int = option(
+        8,
+        "The number of rounds between two choices of layers. Each choice costs a wide forward pass",
+        low=1,
+        search=(1, 64),
+    )
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
-    min_confidence: float = option(0.7, "End after a token less sure than this", low=0, high=1, search=(0.2, 0.9))
+    min_confidence: float = option(
+        0.7, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0.2, 0.9)
+    )
 
 
 @dataclass
@@ -41,7 +44,7 @@ class ClaspExpander(SelfDraftExpander):
     """Chooses the layers to skip for each request, and chooses again every `interval` rounds."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
-        from outrider.pipelines.speculative.drafters.skip_layer_search import SkipLayerSearch  # it imports torch
+        from outrider.pipelines.speculative.drafters.skip_layer_search import SkipLayerSearch  # imports torch
 
         assert context.target and context.num_layers
         layers = context.num_layers
@@ -79,9 +82,10 @@ def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
 register(
     SpeculativeMethod(
         name="clasp",
-        summary="The target drafts for itself, skipping layers that a dynamic programme chooses as the reply goes on.",
+        summary="The target drafts for itself, skipping layers that dynamic programming chooses during the reply.",
         paper="Chen et al., CLaSp: In-Context Layer Skip for Self-Speculative Decoding",
-        deviations="It drafts a chain. By default it skips a quarter of the layers, since small models can spare few.",
+        deviations="The draft is a chain. By default a quarter of the layers are skipped, since small models can spare "
+        "few.",
         options=Options,
         drafter=drafter,
         requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),

@@ -1,14 +1,10 @@
-"""Jacobi decoding: every position of a block is predicted from the last pass's guesses, until none of them changes."""
+"""Jacobi decoding: every position of a block is predicted from the last pass's tokens, until none of them changes."""
 
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -16,41 +12,40 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    block: int = option(6, "Positions that are solved together", low=2, high=256, search=(2, 16))
+    block: int = option(6, "The number of positions that are solved together", low=2, high=256, search=(2, 16))
 
 
 class JacobiDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Drafts the tokens that the target sampled at the rejected rows of the last forward pass."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self.needs, self._block = Needs(sampled_tokens=True), options.block
-        self._guesses: dict[History, list[int]] = {}
+        self._iterates: dict[History, list[int]] = {}
 
     def observe(self, history: History, sync: Sync) -> None:
-        self._guesses[history] = list(sync.sampled_tokens.values())[len(sync.new_tokens) :]
+        self._iterates[history] = list(sync.sampled_tokens.values())[len(sync.new_tokens) :]
 
     def draft(self, histories: list[History]) -> list[Tree]:
         return [self._rest_of_block(history) for history in histories]
 
     def forget(self, history: History, finished: bool) -> None:
-        self._guesses.pop(history, None)
+        self._iterates.pop(history, None)
 
     def _rest_of_block(self, history: History) -> Tree:
-        """The block's last position needs no guess, since nothing is predicted from it."""
-        count = min(
-            -len(history.output_tokens) % self._block, history.max_depth
-        )  # the prompt's pass gave the first token
-        return Tree.chain([*self._guesses[history], *[history.tokens[-1]] * count][:count])
+        """The block's last position is not drafted, since nothing in the block is predicted from it."""
+        count = min(-len(history.output_tokens) % self._block, history.max_depth)  # the prefill gave the first token
+        return Tree.chain([*self._iterates[history], *[history.tokens[-1]] * count][:count])
 
 
 register(
     SpeculativeMethod(
         name="jacobi",
-        summary="Solves a block of tokens at a time by fixed-point iteration, with no drafter but the target.",
+        summary="The target solves a block of tokens at a time by fixed-point iteration, with no separate drafter.",
         paper="Santilli et al., Accelerating Transformer Inference for Translation via Parallel Decoding",
-        deviations=(
-            "It is the block variant, PGJ. A block starts as copies of the last token, not as padding, and a pass "
-            "commits every position that can no longer change. Under the shared noise a sample has a fixed point too."
-        ),
+        deviations="This is the block variant, PGJ. A block starts as copies of the last token and not as padding, and "
+        "each forward pass commits every position that can no longer change. Under the shared noise, sampling has "
+        "a fixed point too.",
         options=Options,
         drafter=JacobiDrafter,
         requires=Requirements(replay="none"),

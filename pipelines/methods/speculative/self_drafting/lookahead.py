@@ -1,14 +1,10 @@
-"""Lookahead decoding: each pass advances a window of Jacobi guesses, and verifies phrases that earlier ones left."""
+"""Lookahead decoding: each forward pass advances a Jacobi window, and verifies n-grams that earlier passes produced."""
 
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, merge_paths
 from outrider.pipelines.speculative.tree import Tree
@@ -17,14 +13,28 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    ngram: int = option(4, "N, the length of a phrase; Spec-Bench has 5", low=2, high=16, search=(2, 5))
-    window: int = option(2, "W, the phrases made in a pass; Spec-Bench has 7", low=1, high=64, search=(1, 7))
-    guesses: int = option(2, "G, the phrases verified in a pass; Spec-Bench has 7", low=1, high=64, search=(1, 7))
-    from_text: bool = option(True, "Also pool the phrases of the prompt and the reply; Spec-Bench does not")
+    ngram: int = option(4, "The length of an n-gram (the paper's N). Spec-Bench uses 5", low=2, high=16, search=(2, 5))
+    window: int = option(
+        2,
+        "The number of n-grams produced in a forward pass (the paper's W). Spec-Bench uses 7",
+        low=1,
+        high=64,
+        search=(1, 7),
+    )
+    guesses: int = option(
+        2,
+        "The number of n-grams verified in a forward pass (the paper's G). Spec-Bench uses 7",
+        low=1,
+        high=64,
+        search=(1, 7),
+    )
+    from_text: bool = option(True, "Also add the n-grams of the prompt and the reply to the pool. Spec-Bench does not")
 
 
 class LookaheadDrafter(Drafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
+    """Drafts one tree from the request's Jacobi window and the pooled n-grams that start at the last token."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self.needs, self._options = Needs(sampled_tokens=True), options
         self._states: dict[History, tuple[JacobiWindow, NgramPool]] = {}
@@ -52,12 +62,11 @@ class LookaheadDrafter(Drafter):
 register(
     SpeculativeMethod(
         name="lookahead",
-        summary="The target's own Jacobi iterations fill a pool of phrases, which the same passes verify.",
+        summary="The target's own Jacobi iterations fill a pool of n-grams, which the same forward passes verify.",
         paper="Fu et al., Break the Sequential Dependency of LLM Inference Using Lookahead Decoding",
-        deviations=(
-            "The window and the phrases are one tree, so they share equal prefixes, and the window's tokens can be "
-            "accepted too. Above temperature 0 the window is sampled, not greedy. It runs on one copy of the target."
-        ),
+        deviations="The window and the n-grams form one tree, so they share equal prefixes, and the window's tokens "
+        "can be accepted too. Above temperature 0 the window is sampled, and not greedy. The method runs on one "
+        "copy of the target.",
         options=Options,
         drafter=LookaheadDrafter,
         requires=Requirements(replay="none"),

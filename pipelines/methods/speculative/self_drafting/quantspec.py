@@ -1,16 +1,12 @@
-"""QuantSpec: the target drafts for itself with 4-bit weights, over a 4-bit form of its own cache."""
+"""QuantSpec: the target drafts for itself with 4-bit weights and a 4-bit form of its own KV cache."""
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
@@ -20,26 +16,33 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    draft_length: int = option(4, "Tokens drafted in a round", low=1, high=256, search=(1, 8))
-    weights: Literal["int4", "int8"] = option("int4", "Of the drafting copy", search=["int4", "int8"])
-    cache_bits: int = option(4, "That the drafter's older entries are rounded to; 0 leaves them", low=0, high=16)
+    draft_length: int = option(4, "The number of tokens drafted in a round", low=1, high=256, search=(1, 8))
+    weights: Literal["int4", "int8"] = option(
+        "int4", "The quantization of the copy of the target that drafts", search=["int4", "int8"]
+    )
+    cache_bits: int = option(
+        4,
+        "The number of bits to which the drafter's older KV entries are rounded. 0 leaves them unrounded",
+        low=0,
+        high=16,
+    )
 
 
-def drafter(options: Options, resources: DrafterContext) -> Drafter:
-    from outrider.pipelines.speculative.drafters.quantized_target import QuantizedTargetExpander  # it imports torch
+def drafter(options: Options, context: DrafterContext) -> Drafter:
+    from outrider.pipelines.speculative.drafters.quantized_target import QuantizedTargetExpander  # imports torch
 
-    expander = QuantizedTargetExpander(resources, options.draft_length, options.weights, options.cache_bits)
+    expander = QuantizedTargetExpander(context, options.draft_length, options.weights, options.cache_bits)
     return TreeDrafter(expander, partial(grow_chain, ChainOptions(options.draft_length)), num_candidates=1)
 
 
 register(
     SpeculativeMethod(
         name="quantspec",
-        summary="A 4-bit copy of the target drafts, over a coarse copy of the target's own cache.",
+        summary="A 4-bit copy of the target drafts, using a rounded copy of the target's KV cache.",
         paper="Tiwari et al., QuantSpec: Self-Speculative Decoding with Hierarchical Quantized KV Cache",
-        deviations="Verification reads the full-precision cache, not the paper's 8-bit one, so the text is that of plain "
-        "decoding. The drafter's entries are a second copy, rounded to 4 bits but held as floats. So only the "
-        "weights save time, and it takes more memory, not less.",
+        deviations="Verification reads the full-precision KV cache and not the paper's 8-bit one, so the text is that "
+        "of plain decoding. The drafter's KV entries are a second copy, rounded to 4 bits but stored as floats. So "
+        "only the weights save time, and the method takes more memory, not less.",
         options=Options,
         drafter=drafter,
         requires=lambda options: Requirements(

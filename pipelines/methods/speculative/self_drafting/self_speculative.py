@@ -1,4 +1,4 @@
-"""Draft & Verify: the target drafts for itself with some sublayers left out, and stops when it is unsure."""
+"""Draft & Verify: the target drafts for itself with some sublayers skipped, and stops when its confidence is low."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,12 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -24,18 +20,34 @@ from outrider.platform.settings.schema import Checked, option
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
 
-_MEMORY, _STEP = 0.5, 0.001  # the authors' smoothing of the acceptance rate, and their threshold's move in a round
+_MEMORY, _STEP = 0.5, 0.001  # the authors' smoothing of the acceptance rate, and the threshold's step in a round
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    skip_attention: Sequence[int] | None = option(None, "Layers, from 0. With neither list, every fourth from layer 1")
-    skip_mlp: Sequence[int] | None = option(None, "Likewise. `outrider train self-speculative` searches for both")
+    skip_attention: Sequence[int] | None = option(
+        None,
+        "The layers, counted from 0, whose attention is skipped. If neither list is set, every fourth layer from "
+        "layer 1 is skipped whole",
+    )
+    skip_mlp: Sequence[int] | None = option(
+        None,
+        "The layers, counted from 0, whose MLP is skipped. `outrider train self-speculative` searches for both lists",
+    )
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
-    min_confidence: float = option(0.8, "At first, end after a token less sure", low=0, high=1, search=(0.2, 0.9))
-    target_acceptance: float = option(0.9, "That bar rises while less than this share is accepted", low=0, high=1)
+    min_confidence: float = option(
+        0.8,
+        "The starting threshold: the chain ends after a token whose confidence is below it",
+        low=0,
+        high=1,
+        search=(0.2, 0.9),
+    )
+    target_acceptance: float = option(
+        0.9, "The confidence threshold rises while the acceptance rate is below this", low=0, high=1
+    )
 
     def sublayers(self, layers: int) -> set[int]:
+        """The sublayers to skip. Layer n's attention is sublayer 2n, and its MLP is 2n + 1."""
         if self.skip_attention is None and self.skip_mlp is None:
             return {2 * layer + part for layer in range(1, layers - 1, 4) for part in (0, 1)}
         return {2 * layer for layer in self.skip_attention or ()} | {2 * layer + 1 for layer in self.skip_mlp or ()}
@@ -43,11 +55,11 @@ class Options(Checked):
 
 @dataclass
 class ExitThreshold:
-    """One sequence's bar, which follows how much of its drafts is accepted."""
+    """One request's confidence threshold, which rises while too few of its draft tokens are accepted."""
 
     threshold: float
     acceptance: float = 0.0
-    drafted: Sequence[int] = ()  # in the last round
+    drafted: Sequence[int] = ()  # the tokens drafted in the last round
 
     def learn(self, committed: list[int], options: Options) -> None:
         if not self.drafted:
@@ -103,8 +115,8 @@ register(
         name="self-speculative",
         summary="The target drafts for itself, with a fixed set of sublayers skipped.",
         paper="Zhang et al., Draft & Verify: Lossless Large Language Model Acceleration via Self-Speculative Decoding",
-        deviations="The search for the set scores candidates on the target's recorded text, with a Parzen estimator. "
-        "The paper times real decoding, with a Gaussian process.",
+        deviations="The search for the set of sublayers uses a Parzen estimator, and scores candidates on the target's "
+        "recorded text. The paper uses a Gaussian process, and times real decoding.",
         options=Options,
         drafter=SelfSpeculativeDrafter,
         check=check,

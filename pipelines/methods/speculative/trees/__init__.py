@@ -1,0 +1,1 @@
+"""Methods whose contribution is the shape of the draft tree."""

@@ -1,6 +1,7 @@
-"""DySpec: the tree grows a token at a time, always in the place that the target is likeliest to get to.
+"""DySpec: the tree grows one token at a time, always at the position that verification is likeliest to reach.
 
-A place is a node's next child. The target gets there if it accepts the node and none of its earlier children.
+A position is a node's next child. Verification reaches it if the node is accepted and none of the node's earlier
+children is.
 """
 
 import heapq
@@ -9,39 +10,29 @@ from functools import partial
 from itertools import count
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL_OR_HEAD,
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
-from outrider.pipelines.speculative.draft_sampling import (
-    TreeRule,
-    chosen_rule,
-    drafter_for,
-    rule_option,
-)
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import History
-from outrider.pipelines.speculative.drafters.tree_drafter import Growth
+from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node
 from outrider.platform.settings.schema import Checked, option
 
 
 @dataclass(frozen=True)
 class Options(Checked):
-    nodes: int = option(7, "Tokens in the tree; the paper has 64", low=1, high=256, search=(2, 24))
+    nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 64", low=1, high=256, search=(2, 24))
     min_reach: float = option(
-        0.05, "Leave a place empty if it is less likely than this", low=0, high=1, search=(0, 0.4)
+        0.05, "Leave a position empty if the probability of reaching it is below this", low=0, high=1, search=(0, 0.4)
     )
-    rule: TreeRule = rule_option()
+    rule: str = rule_option()
 
 
-def greedy_tree(options: Options, root: Node, history: History) -> Growth:
+def grow_greedily(options: Options, root: Node, history: History) -> Growth:
     nodes, ties = list[Node](), count(1)
-    places = [(-1.0, 0, root, 0)]  # each a parent and a rank among its children, the likeliest first
-    while places and len(nodes) < min(options.nodes, history.max_nodes):
-        negated, _, parent, rank = heapq.heappop(places)
+    positions = [(-1.0, 0, root, 0)]  # a heap of open positions, each a parent and a rank among its children
+    while positions and len(nodes) < min(options.nodes, history.max_nodes):
+        negated, _, parent, rank = heapq.heappop(positions)
         if -negated < options.min_reach:
             break
         if not rank:
@@ -49,23 +40,21 @@ def greedy_tree(options: Options, root: Node, history: History) -> Growth:
         if rank < len(parent.children):
             nodes.append(child := list(parent.children.values())[rank])
             if child.depth < history.max_depth:
-                heapq.heappush(places, (-child.value, next(ties), child, 0))
-            heapq.heappush(places, (negated + child.value, next(ties), parent, rank + 1))
+                heapq.heappush(positions, (-child.value, next(ties), child, 0))
+            heapq.heappush(positions, (negated + child.value, next(ties), parent, rank + 1))
     return nodes
 
 
 register(
     SpeculativeMethod(
         name="dyspec",
-        summary="A small model grows a tree greedily, by its own estimate of where the target will get to.",
+        summary="A draft model grows a tree greedily, by its own estimate of which nodes verification will reach.",
         paper="Xiong et al., DySpec: Faster Speculative Decoding with Dynamic Token Tree Structure",
-        deviations="Only the greedy algorithm is built, which takes a draft step for each inner node, and not the one "
-        "that goes by layers. `rule=rejection` is the paper's.",
+        deviations="Only the greedy algorithm is built, which takes a draft step for each inner node. The "
+        "layer-by-layer algorithm is not. The paper's rule is `rule=rejection`.",
         options=Options,
-        drafter=lambda options, resources: drafter_for(
-            options.rule, resources, partial(greedy_tree, options), options.nodes
-        ),
-        rule=chosen_rule,
+        drafter=lambda options, context: TreeDrafter(context, partial(grow_greedily, options), options.nodes),
+        drafts_trees=True,
         requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -1,16 +1,14 @@
-"""Graft: where the drafter grows unsure its tree is pruned, and retrieved tokens take the places that this frees.
+"""Graft: the draft tree is pruned where the drafter's confidence falls, and retrieved tokens fill the freed budget.
 
-They come from Token Recycling's table of the successors that the target last predicted, starting at the root.
+The retrieved tokens start at the root, and come from Token Recycling's table of the successors that the target last
+predicted.
 """
 
 import math
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL_OR_HEAD,
-    Requirements,
-)
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
 from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -25,20 +23,28 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    nodes: int = option(7, "Tokens in the tree; the paper has 60", low=1, high=256, search=(4, 24))
-    width: int = option(2, "Nodes expanded at each level, and children of each", low=1, high=32, search=(1, 4))
-    max_depth: int = option(5, "The most levels", low=1, high=64, search=(3, 8))
+    nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 60", low=1, high=256, search=(4, 24))
+    width: int = option(
+        2, "The number of nodes expanded at each level, and of children for each of them", low=1, high=32, search=(1, 4)
+    )
+    max_depth: int = option(5, "The greatest depth of the draft tree", low=1, high=64, search=(3, 8))
     threshold: float = option(
-        0.3, "Prune once the likeliest path is less likely than this", low=0, high=1, search=(0.05, 0.7)
+        0.3,
+        "Prune the tree once the probability of its likeliest path is below this",
+        low=0,
+        high=1,
+        search=(0.05, 0.7),
     )
 
 
 class GraftDrafter(TreeDrafter):
-    def __init__(self, options: Options, resources: DrafterContext) -> None:
-        super().__init__(resources, self._prune_then_graft, options.width)
+    """Grows a beam with the draft model, prunes it, and fills it up from a Token Recycling table."""
+
+    def __init__(self, options: Options, context: DrafterContext) -> None:
+        super().__init__(context, self._prune_then_graft, options.width)
         self.needs, self._options = replace(self.needs, top_logprobs=len(HIT_RATES)), options
         table = TokenRecyclingOptions(nodes=options.nodes, max_depth=options.max_depth)
-        self._retriever = TokenRecyclingDrafter(table, resources)
+        self._retriever = TokenRecyclingDrafter(table, context)
 
     def observe(self, history: History, sync: Sync) -> None:
         super().observe(history, sync)
@@ -65,10 +71,11 @@ class GraftDrafter(TreeDrafter):
 register(
     SpeculativeMethod(
         name="graft",
-        summary="A small model drafts a tree, and retrieved tokens take the place of its unsure branches.",
+        summary="A draft model drafts a tree, and retrieved tokens replace the branches of low confidence.",
         paper="Shen et al., Draft Less, Retrieve More: Hybrid Tree Construction for Speculative Decoding",
-        deviations="Every level is a checkpoint with the same threshold, and the drafter keeps a share of the tree in "
-        "proportion to the depth that it reached. The paper calibrates a few checkpoints, and warms up its table.",
+        deviations="The tree can be pruned at every level, with the same threshold, and the draft model keeps a part "
+        "of the budget in proportion to the depth that it reached. The paper calibrates a few pruning points, and "
+        "warms up its table.",
         options=Options,
         drafter=GraftDrafter,
         requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none"),

@@ -1,16 +1,11 @@
-"""OPT-Tree: grow level by level, and keep the nodes with the highest path probability."""
+"""OPT-Tree: grow the tree level by level, and keep the nodes with the highest path probability."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.requirements import (
-    DRAFT_MODEL_OR_HEAD,
-    Requirements,
-)
-from outrider.pipelines.registry.speculative import (
-    SpeculativeMethod,
-)
+from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
+from outrider.pipelines.registry.speculative import SpeculativeMethod
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
 from outrider.platform.settings.schema import Checked, option
@@ -18,22 +13,26 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
-    nodes: int = option(5, "Tokens in the tree", low=1, high=256, search=(2, 24))
-    min_gain: float = option(0.2, "Stop when a level adds no more expected tokens than this", low=0, search=(0, 0.8))
-    max_depth: int = option(10, "The most levels", low=1, high=256)
+    nodes: int = option(5, "The number of tokens in the draft tree", low=1, high=256, search=(2, 24))
+    min_gain: float = option(
+        0.2,
+        "Stop growing when a level adds no more than this to the expected number of accepted tokens",
+        low=0,
+        search=(0, 0.8),
+    )
+    max_depth: int = option(10, "The greatest depth of the draft tree", low=1, high=256)
 
 
 register(
     SpeculativeMethod(
         name="opt-tree",
-        summary="A small model drafts the tree with the most expected tokens for its size.",
+        summary="A draft model drafts the tree with the most expected accepted tokens for its size.",
         paper="Wang et al., OPT-Tree: Speculative Decoding with Adaptive Draft Tree Structure",
-        deviations="It expands only nodes that are still among the best, which gives the same tree. Above temperature 0 "
-        "its probabilities are those of the noisy scores. The authors' settings are `nodes=50 min_gain=0.7`.",
+        deviations="Only nodes that are still among the best are expanded, which gives the same tree. Above "
+        "temperature 0, the probabilities are those of the scores after noise. The authors' settings are `nodes=50 "
+        "min_gain=0.7`.",
         options=Options,
-        drafter=lambda options, resources: TreeDrafter(
-            resources, partial(grow_best_first, **vars(options)), options.nodes
-        ),
+        drafter=lambda options, context: TreeDrafter(context, partial(grow_best_first, **vars(options)), options.nodes),
         requires=Requirements(DRAFT_MODEL_OR_HEAD),
     )
 )

@@ -1,3 +1,5 @@
+"""Every option has an effect, and the retrieval drafters, OPT-Tree and `auto` draft what they should."""
+
 import math
 from collections import Counter
 from itertools import product
@@ -25,7 +27,7 @@ CHANGES = {
     "anpd": {"draft_length": 1, "ngram": 2},
     "auto": {"max_nodes": 1, "max_depth": 1},
     "opt-tree": {"nodes": 12, "min_gain": 5, "max_depth": 1},
-    "pearl": {"draft_length": 1, "drafter": "prompt-lookup"},
+    "pearl": {"rule": "rejection", "draft_length": 1, "drafter": "prompt-lookup"},
     "saguaro": {
         "draft_length": 1,
         "branches": 1,
@@ -35,8 +37,19 @@ CHANGES = {
         "sampler_x": 0.1,
         "drafter": "prompt-lookup",
     },
-    "specbranch": {"draft_length": 1, "branches": 1, "threshold": 0.99, "drafter": "prompt-lookup"},
-    "speculative-pipeline-decoding": {"stages": 1, "stage_layers": [2], "drafter": "prompt-lookup"},
+    "specbranch": {
+        "rule": "rejection",
+        "draft_length": 1,
+        "branches": 1,
+        "threshold": 0.99,
+        "drafter": "prompt-lookup",
+    },
+    "speculative-pipeline-decoding": {
+        "rule": "rejection",
+        "stages": 1,
+        "stage_layers": [2],
+        "drafter": "prompt-lookup",
+    },
     "prompt-lookup": {"draft_length": 1, "max_ngram": 1, "min_ngram": 3, "short_copies": False},
     "speculative": {"draft_length": 1, "min_confidence": 0.9, "rule": "block"},
     "suffix-decoding": {
@@ -75,7 +88,7 @@ CHANGES = {
 }
 
 
-# Where an option makes no difference at the defaults.
+# Further settings, for the options that make no difference at the defaults.
 SETTING = {"fan_out": {"branches": 2}, "fallback": {"branches": 2}, "sampler_x": {"rule": "rejection", "branches": 2}}
 SETTING |= {"copy_factor": {"fallback": "none"}, "target_acceptance": {"min_confidence": 0.55, "target_acceptance": 0}}
 OWN_PROMPTS = {"aggressive-decoding": [[64, 64, 65, 65, 66, 66, 67, 67, 64, 66, 65, 67, 65, 64, 67, 66, 64, 9, 9]]}
@@ -127,7 +140,7 @@ def test_prompt_lookup_copies_the_earliest_longest_match(tokens, expected):
 
 
 def estimate(text, suffix, path):
-    """The share of the suffix's earlier occurrences that went on with the path."""
+    """The fraction of the suffix's earlier occurrences that the path followed."""
     return occurrences(text, [*suffix, *path]) / occurrences(text[:-1], suffix)
 
 
@@ -136,9 +149,8 @@ def test_suffix_decoding_drafts_the_best_tree_of_a_naive_count(text):
     suffixes = [text[-length:] for length in range(1, len(text)) if occurrences(text[:-1], text[-length:])]
     paths = [path for depth in (1, 2, 3) for path in product(range(3), repeat=depth)]
     best = max((sum(sorted(estimate(text, s, path) for path in paths)[-min(len(s), 3) :]) for s in suffixes), default=0)
-    drafted = propose_after(make_drafter("suffix-decoding", tree=True, draft_length=3, min_token_prob=0), text).paths()[
-        1:
-    ]
+    drafter = make_drafter("suffix-decoding", tree=True, draft_length=3, min_token_prob=0)
+    drafted = propose_after(drafter, text).paths()[1:]
     scores = [sum(estimate(text, s, path) for path in drafted) for s in suffixes if len(s) >= len(drafted)]
     assert pytest.approx(best) in (scores or [0])
 
@@ -169,15 +181,15 @@ def test_token_recycling_fills_its_template_from_the_latest_successors():
     made = make_drafter("token-recycling", nodes=4)
     assert propose_after(made, [1]) == Tree()
     rows = {(): [8], (1,): [2, 3], (2,): [4, 5], (2, 4): [6], (2, 1): [9]}  # the first two are accepted
-    odds = {path: dict.fromkeys(tokens, -1.0) for path, tokens in rows.items()}
-    [tree] = made.propose([Sync(0, 1, [1, 1], None, 99, 99, top_logprobs=odds)])
+    logprobs = {path: dict.fromkeys(tokens, -1.0) for path, tokens in rows.items()}
+    [tree] = made.propose([Sync(0, 1, [1, 1], None, 99, 99, top_logprobs=logprobs)])
     assert tree.paths()[1:] == [(2,), (2, 4), (3,), (2, 4, 6)]
 
 
 def test_token_recycling_learns_from_rejected_rows(tiny):
     made = decoder("token-recycling", tiny())
     outputs = run(made, logit_bias=LETTERS)
-    table = worker_of(made).engine.decode_loop.context.drafter.worker._successors._held[None]
+    table = worker_of(made).engine.decode_loop.context.drafter.worker._successors._by_tenant[None]
     assert {id for output in outputs for id in output.token_ids} <= set(LETTERS)
     assert set(table) - set(LETTERS)
 
@@ -188,8 +200,8 @@ def test_opt_tree_is_the_best_tree_by_brute_force(tiny, nodes):
     paths = torch.tensor(list(product(range(5), repeat=4)))
     with torch.no_grad():
         inputs = torch.cat((torch.tensor(prompt).expand(len(paths), -1), paths), 1)
-        chances = AutoModelForCausalLM.from_pretrained(folder)(inputs).logits[:, 3:-1].softmax(-1)
-    steps = chances.gather(2, paths[..., None])[..., 0].tolist()
+        probs = AutoModelForCausalLM.from_pretrained(folder)(inputs).logits[:, 3:-1].softmax(-1)
+    steps = probs.gather(2, paths[..., None])[..., 0].tolist()
     values = {
         tuple(path[:depth]): math.prod(step[:depth])
         for path, step in zip(paths.tolist(), steps, strict=True)
@@ -232,11 +244,11 @@ def test_auto_gives_up_on_a_useless_drafter(tiny, monkeypatch):
     assert passes[0] > 5 and passes[3] < 20
 
 
-def test_auto_merges_copies_and_guesses(tiny):
+def test_auto_merges_copies_and_the_draft_models_tokens(tiny):
     model, text = worker_of(decoder("plain", tiny())).model, [10, 20, 30, 40, 50, 60, 70, 10, 20, 30, 40]
-    [guess] = propose_after(make_drafter("speculative", model, draft_length=1), text).tokens
-    assert guess != 50
-    assert {(50,), (guess,)} <= set(propose_after(make_drafter("auto", model), text).paths())
+    [token] = propose_after(make_drafter("speculative", model, draft_length=1), text).tokens
+    assert token != 50
+    assert {(50,), (token,)} <= set(propose_after(make_drafter("auto", model), text).paths())
     assert propose_after(make_drafter("auto"), text).tokens[:3] == [50, 60, 70]
 
 

@@ -1,4 +1,4 @@
-"""The rules that change the reply, and the classifiers that `outrider train` fits for a rule and a shape."""
+"""The rules that change the reply, and the classifiers that `outrider train` fits for a rule and a tree policy."""
 
 import re
 from functools import partial
@@ -62,7 +62,7 @@ def test_divergences_by_hand():
 
 
 @pytest.mark.parametrize("threshold", [0, 0.3, 1])
-def test_fuzzy_sd_draws_from_the_drafter_where_it_is_close(threshold):
+def test_fuzzy_sd_samples_from_the_drafter_where_it_is_close(threshold):
     def expected(path):
         is_close = len(path) < 2 and np.abs(toy(0, path) - toy(1, path)).sum() / 2 < threshold
         return toy(int(is_close), path)
@@ -73,7 +73,7 @@ def test_fuzzy_sd_draws_from_the_drafter_where_it_is_close(threshold):
     assert (distance(law, partial(plain, sampled())) > 0.01) == bool(threshold)
 
 
-def test_speculative_contrastive_draws_from_the_contrast():
+def test_speculative_contrastive_samples_from_the_contrast():
     def expected(path):
         p, q = toy(0, path), toy(1, path)
         weights = np.where(p >= 0.3 * p.max(), p**1.7 / q**0.7, 0) ** (1 / 0.8)
@@ -98,10 +98,10 @@ def test_the_judge_keeps_a_differing_token_just_when_it_approves_of_that_tokens_
     [output] = run(decoder(JUDGE, *models, {"predictor": str(tmp_path), "draft_length": 99}), [text], max_tokens=16)
     verdicts = []
     for place, token in enumerate(output.token_ids):
-        own, guess = (int(read(role, text)[0][-1].argmax()) for role in range(2))
-        if own != guess and 0 < place < 15:  # the first and the last are never drafted
-            verdicts.append(bool(network(read(0, [*text, guess])[1][-1]) > 0))
-            own = guess if verdicts[-1] else own
+        own, drafted_token = (int(read(role, text)[0][-1].argmax()) for role in range(2))
+        if own != drafted_token and 0 < place < 15:  # the first and the last are never drafted
+            verdicts.append(bool(network(read(0, [*text, drafted_token])[1][-1]) > 0))
+            own = drafted_token if verdicts[-1] else own
         assert token == own
         text.append(token)
     assert 0 < output.stats.waved_through == sum(verdicts) < len(verdicts)
@@ -171,11 +171,11 @@ def test_the_labels_are_those_of_transformers(kind, models, read):
     def likelihood(text, start):
         return sum(float(row[token]) for row, token in zip(read(0, text)[0][start - 1 :], text[start:], strict=False))
 
-    for at, guess in enumerate(read(1, tokens)[0].argmax(1).tolist()[len(prompt) - 1 : -1], len(prompt)):
-        swapped = [*tokens[:at], guess, *tokens[at + 1 : at + 3]]
+    for at, drafted_token in enumerate(read(1, tokens)[0].argmax(1).tolist()[len(prompt) - 1 : -1], len(prompt)):
+        swapped = [*tokens[:at], drafted_token, *tokens[at + 1 : at + 3]]
         if kind == SPECDEC:
-            expected.append((read(1, swapped)[1][at], guess == tokens[at]))
-        elif guess != tokens[at] and at + 1 < len(tokens):
+            expected.append((read(1, swapped)[1][at], drafted_token == tokens[at]))
+        elif drafted_token != tokens[at] and at + 1 < len(tokens):
             expected.append((read(0, swapped)[1][at], likelihood(tokens[: at + 3], at) - likelihood(swapped, at) <= 4))
     config = DecoderConfig(models[0], draft=models[1], quantization=UNQUANTISED, threads=1, prefill_chunk=7)
     options = find_task(kind).configure({"horizon": 2} if kind == JUDGE else {})

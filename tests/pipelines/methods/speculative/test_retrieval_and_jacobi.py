@@ -1,4 +1,4 @@
-"""Each mechanism against a hand-worked case or an independent computation, since a wrong draft changes no text."""
+"""Checks each drafter against a hand-worked case or an independent computation, since a wrong draft changes no text."""
 
 import math
 from collections import Counter
@@ -40,9 +40,9 @@ from tests.support.method_drafters import first_sync, make_drafter, occurrences,
 TEXTS = st.lists(st.integers(0, 2), min_size=1, max_size=30)
 
 
-def later(made, heard, tokens, **news):
-    """The next round of sequence 0."""
-    return made.propose([Sync(0, heard, tokens, None, 99, 99, **news)])[0]
+def later(made, keep_length, tokens, **fields):
+    """Drafts the next round of request 0."""
+    return made.propose([Sync(0, keep_length, tokens, None, 99, 99, **fields)])[0]
 
 
 def leaves(tree):
@@ -120,14 +120,14 @@ def test_a_window_turns_its_columns_into_ngrams():
 
 
 def test_lookahead_learns_phrases_that_the_text_does_not_hold():
-    """Its target counts upwards, so every phrase is true."""
+    """The target here counts upwards, so every n-gram that it samples is right."""
     made, tokens, accepted = make_drafter("lookahead", ngram=3, window=6, from_text=False), [12, 13, 14, 15, 0], 0
     tree = propose_after(made, tokens)
     while tokens[-1] < 20:
-        drawn, path = {path: (tokens[-1], *path)[-1] + 1 for path in tree.paths()}, ()
-        while path in drawn:
-            path += (drawn[path],)
-        tree, accepted = later(made, len(tokens), list(path), sampled_tokens=drawn), max(accepted, len(path) - 1)
+        sampled, path = {path: (tokens[-1], *path)[-1] + 1 for path in tree.paths()}, ()
+        while path in sampled:
+            path += (sampled[path],)
+        tree, accepted = later(made, len(tokens), list(path), sampled_tokens=sampled), max(accepted, len(path) - 1)
         tokens += path
         phrases = made._states[made._histories[0]][1]._phrases
         assert all(found == [(token + 1, token + 2)] for token, found in phrases.items() if token > tokens[-1] + 2)
@@ -140,37 +140,37 @@ def test_jacobi_takes_the_passes_of_the_fixed_point_iteration(tiny):
     for size in (1, block, block, block, block):
         guesses, settled = tokens[-1:] * size, 0
         while settled < size:
-            drawn = model(torch.tensor([tokens + guesses[:-1]])).logits[0, -size:].argmax(-1).tolist()
-            settled = next((n + 1 for n in range(size) if drawn[n] != guesses[n]), size)
-            guesses, passes = drawn, passes + 1
+            sampled = model(torch.tensor([tokens + guesses[:-1]])).logits[0, -size:].argmax(-1).tolist()
+            settled = next((n + 1 for n in range(size) if sampled[n] != guesses[n]), size)
+            guesses, passes = sampled, passes + 1
         tokens += guesses
     [output] = run(decoder("jacobi", folder, options={"block": block}), [prompt], max_tokens=21)
     assert (output.token_ids, output.stats.target_passes) == (tokens[len(prompt) :], passes) and passes < 21
 
 
-def test_sjd_draws_each_guess_from_the_last_pass_at_its_position():
+def test_sjd_samples_each_token_from_the_last_pass_at_its_position():
     made, sampler = make_drafter("sjd", window=3), Sampler(params(temperature=1), 0, 0, 1)
     assert made.propose([replace(first_sync([1, 2]), sampler=sampler)]) == [Tree.chain([2, 2, 2])]
-    odds = {(): {2: 0.0}, (2,): {3: 0.0}, (2, 2): {4: math.log(0.6), 5: math.log(0.2)}, (2, 2, 2): {6: 0.0}}
-    tree = later(made, 2, [2, 3], top_logprobs=odds)
+    logprobs = {(): {2: 0.0}, (2,): {3: 0.0}, (2, 2): {4: math.log(0.6), 5: math.log(0.2)}, (2, 2, 2): {6: 0.0}}
+    tree = later(made, 2, [2, 3], top_logprobs=logprobs)
     assert tree.tokens[0] in (4, 5) and tree.tokens[1:] == [6, 6]
     assert tree.proposal_probs == {1: pytest.approx({4: 0.75, 5: 0.25}), 2: {6: 1.0}}
 
 
-@pytest.mark.parametrize("faulty", [False, True], ids=["sound", "unsampled guesses"])
+@pytest.mark.parametrize("faulty", [False, True], ids=["sound", "unsampled draft"])
 def test_sjd_keeps_the_targets_distribution(tiny, monkeypatch, faulty):
-    """Pearson's test on the last three tokens, which are those that sampled guesses reach."""
+    """Pearson's test on the last three tokens, which are those that sampled draft tokens reach."""
     folder, prompt, samples = tiny(vocab_size=3, eos_token_id=None, initializer_range=0.1), [1, 0, 2], 300
     if faulty:
-        monkeypatch.setattr(sjd, "sample_draft", lambda guesses, draw: (next(iter(guesses)), guesses))
+        monkeypatch.setattr(sjd, "sample_draft_token", lambda guesses, sampling: (next(iter(guesses)), guesses))
     texts = torch.tensor([prompt + list(reply) for reply in product(range(3), repeat=5)])
     logits = AutoModelForCausalLM.from_pretrained(folder)(texts).logits[:, 2:-1].detach()
-    chances = logits.softmax(-1).gather(2, texts[:, 3:, None]).prod(1).view(9, 27).sum(0)
+    probs = logits.softmax(-1).gather(2, texts[:, 3:, None]).prod(1).view(9, 27).sum(0)
     made = decoder("sjd", folder)
     outputs = run(made, [prompt], max_tokens=5, temperature=1, n=samples)
     seen = Counter(tuple(output.token_ids[2:]) for output in outputs)
     counts = torch.tensor([seen[ending] for ending in product(range(3), repeat=3)])
-    statistic = ((counts - samples * chances) ** 2 / (samples * chances)).sum()
+    statistic = ((counts - samples * probs) ** 2 / (samples * probs)).sum()
     assert (statistic > 54.1) == faulty, statistic  # one chance in 1,000, with 26 degrees of freedom
     assert total(outputs, "accepted") > samples
     assert_nothing_held(made)
@@ -225,10 +225,10 @@ def test_aded_spreads_its_search_by_the_corpus_and_follows_what_it_then_sees(ind
 
 
 @pytest.mark.parametrize(
-    ("method", "options", "guesser"),
+    ("method", "options", "expander"),
     [("staged-sd", {}, staged_sd.TrigramStagedExpander), ("ouroboros", {"suffixes": 0}, ouroboros.PhraseExpander)],
 )
-def test_hints_save_the_draft_model_passes_and_change_no_draft(tiny, monkeypatch, method, options, guesser):
+def test_hints_save_the_draft_model_passes_and_change_no_draft(tiny, monkeypatch, method, options, expander):
     def measure():
         made, passes = decoder(method, tiny(**FEW_TOKENS), tiny(blur=0.1, **FEW_TOKENS), options, max_batch=1), []
         model = worker_of(made, "draft").model
@@ -239,7 +239,7 @@ def test_hints_save_the_draft_model_passes_and_change_no_draft(tiny, monkeypatch
         return [(output.stats.drafted, output.stats.accepted) for output in outputs], len(passes)
 
     drafts, passes = measure()
-    monkeypatch.setattr(guesser, "hints", lambda *_: [])
+    monkeypatch.setattr(expander, "hints", lambda *_: [])
     expected, more = measure()
     assert drafts == expected and passes < 0.8 * more
 
@@ -252,9 +252,9 @@ def test_ouroboros_lengthens_a_draft_and_learns_from_the_targets_rejected_rows(t
     tree = propose_after(made, prompt)
     assert (*chain, 50, 51) in leaves(tree)
 
-    drawn = dict.fromkeys(tree.paths(), 99) | {chain[:1]: chain[1], chain[:2]: 70, chain: 60, (*chain, 50): 61}
-    history = made.catch_up(Sync(0, len(prompt), [99], None, 99, 99, sampled_tokens=drawn))
-    pool = made.model._pools[history]
+    sampled = dict.fromkeys(tree.paths(), 99) | {chain[:1]: chain[1], chain[:2]: 70, chain: 60, (*chain, 50): 61}
+    history = made.apply_sync(Sync(0, len(prompt), [99], None, 99, 99, sampled_tokens=sampled))
+    pool = made.expander._pools[history]
     assert (chain[1], 70) in pool[chain[0]]
     assert (60, 61) in pool[chain[-1]] and (50, 51) not in pool[chain[-1]]
 

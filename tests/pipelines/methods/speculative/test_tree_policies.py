@@ -1,4 +1,7 @@
-"""Each shape against a case worked by hand or by brute force. test_rules.py proves their sampled forms."""
+"""Checks each tree policy against a case worked by hand or by brute force.
+
+Their sampled forms are proved in tests/pipelines/speculative/test_acceptance_rules.py.
+"""
 
 import math
 from collections import Counter
@@ -8,7 +11,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from outrider.pipelines.methods.speculative.draft_model.specdec_plus_plus import Options, chain_until_doubt
+from outrider.pipelines.methods.speculative.draft_model.specdec_plus_plus import Options, grow_until_rejection_is_likely
 from outrider.pipelines.methods.speculative.trees import sequoia
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.drafter import DrafterContext, Sync
@@ -24,8 +27,8 @@ CHANGES |= {"rule": "rejection", "candidates": [1], "min_reach": 0.9, "max_entro
 CHANGES |= {"divergence": "tv", "beta": 5}
 
 
-def drafted(name, options, beliefs=lambda path: (0.6, 0.3, 0.1), **limits):
-    return propose(toy_method(name, options, ToyExpander(beliefs))[1], GREEDY, **limits).paths()[1:]
+def drafted(name, options, probs=lambda path: (0.6, 0.3, 0.1), **limits):
+    return propose(toy_method(name, options, ToyExpander(probs))[1], GREEDY, **limits).paths()[1:]
 
 
 def ranks(plan, above=()):
@@ -53,9 +56,9 @@ def test_sequoia_plans_the_best_of_all_trees(rates, nodes, depth):
     def worth(paths):
         return sum(math.prod(rates[rank] for rank in path) for path in paths)
 
-    places = [path for length in range(1, depth + 1) for path in product(range(3), repeat=length)]
+    positions = [path for length in range(1, depth + 1) for path in product(range(3), repeat=length)]
     gain, plan = sequoia.planner(rates)(nodes, depth)
-    assert gain == pytest.approx(max(map(worth, filter(is_tree, combinations(places, nodes)))))
+    assert gain == pytest.approx(max(map(worth, filter(is_tree, combinations(positions, nodes)))))
     assert worth(ranks(plan)) == pytest.approx(gain) and len(ranks(plan)) == nodes
 
 
@@ -78,8 +81,8 @@ def test_sequoia_learns_which_rank_is_right_for_each_tenant():
     assert propose(drafter, sampled(temperature=0, cache_salt="another")) == first
 
 
-def test_dyspec_fills_the_likeliest_place_each_time():
-    # The places are reached with chances 1, 0.6, 0.4, 0.36, 0.3 and 0.24.
+def test_dyspec_fills_the_likeliest_position_each_time():
+    # The positions are reached with probabilities 1, 0.6, 0.4, 0.36, 0.3 and 0.24.
     order = [(0,), (0, 0), (1,), (0, 0, 0), (1, 0), (0, 1)]
     assert drafted("dyspec", {"nodes": 6}) == order
     assert drafted("dyspec", {"min_reach": 0.38}) == order[:3]
@@ -96,7 +99,7 @@ def test_recursive_sd_is_a_beam_search_at_temperature_zero():
 
 
 def test_recursive_sd_samples_whole_chains_without_replacement():
-    """Its waits are continuous, so this one is counted and not listed."""
+    """The arrival times are continuous, so this test counts samples and does not enumerate outcomes."""
     chains = {(a, b): (0.7, 0.3)[a] * (0.7, 0.3)[b] for a, b in product(range(2), repeat=2)}
     options = {"rule": "rejection", "draft_length": 2}
     drafter, params = toy_method("recursive-sd", options, ToyExpander(lambda path: (0.7, 0.3)))[1], sampled()
@@ -111,34 +114,34 @@ def test_multi_candidate_sd_branches_as_it_is_told():
 
 @pytest.mark.parametrize("rule", ["match", "rejection"])
 def test_svip_ends_with_the_first_token_of_high_entropy(rule):
-    def beliefs(path):
+    def probs(path):
         return (0.5, 0.25, 0.25) if len(path) == 2 else (0.98, 0.01, 0.01)
 
     limits = np.log(2) * 1.5 + np.array([-0.01, 0.01])
-    assert [len(drafted("svip", {"max_entropy": float(h), "rule": rule}, beliefs)) for h in limits] == [3, 8]
+    assert [len(drafted("svip", {"max_entropy": float(h), "rule": rule}, probs)) for h in limits] == [3, 8]
 
 
 def test_specdec_ends_once_a_rejection_is_likely():
     class Stateful(ToyExpander):
-        def expand(self, frontiers, choices):
+        def expand(self, frontiers, num_candidates):
             for [node] in frontiers.values():
-                node.hidden_state = (0.0, 0.9, 0.8, 0.5, 0.5, 0.5)[node.depth]  # the root's is not to count
-            return super().expand(frontiers, choices)
+                node.hidden_state = (0.0, 0.9, 0.8, 0.5, 0.5, 0.5)[node.depth]  # the root's state must not count
+            return super().expand(frontiers, num_candidates)
 
     def length(threshold):
-        shape = partial(chain_until_doubt, Options(threshold), lambda state: state)
-        return len(propose(TreeDrafter(Stateful(), shape, 1), GREEDY).tokens)
+        tree_policy = partial(grow_until_rejection_is_likely, Options(threshold), lambda state: state)
+        return len(propose(TreeDrafter(Stateful(), tree_policy, 1), GREEDY).tokens)
 
     assert [length(threshold) for threshold in (0.05, 0.2, 0.3, 0.7)] == [2, 3, 4, 5]
     assert len(drafted("specdec-plus-plus", {"threshold": 0.7})) == 3  # by confidence: 1 - 0.6 ** 3 is over it
 
 
-def test_graft_gives_the_pruned_places_to_retrieved_tokens():
+def test_graft_gives_the_pruned_budget_to_retrieved_tokens():
     def tree(threshold):
         options = {"nodes": 4, "max_depth": 4, "threshold": threshold}
         drafter = toy_method("graft", options, ToyExpander(lambda path: (0.6, 0.3, 0.1)))[1]
-        odds = {(0,): {0: -1.0, 7: -2.0}, (9,): {8: 0.0}, (8,): {0: 0.0}}
-        [found] = drafter.propose([Sync(0, 0, [9], Sampler(GREEDY, 0, 0, 1), 9, 9, top_logprobs=odds)])
+        logprobs = {(0,): {0: -1.0, 7: -2.0}, (9,): {8: 0.0}, (8,): {0: 0.0}}
+        [found] = drafter.propose([Sync(0, 0, [9], Sampler(GREEDY, 0, 0, 1), 9, 9, top_logprobs=logprobs)])
         return found.paths()[1:], found.counts["grafted"]
 
     assert tree(0.1) == ([(0,), (0, 0), (1,), (0, 0, 0)], 0)
@@ -147,7 +150,7 @@ def test_graft_gives_the_pruned_places_to_retrieved_tokens():
 
 
 @pytest.mark.parametrize("name", ["sequoia", "dyspec", "recursive-sd", "svip", "specdec-plus-plus"])
-def test_a_shape_runs_under_its_papers_rule(name, tiny):
+def test_a_tree_policy_runs_under_its_papers_rule(name, tiny):
     expected = replies(run(decoder("plain", tiny()), max_tokens=8))
     made = decoder(name, tiny(), tiny(blur=0.05), {"rule": "rejection"})
     assert replies(run(made, max_tokens=8)) == expected
