@@ -26,7 +26,9 @@ MAX_TOKENS = 64
 Run = list[list[dict[str, Any]]]  # for each problem, its replies
 
 
-class Lab:
+class Experiment:
+    """Runs decoders on the word problems, and keeps each run's results in --out."""
+
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self._runs = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
@@ -47,7 +49,7 @@ class Lab:
         params, scoring = SamplingParams(max_tokens=MAX_TOKENS, **sampling), AnswerScorer()
         each = [SamplingParams(max_tokens=MAX_TOKENS, seed=seed, **sampling) for seed in range(len(prompts))]
         with LLM(**decoder, threads=self.args.threads, activations=self.args.activations) as llm:
-            # Every writer reads the worked examples beforehand, so that no method is billed for them.
+            # Every generator first caches the worked examples, so that they count toward no method's cost.
             for speculate in (False, True):
                 llm.chat(word_problems("train", 1)[0].messages, SamplingParams(max_tokens=1, speculate=speculate))
             outputs = iter(llm.chat([prompt.messages for prompt in prompts], each))
@@ -65,36 +67,36 @@ def _reply(output: Output, flops: float) -> dict[str, Any]:
     return {"text": output.text} | {role: stats.get(f"{role}_flops", 0) for role in ROLES}
 
 
-def search(lab: Lab) -> None:
-    args, sampled = lab.args, {"temperature": lab.args.temperature}
-    samples = lab.plain(args.model, n=args.n, **sampled)
+def search(runs: Experiment) -> None:
+    args, sampled = runs.args, {"temperature": runs.args.temperature}
+    samples = runs.plain(args.model, n=args.n, **sampled)
     rows = {
-        # Its score is the mean of them all, and its cost is that of the first, which read the problem.
-        "one sample": [[_billed(fmean(r["score"] for r in own), own[:1])] for own in samples],
-        "greedy": lab.plain(args.model),
-        "self-consistency, of those samples": [[_billed(_vote(own)["score"], own)] for own in samples],
-        "any of those samples (a ceiling)": [[_billed(max(r["score"] for r in own), own)] for own in samples],
+        # The score is the mean over all samples. The cost is that of the first, which read the problem.
+        "one sample": [[_with_cost(fmean(r["score"] for r in own), own[:1])] for own in samples],
+        "greedy": runs.plain(args.model),
+        "self-consistency, of those samples": [[_with_cost(_vote(own)["score"], own)] for own in samples],
+        "any of those samples (a ceiling)": [[_with_cost(max(r["score"] for r in own), own)] for own in samples],
     }
     if args.reward:
-        rows["best-of-n"] = lab.guided("best-of-n", {"n": args.n}, **sampled)
-        rows["reward-beam"] = lab.guided(
+        rows["best-of-n"] = runs.guided("best-of-n", {"n": args.n}, **sampled)
+        rows["reward-beam"] = runs.guided(
             "reward-beam", {"beams": args.beams, "branches": args.n // args.beams}, **sampled
         )
     show(rows)
 
 
-def rsd(lab: Lab) -> None:
-    args = lab.args
-    rows = {"target": lab.plain(args.model)}
+def rsd(runs: Experiment) -> None:
+    args = runs.args
+    rows = {"target": runs.plain(args.model)}
     if args.reward:
-        rows["drafter"] = lab.plain(args.draft)
+        rows["drafter"] = runs.plain(args.draft)
         budget, trials = mean_cost(rows["target"]) / 2, {}
         for threshold in args.thresholds:
-            trials[threshold] = lab.guided("rsd", {"threshold": threshold}, "tune")
+            trials[threshold] = runs.guided("rsd", {"threshold": threshold}, "tune")
         show({f"tuning, threshold {threshold}": run for threshold, run in trials.items()})
         # The best score within the budget, or failing that the nearest to it.
         best = min(trials, key=lambda t: (max(budget, spent := mean_cost(trials[t])), -scores(trials[t]).mean(), spent))
-        rows[f"rsd, threshold {best}"] = lab.guided("rsd", {"threshold": best})
+        rows[f"rsd, threshold {best}"] = runs.guided("rsd", {"threshold": best})
     show(rows)
 
 
@@ -102,7 +104,7 @@ def _vote(replies: list[dict[str, Any]]) -> dict[str, Any]:
     return replies[max(group_by_answer([reply["text"] for reply in replies]), key=len)[0]]
 
 
-def _billed(score: float, replies: list[dict[str, Any]]) -> dict[str, Any]:
+def _with_cost(score: float, replies: list[dict[str, Any]]) -> dict[str, Any]:
     return {"score": score} | {role: sum(reply[role] for reply in replies) for role in ROLES}
 
 
@@ -119,11 +121,11 @@ def scores(run: Run) -> np.ndarray:
 
 
 def show(rows: dict[str, Run]) -> None:
-    """Against the first row. Intervals come from resampling the problems, the same way for every row."""
+    """Prints each row against the first. Intervals come from resampling the problems, the same way for every row."""
     baseline = next(iter(rows.values()))
     picks = np.random.default_rng(0).integers(len(baseline), size=(10_000, len(baseline)))
 
-    def spread(values: np.ndarray, over: np.ndarray | None = None, form: str = ".1f") -> str:
+    def interval(values: np.ndarray, over: np.ndarray | None = None, form: str = ".1f") -> str:
         over = np.ones(len(values)) if over is None else over
         low, high = np.percentile(values[picks].sum(1) / over[picks].sum(1), [2.5, 97.5])
         return f"{values.sum() / over.sum():{form}} ({low:{form}} to {high:{form}})"
@@ -134,22 +136,25 @@ def show(rows: dict[str, Run]) -> None:
     print(f"\n| {len(baseline)} problems | Score, % | Gain | FLOPs, relative | GFLOPs: {', '.join(ROLES)} |")
     print("|---" * 5 + "|")
     for name, run in rows.items():
-        gain, ratio = spread(scores(run) - scores(baseline), form="+.1f"), spread(costs(run), costs(baseline), ".2f")
+        gain, ratio = (
+            interval(scores(run) - scores(baseline), form="+.1f"),
+            interval(costs(run), costs(baseline), ".2f"),
+        )
         by_role = ", ".join(f"{fmean(reply[role] for [reply] in run) / 1e9:.0f}" for role in ROLES)
-        print(f"| {name} | {spread(scores(run))} | {gain} | {ratio} | {by_role} |")
+        print(f"| {name} | {interval(scores(run))} | {gain} | {ratio} | {by_role} |")
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("experiment", choices=("search", "rsd"))
     flags.add_argument("--reward", help="the folder that `outrider train prm` wrote")
-    flags.add_argument("--problems", type=int, default=200, help="from the test split")
-    flags.add_argument("--tuning-problems", type=int, default=40, help="from the tune split")
-    flags.add_argument("--thresholds", type=float, nargs="+", default=[0.02, 0.05, 0.12], help="that rsd tries")
+    flags.add_argument("--problems", type=int, default=200, help="problems from the test split")
+    flags.add_argument("--tuning-problems", type=int, default=40, help="problems from the tune split")
+    flags.add_argument("--thresholds", type=float, nargs="+", default=[0.02, 0.05, 0.12], help="for rsd to try")
     flags.add_argument("--n", type=int, default=4, help="candidates, of whole replies or of each step")
-    flags.add_argument("--beams", type=int, default=2, help="that share the candidates of a step")
-    flags.add_argument("--temperature", type=float, default=0.8, help="of the samples")
+    flags.add_argument("--beams", type=int, default=2, help="beams, which share the candidates of a step")
+    flags.add_argument("--temperature", type=float, default=0.8, help="the sampling temperature")
     flags.add_argument("--threads", type=int, help="CPU threads")
-    flags.add_argument("--activations", default="float32", help="or bfloat16")
+    flags.add_argument("--activations", default="float32", help="float32 or bfloat16")
     args = flags.parse_args()
-    {"search": search, "rsd": rsd}[args.experiment](Lab(args))
+    {"search": search, "rsd": rsd}[args.experiment](Experiment(args))

@@ -25,7 +25,7 @@ def is_positive_by_inference(name: str, texts: list[str]) -> list[bool]:
 
 
 def share(verdicts: list[bool]) -> str:
-    """With Wilson's 95% interval."""
+    """The fraction of true verdicts, with Wilson's 95% interval."""
     p, z2 = fmean(verdicts), 1.96**2 / len(verdicts)
     middle, half = (p + z2 / 2) / (1 + z2), math.sqrt(z2 * p * (1 - p) + z2**2 / 4) / (1 + z2)
     return f"{p:.0%} ({middle - half:.0%}-{middle + half:.0%})"
@@ -34,9 +34,13 @@ def share(verdicts: list[bool]) -> str:
 def main() -> None:
     flags = parser(__doc__)
     flags.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--reward", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english", help="steers")
-    flags.add_argument("--judge", default="facebook/bart-large-mnli", help="the second opinion")
-    flags.add_argument("--max-tokens", type=int, default=24, help="in a reply")
+    flags.add_argument(
+        "--reward", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english", help="the scorer"
+    )
+    flags.add_argument(
+        "--judge", default="facebook/bart-large-mnli", help="an entailment model that judges independently"
+    )
+    flags.add_argument("--max-tokens", type=int, default=24, help="tokens in a reply")
     args = flags.parse_args()
     prompts = [f"A review.\n\n{subject}{opening}" for subject in SUBJECTS for opening in OPENINGS]
     sampling = [SamplingParams(max_tokens=args.max_tokens, temperature=0.8, seed=n) for n in range(len(prompts))]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["LLM", "InputError", "Output", "OutriderError", "Piece", "SamplingParams"]
 __version__ = "0.1.0"
 
-_HOMES = {  # imported on first use, so that the command line starts without torch
+_MODULES = {  # imported on first use, so that the command line starts without torch
     "LLM": "llm",
     "Output": "pipelines.engine.outputs",
     "Piece": "pipelines.engine.outputs",
@@ -23,6 +23,6 @@ _HOMES = {  # imported on first use, so that the command line starts without tor
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'outrider' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"outrider.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"outrider.{_MODULES[name]}"), name)

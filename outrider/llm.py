@@ -1,4 +1,4 @@
-"""The Python API."""
+"""`LLM`, the Python API."""
 
 import weakref
 from collections.abc import Generator, Mapping, Sequence
@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job
-from outrider.pipelines.engine.outputs import Output, Piece
+from outrider.pipelines.engine.outputs import Piece
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import Prompt, checked_messages
 from outrider.platform.sampling.params import SamplingParams
 
@@ -45,12 +45,12 @@ class LLM:
     ) -> list[Any]:
         """Continues strings or token-id lists as they are, with no chat template.
 
-        Returns an Output for each prompt, in order; with `n` samples, each prompt's `n` follow one another. A prompt
-        that cannot be run raises before any work is done. With `return_errors`, its error takes its outputs' place
-        instead, and the other prompts are answered.
+        Returns an `Output` for each prompt, in order. With `n` samples, each prompt has `n` consecutive outputs. A
+        prompt that cannot be run raises before any work is done. With `return_errors`, the error takes the place of
+        that prompt's outputs instead, and the other prompts are answered.
         """
         single = isinstance(prompts, str) or _is_id(_first(prompts))
-        return self._answer([prompts] if single else prompts, params, False, return_errors)
+        return self._run([prompts] if single else prompts, params, False, return_errors)
 
     def chat(
         self,
@@ -59,17 +59,17 @@ class LLM:
         *,
         return_errors: bool = False,
     ) -> list[Any]:
-        """As `generate`, for lists of messages, through the target's chat template."""
+        """As `generate`, but each prompt is a list of messages, rendered with the target's chat template."""
         single = isinstance(_first(conversations), Mapping)
-        return self._answer([conversations] if single else conversations, params, True, return_errors)
+        return self._run([conversations] if single else conversations, params, True, return_errors)
 
     def stream(self, prompt: Text | Conversation, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
-        """The pieces of one reply, as they are committed. Closing the iterator cancels the request."""
+        """Yields the pieces of one reply as they are committed. Closing the iterator cancels the request."""
         is_chat = isinstance(_first(prompt), Mapping)
-        [params] = _each(params, 1)
+        [params] = _params_per_prompt(params, 1)
         if params.n > 1:
             raise InputError("A stream is one reply. For n samples, use generate or chat.")
-        return self._pieces(self._job(prompt, params, is_chat, ""))
+        return self._stream_pieces(self._make_job(prompt, params, is_chat, ""))
 
     def close(self) -> None:
         """Frees the models, and any actors that hold them."""
@@ -81,22 +81,23 @@ class LLM:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _answer(self, prompts: Any, params: Params, is_chat: bool, return_errors: bool) -> list[Any]:
+    def _run(self, prompts: Any, params: Params, is_chat: bool, return_errors: bool) -> list[Any]:
         if not _is_list(prompts):
             raise InputError(f"Give the prompts as a list, not as {type(prompts).__name__}.")
-        jobs, places = [], list[Output | OutriderError | None]()
-        for index, (prompt, own) in enumerate(zip(prompts, _each(params, len(prompts)), strict=True)):
+        jobs, errors = [], list[InputError | None]()
+        for index, (prompt, own) in enumerate(zip(prompts, _params_per_prompt(params, len(prompts)), strict=True)):
             try:
-                jobs.append(self._job(prompt, own, is_chat, f"Prompt {index}"))
-                places += [None] * own.n
+                jobs.append(self._make_job(prompt, own, is_chat, f"Prompt {index}"))
+                errors += [None] * own.n
             except InputError as error:
                 if not return_errors:
                     raise
-                places += [error] * own.n
+                errors += [error] * own.n
+        # A position without an input error takes the engine's next result.
         results = iter(list(self._decoder.results(jobs)) if return_errors else self._decoder.outputs(jobs))
-        return [place or next(results) for place in places]
+        return [error or next(results) for error in errors]
 
-    def _job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
+    def _make_job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
         if is_chat:
             try:
                 prompt = Prompt(0, where, messages=checked_messages(given))
@@ -112,7 +113,7 @@ class LLM:
             )
         return self._decoder.make_job(prompt, params, raw=True)
 
-    def _pieces(self, job: Job) -> Generator[Piece, None, None]:
+    def _stream_pieces(self, job: Job) -> Generator[Piece, None, None]:
         with closing(self._decoder.stream([job])) as pieces:
             for _, piece in pieces:
                 if piece.error:
@@ -129,12 +130,12 @@ def _first(value: Any) -> object:
 
 
 def _is_id(value: Any) -> bool:
-    """A whole number, which may be an element of an array or a tensor."""
+    """Whether the value is an integer, which may be an element of an array or a tensor."""
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     return isinstance(number, int) and not isinstance(number, bool)
 
 
-def _each(params: Params, count: int) -> Sequence[SamplingParams]:
+def _params_per_prompt(params: Params, count: int) -> Sequence[SamplingParams]:
     each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
     if len(each) != count or not all(isinstance(own, SamplingParams) for own in each):
         raise InputError(f"params must be one SamplingParams, or a list with one for each of the {count} prompts.")

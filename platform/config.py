@@ -18,6 +18,9 @@ Hardware = Literal["cpu", "cuda", "mps"]
 RoleName = Literal["target", "draft", "reward"]
 
 FORMAT_VERSION = 1
+# In a decoder file, an option with one of these names is a path, whichever method or plug-in declares the option. This
+# is a rule of the file format, since a file is read before any method is imported.
+PATH_OPTIONS = ("predictor", "filter", "corpus")
 REVISION_KEYS = {"model": "revision", "draft": "draft_revision"}
 
 
@@ -153,5 +156,5 @@ def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if file.endswith(".py") and (folder / file).exists():
         resolved["reward"] = f"{(folder / file).resolve()}:{function}"
     if isinstance(options := values.get("options"), Mapping):
-        resolved["options"] = {**options, **found(options, "predictor", "filter", "corpus")}
+        resolved["options"] = {**options, **found(options, *PATH_OPTIONS)}
     return {**values, **resolved}

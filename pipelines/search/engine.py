@@ -80,9 +80,8 @@ class SearchEngine:
             if idle or time.monotonic() >= deadline + (0 if self._pieces else OUTPUT_WAIT_S):
                 break
         pieces, self._pieces, stats = self._pieces, [], self.context.clients["target"].scheduler_stats
-        return EngineCoreOutputs(
-            pieces, {}, stats._replace(num_running=self._num_running, num_waiting=len(self._waiting))
-        )
+        stats = stats._replace(num_running=self._num_running, num_waiting=len(self._waiting))
+        return EngineCoreOutputs(pieces, {}, stats)
 
     def check_health(self) -> None:
         for each in filter(None, (*self.context.clients.values(), self.context.scorers)):
@@ -117,9 +116,9 @@ class SearchEngine:
             self._collect_steps()  # lets the engines free the steps that were cancelled
 
     def _admit(self) -> None:
-        while self._num_running < self._max_searches and (
-            queued := self._waiting.peek(not (self._num_running or self._pieces))
-        ):
+        while self._num_running < self._max_searches:
+            if not (queued := self._waiting.peek(wait=not (self._num_running or self._pieces))):
+                return
             self._waiting.remove((request := queued.request).id)
             if request.params.speculate:
                 with self._isolating_errors(request):
@@ -233,7 +232,7 @@ def _check_params(request: Request, method: SearchMethod, context: SearchContext
     if draft := context.generators.get("draft"):
         refused["logprobs"] = "keeps steps that the target never reads"
         if not draft.shares_ids:
-            refused["logit_bias"] = "writes with two tokenizers here"
+            refused["logit_bias"] = "generates with two different tokenizers here"
     for name, reason in refused.items():
         if getattr(request.params, name) is not None:
             raise InputError(f"{method.name} {reason}. Drop {name}, or set speculate to false.", key=(name,))

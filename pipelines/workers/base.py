@@ -3,13 +3,11 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from outrider.actors.handle import Future, Handle
-from outrider.pipelines.engine.actions import DecodeLoop
-from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.timeline import Timeline, TimelineEvent
 from outrider.pipelines.workers.memory_plan import MemoryEstimator
 from outrider.pipelines.workers.spec import ModelInfo, WorkerSpec
@@ -18,7 +16,6 @@ from outrider.platform.backends.loader import ModelPlan, load_model, plan_model,
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.config import DecoderConfig
-from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.core.model import Model
 from outrider.platform.models.draft.head import DraftHead
@@ -27,18 +24,10 @@ from outrider.platform.profiling.cost import CostKey, CostTable, ModelProfile, c
 from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from outrider.pipelines.workers.executor import ExecutorOverrides
+
 ModelLoader = Callable[[Checkpoint, ModelPlan, range | None], Model]  # `load_model`, or a loader of simulated models
-
-
-class WorkerSettings(NamedTuple):
-    """What the executor gives to every new worker. `ExecutorOverrides` describes the fields."""
-
-    loader: ModelLoader | None
-    traced: bool
-    clock: Clock
-    max_step_s: float | None
-    decode_loop: Callable[[LoopContext], DecodeLoop] | None
-    tokenizer: Tokenizer | None  # the caller's own, which a worker in the same process need not load again
 
 
 @dataclass(frozen=True)
@@ -64,9 +53,10 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
     head: DraftHead | None
     model_info: ModelInfo
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, overrides: "ExecutorOverrides", tokenizer: Tokenizer | None) -> None:
+        """`tokenizer` is the caller's own, which a worker in the same process need not load again."""
         super().__init__()
-        self._settings, self._timeline = settings, Timeline(settings.traced)
+        self._overrides, self._given_tokenizer, self._timeline = overrides, tokenizer, Timeline(overrides.traced)
         self._loaded: tuple[range | None, ModelPlan] | None = None  # the layers and the plan of `model`
         self._epoch = 0
 
@@ -90,8 +80,9 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
         if self._loaded == (spec.layers, plan) and self.checkpoint is checkpoint and self.head is head:
             return self.model_info
         self.unload()  # first, since the next model may need the memory
+        loader = self._overrides.loaders.get(spec.role, load_model)
         with self._tracking_failure():
-            model = head.load(plan) if head else (self._settings.loader or load_model)(checkpoint, plan, spec.layers)
+            model = head.load(plan) if head else loader(checkpoint, plan, spec.layers)
         self.model = model = self._wrap_for_group(model)
         self.checkpoint, self.head, self._loaded = checkpoint, head, (spec.layers, plan)
         self.model_info = ModelInfo(

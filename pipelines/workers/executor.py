@@ -19,7 +19,7 @@ from outrider.pipelines.engine.outputs import EngineCoreOutputs
 from outrider.pipelines.engine.request import Request
 from outrider.pipelines.engine.timeline import TimelineEvent
 from outrider.pipelines.registry.method import install_plugins
-from outrider.pipelines.workers.base import FencedHandle, ModelLoader, WorkerSettings
+from outrider.pipelines.workers.base import FencedHandle, ModelLoader
 from outrider.pipelines.workers.memory_plan import MemoryPlanner
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
@@ -186,13 +186,11 @@ class Executor:
         return worker.call("load", replace(self._config, max_batch=self._widest_batch), self.plan[name])
 
     def _start_worker(self, name: str) -> Handle:
-        spec, own = self.plan[name], self.overrides
+        spec = self.plan[name]
         part = f", layers {spec.layers[0]} to {spec.layers[-1]}" if spec.layers else ""
         log.info("Loading %s%s%s", spec.model, part, f", rank {spec.rank}" if spec.num_ranks > 1 else "")
         if name not in self._supervisors:
-            loader = own.loaders.get(spec.role)
-            settings = WorkerSettings(loader, own.traced, own.clock, own.max_step_s, own.decode_loop, self._tokenizer)
-            args = self._config.plugins, spec.worker_class, settings
+            args = self._config.plugins, spec.worker_class, self.overrides, self._tokenizer
             self._supervisors[name] = Supervisor(self.placement, name, _make_worker, *args, device=spec.device)
             self._leaders[name] = spec.leader or name
         return self._supervisors[name].start()
@@ -238,7 +236,7 @@ class Executor:
             self._replace_drafter(WorkerDiedError(DRAFT, f"A new drafter could not start ({first_line(error)})."))
 
 
-def _make_worker(plugins: Sequence[PluginFile], worker_class: type[Any], settings: WorkerSettings) -> object:
+def _make_worker(plugins: Sequence[PluginFile], worker_class: type[Any], *args: Any) -> object:
     """Runs in the worker's process, which must first know the plug-ins' methods and heads."""
     install_plugins(plugins)
-    return worker_class(settings)
+    return worker_class(*args)

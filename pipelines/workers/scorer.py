@@ -25,7 +25,7 @@ class ScorerWorker:
             return ModelInfo(name, None, "a function", "python", "none", "cpu", "cpu", 1, None, 0, 0, 0)
         # Imported late, so that an actor for a reward function starts without torch and transformers.
         from outrider.platform.backends.loader import weight_format
-        from outrider.platform.models.reward.loading import plan_scorer
+        from outrider.platform.models.reward.model_scorers import plan_scorer
         from outrider.platform.profiling import machine
 
         plan = plan_scorer(config, settings, concurrent_workers)

@@ -14,7 +14,7 @@ from outrider.actors.supervisor import RestartLimitError, Supervisor
 from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan, WorkerSpec
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError, first_line, under_setting
-from outrider.platform.models.reward.loading import plan_scorer
+from outrider.platform.models.reward.model_scorers import plan_scorer
 from outrider.platform.models.reward.scorer import ScorerInput, ScorerOutput, ScorerResults, ScorerSettings
 from outrider.platform.scoring.user_functions import FunctionFile, is_function_name
 

@@ -81,7 +81,7 @@ class TargetWorker(StageWorker):
         slots = min(info.cache_tokens for name, (_, info) in workers.items() if plan[name].role == "target")
         infills = bool(self.checkpoint.denoiser_spec and self.checkpoint.denoiser_spec.infills)
         limits = ModelLimits(config.model_source, model.vocab_size, model.max_model_len, slots, infills)
-        loop, clock, max_step_s = self._decode_loop(config, context), self._settings.clock, self._settings.max_step_s
+        loop, clock, max_step_s = self._decode_loop(config, context), self._overrides.clock, self._overrides.max_step_s
         engine = EngineCore(limits, self._tokenizer, loop, config.max_batch, config.prefill_chunk, clock, max_step_s)
         self._state = _EngineState(config, plan, engine, context, drafter_context)
         if DRAFT in others:
@@ -100,7 +100,7 @@ class TargetWorker(StageWorker):
             method, options = resolve_method(config)
             local = method.make_drafter(options, replace(state.drafter_context, target=state.loop_context.model))
             state.drafter, drafter, needs = local, LocalHandle(local), local.needs
-        limits_steps = self._settings.max_step_s is not None
+        limits_steps = self._overrides.max_step_s is not None
         context = replace(
             state.loop_context,
             drafter=drafter,
@@ -154,14 +154,14 @@ class TargetWorker(StageWorker):
         return EngineCoreOutputs(pieces, engine.stats(), engine.scheduler_stats)
 
     def _decode_loop(self, config: DecoderConfig, context: LoopContext) -> DecodeLoop:
-        if self._settings.decode_loop:
-            return self._settings.decode_loop(context)
+        if self._overrides.decode_loop:
+            return self._overrides.decode_loop(context)
         method, options = resolve_method(config)
         return method.decode_loop(options, context)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return self._settings.tokenizer or Tokenizer(self.checkpoint)
+        return self._given_tokenizer or Tokenizer(self.checkpoint)
 
     def _traced(self, config: DecoderConfig, name: str, handle: Handle) -> Handle:
         return self._timeline.trace_waits(name, handle) if config.placement == "ray" else handle

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrai
 
 from outrider.platform.config import DecoderConfig
 from outrider.platform.models.reward.formats import save_process_model
-from outrider.platform.models.reward.loading import plan_scorer
+from outrider.platform.models.reward.model_scorers import plan_scorer
 from outrider.platform.models.reward.scorer import ScorerSettings
 
 TEMPLATE = (

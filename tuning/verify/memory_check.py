@@ -8,7 +8,7 @@ from outrider.pipelines.workers.spec import WorkerSpec
 from outrider.platform.backends.loader import ModelPlan, plan_model, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig, RoleName
-from outrider.platform.models.reward.loading import plan_scorer
+from outrider.platform.models.reward.model_scorers import plan_scorer
 from outrider.platform.models.reward.scorer import ScorerSettings
 from outrider.platform.profiling.memory import kv_bytes_per_token, weight_bytes
 from outrider.platform.scoring.user_functions import is_function_name

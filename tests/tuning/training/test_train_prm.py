@@ -13,8 +13,8 @@ from outrider.pipelines.decoder import Decoder
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
-from outrider.platform.models.reward.loading import plan_scorer
-from outrider.platform.models.reward.process import skywork_input
+from outrider.platform.models.reward.formats import skywork_input
+from outrider.platform.models.reward.model_scorers import plan_scorer
 from outrider.platform.models.reward.scorer import ScorerInput, ScorerSettings
 from outrider.platform.prompts import Prompt
 from outrider.tuning.evaluation.scoring import BUILT_IN_SCORERS, AnswerScorer

@@ -13,7 +13,7 @@ from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment, tree_mask
-from outrider.platform.models.reward.process import skywork_input
+from outrider.platform.models.reward.formats import skywork_input
 from outrider.platform.models.reward.scorer import ScorerInput
 from outrider.tuning.training.data import TargetFeatures, TrainingText
 from outrider.tuning.training.features import FeatureExtractor

@@ -1,0 +1,278 @@
+"""The scorers that run a reward model, and `plan_scorer`, which chooses one for a decoder's `reward`."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from outrider.platform.backends.loader import (
+    ModelPlan,
+    load_model,
+    load_program,
+    plan_model,
+    prepare_torch,
+    weight_format,
+)
+from outrider.platform.backends.torch.model import describe_torch_backend
+from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError, OutriderError, first_line
+from outrider.platform.core.segments import OutputSpec, Readout, Segment
+from outrider.platform.kv_cache.allocator import KVCacheFull, KVSlotAllocator, SequenceKV
+from outrider.platform.models.builder import decoder_program
+from outrider.platform.models.predictors.base import mlp_forward
+from outrider.platform.models.registry import is_native
+from outrider.platform.models.reward.formats import RewardModelSpec, RewardTokens, resolve_reward_model
+from outrider.platform.models.reward.scorer import Scorer, ScorerInput, ScorerOutput, ScorerResults, ScorerSettings
+from outrider.platform.profiling.flops import flops_per_token
+
+log = logging.getLogger(__name__)
+
+_PASS_TOKENS = 4096  # the most tokens in a classifier's pass, padding included
+_MAX_PADDING = 0.2  # as a fraction of a classifier's padded row
+
+EncodedInput = tuple[Any, str]  # the result of `RewardModelSpec.encode`, and the input's prefix cache namespace
+
+
+class ModelScorer(Scorer):
+    """Encodes and scores a batch so that a bad input fails alone. A subclass implements `_run`."""
+
+    description: str  # these four attributes are as in `Model`
+    weight_bytes: int
+    slot_bytes = num_kv_slots = 0
+
+    def __init__(self, name: str, spec: RewardModelSpec, max_model_len: int) -> None:
+        self._name, self._spec, self._max_model_len = name, spec, max_model_len
+
+    def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
+        encoded = [self._encode(each) for each in inputs]
+        scores = iter(self._score([each for each in encoded if not isinstance(each, OutriderError)]))
+        return [each if isinstance(each, OutriderError) else next(scores) for each in encoded]
+
+    @abstractmethod
+    def _run(self, batch: list[EncodedInput]) -> list[ScorerOutput]: ...
+
+    def _encode(self, input: ScorerInput) -> EncodedInput | OutriderError:
+        try:
+            encoded = self._spec.encode(input)
+        except Exception as error:  # a chat template may raise, and so may a tokenizer on invalid Unicode
+            return InputError(f"The scorer {self._name} cannot read this prompt and reply: {first_line(error)}")
+        length = len(encoded.ids if self._spec.causal else encoded["input_ids"])
+        if length > self._max_model_len:
+            return InputError(
+                f"The scorer {self._name} has a window of {self._max_model_len:,} tokens, and this reply needs "
+                f"{length:,}. Nothing is cut off: shorten the prompt, lower max_tokens, or use a longer window."
+            )
+        if 0 < self.num_kv_slots < length:
+            return InputError(
+                f"The scorer {self._name} has a cache of {self.num_kv_slots:,} tokens, and this reply needs "
+                f"{length:,}. Raise cache_tokens."
+            )
+        return encoded, input.cache_namespace
+
+    def _score(self, batch: list[EncodedInput]) -> ScorerResults:
+        """Scores a batch. A batch that fails is split in halves until the input at fault is alone."""
+        try:
+            scores = self._run(batch)
+            if all(math.isfinite(reward) for score in scores for reward in score.rewards):
+                return list(scores)
+            problem = "returned NaN. Its weights may be damaged, or overflow their type: try dtype: float32."
+        except Exception as error:
+            log.debug("A scorer failed", exc_info=True)
+            problem = f"failed: {type(error).__name__}: {first_line(error)}"
+        self.reset()  # a NaN may have spread to a prefix that other inputs share
+        if len(batch) == 1:
+            return [OutriderError(f"The scorer {self._name} {problem}")]
+        return [*self._score(batch[: len(batch) // 2]), *self._score(batch[len(batch) // 2 :])]
+
+
+@dataclass(frozen=True)
+class _AllocatedInput:
+    """An input that has a KV slot for every token."""
+
+    tokens: RewardTokens
+    kv: SequenceKV
+    num_cached_tokens: int
+
+
+class CausalScorer(ModelScorer):
+    """A scorer whose rewards depend only on earlier tokens, so that each reward is cached with its token's slot.
+
+    Slots enter the prefix cache before they are computed. A later input of the same batch finds those slots like any
+    cached prefix, and can read them in the same pass, since each layer stores its keys and values before any row
+    attends.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: ModelPlan, pass_rows: int) -> None:
+        native = plan.backend != "transformers"
+        # Other architectures may scale or cap their logits, so transformers computes their token logits.
+        self._weights = spec.head.weights(checkpoint) if native or spec.head.layers else []
+        if native:
+            model = load_program(decoder_program(checkpoint, head=False), plan, weight_format(checkpoint, plan))
+        else:
+            model = load_model(checkpoint, plan)
+        super().__init__(checkpoint.name, spec, model.max_model_len)
+        self._model, self._pass_rows, self._flops = model, pass_rows, flops_per_token(checkpoint, head=not native)
+        self.description, self.weight_bytes = model.description, model.weight_bytes
+        self.slot_bytes, self.num_kv_slots = model.slot_bytes, model.num_kv_slots
+        self.reset()
+
+    def reset(self) -> None:
+        self._allocator = KVSlotAllocator(self.num_kv_slots)
+        self._rewards: dict[int, float] = {}  # by slot
+
+    def _run(self, batch: list[EncodedInput]) -> list[ScorerOutput]:
+        scores, sub_batch = [], list[_AllocatedInput]()
+        try:
+            for tokens, namespace in batch:
+                if not (allocated := self._allocate(tokens, namespace)):
+                    scores += self._compute(sub_batch)
+                    sub_batch, allocated = [], self._allocate(tokens, namespace)
+                    assert allocated, "an input that fits the empty cache must fit now"
+                sub_batch.append(allocated)
+            return scores + self._compute(sub_batch)
+        except BaseException:
+            self.reset()  # some slots in the prefix cache were never computed
+            raise
+
+    def _allocate(self, tokens: RewardTokens, namespace: str) -> _AllocatedInput | None:
+        """Returns None if the cache has too few free slots for the input."""
+        keys = list(tokens.ids)
+        # A reward position has its own prefix cache key, so a cache hit there always has a stored reward.
+        for position in tokens.reward_positions:
+            keys[position] = ~keys[position]
+        kv = SequenceKV(self._allocator, namespace)
+        kv.reuse_prefix(keys)
+        start = len(kv)
+        try:
+            kv.keep(kv.allocate(len(keys) - start))
+        except KVCacheFull:
+            kv.truncate(0)
+            return None
+        kv.cache_prefix(keys)
+        return _AllocatedInput(tokens, kv, start)
+
+    def _compute(self, sub_batch: list[_AllocatedInput]) -> list[ScorerOutput]:
+        for segments in self._passes(sub_batch):
+            for segment, readout in zip(segments, self._model.run(segments), strict=True):
+                slots = segment.slots[list(segment.output_spec.rows)].tolist()
+                self._rewards.update(zip(slots, self._rewards_of(readout) if slots else (), strict=True))
+        scores = []
+        for allocated in sub_batch:
+            rewards = [self._rewards[slot] for slot in allocated.kv.slots[allocated.tokens.reward_positions].tolist()]
+            computed = len(allocated.kv) - allocated.num_cached_tokens
+            scores.append(ScorerOutput(rewards, computed, computed * self._flops))
+            allocated.kv.truncate(0)
+        return scores
+
+    def _passes(self, sub_batch: list[_AllocatedInput]) -> Iterator[list[Segment]]:
+        """Splits the uncached tokens into forward passes of at most `pass_rows` rows, in order."""
+        segments, free_rows = [], self._pass_rows
+        for allocated in sub_batch:
+            start = allocated.num_cached_tokens
+            while start < len(allocated.kv):
+                rows = range(start, min(start + free_rows, len(allocated.kv)))
+                segments.append(self._segment(allocated, rows))
+                start, free_rows = rows.stop, free_rows - len(rows)
+                if not free_rows:
+                    yield segments
+                    segments, free_rows = [], self._pass_rows
+        if segments:
+            yield segments
+
+    def _segment(self, allocated: _AllocatedInput, rows: range) -> Segment:
+        (ids, positions), slots, part = allocated.tokens, allocated.kv.slots, slice(rows.start, rows.stop)
+        wanted = [position - rows.start for position in positions if position in rows]
+        own_head = bool(self._weights)
+        output_spec = OutputSpec(wanted, hidden_states=own_head, logits=not own_head) if wanted else OutputSpec()
+        return Segment(ids[part], rows, slots[part], slots[: rows.start], output_spec)
+
+    def _rewards_of(self, readout: Readout) -> list[float]:
+        """Applies the reward head row by row, so that a reward does not depend on the batch."""
+        head = self._spec.head
+        if readout.hidden_states is not None:
+            return [head.reward(mlp_forward(self._weights, row)) for row in readout.hidden_states.numpy(force=True)]
+        assert readout.logits is not None
+        return [head.reward(row) for row in np.asarray(readout.logits[:, head.outputs].cpu())]
+
+
+class ClassifierScorer(ModelScorer):
+    """A scorer that reads the whole text on every call, in padded batches. It has no KV cache."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: ModelPlan) -> None:
+        # Imported late, since transformers' models are slow to import.
+        from transformers import AutoModelForSequenceClassification
+
+        from outrider.platform.backends.hf.hooked_module import load_module
+
+        tokenizer = checkpoint.hf_tokenizer  # its length limit excludes positions that the model reserves
+        super().__init__(checkpoint.name, spec, min(checkpoint.max_model_len, tokenizer.model_max_length))
+        dtype = prepare_torch(plan, weight_format(checkpoint, plan))
+        self._module = load_module(AutoModelForSequenceClassification, checkpoint, dtype).to(plan.device)
+        self._device, self._flops = plan.device, flops_per_token(checkpoint, head=False)
+        self._pad_id = getattr(checkpoint.config.get_text_config(), "pad_token_id", None)
+        self.description = describe_torch_backend("transformers", plan.device, dtype)
+        self.weight_bytes = sum(weight.nbytes for weight in self._module.parameters())
+
+    def _run(self, batch: list[EncodedInput]) -> list[ScorerOutput]:
+        inputs, scores, head = [each for each, _ in batch], {}, self._spec.head
+        for group in self._groups([len(each["input_ids"]) for each in inputs]):
+            with torch.inference_mode():
+                logits = self._module(**self._padded([inputs[index] for index in group])).logits
+            width = len(inputs[group[0]]["input_ids"])
+            for index, row in zip(group, logits[:, head.outputs].float().numpy(force=True), strict=True):
+                scores[index] = ScorerOutput([head.reward(row)], len(inputs[index]["input_ids"]), width * self._flops)
+        return [scores[index] for index in range(len(batch))]
+
+    def _groups(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Groups the indices of inputs of similar length, longest first. Without a pad token, each input is alone."""
+        group: list[int] = []
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            if group:
+                width = lengths[group[0]]
+                full = self._pad_id is None or (len(group) + 1) * width > _PASS_TOKENS
+                if full or lengths[index] < (1 - _MAX_PADDING) * width:
+                    yield group
+                    group = []
+            group.append(index)
+        if group:
+            yield group
+
+    def _padded(self, inputs: list[Mapping[str, list[int]]]) -> dict[str, torch.Tensor]:
+        """Pads on the right, so that every token keeps its position."""
+        width = len(inputs[0]["input_ids"])
+        rows = [{"attention_mask": [1] * len(each["input_ids"]), **each} for each in inputs]
+        fillers = dict.fromkeys(rows[0], 0) | {"input_ids": self._pad_id or 0}
+        return {
+            name: torch.tensor([row[name] + [filler] * (width - len(row[name])) for row in rows], device=self._device)
+            for name, filler in fillers.items()
+        }
+
+
+@dataclass(frozen=True)
+class ScorerPlan:
+    """A reward model that has been checked and planned, without reading its weights."""
+
+    checkpoint: Checkpoint
+    spec: RewardModelSpec
+    model: ModelPlan
+    pass_rows: int
+
+    def load(self) -> ModelScorer:
+        if self.spec.causal:
+            return CausalScorer(self.checkpoint, self.spec, self.model, self.pass_rows)
+        return ClassifierScorer(self.checkpoint, self.spec, self.model)
+
+
+def plan_scorer(config: DecoderConfig, settings: ScorerSettings, concurrent_workers: int = 1) -> ScorerPlan:
+    """Raises `InputError` if `config.reward` cannot run. `concurrent_workers` scorers share the cores."""
+    checkpoint = Checkpoint(str(config.reward))
+    spec = resolve_reward_model(checkpoint, settings)
+    language_model = spec.causal and not (spec.head.layers and is_native(checkpoint.config))
+    plan = plan_model(checkpoint, config, "reward", concurrent_workers, language_model=language_model)
+    return ScorerPlan(checkpoint, spec, plan, config.prefill_chunk)
