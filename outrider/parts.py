@@ -15,10 +15,10 @@ from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
 from outrider.pipelines.diffusion.parts import Commit, Confidence, DiffusionPart, EarlyStop, diffusion_part
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.diffusion import register_diffusion
-from outrider.pipelines.registry.method import NoOptions, import_built_in, register
+from outrider.pipelines.registry.method import NoOptions, import_built_in
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements, draft_head
 from outrider.pipelines.registry.search import register_search
-from outrider.pipelines.registry.speculative import SpeculativeMethod, register_rule
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
 from outrider.pipelines.search.path import Path
 from outrider.pipelines.search.search import Search, Searching
@@ -122,7 +122,7 @@ def drafter(name: str, options: type[Checked] = NoOptions, *, paper: str | None 
 
             return ValidatedDrafter(values, TargetView(Checkpoint(context.config.model_source)))
 
-        register(SpeculativeMethod(**_description(name, kind, paper), options=_checked(options, Checked), drafter=make))
+        register_speculative(**_description(name, kind, paper), options=_checked(options, Checked), drafter=make)
         return kind
 
     return declare
@@ -137,13 +137,12 @@ def shape(
     """
 
     def declare(grow: _F) -> _F:
-        method = SpeculativeMethod(
+        register_speculative(
             **_description(name, grow, paper),
             options=_checked(options, Checked),
             drafter=lambda values, context: TreeDrafter(context, partial(grow, values), choices),
             requires=Requirements(DRAFT_MODEL_OR_HEAD),
         )
-        register(method)
         return grow
 
     return declare
@@ -173,7 +172,7 @@ def rule(
         return accept(tree, Verified(tree, readout, sampling) if samples else readout)
 
     def declare(accept: _F) -> _F:
-        method = SpeculativeMethod(
+        register_speculative(
             **_description(name, accept, paper),
             options=_checked(options, RuleOptions),
             drafter=_chain,
@@ -181,8 +180,8 @@ def rule(
             rule=lambda values: dataclasses.replace(
                 base, accept=partial(apply, partial(accept, values)), chains_only=True
             ),
+            shares_rule=True,
         )
-        register_rule(method)
         return accept
 
     return declare
@@ -229,10 +228,8 @@ def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
         attributes = {"method": name, "network": network, "description": f"a head trained by {name}"}
         kind = type("PluginHead", (PluginHead,), attributes)
         description = _description(name, network, paper)
-        register(
-            SpeculativeMethod(
-                **description, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind))
-            )
+        register_speculative(
+            **description, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind))
         )
         return network
 

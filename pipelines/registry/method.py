@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from outrider.pipelines import methods as built_in
 from outrider.pipelines.engine.actions import DecodeLoop
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from outrider.platform.models.draft.head import DraftHead
 
 _T = TypeVar("_T")
-ByOptions = _T | Callable[[Any], _T]  # a constant, or a function of the method's options
+ByOptions: TypeAlias = _T | Callable[[Any], _T]  # a constant, or a function of the method's options
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,32 @@
 """The declaration of a speculative method: a drafter, an acceptance rule and a decode loop."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
-
-from collections.abc import Mapping
-from dataclasses import Field, field, fields, make_dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, field, fields, make_dataclass, replace
 from functools import cache
-from typing import get_type_hints
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.plugins import declare
-from outrider.pipelines.registry.requirements import Replay
-from outrider.pipelines.speculative.acceptance.block import BLOCK_VERIFICATION
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
-from outrider.pipelines.speculative.acceptance.rule import rule_option
-from outrider.pipelines.speculative.drafter import Needs
-from outrider.pipelines.speculative.trees.chain import ChainOptions
-from outrider.platform.core.errors import InputError
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, get_type_hints
+
 from outrider.pipelines.engine.actions import DecodeLoop
 from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.method import ByOptions, Method, find_method, for_options
-from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
-from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule, Exactness
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
+from outrider.pipelines.registry.method import ByOptions, Method, find_method, for_options, register
+from outrider.pipelines.registry.plugins import declare
+from outrider.pipelines.registry.requirements import DRAFT_MODEL, Replay, Requirements
+from outrider.pipelines.speculative.acceptance.block import BLOCK_VERIFICATION
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
+from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule, Exactness, rule_option
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, Needs
 from outrider.pipelines.speculative.drafters.factory import make_expander
 from outrider.pipelines.speculative.expander import DrafterAsExpander, Expander
 from outrider.pipelines.speculative.loops.sequential import SequentialLoop
+from outrider.pipelines.speculative.trees.chain import ChainOptions
 from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import option
 
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
     from outrider.platform.models.draft.head import DraftHead
+
+_P = ParamSpec("_P")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +40,7 @@ class SpeculativeMethod(Method):
     rule: ByOptions[AcceptanceRule] | None = None
     loop: Callable[[Any, LoopContext], DecodeLoop] = lambda options, context: SequentialLoop(context)
     requires: ByOptions[Requirements] = Requirements()  # noqa: RUF009 (it is frozen)
+    shares_rule: bool = False  # whether other methods can name this method's rule in their `rule` option
     # These two decide which rules can be combined with the drafter and the loop.
     drafts_trees: bool = False  # whether a draft may branch
     drafts_ahead: bool = False  # whether the loop judges a draft token before the target has computed that token's row
@@ -73,7 +69,7 @@ class SpeculativeMethod(Method):
         raise InputError(f"{cause} Use rule=rejection, or the method speculative.", key=("rule",))
 
     def acceptance_rule(self, options: Any) -> AcceptanceRule:
-        """The declared rule. A method that declares none has the one that its `rule` option names, or exact matching."""
+        """The declared rule if there is one, or else the rule that the `rule` option names, or else exact matching."""
         if self.rule:
             return for_options(self.rule, options)
         if (name := getattr(options, "rule", "match")) in _RULES:
@@ -118,10 +114,17 @@ _RULES = {"match": EXACT_MATCH, "rejection": REJECTION_SAMPLING, "block": BLOCK_
 _RULE_METHODS: dict[str, SpeculativeMethod] = {}
 
 
-def register_rule(method: SpeculativeMethod) -> None:
-    """Registers a method that applies a rule of its own to a chain, and lets other methods name that rule."""
+def _register(method: SpeculativeMethod) -> None:
     register(method)
-    declare(_RULE_METHODS, method.name, method, "rule")
+    if method.shares_rule:
+        declare(_RULE_METHODS, method.name, method, "rule")
+
+
+def _registering(declaration: Callable[_P, SpeculativeMethod]) -> Callable[_P, None]:
+    return lambda *args, **kwargs: _register(declaration(*args, **kwargs))
+
+
+register_speculative = _registering(SpeculativeMethod)  # takes the fields of `SpeculativeMethod` as keywords
 
 
 def _rule_fields(method: SpeculativeMethod) -> list[Field[Any]]:
@@ -132,13 +135,13 @@ def _rule_fields(method: SpeculativeMethod) -> list[Field[Any]]:
 @cache
 def _with_rule_options(method: SpeculativeMethod, rule: SpeculativeMethod | None, names: tuple[str, ...]) -> type[Any]:
     added: list[Any] = [("rule", Literal[names], rule_option())]
-    for own in _rule_fields(rule) if rule else ():
-        assert rule
-        if own.name in method.options.__dataclass_fields__:
-            problem = f"{method.name} and the rule {rule.name} both have an option named {own.name}."
-            raise InputError(f"{problem} Use the rule with another method, such as speculative.", key=("rule",))
-        hint = get_type_hints(rule.options)[own.name]
-        added.append((own.name, hint, field(default=own.default, metadata=own.metadata)))
+    if rule:
+        for own in _rule_fields(rule):
+            if own.name in method.options.__dataclass_fields__:
+                problem = f"{method.name} and the rule {rule.name} both have an option named {own.name}."
+                raise InputError(f"{problem} Use the rule with another method, such as speculative.", key=("rule",))
+            hint = get_type_hints(rule.options)[own.name]
+            added.append((own.name, hint, field(default=own.default, metadata=own.metadata)))
     return make_dataclass("Options", added, bases=(method.options,), frozen=True)
 
 
@@ -156,11 +159,16 @@ def expander_option(default: ExpanderName | None = "model") -> Any:
     return option(default, "What proposes the draft tokens: the draft model (`model`), or a method that needs none")
 
 
-def expander_requirements(name: ExpanderName, chains_only: bool = False) -> Requirements:
-    """The requirements of a method whose drafter uses this expander while the target computes."""
+def expander_requirements(name: ExpanderName, replay: Replay = "target", cost_tables: bool = False) -> Requirements:
+    """The requirements of a method that runs this expander while the target computes.
+
+    `replay` is the most that the method allows. `cost_tables` applies only if there is a draft model to time.
+    """
     if name == "model":
-        return Requirements(DRAFT_MODEL, concurrent=True, replay="all" if chains_only else "target")
-    return replace(find_method(name).default_requirements, concurrent=True)
+        return Requirements(DRAFT_MODEL, concurrent=True, cost_tables=cost_tables, replay=replay)
+    return Requirements(
+        concurrent=True, replay="none" if replay == "none" else find_method(name).default_requirements.replay
+    )
 
 
 def named_expander(name: ExpanderName, context: DrafterContext) -> Expander:

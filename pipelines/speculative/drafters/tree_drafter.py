@@ -46,7 +46,8 @@ class TreeDrafter(Drafter):
     ) -> None:
         """If `source` is a context, the expander is that of the decoder's `draft`, and the sampler is the context's."""
         if isinstance(source, DrafterContext):
-            source, sampler = make_expander(source), source.draft_sampler
+            sampler = source.draft_sampler
+            source = make_expander(source)
         self.expander = GreedyExpander(source) if sampler.samples else source
         super().__init__(self.expander)
         self._tree_policy, self._num_candidates, self._sampler = tree_policy, num_candidates, sampler

@@ -8,14 +8,11 @@ from typing import Literal
 import numpy as np
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod, register_rule
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import rejection_sample_children
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted
 from outrider.pipelines.speculative.acceptance.verified import Verified
-from outrider.pipelines.speculative.draft_sampling import (
-    DRAFT_TOP_K,
-    DraftSampler,
-)
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, DraftSampler
 from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
@@ -73,17 +70,16 @@ def rule(options: Options) -> AcceptanceRule:
     return AcceptanceRule(partial(accept_if_close, options), "lossy", Needs(logits=True), sampler)
 
 
-register_rule(
-    SpeculativeMethod(
-        name="fuzzy-sd",
-        summary="Accepts a draft model's token wherever that model's distribution is close to the target's.",
-        paper="Holsman et al., Fuzzy Speculative Decoding for a Tunable Accuracy-Runtime Tradeoff",
-        deviations=f"The divergence covers the drafter's {DRAFT_TOP_K} likeliest tokens, and their remainder as one "
-        "outcome. Above the threshold a token goes to rejection sampling, which gives the same distribution as the "
-        "paper's fresh sample and accepts more. A token that the request's filters exclude is never accepted.",
-        options=Options,
-        drafter=make_chain_drafter,
-        rule=rule,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="fuzzy-sd",
+    summary="Accepts a draft model's token wherever that model's distribution is close to the target's.",
+    paper="Holsman et al., Fuzzy Speculative Decoding for a Tunable Accuracy-Runtime Tradeoff",
+    deviations=f"The divergence covers the drafter's {DRAFT_TOP_K} likeliest tokens, and their remainder as one "
+    "outcome. Above the threshold a token goes to rejection sampling, which gives the same distribution as the "
+    "paper's fresh sample and accepts more. A token that the request's filters exclude is never accepted.",
+    options=Options,
+    drafter=make_chain_drafter,
+    rule=rule,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
+    shares_rule=True,
 )

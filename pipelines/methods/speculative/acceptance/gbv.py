@@ -9,17 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.block import verify_block
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import Accepted
 from outrider.pipelines.speculative.acceptance.verified import Verified
-from outrider.pipelines.speculative.draft_sampling import (
-    TOP_K_DEVIATION,
-    normalised,
-)
+from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION, normalised
 from outrider.pipelines.speculative.drafters.multi_path import INDEPENDENT_SAMPLES, MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
@@ -48,16 +44,14 @@ def greedy_block_verification(tree: Tree, readout: Readout, sampling: Sequence[S
     return verify_block(verified, best_child)
 
 
-register(
-    SpeculativeMethod(
-        name="gbv",
-        summary="A draft model samples independent chains, and the chain that the target ranks highest is verified as "
-        "a block.",
-        paper="Thomas and Pal, Greedy Multi-Path Block Verification for Faster Decoding in Speculative Sampling",
-        deviations=f"Tokens are ranked by p/q, whereas the authors' code caps that ratio at 1. {TOP_K_DEVIATION}",
-        options=MultiPathOptions,
-        drafter=MultiPathDrafter,
-        rule=replace(REJECTION_SAMPLING, accept=greedy_block_verification, draft_sampler=INDEPENDENT_SAMPLES),
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="gbv",
+    summary="A draft model samples independent chains, and the chain that the target ranks highest is verified as a "
+    "block.",
+    paper="Thomas and Pal, Greedy Multi-Path Block Verification for Faster Decoding in Speculative Sampling",
+    deviations=f"Tokens are ranked by p/q, whereas the authors' code caps that ratio at 1. {TOP_K_DEVIATION}",
+    options=MultiPathOptions,
+    drafter=MultiPathDrafter,
+    rule=replace(REJECTION_SAMPLING, accept=greedy_block_verification, draft_sampler=INDEPENDENT_SAMPLES),
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

@@ -9,12 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod, register_rule
-from outrider.pipelines.speculative.acceptance.rule import (
-    AcceptanceRule,
-    Accepted,
-    AcceptFunction,
-)
+from outrider.pipelines.registry.speculative import register_speculative
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted, AcceptFunction
 from outrider.pipelines.speculative.acceptance.verified import Verified
 from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.tree import Tree
@@ -68,18 +64,17 @@ def rule(options: Options) -> AcceptanceRule:
     return AcceptanceRule(exactness="lossy", needs=needs, chains_only=True, load=partial(load_rule, options))
 
 
-register_rule(
-    SpeculativeMethod(
-        name=NAME,
-        summary="Accepts a draft model's token if the target sampled it too, or if a classifier on the target's hidden "
-        "state approves of it.",
-        paper="Bachmann et al., Judge Decoding: Faster Speculative Sampling Requires Going Beyond Model Alignment",
-        deviations="The paper's judge learns from answers whose errors people marked. This judge learns from the "
-        "target's own labels: a token is harmless if the target's text stays about as likely after it. A token that "
-        "the request's filters exclude is never accepted.",
-        options=Options,
-        drafter=make_chain_drafter,
-        rule=rule,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name=NAME,
+    summary="Accepts a draft model's token if the target sampled it too, or if a classifier on the target's hidden "
+    "state approves of it.",
+    paper="Bachmann et al., Judge Decoding: Faster Speculative Sampling Requires Going Beyond Model Alignment",
+    deviations="The paper's judge learns from answers whose errors people marked. This judge learns from the target's "
+    "own labels: a token is harmless if the target's text stays about as likely after it. A token that the request's "
+    "filters exclude is never accepted.",
+    options=Options,
+    drafter=make_chain_drafter,
+    rule=rule,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
+    shares_rule=True,
 )

@@ -6,15 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import Accepted
 from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs
-from outrider.pipelines.speculative.draft_sampling import (
-    TOP_K_DEVIATION,
-)
+from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION
 from outrider.pipelines.speculative.drafters.multi_path import INDEPENDENT_SAMPLES, MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
 from outrider.pipelines.speculative.tree import Tree
@@ -58,16 +55,13 @@ def _tries(accepted: FloatArray, candidates: int) -> float:
     return sum(failure**earlier for earlier in range(candidates))
 
 
-register(
-    SpeculativeMethod(
-        name="spectr",
-        summary="A draft model samples independent chains, and each token is selected from the chains that still "
-        "match.",
-        paper="Sun et al., SpecTr: Fast Speculative Decoding via Optimal Transport",
-        deviations=f"The chains are verified as one tree, and not as a batch. {TOP_K_DEVIATION}",
-        options=MultiPathOptions,
-        drafter=MultiPathDrafter,
-        rule=replace(REJECTION_SAMPLING, accept=k_sequential, draft_sampler=INDEPENDENT_SAMPLES),
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="spectr",
+    summary="A draft model samples independent chains, and each token is selected from the chains that still match.",
+    paper="Sun et al., SpecTr: Fast Speculative Decoding via Optimal Transport",
+    deviations=f"The chains are verified as one tree, and not as a batch. {TOP_K_DEVIATION}",
+    options=MultiPathOptions,
+    drafter=MultiPathDrafter,
+    rule=replace(REJECTION_SAMPLING, accept=k_sequential, draft_sampler=INDEPENDENT_SAMPLES),
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

@@ -10,16 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import rejection_sample_children
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted
 from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_probs
-from outrider.pipelines.speculative.draft_sampling import (
-    DRAFT_TOP_K,
-    DraftSampler,
-)
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, DraftSampler
 from outrider.pipelines.speculative.drafter import History, Needs
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.rng import FloatArray
@@ -77,17 +73,15 @@ def rule(options: Options) -> AcceptanceRule:
     return AcceptanceRule(partial(sample_contrast, options), "lossy", Needs(logits=True), sampler)
 
 
-register(
-    SpeculativeMethod(
-        name="speculative-contrastive",
-        summary="Contrastive decoding in which the amateur model is also the draft model.",
-        paper="Yuan et al., Speculative Contrastive Decoding",
-        deviations=f"Only the improved form of the contrast is built. Only the amateur's {DRAFT_TOP_K} likeliest "
-        "tokens are known, which caps the score of any other token. Where nothing is drafted, the token is the "
-        "target's own. That holds for a reply's first token, and for its last if that takes a pass of its own.",
-        options=Options,
-        drafter=lambda options, context: TreeDrafter(context, partial(grow_chain_and_expand_tip, options), 1),
-        rule=rule,
-        requires=Requirements(DRAFT_MODEL),
-    )
+register_speculative(
+    name="speculative-contrastive",
+    summary="Contrastive decoding in which the amateur model is also the draft model.",
+    paper="Yuan et al., Speculative Contrastive Decoding",
+    deviations=f"Only the improved form of the contrast is built. Only the amateur's {DRAFT_TOP_K} likeliest tokens "
+    "are known, which caps the score of any other token. Where nothing is drafted, the token is the target's own. "
+    "That holds for a reply's first token, and for its last if that takes a pass of its own.",
+    options=Options,
+    drafter=lambda options, context: TreeDrafter(context, partial(grow_chain_and_expand_tip, options), 1),
+    rule=rule,
+    requires=Requirements(DRAFT_MODEL),
 )

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DraftRequirement, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import option
@@ -28,17 +27,15 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return CrossVocabDrafter(context, partial(grow_chain, options), options.bridge == "intersection")
 
 
-register(
-    SpeculativeMethod(
-        name="heterogeneous-vocab-sd",
-        summary="A draft model with another tokenizer drafts, either through text or with the tokens that both models "
-        "have.",
-        paper="Timor et al., Accelerating LLM Inference with Lossless Speculative Decoding Algorithms for "
-        "Heterogeneous Vocabularies",
-        deviations="With `bridge=string` the drafter is greedy at any temperature. Token intersection is verified "
-        "under the shared noise. String-level rejection sampling is not implemented.",
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(DraftRequirement(any_tokenizer=True)),
-    )
+register_speculative(
+    name="heterogeneous-vocab-sd",
+    summary="A draft model with another tokenizer drafts, either through text or with the tokens that both models "
+    "have.",
+    paper="Timor et al., Accelerating LLM Inference with Lossless Speculative Decoding Algorithms for Heterogeneous "
+    "Vocabularies",
+    deviations="With `bridge=string` the drafter is greedy at any temperature. Token intersection is verified under "
+    "the shared noise. String-level rejection sampling is not implemented.",
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(DraftRequirement(any_tokenizer=True)),
 )

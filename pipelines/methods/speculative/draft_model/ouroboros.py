@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.staged import StagedExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -86,15 +85,13 @@ def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
     return TreeDrafter(expander, expander.lengthened_chain, num_candidates=1)
 
 
-register(
-    SpeculativeMethod(
-        name="ouroboros",
-        summary="A draft model drafts phrase by phrase, from a pool that also learns from the target's rejected rows.",
-        paper="Zhao et al., Ouroboros: Generating Longer Drafts Phrase by Phrase for Faster Speculative Decoding",
-        deviations="The draft model's chain is cut at `draft_length`, even within a phrase. The pool also takes "
-        "phrases from prompts and replies.",
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(DRAFT_MODEL, replay="none"),
-    )
+register_speculative(
+    name="ouroboros",
+    summary="A draft model drafts phrase by phrase, from a pool that also learns from the target's rejected rows.",
+    paper="Zhao et al., Ouroboros: Generating Longer Drafts Phrase by Phrase for Faster Speculative Decoding",
+    deviations="The draft model's chain is cut at `draft_length`, even within a phrase. The pool also takes phrases "
+    "from prompts and replies.",
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(DRAFT_MODEL, replay="none"),
 )

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
 from outrider.pipelines.speculative.tree import Node, Tree
@@ -62,14 +61,12 @@ class PardDrafter(Drafter):
         return [root, *root.add_path([self._mask] * (min(self._length, history.max_depth) - 1))]
 
 
-register(
-    SpeculativeMethod(
-        name="pard",
-        summary="A draft model that was fine-tuned on mask tokens drafts a whole chain in one forward pass.",
-        paper="An et al., PARD: Accelerating LLM Inference with Low-Cost PARallel Draft Model Adaptation",
-        deviations="PARD-2's mode that reads the target's hidden states is not implemented.",
-        options=Options,
-        drafter=PardDrafter,
-        requires=Requirements(draft_head("outrider.platform.models.draft.pard:PardHead")),
-    )
+register_speculative(
+    name="pard",
+    summary="A draft model that was fine-tuned on mask tokens drafts a whole chain in one forward pass.",
+    paper="An et al., PARD: Accelerating LLM Inference with Low-Cost PARallel Draft Model Adaptation",
+    deviations="PARD-2's mode that reads the target's hidden states is not implemented.",
+    options=Options,
+    drafter=PardDrafter,
+    requires=Requirements(draft_head("outrider.platform.models.draft.pard:PardHead")),
 )

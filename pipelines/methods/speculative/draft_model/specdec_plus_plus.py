@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.draft_model import DraftModelExpander
@@ -70,19 +69,17 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(expander, partial(grow_until_rejection_is_likely, options, critic), 1, context.draft_sampler)
 
 
-register(
-    SpeculativeMethod(
-        name=NAME,
-        summary="A draft model drafts a chain until a head on that model predicts a rejection.",
-        paper="Huang et al., SpecDec++: Boosting Speculative Decoding via Adaptive Candidate Lengths",
-        deviations="With no `predictor`, the drafter's confidence takes the place of the head. The head learns whether "
-        "the draft model's top token after the target's text was the target's token, whereas the paper mixes the "
-        "two models' tokens and learns min(1, p/q). The paper's rule is `rule=rejection`.",
-        options=Options,
-        drafter=drafter,
-        check=open_critic,
-        requires=lambda options: (
-            Requirements(DRAFT_MODEL, replay="none") if options.predictor else Requirements(DRAFT_MODEL_OR_HEAD)
-        ),
-    )
+register_speculative(
+    name=NAME,
+    summary="A draft model drafts a chain until a head on that model predicts a rejection.",
+    paper="Huang et al., SpecDec++: Boosting Speculative Decoding via Adaptive Candidate Lengths",
+    deviations="With no `predictor`, the drafter's confidence takes the place of the head. The head learns whether "
+    "the draft model's top token after the target's text was the target's token, whereas the paper mixes the two "
+    "models' tokens and learns min(1, p/q). The paper's rule is `rule=rejection`.",
+    options=Options,
+    drafter=drafter,
+    check=open_critic,
+    requires=lambda options: (
+        Requirements(DRAFT_MODEL, replay="none") if options.predictor else Requirements(DRAFT_MODEL_OR_HEAD)
+    ),
 )

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.staged import StagedExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
@@ -64,16 +63,14 @@ def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
     return TreeDrafter(TrigramStagedExpander(options, context), tree_policy, _NUM_CANDIDATES)
 
 
-register(
-    SpeculativeMethod(
-        name="staged-sd",
-        summary="A draft model drafts a tree, and a trigram model saves it forward passes.",
-        paper="Spector and Ré, Accelerating LLM Inference with Staged Speculative Decoding",
-        deviations="The trigram model is not fitted beforehand to the draft model's samples. It learns from the draft "
-        "model's predictions and from the requests, and backs off without Katz's discounts. The choice of nodes to "
-        "expand is this project's own.",
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(DRAFT_MODEL),
-    )
+register_speculative(
+    name="staged-sd",
+    summary="A draft model drafts a tree, and a trigram model saves it forward passes.",
+    paper="Spector and Ré, Accelerating LLM Inference with Staged Speculative Decoding",
+    deviations="The trigram model is not fitted beforehand to the draft model's samples. It learns from the draft "
+    "model's predictions and from the requests, and backs off without Katz's discounts. The choice of nodes to expand "
+    "is this project's own.",
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(DRAFT_MODEL),
 )

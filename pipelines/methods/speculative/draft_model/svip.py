@@ -5,13 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import rule_option
-from outrider.pipelines.speculative.draft_sampling import (
-    DRAFT_TOP_K,
-)
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node
@@ -57,16 +54,14 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(context, partial(grow_while_entropy_is_low, options), num_candidates)
 
 
-register(
-    SpeculativeMethod(
-        name="svip",
-        summary="A draft model drafts a chain until its own entropy indicates that a rejection is likely.",
-        paper="Zhang et al., Draft Model Knows When to Stop: Self-Verification Speculative Decoding",
-        deviations=f"The entropy covers the drafter's {DRAFT_TOP_K} likeliest tokens, and their remainder as one "
-        "outcome. With `rule=match` above temperature 0, it is the entropy of the scores after noise. The paper's "
-        "rule is `rule=rejection`.",
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="svip",
+    summary="A draft model drafts a chain until its own entropy indicates that a rejection is likely.",
+    paper="Zhang et al., Draft Model Knows When to Stop: Self-Verification Speculative Decoding",
+    deviations=f"The entropy covers the drafter's {DRAFT_TOP_K} likeliest tokens, and their remainder as one outcome. "
+    "With `rule=match` above temperature 0, it is the entropy of the scores after noise. The paper's rule is "
+    "`rule=rejection`.",
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

@@ -6,9 +6,8 @@ The defaults suit a CPU. The authors' GPU settings are nodes=59, top_k=10, max_d
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
@@ -25,11 +24,7 @@ _DEVIATIONS = (
 class Options(Checked):
     nodes: int = option(7, "The number of tokens in the draft tree", low=1, high=256, search=(2, 63))
     top_k: int = option(
-        4,
-        "The number of nodes expanded at each level, and of children for each of them",
-        low=1,
-        high=64,
-        search=(1, 10),
+        4, "The nodes expanded at each level, and the children of each such node", low=1, high=64, search=(1, 10)
     )
     max_depth: int = option(6, "The greatest depth of the draft tree", low=1, high=256, search=(2, 8))
     min_value: float = option(
@@ -41,28 +36,23 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(context, partial(grow_best_first, **vars(options)), options.top_k)
 
 
-register(
-    SpeculativeMethod(
-        name="eagle",
-        aliases=("eagle2",),
-        summary="A trained layer predicts the target's next final hidden state, and drafts a tree ranked by "
-        "confidence.",
-        paper="Li et al., EAGLE-2: Faster Inference of Language Models with Dynamic Draft Trees",
-        deviations=_DEVIATIONS,
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(draft_head("outrider.platform.models.draft.eagle:EagleHead")),
-    )
+register_speculative(
+    name="eagle",
+    aliases=("eagle2",),
+    summary="A trained layer predicts the target's next final hidden state, and drafts a tree ranked by confidence.",
+    paper="Li et al., EAGLE-2: Faster Inference of Language Models with Dynamic Draft Trees",
+    deviations=_DEVIATIONS,
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(draft_head("outrider.platform.models.draft.eagle:EagleHead")),
 )
-register(
-    SpeculativeMethod(
-        name="eagle3",
-        summary="A trained layer reads hidden states from three of the target's layers, and drafts a tree ranked by "
-        "confidence.",
-        paper="Li et al., EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test",
-        deviations=_DEVIATIONS,
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(draft_head("outrider.platform.models.draft.eagle:Eagle3Head")),
-    )
+register_speculative(
+    name="eagle3",
+    summary="A trained layer reads hidden states from three of the target's layers, and drafts a tree ranked by "
+    "confidence.",
+    paper="Li et al., EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test",
+    deviations=_DEVIATIONS,
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(draft_head("outrider.platform.models.draft.eagle:Eagle3Head")),
 )

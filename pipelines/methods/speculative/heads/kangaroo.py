@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
 from outrider.platform.settings.schema import option
@@ -19,15 +18,13 @@ class Options(ChainOptions):
     )
 
 
-register(
-    SpeculativeMethod(
-        name="kangaroo",
-        summary="The target's first layers and a trained adapter draft a chain, until their confidence is low.",
-        paper="Liu et al., Kangaroo: Lossless Self-Speculative Decoding via Double Early Exiting",
-        deviations="The drafter has its own copy of the first layers, which may be quantised or on another device. The "
-        "target therefore runs those layers again when it verifies.",
-        options=Options,
-        drafter=lambda options, context: TreeDrafter(context, partial(grow_chain, options), num_candidates=1),
-        requires=Requirements(draft_head("outrider.platform.models.draft.kangaroo:KangarooHead")),
-    )
+register_speculative(
+    name="kangaroo",
+    summary="The target's first layers and a trained adapter draft a chain, until their confidence is low.",
+    paper="Liu et al., Kangaroo: Lossless Self-Speculative Decoding via Double Early Exiting",
+    deviations="The drafter has its own copy of the first layers, which may be quantised or on another device. The "
+    "target therefore runs those layers again when it verifies.",
+    options=Options,
+    drafter=lambda options, context: TreeDrafter(context, partial(grow_chain, options), num_candidates=1),
+    requires=Requirements(draft_head("outrider.platform.models.draft.kangaroo:KangarooHead")),
 )

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node, best_nodes
@@ -33,15 +32,12 @@ def grow_beam(options: Options, root: Node, history: History) -> Growth:
     return list(dict.fromkeys(node for tip in beam for node in root.match_path(tip.path)))[: history.max_nodes]
 
 
-register(
-    SpeculativeMethod(
-        name="mlp-speculator",
-        summary="A small recurrent network drafts from the target's final hidden state and its own earlier draft "
-        "tokens.",
-        paper="Wertheimer et al., Accelerating Production LLMs with Combined Token/Embedding Speculators",
-        deviations="The candidates come from a beam search, not from a full tree that is pruned at the end.",
-        options=Options,
-        drafter=lambda options, context: TreeDrafter(context, partial(grow_beam, options), options.candidates),
-        requires=Requirements(draft_head("outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead")),
-    )
+register_speculative(
+    name="mlp-speculator",
+    summary="A small recurrent network drafts from the target's final hidden state and its own earlier draft tokens.",
+    paper="Wertheimer et al., Accelerating Production LLMs with Combined Token/Embedding Speculators",
+    deviations="The candidates come from a beam search, not from a full tree that is pruned at the end.",
+    options=Options,
+    drafter=lambda options, context: TreeDrafter(context, partial(grow_beam, options), options.candidates),
+    requires=Requirements(draft_head("outrider.platform.models.draft.mlp_speculator:MlpSpeculatorHead")),
 )

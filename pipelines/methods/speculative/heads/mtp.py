@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements, draft_head
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.trees.chain import ChainRuleOptions, make_chain_drafter
 from outrider.platform.settings.schema import option
 
@@ -24,16 +23,14 @@ def check(options: Options, target: "Checkpoint") -> None:
     require_layout(target)
 
 
-register(
-    SpeculativeMethod(
-        name="mtp",
-        summary="The multi-token-prediction layer in the target's own checkpoint drafts a chain.",
-        paper="DeepSeek-AI, DeepSeek-V3 Technical Report",
-        deviations="The first MTP layer drafts at every depth, from its own normalised output. A checkpoint's further "
-        "MTP layers are not used.",
-        options=Options,
-        drafter=make_chain_drafter,
-        check=check,
-        requires=Requirements(draft_head("outrider.platform.models.draft.mtp:MtpHead", in_target=True)),
-    )
+register_speculative(
+    name="mtp",
+    summary="The multi-token-prediction layer in the target's own checkpoint drafts a chain.",
+    paper="DeepSeek-AI, DeepSeek-V3 Technical Report",
+    deviations="The first MTP layer drafts at every depth, from its own normalised output. A checkpoint's further MTP "
+    "layers are not used.",
+    options=Options,
+    drafter=make_chain_drafter,
+    check=check,
+    requires=Requirements(draft_head("outrider.platform.models.draft.mtp:MtpHead", in_target=True)),
 )

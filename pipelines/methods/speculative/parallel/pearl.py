@@ -1,14 +1,13 @@
 """PEARL: the drafter and the target work at the same time, with pre-verify and post-verify."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
-    SpeculativeMethod,
     expander_option,
     expander_requirements,
     named_expander,
+    register_speculative,
 )
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
@@ -20,34 +19,25 @@ from outrider.platform.settings.schema import Checked, option
 @dataclass(frozen=True)
 class Options(Checked):
     draft_length: int | None = option(
-        None,
-        "The number of tokens drafted in a round. By default it comes from the two models' measured speeds",
-        low=1,
-        high=256,
-        search=(2, 10),
+        None, "The draft length. By default the models' measured speeds set it", low=1, high=256, search=(2, 10)
     )
     drafter: ExpanderName = expander_option()
     rule: str = rule_option()
 
 
-register(
-    SpeculativeMethod(
-        name="pearl",
-        summary="The drafter goes on drafting, on another device, while the target verifies.",
-        paper="Liu et al., PEARL: Parallel Speculative Decoding with Adaptive Draft Length",
-        deviations="Where a wider forward pass costs more, as on a CPU, the draft length is cut from the ratio of the "
-        "models' speeds to the length that still pays. The paper's rule is `rule=rejection`.",
-        options=Options,
-        drafter=lambda options, context: AsyncDrafter(
-            named_expander(options.drafter, context),
-            overlapped_draft_length(options.draft_length, context),
-            context.draft_sampler,
-        ),
-        loop=lambda options, context: OverlappedLoop(context),
-        drafts_ahead=True,
-        requires=lambda options: replace(
-            expander_requirements(options.drafter, chains_only=True),
-            cost_tables=options.drafter == "model" and not options.draft_length,
-        ),
-    )
+register_speculative(
+    name="pearl",
+    summary="The drafter goes on drafting, on another device, while the target verifies.",
+    paper="Liu et al., PEARL: Parallel Speculative Decoding with Adaptive Draft Length",
+    deviations="Where a wider forward pass costs more, as on a CPU, the draft length is cut from the ratio of the "
+    "models' speeds to the length that still pays. The paper's rule is `rule=rejection`.",
+    options=Options,
+    drafter=lambda options, context: AsyncDrafter(
+        named_expander(options.drafter, context),
+        overlapped_draft_length(options.draft_length, context),
+        context.draft_sampler,
+    ),
+    loop=lambda options, context: OverlappedLoop(context),
+    drafts_ahead=True,
+    requires=lambda options: expander_requirements(options.drafter, "all", cost_tables=not options.draft_length),
 )

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
-    SpeculativeMethod,
     expander_option,
     expander_requirements,
     named_expander,
+    register_speculative,
 )
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import DrafterContext
@@ -56,19 +55,16 @@ def drafter(options: Options, context: DrafterContext) -> SaguaroDrafter:
     return SaguaroDrafter(expander, fallback, settings, context.draft_sampler)
 
 
-register(
-    SpeculativeMethod(
-        name="saguaro",
-        aliases=("ssd",),
-        summary="While the target verifies, the drafter prepares the next draft for each of the likeliest outcomes.",
-        paper="Kumar et al., Speculative Speculative Decoding",
-        deviations="The branch that is hit keeps its KV cache, so no forward pass rebuilds it. Outcomes are ranked "
-        "under the shared noise. The fast fallback copies an n-gram, whereas the authors send random tokens. The "
-        "default fan-out, `confidence`, is not in the paper, and hits more often than the paper's geometric "
-        "fan-out.",
-        options=Options,
-        drafter=drafter,
-        loop=lambda options, context: SequentialLoop(context, drafter_prepares=True),
-        requires=lambda options: expander_requirements(options.drafter),
-    )
+register_speculative(
+    name="saguaro",
+    aliases=("ssd",),
+    summary="While the target verifies, the drafter prepares the next draft for each of the likeliest outcomes.",
+    paper="Kumar et al., Speculative Speculative Decoding",
+    deviations="The branch that is hit keeps its KV cache, so no forward pass rebuilds it. Outcomes are ranked under "
+    "the shared noise. The fast fallback copies an n-gram, whereas the authors send random tokens. The default "
+    "fan-out, `confidence`, is not in the paper, and hits more often than the paper's geometric fan-out.",
+    options=Options,
+    drafter=drafter,
+    loop=lambda options, context: SequentialLoop(context, drafter_prepares=True),
+    requires=lambda options: expander_requirements(options.drafter),
 )

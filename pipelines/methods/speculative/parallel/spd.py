@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DraftRequirement, Requirements
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
-    SpeculativeMethod,
     expander_option,
     expander_requirements,
     named_expander,
+    register_speculative,
 )
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
@@ -24,11 +23,7 @@ _HEAD = "outrider.platform.models.draft.spd:SpdHead"
 @dataclass(frozen=True)
 class Options(Checked):
     stages: int | None = option(
-        None,
-        "The number of pipeline stages. By default it is the trained module's, or else it follows the number of "
-        "devices",
-        low=1,
-        high=1024,
+        None, "The number of pipeline stages. By default the trained module or `devices` sets it", low=1, high=1024
     )
     stage_layers: list[int] | None = option(None, "The number of layers in each stage, for an uneven split")
     drafter: ExpanderName | None = expander_option(None)
@@ -54,24 +49,22 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
 
 
 def requirements(options: Options) -> Requirements:
-    needed = expander_requirements(options.drafter or "model", chains_only=True)
+    needed = expander_requirements(options.drafter or "model", replay="all")
     draft = DraftRequirement(needed.draft.use if options.drafter else "optional", _HEAD)
     return replace(needed, draft=draft, pipeline_stages=options.stage_layers or options.stages or "auto")
 
 
-register(
-    SpeculativeMethod(
-        name="speculative-pipeline-decoding",
-        aliases=("spd",),
-        summary="Splits the target into pipeline stages, and keeps every stage busy with a draft token.",
-        paper="Yu et al., Speculative Pipeline Decoding",
-        deviations="The output layer is on the last stage, and any ordinary drafter can take the place of the trained "
-        "module. With uneven stages, a token's level follows the layers that it has really passed, whereas the "
-        "authors count every stage as the largest.",
-        options=Options,
-        drafter=drafter,
-        loop=lambda options, context: PipelinedLoop(context),
-        drafts_ahead=True,
-        requires=requirements,
-    )
+register_speculative(
+    name="speculative-pipeline-decoding",
+    aliases=("spd",),
+    summary="Splits the target into pipeline stages, and keeps every stage busy with a draft token.",
+    paper="Yu et al., Speculative Pipeline Decoding",
+    deviations="The output layer is on the last stage, and any ordinary drafter can take the place of the trained "
+    "module. With uneven stages, a token's level follows the layers that it has really passed, whereas the authors "
+    "count every stage as the largest.",
+    options=Options,
+    drafter=drafter,
+    loop=lambda options, context: PipelinedLoop(context),
+    drafts_ahead=True,
+    requires=requirements,
 )

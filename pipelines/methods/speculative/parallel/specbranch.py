@@ -1,17 +1,16 @@
 """SpecBranch: PEARL with a fork at each token of low confidence. The target's row at the fork selects a branch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import (
     ExpanderName,
-    SpeculativeMethod,
     expander_option,
     expander_requirements,
     named_expander,
+    register_speculative,
 )
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
@@ -28,11 +27,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Options(Checked):
     draft_length: int | None = option(
-        None,
-        "The number of tokens in a branch. By default it comes from the two models' measured speeds",
-        low=1,
-        high=256,
-        search=(2, 10),
+        None, "A branch's length. By default the models' measured speeds set it", low=1, high=256, search=(2, 10)
     )
     branches: int = option(6, "The most branches at a fork", low=1, high=64, search=(2, 8))
     threshold: float = option(0.25, "Fork at a token whose confidence is below this", low=0, high=1, search=(0.05, 0.7))
@@ -61,32 +56,27 @@ def make_loop(options: Options, context: LoopContext) -> OverlappedLoop:
 
 
 def requirements(options: Options) -> Requirements:
-    needed = expander_requirements(options.drafter)
-    cost_tables = options.drafter == "model" and not options.draft_length
-    return replace(needed, cost_tables=cost_tables, replay="none" if options.predictor else needed.replay)
+    return expander_requirements(options.drafter, "none" if options.predictor else "target", not options.draft_length)
 
 
-register(
-    SpeculativeMethod(
-        name="specbranch",
-        summary="A form of PEARL that forks at tokens of low confidence, and drafts every branch while the target "
-        "verifies.",
-        paper="Shen et al., SpecBranch: Speculative Decoding via Hybrid Drafting and Rollback-Aware Branch Parallelism",
-        deviations="The paper's rule at a fork is not exact when sampling, so the branch that is kept is the one whose "
-        "token the target sampled. With `rule=rejection`, the branches are sampled without replacement and tried "
-        "in turn. The number of branches is rounded up, not down, so that a token of low confidence always has an "
-        "alternative.",
-        options=Options,
-        drafter=lambda options, context: AsyncDrafter(
-            named_expander(options.drafter, context),
-            overlapped_draft_length(options.draft_length, context),
-            context.draft_sampler,
-            options.branches,
-        ),
-        loop=make_loop,
-        check=open_predictor,
-        drafts_trees=True,
-        drafts_ahead=True,
-        requires=requirements,
-    )
+register_speculative(
+    name="specbranch",
+    summary="A form of PEARL that forks at tokens of low confidence, and drafts every branch while the target "
+    "verifies.",
+    paper="Shen et al., SpecBranch: Speculative Decoding via Hybrid Drafting and Rollback-Aware Branch Parallelism",
+    deviations="The paper's rule at a fork is not exact when sampling, so the branch that is kept is the one whose "
+    "token the target sampled. With `rule=rejection`, the branches are sampled without replacement and tried in turn. "
+    "The number of branches is rounded up, not down, so that a token of low confidence always has an alternative.",
+    options=Options,
+    drafter=lambda options, context: AsyncDrafter(
+        named_expander(options.drafter, context),
+        overlapped_draft_length(options.draft_length, context),
+        context.draft_sampler,
+        options.branches,
+    ),
+    loop=make_loop,
+    check=open_predictor,
+    drafts_trees=True,
+    drafts_ahead=True,
+    requires=requirements,
 )

@@ -4,8 +4,7 @@ import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
 from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixMatch
@@ -96,16 +95,14 @@ class AdedDrafter(Drafter):
         return Tree.from_nodes([node for node, _ in visits.most_common(1 + min(options.nodes, history.max_nodes))][1:])
 
 
-register(
-    SpeculativeMethod(
-        name="aded",
-        summary="Drafts by searching a trigram table, which starts from a corpus and adapts to the requests.",
-        paper="Liu et al., Adaptive Draft-Verification for Efficient Large Language Model Decoding",
-        deviations="A simulation descends by PUCT to the full depth with no random rollout, so a run repeats. Each "
-        "trigram of a prompt or a reply is reinforced once, whereas the authors' code adds a little to the trigrams "
-        "of the last 16 tokens in every round. The corpus is optional.",
-        options=Options,
-        drafter=AdedDrafter,
-        check=lambda options, target: check_index(options.corpus, target),
-    )
+register_speculative(
+    name="aded",
+    summary="Drafts by searching a trigram table, which starts from a corpus and adapts to the requests.",
+    paper="Liu et al., Adaptive Draft-Verification for Efficient Large Language Model Decoding",
+    deviations="A simulation descends by PUCT to the full depth with no random rollout, so a run repeats. Each "
+    "trigram of a prompt or a reply is reinforced once, whereas the authors' code adds a little to the trigrams of "
+    "the last 16 tokens in every round. The corpus is optional.",
+    options=Options,
+    drafter=AdedDrafter,
+    check=lambda options, target: check_index(options.corpus, target),
 )

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.retrieval.corpus import TokenCorpus
 from outrider.pipelines.speculative.tree import Tree
@@ -45,14 +44,12 @@ class AggressiveDrafter(Drafter):
         return []
 
 
-register(
-    SpeculativeMethod(
-        name="aggressive-decoding",
-        summary="Copies the prompt for as long as the reply follows it, and finds the place again after a difference.",
-        paper="Ge et al., Lossless Acceleration for Seq2seq Generation with Aggressive Decoding",
-        deviations="This is the input-guided variant, and the input is the whole prompt. A prompt starts with "
-        "instructions, so copying begins at the first unique match and not at the first token.",
-        options=Options,
-        drafter=AggressiveDrafter,
-    )
+register_speculative(
+    name="aggressive-decoding",
+    summary="Copies the prompt for as long as the reply follows it, and finds the place again after a difference.",
+    paper="Ge et al., Lossless Acceleration for Seq2seq Generation with Aggressive Decoding",
+    deviations="This is the input-guided variant, and the input is the whole prompt. A prompt starts with "
+    "instructions, so copying begins at the first unique match and not at the first token.",
+    options=Options,
+    drafter=AggressiveDrafter,
 )

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.ngram import MAX_CONTEXTS, MAX_SUCCESSORS, NgramModel
 from outrider.pipelines.speculative.tree import Tree
@@ -44,16 +43,12 @@ class AnpdDrafter(Drafter):
         return drafted
 
 
-register(
-    SpeculativeMethod(
-        name="anpd",
-        summary="Drafts each token from the longest n-gram context that has occurred in the request's own text.",
-        paper="Ou et al., Lossless Acceleration of Large Language Model via Adaptive N-gram Parallel Decoding",
-        deviations=(
-            "A draft ends where no order has an entry, and is not padded. A request keeps its latest "
-            f"{MAX_CONTEXTS:,} contexts, with {MAX_SUCCESSORS} successors each."
-        ),
-        options=Options,
-        drafter=AnpdDrafter,
-    )
+register_speculative(
+    name="anpd",
+    summary="Drafts each token from the longest n-gram context that has occurred in the request's own text.",
+    paper="Ou et al., Lossless Acceleration of Large Language Model via Adaptive N-gram Parallel Decoding",
+    deviations="A draft ends where no order has an entry, and is not padded. A request keeps its latest "
+    f"{MAX_CONTEXTS:,} contexts, with {MAX_SUCCESSORS} successors each.",
+    options=Options,
+    drafter=AnpdDrafter,
 )

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from outrider.pipelines.registry.method import find_method, register
+from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod, borrow_drafter
+from outrider.pipelines.registry.speculative import borrow_drafter, register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
 from outrider.pipelines.speculative.retrieval.suffix_automaton import (
@@ -131,18 +131,16 @@ def requirements(options: Options) -> Requirements:
     )
 
 
-register(
-    SpeculativeMethod(
-        name="sam-decoding",
-        summary="Copies what followed the longest match in the request or a corpus. After a short match, a fallback "
-        "drafter drafts.",
-        paper="Hu et al., SAM Decoding: Speculative Decoding via Suffix Automaton",
-        deviations="A copy from the corpus stops at the end of its document, and an empty copy also goes to the "
-        "fallback. A draft model or head grows the tree of `opt-tree`, in place of EAGLE-2's. `len_bias` also "
-        "applies when there is no fallback.",
-        options=Options,
-        drafter=SamDrafter,
-        check=lambda options, target: check_index(options.corpus, target),
-        requires=requirements,
-    )
+register_speculative(
+    name="sam-decoding",
+    summary="Copies what followed the longest match in the request or a corpus. After a short match, a fallback "
+    "drafter drafts.",
+    paper="Hu et al., SAM Decoding: Speculative Decoding via Suffix Automaton",
+    deviations="A copy from the corpus stops at the end of its document, and an empty copy also goes to the fallback. "
+    "A draft model or head grows the tree of `opt-tree`, in place of EAGLE-2's. `len_bias` also applies when there is "
+    "no fallback.",
+    options=Options,
+    drafter=SamDrafter,
+    check=lambda options, target: check_index(options.corpus, target),
+    requires=requirements,
 )

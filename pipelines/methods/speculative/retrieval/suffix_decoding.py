@@ -5,8 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
 
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR, Positions, TokenCorpus
 from outrider.pipelines.speculative.tenants import PerTenant
@@ -79,16 +78,12 @@ class SuffixDrafter(Drafter):
         return nodes
 
 
-register(
-    SpeculativeMethod(
-        name="suffix-decoding",
-        summary="Drafts frequent continuations from the request's own text and from earlier replies.",
-        paper="Oliaro et al., SuffixDecoding",
-        deviations=(
-            "The counts come from lists of occurrences, not from suffix tries. A lookup scans the corpus, which by "
-            "default keeps the latest 200,000 tokens of replies."
-        ),
-        options=Options,
-        drafter=SuffixDrafter,
-    )
+register_speculative(
+    name="suffix-decoding",
+    summary="Drafts frequent continuations from the request's own text and from earlier replies.",
+    paper="Oliaro et al., SuffixDecoding",
+    deviations="The counts come from lists of occurrences, not from suffix tries. A lookup scans the corpus, which by "
+    "default keeps the latest 200,000 tokens of replies.",
+    options=Options,
+    drafter=SuffixDrafter,
 )

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, HiddenStates, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
@@ -79,15 +78,13 @@ def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
     return TreeDrafter(ClaspExpander(options, context), chain, num_candidates=1)
 
 
-register(
-    SpeculativeMethod(
-        name="clasp",
-        summary="The target drafts for itself, skipping layers that dynamic programming chooses during the reply.",
-        paper="Chen et al., CLaSp: In-Context Layer Skip for Self-Speculative Decoding",
-        deviations="The draft is a chain. By default a quarter of the layers are skipped, since small models can spare "
-        "few.",
-        options=Options,
-        drafter=drafter,
-        requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
-    )
+register_speculative(
+    name="clasp",
+    summary="The target drafts for itself, skipping layers that dynamic programming chooses during the reply.",
+    paper="Chen et al., CLaSp: In-Context Layer Skip for Self-Speculative Decoding",
+    deviations="The draft is a chain. By default a quarter of the layers are skipped, since small models can spare "
+    "few.",
+    options=Options,
+    drafter=drafter,
+    requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
 )

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -38,16 +37,14 @@ class JacobiDrafter(Drafter):
         return Tree.chain([*self._iterates[history], *[history.tokens[-1]] * count][:count])
 
 
-register(
-    SpeculativeMethod(
-        name="jacobi",
-        summary="The target solves a block of tokens at a time by fixed-point iteration, with no separate drafter.",
-        paper="Santilli et al., Accelerating Transformer Inference for Translation via Parallel Decoding",
-        deviations="This is the block variant, PGJ. A block starts as copies of the last token and not as padding, and "
-        "each forward pass commits every position that can no longer change. Under the shared noise, sampling has "
-        "a fixed point too.",
-        options=Options,
-        drafter=JacobiDrafter,
-        requires=Requirements(replay="none"),
-    )
+register_speculative(
+    name="jacobi",
+    summary="The target solves a block of tokens at a time by fixed-point iteration, with no separate drafter.",
+    paper="Santilli et al., Accelerating Transformer Inference for Translation via Parallel Decoding",
+    deviations="This is the block variant, PGJ. A block starts as copies of the last token and not as padding, and "
+    "each forward pass commits every position that can no longer change. Under the shared noise, sampling has a fixed "
+    "point too.",
+    options=Options,
+    drafter=JacobiDrafter,
+    requires=Requirements(replay="none"),
 )

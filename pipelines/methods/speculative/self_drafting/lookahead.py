@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, merge_paths
 from outrider.pipelines.speculative.tree import Tree
@@ -59,16 +58,14 @@ class LookaheadDrafter(Drafter):
         return Tree.from_nodes(merge_paths([*pool[history.tokens[-1]], *window.columns()], history))
 
 
-register(
-    SpeculativeMethod(
-        name="lookahead",
-        summary="The target's own Jacobi iterations fill a pool of n-grams, which the same forward passes verify.",
-        paper="Fu et al., Break the Sequential Dependency of LLM Inference Using Lookahead Decoding",
-        deviations="The window and the n-grams form one tree, so they share equal prefixes, and the window's tokens "
-        "can be accepted too. Above temperature 0 the window is sampled, and not greedy. The method runs on one "
-        "copy of the target.",
-        options=Options,
-        drafter=LookaheadDrafter,
-        requires=Requirements(replay="none"),
-    )
+register_speculative(
+    name="lookahead",
+    summary="The target's own Jacobi iterations fill a pool of n-grams, which the same forward passes verify.",
+    paper="Fu et al., Break the Sequential Dependency of LLM Inference Using Lookahead Decoding",
+    deviations="The window and the n-grams form one tree, so they share equal prefixes, and the window's tokens can "
+    "be accepted too. Above temperature 0 the window is sampled, and not greedy. The method runs on one copy of the "
+    "target.",
+    options=Options,
+    drafter=LookaheadDrafter,
+    requires=Requirements(replay="none"),
 )

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
@@ -35,18 +34,16 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(expander, partial(grow_chain, ChainOptions(options.draft_length)), num_candidates=1)
 
 
-register(
-    SpeculativeMethod(
-        name="quantspec",
-        summary="A 4-bit copy of the target drafts, using a rounded copy of the target's KV cache.",
-        paper="Tiwari et al., QuantSpec: Self-Speculative Decoding with Hierarchical Quantized KV Cache",
-        deviations="Verification reads the full-precision KV cache and not the paper's 8-bit one, so the text is that "
-        "of plain decoding. The drafter's KV entries are a second copy, rounded to 4 bits but stored as floats. So "
-        "only the weights save time, and the method takes more memory, not less.",
-        options=Options,
-        drafter=drafter,
-        requires=lambda options: Requirements(
-            shares_target=True, capabilities=(Capability.EDITABLE_KV,), weight_copy=options.weights, replay="none"
-        ),
-    )
+register_speculative(
+    name="quantspec",
+    summary="A 4-bit copy of the target drafts, using a rounded copy of the target's KV cache.",
+    paper="Tiwari et al., QuantSpec: Self-Speculative Decoding with Hierarchical Quantized KV Cache",
+    deviations="Verification reads the full-precision KV cache and not the paper's 8-bit one, so the text is that of "
+    "plain decoding. The drafter's KV entries are a second copy, rounded to 4 bits but stored as floats. So only the "
+    "weights save time, and the method takes more memory, not less.",
+    options=Options,
+    drafter=drafter,
+    requires=lambda options: Requirements(
+        shares_target=True, capabilities=(Capability.EDITABLE_KV,), weight_copy=options.weights, replay="none"
+    ),
 )

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -110,16 +109,14 @@ def check(options: Options, target: "Checkpoint") -> None:
             )
 
 
-register(
-    SpeculativeMethod(
-        name="self-speculative",
-        summary="The target drafts for itself, with a fixed set of sublayers skipped.",
-        paper="Zhang et al., Draft & Verify: Lossless Large Language Model Acceleration via Self-Speculative Decoding",
-        deviations="The search for the set of sublayers uses a Parzen estimator, and scores candidates on the target's "
-        "recorded text. The paper uses a Gaussian process, and times real decoding.",
-        options=Options,
-        drafter=SelfSpeculativeDrafter,
-        check=check,
-        requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
-    )
+register_speculative(
+    name="self-speculative",
+    summary="The target drafts for itself, with a fixed set of sublayers skipped.",
+    paper="Zhang et al., Draft & Verify: Lossless Large Language Model Acceleration via Self-Speculative Decoding",
+    deviations="The search for the set of sublayers uses a Parzen estimator, and scores candidates on the target's "
+    "recorded text. The paper uses a Gaussian process, and times real decoding.",
+    options=Options,
+    drafter=SelfSpeculativeDrafter,
+    check=check,
+    requires=Requirements(shares_target=True, capabilities=(Capability.SKIP_SUBLAYERS,), replay="none"),
 )

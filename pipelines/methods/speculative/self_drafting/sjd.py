@@ -8,13 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.method import register
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
-from outrider.pipelines.speculative.draft_sampling import (
-    DRAFT_TOP_K,
-    sample_draft_token,
-)
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, sample_draft_token
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.platform.settings.schema import Checked, option
@@ -64,16 +60,14 @@ def _probabilities(logprobs: Mapping[int, float]) -> TokenProbs:
     return {token: prob for token, logprob in logprobs.items() if (prob := math.exp(logprob)) > 0}
 
 
-register(
-    SpeculativeMethod(
-        name="sjd",
-        summary="Jacobi iteration over a sliding window, whose tokens are accepted by rejection sampling.",
-        paper="Teng et al., Accelerating Auto-regressive Text-to-Image Generation with Speculative Jacobi Decoding",
-        deviations=f"A draft token is sampled from the last pass's {DRAFT_TOP_K} likeliest tokens, before biases and "
-        "penalties, with the same random number in every pass. Under a grammar it is the likeliest token. A new "
-        "position repeats the token before it, since text, unlike an image, has no row above.",
-        options=Options,
-        drafter=SpeculativeJacobiDrafter,
-        rule=REJECTION_SAMPLING,
-    )
+register_speculative(
+    name="sjd",
+    summary="Jacobi iteration over a sliding window, whose tokens are accepted by rejection sampling.",
+    paper="Teng et al., Accelerating Auto-regressive Text-to-Image Generation with Speculative Jacobi Decoding",
+    deviations=f"A draft token is sampled from the last pass's {DRAFT_TOP_K} likeliest tokens, before biases and "
+    "penalties, with the same random number in every pass. Under a grammar it is the likeliest token. A new position "
+    "repeats the token before it, since text, unlike an image, has no row above.",
+    options=Options,
+    drafter=SpeculativeJacobiDrafter,
+    rule=REJECTION_SAMPLING,
 )

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -45,16 +44,14 @@ def grow_greedily(options: Options, root: Node, history: History) -> Growth:
     return nodes
 
 
-register(
-    SpeculativeMethod(
-        name="dyspec",
-        summary="A draft model grows a tree greedily, by its own estimate of which nodes verification will reach.",
-        paper="Xiong et al., DySpec: Faster Speculative Decoding with Dynamic Token Tree Structure",
-        deviations="Only the greedy algorithm is built, which takes a draft step for each inner node. The "
-        "layer-by-layer algorithm is not. The paper's rule is `rule=rejection`.",
-        options=Options,
-        drafter=lambda options, context: TreeDrafter(context, partial(grow_greedily, options), options.nodes),
-        drafts_trees=True,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="dyspec",
+    summary="A draft model grows a tree greedily, by its own estimate of which nodes verification will reach.",
+    paper="Xiong et al., DySpec: Faster Speculative Decoding with Dynamic Token Tree Structure",
+    deviations="Only the greedy algorithm is built, which takes a draft step for each inner node. The layer-by-layer "
+    "algorithm is not. The paper's rule is `rule=rejection`.",
+    options=Options,
+    drafter=lambda options, context: TreeDrafter(context, partial(grow_greedily, options), options.nodes),
+    drafts_trees=True,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

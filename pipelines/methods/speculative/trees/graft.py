@@ -7,9 +7,8 @@ predicted.
 import math
 from dataclasses import dataclass, replace
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.retrieval.token_recycling import (
@@ -25,7 +24,7 @@ from outrider.platform.settings.schema import Checked, option
 class Options(Checked):
     nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 60", low=1, high=256, search=(4, 24))
     width: int = option(
-        2, "The number of nodes expanded at each level, and of children for each of them", low=1, high=32, search=(1, 4)
+        2, "The nodes expanded at each level, and the children of each such node", low=1, high=32, search=(1, 4)
     )
     max_depth: int = option(5, "The greatest depth of the draft tree", low=1, high=64, search=(3, 8))
     threshold: float = option(
@@ -68,16 +67,14 @@ class GraftDrafter(TreeDrafter):
         return list(kept)
 
 
-register(
-    SpeculativeMethod(
-        name="graft",
-        summary="A draft model drafts a tree, and retrieved tokens replace the branches of low confidence.",
-        paper="Shen et al., Draft Less, Retrieve More: Hybrid Tree Construction for Speculative Decoding",
-        deviations="The tree can be pruned at every level, with the same threshold, and the draft model keeps a part "
-        "of the budget in proportion to the depth that it reached. The paper calibrates a few pruning points, and "
-        "warms up its table.",
-        options=Options,
-        drafter=GraftDrafter,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none"),
-    )
+register_speculative(
+    name="graft",
+    summary="A draft model drafts a tree, and retrieved tokens replace the branches of low confidence.",
+    paper="Shen et al., Draft Less, Retrieve More: Hybrid Tree Construction for Speculative Decoding",
+    deviations="The tree can be pruned at every level, with the same threshold, and the draft model keeps a part of "
+    "the budget in proportion to the depth that it reached. The paper calibrates a few pruning points, and warms up "
+    "its table.",
+    options=Options,
+    drafter=GraftDrafter,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD, replay="none"),
 )

@@ -6,13 +6,10 @@ from functools import partial, reduce
 from itertools import accumulate
 from operator import mul
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
-from outrider.pipelines.speculative.draft_sampling import (
-    TOP_K_DEVIATION,
-)
+from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION
 from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
 from outrider.pipelines.speculative.trees.static import TreePlan, grow_planned_tree
@@ -46,16 +43,13 @@ def drafter(options: Options, context: DrafterContext) -> TreeDrafter:
     return TreeDrafter(context, partial(grow_planned_tree, plan), max(options.candidates))
 
 
-register(
-    SpeculativeMethod(
-        name="multi-candidate-sd",
-        summary="A draft model samples several tokens at each node, and rejection sampling tries them one after "
-        "another.",
-        paper="Yang et al., Multi-Candidate Speculative Decoding",
-        deviations=f"Only the variant without replacement is built. {TOP_K_DEVIATION}",
-        options=Options,
-        drafter=drafter,
-        rule=REJECTION_SAMPLING,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="multi-candidate-sd",
+    summary="A draft model samples several tokens at each node, and rejection sampling tries them one after another.",
+    paper="Yang et al., Multi-Candidate Speculative Decoding",
+    deviations=f"Only the variant without replacement is built. {TOP_K_DEVIATION}",
+    options=Options,
+    drafter=drafter,
+    rule=REJECTION_SAMPLING,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

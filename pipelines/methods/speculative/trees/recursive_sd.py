@@ -11,13 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import rule_option
-from outrider.pipelines.speculative.draft_sampling import (
-    node_rng,
-)
+from outrider.pipelines.speculative.draft_sampling import node_rng
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.rng import BEAM
@@ -53,16 +50,14 @@ def _arrivals(node: Node, time: float, history: History) -> Iterator[tuple[Node,
         time += -math.log1p(-rng.uniform()) / rate if rate > 0 else math.inf
 
 
-register(
-    SpeculativeMethod(
-        name="recursive-sd",
-        summary="A draft model drafts a tree by stochastic beam search, which samples chains without replacement.",
-        paper="Jeon et al., Recursive Speculative Decoding",
-        deviations="`rule=rejection` gives the paper's RSD-S. With `rule=match`, the beam keeps the paths that are "
-        "likeliest under the shared noise. The paper's RSD-C is `multi-candidate-sd`.",
-        options=Options,
-        drafter=lambda options, context: TreeDrafter(context, partial(grow_beam, options), options.width),
-        drafts_trees=True,
-        requires=Requirements(DRAFT_MODEL_OR_HEAD),
-    )
+register_speculative(
+    name="recursive-sd",
+    summary="A draft model drafts a tree by stochastic beam search, which samples chains without replacement.",
+    paper="Jeon et al., Recursive Speculative Decoding",
+    deviations="`rule=rejection` gives the paper's RSD-S. With `rule=match`, the beam keeps the paths that are "
+    "likeliest under the shared noise. The paper's RSD-C is `multi-candidate-sd`.",
+    options=Options,
+    drafter=lambda options, context: TreeDrafter(context, partial(grow_beam, options), options.width),
+    drafts_trees=True,
+    requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

@@ -10,9 +10,8 @@ from functools import cache, partial
 from itertools import product
 from weakref import WeakKeyDictionary
 
-from outrider.pipelines.registry.method import register
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import SpeculativeMethod
+from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
@@ -105,16 +104,14 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(context, grow, len(PRIOR))
 
 
-register(
-    SpeculativeMethod(
-        name="sequoia",
-        summary="A draft model fills the fixed tree that is best for its hit rates and for this machine.",
-        paper="Chen et al., Sequoia: Scalable, Robust, and Hardware-aware Speculative Decoding",
-        deviations="The hit rates are learned during decoding, for each tenant, and not beforehand. A node has at most "
-        f"{len(PRIOR)} children, and the tree is sized for a batch of one. The paper's rule is `rule=rejection`.",
-        options=Options,
-        drafter=drafter,
-        drafts_trees=True,
-        requires=lambda options: Requirements(DRAFT_MODEL_OR_HEAD, cost_tables=not options.nodes),
-    )
+register_speculative(
+    name="sequoia",
+    summary="A draft model fills the fixed tree that is best for its hit rates and for this machine.",
+    paper="Chen et al., Sequoia: Scalable, Robust, and Hardware-aware Speculative Decoding",
+    deviations="The hit rates are learned during decoding, for each tenant, and not beforehand. A node has at most "
+    f"{len(PRIOR)} children, and the tree is sized for a batch of one. The paper's rule is `rule=rejection`.",
+    options=Options,
+    drafter=drafter,
+    drafts_trees=True,
+    requires=lambda options: Requirements(DRAFT_MODEL_OR_HEAD, cost_tables=not options.nodes),
 )
