@@ -1,4 +1,4 @@
-"""Finds the C library, or builds it, and mirrors the structures of csrc/native.h."""
+"""Finds or builds the C library, and mirrors the structs of csrc/native.h for ctypes."""
 
 import ctypes
 import hashlib
@@ -8,6 +8,7 @@ import platform
 import shlex
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 from outrider.platform.core.errors import InputError, unknown_name_error
 from outrider.platform.core.files import atomic_path, cache_dir
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 INSTRUCTION_SETS = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16"]
 SOURCES = Path(__file__).with_name("csrc")
 FLAGS = ["-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread", "-g0"]
@@ -32,50 +33,68 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class OpStruct(ctypes.Structure):
-    _fields_ = _fields((c_int64, "kind source target layer window format accumulate"), (c_void_p, "weight extra"))
+    """Mirrors `Op` in native.h."""
+
+    _fields_ = _fields(
+        (c_int64, "kind input output layer sliding_window format accumulate"), (c_void_p, "weight extra")
+    )
 
 
 class ModelStruct(ctypes.Structure):
+    """Mirrors `Model` in native.h."""
+
     _fields_ = _fields(
         (ctypes.POINTER(OpStruct), "ops"),
-        (c_int64, "op_count layers heads kv_heads head_dim cache_dim"),
-        (c_void_p, "cache frequencies"),
+        (c_int64, "num_ops num_layers num_heads num_kv_heads head_dim cache_dim"),
+        (c_void_p, "cache inv_freq"),
         (c_int64 * BUFFERS, "widths strides"),
-        (c_float, "epsilon rope_scale"),
+        (c_float, "rms_norm_eps rope_scale"),
     )
 
 
 class SegmentStruct(ctypes.Structure):
+    """Mirrors `Segment` in native.h."""
+
     _fields_ = _fields(
-        (c_int64, "first_row rows"), (c_void_p, "keys"), (c_int64, "key_count"), (c_void_p, "mask"), (c_int64, "masked")
+        (c_int64, "first_row rows"),
+        (c_void_p, "key_slots"),
+        (c_int64, "num_keys"),
+        (c_void_p, "mask"),
+        (c_int64, "masked"),
     )
 
 
 class SamplingStruct(ctypes.Structure):
+    """Mirrors `Sampling` in native.h."""
+
     _fields_ = _fields(
-        (c_int64, "vocabulary"),
+        (c_int64, "vocab_size"),
         (c_uint64, "noise_key"),
         (c_int64, "top_k"),
-        (c_float, "temperature top_p min_p repetition"),
-        (c_int64, "edit_count"),
-        (c_void_p, "edit_ids edits allowed"),
-        (c_int64, "choices alternatives"),
-        (c_void_p, "ids values spread"),
+        (c_float, "temperature top_p min_p repetition_penalty"),
+        (c_int64, "num_adjustments"),
+        (c_void_p, "adjusted_ids amounts token_bitmask"),
+        (c_int64, "num_candidates num_logprobs"),
+        (c_void_p, "ids values logprob_stats"),
     )
 
 
 class PassStruct(ctypes.Structure):
+    """Mirrors `Pass` in native.h."""
+
     _fields_ = _fields(
-        (c_int64, "threads rows segment_count wanted_count"),
+        (c_int64, "threads rows num_segments num_output_rows"),
         (ctypes.POINTER(SegmentStruct), "segments"),
-        (c_void_p, "positions slots wanted"),
-        (ctypes.POINTER(SamplingStruct), "draws"),
+        (c_void_p, "positions slots output_rows"),
+        (ctypes.POINTER(SamplingStruct), "sampling"),
         (c_void_p * BUFFERS, "buffers"),
-        (ctypes.POINTER(c_void_p), "taps"),
+        (ctypes.POINTER(c_void_p), "aux_hidden_states"),
     )
 
 
 class KernelLibrary:
+    """A loaded build of the C kernels. One that was built for other structs is refused."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = path
         try:
@@ -90,16 +109,17 @@ class KernelLibrary:
         self.instruction_sets = INSTRUCTION_SETS[: self._c.outrider_best_instruction_set() + 1]
 
     def instruction_set(self) -> str:
-        """The best that this processor has, unless OUTRIDER_ISA names another."""
+        """The best instruction set that this processor has, unless OUTRIDER_ISA names another."""
         chosen = os.environ.get("OUTRIDER_ISA") or self.instruction_sets[-1]
         if chosen not in self.instruction_sets:
             raise InputError(f"OUTRIDER_ISA: {unknown_name_error('instruction set', chosen, self.instruction_sets)}")
         return chosen
 
-    def run(self, model: ModelStruct, work: PassStruct, instruction_set: str) -> None:
-        _check(self._c.outrider_run(model, work, INSTRUCTION_SETS.index(instruction_set)))
+    def run(self, model: ModelStruct, forward: PassStruct, instruction_set: str) -> None:
+        _check(self._c.outrider_run(model, forward, INSTRUCTION_SETS.index(instruction_set)))
 
     def read(self, address: int, size: int, streams: int, threads: int) -> None:
+        """Reads memory and does nothing else, for measuring the bandwidth."""
         _check(self._c.outrider_read(address, size, streams, threads))
 
 
@@ -110,12 +130,13 @@ def _check(error: int) -> None:
 
 @cache
 def load_library() -> KernelLibrary:
-    """The library that was built with the package. A checkout has none, and builds its own once, into the cache."""
+    """The library that was built with the package. If that is absent or stale, one is compiled into the cache."""
     if chosen := os.environ.get("OUTRIDER_KERNELS"):
         return KernelLibrary(chosen)
     installed = importlib.util.find_spec("outrider.platform._native")
     if installed and installed.origin:
-        return KernelLibrary(installed.origin)
+        with suppress(KernelsUnavailable):  # a checkout keeps its old build when its sources change
+            return KernelLibrary(installed.origin)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     path = cache_dir() / "kernels" / f"{platform.machine()}-{digest[:16]}.so"
     if not path.exists():
@@ -124,8 +145,8 @@ def load_library() -> KernelLibrary:
 
 
 def _compile_once(path: Path) -> None:
-    """The workers of a node start together, and one build serves them all."""
-    from filelock import FileLock  # which torch brings. It is slow to import, and seldom needed
+    """Compiles under a lock, since the workers of a node start together and one build serves them all."""
+    from filelock import FileLock  # a dependency of torch, which is slow to import
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

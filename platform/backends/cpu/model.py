@@ -58,16 +58,16 @@ class CModel(Model):
 
         compiled = [self._compile(op) for op in program.ops]
         self._model = c.ModelStruct(
-            layers=len(program.layers),
-            heads=program.num_heads,
-            kv_heads=program.num_kv_heads,
+            num_layers=len(program.layers),
+            num_heads=program.num_heads,
+            num_kv_heads=program.num_kv_heads,
             head_dim=program.head_dim,
             cache_dim=dim,
             cache=self._cache.data_ptr(),
-            frequencies=self._floats(program.inv_freq),
+            inv_freq=self._floats(program.inv_freq),
             widths=tuple(program.widths[name] for name in Buffer),
             strides=self._idle_activations[0].strides,
-            epsilon=program.rms_norm_eps,
+            rms_norm_eps=program.rms_norm_eps,
             rope_scale=program.rope_scale,
         )
         self._set_ops(compiled)
@@ -118,19 +118,20 @@ class CModel(Model):
     def _model_struct(self, compiled: list[_CompiledOp]) -> c.ModelStruct:
         """A copy of the model's struct that runs only these operations."""
         model, structs = c.ModelStruct.from_buffer_copy(self._model), [struct for _, struct in compiled if struct]
-        model.ops, model.op_count = (c.OpStruct * len(structs))(*structs), len(structs)
+        model.ops, model.num_ops = (c.OpStruct * len(structs))(*structs), len(structs)
         return model
 
     def _run_by_layer(self, forward: CForwardPass, weights: AttentionWeights) -> Iterator[int]:
         """Runs the pass, and yields each layer's index before that layer's attention."""
         unsampled = c.PassStruct.from_buffer_copy(forward.struct)
-        unsampled.wanted_count = 0  # only the last call selects rows and samples
+        unsampled.num_output_rows = 0  # only the last call selects rows and samples
         for op, model in zip(self._attention_ops, self._between_attention, strict=False):
             self._library.run(model, unsampled, self._instruction_set)
             yield op.layer
             if weights.wants(op):
                 with one_torch_thread():
-                    weights.add(op, forward.copy(op.input), partial(self._keys, op.layer))
+                    qkv = forward.buffers.copy(op.input, slice(len(forward.slots)))
+                    weights.add(op, qkv, partial(self._keys, op.layer))
         self._library.run(self._between_attention[-1], forward.struct, self._instruction_set)
 
     def _keys(self, layer: int, slots: Int32Array) -> Tensor:
@@ -157,27 +158,27 @@ class CModel(Model):
         fields: dict[str, Any]
         match op:
             case ops.RMSNorm(input, output, weight):
-                fields = {"source": input, "target": output, "weight": self._floats(weight)}
+                fields = {"input": input, "output": output, "weight": self._floats(weight)}
             case ops.Linear(input, output, weight, bias, accumulate):
                 self._constants.append(packed := pack_weight(op.dequantized().weight, self._format, self._arena))
-                fields = {"source": input, "target": output, "weight": packed.data_ptr(), "extra": self._floats(bias)}
+                fields = {"input": input, "output": output, "weight": packed.data_ptr(), "extra": self._floats(bias)}
                 fields |= {"accumulate": accumulate, "format": FORMATS.index(self._format)}
                 op = replace(op, weight=torch.empty(len(weight), 0), scales=None)
             case ops.RopeAndCache(buffer, layer, q_norm, k_norm):
                 fields = {
-                    "source": buffer,
+                    "input": buffer,
                     "layer": layer,
                     "weight": self._floats(q_norm),
                     "extra": self._floats(k_norm),
                 }
             case ops.Attention(input, output, layer, sliding_window):
-                fields = {"source": input, "target": output, "layer": layer, "window": sliding_window or 0}
+                fields = {"input": input, "output": output, "layer": layer, "sliding_window": sliding_window or 0}
             case ops.SiluAndMul(input, output):
-                fields = {"source": input, "target": output}
+                fields = {"input": input, "output": output}
             case ops.CaptureHidden(input, layer):
-                fields = {"source": input, "layer": layer}
+                fields = {"input": input, "layer": layer}
             case ops.SelectRows(buffers, layer):
-                fields = {"source": sum(1 << name for name in buffers), "layer": -1 if layer is None else layer}
+                fields = {"input": sum(1 << name for name in buffers), "layer": -1 if layer is None else layer}
             case ops.Collective():
                 return _CompiledOp(op, None)
         return _CompiledOp(op, c.OpStruct(kind=_OP_KINDS.index(type(op)), **fields))
@@ -208,15 +209,17 @@ class CTensorParallelModel(CModel):
         captured = {layer - first_layer for segment in segments for layer in segment.output_spec.aux_hidden_layers}
         with self._start(segments) as forward, one_torch_thread():
             struct = c.PassStruct.from_buffer_copy(forward.struct)
-            struct.draws = (c.SamplingStruct * struct.wanted_count)()  # nothing is sampled until the logits are whole
+            struct.sampling = (
+                c.SamplingStruct * struct.num_output_rows
+            )()  # nothing is sampled until the logits are whole
             for part, selections, collective in zip(self._parts, self._selections, self._collectives, strict=False):
                 self._library.run(part, struct, self._instruction_set)
                 if any(selection.unless_captured not in captured for selection in selections):
-                    struct.rows = struct.wanted_count
+                    struct.rows = struct.num_output_rows
                 if not struct.rows:
                     return forward.readouts()
-                collective.run(forward.view(collective.buffer, struct.rows))
-            struct.draws = forward.struct.draws
+                collective.run(forward.buffers.view(collective.buffer, struct.rows))
+            struct.sampling = forward.struct.sampling
             self._library.run(self._last_part, struct, self._instruction_set)
             return forward.readouts()
 

@@ -18,13 +18,13 @@ from outrider.platform.backends.quantization import BITS, GROUP_SIZE, quantize
 
 PANEL = 16
 PAIR = 2 * PANEL  # the kernels take panels two at a time
-BFLOAT16_INPUTS = "bfloat16 by bfloat16"  # the layout of bfloat16, for a product that rounds its inputs to that too
+BFLOAT16_INPUTS = "bfloat16 by bfloat16"  # bfloat16 weights, for a product that also rounds its inputs to bfloat16
 FORMATS = ["float32", "bfloat16", "float16", "int8", "int4", BFLOAT16_INPUTS]  # in the order of Format in native.h
 _SLAB = 8 * PAIR  # outputs that are converted at a time, so that the temporaries stay in the processor's cache
 
 
 def mmap_zeros(size: int) -> Tensor:
-    """Bytes that cost no memory until they are written, on huge pages where the system offers them."""
+    """Zero bytes that cost no memory until they are written, on huge pages where the system offers them."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

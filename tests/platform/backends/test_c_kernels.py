@@ -5,10 +5,12 @@ import os
 import platform
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -302,3 +304,16 @@ def test_without_kernels_torch_takes_over_and_says_so_once(folder, setting, tmp_
     assert caplog.text.count("C kernels are unavailable") == 1
     with pytest.raises(InputError, match="Install a C compiler"):
         load(folder, "c")
+
+
+def test_a_build_for_other_structs_is_refused_and_compiled_again(tmp_path, monkeypatch):
+    current = bindings.load_library().path
+    (tmp_path / "stale.c").write_text("int outrider_interface_version(void) { return 1; }")
+    subprocess.run(["cc", "-shared", "-fPIC", tmp_path / "stale.c", "-o", stale := tmp_path / "stale.so"], check=True)
+    with pytest.raises(bindings.KernelsUnavailable, match="another version"):
+        bindings.KernelLibrary(stale)
+    monkeypatch.delenv("OUTRIDER_KERNELS")
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
+    monkeypatch.setattr(bindings.importlib.util, "find_spec", lambda name: SimpleNamespace(origin=stale))
+    monkeypatch.setattr(bindings, "compile_to", lambda path, flags: shutil.copy(current, path))
+    assert bindings.load_library.__wrapped__().path.parent == tmp_path / "kernels"

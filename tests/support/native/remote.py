@@ -54,10 +54,10 @@ class _Remote:
         self._command = command
         self._sizes = {tensor.data_ptr(): tensor.nbytes for tensor in [*model._constants, model._cache]}
 
-    def run(self, model, work, instruction_set):
-        image = _Image(model, work)
+    def run(self, model, forward, instruction_set):
+        image = _Image(model, forward)
         self._add_model(image, model)
-        _add_pass(image, model, work)
+        _add_pass(image, model, forward)
         done = subprocess.run(
             self._command,
             input=_numbers(c.INSTRUCTION_SETS.index(instruction_set)) + image.dump(),
@@ -69,32 +69,38 @@ class _Remote:
         image.restore(done.stdout)
 
     def _add_model(self, image, model):
-        image.follow(model, "ops", model.op_count * sizeof(c.OpStruct))
-        owners = [(model, "cache"), (model, "frequencies")]
-        owners += [(model.ops[i], field) for i in range(model.op_count) for field in ("weight", "extra")]
+        image.follow(model, "ops", model.num_ops * sizeof(c.OpStruct))
+        owners = [(model, "cache"), (model, "inv_freq")]
+        owners += [(model.ops[i], field) for i in range(model.num_ops) for field in ("weight", "extra")]
         for owner, field in owners:
             image.follow(owner, field, self._sizes.get(getattr(owner, field)))
 
 
-def _add_pass(image, model, work):
-    for field, count in (("positions", work.rows), ("slots", work.rows), ("wanted", work.wanted_count)):
-        image.follow(work, field, 4 * count)
-    for buffer, rows in enumerate([work.rows] * (c.BUFFERS - 1) + [work.wanted_count]):
-        image.follow(work, "buffers", 4 * rows * model.strides[buffer], buffer)
-    image.follow(work, "segments", work.segment_count * sizeof(c.SegmentStruct))
-    for segment in work.segments[: work.segment_count]:
-        image.follow(segment, "keys", 4 * segment.key_count)
+def _add_pass(image, model, forward):
+    for field, count in (
+        ("positions", forward.rows),
+        ("slots", forward.rows),
+        ("output_rows", forward.num_output_rows),
+    ):
+        image.follow(forward, field, 4 * count)
+    for buffer, rows in enumerate([forward.rows] * (c.BUFFERS - 1) + [forward.num_output_rows]):
+        image.follow(forward, "buffers", 4 * rows * model.strides[buffer], buffer)
+    image.follow(forward, "segments", forward.num_segments * sizeof(c.SegmentStruct))
+    for segment in forward.segments[: forward.num_segments]:
+        image.follow(segment, "key_slots", 4 * segment.num_keys)
         image.follow(segment, "mask", segment.rows * segment.masked)
-    image.follow(work, "draws", work.wanted_count * sizeof(c.SamplingStruct))
-    for draw in work.draws[: work.wanted_count]:
-        image.follow(draw, "edit_ids", 4 * draw.edit_count)
-        image.follow(draw, "edits", 12 * draw.edit_count)
-        image.follow(draw, "allowed", 4 * -(-draw.vocabulary // 32))
-        image.follow(draw, "ids", 4 * (draw.choices + draw.alternatives))
-        image.follow(draw, "values", 4 * (draw.choices + draw.alternatives + 1))
-    image.follow(work, "taps", 8 * (model.layers + 1))
-    for layer in range(model.layers + 1 if work.taps else 0):
-        image.follow_address(addressof(work.taps.contents) + 8 * layer, 4 * work.rows * model.widths[0])
+    image.follow(forward, "sampling", forward.num_output_rows * sizeof(c.SamplingStruct))
+    for sampling in forward.sampling[: forward.num_output_rows]:
+        image.follow(sampling, "adjusted_ids", 4 * sampling.num_adjustments)
+        image.follow(sampling, "amounts", 12 * sampling.num_adjustments)
+        image.follow(sampling, "token_bitmask", 4 * -(-sampling.vocab_size // 32))
+        image.follow(sampling, "ids", 4 * (sampling.num_candidates + sampling.num_logprobs))
+        image.follow(sampling, "values", 4 * (sampling.num_candidates + sampling.num_logprobs + 1))
+    image.follow(forward, "aux_hidden_states", 8 * (model.num_layers + 1))
+    for layer in range(model.num_layers + 1 if forward.aux_hidden_states else 0):
+        image.follow_address(
+            addressof(forward.aux_hidden_states.contents) + 8 * layer, 4 * forward.rows * model.widths[0]
+        )
 
 
 def _numbers(*values):

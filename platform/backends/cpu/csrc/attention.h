@@ -1,8 +1,8 @@
 /* Attention over the paged cache.
  *
- * A task is a tile of the queries that share one key head. Scores and the softmax put a query in each lane, so
- * a whole draft tree reads the cache once. Keys are summed in their logical order, and a hidden key adds an
- * exact zero, so a row cannot tell what else was in the pass or which slots its keys lie in. */
+ * A task is a tile of the queries that share one KV head. Scores and the softmax put a query in each lane, so
+ * a whole draft tree reads the cache once. Keys are summed in their logical order, and a masked key adds an
+ * exact zero, so a row's result depends neither on the rest of the pass nor on the slots of its keys. */
 #pragma once
 #include "vectors.h"
 
@@ -44,8 +44,8 @@ INLINE void score(const Attention *a, const float *head, int run, int vectors) {
     }
 }
 
-/* Hides from one query what its mask or the window rules out. `skip` visible keys lie before its window. */
-static void hide(const Attention *a, int64_t query, const uint8_t *mask, int64_t unmasked, int64_t skip) {
+/* Applies one query's mask and sliding window to its scores. `skip` visible keys lie before its window. */
+static void apply_mask(const Attention *a, int64_t query, const uint8_t *mask, int64_t unmasked, int64_t skip) {
     float *scores = a->scores + query;
     for (int64_t key = a->first; key < smaller(skip, unmasked); key++) scores[(key - a->first) * QUERIES] = -INFINITY;
     for (int64_t key = unmasked, seen = unmasked; key < a->end; key++)
@@ -53,7 +53,7 @@ static void hide(const Attention *a, int64_t query, const uint8_t *mask, int64_t
 }
 
 /* Turns scores into weights that are not yet normalised, and gives their totals. */
-static void soften(const Attention *a, float *totals) {
+static void softmax(const Attention *a, float *totals) {
     const float *end = a->scores + (a->end - a->first) * QUERIES;
     for (int64_t lane = 0; lane < a->queries; lane += LANES) {
         vec peak = splat(-INFINITY), total = splat(0);
@@ -100,13 +100,13 @@ static void mix(const Attention *a, const float *head) {
     }
 }
 
-/* A key head's queries are numbered row by row; this takes those from `start` on. */
+/* Attends with the tile of a KV head's queries that begins at `start`. The queries are numbered row by row. */
 static void attend_tile(const Job *job, const Op *op, const Segment *segment, int64_t head, int64_t start,
                         float *scratch) {
     const Model *model = job->model;
-    int64_t group = model->heads / model->kv_heads, dim = model->head_dim;
-    int64_t unmasked = segment->key_count - segment->masked, skips[QUERIES];
-    Attention a = {model, segment->keys, .first = unmasked, .end = unmasked + 1};
+    int64_t group = model->num_heads / model->num_kv_heads, dim = model->head_dim, window = op->sliding_window;
+    int64_t unmasked = segment->num_keys - segment->masked, skips[QUERIES];
+    Attention a = {model, segment->key_slots, .first = unmasked, .end = unmasked + 1};
     a.queries = smaller(QUERIES, segment->rows * group - start);
     a.transposed = scratch, a.mixed = a.transposed + model->cache_dim * QUERIES;
     a.scores = a.mixed + model->cache_dim * QUERIES;
@@ -115,10 +115,11 @@ static void attend_tile(const Job *job, const Op *op, const Segment *segment, in
     memset(a.transposed, 0, dim * QUERIES * sizeof(float));
     for (int64_t q = 0; q < a.queries; q++) {
         int64_t row = (start + q) / group, reach = segment->masked;
-        const float *query = row_of(job, QKV, segment->first_row + row) + (head * group + (start + q) % group) * dim;
+        const float *query = row_of(job, op->input, segment->first_row + row);
+        query += (head * group + (start + q) % group) * dim;
         for (int64_t d = 0; d < dim; d++) a.transposed[d * QUERIES + q] = query[d] * scale;
         while (reach && !segment->mask[row * segment->masked + reach - 1]) reach--;
-        skips[q] = op->window ? larger(0, job->pass->positions[segment->first_row + row] + 1 - op->window) : 0;
+        skips[q] = window ? larger(0, job->pass->positions[segment->first_row + row] + 1 - window) : 0;
         a.first = smaller(a.first, skips[q]), a.end = larger(a.end, unmasked + reach);
     }
 
@@ -127,25 +128,25 @@ static void attend_tile(const Job *job, const Op *op, const Segment *segment, in
     else score(&a, keys, 6, 2);
     for (int64_t k = 0; k < VALUE_BLOCK; k++) prefetch_entry(&a, values, a.first + k);
     for (int64_t q = 0; q < a.queries; q++)
-        hide(&a, q, segment->mask + (start + q) / group * segment->masked, unmasked, skips[q]);
-    soften(&a, totals);
+        apply_mask(&a, q, segment->mask + (start + q) / group * segment->masked, unmasked, skips[q]);
+    softmax(&a, totals);
     mix(&a, values);
 
     for (int64_t q = 0; q < a.queries; q++) {
-        float *to = row_of(job, ATTENDED, segment->first_row + (start + q) / group);
+        float *to = row_of(job, op->output, segment->first_row + (start + q) / group);
         to += (head * group + (start + q) % group) * dim;
         for (int64_t d = 0; d < dim; d++) to[d] = a.mixed[q * model->cache_dim + d] / totals[q];
     }
 }
 
-static void attend(const Job *job, Member *member, const Op *op) {
+static void attend(const Job *job, Thread *thread, const Op *op) {
     const Segment *segments = job->pass->segments;
-    int64_t group = job->model->heads / job->model->kv_heads, tiles = 0;
-    for (int64_t s = 0; s < job->pass->segment_count; s++) tiles += parts(segments[s].rows * group, QUERIES);
-    EACH_TASK(task, member, job->model->kv_heads * tiles) {
+    int64_t group = job->model->num_heads / job->model->num_kv_heads, tiles = 0;
+    for (int64_t s = 0; s < job->pass->num_segments; s++) tiles += parts(segments[s].rows * group, QUERIES);
+    EACH_TASK(task, thread, job->model->num_kv_heads * tiles) {
         const Segment *segment = segments;
         int64_t tile = task % tiles;
         for (int64_t own; tile >= (own = parts(segment->rows * group, QUERIES)); segment++) tile -= own;
-        attend_tile(job, op, segment, task / tiles, tile * QUERIES, scratch_of(job, member));
+        attend_tile(job, op, segment, task / tiles, tile * QUERIES, scratch_of(job, thread));
     }
 }

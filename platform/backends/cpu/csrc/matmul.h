@@ -1,6 +1,6 @@
-/* Matrix products: target = source x weights, for any number of rows at the price of reading the weights once.
+/* Matrix products: output = input x weights. Any number of rows costs one read of the weights.
  *
- * The weights are a run of panels (backends/panels.py gives the layouts). A task takes two, one from each half
+ * The weights are a run of panels (weight_packing.py gives the layouts). A task takes two, one from each half
  * of the matrix, since a core reads two streams faster than one. It takes them a block at a time, small enough
  * to stay in the nearest cache while every tile of rows passes over it. Meanwhile the tiles prefetch the next
  * block at an even pace, so memory and arithmetic overlap at every width. */
@@ -30,14 +30,14 @@ typedef struct {
 } Quantised;
 
 INLINE int is_quantised(Format format) { return format == INT8 || format == INT4; }
-INLINE int is_paired(Format format) { return PAIRS && format == ROUNDED; } /* two inputs to a word */
+INLINE int is_paired(Format format) { return PAIRS && format == BFLOAT16_INPUTS; } /* two inputs to a word */
 INLINE int offset_of(Format format) { return format == INT4 ? 8 : VNNI ? 128 : 0; }
 INLINE int tallest(Format format) { return is_quantised(format) ? QUANTISED_ROWS : TILE_ROWS; }
 
 INLINE int64_t tile_count(Format format, int64_t rows) { return parts(rows, tallest(format)); }
 
-/* Rows are dealt evenly over the tiles. But two short tiles of floats would both wait on their own sums, so
- * there one is filled instead, and the other left with two rows, which are taken wide. */
+/* Rows are divided evenly among the tiles. But two short tiles of floats would both stall on their own sums, so
+ * 7 or 8 rows make one tall tile and one of two rows, which takes more columns at once. */
 INLINE int64_t tile_height(Format format, int64_t rows, int64_t tiles, int64_t t) {
     if (!is_quantised(format) && TILE_ROWS == 6 && (rows == 7 || rows == 8)) return t ? 2 : rows - 2;
     return rows / tiles + (t < rows % tiles);
@@ -56,8 +56,8 @@ INLINE const char *columns_at(const Tile *tile, int vector, int size) {
     return tile->weights + vector / PANEL_VECTORS * tile->apart + vector % PANEL_VECTORS * LANES * size;
 }
 
-/* Zen 4 keeps up only if the weights are called into its second cache from far ahead, and floats from there into the
- * first. Its own prefetcher is faster for one row in some processes, and much slower in others. */
+/* Zen 4 keeps up only if the weights are prefetched into L2 from far ahead, and floats from there into L1.
+ * Its hardware prefetcher is faster for one row in some processes, and much slower in others. */
 INLINE void prefetch_step(Format format, Tile *tile) {
     UNROLLED for (int panel = 0; panel < 2; panel++) {
         __builtin_prefetch(tile->ahead + panel * tile->apart, 0, PAIRS ? 2 : 3);
@@ -83,7 +83,7 @@ INLINE void float_tile(Format format, int rows, int first, int vectors, Tile til
     for (const float *end = inputs + tile.length * rows; inputs < end; inputs += 2 * rows) {
         prefetch_step(format, &tile);
         UNROLLED for (int turn = 0; turn < 2; turn++) {
-            int second = format == ROUNDED ? !turn : turn; /* in the order of dot2 */
+            int second = format == BFLOAT16_INPUTS ? !turn : turn; /* in the order of dot2 */
             vec weights[4];
             UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load_floats(format, &tile, first + v, second);
             UNROLLED for (int r = 0; r < rows; r++)
@@ -104,7 +104,7 @@ INLINE void paired_tile(int rows, Tile tile) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = load(tile.sums + r * PAIR + v * LANES);
     for (const uint32_t *end = inputs + tile.length / 2 * rows; inputs < end; inputs += rows) {
-        prefetch_step(ROUNDED, &tile);
+        prefetch_step(BFLOAT16_INPUTS, &tile);
         uvec weights[2] = {(uvec)load(columns_at(&tile, 0, 4)), (uvec)load(columns_at(&tile, 1, 4))};
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = dot2(weights[v], inputs[r] + (uvec){0}, sums[r][v]);
@@ -127,7 +127,8 @@ INLINE void integer_tile(Format format, int rows, int first, int vectors, Tile t
     for (const Quantised *end = inputs + tile.length / GROUP * rows; inputs < end; inputs += rows) {
         ivec totals[TILE_ROWS][4];
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) totals[r][v] = (offset_of(format) ? inputs[r].start : 0) + (ivec){0};
+            UNROLLED for (int v = 0; v < vectors; v++)
+                totals[r][v] = (offset_of(format) ? inputs[r].start : 0) + (ivec){0};
         _Pragma("GCC unroll 2") for (int step = 0; step < GROUP / 4; step++) {
             prefetch_step(format, &tile);
             UNROLLED for (int r = 0; r < rows; r++) {
@@ -150,7 +151,7 @@ INLINE void integer_tile(Format format, int rows, int first, int vectors, Tile t
     }
 }
 
-/* A tile of rows against every column of a block. `rows` is a constant here, so the sums stay in registers. */
+/* Multiplies a tile of rows by every column of a block. `rows` is a constant, so the sums stay in registers. */
 INLINE void sweep(Format format, int rows, Tile tile, int64_t prefetched) {
     int vectors = vectors_for(rows), calls = 2 * PANEL_VECTORS / vectors;
     tile.pace /= calls;
@@ -165,7 +166,8 @@ INLINE void sweep(Format format, int rows, Tile tile, int64_t prefetched) {
 /* A function for each format and height. Inlined into one, they lose registers to the loops around them. */
 #define HEIGHTS(X, f) X(f, 1) X(f, 2) X(f, 3) X(f, 4) X(f, 5) X(f, 6) X(f, 7) X(f, 8) X(f, 9) X(f, 10) X(f, 11) X(f, 12)
 #define SHAPES(X) \
-    HEIGHTS(X, FLOAT32) HEIGHTS(X, BFLOAT16) HEIGHTS(X, FLOAT16) HEIGHTS(X, INT8) HEIGHTS(X, INT4) HEIGHTS(X, ROUNDED)
+    HEIGHTS(X, FLOAT32) HEIGHTS(X, BFLOAT16) HEIGHTS(X, FLOAT16) HEIGHTS(X, INT8) HEIGHTS(X, INT4) \
+    HEIGHTS(X, BFLOAT16_INPUTS)
 #define DEFINE(f, n) \
     static void sweep_##f##_##n(const Tile *tile, int64_t share) { if (n <= tallest(f)) sweep(f, n, *tile, share); }
 #define LIST(f, n) [f][n - 1] = sweep_##f##_##n,
@@ -212,13 +214,13 @@ static void quantise(Format format, const float *values, Quantised *to) {
     to->start = -offset_of(format) * total;
 }
 
-/* To the nearest bfloat16, or the even one of two, which is left in the high half. A NaN stays one. */
+/* Rounds to the nearest bfloat16, ties to even, and leaves the result in the high half. A NaN stays a NaN. */
 INLINE uvec rounded(vec values) {
     uvec bits = (uvec)values;
     return (uvec)choose(values == values, (vec)(bits + 0x7fff + (bits >> 16 & 1)), splat(NAN)) & 0xffff0000;
 }
 
-/* One row of a tile that is `height` rows tall. */
+/* Packs one row, rounded to bfloat16, into a tile that is `height` rows tall. */
 INLINE void pack_rounded(const float *row, int64_t length, int64_t height, char *to) {
     for (int64_t i = 0; i < length; i += LANES) {
         uvec bits = rounded(load(row + i));
@@ -229,17 +231,17 @@ INLINE void pack_rounded(const float *row, int64_t length, int64_t height, char 
     }
 }
 
-/* Lays one block of the source out as [tile][step][row][the step's inputs]. */
+/* Lays one block of the input out as [tile][step][row][the step's inputs]. */
 static void pack_block(const Job *job, const Op *op, int64_t rows, int64_t start, int64_t length) {
     int64_t tiles = tile_count(op->format, rows);
     for (int64_t t = 0, first = 0; t < tiles; t++) {
         int64_t height = tile_height(op->format, rows, tiles, t), at = start * rows + first * length;
         for (int64_t r = 0; r < height; r++) {
-            const float *row = row_of(job, op->source, first + r) + start;
+            const float *row = row_of(job, op->input, first + r) + start;
             if (is_quantised(op->format))
                 for (int64_t g = 0; g < length / GROUP; g++)
                     quantise(op->format, row + g * GROUP, (Quantised *)job->packed + at / GROUP + g * height + r);
-            else if (op->format == ROUNDED)
+            else if (op->format == BFLOAT16_INPUTS)
                 pack_rounded(row, length, height, (char *)job->packed + (at + 2 * r) * (PAIRS ? 2 : 4));
             else
                 for (int64_t i = 0; i < length; i += 2) memcpy(job->packed + at + i * height + 2 * r, row + i, 8);
@@ -248,21 +250,21 @@ static void pack_block(const Job *job, const Op *op, int64_t rows, int64_t start
     }
 }
 
-static void matmul(const Job *job, Member *member, const Op *op, int64_t rows) {
-    int64_t inputs = round_up(job->model->widths[op->source], GROUP);
-    EACH_TASK(block, member, parts(inputs, BLOCK))
+static void matmul(const Job *job, Thread *thread, const Op *op, int64_t rows) {
+    int64_t inputs = round_up(job->model->widths[op->input], GROUP);
+    EACH_TASK(block, thread, parts(inputs, BLOCK))
         pack_block(job, op, rows, block * BLOCK, smaller(BLOCK, inputs - block * BLOCK));
-    team_barrier(member);
+    pool_barrier(thread);
 
-    int64_t pairs = parts(job->model->widths[op->target], PAIR), size = inputs / GROUP * group_bytes(op->format);
-    float *sums = scratch_of(job, member);
-    EACH_TASK(pair, member, pairs) {
+    int64_t pairs = parts(job->model->widths[op->output], PAIR), size = inputs / GROUP * group_bytes(op->format);
+    float *sums = scratch_of(job, thread);
+    EACH_TASK(pair, thread, pairs) {
         const char *panel = (const char *)op->weight + pair * size;
         multiply_pair(op->format, panel, pairs * size, job->packed, rows, inputs, sums);
         for (int64_t r = 0; r < rows; r++)
             UNROLLED for (int64_t c = 0; c < PAIR; c += LANES) {
                 int64_t column = (pair + c / PANEL * pairs) * PANEL + c % PANEL;
-                float *to = row_of(job, op->target, r) + column;
+                float *to = row_of(job, op->output, r) + column;
                 vec sum = load(sums + r * PAIR + c);
                 if (op->extra) sum += load(op->extra + column);
                 store(to, op->accumulate ? load(to) + sum : sum);

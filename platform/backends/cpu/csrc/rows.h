@@ -2,7 +2,7 @@
 #pragma once
 #include "vectors.h"
 
-static void normalise(const float *from, float *to, const float *gains, int64_t width, float epsilon) {
+static void normalise(const float *from, float *to, const float *weight, int64_t width, float epsilon) {
     vec partials[PARTIALS] = {0};
     int64_t whole = width / 16 * 16;
     for (int64_t i = 0; i < whole; i += 16)
@@ -11,12 +11,13 @@ static void normalise(const float *from, float *to, const float *gains, int64_t 
     float squares = total_of(partials);
     for (int64_t i = whole; i < width; i++) squares += from[i] * from[i];
     float scale = 1 / sqrtf(squares / (float)width + epsilon);
-    for (int64_t i = 0; i < width; i++) to[i] = from[i] * scale * gains[i];
+    for (int64_t i = 0; i < width; i++) to[i] = from[i] * scale * weight[i];
 }
 
-static void norm(const Job *job, const Op *op, int64_t row) {
+static void rms_norm(const Job *job, const Op *op, int64_t row) {
     const Model *model = job->model;
-    normalise(row_of(job, HIDDEN, row), row_of(job, NORMED, row), op->weight, model->widths[HIDDEN], model->epsilon);
+    int64_t width = model->widths[op->input];
+    normalise(row_of(job, op->input, row), row_of(job, op->output, row), op->weight, width, model->rms_norm_eps);
 }
 
 static void find_rotations(const Job *job, int64_t row) {
@@ -24,7 +25,7 @@ static void find_rotations(const Job *job, int64_t row) {
     int64_t half = model->head_dim / 2;
     float *rotations = job->rotations + row * model->head_dim;
     for (int64_t i = 0; i < half; i++) {
-        float angle = (float)job->pass->positions[row] * model->frequencies[i]; /* rounded as transformers does */
+        float angle = (float)job->pass->positions[row] * model->inv_freq[i]; /* rounded as transformers does */
         rotations[i] = (float)cos(angle) * model->rope_scale;
         rotations[half + i] = (float)sin(angle) * model->rope_scale;
     }
@@ -38,38 +39,39 @@ static void rotate(float *restrict head, const float *restrict rotations, int64_
     }
 }
 
-static void rope_store(const Job *job, const Op *op, int64_t row) {
+static void rope_and_cache(const Job *job, const Op *op, int64_t row) {
     const Model *model = job->model;
     int64_t dim = model->head_dim, slot = slot_offset(model, job->pass->slots[row]);
-    float *head = row_of(job, QKV, row);
-    for (int64_t h = 0; h < model->heads + model->kv_heads; h++, head += dim) {
-        if (op->weight) normalise(head, head, h < model->heads ? op->weight : op->extra, dim, model->epsilon);
+    float *head = row_of(job, op->input, row);
+    for (int64_t h = 0; h < model->num_heads + model->num_kv_heads; h++, head += dim) {
+        const float *weight = h < model->num_heads ? op->weight : op->extra;
+        if (op->weight) normalise(head, head, weight, dim, model->rms_norm_eps);
         rotate(head, job->rotations + row * dim, dim / 2);
     }
-    head = row_of(job, QKV, row) + model->heads * dim;
+    head = row_of(job, op->input, row) + model->num_heads * dim;
     for (int is_value = 0; is_value < 2; is_value++)
-        for (int64_t h = 0; h < model->kv_heads; h++, head += dim)
+        for (int64_t h = 0; h < model->num_kv_heads; h++, head += dim)
             memcpy(head_start(model, op->layer, is_value, h) + slot, head, dim * sizeof(float));
 }
 
-static void swiglu(const Job *job, int64_t row) {
-    int64_t width = job->model->widths[ACTIVATED];
-    const float *gates = row_of(job, GATE_UP, row);
-    float *to = row_of(job, ACTIVATED, row);
-    for (int64_t i = 0; i < width; i += LANES) { /* past the width, the zeros after the ups give zeros */
+static void silu_and_mul(const Job *job, const Op *op, int64_t row) {
+    int64_t width = job->model->widths[op->output];
+    const float *gates = row_of(job, op->input, row);
+    float *to = row_of(job, op->output, row);
+    for (int64_t i = 0; i < width; i += LANES) { /* past the width, the input's zero padding gives zeros */
         vec gate = load(gates + i), decay = exponential((vec)((uvec)gate | 0x80000000));
         store(to + i, gate * choose(gate < 0, decay, splat(1)) / (decay + 1) * load(gates + width + i));
     }
 }
 
-static void tap(const Job *job, const Op *op, int64_t row) {
+static void capture_hidden(const Job *job, const Op *op, int64_t row) {
     int64_t width = job->model->widths[HIDDEN];
-    memcpy(job->pass->taps[op->layer] + row * width, row_of(job, HIDDEN, row), width * sizeof(float));
+    memcpy(job->pass->aux_hidden_states[op->layer] + row * width, row_of(job, op->input, row), width * sizeof(float));
 }
 
-/* Moves the wanted rows of a buffer to its top. */
-static void narrow(const Job *job, int64_t buffer) {
-    for (int64_t row = 0; row < job->pass->wanted_count; row++)
-        memmove(row_of(job, buffer, row), row_of(job, buffer, job->pass->wanted[row]),
+/* Moves the pass's output rows to the top of a buffer. */
+static void select_rows(const Job *job, int64_t buffer) {
+    for (int64_t row = 0; row < job->pass->num_output_rows; row++)
+        memmove(row_of(job, buffer, row), row_of(job, buffer, job->pass->output_rows[row]),
                 job->model->widths[buffer] * sizeof(float));
 }

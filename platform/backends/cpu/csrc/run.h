@@ -1,37 +1,40 @@
 /* The interpreter: every thread walks the whole list of operations, and takes its share of each. */
 #pragma once
 #include "attention.h"
-#include "draw.h"
 #include "matmul.h"
 #include "rows.h"
+#include "sampler.h"
 
-static int is_tapped(const Pass *pass, int64_t layer) { return pass->taps && layer >= 0 && pass->taps[layer]; }
+static int is_captured(const Pass *pass, int64_t layer) {
+    return pass->aux_hidden_states && layer >= 0 && pass->aux_hidden_states[layer];
+}
 
-void RUN(Member *member, void *argument) {
+void RUN(Thread *thread, void *argument) {
     const Job *job = argument;
     const Pass *pass = job->pass;
     int64_t rows = pass->rows;
-    EACH_TASK(row, member, rows) find_rotations(job, row);
-    team_barrier(member);
+    EACH_TASK(row, thread, rows) find_rotations(job, row);
+    pool_barrier(thread);
 
-    for (const Op *op = job->model->ops; rows && op < job->model->ops + job->model->op_count; op++) {
-        if (op->kind == TAP && !is_tapped(pass, op->layer)) continue;
-        if (op->kind == NARROW && (rows == pass->wanted_count || is_tapped(pass, op->layer))) continue;
-        switch ((Kind)op->kind) {
-        case NORM: EACH_TASK(row, member, rows) norm(job, op, row); break;
-        case MATMUL: matmul(job, member, op, rows); break;
-        case ROPE_STORE: EACH_TASK(row, member, rows) rope_store(job, op, row); break;
-        case ATTEND: attend(job, member, op); break;
-        case SWIGLU: EACH_TASK(row, member, rows) swiglu(job, row); break;
-        case TAP: EACH_TASK(row, member, rows) tap(job, op, row); break;
-        case NARROW:
-            EACH_TASK(which, member, 2) narrow(job, which ? ATTENDED : HIDDEN);
-            rows = pass->wanted_count;
+    for (const Op *op = job->model->ops; rows && op < job->model->ops + job->model->num_ops; op++) {
+        if (op->kind == CAPTURE_HIDDEN && !is_captured(pass, op->layer)) continue;
+        if (op->kind == SELECT_ROWS && (rows == pass->num_output_rows || is_captured(pass, op->layer))) continue;
+        switch ((OpKind)op->kind) {
+        case RMS_NORM: EACH_TASK(row, thread, rows) rms_norm(job, op, row); break;
+        case LINEAR: matmul(job, thread, op, rows); break;
+        case ROPE_AND_CACHE: EACH_TASK(row, thread, rows) rope_and_cache(job, op, row); break;
+        case ATTENTION: attend(job, thread, op); break;
+        case SILU_AND_MUL: EACH_TASK(row, thread, rows) silu_and_mul(job, op, row); break;
+        case CAPTURE_HIDDEN: EACH_TASK(row, thread, rows) capture_hidden(job, op, row); break;
+        case SELECT_ROWS:
+            EACH_TASK(buffer, thread, BUFFERS) if (op->input >> buffer & 1) select_rows(job, buffer);
+            rows = pass->num_output_rows;
             break;
         }
-        team_barrier(member);
+        pool_barrier(thread);
     }
 
-    EACH_TASK(row, member, pass->wanted_count)
-        if (pass->draws[row].choices) draw_row(pass->draws + row, row_of(job, LOGITS, row), scratch_of(job, member));
+    EACH_TASK(row, thread, pass->num_output_rows)
+        if (pass->sampling[row].num_candidates)
+            sample_row(pass->sampling + row, row_of(job, LOGITS, row), scratch_of(job, thread));
 }

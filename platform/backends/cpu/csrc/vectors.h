@@ -21,7 +21,8 @@ INLINE vec load_bfloat16(const void *from);     /* LANES bfloat16 values */
 INLINE ivec dot4(bytes a, bytes b, ivec total); /* adds each lane's four products; no byte is -128 */
 INLINE ivec dot4_unsigned(bytes a, bytes b, ivec total); /* the same where `a` has no sign, and without VNNI is < 128 */
 #if PAIRS
-INLINE vec dot2(uvec a, uvec b, vec total); /* adds each lane's two bfloat16 products as fused does, the high one first */
+/* Adds each lane's two bfloat16 products as fused() does, the high one first. */
+INLINE vec dot2(uvec a, uvec b, vec total);
 #endif
 
 INLINE vec load(const void *from) {

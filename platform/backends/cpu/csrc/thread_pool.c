@@ -1,4 +1,5 @@
-#include "team.h"
+/* The thread pool that all the models of a process share. */
+#include "thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -15,7 +16,7 @@ typedef struct {
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static int started = 1, job_size;
-static void (*job_work)(Member *, void *);
+static void (*job_work)(Thread *, void *);
 static void *job_data;
 static Counter called[MAX_THREADS], claimed[MAX_THREADS], arrived, phase;
 
@@ -34,41 +35,41 @@ static int64_t now_ns(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-int64_t team_claim(Member *member, int64_t total) {
-    for (; member->exhausted < member->size; member->exhausted++) {
-        int owner = (member->id + member->exhausted) % member->size;
-        int64_t task = total * owner / member->size + atomic_fetch_add(&claimed[owner].value, 1);
-        if (task < total * (owner + 1) / member->size) return task;
+int64_t pool_claim(Thread *thread, int64_t total) {
+    for (; thread->exhausted < thread->size; thread->exhausted++) {
+        int owner = (thread->id + thread->exhausted) % thread->size;
+        int64_t task = total * owner / thread->size + atomic_fetch_add(&claimed[owner].value, 1);
+        if (task < total * (owner + 1) / thread->size) return task;
     }
     return -1;
 }
 
-void team_barrier(Member *member) {
+void pool_barrier(Thread *thread) {
     int64_t present = atomic_load(&phase.value);
-    member->exhausted = 0;
-    if (atomic_fetch_add(&arrived.value, 1) == member->size - 1) {
-        for (int id = 0; id < member->size; id++) atomic_store_explicit(&claimed[id].value, 0, memory_order_relaxed);
+    thread->exhausted = 0;
+    if (atomic_fetch_add(&arrived.value, 1) == thread->size - 1) {
+        for (int id = 0; id < thread->size; id++) atomic_store_explicit(&claimed[id].value, 0, memory_order_relaxed);
         atomic_store_explicit(&arrived.value, 0, memory_order_relaxed);
         atomic_store(&phase.value, present + 1);
     }
     for (int64_t spins = 0; atomic_load(&phase.value) == present; spins++) relax(spins);
 }
 
-static void take_part(int id) {
-    Member member = {.id = id, .size = job_size};
-    job_work(&member, job_data);
-    team_barrier(&member);
+static void run_job(int id) {
+    Thread thread = {.id = id, .size = job_size};
+    job_work(&thread, job_data);
+    pool_barrier(&thread);
 }
 
 static void *serve(void *argument) {
     int id = (int)(intptr_t)argument;
     for (;;) {
-        int64_t bedtime = now_ns() + AWAKE_NS;
-        for (int64_t spins = 0; !atomic_load(&called[id].value) && now_ns() < bedtime; spins++) relax(spins);
+        int64_t sleep_at = now_ns() + AWAKE_NS;
+        for (int64_t spins = 0; !atomic_load(&called[id].value) && now_ns() < sleep_at; spins++) relax(spins);
         pthread_mutex_lock(&sleep_lock);
         while (!atomic_exchange(&called[id].value, 0)) pthread_cond_wait(&wake, &sleep_lock);
         pthread_mutex_unlock(&sleep_lock);
-        take_part(id);
+        run_job(id);
     }
     return NULL;
 }
@@ -79,7 +80,7 @@ static void after_fork(void) { pthread_mutex_unlock(&sleep_lock), pthread_mutex_
 static void in_child(void) { started = 1, pthread_cond_init(&wake, NULL), after_fork(); }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, after_fork, in_child); }
 
-int team_run(int size, void (*work)(Member *, void *), void *job) {
+int pool_run(int size, void (*work)(Thread *, void *), void *job) {
     int error = 0;
     pthread_mutex_lock(&one_job);
     while (started < size) {
@@ -94,7 +95,7 @@ int team_run(int size, void (*work)(Member *, void *), void *job) {
         for (int id = 1; id < size; id++) atomic_store(&called[id].value, 1);
         pthread_mutex_unlock(&sleep_lock);
         pthread_cond_broadcast(&wake);
-        take_part(0);
+        run_job(0);
     }
     pthread_mutex_unlock(&one_job);
     return error;

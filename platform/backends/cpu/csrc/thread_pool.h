@@ -1,0 +1,17 @@
+/* A process-wide pool of threads that run one function together. Barriers divide the work into phases. */
+#pragma once
+#include <stdint.h>
+
+enum { MAX_THREADS = 256 };
+
+typedef struct {
+    int id, size;
+    int exhausted; /* how many threads' shares of the current phase this thread has found empty */
+} Thread;
+
+/* Runs `work` on `size` threads, the caller among them. Returns 0 or an errno value. */
+int pool_run(int size, void (*work)(Thread *, void *), void *job);
+/* The next of the phase's `total` tasks, or -1. A thread takes its own share in order, then steals work. */
+int64_t pool_claim(Thread *thread, int64_t total);
+/* Ends a phase: waits until every thread has arrived. */
+void pool_barrier(Thread *thread);
