@@ -12,13 +12,13 @@ from outrider import LLM
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.diffusion.parts import BranchOutput
 from outrider.pipelines.diffusion.plan import CanvasOptions
-from outrider.pipelines.engine.request import Request
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.predictors.commit_filter import FILE_NAME, filter_bytes
 from outrider.platform.tasks import solves
 from outrider.tuning.denoiser.oracle import write_oracle
-from outrider.tuning.training.tasks.learn2pd import HandBuiltDenoiser, TeacherForcedRecipe
+from outrider.tuning.training.data import TrainingText, prompt_key, run_jobs
+from outrider.tuning.training.tasks.learn2pd import open_denoiser
 from tests.support.decoders import decoder, params, run, total
 from tests.support.denoisers import MASK_ID, random_filter, write_filter
 from tests.support.diffusion import (
@@ -38,7 +38,7 @@ model = model
 
 
 def test_the_filter_reads_the_whole_block_and_the_best_goes_too(tmp_path):
-    """This one passes a position whose left neighbour is above 0.5 + logit(0.96) / 20 = 0.659."""
+    """This filter passes a position whose left neighbour is above 0.5 + logit(0.96) / 20 = 0.659."""
     commit = make_part("commit", "learned", filter=write_filter(tmp_path, np.eye(4), 0, 20 * np.eye(4, k=-1), -10))
 
     def kept(*probabilities):
@@ -71,7 +71,7 @@ def test_filtered_decoding_is_the_literal_loop(model, family, tmp_path):
     assert output.token_ids == ids[8:] and 6 < output.stats.target_passes == rounds < 24
 
 
-def test_the_canvas_is_cut_after_the_surest_end_or_a_committed_one_and_opens_if_none_came():
+def test_the_canvas_is_cut_after_the_likeliest_end_or_a_committed_one_and_opens_if_none_came():
     blocks = make_part("blocks", "truncated", 12)
     frame = blocks.advance(make_canvas("_" * 12))
 
@@ -100,15 +100,15 @@ def test_the_cut_spares_the_padding(tmp_path, cache):
     assert outputs[1].stats.positions < 0.9 * outputs[0].stats.positions
 
 
-def test_a_rehearsal_commits_what_agrees_with_the_slow_reply(model):
-    source = Decoder(DecoderConfig(model(), "plain", threads=1))
-    reply = decoded_tokens(model(), "plain", {"block_size": 4})[0]
-    rehearsal = TeacherForcedRecipe(CanvasOptions(block_size=4), source.checkpoint, {0: (text := PROMPTS[0] + reply)})
-    denoiser = HandBuiltDenoiser(source.config, source.checkpoint, source.tokenizer)
-    assert list(denoiser.replies(rehearsal, [Request(0, PROMPTS[0], params(), 1)])) == [(0, reply)]
+def test_teacher_forcing_commits_what_agrees_with_the_plain_reply(model):
+    denoiser, plan = open_denoiser(DecoderConfig(model(), "plain", threads=1), CanvasOptions(block_size=4))
+    reply, key = decoded_tokens(model(), "plain", {"block_size": 4})[0], prompt_key(PROMPTS[0], params().max_tokens)
+    plan.texts[key] = TrainingText(key, text := PROMPTS[0] + reply, len(PROMPTS[0]))
+    with denoiser:
+        assert [forced.reply for forced, _ in run_jobs(denoiser, {key: (PROMPTS[0], params())})] == [reply]
     literal = ReferenceDenoiser(model(), PROMPTS[0])
     ids = literal.canvas
-    for features, final, asked in rehearsal.examples[0]:
+    for features, final, asked in plan.examples[key]:
         p, start = literal.probs(ids).max(1), 6 + 4 * literal.block(ids.index(None))
         block = range(start, start + 4)
         assert features == pytest.approx(p.values[block].numpy(), abs=1e-4)
@@ -116,7 +116,7 @@ def test_a_rehearsal_commits_what_agrees_with_the_slow_reply(model):
         assert final.tolist() == [ids[at] is None and p.indices[at] == text[at] for at in block]
         chosen = start + np.flatnonzero(final) if final.any() else [start + (features * asked).argmax()]
         ids = [text[at] if at in chosen else token for at, token in enumerate(ids)]
-    assert ids == text and len(rehearsal.examples[0]) < 24 and MASK_ID not in reply
+    assert ids == text and len(plan.examples[key]) < 24 and MASK_ID not in reply
 
 
 @pytest.mark.slow
