@@ -21,12 +21,13 @@ from outrider.pipelines.speculative.drafters.kv_cache import (
 from outrider.pipelines.speculative.expander import Expander, Frontiers, forced_tokens, to_token_probs
 from outrider.pipelines.speculative.tree import Node, TokenProbs
 from outrider.platform.core.segments import OutputSpec, Readout, Segment
-from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel, Rows
+from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel
+from outrider.platform.models.draft.layers import Floats
 
 
 class _NodeOutput(NamedTuple):
     probs: TokenProbs
-    hidden_state: Rows  # the input of the node's children
+    hidden_state: Floats  # the input of the node's children
 
 
 class EagleExpander(Expander):
@@ -96,7 +97,7 @@ class EagleExpander(Expander):
             work[history] = count, self._output_spec(history, nodes, count, num_candidates)
         self._store(roots, self._forward_committed(work))
 
-    def _forward_committed(self, work: dict[History, tuple[int, OutputSpec]]) -> list[tuple[Readout, Rows]]:
+    def _forward_committed(self, work: dict[History, tuple[int, OutputSpec]]) -> list[tuple[Readout, Floats]]:
         """Computes and keeps each request's next so many positions, from the target's hidden states."""
         states, segments, inputs = [self.kv_cache[history] for history in work], [], []
         for state, (history, (count, output_spec)) in zip(states, work.items(), strict=True):
@@ -125,7 +126,7 @@ class EagleExpander(Expander):
             history.num_forward_tokens += len(nodes)
         self._store(level, self._model.forward(segments, np.array(inputs)))
 
-    def _store(self, level: Frontiers, results: list[tuple[Readout, Rows]]) -> None:
+    def _store(self, level: Frontiers, results: list[tuple[Readout, Floats]]) -> None:
         for (history, nodes), (readout, rows) in zip(level.items(), results, strict=True):
             outputs = self.kv_cache[history].outputs
             for node, tokens, confidences, row in zip(nodes, readout.tokens, readout.confidences, rows, strict=True):

@@ -82,7 +82,7 @@ class MultiHeadExpander(Expander):
     def _sample(self, head: int, keys: list[_NodeKey], num_candidates: int) -> None:
         sampling = [history.sampler.metadata(history.tokens, path) for history, path in keys]
         output_spec = OutputSpec(range(len(keys)), sampling, num_candidates)
-        readout = self._model.score(head, self._hidden_states(keys), output_spec)
+        readout = self._model.sample(head, self._hidden_states(keys), output_spec)
         for (history, path), tokens, confidences in zip(keys, readout.tokens, readout.confidences, strict=True):
             self.kv_cache[history].outputs[path].probs[num_candidates] = to_token_probs(tokens, confidences)
             history.num_forward_tokens += 1
@@ -111,7 +111,7 @@ class MultiHeadExpander(Expander):
         """Finds the hidden state that the heads start from. A prefix layer gets as far as its KV cache has room."""
         if not self._model.prefix:
             for history in filter(self._pending, histories):
-                self._start_round(history, 1, self._model.final_states(self._pending(history)[-1]))
+                self._start_round(history, 1, self._model.final_norm(self._pending(history)[-1]))
             return
         while segments := self._prefix_segments(histories):
             readouts = self._model.prefix.run(list(segments.values()))
@@ -133,6 +133,6 @@ class MultiHeadExpander(Expander):
                     segments[history] = self.kv_cache[history].next_segment(
                         [0] * len(rows),
                         output_spec=OutputSpec([len(rows) - 1], hidden_states=True),
-                        input_hidden_states=torch.from_numpy(self._model.final_states(np.array(rows))),
+                        input_hidden_states=torch.from_numpy(self._model.final_norm(np.array(rows))),
                     )
         return segments

@@ -1,36 +1,58 @@
-"""A head that reads a state and the token after it, and makes the next state, which it can then read in turn."""
+"""What EAGLE and multi-token-prediction heads share: they predict their own next hidden state."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
-from outrider.platform.core.model import Model
-from outrider.platform.core.segments import Readout, Segment
+from outrider.platform.core.segments import OutputSpec, Readout, Segment
+from outrider.platform.models.draft.layers import Floats
 from outrider.platform.models.draft.reduced_vocab import WrappedModel
-
-Rows = NDArray[np.float32]
+from outrider.platform.models.embedding import NumpyEmbedding
 
 
 class AutoregressiveHeadModel(WrappedModel):
-    """Its row at position t holds the state at t and token t + 1, and guesses token t + 2, in the target's ids."""
+    """At position t it reads the hidden state at t and token t + 1, and predicts token t + 2, in the target's ids."""
 
-    def __init__(
-        self, body: Model, anchors: Sequence[int], width: int, vocabulary: int, token_ids: Sequence[int] | None = None
-    ) -> None:
-        """`anchors` are the target's layers that it reads, and `width` is a state's."""
-        super().__init__(body, vocabulary, token_ids)
-        self.aux_layers, self.hidden_size = anchors, width
+    aux_layers: Sequence[int]  # the target's layers whose inputs `fuse` takes
+    hidden_size: int
+    _embedding: NumpyEmbedding
+    _output_layer: int | None = None  # the body's layer whose input is the next hidden state, if not the normed output
 
     @abstractmethod
-    def fuse(self, taps: Rows) -> Rows:
-        """A state for each row, from the inputs of the anchors side by side."""
+    def fuse(self, aux_hidden_states: Floats) -> Floats:
+        """Returns the head's hidden state for each row, given the target's at `aux_layers` side by side."""
 
     @abstractmethod
-    def forward(self, segments: Sequence[Segment], states: Rows) -> list[tuple[Readout, Rows]]:
-        """One pass, given a state for every row of it. Each readout comes with the next states of its wanted rows."""
+    def _body_inputs(self, embeddings: Floats, hidden_states: Floats) -> Tensor:
+        """Joins each row's token embedding and hidden state into the body's input."""
+
+    def forward(self, segments: Sequence[Segment], hidden_states: Floats) -> list[tuple[Readout, Floats]]:
+        """Takes a hidden state for every row. Returns each readout, with the next hidden states of its output rows."""
+        rows = self._body_inputs(self._embedding[[t for segment in segments for t in segment.tokens]], hidden_states)
+        fed, end = [], 0
+        for segment in segments:
+            inputs, end = rows[end : end + len(segment)], end + len(segment)
+            fed.append(replace(segment, input_hidden_states=inputs, output_spec=self._with_states(segment.output_spec)))
+        return [(out, self._next_states(s.output_spec, out)) for s, out in zip(fed, self._run_body(fed), strict=True)]
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        blank = np.zeros((sum(map(len, segments)), self.hidden_size), np.float32)
-        return [readout for readout, _ in self.forward(segments, blank)]
+        """Runs on zero hidden states, which is enough to time the head."""
+        zeros = np.zeros((sum(map(len, segments)), self.hidden_size), np.float32)
+        return [readout for readout, _ in self.forward(segments, zeros)]
+
+    def _with_states(self, output_spec: OutputSpec) -> OutputSpec:
+        if not output_spec.rows:
+            return output_spec
+        if self._output_layer is None:
+            return replace(output_spec, hidden_states=True)
+        return replace(output_spec, aux_hidden_layers=(self._output_layer,))
+
+    def _next_states(self, output_spec: OutputSpec, readout: Readout) -> Floats:
+        if readout.hidden_states is not None:
+            return readout.hidden_states.numpy(force=True)
+        if self._output_layer in readout.aux_hidden_states:
+            return readout.aux_hidden_states[self._output_layer].numpy(force=True).take(output_spec.rows, 0)
+        return np.empty((0, self.hidden_size), np.float32)

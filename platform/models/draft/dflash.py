@@ -1,13 +1,9 @@
-"""The three published spellings of a DFlash drafter's config.json, read into one and checked against the target.
+"""DFlash: a few Qwen3 layers that fill a block of mask tokens in one forward pass.
 
-DFlash: a few Qwen3 layers that fill a block of masks in one pass.
-
-The committed text never goes through them. Its keys and values, in every layer, are made from one projection of the
-target's states. So there are three programs: that projection, the writer of those entries, and the layers.
-
-Guesses from DFlash. A round has one pass, and a node's guesses are those of the mask at its depth.
-
-A DFlash drafter, which guesses a whole block from the target's states in one pass.
+The committed text never goes through those layers. In every layer, its keys and values are computed from one projection
+of the target's hidden states. So `DFlashModel` has three programs: that projection, the writer of those KV entries, and
+the layers. `read_config` accepts the three published layouts: the authors', speculators' and transformers'.
+`pipelines/speculative/drafters/dflash.py` drafts with the model.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,17 +31,13 @@ from outrider.platform.models.registry import is_native, tensor_names
 from outrider.platform.models.weight_loader import AxisShard, WeightLoader
 
 MAX_BLOCK = 256
+_WRITE_CHUNK = 256  # how many positions of context are written at a time
+_FC, _NORM, _OFFSETS = "fc.weight", "hidden_norm.weight", "d2t"
+_MASK_FILE = "mask_embedding.pt"
 _MUSE = "muse_glimmer_assistant"
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-_OPTIONAL = (
-    "head_dim",
-    "hidden_act",
-    "rms_norm_eps",
-    "attention_bias",
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-)
+_ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
+_OPTIONAL = ("head_dim", "hidden_act", "rms_norm_eps", "attention_bias", *_ROPE)
 _IMPLEMENTED = {"mask_token_id", "target_layer_ids", "block_size", "causal", "use_swa", "swa_window_size"}
 _ONLY = {  # settings of variants, each with the one value that is implemented
     "sample_from_anchor": False,
@@ -60,12 +52,14 @@ _ONLY = {  # settings of variants, each with the one value that is implemented
 
 @dataclass(frozen=True)
 class DFlashConfig:
-    layer_config: Any  # as a Qwen3 config, whose vocabulary is the drafter's
-    aux_layers: tuple[int, ...]  # the target's layers whose inputs it reads, in the order in which it joins them
+    """A DFlash drafter's settings, from any of the published layouts."""
+
+    layer_config: Any  # a Qwen3 config, with the drafter's own vocabulary size
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs the drafter reads, in the order that it joins them
     block_size: int  # the last committed token, and the masks after it
     mask_token_id: int
-    causal: bool  # within the block
-    encoder: tuple[str, str]  # what its files call the projection of the target's states, and the norm after that
+    causal: bool  # whether attention within the block is causal
+    encoder: tuple[str, str]  # the stored names of the projection of the target's hidden states, and of its norm
 
 
 def is_dflash(settings: dict[str, Any]) -> bool:
@@ -87,7 +81,7 @@ def read_config(name: str, settings: dict[str, Any], target: Checkpoint) -> DFla
             sliding_window=max(windows) or None,
             layer_types=["sliding_attention" if window else "full_attention" for window in windows],
         )
-        anchors, block, mask_id = tuple(flat["anchors"]), flat["block_size"], flat["mask_token_id"]
+        aux_layers, block, mask_id = tuple(flat["aux_layers"]), flat["block_size"], flat["mask_token_id"]
     except InputError:
         raise
     except Exception as error:  # a value of any wrong type, and transformers has no one error for those
@@ -98,21 +92,20 @@ def read_config(name: str, settings: dict[str, Any], target: Checkpoint) -> DFla
     limits = [
         ("block_size", [block], 2, min([MAX_BLOCK, *filter(None, windows)])),
         ("mask_token_id", [mask_id], 0, target.vocab_size - 1),
-        ("each target layer", anchors or [None], 0, target.num_layers),
+        ("each target layer", aux_layers or [None], 0, target.num_layers),
     ]
     for what, values, low, high in limits:
         if not all(type(value) is int and low <= value <= high for value in values):
             raise InputError(
                 f"In config.json of {name}, {what} is out of range for {target.name}. Use its own drafter."
             )
-    encoder = (
-        ("encoder.fc.", "encoder.output_norm_enc.") if flat.get("model_type") == _MUSE else ("fc.", "hidden_norm.")
-    )
-    return DFlashConfig(layers, anchors, block, mask_id, causal, encoder)
+    is_muse = flat.get("model_type") == _MUSE
+    encoder = ("encoder.fc.", "encoder.output_norm_enc.") if is_muse else ("fc.", "hidden_norm.")
+    return DFlashConfig(layers, aux_layers, block, mask_id, causal, encoder)
 
 
 def _flattened(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """With `anchors`. Only the speculators format counts layers by their inputs, and the others by their outputs."""
+    """Merges the nested settings, and adds `aux_layers`. All but the speculators layout name layers by their outputs."""
     nested = settings.get("dflash_config") or {}
     flat = settings | (settings.get("transformer_layer_config") or {}) | nested
     unknown = [key for key in nested.keys() - _IMPLEMENTED - _ONLY.keys() if nested[key]]
@@ -121,16 +114,16 @@ def _flattened(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     if unknown:
         raise InputError(f"{name} sets {min(unknown)}, which is not implemented. Use a plain DFlash drafter.")
     if "speculators_model_type" in settings:
-        return flat | {"anchors": flat["aux_hidden_state_layer_ids"]}
-    if flat.get("model_type") == _MUSE:  # whose window does not count the row itself
+        return flat | {"aux_layers": flat["aux_hidden_state_layer_ids"]}
+    if flat.get("model_type") == _MUSE:  # its sliding window does not count the current token
         flat = AutoConfig.for_model(**settings).to_dict()
         flat |= {"causal": False, "sliding_window": flat["sliding_window"] + 1}
-    outputs = flat.get("target_layer_ids") or _spread(flat["num_target_layers"], flat["num_hidden_layers"])
-    return flat | {"anchors": [layer + 1 for layer in outputs]}
+    outputs = flat.get("target_layer_ids") or _default_layers(flat["num_target_layers"], flat["num_hidden_layers"])
+    return flat | {"aux_layers": [layer + 1 for layer in outputs]}
 
 
-def _spread(depth: int, count: int) -> list[int]:
-    """The authors' choice, for a config that names no layers: evenly from the second to the third last."""
+def _default_layers(depth: int, count: int) -> list[int]:
+    """The authors' layers for a config that names none: evenly spaced from the second to the third last."""
     return [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
 
 
@@ -150,7 +143,7 @@ def _check_target(name: str, flat: dict[str, Any], target: Checkpoint) -> None:
 
 
 def _attention(name: str, flat: dict[str, Any]) -> tuple[list[int], bool]:
-    """Each layer's window, or 0, and whether the block is causal. Unless the config says, a sliding layer's is."""
+    """Returns each layer's sliding window or 0, and whether the block is causal, as sliding layers are by default."""
     kinds = flat.get("layer_types") or ["full_attention"] * flat["num_hidden_layers"]
     slides = [kind == "sliding_attention" for kind in kinds]
     slides = slides if any(slides) else [bool(flat.get("use_swa"))] * len(kinds)
@@ -166,12 +159,9 @@ def _attention(name: str, flat: dict[str, Any]) -> tuple[list[int], bool]:
     return [window * own for own in slides], causal.pop()
 
 
-CHUNK = 256  # rows of context that are written at a time
-_FC, _NORM, _OFFSETS = "fc.weight", "hidden_norm.weight", "d2t"
-_MASK_FILE = "mask_embedding.pt"
-
-
 class DFlashWeights(CompositeCheckpoint):
+    """A DFlash drafter's tensors, as a small Qwen3 model."""
+
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         self.settings = settings = read_config(files.name, files.config, target)
         if files.repository.has(_MASK_FILE):
@@ -187,11 +177,11 @@ class DFlashWeights(CompositeCheckpoint):
         self.check(_FC, width, len(self.settings.aux_layers) * width)
         self.check(_NORM, width)
         self.check(f"{EMBEDDING_PREFIX}weight", self.target.vocab_size, width)
-        self.reduced()
-        decoder_program(self)  # which checks every tensor that it will read
+        self.token_ids()
+        decoder_program(self)  # this checks every tensor that it will read
 
-    def reduced(self) -> list[int] | None:
-        """The target's id for each logit, or None if they are the same."""
+    def token_ids(self) -> list[int] | None:
+        """Returns the target's token id for each logit, or None if the drafter has the whole vocabulary."""
         whole = self.target.vocab_size
         if self.vocab_size == whole:
             return None
@@ -201,40 +191,39 @@ class DFlashWeights(CompositeCheckpoint):
         return ids.tolist()
 
     def _headers(self) -> TensorHeaders:
-        """Its own code never runs, so a spare tensor may be the only sign of a variant."""
+        """Refuses unknown tensors. The drafter's own code never runs, so they may be the only sign of a variant."""
         stored = self._repository.headers()
-        stock = [*tensor_names(self.config), _FC, _NORM, _OFFSETS, f"{EMBEDDING_PREFIX}weight"]
-        spare = stored.keys() - set(map(self._stored_name, stock)) - {"t2d"}
+        standard = [*tensor_names(self.config), _FC, _NORM, _OFFSETS, f"{EMBEDDING_PREFIX}weight"]
+        spare = stored.keys() - set(map(self._stored_name, standard)) - {"t2d"}
         if unused := [key for key in spare if not key.startswith("verifier_")]:  # copies that only training reads
             raise InputError(f"Tensor {min(unused)} of {self.name} is not implemented. Use a plain DFlash drafter.")
         return stored
 
 
 class DFlashModel(WrappedModel):
-    """It speaks the target's token ids. A segment is a block, whose context has been `write`n."""
+    """Works in the target's token ids. Each segment of `run` is one block, whose context `write` has stored."""
 
     def __init__(self, weights: DFlashWeights, plan: ModelPlan) -> None:
-        held_as, width = weight_format(weights, plan), weights.config.hidden_size
+        stored_format, width = weight_format(weights, plan), weights.config.hidden_size
         program = replace(decoder_program(weights), embedding=None)
-        super().__init__(load_program(program, plan, held_as), weights.target.vocab_size, weights.reduced())
+        super().__init__(load_program(program, plan, stored_format), weights.target.vocab_size, weights.token_ids())
         self.config = weights.settings
-        self._writer = load_program(_writer(weights, program), replace(plan, num_kv_slots=CHUNK), held_as)
-        matrix = weights.read(_FC, width, len(weights.settings.aux_layers) * width)
-        self._projection, self._embedding = (
-            LinearLayer.unquantized(LinearWeights(matrix), weights, plan),
-            weights.embedding(),
+        self._writer = load_program(
+            _kv_writer(weights, program), replace(plan, num_kv_slots=_WRITE_CHUNK), stored_format
         )
+        matrix = weights.read(_FC, width, len(weights.settings.aux_layers) * width)
+        self._projection = LinearLayer.unquantized(LinearWeights(matrix), weights, plan)
+        self._embedding = weights.embedding()
         self.weight_bytes += self._writer.weight_bytes + self._projection.model.weight_bytes
 
     def write(self, states: NDArray[np.float32], positions: Int32Array, slots: Int32Array) -> None:
-        """Stores the entries of committed tokens, of any sequences. A row of `states` has the anchors side by side."""
-        for start in range(0, len(slots), CHUNK):
-            own = slice(start, start + CHUNK)
+        """Stores committed tokens' KV entries. A row of `states` holds the target's aux layers side by side."""
+        for start in range(0, len(slots), _WRITE_CHUNK):
+            own = slice(start, start + _WRITE_CHUNK)
             rows = self._projection.on_device(states[own])
             spare = np.arange(len(rows), dtype=np.int32)
-            self._writer.run(
-                [Segment((), positions[own], spare, spare[:0], OutputSpec(range(len(rows))), input_hidden_states=rows)]
-            )
+            output_spec = OutputSpec(range(len(rows)))
+            self._writer.run([Segment((), positions[own], spare, spare[:0], output_spec, input_hidden_states=rows)])
             with one_torch_thread():
                 self._body.import_kv(slots[own], self._writer.export_kv(spare))
 
@@ -244,13 +233,10 @@ class DFlashModel(WrappedModel):
         )
 
 
-def _writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
-    """Only each layer's keys and values. The kernels need queries, so the keys stand in for those."""
-    weights, hidden, size = (
-        WeightLoader(checkpoint, dry=False),
-        checkpoint.config.hidden_size,
-        body.num_kv_heads * body.head_dim,
-    )
+def _kv_writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
+    """Builds the program that computes only each layer's keys and values. The keys also fill the unused queries."""
+    weights, hidden = WeightLoader(checkpoint, dry=False), checkpoint.config.hidden_size
+    size = body.num_kv_heads * body.head_dim
 
     def ops() -> Iterator[Op]:
         yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, weights.vector(_NORM, hidden))
@@ -267,6 +253,8 @@ def _writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:
 
 
 class DFlashHead(CompositeHead):
+    """A DFlash drafter."""
+
     description = "a DFlash drafter"
     checkpoint: DFlashWeights
 

@@ -1,18 +1,15 @@
-"""The published layouts of EAGLE and EAGLE-3 heads: the authors', vLLM's, and that of the speculators library.
+"""EAGLE and EAGLE-3 heads: a decoder layer that predicts the next hidden state from the last one and the next token.
 
-An EAGLE head's tensors, as the operations of a native program.
-
-EAGLE and EAGLE-3 heads on the native back ends. Rows are prepared in numpy, which wakes no threads.
-
-EAGLE and EAGLE-3: a decoder layer that carries the target's states on, a token at a time.
+`EagleHead` is the entry point. `EagleConfig` reads the published layouts (the authors', vLLM's, and that of the
+speculators library), `EagleWeights` turns the tensors into a program, and `EagleModel` and `Eagle3Model` run that.
+`pipelines/speculative/drafters/eagle.py` drafts with them.
 """
 
 import math
 import re
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -24,7 +21,6 @@ from outrider.platform.backends.loader import ModelPlan, load_program, weight_fo
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.model import Model
-from outrider.platform.core.segments import OutputSpec, Readout, Segment
 from outrider.platform.models.architectures.base import head_dim
 from outrider.platform.models.builder import (
     buffer_widths,
@@ -34,9 +30,9 @@ from outrider.platform.models.builder import (
     lm_head_name,
     rope_frequencies,
 )
-from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel, Rows
+from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel
 from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, reduced_token_ids
-from outrider.platform.models.draft.layers import LinearLayer, rms_norm
+from outrider.platform.models.draft.layers import Floats, LinearLayer, NumpyRMSNorm
 from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.platform.models.ops import (
     Attention,
@@ -56,7 +52,7 @@ EagleVersion = Literal[1, 3]
 
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SPECULATORS: dict[str, EagleVersion] = {"eagle": 1, "eagle3": 3, "peagle": 3}
-_RENAMED = {r"model\.": "", r"midlayer\.|transformer\.": "layers.0.", r"fusion_fc\.": "fc."}  # at a name's start
+_RENAMED = {r"model\.": "", r"midlayer\.|transformer\.": "layers.0.", r"fusion_fc\.": "fc."}  # name prefixes
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _ONLY = {  # flags of which just this value is implemented
     "add_para_norm": False,
@@ -71,7 +67,7 @@ _ONLY = {  # flags of which just this value is implemented
 
 
 def eagle_version(files: HeadFiles) -> EagleVersion | None:
-    """The authors' configs are those of any one-layer model, so only then are the tensors' names looked at."""
+    """Returns None for anything else. The authors' configs are those of any one-layer model, so the tensors decide."""
     config = files.config
     if "speculators_model_type" in config:
         return _SPECULATORS.get(str(config["speculators_model_type"]))
@@ -79,8 +75,8 @@ def eagle_version(files: HeadFiles) -> EagleVersion | None:
         return 3 if named[1] else 1
     names: list[str] = []
     if config.get("num_hidden_layers") == 1:
-        with suppress(InputError):  # whatever loads it next will say what is wrong
-            names = [_usual_name(name) for name in files.tensors()]
+        with suppress(InputError):  # the loader of ordinary models will report the fault
+            names = [_vllm_name(name) for name in files.tensors()]
     if "layers.0.hidden_norm.weight" in names:
         return 3
     return 1 if "fc.weight" in names and "hidden_norm.weight" not in names else None
@@ -101,9 +97,9 @@ class EagleConfig:
         self.config = self._layer_config(layer)
         self._check_sizes(settings.get("target_hidden_size") or self.config.hidden_size)
         self.sliding_windows = self._sliding_windows()
-        self.aux_layers = self._anchors(layer | files.config) if version == 3 else (target.num_layers,)
+        self.aux_layers = self._aux_layers(layer | files.config) if version == 3 else (target.num_layers,)
 
-        self.reader = HeadReader(files, target, method, files.tensors(), _usual_name)
+        self.reader = HeadReader(files, target, method, files.tensors(), _vllm_name)
         self.token_ids = self._token_ids(settings.get("draft_vocab_size") or target.vocab_size)
 
     def _section(self, config: dict[str, Any], key: str) -> dict[str, Any]:
@@ -149,7 +145,7 @@ class EagleConfig:
                 )
 
     def _sliding_windows(self) -> list[int | None]:
-        """For each of the head's layers, how many positions it attends to, or None for all of them."""
+        """Returns the sliding window of each of the head's layers, or None for full attention."""
         config, depth = self.config, self.config.num_hidden_layers
         default = "sliding_attention" if getattr(config, "use_sliding_window", False) else "full_attention"
         kinds, size = getattr(config, "layer_types", None) or [default] * depth, getattr(config, "sliding_window", None)
@@ -161,8 +157,8 @@ class EagleConfig:
             raise InputError(f"{self.name} has sliding layers, so its sliding_window must be above 0, not {size!r}.")
         return [size if kind == "sliding_attention" else None for kind in kinds]
 
-    def _anchors(self, settings: dict[str, Any]) -> tuple[int, ...]:
-        """The target's layers whose inputs the head reads.
+    def _aux_layers(self, settings: dict[str, Any]) -> tuple[int, ...]:
+        """Returns the target's layers whose inputs the head reads.
 
         Under `eagle_config`, SpecForge and SGLang list the layers whose outputs it reads, so those ids are one lower.
         """
@@ -177,66 +173,69 @@ class EagleConfig:
         return tuple(layer + shift for layer in stated)
 
     def _token_ids(self, size: Any) -> Tensor | None:
-        """The target's id for each logit, or None if they are the same."""
+        """Returns the target's token id for each logit, or None if the head has the whole vocabulary."""
         if size == self.target.vocab_size:
             return None
-        if (
-            ids := reduced_token_ids(self.reader.tensors.get("d2t"), size, self.target.vocab_size, offsets=True)
-        ) is None:
+        ids = reduced_token_ids(self.reader.tensors.get("d2t"), size, self.target.vocab_size, offsets=True)
+        if ids is None:
             raise self.reader.mismatch_error(f"tensor d2t must lead to {size} (draft_vocab_size) different tokens")
         return ids
 
 
-def _usual_name(name: str) -> str:
-    for start, usual in _RENAMED.items():
-        name = re.sub(f"^({start})", usual, name)
+def _vllm_name(name: str) -> str:
+    for start, vllm in _RENAMED.items():
+        name = re.sub(f"^({start})", vllm, name)
     return name
 
 
 class EagleWeights:
-    """Making one checks every tensor, and copies none. The target's are read only by `embedding` and `program`."""
+    """The head's tensors, checked and not copied. Only `embedding` and `program` read any of the target's."""
 
-    def __init__(self, file: EagleConfig) -> None:
-        check_shape(file)
-        self.file, reader, config, switches = file, file.reader, file.config, file.switches
+    def __init__(self, settings: EagleConfig) -> None:
+        check_shape(settings)
+        self.settings, reader, config, switches = settings, settings.reader, settings.config, settings.switches
         self.hidden_size = width = config.hidden_size
         self.num_layers: int = config.num_hidden_layers
-        self._widths, tapped = buffer_widths(config), file.target.config.hidden_size
-        if file.token_ids is not None:
-            self._widths[Buffer.LOGITS] = len(file.token_ids)
+        self._widths, target_size = buffer_widths(config), settings.target.config.hidden_size
+        if settings.token_ids is not None:
+            self._widths[Buffer.LOGITS] = len(settings.token_ids)
 
-        inputs = len(file.aux_layers) * tapped if file.version == 3 else 2 * tapped
+        inputs = len(settings.aux_layers) * target_size if settings.version == 3 else 2 * target_size
         self.fc = reader.linear("fc", width, inputs)
-        self.whole_gains = reader.take("input_norm.weight", inputs) if "norm_before_fc" in switches else None
-        each = [
-            reader.take(f"fc_norm.{i}.weight", tapped) for i in range(len(file.aux_layers)) if "fc_norm" in switches
-        ]
-        self.anchor_gains = torch.stack(each) if each else None
+        # The norms before `fc`: one over the whole row, and one over each layer's part of it.
+        self.fc_norm_weights = [reader.take("input_norm.weight", inputs)] if "norm_before_fc" in switches else []
+        if "fc_norm" in switches:
+            parts = [reader.take(f"fc_norm.{index}.weight", target_size) for index in range(len(settings.aux_layers))]
+            self.fc_norm_weights.append(torch.stack(parts))
 
-        own_table = reader.optional if width == tapped else reader.take
-        self._table = own_table("embed_tokens.weight", file.target.vocab_size, width)
-        own_head = reader.optional if width == tapped and file.version == 1 and file.token_ids is None else reader.take
-        self._head = own_head("lm_head.weight", self._widths[Buffer.LOGITS], width)
+        read_embedding = reader.optional if width == target_size else reader.take
+        self._embedding_table = read_embedding("embed_tokens.weight", settings.target.vocab_size, width)
+        read_lm_head = (
+            reader.optional
+            if width == target_size and settings.version == 1 and settings.token_ids is None
+            else reader.take
+        )
+        self._lm_head = read_lm_head("lm_head.weight", self._widths[Buffer.LOGITS], width)
         for _ in self._ops(dry=True):
             pass
         reader.check_all_used(unused="d2t|t2d|.*inv_freq")
 
     @property
-    def parameters(self) -> int:
-        """That a token is multiplied by."""
+    def num_parameters(self) -> int:
+        """How many weights each token is multiplied by."""
         apart = ("embed_tokens.weight", "lm_head.weight")
-        own = [tensor for key, tensor in self.file.reader.tensors.items() if tensor.ndim == 2 and key not in apart]
+        own = [tensor for key, tensor in self.settings.reader.tensors.items() if tensor.ndim == 2 and key not in apart]
         return sum(map(Tensor.numel, own)) + self._widths[Buffer.LOGITS] * self.hidden_size
 
-    def gains(self, norm: str, layer: int = 0) -> Tensor:
-        return self.file.reader.take(f"layers.{layer}.{norm}.weight", self.hidden_size)
+    def norm_weight(self, norm: str, layer: int = 0) -> Tensor:
+        return self.settings.reader.take(f"layers.{layer}.{norm}.weight", self.hidden_size)
 
     def embedding(self) -> Tensor:
-        return embedding_table(self.file.target) if self._table is None else self._table
+        return embedding_table(self.settings.target) if self._embedding_table is None else self._embedding_table
 
     def program(self) -> Program:
-        """EAGLE-3's is fed a state and a normed embedding, and EAGLE's what `fc` makes of the two."""
-        config, (frequencies, rope_scale) = self.file.config, rope_frequencies(self.file.config)
+        """EAGLE-3's program takes a hidden state and a normed embedding. EAGLE's takes the output of `fc`."""
+        config, (frequencies, rope_scale) = self.settings.config, rope_frequencies(self.settings.config)
         return Program(
             layers=range(self.num_layers),
             num_heads=config.num_attention_heads,
@@ -246,16 +245,21 @@ class EagleWeights:
             rms_norm_eps=config.rms_norm_eps,
             inv_freq=frequencies,
             rope_scale=rope_scale,
-            max_model_len=self.file.target.max_model_len,
+            max_model_len=self.settings.target.max_model_len,
             embedding=None,
-            output=Buffer.NORMED if self.file.version == 3 else Buffer.LOGITS,  # EAGLE has no final norm
+            output=Buffer.NORMED if self.settings.version == 3 else Buffer.LOGITS,  # EAGLE has no final norm
             ops=self._ops(dry=False),
-            paired=self.file.version == 3,
+            paired=self.settings.version == 3,
         )
 
     def _ops(self, dry: bool) -> Iterator[Op]:
-        file, reader, widths, dim = self.file, self.file.reader, self._widths, head_dim(self.file.config)
-        keys, inner = file.config.num_key_value_heads * dim, widths[Buffer.ACTIVATED]
+        settings, reader, widths, dim = (
+            self.settings,
+            self.settings.reader,
+            self._widths,
+            head_dim(self.settings.config),
+        )
+        width, keys, inner = self.hidden_size, settings.config.num_key_value_heads * dim, widths[Buffer.ACTIVATED]
         qkv = {"q_proj": widths[Buffer.ATTENDED], "k_proj": keys, "v_proj": keys}
 
         def joined(prefix: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
@@ -268,146 +272,115 @@ class EagleWeights:
             attention, mlp = f"layers.{layer}.self_attn.", f"layers.{layer}.mlp."
             yield CaptureHidden(Buffer.HIDDEN, layer)
             if layer:
-                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.gains("input_layernorm", layer))
-                yield Linear(Buffer.NORMED, Buffer.QKV, *joined(attention, self.hidden_size, **qkv))
-            elif file.version == 1:
-                yield Linear(Buffer.HIDDEN, Buffer.QKV, *joined(attention, self.hidden_size, **qkv))
+                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.norm_weight("input_layernorm", layer))
+                yield Linear(Buffer.NORMED, Buffer.QKV, *joined(attention, width, **qkv))
+            elif settings.version == 1:
+                yield Linear(Buffer.HIDDEN, Buffer.QKV, *joined(attention, width, **qkv))
             else:
-                yield from self._paired(*joined(attention, 2 * self.hidden_size, **qkv))
-            head_norms = ("q_norm", "k_norm") if file.config.model_type == "qwen3" else ()
-            yield RopeAndCache(
-                Buffer.QKV, layer, *(reader.take(f"{attention}{name}.weight", dim) for name in head_norms)
-            )
-            yield Attention(Buffer.QKV, Buffer.ATTENDED, layer, file.sliding_windows[layer])
+                yield from self._paired(*joined(attention, 2 * width, **qkv))
+            qk_norms = ("q_norm", "k_norm") if settings.config.model_type == "qwen3" else ()
+            yield RopeAndCache(Buffer.QKV, layer, *(reader.take(f"{attention}{name}.weight", dim) for name in qk_norms))
+            yield Attention(Buffer.QKV, Buffer.ATTENDED, layer, settings.sliding_windows[layer])
             if layer == self.num_layers - 1:
                 yield SelectRows((Buffer.HIDDEN, Buffer.ATTENDED), unless_captured=self.num_layers)
-            yield Linear(
-                Buffer.ATTENDED, Buffer.HIDDEN, *joined(attention, qkv["q_proj"], o_proj=self.hidden_size), True
-            )
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.gains("post_attention_layernorm", layer))
-            yield Linear(Buffer.NORMED, Buffer.GATE_UP, *joined(mlp, self.hidden_size, gate_proj=inner, up_proj=inner))
+            yield Linear(Buffer.ATTENDED, Buffer.HIDDEN, *joined(attention, qkv["q_proj"], o_proj=width), True)
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.norm_weight("post_attention_layernorm", layer))
+            yield Linear(Buffer.NORMED, Buffer.GATE_UP, *joined(mlp, width, gate_proj=inner, up_proj=inner))
             yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
-            yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, *joined(mlp, inner, down_proj=self.hidden_size), True)
+            yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, *joined(mlp, inner, down_proj=width), True)
         yield CaptureHidden(Buffer.HIDDEN, self.num_layers)
         yield SelectRows((Buffer.HIDDEN,))
-        if file.version == 3:
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, reader.take("norm.weight", self.hidden_size))
+        if settings.version == 3:
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, reader.take("norm.weight", width))
         if not dry:
-            yield Linear(Buffer.NORMED if file.version == 3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_head())
+            yield Linear(
+                Buffer.NORMED if settings.version == 3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_lm_head()
+            )
 
     def _paired(self, weight: Tensor, bias: Tensor | None) -> Iterator[Op]:
-        """The product over the embedding and the state side by side is the sum of one over each."""
+        """Splits the QKV product over the embedding and the hidden state into the sum of a product over each."""
         of_token, of_state = (half.contiguous() for half in weight.chunk(2, 1))
-        _, gains = self.gains("input_layernorm"), self.gains("hidden_norm")
+        _, norm_weight = self.norm_weight("input_layernorm"), self.norm_weight("hidden_norm")
         yield Linear(Buffer.NORMED, Buffer.QKV, of_token, bias)
-        if "norm_before_residual" in self.file.switches:  # then the state comes normed
+        if "norm_before_residual" in self.settings.switches:  # then the hidden state arrives normed
             yield Linear(Buffer.HIDDEN, Buffer.QKV, of_state, accumulate=True)
         else:
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, gains)
+            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, norm_weight)
             yield Linear(Buffer.NORMED, Buffer.QKV, of_state, accumulate=True)
 
-    def _sorted_head(self) -> Tensor:
-        """In the order of the target's ids."""
-        target, ids = self.file.target, self.file.token_ids
-        if self._head is None:
+    def _sorted_lm_head(self) -> Tensor:
+        """Returns the LM head, with its rows in the order of the target's token ids."""
+        target, ids = self.settings.target, self.settings.token_ids
+        if self._lm_head is None:
             return target.read(lm_head_name(target), target.vocab_size, self.hidden_size)
-        return self._head.contiguous() if ids is None else self._head[ids.argsort()]
+        return self._lm_head.contiguous() if ids is None else self._lm_head[ids.argsort()]
 
 
-class _Eagle(AutoregressiveHeadModel):
+class _EagleBase(AutoregressiveHeadModel):
     def __init__(self, weights: EagleWeights, plan: ModelPlan) -> None:
-        file, program = weights.file, weights.program()
-        target, ids = file.target, None if file.token_ids is None else sorted(file.token_ids.tolist())
-        body = load_program(program, plan, weight_format(target, plan))
-        super().__init__(body, file.aux_layers, weights.hidden_size, target.vocab_size, ids)
-        self._embedding, self._epsilon = NumpyEmbedding(weights.embedding()), program.rms_norm_eps
-        self._last = None if "norm_output" in file.switches else weights.num_layers  # the tap that holds the next state
+        settings, target = weights.settings, weights.settings.target
+        token_ids = None if settings.token_ids is None else sorted(settings.token_ids.tolist())
+        body = load_program(weights.program(), plan, weight_format(target, plan))
+        super().__init__(body, target.vocab_size, token_ids)
+        self.aux_layers, self.hidden_size = settings.aux_layers, weights.hidden_size
+        self._embedding = NumpyEmbedding(weights.embedding())
+        self._output_layer = None if "norm_output" in settings.switches else weights.num_layers
         self._fc = LinearLayer.unquantized(weights.fc, target, plan)
         self.weight_bytes += self._fc.model.weight_bytes
 
-    def forward(self, segments: Sequence[Segment], states: Rows) -> list[tuple[Readout, Rows]]:
-        rows, fed, start = self._inputs(self._embedding[[t for s in segments for t in s.tokens]], states), [], 0
-        for segment in segments:
-            inputs, start = torch.from_numpy(rows[start : start + len(segment)]), start + len(segment)
-            fed.append(replace(segment, input_hidden_states=inputs, output_spec=self._ask(segment.output_spec)))
-        return [(own, self._states(s.output_spec, own)) for s, own in zip(segments, self._run_body(fed), strict=True)]
 
-    @abstractmethod
-    def _inputs(self, embeddings: Rows, states: Rows) -> Rows:
-        """What the program is fed."""
-
-    def _ask(self, want: OutputSpec) -> OutputSpec:
-        if not want.rows:
-            return want
-        return (
-            replace(want, hidden_states=True) if self._last is None else replace(want, aux_hidden_layers=(self._last,))
-        )
-
-    def _states(self, want: OutputSpec, readout: Readout) -> Rows:
-        if readout.hidden_states is not None:
-            return readout.hidden_states.numpy(force=True)
-        if self._last in readout.aux_hidden_states:
-            return readout.aux_hidden_states[self._last].numpy(force=True).take(want.rows, 0)
-        return np.empty((0, self.hidden_size), np.float32)
-
-
-class EagleModel(_Eagle):
-    """Its state is the input of the target's own head."""
+class EagleModel(_EagleBase):
+    """EAGLE's model. It starts from the input of the target's LM head, and `fc` joins that with the embedding."""
 
     def __init__(self, weights: EagleWeights, plan: ModelPlan) -> None:
         super().__init__(weights, plan)
-        target = weights.file.target
-        self._final_norm = _floats(target.read("model.norm.weight", self.hidden_size)), target.config.rms_norm_eps
+        self._final_norm = NumpyRMSNorm.final(weights.settings.target)
 
-    def fuse(self, taps: Rows) -> Rows:
-        return _normed(taps, *self._final_norm)
+    def fuse(self, aux_hidden_states: Floats) -> Floats:
+        return self._final_norm(aux_hidden_states)
 
-    def _inputs(self, embeddings: Rows, states: Rows) -> Rows:
-        return self._fc(np.hstack((embeddings, states)))
+    def _body_inputs(self, embeddings: Floats, hidden_states: Floats) -> Tensor:
+        return torch.from_numpy(self._fc(np.hstack((embeddings, hidden_states))))
 
 
-class Eagle3Model(_Eagle):
+class Eagle3Model(_EagleBase):
+    """EAGLE-3's model. `fc` fuses several of the target's layers, and attention reads that beside the embedding."""
+
     def __init__(self, weights: EagleWeights, plan: ModelPlan) -> None:
         super().__init__(weights, plan)
-        self._token_gains = _floats(weights.gains("input_layernorm"))
-        norms_first = "norm_before_residual" in weights.file.switches
-        self._state_gains = _floats(weights.gains("hidden_norm")) if norms_first else None
-        self._tap_gains = [_floats(gains) for gains in (weights.whole_gains, weights.anchor_gains) if gains is not None]
+        norm = partial(NumpyRMSNorm, epsilon=weights.settings.config.rms_norm_eps)
+        norms_residual = "norm_before_residual" in weights.settings.switches
+        self._token_norm = norm(weights.norm_weight("input_layernorm"))
+        self._hidden_norm = norm(weights.norm_weight("hidden_norm")) if norms_residual else None
+        self._fc_norms = [norm(weight) for weight in weights.fc_norm_weights]
 
-    def fuse(self, taps: Rows) -> Rows:
-        for gains in self._tap_gains:  # over a whole row, or over each anchor's part
-            taps = _normed(taps.reshape(-1, *gains.shape), gains, self._epsilon).reshape(taps.shape)
-        return self._fc(taps)
+    def fuse(self, aux_hidden_states: Floats) -> Floats:
+        rows = aux_hidden_states
+        for norm in self._fc_norms:
+            rows = norm(rows.reshape(-1, *norm.weight.shape)).reshape(rows.shape)
+        return self._fc(rows)
 
-    def _inputs(self, embeddings: Rows, states: Rows) -> Rows:
-        if self._state_gains is not None:
-            states = _normed(states, self._state_gains, self._epsilon)
-        return np.hstack((states, _normed(embeddings, self._token_gains, self._epsilon)))
-
-
-def _normed(rows: Rows, gains: Rows, epsilon: float) -> Rows:
-    return rms_norm(rows, epsilon) * gains
-
-
-def _floats(tensor: Tensor) -> Rows:
-    return tensor.float().numpy().copy()
+    def _body_inputs(self, embeddings: Floats, hidden_states: Floats) -> Tensor:
+        if self._hidden_norm:
+            hidden_states = self._hidden_norm(hidden_states)
+        return torch.from_numpy(np.hstack((hidden_states, self._token_norm(embeddings))))
 
 
 class EagleHead(DraftHead):
+    """An EAGLE head, which EAGLE-2 uses too."""
+
     description = "an EAGLE head"
     version: ClassVar[EagleVersion] = 1
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         super().__init__(files, target)
         weights = self._weights()
-        ours, theirs = (
-            config.num_key_value_heads * head_dim(config) for config in (weights.file.config, target.config)
+        head_width, target_width = (
+            c.num_key_value_heads * head_dim(c) for c in (weights.settings.config, target.config)
         )
-        self.num_layers = math.ceil(weights.num_layers * ours / theirs)
-        self.weight_bytes, self.flops_per_token = (
-            weights.parameters * weights.fc.weight.itemsize,
-            2.0 * weights.parameters,
-        )
+        self.num_layers = math.ceil(weights.num_layers * head_width / target_width)
+        self.weight_bytes = weights.num_parameters * weights.fc.weight.itemsize
+        self.flops_per_token = 2.0 * weights.num_parameters
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
@@ -421,5 +394,7 @@ class EagleHead(DraftHead):
 
 
 class Eagle3Head(EagleHead):
+    """An EAGLE-3 head."""
+
     description = "an EAGLE-3 head"
     version = 3

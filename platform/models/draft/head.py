@@ -1,10 +1,6 @@
-"""The files of something that was trained to draft for one target. Reading them never runs code.
+"""`DraftHead`, the base of weights that were trained to draft for one target, and the readers of a head's files.
 
-Takes a head's tensors and settings one by one, and refuses by name whatever does not fit its target.
-
-What stands in the draft model's place when `draft` names weights that were trained for this very target.
-
-A head that runs as a small stock model, with the target's vocabulary.
+Reading a head never runs code from its files. Whatever does not fit the target is refused by name.
 """
 
 import re
@@ -36,9 +32,15 @@ from outrider.platform.settings.schema import build
 if TYPE_CHECKING:
     from outrider.platform.backends.loader import ModelPlan
 
+FORMAT_VERSION = 1  # `outrider_format` in the config of a head that outrider trained
+
+T = TypeVar("T")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
 
 class HeadFiles:
-    """A folder or a hub repository, which is read only as far as it is asked."""
+    """A head's folder or hub repository. Each file is fetched and read only when it is asked for."""
 
     def __init__(self, source: ModelSource | str) -> None:
         self.source = ModelSource.of(source)
@@ -55,17 +57,17 @@ class HeadFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """What config.json holds, or nothing if there is none."""
+        """The contents of config.json. It is empty if there is no such file."""
         is_file = local_path(self.name).is_file()
         return {} if is_file or not self.repository.has("config.json") else self.repository.read_json("config.json")
 
     def tensors(self, *files: str) -> dict[str, Tensor]:
-        """`stored_tensors`, without what a wrapper such as DDP added to their names."""
+        """Returns `stored_tensors`, without the prefixes that a wrapper such as DDP added to their names."""
         stored = self.stored_tensors(*files)
         return {usual: stored[name] for name, usual in unwrapped_names(stored, is_native=False).items()}
 
     def stored_tensors(self, *files: str) -> dict[str, Tensor]:
-        """Of the first of these files that there is, whole or in shards. They are mapped into memory, not copied."""
+        """Memory-maps the tensors of the first of `files` that exists, whole or in shards."""
         paths = self.repository.weight_paths(*files)
         return {key: tensor for path in paths for key, tensor in self._read(path).items()}
 
@@ -77,28 +79,27 @@ class HeadFiles:
             raise InputError(f"{where} is cut short or damaged ({error}). Download or train it again.") from None
 
 
-T = TypeVar("T")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-
 class LinearWeights(NamedTuple):
+    """The tensors of a linear layer."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
 
 
-def reduced_token_ids(stored: Tensor | None, size: int, vocabulary: int, offsets: bool = False) -> Tensor | None:
-    """The target's id for each row of a reduced head, if `stored` gives that many different ones.
+def reduced_token_ids(stored: Tensor | None, size: int, vocab_size: int, offsets: bool = False) -> Tensor | None:
+    """Returns the target's id for each row of a reduced LM head, or None unless `stored` has `size` distinct valid ids.
 
-    With `offsets`, as in `d2t`, it holds each id less its row's number.
+    With `offsets`, as in EAGLE-3's `d2t`, `stored` holds each id minus its row's index.
     """
     if stored is None or stored.shape != (size,) or stored.dtype not in _INTEGERS:
         return None
     ids = stored.long() + torch.arange(len(stored)) * offsets
-    return ids if len(ids[(ids >= 0) & (ids < vocabulary)].unique()) == size else None
+    return ids if len(ids[(ids >= 0) & (ids < vocab_size)].unique()) == size else None
 
 
 class HeadReader:
+    """Hands out a head's tensors and settings one by one, and refuses by name any that does not fit the target."""
+
     def __init__(
         self,
         files: HeadFiles,
@@ -107,7 +108,7 @@ class HeadReader:
         tensors: Mapping[str, Tensor],
         rename: Callable[[str], str] = str,
     ) -> None:
-        """Tensors are asked for by the names that `rename` gives them, and refused by their stored ones."""
+        """Callers ask for a tensor by the name that `rename` gives it. Error messages use its stored name."""
         self._files, self._target, self._method = files, target, method
         self._stored = {rename(name): name for name in tensors}
         self.tensors, self._unread = {key: tensors[name] for key, name in self._stored.items()}, set(self._stored)
@@ -116,7 +117,7 @@ class HeadReader:
         return key in self.tensors
 
     def settings(self, kind: type[T]) -> T:
-        """Those of config.json that are fields of this Checked dataclass."""
+        """Builds the `Checked` dataclass from the keys of config.json that are its fields."""
         config, schema = self._files.config, fields(kind)  # type: ignore[arg-type]
         known: dict[str, Any] = {field.name: config[field.name] for field in schema if field.name in config}
         try:
@@ -125,7 +126,7 @@ class HeadReader:
             raise InputError(f"config.json of {self._files.name} cannot be used. {error}") from None
 
     def count(self, pattern: str) -> int:
-        """How many tensors there are with 0, 1, ... in the pattern's braces. It is 1 if one is missing."""
+        """Counts the tensors with 0, 1, ... in the pattern's braces. It returns at least 1, even if there are none."""
         return next(index for index in count(1) if pattern.format(index) not in self)
 
     def take(self, key: str, *shape: int) -> Tensor:
@@ -160,44 +161,41 @@ class HeadReader:
         )
 
 
-FORMAT_VERSION = 1  # `outrider_format` in the config of a head that was trained here
-
-
 class DraftHead(ABC):
-    """Making one checks its files against the target, and refuses a misfit by name. It keeps no weights."""
+    """A head's files, checked against the target when this object is made. Only `load` keeps weights in memory."""
 
     description: ClassVar[str]  # as in "an EAGLE-3 head"
     is_model: ClassVar[bool] = False  # whether its files also load as a whole language model
     can_expand: ClassVar[bool] = True  # whether an expander can draft from it, so that any tree policy can
-    num_layers: int  # of its own that keep a cache, each taken to be as wide as those of `shape`
+    num_layers: int  # the head's layers that have a KV cache, counted in layers as wide as those of `checkpoint`
     weight_bytes: int
     flops_per_token: float
 
-    def __init__(self, files: "HeadFiles", target: "Checkpoint") -> None:
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         self.name, self.files, self.target = files.name, files, target
-        self.checkpoint = target  # what its back end is chosen and its cache is sized for
+        self.checkpoint = target  # the head's back end is chosen, and its KV cache sized, for this checkpoint
 
     @classmethod
     @abstractmethod
-    def matches(cls, files: "HeadFiles", target: "Checkpoint") -> bool:
-        """Whether the files are of this layout, for any target. It is asked of every draft model, so it is quick."""
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        """Whether the files are this type of head, even for another target. It runs on every draft, so is quick."""
 
     @abstractmethod
     def load(self, plan: "ModelPlan") -> Model:
-        """`plan` is made for a drafter of its `shape`.
+        """Loads the weights. `plan` was made for a draft model of the sizes in `checkpoint`.
 
-        The model is timed on segments of bare tokens, which must cost what a step of drafting does.
+        The cost table is measured with `Model.run` on bare tokens, so that must cost as much as a step of drafting.
         """
 
 
 class CompositeHead(DraftHead):
-    """Looking at its tensors fetches the target's, so that waits until a host asks what it weighs."""
+    """A head that runs as a `CompositeCheckpoint`. Its sizes are lazy, since they need the target's weights fetched."""
 
     checkpoint: CompositeCheckpoint
 
-    def __init__(self, files: HeadFiles, shape: CompositeCheckpoint) -> None:
-        super().__init__(files, shape.target)
-        self.checkpoint, self.num_layers = shape, shape.num_layers
+    def __init__(self, files: HeadFiles, checkpoint: CompositeCheckpoint) -> None:
+        super().__init__(files, checkpoint.target)
+        self.checkpoint, self.num_layers = checkpoint, checkpoint.num_layers
 
     @cached_property
     def weight_bytes(self) -> int:  # type: ignore[override]

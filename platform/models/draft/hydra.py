@@ -1,4 +1,4 @@
-"""Hydra's heads as their authors save them, with or without the prefix layer of Hydra++."""
+"""Hydra's heads as their authors save them, with or without Hydra++'s prefix layer. They run as a `MedusaModel`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ from outrider.platform.models.draft.multi_head import MultiHead
 from outrider.platform.settings.schema import Checked, option
 
 FILE_NAME = "hydra_lm_head.pt"
-PREFIX = "prefix_embeding_layer."  # so spelt in the files
+PREFIX = "prefix_embeding_layer."  # the published files have this spelling
 _UNUSED = r"input_embed_fn\.weight|.*\.embed_tokens\.weight|.*\.rotary_emb\.inv_freq"
 
 
@@ -27,7 +27,7 @@ class _Settings(Checked):
 
 
 def block_name(head: int, layer: int, prefixed: bool) -> str:
-    """With a prefix layer, a dropout comes before each block and before the scorer, and takes a number."""
+    """With a prefix layer, a dropout comes before each block and before the LM head, and shifts their indices."""
     return f"hydra_mlp.{head}.{2 * layer + 1 if prefixed else layer}"
 
 
@@ -36,6 +36,8 @@ def lm_head_name(head: int | str, prefixed: bool) -> str:
 
 
 class HydraHead(MultiHead):
+    """A set of Hydra or Hydra++ heads."""
+
     description = "a set of Hydra heads"
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
@@ -44,10 +46,10 @@ class HydraHead(MultiHead):
         weights = self._weights()
         self.num_layers, prefix = (1, weights.prefix.tensors) if weights.prefix else (0, [])
         matrices = [
-            [scorer.weight, *(linear.weight for block in blocks for linear in block if linear)]
-            for scorer, blocks in zip(weights.lm_heads or (), weights.blocks, strict=True)
+            [lm_head.weight, *(linear.weight for block in blocks for linear in block if linear)]
+            for lm_head, blocks in zip(weights.lm_heads or (), weights.blocks, strict=True)
         ]
-        self._weigh([*prefix, *(matrix for own in matrices for matrix in own)], matrices[0])
+        self._set_sizes([*prefix, *(matrix for own in matrices for matrix in own)], matrices[0])
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:

@@ -1,6 +1,6 @@
-"""Kangaroo's drafter: the target's first layers, an adapter, and the target's head. It is an ordinary causal model.
+"""Kangaroo's draft model: the target's first layers, a trained adapter, and the target's LM head.
 
-Kangaroo's adapter as its authors save it: attention with no MLP, between an early layer and the target's head.
+The adapter is attention with no MLP, in the layout that the authors save. The whole is an ordinary causal model.
 """
 
 import logging
@@ -22,30 +22,26 @@ from outrider.platform.models.draft.layers import AdapterLayers, AdapterSizes
 from outrider.platform.models.ops import Buffer
 from outrider.platform.settings.schema import Checked, option
 
+log = logging.getLogger(__name__)
+
+ROPE_BASE = 10000.0  # the authors' adapter uses this base, whatever its config says
+
 
 class KangarooModel(Model):
+    """Runs the target's first layers and then the adapter. Both store a token under the same slot number."""
+
     def __init__(self, shallow: Model, adapter: Model) -> None:
-        """Both write a token to the same slot number."""
         self._parts = shallow, adapter
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            adapter.vocab_size,
-            shallow.max_model_len,
-            shallow.num_kv_slots,
-        )
+        self.vocab_size = adapter.vocab_size
+        self.max_model_len, self.num_kv_slots = shallow.max_model_len, shallow.num_kv_slots
         self.weight_bytes = shallow.weight_bytes + adapter.weight_bytes
         self.slot_bytes, self.description = shallow.slot_bytes + adapter.slot_bytes, adapter.description
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         shallow, adapter = self._parts
-        exits = shallow.run(
-            [replace(segment, output_spec=OutputSpec(range(len(segment)), hidden_states=True)) for segment in segments]
-        )
-        return adapter.run(
-            [
-                replace(segment, input_hidden_states=own.hidden_states)
-                for segment, own in zip(segments, exits, strict=True)
-            ]
-        )
+        every_row = [replace(s, output_spec=OutputSpec(range(len(s)), hidden_states=True)) for s in segments]
+        exits = zip(segments, shallow.run(every_row), strict=True)
+        return adapter.run([replace(segment, input_hidden_states=readout.hidden_states) for segment, readout in exits])
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         return torch.cat([part.export_kv(slots).flatten(1) for part in self._parts], 1)
@@ -57,21 +53,18 @@ class KangarooModel(Model):
             part.import_kv(slots, piece.unflatten(1, shape))
 
 
-log = logging.getLogger(__name__)
-
-ROPE_BASE = 10000.0  # the authors' adapter has it whatever its config says
-
-
 @dataclass(frozen=True)
 class _Settings(Checked):
     exit_layer: int = option(2, "How many of the target's layers come before the adapter", low=1)
-    num_hidden_layers: int = option(1, "Of the adapter", low=1)
-    num_attention_heads: int = option(32, "They share the target's width", low=1)
-    num_key_value_heads: int | None = option(None, "As many, by default", low=1)
-    rms_norm_eps: float = option(1e-6, "Of its norms", low=0)
+    num_hidden_layers: int = option(1, "Layers of the adapter", low=1)
+    num_attention_heads: int = option(32, "Attention heads, which share the target's hidden size", low=1)
+    num_key_value_heads: int | None = option(None, "By default, num_attention_heads", low=1)
+    rms_norm_eps: float = option(1e-6, "The epsilon of the adapter's norms", low=0)
 
 
 class KangarooHead(DraftHead):
+    """A Kangaroo adapter."""
+
     description = "a Kangaroo adapter"
 
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
@@ -87,14 +80,14 @@ class KangarooHead(DraftHead):
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
-        """The authors' config is that of any Llama of one layer, so the tensors must tell."""
+        """The authors' config is that of any Llama of one layer, so the tensors decide."""
         if (files.config.get("model_type"), files.config.get("num_hidden_layers")) != ("llama", 1):
             return False
         names = files.tensors(*WEIGHT_FILES)
         return "layers.0.self_attn.q_proj.weight" in names and not any(".mlp." in name for name in names)
 
     def load(self, plan: ModelPlan) -> KangarooModel:
-        (settings, adapter), target, held_as = self._adapter(), self.target, weight_format(self.target, plan)
+        (settings, adapter), target, stored_format = self._adapter(), self.target, weight_format(self.target, plan)
         if "exit_layer" not in self.files.config:
             log.warning("config.json of %s has no exit_layer, so 2 is used. Add it if it was another.", self.name)
         shallow, width = decoder_program(target, range(settings.exit_layer)), target.config.hidden_size
@@ -102,7 +95,7 @@ class KangarooHead(DraftHead):
         frequencies = ROPE_BASE ** -(torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         like = replace(shallow, inv_freq=frequencies, rope_scale=1.0, rms_norm_eps=settings.rms_norm_eps)
         rest = adapter.program(like, target.read(lm_head_name(target), target.vocab_size, width))
-        return KangarooModel(load_program(shallow, plan, held_as), load_program(rest, plan, held_as))
+        return KangarooModel(load_program(shallow, plan, stored_format), load_program(rest, plan, stored_format))
 
     def _adapter(self) -> tuple[_Settings, AdapterLayers]:
         reader = HeadReader(self.files, self.target, "kangaroo", self.files.tensors())
@@ -114,8 +107,7 @@ class KangarooHead(DraftHead):
             )
         if width % (2 * heads) or heads % kv_heads:
             raise reader.mismatch_error(f"{heads} heads and {kv_heads} key-value heads do not suit a width of {width}")
-        adapter = AdapterLayers(
-            reader, "", AdapterSizes(settings.num_hidden_layers, width, heads, kv_heads, width // heads, 0)
-        )
+        sizes = AdapterSizes(settings.num_hidden_layers, width, heads, kv_heads, width // heads, intermediate_size=0)
+        adapter = AdapterLayers(reader, "", sizes)
         reader.check_all_used(r".*\.rotary_emb\.inv_freq")
         return settings, adapter

@@ -1,6 +1,7 @@
-"""Single matrix products on a back end, for small networks whose other operations run in numpy.
+"""The layers that heads are built from.
 
-Llama layers and a final norm that read a target's states: Hydra's prefix layer, and Kangaroo's adapter.
+Matrix products run on the back end. The small operations between them run in numpy, because a torch call would wake
+threads that compete with the C kernels' own.
 """
 
 from collections.abc import Iterator
@@ -31,12 +32,12 @@ Floats = NDArray[np.float32]
 
 
 class LinearLayer:
-    """A matrix that is held and multiplied as any weight is. Beside a model of transformers, that is in torch."""
+    """One matrix product on the plan's back end, in its weight format. The transformers back end uses torch for it."""
 
     def __init__(
         self, linear: LinearWeights, owner: Checkpoint, plan: ModelPlan, output: Buffer = Buffer.NORMED
     ) -> None:
-        """If its `output` is LOGITS, tokens can be drawn from it on the device."""
+        """If `output` is LOGITS, `run` can sample tokens from the product on the device."""
         outputs, inputs = linear.weight.shape
         program = Program(
             layers=range(1),
@@ -56,7 +57,7 @@ class LinearLayer:
 
     @classmethod
     def unquantized(cls, linear: LinearWeights, owner: Checkpoint, plan: ModelPlan) -> "LinearLayer":
-        """For the target's states, in which a few channels dwarf the rest."""
+        """For a layer that reads the target's hidden states, whose few outlier channels quantise badly."""
         return cls(linear, owner, replace(plan, quantization=None))
 
     def __call__(self, rows: Floats) -> Floats:
@@ -67,14 +68,16 @@ class LinearLayer:
         assert outputs is not None
         return outputs
 
-    def run(self, rows: Floats, want: OutputSpec) -> Readout:
+    def run(self, rows: Floats, output_spec: OutputSpec) -> Readout:
         unused = np.zeros(len(rows), np.int32)
-        segment = Segment([0] * len(rows), unused, unused, unused[:0], want, input_hidden_states=torch.from_numpy(rows))
+        segment = Segment(
+            [0] * len(rows), unused, unused, unused[:0], output_spec, input_hidden_states=torch.from_numpy(rows)
+        )
         return self.model.run([segment])[0]
 
 
 class LinearLoader:
-    """Loads them. Equal matrices are held once, as heads often share their largest."""
+    """Loads `LinearLayer`s. Equal matrices are loaded once, since heads often share their LM head."""
 
     def __init__(self, target: Checkpoint, plan: ModelPlan) -> None:
         self._target, self._plan = target, plan
@@ -82,26 +85,43 @@ class LinearLoader:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(product.model.weight_bytes for *_, product in self._loaded)
+        return sum(layer.model.weight_bytes for *_, layer in self._loaded)
 
     def load(self, linear: LinearWeights, output: Buffer = Buffer.NORMED) -> LinearLayer:
-        for other, other_output, product in self._loaded:
+        for other, other_output, layer in self._loaded:
             if output is other_output and all(map(_same, linear, other)):
-                return product
-        self._loaded.append((linear, output, product := LinearLayer(linear, self._target, self._plan, output)))
-        return product
+                return layer
+        self._loaded.append((linear, output, layer := LinearLayer(linear, self._target, self._plan, output)))
+        return layer
 
 
 def rms_norm(rows: Floats, epsilon: float) -> Floats:
     return rows / np.sqrt(np.square(rows).mean(-1, keepdims=True) + np.float32(epsilon))
 
 
-def _same(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
-    return ours is theirs if ours is None or theirs is None else ours.dtype == theirs.dtype and ours.equal(theirs)
+class NumpyRMSNorm:
+    """An RMSNorm with its weight, over the last axis."""
+
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        self.weight, self._epsilon = weight.float().numpy().copy(), epsilon
+
+    @classmethod
+    def final(cls, target: Checkpoint) -> "NumpyRMSNorm":
+        """The norm between the target's last layer and its LM head."""
+        return cls(target.read("model.norm.weight", target.config.hidden_size), target.config.rms_norm_eps)
+
+    def __call__(self, rows: Floats) -> Floats:
+        return rms_norm(rows, self._epsilon) * self.weight
+
+
+def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    return a is b if a is None or b is None else a.dtype == b.dtype and a.equal(b)
 
 
 @dataclass(frozen=True)
 class AdapterSizes:
+    """The dimensions of `AdapterLayers`."""
+
     num_layers: int
     hidden_size: int
     num_heads: int
@@ -111,6 +131,8 @@ class AdapterSizes:
 
 
 class AdapterLayers:
+    """Llama layers and a final norm that read the target's hidden states: Hydra's prefix, or Kangaroo's adapter."""
+
     def __init__(self, reader: HeadReader, prefix: str, sizes: AdapterSizes) -> None:
         width, queries, keys = sizes.hidden_size, sizes.num_heads * sizes.head_dim, sizes.num_kv_heads * sizes.head_dim
         shapes = {
@@ -123,15 +145,15 @@ class AdapterLayers:
         if inner := sizes.intermediate_size:
             shapes |= {"post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
             shapes |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, width))
-        self._sizes, self._gains = sizes, reader.take(f"{prefix}norm.weight", width)
+        self._sizes, self._final_norm = sizes, reader.take(f"{prefix}norm.weight", width)
         self._layers = [
             {name: reader.take(f"{prefix}layers.{layer}.{name}.weight", *shape) for name, shape in shapes.items()}
             for layer in range(sizes.num_layers)
         ]
-        self.tensors = [self._gains, *(tensor for layer in self._layers for tensor in layer.values())]
+        self.tensors = [self._final_norm, *(tensor for layer in self._layers for tensor in layer.values())]
 
-    def program(self, like: Program, scorer: Tensor | None = None) -> Program:
-        """It takes hidden rows. The rotary embedding, the window and the norms' epsilon are those of `like`."""
+    def program(self, like: Program, lm_head: Tensor | None = None) -> Program:
+        """The program takes hidden states. It has the RoPE, the `max_model_len` and the norm epsilon of `like`."""
         sizes = self._sizes
         widths = {
             Buffer.HIDDEN: sizes.hidden_size,
@@ -140,7 +162,7 @@ class AdapterLayers:
             Buffer.ATTENDED: sizes.num_heads * sizes.head_dim,
             Buffer.GATE_UP: 2 * sizes.intermediate_size,
             Buffer.ACTIVATED: sizes.intermediate_size,
-            Buffer.LOGITS: 1 if scorer is None else len(scorer),
+            Buffer.LOGITS: 1 if lm_head is None else len(lm_head),
         }
         return replace(
             like,
@@ -151,10 +173,10 @@ class AdapterLayers:
             widths=widths,
             embedding=None,
             output=Buffer.NORMED,
-            ops=self._ops(scorer),
+            ops=self._ops(lm_head),
         )
 
-    def _ops(self, scorer: Tensor | None) -> Iterator[Op]:
+    def _ops(self, lm_head: Tensor | None) -> Iterator[Op]:
         for index, layer in enumerate(self._layers):
             yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, layer["input_layernorm"])
             yield Linear(Buffer.NORMED, Buffer.QKV, torch.cat([layer[f"self_attn.{part}_proj"] for part in "qkv"]))
@@ -168,6 +190,6 @@ class AdapterLayers:
                 yield Linear(Buffer.NORMED, Buffer.GATE_UP, torch.cat((layer["mlp.gate_proj"], layer["mlp.up_proj"])))
                 yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
                 yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, layer["mlp.down_proj"].contiguous(), accumulate=True)
-        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self._gains)
-        if scorer is not None:
-            yield Linear(Buffer.NORMED, Buffer.LOGITS, scorer)
+        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self._final_norm)
+        if lm_head is not None:
+            yield Linear(Buffer.NORMED, Buffer.LOGITS, lm_head)

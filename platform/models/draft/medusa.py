@@ -1,8 +1,7 @@
-"""The heads of Medusa and Hydra: blocks of `skip(x) + silu(inner(x))`, and then a scorer.
+"""Medusa's heads, as their authors save them (alone, or inside a whole model) and as vLLM loads them.
 
-Medusa's read the target's state alone. Hydra's are grounded: the embeddings of the path lie beside that state.
-
-Medusa's heads, as their authors save them (alone, or inside a whole model) and as vLLM loads them.
+A head is residual blocks of `skip(x) + silu(inner(x))`, and then an LM head. Hydra's heads run on the same model. They
+differ in that the embeddings of the drafted path are appended to the target's hidden state.
 """
 
 from dataclasses import dataclass
@@ -22,53 +21,57 @@ from outrider.platform.models.draft.multi_head import MultiHead, MultiHeadModel
 from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.platform.settings.schema import Checked, option
 
+_AUTHORS_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+
 
 class ResidualBlockWeights(NamedTuple):
+    """The layers of one block, `skip(x) + silu(inner(x))`."""
+
     inner: LinearWeights
     skip: LinearWeights | None = None  # None is the identity
 
 
 @dataclass(frozen=True)
 class MedusaWeights:
+    """The tensors of a set of Medusa or Hydra heads, from any layout."""
+
     blocks: list[list[ResidualBlockWeights]]  # of each head
-    lm_heads: list[LinearWeights] | None  # None if every head uses the target's
-    token_ids: list[int] | None = None  # ascending, if the scorers have only some tokens
+    lm_heads: list[LinearWeights] | None  # None if every head uses the target's LM head
+    token_ids: list[int] | None = None  # ascending, if the LM heads have only some tokens
     reads_tokens: bool = False
     prefix: AdapterLayers | None = None
 
 
 class MedusaModel(MultiHeadModel):
+    """The model of Medusa's and Hydra's heads."""
+
     def __init__(self, weights: MedusaWeights, target: Checkpoint, plan: ModelPlan) -> None:
-        products, self.reads_tokens, self._embedding = (
-            LinearLoader(target, plan),
-            weights.reads_tokens,
-            NumpyEmbedding.of(target),
-        )
+        loader = LinearLoader(target, plan)
+        self.reads_tokens, self._embedding = weights.reads_tokens, NumpyEmbedding.of(target)
         self._blocks = [
-            [(products.load(inner), products.load(skip) if skip else None) for inner, skip in blocks]
+            [(loader.load(inner), loader.load(skip) if skip else None) for inner, skip in blocks]
             for blocks in weights.blocks
         ]
         if weights.prefix:
             program = weights.prefix.program(decoder_program(target, range(0)))
             self.prefix = load_program(program, plan, weight_format(target, plan))
         shape = target.vocab_size, target.config.hidden_size
-        scorers = weights.lm_heads or [LinearWeights(target.read(lm_head_name(target), *shape))] * len(self._blocks)
-        super().__init__(target, plan, products, scorers, weights.token_ids)
+        lm_heads = weights.lm_heads or [LinearWeights(target.read(lm_head_name(target), *shape))] * len(self._blocks)
+        super().__init__(target, plan, loader, lm_heads, weights.token_ids)
 
-    def step(self, head: int, states: Floats, paths: Int32Array) -> Floats:
-        rows = states
+    def step(self, head: int, hidden_states: Floats, paths: Int32Array) -> Floats:
+        rows = hidden_states
         if self.reads_tokens:
-            rows = np.concatenate((states, self._embedding[paths.ravel().tolist()].reshape(len(states), -1)), 1)
+            rows = np.concatenate(
+                (hidden_states, self._embedding[paths.ravel().tolist()].reshape(len(hidden_states), -1)), 1
+            )
         for inner, skip in self._blocks[head]:
             rows = (skip(rows) if skip else rows) + _silu(inner(rows))
         return rows
 
 
 def _silu(x: Floats) -> Floats:
-    return x / 2 * (1 + np.tanh(x / 2))  # which, unlike an exponential, cannot overflow
-
-
-_OWN_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+    return x / 2 * (1 + np.tanh(x / 2))  # unlike an exponential, tanh cannot overflow
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class _Settings(Checked):
 
 
 class MedusaHead(MultiHead):
+    """A set of Medusa heads."""
+
     description = "a set of Medusa heads"
     num_layers = 0
 
@@ -89,9 +94,9 @@ class MedusaHead(MultiHead):
         check_native(target, "medusa")
         weights = self._weights()
         borrowed = torch.empty(target.vocab_size, target.config.hidden_size, dtype=torch.bfloat16, device="meta")
-        scorers = [scorer.weight for scorer in weights.lm_heads or [LinearWeights(borrowed)]]
+        lm_heads = [lm_head.weight for lm_head in weights.lm_heads or [LinearWeights(borrowed)]]
         matrices = [[block.inner.weight for block in blocks] for blocks in weights.blocks]
-        self._weigh([*scorers, *(matrix for own in matrices for matrix in own)], [scorers[0], *matrices[0]])
+        self._set_sizes([*lm_heads, *(matrix for own in matrices for matrix in own)], [lm_heads[0], *matrices[0]])
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
@@ -101,7 +106,7 @@ class MedusaHead(MultiHead):
         return MedusaModel(self._weights(), self.target, plan)
 
     def _weights(self) -> MedusaWeights:
-        stored = self.files.tensors(*_OWN_FILES, *WEIGHT_FILES)
+        stored = self.files.tensors(*_AUTHORS_FILES, *WEIGHT_FILES)
         inside = {key: tensor for key, tensor in stored.items() if key.startswith("medusa_head.")}
         reader = HeadReader(self.files, self.target, "medusa", inside or stored, _usual_name)
         weights = self._as_vllm(reader) if "blocks.0.layers.0.weight" in reader else self._as_authors(reader)
@@ -111,7 +116,7 @@ class MedusaHead(MultiHead):
     def _as_authors(self, reader: HeadReader) -> MedusaWeights:
         blocks = self._blocks(reader, "{}.{}.linear")
         names = [f"{head}.{len(own)}" for head, own in enumerate(blocks)]
-        if f"{names[0]}.weight" not in reader:  # the first trainer kept the target's
+        if f"{names[0]}.weight" not in reader:  # the authors' first trainer used the target's LM head
             return MedusaWeights(blocks, None)
         shape = self.target.vocab_size, self.target.config.hidden_size
         return MedusaWeights(blocks, [reader.linear(name, *shape) for name in names])
@@ -133,7 +138,7 @@ class MedusaHead(MultiHead):
         return MedusaWeights(blocks, [LinearWeights(cut[name]) for name in names], ids.tolist())
 
     def _blocks(self, reader: HeadReader, name: str) -> list[list[ResidualBlockWeights]]:
-        """`name` has a place for the head, and one for the layer."""
+        """`name` is a format string that takes the head's index and then the layer's."""
         heads, layers = (reader.count(f"{name}.weight".format(*fixed)) for fixed in (("{}", 0), (0, "{}")))
         width = self.target.config.hidden_size
         return [

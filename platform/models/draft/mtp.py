@@ -1,47 +1,46 @@
-"""Where checkpoints keep their multi-token-prediction layer. It has the same parts in all, under other names.
+"""The multi-token-prediction (MTP) layer that some targets ship in their own checkpoint.
 
-A target's own multi-token-prediction layer. Its block, its norm and the target's head run as a one-layer model.
-
-The multi-token-prediction layer in the target's own checkpoint. In any other checkpoint, it is passed over.
+Every family's layer has the same parts, under different names. Its decoder layer, its final norm and the target's LM
+head run as a one-layer model. `pipelines/speculative/drafters/eagle.py` drafts with it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from outrider.platform.backends.loader import ModelPlan, load_model, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.weight_files import TensorHeaders
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.segments import Readout, Segment
 from outrider.platform.models.builder import decoder_program
-from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel, Rows
+from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel
 from outrider.platform.models.draft.composite_checkpoint import CompositeCheckpoint
 from outrider.platform.models.draft.head import CompositeHead, HeadFiles, LinearWeights
-from outrider.platform.models.draft.layers import LinearLayer, rms_norm
+from outrider.platform.models.draft.layers import Floats, LinearLayer, NumpyRMSNorm
 from outrider.platform.models.registry import is_native
 
-FAMILIES = (  # whose layer is a decoder layer of their own, between plain RMS norms
+FAMILIES = (  # in these, the MTP layer is one of the family's decoder layers, between plain RMS norms
     *("llama", "mistral", "qwen2", "qwen3"),
     *("deepseek_v3", "glm4_moe", "glm4_moe_lite", "ernie4_5_moe", "mellum"),
 )
+_NORMS, _JOIN = ("token_norm.weight", "state_norm.weight"), "join.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
 class MtpLayout:
-    """How the names of each part's tensors begin."""
+    """The name prefix of each part of an MTP layer in one family's checkpoints, and how that family joins the parts."""
 
     block: str
     token_norm: str
     state_norm: str
-    join: str  # the projection of the two normed rows, side by side
+    join: str  # the projection of the normed embedding and the normed hidden state, side by side
     final_norm: str
-    state_first: bool = False  # in that pair
-    raw_state: bool = False  # whether it reads the target's state before the final norm
+    state_first: bool = False  # whether the hidden state comes first in that pair
+    raw_state: bool = False  # whether the layer reads the target's hidden state before the final norm
 
 
 def _layouts(depth: int) -> list[MtpLayout]:
@@ -81,7 +80,7 @@ def _layouts(depth: int) -> list[MtpLayout]:
 
 
 def find_layout(target: Checkpoint) -> MtpLayout | None:
-    """Of a sharded checkpoint it reads only the index."""
+    """Returns None if the target has no known MTP layer. Of a sharded checkpoint, only the index is read."""
     if not _declared(target) or target.config.model_type not in FAMILIES:
         return None
     names: Collection[str] = target.stored_names()
@@ -101,7 +100,7 @@ def require_layout(target: Checkpoint) -> MtpLayout:
 
 
 def layer_config(target: Checkpoint) -> Any:
-    """Of a model of the target's family that has only this layer. Where some layers are dense, it has experts."""
+    """Returns the config of a model with only the MTP layer. In a family that mixes the two, it is MoE, not dense."""
     config = deepcopy(target.config)
     config.num_hidden_layers, config.first_k_dense_replace = 1, 0
     if kinds := getattr(config, "layer_types", None):
@@ -116,10 +115,9 @@ def _declared(target: Checkpoint) -> bool:
     return any(getattr(text, key, None) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
 
 
-_NORMS, _JOIN = ("token_norm.weight", "state_norm.weight"), "join.weight"
-
-
 class MtpWeights(CompositeCheckpoint):
+    """The MTP layer's tensors, as a one-layer model of the target's family."""
+
     def __init__(self, target: Checkpoint) -> None:
         self.layout = layout = require_layout(target)
         prefixes = {"model.layers.0.": layout.block, "model.norm.": layout.final_norm, "join.": layout.join}
@@ -127,7 +125,7 @@ class MtpWeights(CompositeCheckpoint):
         super().__init__(target.name, layer_config(target), target, prefixes, self._headers)
 
     def check_all(self) -> None:
-        """transformers checks a block of its own as it loads it."""
+        """A decoder layer that is not native is checked by transformers instead, when it loads."""
         width = self.config.hidden_size
         self.check(_JOIN, width, 2 * width)
         for key in _NORMS:
@@ -136,12 +134,12 @@ class MtpWeights(CompositeCheckpoint):
             decoder_program(self)
 
     def _headers(self) -> TensorHeaders:
-        copies = (f"{self.layout.block}embed_tokens.", f"{self.layout.block}shared_head.head.")  # of the target's
+        copies = (f"{self.layout.block}embed_tokens.", f"{self.layout.block}shared_head.head.")  # of the target's own
         return {key: header for key, header in self.target.tensors.items() if not key.startswith(copies)}
 
 
 class MtpModel(AutoregressiveHeadModel):
-    """The state that it feeds back is the input of the head, after the layer's own final norm."""
+    """The MTP layer as a draft model. The hidden state that it feeds back is the output of its own final norm."""
 
     def __init__(self, weights: MtpWeights, plan: ModelPlan) -> None:
         target, width = weights.target, weights.config.hidden_size
@@ -149,40 +147,25 @@ class MtpModel(AutoregressiveHeadModel):
             body = load_model(weights, plan)
         else:
             body = load_program(replace(decoder_program(weights), embedding=None), plan, weight_format(weights, plan))
-        super().__init__(body, [target.num_layers], width, target.vocab_size)
-        self._layout, self._embedding, self._epsilon = weights.layout, weights.embedding(), weights.config.rms_norm_eps
-        self._token_gains, self._state_gains = (weights.read(key, width).float().numpy() for key in _NORMS)
-        self._final_gains = target.read("model.norm.weight", width).float().numpy()
+        super().__init__(body, target.vocab_size)
+        self.aux_layers, self.hidden_size = [target.num_layers], width
+        self._layout, self._embedding, epsilon = weights.layout, weights.embedding(), weights.config.rms_norm_eps
+        self._token_norm, self._hidden_norm = (NumpyRMSNorm(weights.read(key, width), epsilon) for key in _NORMS)
+        self._final_norm = NumpyRMSNorm.final(target)
         self._join = LinearLayer.unquantized(LinearWeights(weights.read(_JOIN, width, 2 * width)), weights, plan)
         self.weight_bytes += self._join.model.weight_bytes
 
-    def fuse(self, taps: Rows) -> Rows:
-        return taps if self._layout.raw_state else self._normed(taps, self._final_gains)
+    def fuse(self, aux_hidden_states: Floats) -> Floats:
+        return aux_hidden_states if self._layout.raw_state else self._final_norm(aux_hidden_states)
 
-    def forward(self, segments: Sequence[Segment], states: Rows) -> list[tuple[Readout, Rows]]:
-        embeddings = self._embedding[[token for segment in segments for token in segment.tokens]]
-        pair = [self._normed(embeddings, self._token_gains), self._normed(states, self._state_gains)]
-        rows = self._join.on_device(np.hstack(pair[::-1] if self._layout.state_first else pair))
-        fed = [
-            replace(
-                segment,
-                input_hidden_states=rows[end - len(segment) : end],
-                output_spec=replace(segment.output_spec, hidden_states=True),
-            )
-            for segment, end in zip(segments, accumulate(map(len, segments)), strict=True)
-        ]
-        return [(readout, _hidden(readout)) for readout in self._run_body(fed)]
-
-    def _normed(self, rows: Rows, gains: Rows) -> Rows:
-        return rms_norm(rows, self._epsilon) * gains
-
-
-def _hidden(readout: Readout) -> Rows:
-    assert readout.hidden_states is not None
-    return readout.hidden_states.numpy(force=True)
+    def _body_inputs(self, embeddings: Floats, hidden_states: Floats) -> Tensor:
+        pair = [self._token_norm(embeddings), self._hidden_norm(hidden_states)]
+        return self._join.on_device(np.hstack(pair[::-1] if self._layout.state_first else pair))
 
 
 class MtpHead(CompositeHead):
+    """The target's own MTP layer. Another checkpoint that has such a layer is an ordinary draft model."""
+
     description = "a multi-token-prediction layer"
     is_model = True
     checkpoint: MtpWeights

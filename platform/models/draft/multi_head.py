@@ -1,8 +1,7 @@
-"""Heads that guess from one final state of the target. Head i guesses the token after a drafted path of i tokens.
+"""What Medusa, Hydra and the MLP speculator share: several heads that start from one hidden state of the target.
 
-Their products run on the back end and all else in numpy, which wakes no threads to compete with the kernels'.
-
-What Medusa, Hydra and the MLP speculator share: guesses from the target's state that drew the last token.
+Head i predicts the token after a drafted path of i tokens. `pipelines/speculative/drafters/multi_head.py` drafts with
+them.
 """
 
 from abc import abstractmethod
@@ -19,62 +18,56 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
 from outrider.platform.models.draft.head import DraftHead, LinearWeights
-from outrider.platform.models.draft.layers import Floats, LinearLoader, rms_norm
+from outrider.platform.models.draft.layers import Floats, LinearLoader, NumpyRMSNorm
 from outrider.platform.models.draft.reduced_vocab import ReducedVocab
 from outrider.platform.models.ops import Buffer
 
 
 class MultiHeadModel(Model):
+    """A set of heads. `step` runs a head up to its LM head, and `sample` runs that LM head."""
+
     reads_tokens = True  # whether a head reads the tokens of its path
-    recurrent = False  # whether it starts from the row of the head before, in place of the target's state
-    prefix: Model | None = None  # layers that the target's states go through first
+    recurrent = False  # whether a head starts from the previous head's hidden state, instead of the target's
+    prefix: Model | None = None  # decoder layers that the target's hidden states go through first
 
     def __init__(
         self,
         target: Checkpoint,
         plan: ModelPlan,
-        products: LinearLoader,
-        scorers: Sequence[LinearWeights],
+        loader: LinearLoader,
+        lm_heads: Sequence[LinearWeights],
         token_ids: Sequence[int] | None = None,
     ) -> None:
-        """Each head has a scorer, with an output for every token or for each of `token_ids`. They are loaded last."""
-        self._scorers = [products.load(scorer, Buffer.LOGITS) for scorer in scorers]
+        """Call this last. Each head has one of `lm_heads`, over the whole vocabulary or over `token_ids`."""
+        self._lm_heads = [loader.load(lm_head, Buffer.LOGITS) for lm_head in lm_heads]
         self._reduced = ReducedVocab(token_ids, target.vocab_size) if token_ids else None
-        self._gains = target.read("model.norm.weight", target.config.hidden_size).float().numpy()
-        self._epsilon = target.config.rms_norm_eps
-        self.aux_layer, self.num_heads = target.num_layers, len(scorers)
-        self.shared_lm_head = [
-            self._scorers.index(scorer) for scorer in self._scorers
-        ]  # the first head with each one's scorer
+        self.final_norm = NumpyRMSNorm.final(target)  # turns the target's last layer's output into the heads' input
+        self.aux_layer, self.num_heads = target.num_layers, len(lm_heads)
+        # For each head, the index of the first head that has the same LM head.
+        self.shared_lm_head = [self._lm_heads.index(lm_head) for lm_head in self._lm_heads]
 
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            target.vocab_size,
-            target.max_model_len,
-            plan.num_kv_slots,
-        )
-        self.weight_bytes = products.weight_bytes + (self.prefix.weight_bytes if self.prefix else 0)
-        self.slot_bytes = self.prefix.slot_bytes if self.prefix else 0
-        self.description = self._scorers[0].model.description
-
-    def final_states(self, outputs: Floats) -> Floats:
-        """What the target's own head reads, from the outputs of its last layer."""
-        return rms_norm(outputs, self._epsilon) * self._gains
+        self.vocab_size, self.max_model_len = target.vocab_size, target.max_model_len
+        self.num_kv_slots, self.slot_bytes = plan.num_kv_slots, self.prefix.slot_bytes if self.prefix else 0
+        self.weight_bytes = loader.weight_bytes + (self.prefix.weight_bytes if self.prefix else 0)
+        self.description = self._lm_heads[0].model.description
 
     @abstractmethod
-    def step(self, head: int, states: Floats, paths: Int32Array) -> Floats:
-        """The rows that the head scores. A path is the token that its state drew, and then `head` drafted ones."""
+    def step(self, head: int, hidden_states: Floats, paths: Int32Array) -> Floats:
+        """Returns the input of the head's LM head. A path is the last committed token and `head` drafted tokens."""
 
-    def score(self, head: int, rows: Floats, want: OutputSpec) -> Readout:
+    def sample(self, head: int, rows: Floats, output_spec: OutputSpec) -> Readout:
         if not self._reduced:
-            return self._scorers[head].run(rows, want)
-        return self._reduced.expand_output(want, self._scorers[head].run(rows, self._reduced.reduce_spec(want)))
+            return self._lm_heads[head].run(rows, output_spec)
+        return self._reduced.expand_output(
+            output_spec, self._lm_heads[head].run(rows, self._reduced.reduce_spec(output_spec))
+        )
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        """The first head's draws from a blank state, which cost what any step does."""
+        """Runs the first head on a constant hidden state, which is enough to time a step."""
         paths = np.array([[s.tokens[row]] for s in segments for row in s.output_spec.rows], np.int32)
-        rows = self.step(0, np.ones((len(paths), len(self._gains)), np.float32), paths)
-        draws = [draw for segment in segments for draw in segment.output_spec.sampling]
-        whole = self.score(0, rows, replace(segments[0].output_spec, rows=range(len(rows)), sampling=draws))
+        rows = self.step(0, np.ones((len(paths), len(self.final_norm.weight)), np.float32), paths)
+        sampling = [row for segment in segments for row in segment.output_spec.sampling]
+        whole = self.sample(0, rows, replace(segments[0].output_spec, rows=range(len(rows)), sampling=sampling))
         ends = accumulate((len(segment.output_spec.sampling) for segment in segments), initial=0)
         return [Readout(whole.tokens[a:b], whole.confidences[a:b]) for a, b in pairwise(ends)]
 
@@ -87,6 +80,8 @@ class MultiHeadModel(Model):
 
 
 class MultiHead(DraftHead):
-    def _weigh(self, held: Iterable[torch.Tensor], first_step: Iterable[torch.Tensor]) -> None:
-        self.weight_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in held}.values())
+    """The base of heads that load as a `MultiHeadModel`."""
+
+    def _set_sizes(self, tensors: Iterable[torch.Tensor], first_step: Iterable[torch.Tensor]) -> None:
+        self.weight_bytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
         self.flops_per_token = 2.0 * sum(matrix.numel() for matrix in first_step)

@@ -1,6 +1,6 @@
-"""The target as a plug-in sees it: its sizes, and the weights at its two ends. Each is read when first used.
+"""A plug-in's torch module as a head, and the view of the target that plug-ins get.
 
-A plug-in's torch module as a head. It maps a state and the token drawn from it to the next state and logits.
+The module maps a hidden state and the token that was sampled from it to the next hidden state and its logits.
 """
 
 import json
@@ -27,9 +27,15 @@ from outrider.platform.models.draft.head import DraftHead, HeadFiles
 from outrider.platform.models.registry import is_native
 from outrider.platform.models.weight_loader import AxisShard, WeightLoader
 
+FORMAT_VERSION = 1
+METHOD_KEY = "outrider_plugin_head"  # the key in config.json that names the plug-in's method
+
 
 class TargetView:
-    """It is no torch module, so a module that holds it neither trains nor saves it."""
+    """Implements `outrider.parts.Target`. Each of the target's tensors is read when it is first used.
+
+    This is not a torch module, so a plug-in's module that holds it neither trains nor saves the target's weights.
+    """
 
     def __init__(self, checkpoint: Checkpoint, device: str = "cpu") -> None:
         self._checkpoint, self._device = checkpoint, device
@@ -40,30 +46,25 @@ class TargetView:
         return self._embedding[tokens.cpu()].to(self._device).float()
 
     def normed(self, outputs: Tensor) -> Tensor:
-        return rms_norm(outputs, (self.width,), self._gains, self._checkpoint.config.rms_norm_eps)
+        return rms_norm(outputs, (self.width,), self._norm_weight, self._checkpoint.config.rms_norm_eps)
 
     def logits(self, states: Tensor) -> Tensor:
-        return linear(states, self._head)
+        return linear(states, self._lm_head)
 
     @cached_property
     def _embedding(self) -> Tensor:
         return embedding_table(require_native(self._checkpoint))
 
     @cached_property
-    def _gains(self) -> Tensor:
+    def _norm_weight(self) -> Tensor:
         return require_native(self._checkpoint).read("model.norm.weight", self.width).to(self._device).float()
 
     @cached_property
-    def _head(self) -> Tensor:
-        checkpoint, whole = (
-            require_native(self._checkpoint),
-            (AxisShard(size, range(size)) for size in (self.vocabulary, self.width)),
-        )
-        return (
-            dequantize_fp8(*WeightLoader(checkpoint, dry=False).matrix(lm_head_name(checkpoint), *whole))
-            .to(self._device)
-            .float()
-        )
+    def _lm_head(self) -> Tensor:
+        checkpoint = require_native(self._checkpoint)
+        whole = (AxisShard(size, range(size)) for size in (self.vocabulary, self.width))
+        stored = WeightLoader(checkpoint, dry=False).matrix(lm_head_name(checkpoint), *whole)
+        return dequantize_fp8(*stored).to(self._device).float()
 
 
 def require_native(checkpoint: Checkpoint) -> Checkpoint:
@@ -75,12 +76,8 @@ def require_native(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-FORMAT_VERSION = 1
-METHOD_KEY = "outrider_plugin_head"  # of config.json, which names the method
-
-
 class PluginHead(DraftHead):
-    """Each plug-in's head is a subclass."""
+    """The base of plug-ins' heads. `outrider.parts.head` makes a subclass for each."""
 
     method: ClassVar[str]
     network: ClassVar[Callable[[TargetView], nn.Module]]
@@ -91,9 +88,7 @@ class PluginHead(DraftHead):
         refuse_newer_version(self.name, files.config.get("version"), FORMAT_VERSION)
         if files.config.get("target") != _shape(require_native(target)):
             raise InputError(f"{self.name} was trained for a target of another shape than {target.name}. Train again.")
-        count = (
-            sum(tensor.numel() for tensor in files.tensors().values()) + target.vocab_size * TargetView(target).width
-        )
+        count = sum(map(Tensor.numel, files.tensors().values())) + target.vocab_size * TargetView(target).width
         self.weight_bytes, self.flops_per_token = 4 * count, 2.0 * count
 
     @classmethod
@@ -113,7 +108,7 @@ class PluginHead(DraftHead):
         prepare_torch(plan, "float32")
         network = type(self).network(target := TargetView(self.target, plan.device))
         try:
-            network.load_state_dict(self.files.stored_tensors())  # its own names may look like a wrapper's
+            network.load_state_dict(self.files.stored_tensors())  # the module's own names may look like a wrapper's
         except RuntimeError as error:
             misfit = str(error).splitlines()[1].strip()
             raise InputError(f"{self.name} does not fit the module of {self.method}. {misfit} Train again.") from None
@@ -121,15 +116,14 @@ class PluginHead(DraftHead):
 
 
 class PluginHeadModel(Model):
+    """A plug-in's module, loaded in torch. It has no KV cache."""
+
     slot_bytes = 0
 
     def __init__(self, head: PluginHead, network: nn.Module, target: TargetView, plan: ModelPlan) -> None:
         self.target, self.device, self._network = target, plan.device, network
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            target.vocabulary,
-            head.target.max_model_len,
-            plan.num_kv_slots,
-        )
+        self.vocab_size = target.vocabulary
+        self.max_model_len, self.num_kv_slots = head.target.max_model_len, plan.num_kv_slots
         self.weight_bytes, self.description = head.weight_bytes, f"{head.method} in torch, {plan.threads} threads"
 
     @torch.no_grad()
@@ -137,7 +131,7 @@ class PluginHeadModel(Model):
         return self._network(states, torch.tensor(tokens, device=self.device))
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        """From blank states, which cost what any do."""
+        """Runs on zero hidden states, which is enough to time the module."""
         tokens = [segment.tokens[row] for segment in segments for row in segment.output_spec.rows]
         _, logits = self.step(torch.zeros(len(tokens), self.target.width, device=self.device), tokens)
         shares = logits.split([len(segment.output_spec.rows) for segment in segments])
@@ -147,7 +141,7 @@ class PluginHeadModel(Model):
         return torch.empty(len(slots), 0)
 
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
-        """It has no cache."""
+        """There is no KV cache to write to."""
 
 
 def _shape(target: Checkpoint) -> dict[str, int]:

@@ -1,11 +1,7 @@
-"""Draws for a head that scores only some of the target's tokens.
+"""Draft models whose LM head covers only some of the target's tokens.
 
-A back end keys noise and edits on a logit's column, which here is not the token's id. So draws that have either are
-made on the host, as in `backends/readout.py`, but in numpy, which wakes no threads to compete with the kernels'.
-
-The base of models that run another one, their body, and keep their cache in it.
-
-A drafter's output head, cut to the tokens that are worth their cost. It still reads every token.
+`ReducedVocab` samples from such a head in the target's ids, `WrappedModel` applies that to a model, and `TrimmedVocab`
+cuts an ordinary draft model's LM head down, for the `draft_vocabulary` setting.
 """
 
 from bisect import bisect_left
@@ -30,89 +26,104 @@ from outrider.platform.core.segments import Int32Array, LogitAdjustments, Output
 from outrider.platform.models.ops import Buffer, Linear, Op, Program
 
 Floats = NDArray[np.float32]
-_POSITIONS = 16  # whose noise is kept, since a tree draws each many times, and the next round draws it again
+
+FILE_NAME = "vocabulary.safetensors"
+FORMAT_VERSION = 1
+_FIX = "Make it with `outrider train draft-vocab-trimming`."
+_NOISE_CACHE_SIZE = 16  # positions. A tree samples each position many times, and the next round does so again
 
 
 class ReducedVocab:
+    """Translates between the target's token ids and the columns of a reduced LM head.
+
+    A back end keys the Gumbel noise and the logit adjustments on a logit's column, which here is not the token's id.
+    So rows that have either are sampled on the CPU, as in `backends/torch/sampler.py`. That is done in numpy, because a
+    torch call would wake threads that compete with the C kernels' own.
+    """
+
     def __init__(self, ids: Sequence[int], size: int) -> None:
-        """`ids` ascend, and `size` is the target's whole vocabulary."""
+        """`ids` must ascend. `size` is the size of the target's whole vocabulary."""
         self._ids, self._size = np.array(ids, np.uint32), size
         self._columns = np.full(size, -1, np.int32)
         self._columns[self._ids] = np.arange(len(ids))
         self._tokens = list(ids)
-        self._noise = lru_cache(_POSITIONS)(partial(_gumbel, ids=self._ids))
+        self._noise = lru_cache(_NOISE_CACHE_SIZE)(partial(_gumbel, ids=self._ids))
 
-    def reduce_spec(self, want: OutputSpec) -> OutputSpec:
-        """What the back end must give for `answer` to meet `want`."""
-        if self._is_plain(want):
-            return replace(want, vocab_size=self._allowed(want))
-        return replace(want, sampling=(), logits=True)
+    def reduce_spec(self, output_spec: OutputSpec) -> OutputSpec:
+        """Returns what to ask of the back end, so that `expand_output` can satisfy `output_spec`."""
+        if self._back_end_can_sample(output_spec):
+            return replace(output_spec, vocab_size=self._num_allowed(output_spec))
+        return replace(output_spec, sampling=(), logits=True)
 
-    def expand_output(self, want: OutputSpec, readout: Readout) -> Readout:
-        """The readout of a whole head whose other logits are -inf."""
-        answer, ids = replace(readout, logits=None), self._tokens
+    def expand_output(self, output_spec: OutputSpec, readout: Readout) -> Readout:
+        """Returns the readout that a whole LM head would give if all its other logits were -inf."""
+        output, ids = replace(readout, logits=None), self._tokens
         if readout.logits is None:
-            answer.tokens = [[ids[column] if column >= 0 else -1 for column in row] for row in readout.tokens]
-            answer.alternatives = [{ids[column]: log for column, log in row.items()} for row in readout.alternatives]
-            return answer
-        logits, allowed = readout.logits.numpy(force=True), self._allowed(want)
-        if want.num_logprobs or want.logprob_stats:
-            whole = sample_logits(self._widened(logits), want)
+            output.tokens = [[ids[column] if column >= 0 else -1 for column in row] for row in readout.tokens]
+            output.alternatives = [{ids[column]: log for column, log in row.items()} for row in readout.alternatives]
+            return output
+        logits, num_allowed = readout.logits.numpy(force=True), self._num_allowed(output_spec)
+        if output_spec.num_logprobs or output_spec.logprob_stats:
+            whole = sample_logits(self._widened(logits), output_spec)
             return replace(
                 whole,
                 hidden_states=readout.hidden_states,
                 aux_hidden_states=readout.aux_hidden_states,
                 attention_weights=readout.attention_weights,
             )
-        rows = zip(logits[:, :allowed], want.sampling, strict=False)
-        drawn = [self._draw(row, draw, min(want.num_candidates, allowed)) for row, draw in rows]
-        answer.tokens, answer.confidences = [tokens for tokens, _ in drawn], [sure for _, sure in drawn]
-        answer.logits = self._widened(logits) if want.logits else None
-        return answer
+        rows = zip(logits[:, :num_allowed], output_spec.sampling, strict=False)
+        sampled = [self._sample(row, sampling, min(output_spec.num_candidates, num_allowed)) for row, sampling in rows]
+        output.tokens, output.confidences = [tokens for tokens, _ in sampled], [probs for _, probs in sampled]
+        output.logits = self._widened(logits) if output_spec.logits else None
+        return output
 
-    def _is_plain(self, want: OutputSpec) -> bool:
-        """Whether the back end can meet it from the columns alone."""
-        return (
-            not want.logits
-            and bool(self._allowed(want))
-            and not any(d.temperature or d.adjustments for d in want.sampling)
-        )
+    def _back_end_can_sample(self, output_spec: OutputSpec) -> bool:
+        """Whether the back end can sample by itself, without knowing the tokens' ids."""
+        needs_ids = any(row.temperature or row.adjustments for row in output_spec.sampling)
+        return not (output_spec.logits or needs_ids) and bool(self._num_allowed(output_spec))
 
-    def _allowed(self, want: OutputSpec) -> int:
-        return bisect_left(self._tokens, want.vocab_size or self._size)
+    def _num_allowed(self, output_spec: OutputSpec) -> int:
+        return bisect_left(self._tokens, output_spec.vocab_size or self._size)
 
     def _widened(self, logits: Floats) -> torch.Tensor:
         whole = np.full((len(logits), self._size), -np.inf, np.float32)
         whole[:, self._ids] = logits
         return torch.from_numpy(whole)
 
-    def _draw(self, logits: Floats, draw: SamplingMetadata, choices: int) -> tuple[list[int], list[float]]:
-        scores = self._edit(logits, draw.adjustments) if draw.adjustments else logits
+    def _sample(self, logits: Floats, sampling: SamplingMetadata, num_candidates: int) -> tuple[list[int], list[float]]:
+        scores = self._adjust(logits, sampling.adjustments) if sampling.adjustments else logits
         if not np.isfinite(peak := scores.max(initial=-np.inf)):
             return [-1], [0.0]
-        if draw.temperature:
+        if sampling.temperature:
             gaps = scores - peak
-            scores = gaps + draw.temperature * self._noise(draw.noise_key)[: len(gaps)]
-            if (floor := _floor(gaps, draw)) > -np.inf:
+            scores = gaps + sampling.temperature * self._noise(sampling.noise_key)[: len(gaps)]
+            if (floor := _floor(gaps, sampling)) > -np.inf:
                 scores[gaps < floor] = -np.inf
-        best = _best(scores, choices)
+        best = _best(scores, num_candidates)
         weights = np.exp(scores - scores[best[0]])
         return self._ids[best].tolist(), (weights[best] / weights.sum()).tolist()
 
-    def _edit(self, logits: Floats, edits: LogitAdjustments) -> Floats:
-        columns = self._columns.take(edits.token_ids, mode="clip")
-        inside = (edits.token_ids >= 0) & (edits.token_ids < self._size) & (columns >= 0) & (columns < len(logits))
-        columns, (bias, repeated, penalty) = columns[inside], edits.amounts[inside].T
-        edited, biased = logits.copy(), logits[columns] + bias
-        discouraged = np.where(biased > 0, biased / edits.repetition_penalty, biased * edits.repetition_penalty)
-        edited[columns] = np.where(repeated > 0, discouraged, biased) - penalty
-        if edits.token_bitmask is not None:
-            edited[edits.banned_mask(self._size)[self._ids[: len(logits)]]] = -np.inf
-        return edited
+    def _adjust(self, logits: Floats, adjustments: LogitAdjustments) -> Floats:
+        columns = self._columns.take(adjustments.token_ids, mode="clip")
+        inside = (
+            (adjustments.token_ids >= 0)
+            & (adjustments.token_ids < self._size)
+            & (columns >= 0)
+            & (columns < len(logits))
+        )
+        columns, (bias, repeated, penalty) = columns[inside], adjustments.amounts[inside].T
+        adjusted, biased = logits.copy(), logits[columns] + bias
+        discouraged = np.where(
+            biased > 0, biased / adjustments.repetition_penalty, biased * adjustments.repetition_penalty
+        )
+        adjusted[columns] = np.where(repeated > 0, discouraged, biased) - penalty
+        if adjustments.token_bitmask is not None:
+            adjusted[adjustments.banned_mask(self._size)[self._ids[: len(logits)]]] = -np.inf
+        return adjusted
 
 
 def _best(scores: Floats, count: int) -> NDArray[np.intp]:
-    """Best first, and the lower column wins a tie."""
+    """Returns the top columns, best first. The lower column wins a tie."""
     if count == 1:
         return scores.argmax(0, keepdims=True)
     contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
@@ -131,20 +142,23 @@ def _scramble(x: np.ndarray) -> np.ndarray:
     return x ^ x >> 16
 
 
-def _floor(gaps: Floats, draw: SamplingMetadata) -> float:
-    floor = np.partition(gaps, -draw.top_k)[-draw.top_k] if 0 < draw.top_k < len(gaps) else -np.inf
-    if draw.top_p < 1:
+def _floor(gaps: Floats, sampling: SamplingMetadata) -> float:
+    """Returns the lowest logit, relative to the highest, that top-k, top-p and min-p allow."""
+    floor = np.partition(gaps, -sampling.top_k)[-sampling.top_k] if 0 < sampling.top_k < len(gaps) else -np.inf
+    if sampling.top_p < 1:
         ordered = np.sort(gaps[gaps >= floor])[::-1]
-        mass = np.exp(ordered / draw.temperature).cumsum()
-        floor = ordered[np.count_nonzero(mass[:-1] < draw.top_p * mass[-1])]
-    return max(floor, draw.temperature * np.log(draw.min_p)) if draw.min_p else floor
+        mass = np.exp(ordered / sampling.temperature).cumsum()
+        floor = ordered[np.count_nonzero(mass[:-1] < sampling.top_p * mass[-1])]
+    return max(floor, sampling.temperature * np.log(sampling.min_p)) if sampling.min_p else floor
 
 
 class WrappedModel(Model):
-    def __init__(self, body: Model, vocabulary: int, token_ids: Sequence[int] | None = None) -> None:
-        """It speaks the ids of the whole `vocabulary`, even if the body scores only these ascending `token_ids`."""
-        self._body, self._reduced = body, ReducedVocab(token_ids, vocabulary) if token_ids else None
-        self.vocab_size, self.max_model_len, self.num_kv_slots = vocabulary, body.max_model_len, body.num_kv_slots
+    """The base of draft models that run another model, their body, and use its KV cache."""
+
+    def __init__(self, body: Model, vocab_size: int, token_ids: Sequence[int] | None = None) -> None:
+        """The model works in the ids of the whole vocabulary, even if the body's LM head has only `token_ids`."""
+        self._body, self._reduced = body, ReducedVocab(token_ids, vocab_size) if token_ids else None
+        self.vocab_size, self.max_model_len, self.num_kv_slots = vocab_size, body.max_model_len, body.num_kv_slots
         self.weight_bytes, self.slot_bytes, self.description = body.weight_bytes, body.slot_bytes, body.description
 
     def export_kv(self, slots: Int32Array) -> Tensor:
@@ -156,27 +170,21 @@ class WrappedModel(Model):
     def _run_body(self, segments: Sequence[Segment]) -> list[Readout]:
         if not self._reduced:
             return self._body.run(segments)
-        readouts = self._body.run(
-            [replace(segment, output_spec=self._reduced.reduce_spec(segment.output_spec)) for segment in segments]
-        )
-        return [
-            self._reduced.expand_output(s.output_spec, readout) for s, readout in zip(segments, readouts, strict=True)
-        ]
-
-
-FILE_NAME = "vocabulary.safetensors"
-FORMAT_VERSION = 1
-_FIX = "Make it with `outrider train draft-vocab-trimming`."
+        reduced = self._reduced
+        readouts = self._body.run([replace(s, output_spec=reduced.reduce_spec(s.output_spec)) for s in segments])
+        return [reduced.expand_output(s.output_spec, readout) for s, readout in zip(segments, readouts, strict=True)]
 
 
 @dataclass(frozen=True)
 class TrimmedVocab:
+    """The tokens that a draft model's LM head is cut down to. The model still reads every token."""
+
     ids: tuple[int, ...] = field(repr=False)  # ascending
-    vocab_size: int  # of the whole head
+    vocab_size: int  # of the whole LM head
 
     @classmethod
     def of(cls, setting: str | int, drafter: Checkpoint) -> "TrimmedVocab":
-        """From `draft_vocabulary`: a file, the folder that holds one, or a number of the lowest ids."""
+        """Reads `draft_vocabulary`, which is a file, the folder of that file, or a count of the lowest ids."""
         if isinstance(setting, int):
             return cls(tuple(range(min(setting, drafter.vocab_size))), drafter.vocab_size)
         path = Path(setting) / FILE_NAME if Path(setting).is_dir() else Path(setting)
@@ -201,7 +209,7 @@ class TrimmedVocab:
         return save({"kept": np.isin(np.arange(self.vocab_size), self.ids)}, {"outrider_format": str(FORMAT_VERSION)})
 
     def fits(self, program: Program) -> bool:
-        """A trained head may have a short vocabulary of its own, or parts that give no logits."""
+        """Whether the program has the whole LM head. A trained head's may be reduced already, or give no logits."""
         return program.widths[Buffer.LOGITS] == self.vocab_size
 
     def cut(self, program: Program) -> Program:
@@ -218,7 +226,7 @@ class TrimmedVocab:
 
 
 class TrimmedModel(WrappedModel):
-    """A model whose program was cut, in the ids of the whole vocabulary."""
+    """A draft model whose program `TrimmedVocab.cut` has cut. It works in the ids of the whole vocabulary."""
 
     def __init__(self, model: Model, trim: TrimmedVocab) -> None:
         super().__init__(model, trim.vocab_size, trim.ids)

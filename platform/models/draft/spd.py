@@ -1,13 +1,9 @@
-"""A pipeline module's tensors, posing as a small Qwen3 checkpoint so that the native decoder can run them.
+"""The module of speculative pipeline decoding (SPD), which drafts from tokens that are part-way through the target.
 
-The published file of a speculative-pipeline-decoding module, checked against its target before anything loads.
-
-The module of speculative pipeline decoding: it guesses the next token from tokens that are part-way through.
-
-A position's row is a projection of the target's states there. Level i takes the first i + 1 anchors, of which the
-first is the token's embedding. The rows go through a few Qwen3 layers, the target's final norm and the module's head.
-
-The module of speculative pipeline decoding, which reads tokens that are part-way through the target.
+A position's input is a projection of the target's hidden states there. At level i that takes the first i + 1 of the
+`aux_layers`, of which the first is the token's embedding. The inputs go through a few Qwen3 layers, the target's final
+norm and the module's LM head. `SpdFile` reads the published file, `SpdWeights` presents its tensors as a checkpoint,
+and `SpdModel` runs them. `pipelines/speculative/drafters/spd.py` drafts with the model.
 """
 
 import os
@@ -39,8 +35,11 @@ from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.settings.schema import Checked, build, option
 
+FILE_NAME = "module.pt"
+FORMAT_VERSION = 1  # `outrider_format` in the config of a module that outrider trained
+_VERSIONS = (11, 12)  # of the published layout
 _FINAL_NORM, _LAYERS, _STORED_LAYERS = "model.norm.weight", "model.layers.", "spec_layers."
-LAYER_SETTINGS = (  # that a trained decoder layer takes from its target's config
+LAYER_SETTINGS = (  # the settings that a trained decoder layer takes from its target's config
     "hidden_size",
     "intermediate_size",
     "num_attention_heads",
@@ -50,20 +49,24 @@ LAYER_SETTINGS = (  # that a trained decoder layer takes from its target's confi
     "max_position_embeddings",
 )
 
+KnownStates = Sequence[NDArray[np.float32]]  # a position's hidden states at `aux_layers[1:]`, as many as its level
+
 
 class SpdWeights(Checkpoint):
+    """A module's tensors as a small Qwen3 checkpoint, so that the native back ends can run them."""
+
     def __init__(
-        self, name: str, tensors: dict[str, Tensor], target: Checkpoint, layers: int, levels: int, vocabulary: int
+        self, name: str, tensors: dict[str, Tensor], target: Checkpoint, layers: int, levels: int, vocab_size: int
     ) -> None:
-        self.name, self.max_model_len, self.vocab_size = name, target.max_model_len, vocabulary
+        self.name, self.max_model_len, self.vocab_size = name, target.max_model_len, vocab_size
         self._target, self._levels = target, levels
         self.config = AutoConfig.for_model(
             "qwen3",
             **{size: getattr(target.config, size) for size in LAYER_SETTINGS},
             head_dim=head_dim(target.config),
             num_hidden_layers=layers,
-            vocab_size=vocabulary,
-            tie_word_embeddings=True,  # it has no embedding, and this keeps the decoder from asking for one
+            vocab_size=vocab_size,
+            tie_word_embeddings=True,  # this keeps the model builder from asking for an embedding
         )
         self._reader = HeadReader(HeadFiles(name), target, "spd", {str(key): own for key, own in tensors.items()})
         file = WeightFile(Path(name), name)  # never opened, since `read` takes the tensors that are already here
@@ -77,17 +80,17 @@ class SpdWeights(Checkpoint):
         return self._reader.tensors["lm_head.weight"].dtype
 
     def projections(self) -> list[Tensor]:
-        """For each level, the matrix that makes one row of its anchors' states."""
+        """Returns, for each level, the matrix that projects that level's hidden states to one input row."""
         width, levels = self.config.hidden_size, range(self._levels)
         return [self._take(f"aggr_projs.{level}.weight", width, (level + 1) * width) for level in levels]
 
     def check_all(self) -> None:
         self.projections()
-        decoder_program(self)  # which checks every tensor that it will read
+        decoder_program(self)  # this checks every tensor that it will read
         self._reader.check_all_used()
 
     def check(self, key: str, *shape: int) -> None:
-        if key != _FINAL_NORM:  # which is the target's, whose weights need not have been fetched yet
+        if key != _FINAL_NORM:  # that is the target's, whose weights may not have been fetched yet
             self._take(key, *shape)
 
     def read(self, key: str, *shape: int) -> Tensor:
@@ -99,11 +102,6 @@ class SpdWeights(Checkpoint):
         return self._reader.take(key.replace(_LAYERS, _STORED_LAYERS, 1), *shape)
 
 
-FILE_NAME = "module.pt"
-FORMAT_VERSION = 1  # `outrider_format` in the config of a module that was trained here
-_VERSIONS = (11, 12)  # of the published layout
-
-
 def is_spd_module(name: str) -> bool:
     """Whether `name` means a module rather than a draft model. It opens no file."""
     path = _path(name)
@@ -112,7 +110,7 @@ def is_spd_module(name: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class _Config(Checked):
-    """The settings in the file that bear on decoding."""
+    """The settings in the file that affect decoding."""
 
     hidden_size: int
     vocab_size: int
@@ -126,7 +124,7 @@ class _Config(Checked):
 
 
 class SpdFile:
-    """It holds no weights, so it is cheap to make and to send."""
+    """A module's file, checked against the target. This object holds no weights, so it is cheap to pickle."""
 
     def __init__(self, name: str, target: Checkpoint) -> None:
         check_native(target, "A pipeline module")
@@ -135,7 +133,7 @@ class SpdFile:
         settings, tensors = self._open()
         config = self._check_config(settings)
         self.stage_layers = self._stage_layers(config)
-        self.aux_layers = self._anchors(config)  # level i reads the inputs of the first i + 1 of these layers
+        self.aux_layers = self._aux_layers(config)  # level i reads the inputs of the first i + 1 of these layers
         self.token_ids = self._token_ids(config)  # the target's id for each row of a reduced head
         self.num_layers = config.num_spec_layers
         self.use_deepest = config.trained_with_use_deepest
@@ -146,8 +144,8 @@ class SpdFile:
         return self._view(self._open()[1])
 
     def _view(self, tensors: dict[str, Tensor]) -> SpdWeights:
-        vocabulary = len(self.token_ids) if self.token_ids else self.target.vocab_size
-        return SpdWeights(self.name, tensors, self.target, self.num_layers, len(self.aux_layers), vocabulary)
+        vocab_size = len(self.token_ids) if self.token_ids else self.target.vocab_size
+        return SpdWeights(self.name, tensors, self.target, self.num_layers, len(self.aux_layers), vocab_size)
 
     def _find(self) -> Path:
         path = _path(self.name)
@@ -179,41 +177,41 @@ class SpdFile:
             raise InputError(f"The config in {self.name} is faulty. {error}") from None
         for size in ("hidden_size", "vocab_size"):
             if (own := getattr(config, size)) != (expected := getattr(self.target.config, size)):
-                raise self._foreign(config, f"its {size} is {own}, not {expected}")
+                raise self._mismatch_error(config, f"its {size} is {own}, not {expected}")
         return config
 
     def _stage_layers(self, config: _Config) -> list[int]:
         counts, stages, total = config.stage_layers, config.num_stages, self.target.config.num_hidden_layers
         if not counts:
             if total % stages:
-                raise self._foreign(config, f"{total} layers do not make its {stages} equal stages")
+                raise self._mismatch_error(config, f"{total} layers do not make its {stages} equal stages")
             return [total // stages] * stages
         if isinstance(counts, str):
             counts = [int(part) if part.strip().isdecimal() else 0 for part in counts.strip("; ").split(";")]
         if len(counts) != stages or min(counts) < 1:
-            raise self._faulty(f"stage_layers must be {stages} positive counts, not {config.stage_layers!r}")
+            raise self._config_error(f"stage_layers must be {stages} positive counts, not {config.stage_layers!r}")
         if sum(counts) != total:
-            raise self._foreign(config, f"its stages hold {sum(counts)} layers, not {total}")
+            raise self._mismatch_error(config, f"its stages hold {sum(counts)} layers, not {total}")
         return counts
 
-    def _anchors(self, config: _Config) -> list[int]:
-        anchors, total = config.aggr_feature_bound, self.target.config.num_hidden_layers
-        if anchors[:1] != [0] or not _ascends(anchors):
-            raise self._faulty(f"aggr_feature_bound must ascend from 0, not be {anchors}")
-        if anchors[-1] > total:
-            raise self._foreign(config, f"it reads the output of layer {anchors[-1]}, and there are {total}")
-        return anchors
+    def _aux_layers(self, config: _Config) -> list[int]:
+        aux_layers, total = config.aggr_feature_bound, self.target.config.num_hidden_layers
+        if aux_layers[:1] != [0] or not _ascends(aux_layers):
+            raise self._config_error(f"aggr_feature_bound must ascend from 0, not be {aux_layers}")
+        if aux_layers[-1] > total:
+            raise self._mismatch_error(config, f"it reads the output of layer {aux_layers[-1]}, and there are {total}")
+        return aux_layers
 
     def _token_ids(self, config: _Config) -> list[int] | None:
         ids = config.draft_token_ids
         if ids is not None and not (ids and _ascends([-1, *ids, config.vocab_size])):
-            raise self._faulty(f"draft_token_ids must be ascending token ids below {config.vocab_size}")
+            raise self._config_error(f"draft_token_ids must be ascending token ids below {config.vocab_size}")
         return ids
 
-    def _faulty(self, fault: str) -> InputError:
+    def _config_error(self, fault: str) -> InputError:
         return InputError(f"The config in {self.name} is faulty: {fault}.")
 
-    def _foreign(self, config: _Config, evidence: str) -> InputError:
+    def _mismatch_error(self, config: _Config, evidence: str) -> InputError:
         return InputError(
             f"{self.name} was trained for {config.base_model_path or 'another model'}, and does not fit "
             f"{self.target.name}: {evidence}. Make a module for this model: outrider train spd."
@@ -221,7 +219,7 @@ class SpdFile:
 
 
 def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def _candidates(folder: Path) -> list[Path]:
@@ -234,27 +232,23 @@ def _ascends(values: list[int]) -> bool:
     return all(before < after for before, after in pairwise(values))
 
 
-__all__ = ["SpdFile", "SpdModel", "is_spd_module", "load_spd_model"]
-
-KnownStates = Sequence[
-    NDArray[np.float32]
-]  # a position's states at the anchors after the first, as far as its level goes
-
-
 class SpdModel(WrappedModel):
-    """It speaks the target's token ids. A segment's `inputs` come from `rows`; one with none runs at level 0."""
+    """Works in the target's token ids. `rows` makes a segment's inputs, and a segment without any runs at level 0."""
 
-    def __init__(self, file: SpdFile, projection: LinearLayer, body: Model) -> None:
+    def __init__(self, file: SpdFile, plan: ModelPlan) -> None:
+        """Of the target's weights, this reads only the embedding and the final norm."""
+        weights = file.weights()
+        self._projection = LinearLayer(LinearWeights(torch.cat(weights.projections(), dim=1)), weights, plan)
+        body = load_program(replace(decoder_program(weights), embedding=None), plan, weight_format(weights, plan))
         super().__init__(body, file.target.vocab_size, file.token_ids)
         self.aux_layers, self.stage_layers, self.use_deepest = file.aux_layers, file.stage_layers, file.use_deepest
-        self._projection = projection
         self._embedding, self._width = NumpyEmbedding.of(file.target), file.target.config.hidden_size
-        self.weight_bytes += projection.model.weight_bytes
+        self.weight_bytes += self._projection.model.weight_bytes
 
     def rows(self, tokens: Sequence[int], states: Sequence[KnownStates]) -> Tensor:
-        """The input row of each token, at the level that its states reach.
+        """Returns each token's input row, at the level that its hidden states reach.
 
-        The levels' matrices lie side by side, and a row is zero outside its own, so one product serves any mix.
+        The levels' matrices lie side by side, and a row is zero outside its own level, so one product serves them all.
         """
         count = len(tokens)
         blocks = np.zeros((count, _first_block(len(self.aux_layers)), self._width), np.float32)
@@ -271,20 +265,14 @@ class SpdModel(WrappedModel):
         return self._run_body(fed)
 
 
-def load_spd_model(file: SpdFile, plan: ModelPlan) -> SpdModel:
-    """Of the target's weights this reads the embedding and the final norm."""
-    weights = file.weights()
-    projection = LinearLayer(LinearWeights(torch.cat(weights.projections(), dim=1)), weights, plan)
-    body = load_program(replace(decoder_program(weights), embedding=None), plan, weight_format(weights, plan))
-    return SpdModel(file, projection, body)
-
-
 def _first_block(level: int) -> int:
-    """How many states the levels before this one take between them."""
+    """How many hidden states the levels below this one take in all."""
     return level * (level + 1) // 2
 
 
 class SpdHead(DraftHead):
+    """An SPD module. Only the pipelined decode loop can draft with it."""
+
     description = "a pipeline module"
     can_expand = False
 
@@ -299,4 +287,4 @@ class SpdHead(DraftHead):
         return is_spd_module(files.name)
 
     def load(self, plan: ModelPlan) -> Model:
-        return load_spd_model(self.file, plan)
+        return SpdModel(self.file, plan)

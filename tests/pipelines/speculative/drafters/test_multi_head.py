@@ -105,8 +105,8 @@ def test_auto_copies_deeper_than_the_last_head(target, tmp_path):
 def test_heads_with_one_scorer_read_it_once_in_a_round(target, tmp_path, monkeypatch):
     folder, logits = random_head("medusa", tmp_path, target, "vllm-shared")
     bench, rows = Bench(target, folder), []
-    score = bench.model.score
-    monkeypatch.setattr(bench.model, "score", lambda head, own, want: rows.append(len(own)) or score(head, own, want))
+    sample = bench.model.sample
+    monkeypatch.setattr(bench.model, "sample", lambda head, own, spec: rows.append(len(own)) or sample(head, own, spec))
     history = bench.commit(PROMPTS[0])
     for paths in ([()], [(1,), (2,)], [(1, 2), (1, 3)]):
         assert bench.odds([history], paths)[0, -1].argmax() == logits(history.tokens, paths[-1]).argmax()

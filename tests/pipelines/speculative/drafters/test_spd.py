@@ -19,7 +19,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import OutputSpec, Readout
 from outrider.platform.models.draft.reduced_vocab import ReducedVocab
-from outrider.platform.models.draft.spd import SpdFile, is_spd_module, load_spd_model
+from outrider.platform.models.draft.spd import SpdFile, SpdModel, is_spd_module
 from outrider.platform.profiling.cost import measure_cost_table
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
@@ -39,7 +39,7 @@ def load(path, target, backend="c", capacity=512, quantization="none", dtype="fl
     checkpoint = Checkpoint(target)
     settings = {"backend": backend, "device": "cpu", "dtype": dtype, "threads": 1, "cache_tokens": capacity}
     config = DecoderConfig(target, quantization={"draft": quantization}, **settings)
-    return load_spd_model(SpdFile(path, checkpoint), plan_model(checkpoint, config, "draft"))
+    return SpdModel(SpdFile(path, checkpoint), plan_model(checkpoint, config, "draft"))
 
 
 class Oracle:
