@@ -1,3 +1,5 @@
+"""Files that drafters load: a corpus index, and a fork predictor with random weights."""
+
 import random
 from functools import cache
 from pathlib import Path
@@ -12,7 +14,7 @@ from tests.support.decoders import LETTERS
 
 @cache
 def letters_index(model):
-    """It holds nearly every run of five letters."""
+    """Writes an index that holds nearly every run of five letters."""
     path = Path(model).with_suffix(".index")
     write_index(path, [random.Random(0).choices(list(LETTERS), k=4000)], Checkpoint(model))
     return str(path)

@@ -38,9 +38,9 @@ class RandomEagleHead:
 
     def __init__(self, version, extras=(), **settings):
         self.version, self.settings = version, LAYER | settings
-        self.anchors = settings.get("eagle_aux_hidden_state_layer_ids", [2, 3, 4]) if version == 3 else [LAYERS]
+        self.aux_layers = settings.get("eagle_aux_hidden_state_layer_ids", [2, 3, 4]) if version == 3 else [LAYERS]
         width, size = self.settings["hidden_size"], settings.get("draft_vocab_size", VOCABULARY)
-        shapes = {"fc.weight": (width, WIDTH * (len(self.anchors) if version == 3 else 2))}
+        shapes = {"fc.weight": (width, WIDTH * (len(self.aux_layers) if version == 3 else 2))}
         for index in range(self.settings["num_hidden_layers"]):
             read = 2 * width if version == 3 and not index else width
             own = {
@@ -55,14 +55,14 @@ class RandomEagleHead:
             own |= {f"self_attn.{p}_norm": (DIM,) for p in "qk" if self.settings["model_type"] == "qwen3"}
             shapes |= {f"layers.{index}.{name}.weight": shape for name, shape in own.items()}
         shapes |= {"norm.weight": (width,), "lm_head.weight": (size, width)} if version == 3 else {}
-        shapes |= {"input_norm.weight": (len(self.anchors) * WIDTH,)} if settings.get("norm_before_fc") else {}
-        shapes |= {f"fc_norm.{i}.weight": (WIDTH,) for i in range(len(self.anchors)) if settings.get("fc_norm")}
+        shapes |= {"input_norm.weight": (len(self.aux_layers) * WIDTH,)} if settings.get("norm_before_fc") else {}
+        shapes |= {f"fc_norm.{i}.weight": (WIDTH,) for i in range(len(self.aux_layers)) if settings.get("fc_norm")}
         optional = {"fc.bias": (width,)} | dict.fromkeys(("embed_tokens.weight", "lm_head.weight"), (VOCABULARY, width))
         shapes |= {name: shape for name, shape in optional.items() if name in extras}
 
         random = torch.Generator().manual_seed(0)
-        drawn = {name: torch.randn(shape, generator=random) for name, shape in shapes.items()}
-        self.tensors = {name: 1 + t / 3 if t.ndim == 1 else t / t.shape[1] ** 0.5 for name, t in drawn.items()}
+        sampled = {name: torch.randn(shape, generator=random) for name, shape in shapes.items()}
+        self.tensors = {name: 1 + t / 3 if t.ndim == 1 else t / t.shape[1] ** 0.5 for name, t in sampled.items()}
         self.ids = torch.randperm(VOCABULARY, generator=random)[:size] if size < VOCABULARY else torch.arange(size)
         if version == 3:  # for a whole vocabulary `d2t` means nothing, whatever it holds
             self.tensors["d2t"] = self.ids - torch.arange(size) + (size == VOCABULARY)
@@ -80,10 +80,10 @@ class RandomEagleHead:
             save_file(tensors, folder / "model.safetensors")
         return str(folder)
 
-    def logits(self, target, taps, tokens, path):
-        """After `tokens` and then the drafted `path`. `taps` are by layer, with a row for each token but the last."""
+    def logits(self, target, hidden_states, tokens, path):
+        """The logits after `tokens` and `path`. `hidden_states` has, by layer, a row for each token but the last."""
         theirs, w, flag = load_file(f"{target}/model.safetensors"), self.tensors, self.settings.get
-        parts = [taps[layer][: len(tokens) - 1] for layer in self.anchors]
+        parts = [hidden_states[layer][: len(tokens) - 1] for layer in self.aux_layers]
         if self.version == 1:
             states = _norm(parts[0], theirs["model.norm.weight"], 1e-6)
         else:
@@ -141,23 +141,26 @@ def eagle_expander(folder, target, backend="c", capacity=512):
 
 
 class ScriptedSequence:
-    """A sequence whose target states are random."""
+    """A request whose target hidden states are random. `commit` adds tokens and sends their hidden states."""
 
     def __init__(self, expander, seed):
         random = torch.Generator().manual_seed(seed)
-        self.expander, self.history, self.told = expander, History(Sampler(params(), 0, 0, 1)), 0
-        self.taps = (
+        self.expander, self.history, self.num_sent = expander, History(Sampler(params(), 0, 0, 1)), 0
+        self.hidden_states = (
             torch.randn(LAYERS + 1, 400, WIDTH, generator=random) * (1 + torch.arange(LAYERS + 1))[:, None, None]
         )
         self.prompt = torch.randint(VOCABULARY, (400,), generator=random).tolist()
 
-    def tell(self, tokens, known=None):
+    def commit(self, tokens, known=None):
         self.history.tokens += tokens
-        start, self.told = self.told, known or len(self.history.tokens) - 1
-        states = [HiddenStates(n, start, self.taps[n][start : self.told].numpy()) for n in self.expander.needs.anchors]
+        start, self.num_sent = self.num_sent, known or len(self.history.tokens) - 1
+        states = [
+            HiddenStates(n, start, self.hidden_states[n][start : self.num_sent].numpy())
+            for n in self.expander.needs.anchors
+        ]
         self.expander.observe(self.history, Sync(0, 0, [], None, 9, 9, states=states))
         return Node(self.history.tokens[-1])
 
 
-def _norm(x, gains, epsilon=EPSILON):
-    return x * gains * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+def _norm(x, weight, epsilon=EPSILON):
+    return x * weight * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()

@@ -13,12 +13,12 @@ WIDTH, TOKENS = 64, 257
 
 
 @cache
-def stock(target):
+def transformers_model(target):
     return AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
 
 
 def final_states(target, tokens):
-    return stock(target).model(torch.tensor([tokens])).last_hidden_state[0]
+    return transformers_model(target).model(torch.tensor([tokens])).last_hidden_state[0]
 
 
 def random(*shape):
@@ -41,25 +41,33 @@ def save(folder, config, file, tensors):
 
 
 def medusa(folder, target, layout):
-    """Like the others, it returns the folder, and a function from the committed tokens and a path to logits."""
+    """Each builder returns the folder, and a function from the committed tokens and a drafted path to logits."""
     block = "blocks.{}.layers.{}" if layout.startswith("vllm") else "{}.{}.linear"
-    scorer = {"vllm": "lm_heads.{}", "vllm-shared": "lm_head", "vllm-cut": "lm_heads.{}"}.get(layout, "{}.2")
+    lm_head_name = {"vllm": "lm_heads.{}", "vllm-shared": "lm_head", "vllm-cut": "lm_heads.{}"}.get(layout, "{}.2")
     ids, tensors = torch.randperm(TOKENS)[:200], {}
     for head in range(3):
         for layer in range(2):
             tensors |= linear(block.format(head, layer), WIDTH, WIDTH, bias=layout != "vllm")
         if layout != "legacy":
-            tensors |= linear(scorer.format(head), len(ids) if layout == "vllm-cut" else TOKENS, WIDTH, bias=False)
+            tensors |= linear(
+                lm_head_name.format(head), len(ids) if layout == "vllm-cut" else TOKENS, WIDTH, bias=False
+            )
 
     def logits(tokens, path):
         x = final_states(target, tokens)[-2]
         for layer in range(2):
             x = x + functional.silu(apply(tensors, block.format(len(path), layer), x))
-        scores = stock(target).lm_head(x) if layout == "legacy" else apply(tensors, scorer.format(len(path)), x)
+        scores = (
+            transformers_model(target).lm_head(x)
+            if layout == "legacy"
+            else apply(tensors, lm_head_name.format(len(path)), x)
+        )
         return torch.full((TOKENS,), -math.inf).index_copy(0, ids, scores) if layout == "vllm-cut" else scores
 
     miscounted, vllm = {"medusa_num_heads": 2, "medusa_num_layers": 2}, {"model_type": "medusa"}
-    whole = {f"medusa_head.{name}": tensor for name, tensor in tensors.items()} | stock(target).state_dict()
+    whole = {f"medusa_head.{name}": tensor for name, tensor in tensors.items()} | transformers_model(
+        target
+    ).state_dict()
     files = {
         "authors": (miscounted, "medusa_lm_head.pt", tensors),
         "legacy": (miscounted, "medusa_lm_head.safetensors", tensors),
@@ -73,14 +81,14 @@ def medusa(folder, target, layout):
 
 def hydra(folder, target, layout):
     prefixed, grounded = layout == "prefix", layout != "ungrounded"
-    places, scorer = ((1, 3), "hydra_lm_head.{}.1") if prefixed else ((0, 1), "hydra_lm_head.{}")
-    table = stock(target).model.embed_tokens.weight
+    indices, lm_head_name = ((1, 3), "hydra_lm_head.{}.1") if prefixed else ((0, 1), "hydra_lm_head.{}")
+    table = transformers_model(target).model.embed_tokens.weight
     tensors, prefix = {"input_embed_fn.weight": table}, None
     for head in range(3):
-        first, second = (f"hydra_mlp.{head}.{place}" for place in places)
+        first, second = (f"hydra_mlp.{head}.{index}" for index in indices)
         tensors |= linear(f"{first}.linear", WIDTH, (head + 2 if grounded else 1) * WIDTH)
         tensors |= linear(f"{first}.res_connection", WIDTH, (head + 2) * WIDTH) if grounded else {}
-        tensors |= linear(f"{second}.linear", WIDTH, WIDTH) | linear(scorer.format(head), TOKENS, WIDTH)
+        tensors |= linear(f"{second}.linear", WIDTH, WIDTH) | linear(lm_head_name.format(head), TOKENS, WIDTH)
     if prefixed:
         prefix = LlamaModel(LlamaConfig.from_pretrained(target, num_hidden_layers=1)).requires_grad_(False)
         for weight in prefix.parameters():
@@ -91,10 +99,12 @@ def hydra(folder, target, layout):
         states = final_states(target, tokens)
         x = (prefix(inputs_embeds=states[None]).last_hidden_state[0] if prefix else states)[-2]
         x = torch.cat((x, *table[[tokens[-1], *path]])) if grounded else x
-        first, second = (f"hydra_mlp.{len(path)}.{place}" for place in places)
+        first, second = (f"hydra_mlp.{len(path)}.{index}" for index in indices)
         skipped = apply(tensors, f"{first}.res_connection", x) if grounded else x
         x = skipped + functional.silu(apply(tensors, f"{first}.linear", x))
-        return apply(tensors, scorer.format(len(path)), x + functional.silu(apply(tensors, f"{second}.linear", x)))
+        return apply(
+            tensors, lm_head_name.format(len(path)), x + functional.silu(apply(tensors, f"{second}.linear", x))
+        )
 
     config = {"hydra_num_heads": 3, "hydra_num_layers": 2, "grounded_heads": grounded, "base_model_name_or_path": "big"}
     config["hydra_head_arch"] = "prefix-mlp" if prefixed else "mlp"
@@ -133,8 +143,8 @@ def kangaroo(folder, target, layout):
     stated = {"exit_layer": 1} if layout == "stated" else {}
 
     def logits(tokens, path):
-        states = stock(target)(torch.tensor([[*tokens, *path]]), output_hidden_states=True).hidden_states
-        return stock(target).lm_head(adapter(inputs_embeds=states[stated.get("exit_layer", 2)])[0][0, -1])
+        states = transformers_model(target)(torch.tensor([[*tokens, *path]]), output_hidden_states=True).hidden_states
+        return transformers_model(target).lm_head(adapter(inputs_embeds=states[stated.get("exit_layer", 2)])[0][0, -1])
 
     return save(folder, {"model_type": "llama", **sizes, **stated}, "pytorch_model.bin", tensors), logits
 

@@ -22,18 +22,18 @@ def layer_config(target: str) -> Qwen3Config:
 
 
 def random_spd_module(
-    folder, target, stages=2, *, layers=1, anchors=None, token_ids=None, seed=0, dtype=torch.float32, **config
+    folder, target, stages=2, *, layers=1, aux_layers=None, token_ids=None, seed=0, dtype=torch.float32, **config
 ) -> str:
     """Writes module.pt, and returns its path. `stages` is a count, or each stage's layers; `config` overrides."""
     base = AutoConfig.from_pretrained(target)
     width, total = base.hidden_size, base.num_hidden_layers
     counts = [total // stages] * stages if isinstance(stages, int) else list(stages)
-    anchors = anchors or [sum(counts[:stage]) for stage in range(len(counts) + 1)]
+    aux_layers = aux_layers or [sum(counts[:stage]) for stage in range(len(counts) + 1)]
     head = len(token_ids) if token_ids else base.vocab_size
 
     with torch.device("meta"):
         layer = Qwen3DecoderLayer(layer_config(target), 0).state_dict()
-    shapes = {f"aggr_projs.{level}.weight": (width, (level + 1) * width) for level in range(len(anchors))}
+    shapes = {f"aggr_projs.{level}.weight": (width, (level + 1) * width) for level in range(len(aux_layers))}
     shapes |= {f"spec_layers.{index}.{key}": value.shape for index in range(layers) for key, value in layer.items()}
     shapes["lm_head.weight"] = (head, width)
     generator = torch.Generator().manual_seed(seed)
@@ -49,8 +49,8 @@ def random_spd_module(
         "draft_vocab_size": head,
         "num_stages": len(counts),
         "num_spec_layers": layers,
-        "num_aggr_types": len(anchors),
-        "aggr_feature_bound": anchors,
+        "num_aggr_types": len(aux_layers),
+        "aggr_feature_bound": aux_layers,
         "trained_with_use_deepest": True,
         "base_model_path": str(target),
         "spec_intermediate_size_fallback": 9216,

@@ -105,7 +105,7 @@ def read_config(name: str, settings: dict[str, Any], target: Checkpoint) -> DFla
 
 
 def _flattened(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Merges the nested settings, and adds `aux_layers`. All but the speculators layout name layers by their outputs."""
+    """Merges the nested settings and adds `aux_layers`. All layouts but speculators name layers by their outputs."""
     nested = settings.get("dflash_config") or {}
     flat = settings | (settings.get("transformer_layer_config") or {}) | nested
     unknown = [key for key in nested.keys() - _IMPLEMENTED - _ONLY.keys() if nested[key]]

@@ -52,7 +52,7 @@ def test_a_stage_holds_only_its_own_layers(tiny):
 
 @pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"cache_tokens": 64}, {"backend": "torch"}], ids=str)
 def test_a_module_feeds_the_stages_that_it_was_made_for(tiny, tmp_path, settings):
-    random_spd_module(tmp_path, tiny(**DEEP), [2, 2, 1], anchors=[0, 1, 4, 5])
+    random_spd_module(tmp_path, tiny(**DEEP), [2, 2, 1], aux_layers=[0, 1, 4, 5])
     expected = replies(run(decoder("plain", tiny(**DEEP)), **SAMPLING))
     made, counts = decoder("spd", tiny(**DEEP), str(tmp_path), **settings), []
     for _ in ("cold", "warm"):

@@ -45,8 +45,8 @@ def test_the_loaded_head_computes_what_the_trained_module_does(trained):
     network, text = trainer.task.module.network, (example := next(iter(trainer.task.dataset))).text
     inputs, start = network.inputs(example), text.prompt_length + 2
     sequence = ScriptedSequence(eagle_expander(head, target), 0)
-    sequence.taps = example.features.aux_hidden_states
-    root = sequence.tell(text.tokens[: start + 2])
+    sequence.hidden_states = example.features.aux_hidden_states
+    root = sequence.commit(text.tokens[: start + 2])
     nodes = [root, *root.add_path(text.tokens[start + 2 : start + 5])]
     top_k = sequence.expander.expand({sequence.history: nodes}, 257)
 

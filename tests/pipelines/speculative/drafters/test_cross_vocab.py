@@ -69,24 +69,24 @@ def test_a_text_that_arrives_by_the_byte_is_split_as_if_it_were_whole(tiny, word
 
 def test_the_rest_of_a_word_gains_no_space():
     inner = learned(pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace(prepend_scheme="first"))
-    tokenizer = Tokenizer(SimpleNamespace(name="", stock_tokenizer=inner, denoising=None, end_ids=frozenset()))
+    tokenizer = Tokenizer(SimpleNamespace(name="", hf_tokenizer=inner, denoiser_spec=None, eos_token_ids=frozenset()))
     assert tokenizer.decode([*tokenizer.encode("the c"), *encode_continuation(tokenizer, "at sat")]) == "the cat sat"
 
 
 def test_a_draft_is_the_text_that_the_drafter_would_go_on_with(tiny, wordy):
     drafter, reference = drafter_of(decoder(METHOD, tiny(), wordy)), AutoModelForCausalLM.from_pretrained(wordy)
-    target, own, heard, drafted = Tokenizer(Checkpoint(tiny())), Tokenizer(Checkpoint(wordy)), 0, ""
+    target, own, num_sent, drafted = Tokenizer(Checkpoint(tiny())), Tokenizer(Checkpoint(wordy)), 0, ""
     for end in range(2, 22):  # most steps change how the last word is split
         tokens, ids = target.encode(TEXT[:end]), own.encode(TEXT[:end])
-        [tree] = drafter.propose([Sync(0, heard, tokens[heard:], Sampler(params(), 0, 0, 1), 99, 99)])
+        [tree] = drafter.propose([Sync(0, num_sent, tokens[num_sent:], Sampler(params(), 0, 0, 1), 99, 99)])
         for _ in range(4):
             ids.append(int(reference(torch.tensor([ids])).logits[0, -1].argmax()))
         assert target.decode(tree.tokens) == own.decode(ids[-4:]).partition("\ufffd")[0]
-        heard, drafted = len(tokens), drafted + target.decode(tree.tokens)
+        num_sent, drafted = len(tokens), drafted + target.decode(tree.tokens)
     assert len(drafted) > 10
 
 
-def test_shared_tokens_are_drawn_under_the_targets_noise(tiny, mirrored):
+def test_shared_tokens_are_sampled_under_the_targets_noise(tiny, mirrored):
     made = decoder(METHOD, tiny(), mirrored, {"bridge": "intersection"})
     outputs = run(made, [[64, 65], [66]], temperature=2, logit_bias=dict.fromkeys(LETTERS, 500.0))
     assert total(outputs, "accepted") == total(outputs, "drafted") > 0

@@ -14,7 +14,12 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import OutputSpec
 from tests.support.decoders import LETTERS, PROMPTS, decoder, drafter_of, run, total
-from tests.support.draft_heads import assert_expansions_match, edit_config, randomized
+from tests.support.draft_heads import (
+    assert_expansions_match,
+    assert_same_drafts_on_a_prefix_hit,
+    edit_config,
+    randomized,
+)
 from tests.support.exactness import assert_exact_method
 
 BLOCK, MASK, LAYERS = 4, 200, [2, 0]
@@ -97,7 +102,7 @@ def test_the_speculators_layout_has_its_own_reduced_head(target, tmp_path):
     assert_expansions_match(logits_of(target, reference(), head), target, draft, 2)
 
 
-def test_it_runs_natively_beside_a_target_of_transformers(tiny, tmp_path):
+def test_dflash_runs_natively_beside_a_target_of_transformers(tiny, tmp_path):
     target, draft = tiny("qwen3_moe", num_hidden_layers=4, tie_word_embeddings=True, **EXPERTS), write(tmp_path)
     assert_expansions_match(logits_of(target, reference()), target, draft, 2)
     loaded = decoder("dflash", target, draft, prefill_chunk=7).model_info
@@ -105,7 +110,7 @@ def test_it_runs_natively_beside_a_target_of_transformers(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.5])
-def test_a_round_is_one_pass_drawn_as_the_target_would_at_each_place(target, tmp_path, penalty):
+def test_a_round_is_one_pass_sampled_as_the_target_would_at_each_position(target, tmp_path, penalty):
     made, expected = decoder("dflash", target, write(tmp_path)), logits_of(target, reference())
     drafter, rounds = drafter_of(made), []
     draft = drafter.draft
@@ -115,22 +120,28 @@ def test_a_round_is_one_pass_drawn_as_the_target_would_at_each_place(target, tmp
     assert total(outputs, "draft_tokens") == BLOCK * sum(bool(tree.tokens) for *_, tree in rounds)
     for sampler, tokens, tree in rounds:
         for path, token in zip(tree.paths(), tree.tokens, strict=False):
-            want = OutputSpec([0], [sampler.metadata(tokens, path)])
-            assert sample_logits(expected(tokens, path).detach()[None], want).tokens == [[token]]
+            output_spec = OutputSpec([0], [sampler.metadata(tokens, path)])
+            assert sample_logits(expected(tokens, path).detach()[None], output_spec).tokens == [[token]]
 
 
-def test_it_keeps_the_contract(target, tmp_path):
+def test_dflash_keeps_the_contract(target, tmp_path):
     assert_exact_method("dflash", target, write(tmp_path))
+
+
+def test_a_prefix_hit_leaves_the_drafts_unchanged(target, tmp_path):
+    assert_same_drafts_on_a_prefix_hit("dflash", target, write(tmp_path))
 
 
 def test_a_long_prompt_is_written_in_pieces_under_auto(target, tmp_path):
     made, prompt = decoder("auto", target, write(tmp_path), prefill_chunk=150), [7 * i % 256 for i in range(400)]
     expander, seen = drafter_of(made).model, []
     expand = expander.expand
-    expander.expand = lambda own, choices: seen.append(([*next(iter(own)).tokens], expand(own, choices))) or seen[-1][1]
+    expander.expand = lambda own, num_candidates: (
+        seen.append(([*next(iter(own)).tokens], expand(own, num_candidates))) or seen[-1][1]
+    )
     run(made, [prompt], max_tokens=8)
-    tokens, guesses = seen[0]
-    best = next(own for node, own in guesses.items() if not node.parent)
+    tokens, probs = seen[0]
+    best = next(own for node, own in probs.items() if not node.parent)
     expected = logits_of(target, reference())(tokens, ()).softmax(0)
     assert list(best.values()) == pytest.approx(expected[list(best)].tolist(), rel=1e-3)
 

@@ -1,3 +1,5 @@
+"""EAGLE and EAGLE-3 heads with random weights in each published layout, against a computation from scratch."""
+
 from unittest.mock import Mock
 
 import pytest
@@ -15,10 +17,11 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from tests.support.decoders import PROMPTS, decoder, fixed_costs, replies, run, total
+from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 from tests.support.eagle import LAYER, LAYERS, VOCABULARY, WIDTH, RandomEagleHead, ScriptedSequence, eagle_expander
 from tests.support.exactness import assert_exact_method
 
-ANCHORS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 NORMS = {"norm_before_fc": True, "fc_norm": True, "norm_output": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention"]}
 MIXED = SLIDING | {
@@ -45,10 +48,10 @@ class SlidingHead(RandomEagleHead):
 VARIANTS = {
     "authors": (RandomEagleHead(3, draft_vocab_size=100), AUTHORS),
     "whole vocabulary": (RandomEagleHead(3, ["embed_tokens.weight"], rope_theta=50.0, draft_vocab_size=VOCABULARY), {}),
-    "norms": (RandomEagleHead(3, **NORMS, **{ANCHORS: [7, 0, 3, 1]}), {}),
-    "nested anchors": (
-        RandomEagleHead(3, **{ANCHORS: [1, 5, 6]}),
-        {"config": LAYER | {"eagle_config": {ANCHORS: [0, 4, 5]}}},  # the outputs of these layers
+    "norms": (RandomEagleHead(3, **NORMS, **{AUX_LAYERS: [7, 0, 3, 1]}), {}),
+    "nested aux layers": (
+        RandomEagleHead(3, **{AUX_LAYERS: [1, 5, 6]}),
+        {"config": LAYER | {"eagle_config": {AUX_LAYERS: [0, 4, 5]}}},  # the outputs of these layers
     ),
     "saved through wrappers": (RandomEagleHead(3), {"renamed": {"": "module._orig_mod."}}),
     "narrow": (RandomEagleHead(3, ["embed_tokens.weight"], hidden_size=40, target_hidden_size=WIDTH), {}),
@@ -90,66 +93,70 @@ def saved(tmp_path_factory):
     return {name: head.save(tmp_path_factory.mktemp("head"), **layout) for name, (head, layout) in VARIANTS.items()}
 
 
-def assert_guessed(guesses, logits):
-    chances, tokens = logits.softmax(-1).topk(len(guesses))
-    assert list(guesses) == tokens.tolist()
-    assert list(guesses.values()) == pytest.approx(chances.tolist(), rel=2e-3)
+def assert_top_tokens(probs, logits):
+    expected, tokens = logits.softmax(-1).topk(len(probs))
+    assert list(probs) == tokens.tolist()
+    assert list(probs.values()) == pytest.approx(expected.tolist(), rel=2e-3)
 
 
 @pytest.mark.parametrize(
     ("variant", "backend"),
     [*((name, "c") for name in VARIANTS), *((name, "torch") for name in ("authors", "norms", "speculators", "first"))],
 )
-def test_guesses_at_each_level_after_a_chunked_prompt_and_after_a_rejection(variant, backend, saved, target):
+def test_candidates_at_each_level_after_a_chunked_prompt_and_after_a_rejection(variant, backend, saved, target):
     expander, (head, _) = eagle_expander(saved[variant], target, backend), VARIANTS[variant]
     long, short = ScriptedSequence(expander, 0), ScriptedSequence(expander, 1)
 
     def expand(frontiers):
-        guesses = expander.expand({played.history: nodes for played, nodes in frontiers.items()}, 3)
-        for played, node in ((played, node) for played, nodes in frontiers.items() for node in nodes):
-            assert len(guesses[node]) == 3
-            assert_guessed(guesses[node], head.logits(target, played.taps, played.history.tokens, node.path))
+        probs = expander.expand({sequence.history: nodes for sequence, nodes in frontiers.items()}, 3)
+        for sequence, node in ((sequence, node) for sequence, nodes in frontiers.items() for node in nodes):
+            assert len(probs[node]) == 3
+            assert_top_tokens(
+                probs[node], head.logits(target, sequence.hidden_states, sequence.history.tokens, node.path)
+            )
 
-    long.tell(long.prompt[:70], known=30)
+    long.commit(long.prompt[:70], known=30)
     expander.prefill(long.history)
     assert expander.num_free_slots == 512 - 30
-    root, other = long.tell(long.prompt[70:71]), short.tell(short.prompt[:2])
+    root, other = long.commit(long.prompt[70:71]), short.commit(short.prompt[:2])
     expand({long: [root], short: [other]})
     expand({long: [root.add(5, 1), root.add(6, 1)], short: other.add_path([1, 2, 3])[-1:]})
     expand({long: [root.children[6].add(7, 1), root.children[5].add(7, 1)]})
     expand({long: [Node(root.token)]})  # a second tree on the same text
 
-    root, other = long.tell([6, 7, 9]), short.tell([4])
+    root, other = long.commit([6, 7, 9]), short.commit([4])
     expand({long: root.add_path([8, 8]), short: [other]})
-    for played in (long, short):
-        expander.forget(played.history, finished=True)
+    for sequence in (long, short):
+        expander.forget(sequence.history, finished=True)
     assert expander.num_free_slots == 512
 
 
 @pytest.mark.slow
 def test_the_triton_back_end_takes_paired_inputs(saved, target):
     pytest.importorskip("triton")
-    played = ScriptedSequence(eagle_expander(saved["authors"], target, "triton", 16), 0)
-    [node] = played.tell(played.prompt[:4]).add_path([5])
-    guesses = played.expander.expand({played.history: [node]}, 2)
-    assert_guessed(guesses[node], VARIANTS["authors"][0].logits(target, played.taps, played.history.tokens, [5]))
+    sequence = ScriptedSequence(eagle_expander(saved["authors"], target, "triton", 16), 0)
+    [node] = sequence.commit(sequence.prompt[:4]).add_path([5])
+    probs = sequence.expander.expand({sequence.history: [node]}, 2)
+    assert_top_tokens(
+        probs[node], VARIANTS["authors"][0].logits(target, sequence.hidden_states, sequence.history.tokens, [5])
+    )
 
 
-def test_a_sequence_that_does_not_fit_gets_no_guesses_and_the_others_do(saved, target):
+def test_a_sequence_that_does_not_fit_is_not_expanded_and_the_others_are(saved, target):
     expander = eagle_expander(saved["authors"], target, capacity=40)
-    roots = {p.history: [p.tell(p.prompt[:n])] for n, p in ((n, ScriptedSequence(expander, n)) for n in (30, 20, 10))}
-    guesses = expander.expand(roots, 1)
-    assert [root in guesses for [root] in roots.values()] == [True, False, True]
+    roots = {p.history: [p.commit(p.prompt[:n])] for n, p in ((n, ScriptedSequence(expander, n)) for n in (30, 20, 10))}
+    probs = expander.expand(roots, 1)
+    assert [root in probs for [root] in roots.values()] == [True, False, True]
 
 
 @pytest.mark.parametrize(("method", "variant"), [("eagle3", "authors"), ("eagle", "first")])
 def test_in_decoding_a_head_reads_the_states_that_transformers_computes(method, variant, saved, target, monkeypatch):
     seen, expand = [], EagleExpander.expand
 
-    def spy(expander, frontiers, choices):
-        guesses = expand(expander, frontiers, choices)
-        seen.extend((list(h.tokens), n.path, guesses[n]) for h, nodes in frontiers.items() for n in nodes[-1:])
-        return guesses
+    def spy(expander, frontiers, num_candidates):
+        probs = expand(expander, frontiers, num_candidates)
+        seen.extend((list(h.tokens), n.path, probs[n]) for h, nodes in frontiers.items() for n in nodes[-1:])
+        return probs
 
     monkeypatch.setattr(EagleExpander, "expand", spy)
     options = {"nodes": 120, "top_k": 64, "max_depth": 2, "min_value": 0}  # so wide that even a random head is right
@@ -159,10 +166,12 @@ def test_in_decoding_a_head_reads_the_states_that_transformers_computes(method, 
 
     model = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
     model.model.norm = torch.nn.Identity()
-    taps = torch.cat(model(torch.tensor([PROMPTS[0] + output.token_ids]), output_hidden_states=True).hidden_states)
-    for tokens, path, guesses in seen:
-        expected = VARIANTS[variant][0].logits(target, taps, tokens, path).softmax(-1)[list(guesses)]
-        assert list(guesses.values()) == pytest.approx(expected.tolist(), rel=2e-3)
+    hidden_states = torch.cat(
+        model(torch.tensor([PROMPTS[0] + output.token_ids]), output_hidden_states=True).hidden_states
+    )
+    for tokens, path, probs in seen:
+        expected = VARIANTS[variant][0].logits(target, hidden_states, tokens, path).softmax(-1)[list(probs)]
+        assert list(probs.values()) == pytest.approx(expected.tolist(), rel=2e-3)
 
 
 @pytest.mark.parametrize(("method", "variant"), [("eagle3", "authors"), ("eagle", "first"), ("auto", "authors")])
@@ -171,22 +180,27 @@ def test_the_contract(method, variant, saved, target):
 
 
 @pytest.mark.parametrize("method", ["speculative", "opt-tree", "auto"])
-def test_other_shapes_draft_from_a_head(method, saved, target):
+def test_other_tree_policies_draft_from_a_head(method, saved, target):
     expected = run(decoder("plain", target), max_tokens=8)
     outputs = run(decoder(method, target, saved["authors"]), max_tokens=8)
     assert replies(outputs) == replies(expected) and total(outputs, "draft_tokens")
 
 
+@pytest.mark.parametrize(("method", "variant"), [("eagle3", "authors"), ("eagle", "first")])
+def test_a_prefix_hit_leaves_the_drafts_unchanged(method, variant, saved, target):
+    assert_same_drafts_on_a_prefix_hit(method, target, saved[variant], {"min_value": 0})
+
+
 def test_the_tree_is_the_best_of_all_that_the_levels_proposed():
-    odds = {(): {1: 0.6, 2: 0.3}, (1,): {3: 0.9, 4: 0.1}, (2,): {5: 0.5, 6: 0.4}, (1, 3): {7: 0.5, 8: 0.4}}
+    candidates = {(): {1: 0.6, 2: 0.3}, (1,): {3: 0.9, 4: 0.1}, (2,): {5: 0.5, 6: 0.4}, (1, 3): {7: 0.5, 8: 0.4}}
     growth = grow_best_first(Node(0), History(None, max_depth=9, max_nodes=9), nodes=4, top_k=2, max_depth=3)
     expanded = []
     with pytest.raises(StopIteration) as done:
         while frontier := next(growth):
             expanded.append([node.path for node in frontier])
             for node in frontier:
-                for token, chance in odds.get(node.path, {}).items():
-                    node.add(token, chance)
+                for token, confidence in candidates.get(node.path, {}).items():
+                    node.add(token, confidence)
     assert expanded == [[()], [(1,), (2,)], [(1, 3), (2, 5)]]
     assert [node.path for node in done.value.value] == [(1,), (1, 3), (2,), (1, 3, 7)]
 
@@ -204,8 +218,8 @@ def test_the_tree_is_the_best_of_all_that_the_levels_proposed():
         ({"model_type": "deepseek_v3"}, {}, "model_type"),
         ({"vocab_size": 300}, {}, "whose vocabulary is 300"),
         ({"target_hidden_size": 32}, {}, "whose hidden size is 32"),
-        ({ANCHORS: [2, 16, 29]}, {}, ANCHORS),
-        ({"eagle_config": {ANCHORS: [1, 2, LAYERS]}}, {}, f"has 0 to {LAYERS - 1}"),
+        ({AUX_LAYERS: [2, 16, 29]}, {}, AUX_LAYERS),
+        ({"eagle_config": {AUX_LAYERS: [1, 2, LAYERS]}}, {}, f"has 0 to {LAYERS - 1}"),
         ({"use_sliding_window": True}, {}, "sliding_window must be above 0"),
         ({"num_key_value_heads": 3}, {}, "num_key_value_heads"),
         ({"fc_norm": True}, {}, r"fc_norm\.0\.weight is missing"),
@@ -223,7 +237,7 @@ def test_a_misfit_is_refused_by_name(settings, tensors, named, target, tmp_path)
         open_head(head.save(tmp_path, head.settings | settings, **AUTHORS), Checkpoint(target))
 
 
-def test_a_head_is_opened_once_by_the_decoder_and_once_by_its_host(saved, target, monkeypatch):
+def test_a_head_is_opened_once_by_the_decoder_and_once_by_its_worker(saved, target, monkeypatch):
     monkeypatch.setattr(head_detection, "open_head", opening := Mock(wraps=open_head))
     with fixed_costs(), Decoder(DecoderConfig(target, "eagle3", saved["authors"], threads=1)) as made:
         made.start()

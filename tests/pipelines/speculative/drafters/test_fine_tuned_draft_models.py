@@ -28,13 +28,13 @@ MASK = 200
 
 
 def trained(name, target, draft, out, **options):
-    """Its metrics, its decoder settings, and the prompts that it was trained on."""
-    kind, config = find_task(name), DecoderConfig(target, draft=draft, threads=1)
+    """Trains the draft model. Returns the metrics, the decoder settings, and the prompts that it was trained on."""
+    task, config = find_task(name), DecoderConfig(target, draft=draft, threads=1)
     jobs = {f"{n:x}": ([n, 3 * n], params(max_tokens=16)) for n in range(20)}
     texts = list(FeatureExtractor(config, ()).generate_texts(jobs))
-    course = FeatureRun(kind, kind.configure(options), config, (), texts, 0, out)
-    (trainer := Trainer(FeatureTask(course))).fit()
-    return trainer.metrics, trainer.task.export(out), [text.tokens[:2] for text in course.training_texts]
+    training = FeatureRun(task, task.configure(options), config, (), texts, 0, out)
+    (trainer := Trainer(FeatureTask(training))).fit()
+    return trainer.metrics, trainer.task.export(out), [text.tokens[:2] for text in training.training_texts]
 
 
 def distillation(target, draft):
@@ -58,15 +58,15 @@ def test_distillation_raises_acceptance(tiny, tmp_path, loss, precision):
 def test_pard_drafts_what_transformers_predicts_at_the_masks(tiny):
     draft = tiny(blur=0.05, pard_token=MASK)
     drafter, reference = drafter_of(decoder("pard", tiny(), draft)), AutoModelForCausalLM.from_pretrained(draft)
-    tokens, heard = [], 0
+    tokens, num_sent = [], 0
     for new in (PROMPTS[0], [5, 6], [MASK, 7]):  # no mask of an earlier round may stay in view
         tokens += new
-        [tree] = drafter.propose([Sync(0, heard, new, Sampler(params(), 0, 0, 1), 4, 4)])
+        [tree] = drafter.propose([Sync(0, num_sent, new, Sampler(params(), 0, 0, 1), 4, 4)])
         best = reference(torch.tensor([[*tokens, MASK, MASK, MASK]])).logits[0, -4:].softmax(-1).max(-1)
         assert tree.tokens == best.indices.tolist() and tree.confidences == pytest.approx(
             best.values.tolist(), abs=1e-4
         )
-        heard = len(tokens)
+        num_sent = len(tokens)
 
 
 def test_pard_keeps_the_contract(tiny):
@@ -88,14 +88,14 @@ def test_dropping_keeps_the_stated_shares_in_whole_runs():
 
 def test_a_training_row_sees_what_it_will_when_it_drafts(tiny):
     options, tokens = Options(draft_length=3, mask_token=MASK, precision="float32"), PROMPTS[2]
-    learner = PardModule(options, DecoderConfig(tiny(), draft=tiny()), SimpleNamespace(device="cpu"))
+    module = PardModule(options, DecoderConfig(tiny(), draft=tiny()), SimpleNamespace(device="cpu"))
     torch.manual_seed(0)
     rows = conditional_drop(3, 10, options)
     torch.manual_seed(0)
-    logits, labels, _ = learner._guess(TrainingText("0", tokens, 4))
+    logits, labels, _ = module._guess(TrainingText("0", tokens, 4))
     assert rows.depths.max() == 2
     for anchor, depth, ours, label in zip(rows.anchors[3:], rows.depths[3:], logits, labels, strict=True):
-        expected = learner.model(torch.tensor([tokens[: anchor + 1] + [MASK] * int(depth)])).logits[0, -1]
+        expected = module.model(torch.tensor([tokens[: anchor + 1] + [MASK] * int(depth)])).logits[0, -1]
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
         assert label == tokens[anchor + depth + 1]
 

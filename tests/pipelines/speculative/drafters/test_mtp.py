@@ -23,7 +23,12 @@ from outrider.tuning.bench.run import run_bench
 from outrider.tuning.bench.workload import Workload
 from outrider.tuning.method_config import resolve_method_configs
 from tests.support.decoders import LETTERS, PROMPTS, decoder, fixed_costs, params, run, total, worker_of
-from tests.support.draft_heads import assert_expansions_match, edit_config, randomized
+from tests.support.draft_heads import (
+    assert_expansions_match,
+    assert_same_drafts_on_a_prefix_hit,
+    edit_config,
+    randomized,
+)
 from tests.support.exactness import assert_exact_method
 
 SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -115,7 +120,11 @@ def test_each_layout_gives_the_logits_of_transformers(with_layer, family, backen
     assert decoder("mtp", target, target, prefill_chunk=7, **settings).model_info["draft"].backend == backend
 
 
-def test_it_keeps_the_contract_with_no_draft(with_layer):
+def test_a_prefix_hit_leaves_the_drafts_unchanged(with_layer):
+    assert_same_drafts_on_a_prefix_hit("mtp", with_layer("llama")[0], None)
+
+
+def test_mtp_keeps_the_contract_with_no_draft(with_layer):
     assert_exact_method("mtp", with_layer("qwen2")[0])
 
 

@@ -1,3 +1,5 @@
+"""Medusa, Hydra, the MLP speculator and Kangaroo, in each published layout and as outrider trains them."""
+
 import json
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from outrider.tuning.training.data import TrainingText
 from outrider.tuning.training.features import FeatureDataset, FeatureExtractor, FeatureStore
 from outrider.tuning.training.registry import find_task
 from tests.support.decoders import PROMPTS, UNQUANTISED, assert_nothing_held, decoder, drafter_of, replies, run, total
+from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 from tests.support.exactness import assert_exact_method
 from tests.support.multi_head import LAYOUTS, TOKENS, random_head
 
@@ -35,8 +38,8 @@ def target(tiny):
     return tiny(num_hidden_layers=3, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
 
 
-class Bench:
-    """A head's expander, which is told the states of a real pass of the target."""
+class LoadedHead:
+    """A head's expander, which gets the hidden states of a real forward pass of the target."""
 
     def __init__(self, target, folder, backend="c"):
         config = DecoderConfig(target, "plain", backend=backend, quantization=UNQUANTISED, threads=1, cache_tokens=999)
@@ -48,52 +51,55 @@ class Bench:
     def commit(self, tokens, history=None):
         history = history or History(Sampler(SamplingParams(temperature=0), 0, 0, len(tokens)), max_depth=9)
         start, history.tokens = max(0, len(history.tokens) - 1), list(tokens)
-        slots, want = (
+        slots, output_spec = (
             np.arange(len(tokens) - 1, dtype=np.int32),
             OutputSpec(aux_hidden_layers=self.expander.needs.anchors),
         )
-        [readout] = self.target.run([Segment(tokens[:-1], slots, slots, slots[:0], want)])
+        [readout] = self.target.run([Segment(tokens[:-1], slots, slots, slots[:0], output_spec)])
         states = [HiddenStates(layer, start, rows[start:].numpy()) for layer, rows in readout.aux_hidden_states.items()]
         for _ in ("failed", "repeated"):
             self.expander.observe(history, Sync(0, 0, [], None, 9, 9, states=states))
         return history
 
-    def odds(self, histories, paths):
+    def distributions(self, histories, paths):
         """The whole distribution after each path of each sequence, all asked for at once."""
         roots = {history: Node(history.tokens[-1]) for history in histories}
         nodes = {history: [[root, *root.add_path(path)][-1] for path in paths] for history, root in roots.items()}
-        guesses = self.expander.expand(nodes, TOKENS)
-        return torch.tensor([[[guesses[n].get(t, 0.0) for t in range(TOKENS)] for n in own] for own in nodes.values()])
+        probs = self.expander.expand(nodes, TOKENS)
+        return torch.tensor([[[probs[n].get(t, 0.0) for t in range(TOKENS)] for n in own] for own in nodes.values()])
 
 
 @pytest.mark.parametrize(("method", "layout", "backend"), [*EVERY_LAYOUT, *((m, None, "torch") for m in LAYOUTS)])
 def test_a_published_layout_gives_the_logits_of_plain_torch(method, layout, backend, target, tmp_path):
     folder, logits = random_head(method, tmp_path, target, layout)
-    bench, paths = (
-        Bench(target, folder, backend),
-        [(), (5,), (9,), (5, 7), (8, 7)],
-    )  # the last one's parent is not asked
-    assert method_for_head(bench.head) == method
-    histories = [bench.commit(PROMPTS[0]), bench.commit(PROMPTS[2])]
+    loaded = LoadedHead(target, folder, backend)
+    paths = [(), (5,), (9,), (5, 7), (8, 7)]  # the last node's parent is not among them
+    assert method_for_head(loaded.head) == method
+    histories = [loaded.commit(PROMPTS[0]), loaded.commit(PROMPTS[2])]
     for _ in range(2):
         expected = torch.stack([torch.stack([logits(h.tokens, path) for path in paths]) for h in histories])
-        torch.testing.assert_close(bench.odds(histories, paths), expected.softmax(-1), rtol=2e-3, atol=1e-8)
+        torch.testing.assert_close(loaded.distributions(histories, paths), expected.softmax(-1), rtol=2e-3, atol=1e-8)
         for history in histories:
-            bench.commit([*history.tokens, 5, 7, 100], history)
+            loaded.commit([*history.tokens, 5, 7, 100], history)
 
 
 @pytest.mark.parametrize("method", LAYOUTS)
-def test_a_head_keeps_the_contract_and_serves_other_shapes(method, target, tmp_path):
+def test_a_head_keeps_the_contract_and_serves_other_tree_policies(method, target, tmp_path):
     folder, _ = random_head(method, tmp_path, target)
     assert_exact_method(method, target, folder)
     expected = replies(run(decoder("plain", target)))
-    for shape in ("speculative", "opt-tree", "auto"):
-        outputs = run(made := decoder(shape, target, folder))
+    for other in ("speculative", "opt-tree", "auto"):
+        outputs = run(made := decoder(other, target, folder))
         assert replies(outputs) == expected and total(outputs, "draft_tokens")
         assert_nothing_held(made)
-        expander = drafter_of(made).model if shape == "auto" else drafter_of(made).expander
+        expander = drafter_of(made).model if other == "auto" else drafter_of(made).expander
         assert not expander.kv_cache.states  # most heads take no slots that would show a leak
-    assert min(measure_cost_table(Bench(target, folder).model, widths=(1, 2)).seconds) > 0
+    assert min(measure_cost_table(LoadedHead(target, folder).model, widths=(1, 2)).seconds) > 0
+
+
+@pytest.mark.parametrize("method", LAYOUTS)
+def test_a_prefix_hit_leaves_the_drafts_unchanged(method, target, tmp_path):
+    assert_same_drafts_on_a_prefix_hit(method, target, random_head(method, tmp_path, target)[0])
 
 
 def test_auto_copies_deeper_than_the_last_head(target, tmp_path):
@@ -102,35 +108,37 @@ def test_auto_copies_deeper_than_the_last_head(target, tmp_path):
     assert all(output.token_ids == [64] * 40 for output in outputs) and total(outputs, "draft_tokens")
 
 
-def test_heads_with_one_scorer_read_it_once_in_a_round(target, tmp_path, monkeypatch):
+def test_heads_with_one_lm_head_read_it_once_in_a_round(target, tmp_path, monkeypatch):
     folder, logits = random_head("medusa", tmp_path, target, "vllm-shared")
-    bench, rows = Bench(target, folder), []
-    sample = bench.model.sample
-    monkeypatch.setattr(bench.model, "sample", lambda head, own, spec: rows.append(len(own)) or sample(head, own, spec))
-    history = bench.commit(PROMPTS[0])
+    loaded, rows = LoadedHead(target, folder), []
+    sample = loaded.model.sample
+    monkeypatch.setattr(
+        loaded.model, "sample", lambda head, own, spec: rows.append(len(own)) or sample(head, own, spec)
+    )
+    history = loaded.commit(PROMPTS[0])
     for paths in ([()], [(1,), (2,)], [(1, 2), (1, 3)]):
-        assert bench.odds([history], paths)[0, -1].argmax() == logits(history.tokens, paths[-1]).argmax()
+        assert loaded.distributions([history], paths)[0, -1].argmax() == logits(history.tokens, paths[-1]).argmax()
     assert rows == [3]
-    assert not bench.expander.expand({history: Node(0).add_path([1, 2, 3])[-1:]}, 1)  # there is no fourth head
+    assert not loaded.expander.expand({history: Node(0).add_path([1, 2, 3])[-1:]}, 1)  # there is no fourth head
 
 
-def grown(shape, guesses, max_nodes=99):
-    growth = shape(Node(0), History(None, max_depth=9, max_nodes=max_nodes))
+def grown(policy, probs, max_nodes=99):
+    growth = policy(Node(0), History(None, max_depth=9, max_nodes=max_nodes))
     try:
         while True:
             for node in next(growth):
-                for token, chance in guesses.get(node.path, {}).items():
-                    node.add(token, chance)
+                for token, confidence in probs.get(node.path, {}).items():
+                    node.add(token, confidence)
     except StopIteration as done:
         return [node.path for node in done.value]
 
 
-def test_the_shapes_on_a_worked_case():
-    guesses = {(): {1: 0.5, 2: 0.4, 3: 0.1}, (1,): {4: 0.3, 5: 0.2}, (2,): {6: 0.9, 7: 0.1}, (3,): {8: 1.0}}
+def test_the_tree_policies_on_a_worked_case():
+    probs = {(): {1: 0.5, 2: 0.4, 3: 0.1}, (1,): {4: 0.3, 5: 0.2}, (2,): {6: 0.9, 7: 0.1}, (3,): {8: 1.0}}
     template = [(0,), (0, 1), (2,), (2, 0), (2, 1), (0, 1, 0)]
-    assert grown(lambda *given: grow_ranked_tree(template, *given), guesses) == [(1,), (1, 5), (3,), (3, 8)]
-    assert grown(lambda *given: grow_ranked_tree(template, *given), guesses, max_nodes=2) == [(1,), (1, 5)]
-    chains = grown(lambda *given: mlp_speculator.likeliest_chains(mlp_speculator.Options(), *given), guesses)
+    assert grown(lambda *given: grow_ranked_tree(template, *given), probs) == [(1,), (1, 5), (3,), (3, 8)]
+    assert grown(lambda *given: grow_ranked_tree(template, *given), probs, max_nodes=2) == [(1,), (1, 5)]
+    chains = grown(lambda *given: mlp_speculator.likeliest_chains(mlp_speculator.Options(), *given), probs)
     assert chains == [(2,), (2, 6), (1,), (1, 4)]
 
 
@@ -185,27 +193,27 @@ def test_an_ordinary_model_of_one_layer_is_no_adapter(target, tiny):
     ],
 )
 def test_what_is_trained_learns_and_loads_with_the_same_logits(method, family, options, tiny, tmp_path):
-    target, kind = tiny(family), find_task(method)
-    options, config = kind.configure(options), DecoderConfig(target, "plain", threads=1, cache_tokens=99)
-    taps, [output] = kind.aux_hidden_layers(options, Checkpoint(target)), run(decoder("plain", target), PROMPTS[2:])
+    target, task = tiny(family), find_task(method)
+    options, config = task.configure(options), DecoderConfig(target, "plain", threads=1, cache_tokens=99)
+    layers, [output] = task.aux_hidden_layers(options, Checkpoint(target)), run(decoder("plain", target), PROMPTS[2:])
     text, first = TrainingText("0", PROMPTS[2] + output.token_ids, len(PROMPTS[2])), len(PROMPTS[2]) + 1
-    corpus = FeatureDataset([text], FeatureStore(tmp_path, taps), FeatureExtractor(config, taps), "cpu")
+    dataset = FeatureDataset([text], FeatureStore(tmp_path, layers), FeatureExtractor(config, layers), "cpu")
     torch.manual_seed(0)
-    learner, example = kind.build_module(options, config, corpus), corpus.example(text)
-    optimizer = torch.optim.Adam(learner.parameters(), 0.01)
+    module, example = task.build_module(options, config, dataset), dataset.example(text)
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
     for _ in range(40):
         optimizer.zero_grad()
-        learner.loss(example)[0].backward()
+        module.loss(example)[0].backward()
         optimizer.step()
-    assert all(mean.total > 0.8 * mean.weight for mean in learner.evaluate(example).values())
-    assert learner.loss(corpus.example(TrainingText("1", text.tokens[:first], text.prompt_length)))[1] == 0
-    assert learner.export(tmp_path) == {"method": method, "draft": str(tmp_path)}
+    assert all(mean.total > 0.8 * mean.weight for mean in module.evaluate(example).values())
+    assert module.loss(dataset.example(TrainingText("1", text.tokens[:first], text.prompt_length)))[1] == 0
+    assert module.export(tmp_path) == {"method": method, "draft": str(tmp_path)}
 
-    bench = Bench(target, str(tmp_path))
-    history = bench.commit(text.tokens[: first + 4])
-    for depth, rows in enumerate(learner.guesses(example)):
-        expected = (rows[4] @ learner.scorer.T).log_softmax(-1).detach()
-        found = bench.odds([history], [text.tokens[first + 4 : first + 4 + depth]])[0, 0].log()
+    loaded = LoadedHead(target, str(tmp_path))
+    history = loaded.commit(text.tokens[: first + 4])
+    for depth, rows in enumerate(module.draft_hidden_states(example)):
+        expected = (rows[4] @ module.scorer.T).log_softmax(-1).detach()
+        found = loaded.distributions([history], [text.tokens[first + 4 : first + 4 + depth]])[0, 0].log()
         likely = expected > -20
         assert (found - expected)[likely].abs().mean() < 0.1  # the weights and the features are rounded to bfloat16
     [drafted] = run(decoder(method, target, str(tmp_path)), PROMPTS[2:])

@@ -1,6 +1,6 @@
 """The target as its own drafter: with sublayers skipped, or quantised."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -9,19 +9,24 @@ from transformers import AutoModelForCausalLM
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.methods.speculative.self_drafting import self_speculative
-from outrider.pipelines.speculative.drafter import BorrowedKV
+from outrider.pipelines.speculative.drafter import BorrowedKV, Needs, Sync
 from outrider.pipelines.speculative.drafters.quantized_target import fake_quantize_kv
+from outrider.pipelines.speculative.drafters.self_draft import SelfDraftExpander
 from outrider.pipelines.speculative.drafters.skip_layer_search import SkipLayerSearch
+from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
+from outrider.pipelines.speculative.trees.static import grow_planned_tree
 from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import OutputSpec, Segment
 from outrider.platform.prompts import Prompt
+from outrider.platform.sampling.sampler import Sampler
 from outrider.tuning.training.experiment import Experiment
 from outrider.tuning.training.tasks.calibration import skipped_layers
 from outrider.tuning.training.tasks.calibration.train import train
 from tests.support.decoders import PROMPTS, TARGET_COST, decoder, drafter_of, params, run, total, worker_of
+from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 
 TOKENS, SLOTS = PROMPTS[2], np.arange(11, dtype=np.int32)
 
@@ -47,9 +52,9 @@ def deep(tiny):
 
 
 @pytest.fixture(scope="module")
-def slack(deep, tmp_path_factory):
-    """A model that can spare layers 1 and 3."""
-    silenced(deep, (2, 3, 6, 7), 1e-4).save_pretrained(folder := tmp_path_factory.mktemp("slack"))
+def redundant(deep, tmp_path_factory):
+    """A model whose layers 1 and 3 add almost nothing."""
+    silenced(deep, (2, 3, 6, 7), 1e-4).save_pretrained(folder := tmp_path_factory.mktemp("redundant"))
     Checkpoint(deep).hf_tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -71,9 +76,9 @@ def test_a_skipped_sublayer_adds_nothing(deep, backend, sublayers):
         ("clasp", {"skip_share": 0.4, "interval": 2}, {"skip_share": 0.8}),
     ],
 )
-def test_drafts_are_all_accepted_when_only_spare_layers_are_skipped(slack, method, right, wrong):
+def test_drafts_are_all_accepted_when_only_spare_layers_are_skipped(redundant, method, right, wrong):
     def rate(options):
-        outputs = run(decoder(method, slack, options=options | {"min_confidence": 0}), temperature=0.7)
+        outputs = run(decoder(method, redundant, options=options | {"min_confidence": 0}), temperature=0.7)
         return total(outputs, "accepted") / total(outputs, "drafted")
 
     assert rate(right) == 1 and rate(wrong) < 0.5
@@ -87,36 +92,61 @@ def test_the_dynamic_programme_matches_one_run_on_transformers(deep, backend):
 
     def through(layer, state):
         rows = torch.cat((true[layer][:-1], state[None]))[None]
-        waves = reference.rotary_emb(rows, torch.arange(11)[None])
-        return reference.layers[layer](rows, position_embeddings=waves)[0, -1]
+        rotation = reference.rotary_emb(rows, torch.arange(11)[None])
+        return reference.layers[layer](rows, position_embeddings=rotation)[0, -1]
 
     best = {0: (true[0][-1], ())}
     for layer in range(5):
-        routes = [(through(layer, state), skipped) for state, skipped in best.values()]
-        routes += [(state, (*skipped, layer)) for state, skipped in best.values() if len(skipped) < skips]
-        routes.sort(key=lambda route: float(torch.cosine_similarity(route[0], true[layer + 1][-1], 0)))
-        best = {len(skipped): (state, skipped) for state, skipped in routes}
-    lease = BorrowedKV(SLOTS, SLOTS[:skips] + 11)
-    assert SkipLayerSearch(model, 5, skips)([rows[-1].numpy() for rows in true], lease, 10) == best[skips][1]
+        candidates = [(through(layer, state), skipped) for state, skipped in best.values()]
+        candidates += [(state, (*skipped, layer)) for state, skipped in best.values() if len(skipped) < skips]
+        candidates.sort(key=lambda candidate: float(torch.cosine_similarity(candidate[0], true[layer + 1][-1], 0)))
+        best = {len(skipped): (state, skipped) for state, skipped in candidates}
+    borrowed = BorrowedKV(SLOTS, SLOTS[:skips] + 11)
+    assert SkipLayerSearch(model, 5, skips)([rows[-1].numpy() for rows in true], borrowed, 10) == best[skips][1]
+
+
+@pytest.mark.parametrize("num_scratch_slots", [3, 20])
+def test_self_drafting_grows_a_tree_as_far_as_its_scratch_slots_go(deep, num_scratch_slots):
+    model, skipped = native(deep), (2, 3, 7)
+    model.run([Segment(TOKENS[:-1], SLOTS[:-1], SLOTS[:-1], SLOTS[:0])])
+    borrowed = BorrowedKV(SLOTS[:-1], np.arange(10, 10 + num_scratch_slots, dtype=np.int32))
+    expander = SelfDraftExpander(model.without_sublayers(skipped), Needs(scratch_slots=20))
+    drafter = TreeDrafter(expander, partial(grow_planned_tree, ((((),), ((),)),) * 2), num_candidates=2)
+    [tree] = drafter.propose([Sync(0, 0, TOKENS, Sampler(params(), 0, 0, 11), 9, 99, borrowed_kv=borrowed)])
+    assert (len(tree.tokens), tree.counts["draft_tokens"]) == ((6, 3) if num_scratch_slots == 3 else (10, 7))
+
+    whole, reference = silenced(deep, ()), silenced(deep, skipped)
+    for parent, token, confidence in zip(tree.parents, tree.tokens, tree.confidences, strict=True):
+        cache = whole(torch.tensor([TOKENS[:-1]])).past_key_values  # the target's own entries
+        logits = reference(torch.tensor([[TOKENS[-1], *tree.paths()[parent]]]), cache=cache).logits[0, -1]
+        assert confidence == pytest.approx(logits.softmax(0)[token].item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["self-speculative", "clasp", "quantspec"])
+def test_a_prefix_hit_leaves_the_drafts_unchanged(method, deep):
+    assert_same_drafts_on_a_prefix_hit(method, deep, None)
 
 
 def test_the_exit_threshold_follows_acceptance():
-    options, bar = self_speculative.Options(draft_length=3, target_acceptance=0.6), self_speculative.ExitThreshold(0.5)
+    options, exit_rule = (
+        self_speculative.Options(draft_length=3, target_acceptance=0.6),
+        self_speculative.ExitThreshold(0.5),
+    )
     for drafted, committed, threshold in [
         ([1, 2], [1, 2, 3], 0.501),  # the running rate is 0.5
         ([1, 2], [1, 2, 3], 0.5),  # 0.75
         ([1, 2, 3], [1, 2, 3, 4], 0.5),  # 0.875, but the draft was already at its longest
         ([1, 2], [9], 0.501),  # 0.4375
     ]:
-        bar.drafted = drafted
-        bar.learn(committed, options)
-        assert bar.threshold == pytest.approx(threshold)
+        exit_rule.drafted = drafted
+        exit_rule.learn(committed, options)
+        assert exit_rule.threshold == pytest.approx(threshold)
 
 
-def test_the_search_finds_the_spare_sublayers(slack, tmp_path, monkeypatch):
-    monkeypatch.setattr(skipped_layers, "stored_curve", lambda model, machine: TARGET_COST)
+def test_the_search_finds_the_spare_sublayers(redundant, tmp_path, monkeypatch):
+    monkeypatch.setattr(skipped_layers, "cached_cost_table", lambda model, key: TARGET_COST)
     prompts, options = [Prompt(n, "", str(n)) for n in range(6)], {"trials": 8, "min_confidence": 0}
-    experiment = Experiment("self-speculative", DecoderConfig(slack, threads=1), prompts, params(), options=options)
+    experiment = Experiment("self-speculative", DecoderConfig(redundant, threads=1), prompts, params(), options=options)
     outcome = train(experiment, tmp_path)
     found = DecoderConfig.read(outcome.decoder_file).options
     assert found["skip_attention"] == found["skip_mlp"] == [1, 3]

@@ -23,6 +23,7 @@ from outrider.platform.models.draft.spd import SpdFile, SpdModel, is_spd_module
 from outrider.platform.profiling.cost import measure_cost_table
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
+from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 from tests.support.model_operation import assert_close, chain, logits, original, random_tokens
 from tests.support.spd import layer_config, random_spd_module
 
@@ -68,7 +69,11 @@ class Oracle:
         """`depths` are how many of the target's layers each position may be seen through."""
         states, rows = self.states(tokens), []
         for position, depth in enumerate(depths):
-            seen = [states[anchor][position] for anchor in self.config["aggr_feature_bound"] if anchor <= depth]
+            seen = [
+                states[layer_index][position]
+                for layer_index in self.config["aggr_feature_bound"]
+                if layer_index <= depth
+            ]
             rows.append(self.tensors[f"aggr_projs.{len(seen) - 1}.weight"] @ torch.cat(seen))
         hidden, mask = torch.stack(rows)[None], torch.full((len(tokens),) * 2, -torch.inf).triu(1)[None, None]
         rotation = self.rotary(hidden, torch.arange(len(tokens))[None])
@@ -82,24 +87,34 @@ class Oracle:
 
 
 class Pipe:
-    """One sequence in a pipeline whose verdicts are scripted. It makes the syncs that a schedule would send."""
+    """One request in a pipeline whose acceptances are scripted. It makes the syncs that the decode loop would send."""
 
     def __init__(self, oracle, stage_layers, prompt=9, sequence=0, params=SAMPLED, known_from=0):
         self.oracle, self.ends, self.sequence = oracle, np.cumsum([0, *stage_layers]).tolist(), sequence
         self.tokens, self.ahead, self.sampler = random_tokens(prompt + 1, sequence), [], Sampler(params, 7, 0, prompt)
-        self.stages, self.known_from, self.told = len(stage_layers), known_from, 0
+        self.stages, self.known_from, self.num_sent = len(stage_layers), known_from, 0
         self.finished, self.reported = [self.stages] * prompt + [0], [0] * (prompt + 1)
 
     def sync(self):
-        states, news = self.oracle.states(self.tokens + self.ahead), []
-        for anchor in self.oracle.config["aggr_feature_bound"][1:]:
+        states, updates = self.oracle.states(self.tokens + self.ahead), []
+        for layer_index in self.oracle.config["aggr_feature_bound"][1:]:
             spans = enumerate(zip(self.reported, self.finished, strict=True))
-            new = [p for p, (a, b) in spans if self.ends[a] < anchor <= self.ends[b] and p >= self.known_from]
-            news += [
-                HiddenStates(anchor, new[i], states[anchor][new[i : i + 4]].numpy()) for i in range(0, len(new), 4)
+            new = [p for p, (a, b) in spans if self.ends[a] < layer_index <= self.ends[b] and p >= self.known_from]
+            updates += [
+                HiddenStates(layer_index, new[i], states[layer_index][new[i : i + 4]].numpy())
+                for i in range(0, len(new), 4)
             ]
-        told, self.told, self.reported = self.told, len(self.tokens), list(self.finished)
-        return Sync(self.sequence, told, self.tokens[told:], None if told else self.sampler, 1, 1, self.ahead, news)
+        num_sent, self.num_sent, self.reported = self.num_sent, len(self.tokens), list(self.finished)
+        return Sync(
+            self.sequence,
+            num_sent,
+            self.tokens[num_sent:],
+            None if num_sent else self.sampler,
+            1,
+            1,
+            self.ahead,
+            updates,
+        )
 
     def expected(self):
         finished = [done * (position >= self.known_from) for position, done in enumerate(self.finished)]
@@ -107,8 +122,8 @@ class Pipe:
             finished = [min(done, len(finished) - 1 - position) for position, done in enumerate(finished)]
         return self.oracle.logits(self.tokens + self.ahead, [self.ends[done] for done in finished])
 
-    def advance(self, guess, accept):
-        self.ahead = [*self.ahead, guess]
+    def advance(self, token, accept):
+        self.ahead = [*self.ahead, token]
         self.finished = [min(done + 1, self.stages) for done in self.finished] + [0]
         self.reported.append(0)
         if len(self.ahead) == self.stages:
@@ -151,12 +166,12 @@ def cycle(drafter, passes, pipes, accept=True, repeats=1):
     "layout",
     [
         {"stages": 4, "layers": 2},
-        {"stages": 4, "anchors": [0, 1, 3], "trained_with_use_deepest": False},
-        {"stages": [1, 2, 1], "anchors": [0, 2, 4], "token_ids": SOME_IDS, "dtype": torch.bfloat16},
+        {"stages": 4, "aux_layers": [0, 1, 3], "trained_with_use_deepest": False},
+        {"stages": [1, 2, 1], "aux_layers": [0, 2, 4], "token_ids": SOME_IDS, "dtype": torch.bfloat16},
     ],
     ids=["even", "by distance", "uneven and reduced"],
 )
-def test_guesses_match_full_recomputation_through_fills_and_flushes(tmp_path, target, backend, layout):
+def test_drafts_match_full_recomputation_through_fills_and_flushes(tmp_path, target, backend, layout):
     path = random_spd_module(tmp_path, target, **layout)
     module, oracle = load(path, target, backend), Oracle(path, target)
     drafter, passes = watched(module)
@@ -196,7 +211,7 @@ def test_a_drafter_that_joins_late_reads_the_past_once_at_level_0(tmp_path, targ
     assert [lengths for lengths, _ in passes] == [[256], [45], [2], [2], [2]]
 
 
-def test_no_guess_without_depth_or_room_and_none_of_the_states_is_lost(tmp_path, target):
+def test_no_draft_without_depth_or_slots_and_none_of_the_states_is_lost(tmp_path, target):
     path = random_spd_module(tmp_path, target)
     drafter, passes = watched(load(path, target, capacity=16))
     first, second = (Pipe(Oracle(path, target), [2, 2], sequence=sequence) for sequence in range(2))
@@ -204,6 +219,10 @@ def test_no_guess_without_depth_or_room_and_none_of_the_states_is_lost(tmp_path,
     assert [bool(tree.tokens) for tree in drafter.propose([first.sync(), second.sync()])] == [True, False]
     drafter.release(first.sync(), finished=False)
     cycle(drafter, passes, [second])
+
+
+def test_a_prefix_hit_leaves_the_drafts_unchanged(tmp_path, target):
+    assert_same_drafts_on_a_prefix_hit("spd", target, random_spd_module(tmp_path, target))
 
 
 def test_a_failed_pass_leaves_no_rows_behind(tmp_path, target, monkeypatch):
@@ -229,16 +248,16 @@ def test_narrower_weights_give_nearly_the_same_logits(tmp_path, target, settings
     "params",
     [SamplingParams(), SamplingParams(temperature=2, min_p=0.2), replace(SAMPLED, frequency_penalty=0.5)],
 )
-def test_a_reduced_vocabulary_draws_as_a_whole_one_with_the_other_tokens_barred(params):
+def test_a_reduced_vocabulary_samples_as_a_whole_one_with_the_other_tokens_barred(params):
     sampler, reduced = Sampler(params, 3, 0, 2), ReducedVocab(SOME_IDS, 257)
-    draws = [sampler.metadata(random_tokens(count)) for count in range(5, 55)]
+    sampling = [sampler.metadata(random_tokens(count)) for count in range(5, 55)]
     scores = 2 * torch.randn(50, len(SOME_IDS), generator=torch.Generator().manual_seed(0))
-    want = OutputSpec(range(50), draws, num_candidates=2, vocab_size=200, logits=True)
-    actual = reduced.expand_output(want, Readout(logits=scores))
-    expected = sample_logits(actual.logits, want)
+    output_spec = OutputSpec(range(50), sampling, num_candidates=2, vocab_size=200, logits=True)
+    actual = reduced.expand_output(output_spec, Readout(logits=scores))
+    expected = sample_logits(actual.logits, output_spec)
     assert [tokens[0] for tokens in actual.tokens] == [tokens[0] for tokens in expected.tokens]
     np.testing.assert_allclose(actual.confidences, expected.confidences, atol=1e-5)
-    assert reduced.expand_output(OutputSpec([0], draws[:1]), Readout(logits=scores[:1] * torch.nan)).tokens == [[-1]]
+    assert reduced.expand_output(OutputSpec([0], sampling[:1]), Readout(logits=scores[:1] * torch.nan)).tokens == [[-1]]
 
 
 def test_what_names_a_module(tmp_path, target):

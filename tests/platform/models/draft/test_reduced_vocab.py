@@ -1,4 +1,4 @@
-"""A drafter's head cut to some tokens, and the choice of those."""
+"""A draft model's LM head cut down to some tokens, and how those tokens are chosen."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ def drafter(folder, **settings):
 
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
-def test_it_draws_as_a_whole_head_without_the_other_tokens(tiny, file, backend):
+def test_a_trimmed_head_samples_as_a_whole_head_without_the_other_tokens(tiny, file, backend):
     whole, trimmed = (drafter(tiny(), backend=backend, draft_vocabulary=each) for each in (None, file))
     assert trimmed.weight_bytes < whole.weight_bytes
     tokens, slots = PROMPTS[2], np.arange(11, dtype=np.int32)
@@ -47,10 +47,13 @@ def test_it_draws_as_a_whole_head_without_the_other_tokens(tiny, file, backend):
     logits = whole.run([segment])[0].logits
     logits[:, [id for id in range(257) if id not in KEPT]] = -torch.inf
     for sampling in ({}, {"temperature": 0.9}, {"temperature": 1.5, "top_p": 0.9}, {"repetition_penalty": 3.0}):
-        draws = [Sampler(params(**sampling), 1, 0, 1).metadata(tokens[: row + 1]) for row in range(11)]
-        for more in ({}, {"alternatives": 2, "spread": True}):
-            want = OutputSpec(range(11), draws, num_candidates=3, vocab_size=200, **more)
-            [ours], theirs = trimmed.run([replace(segment, output_spec=want)]), sample_logits(logits, want)
+        rows = [Sampler(params(**sampling), 1, 0, 1).metadata(tokens[: row + 1]) for row in range(11)]
+        for more in ({}, {"num_logprobs": 2, "logprob_stats": True}):
+            output_spec = OutputSpec(range(11), rows, num_candidates=3, vocab_size=200, **more)
+            [ours], theirs = (
+                trimmed.run([replace(segment, output_spec=output_spec)]),
+                sample_logits(logits, output_spec),
+            )
             assert ours.tokens == theirs.tokens
             assert np.allclose(ours.confidences, theirs.confidences, atol=1e-4)
             assert list(map(list, ours.alternatives)) == list(map(list, theirs.alternatives))

@@ -28,19 +28,22 @@ from tests.support.drafter_files import random_fork_predictor
 from tests.support.model_operation import chain, load, logits, random_tokens
 
 
-@pytest.mark.parametrize(("backend", "layers", "taps"), [("c", 2, [1, 2]), ("torch", 5, [2, 3, 4, 5])])
-def test_it_answers_as_the_network_that_was_saved(tmp_path, tiny, backend, layers, taps):
-    target, tokens, drawn = tiny(num_hidden_layers=layers), random_tokens(40), random_tokens(40, seed=1)
-    network = random_fork_predictor(tmp_path, target, len(taps) + 1)
+@pytest.mark.parametrize(("backend", "layers", "aux_layers"), [("c", 2, [1, 2]), ("torch", 5, [2, 3, 4, 5])])
+def test_the_predictor_answers_as_the_network_that_was_saved(tmp_path, tiny, backend, layers, aux_layers):
+    target, tokens, sampled = tiny(num_hidden_layers=layers), random_tokens(40), random_tokens(40, seed=1)
+    network = random_fork_predictor(tmp_path, target, len(aux_layers) + 1)
     predictor = ForkPredictor(str(tmp_path), Checkpoint(target))
-    assert (predictor.aux_layers, predictor.draft_length) == (taps, 4)
+    assert (predictor.aux_layers, predictor.draft_length) == (aux_layers, 4)
 
     [readout] = load(target, backend).run(
         [chain(tokens, output_spec=OutputSpec(aux_hidden_layers=predictor.aux_layers))]
     )
-    parts = [*readout.aux_hidden_states.values(), Checkpoint(target).read("model.embed_tokens.weight", 257, 64)[drawn]]
+    parts = [
+        *readout.aux_hidden_states.values(),
+        Checkpoint(target).read("model.embed_tokens.weight", 257, 64)[sampled],
+    ]
     expected = network(torch.cat([rms_norm(part, [64]) for part in parts], 1)).argmax(1)
-    answers = [predictor(readout, row, token) for row, token in enumerate(drawn)]
+    answers = [predictor(readout, row, token) for row, token in enumerate(sampled)]
     assert answers == [ACCEPTANCE_CLASSES[index] for index in expected] and len(set(answers)) > 1
 
 
