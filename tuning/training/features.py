@@ -56,7 +56,8 @@ class FeatureExtractor:
 
     def generate_texts(self, jobs: Mapping[str, Job]) -> Iterator[TrainingText]:
         """As `generate`, with no features."""
-        return (text for text, _ in self._run(jobs, None))
+        for text, _ in self._run(jobs, None):  # as a generator method it keeps `self`, and so the decoder, alive
+            yield text
 
     def extract(self, text: TrainingText) -> TargetFeatures:
         """Recomputes what `generate` gave with a text: bit for bit on the C back end, and up to rounding elsewhere."""
