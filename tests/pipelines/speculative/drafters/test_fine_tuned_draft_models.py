@@ -82,8 +82,8 @@ def test_dropping_keeps_the_stated_shares_in_whole_runs():
     torch.manual_seed(0)
     rows = conditional_drop(10, 1010, Options(draft_length=5, retention=0.5, min_retention=0.2))
     assert rows.depths.bincount().tolist() == pytest.approx([1010, 500, 250, 200, 200], abs=4)
-    kept = set(zip(rows.anchors.tolist(), rows.depths.tolist(), strict=True))
-    assert all((anchor, depth - 1) in kept and anchor >= 10 for anchor, depth in kept if depth)
+    kept = set(zip(rows.origins.tolist(), rows.depths.tolist(), strict=True))
+    assert all((origin, depth - 1) in kept and origin >= 10 for origin, depth in kept if depth)
 
 
 def test_a_training_row_sees_what_it_will_when_it_drafts(tiny):
@@ -92,12 +92,12 @@ def test_a_training_row_sees_what_it_will_when_it_drafts(tiny):
     torch.manual_seed(0)
     rows = conditional_drop(3, 10, options)
     torch.manual_seed(0)
-    logits, labels, _ = module._guess(TrainingText("0", tokens, 4))
+    logits, labels, _ = module._predict(TrainingText("0", tokens, 4))
     assert rows.depths.max() == 2
-    for anchor, depth, ours, label in zip(rows.anchors[3:], rows.depths[3:], logits, labels, strict=True):
-        expected = module.model(torch.tensor([tokens[: anchor + 1] + [MASK] * int(depth)])).logits[0, -1]
+    for origin, depth, ours, label in zip(rows.origins[3:], rows.depths[3:], logits, labels, strict=True):
+        expected = module.model(torch.tensor([tokens[: origin + 1] + [MASK] * int(depth)])).logits[0, -1]
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
-        assert label == tokens[anchor + depth + 1]
+        assert label == tokens[origin + depth + 1]
 
 
 @pytest.mark.slow

@@ -212,7 +212,7 @@ def test_what_is_trained_learns_and_loads_with_the_same_logits(method, family, o
     loaded = LoadedHead(target, str(tmp_path))
     history = loaded.commit(text.tokens[: first + 4])
     for depth, rows in enumerate(module.draft_hidden_states(example)):
-        expected = (rows[4] @ module.scorer.T).log_softmax(-1).detach()
+        expected = (rows[4] @ module.lm_head.T).log_softmax(-1).detach()
         found = loaded.distributions([history], [text.tokens[first + 4 : first + 4 + depth]])[0, 0].log()
         likely = expected > -20
         assert (found - expected)[likely].abs().mean() < 0.1  # the weights and the features are rounded to bfloat16
