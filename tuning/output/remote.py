@@ -180,19 +180,19 @@ class WriterLease:
                 log.warning("The last run into %s is silent. Taking over within %g s.", self._store.address, EXPIRY_S)
                 told = True
             time.sleep(HEARTBEAT_S / 4)
-            if (beat := self._store.get(file)) != last:
-                if beat is not None and not patience:
+            if (heartbeat := self._store.get(file)) != last:
+                if heartbeat is not None and not patience:
                     raise in_use_error(self._store.address)
-                last, since, patience = beat, time.monotonic(), patience - 1
+                last, since, patience = heartbeat, time.monotonic(), patience - 1
         if last is not None and self._revoke(other) != last:
             time.sleep(EXPIRY_S)  # it renewed just before the marker was written, and trusts that renewal for a while
 
     def _revoke(self, other: str) -> bytes | None:
         """Revokes another writer's lease, and returns its last heartbeat."""
         self._store.put(f"{_REVOKED}/{other}", b"revoked")
-        beat = self._store.get(f"{_WRITERS}/{other}")
+        heartbeat = self._store.get(f"{_WRITERS}/{other}")
         self._store.delete(f"{_WRITERS}/{other}")
-        return beat
+        return heartbeat
 
 
 T = TypeVar("T")

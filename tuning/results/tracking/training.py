@@ -1,4 +1,4 @@
-"""A training run and its curves."""
+"""A training run's options and metrics in MLflow."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class TrainingTracker:
+    """Logs one training run to MLflow. After a failure it warns once and logs nothing more, so training goes on."""
+
     def __init__(self, address: str | None, out: Path, name: str, resumed: str | None) -> None:
         """Without an address the store is a file in `out`. `run` is None once tracking has failed."""
         address = resolve_tracking_uri(address, out)

@@ -91,9 +91,9 @@ class SkipSetEvaluator:
         rows = np.arange(len(reply))
         starts = (rows - rows % self._options.draft_length)[:, None]
         attention_mask = np.hstack((rows < starts, (starts <= rows) & (rows <= rows[:, None])))
-        want = OutputSpec(range(len(reply)), [force_token(token) for token in reply], num_logprobs=1)
+        spec = OutputSpec(range(len(reply)), [force_token(token) for token in reply], num_logprobs=1)
         positions = range(len(tokens) - len(reply), len(tokens))
-        self._segments.append(Segment(tokens[positions.start :], positions, scratch, true, want, attention_mask))
+        self._segments.append(Segment(tokens[positions.start :], positions, scratch, true, spec, attention_mask))
         self._replies.append(reply)
         return free + len(true) + len(scratch)
 

@@ -22,7 +22,7 @@ class DenoiserTask(TrainingTask):
     module: PreTrainedModel
 
     def __init__(self, module: PreTrainedModel, options: DenoiserTrainingOptions, seed: int, device: str) -> None:
-        self.module, self.options, self.seed = module.to(torch.device(device)), options, seed  # type: ignore[arg-type]
+        self.module, self.options, self.seed = module.to(torch.device(device)), options, seed
         self.num_steps, self.eval_interval = options.steps, options.score_every
         others = dict(module.named_parameters())
         matrices = [others.pop(name) for name in list(others) if ".layers." in name and others[name].ndim == 2]
