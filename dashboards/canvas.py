@@ -29,9 +29,8 @@ def canvas_page(
     replies = [requests[id] for id in sorted(requests)]
     if len(replies) != len(prompts):  # some requests have no rounds, so the rest cannot be matched to prompts
         prompts = [(f"reply {number}", "") for number in range(1, len(replies) + 1)]
-    ids = {
-        id for rounds in replies for each in rounds for canvas in (*each["branches"], each["after"]) for id in canvas
-    }
+    canvases = (canvas for rounds in replies for each in rounds for canvas in (*each["branches"], each["after"]))
+    ids = {id for canvas in canvases for id in canvas}
     trace = {
         "words": {id: "end" if id in end_ids else decode([id]) or f"#{id}" for id in ids - {MASK}},
         "ends": sorted(end_ids),

@@ -180,18 +180,11 @@ def show_methods(methods: Sequence["Method"]) -> None:
 def show_profile(profile: "Profile") -> None:
     widths = (1, 2, 4, 8, 16)
     show(f"{profile.hardware}, in milliseconds")
-    show_table(
-        ["model", "back end", *(f"{width} row(s)" for width in widths), "reading 256"],
-        (
-            [
-                profile.models[role],
-                own.description,
-                *(f"{1e3 * seconds:.1f}" for seconds in (*map(own.decode, widths), own.prefill(256))),
-            ]
-            for role, own in profile.prices.items()
-        ),
-        text_columns=2,
-    )
+    rows = []
+    for role, model in profile.prices.items():
+        times = (*map(model.decode, widths), model.prefill(256))
+        rows.append([profile.models[role], model.description, *(f"{1e3 * seconds:.1f}" for seconds in times)])
+    show_table(["model", "back end", *(f"{width} row(s)" for width in widths), "prefill of 256"], rows, text_columns=2)
 
 
 def show_footprints(footprints: Sequence["ModelFootprint"]) -> None:

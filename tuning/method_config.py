@@ -65,10 +65,8 @@ def resolve_method_configs(
         raise InputError(f"--methods lists {repeated[0]} twice. Give each its own options, as in METHOD:KEY=VALUE.")
     method_configs, known, used = {}, set[str](), set[str]()
     for label, method, inline in [_parse_variant(BASELINE), *variants]:
-        saved_options = (
-            {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
-        )
-        declared = method.describe_options(values := {**saved_options, **options, **inline})
+        inherited = {} if saved is None else (saved if find_method(saved.method) is method else saved.baseline).options
+        declared = method.describe_options(values := {**inherited, **options, **inline})
         if unknown := [key for key in inline if key not in declared]:
             raise unknown_name_error(f"{method.name} option", unknown[0], declared)
         config = MethodConfig(method.name, {key: value for key, value in values.items() if key in declared})

@@ -114,9 +114,7 @@ class ReportCharts:
         if not curves:
             return None
         axes, levels = new_axes(), sorted(self._results.by_concurrency)
-        lines = {
-            name: axes.plot([*values], [*values.values()], **self._style(name))[0] for name, values in curves.items()
-        }
+        lines = {name: axes.plot([*ys], [*ys.values()], **self._style(name))[0] for name, ys in curves.items()}
         axes.set_xscale("log", base=2)
         axes.set_xticks(levels, map(str, levels))
         axes.xaxis.set_minor_locator(NullLocator())
@@ -127,10 +125,7 @@ class ReportCharts:
         if not (curves := {row.method: row.acceptance_by_position for row in self._rows if row.acceptance_by_position}):
             return None
         axes = new_axes()
-        lines = {
-            name: axes.plot(range(1, len(values) + 1), values, **self._style(name))[0]
-            for name, values in curves.items()
-        }
+        lines = {name: axes.plot(range(1, len(ys) + 1), ys, **self._style(name))[0] for name, ys in curves.items()}
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel="position in the draft", ylabel="rounds that accepted it", ylim=(-0.03, 1.03))
@@ -145,9 +140,8 @@ class ReportCharts:
         for phase in [*(name for name in _PHASES if name in used), *(name for name in used if name not in _PHASES)]:
             sizes = [_ms_per_token(row, phase) for row in rows]
             colour = _PHASES.get(phase) or next(spare, GREY)
-            bars[phase] = axes.barh(
-                range(len(rows)), sizes, 0.6, ends, color=colour, edgecolor=plotting.CARD, linewidth=0.6
-            )
+            style: dict[str, Any] = {"color": colour, "edgecolor": plotting.CARD, "linewidth": 0.6}
+            bars[phase] = axes.barh(range(len(rows)), sizes, 0.6, ends, **style)
             ends = [end + size for end, size in zip(ends, sizes, strict=True)]
         axes.set(xlabel=f"ms for each token{self._basis}", xlim=(0, 1.03 * max(ends)))
         return with_legend(axes, bars)

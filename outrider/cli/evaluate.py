@@ -54,10 +54,7 @@ def evaluate(
         models = {"model": config.model, "revision": decoder.checkpoint.revision, "draft": config.draft}
         models["reward"] = config.reward
     if as_json:
-        rows = [
-            {"method": name, "options": method_configs[name].options, **asdict(result)}
-            for name, result in scores.items()
-        ]
+        rows = [{"method": name, "options": method_configs[name].options, **asdict(scores[name])} for name in scores]
         conditions = {**models, **asdict(lm_eval_tasks), "chat_template": chat, "lm_eval": version("lm_eval")}
         print(json.dumps({"version": FORMAT_VERSION, "rows": rows, "conditions": conditions}))
     else:

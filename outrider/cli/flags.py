@@ -32,8 +32,7 @@ def _install_plugins(files: list[str] | None) -> list[str] | None:
 
 
 Plugins = Annotated[
-    list[str] | None,
-    _decoder("--plugin", metavar="FILE", callback=_install_plugins, help="A Python file that declares methods."),
+    list[str] | None, _decoder("--plugin", metavar="FILE", callback=_install_plugins, help="A Python file of methods.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
@@ -68,8 +67,7 @@ class DecoderFlags:
     dtype: Annotated[str | None, _decoder(help="The weights' type: float32, bfloat16 or float16.")] = None
     activations: Annotated[str | None, _decoder(help="float32, or bfloat16, which is faster on some CPUs.")] = None
     quantization: Annotated[
-        list[str] | None,
-        _decoder(metavar="ROLE=KIND", help="Quantise the target, draft or reward to int8, int4 or none."),
+        list[str] | None, _decoder(metavar="ROLE=KIND", help="Quantise target, draft or reward to int8, int4 or none.")
     ] = None
     threads: Annotated[int | None, _decoder(help="The number of CPU threads.")] = None
 
@@ -105,9 +103,7 @@ class SamplingFlags:
     """The flags that set fields of `SamplingParams`."""
 
     max_tokens: Annotated[int | None, _sampling(help="The most tokens in a reply.")] = None
-    temperature: Annotated[float | None, _sampling(help="The sampling temperature. Default: 0, which is greedy.")] = (
-        None
-    )
+    temperature: Annotated[float | None, _sampling(help="Sampling temperature. Default: 0, which is greedy.")] = None
     top_p: Annotated[float | None, _sampling(help="Keep the most probable tokens up to this total probability.")] = None
     top_k: Annotated[int | None, _sampling(help="Keep this many of the most probable tokens.")] = None
     min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the highest probability.")] = None
@@ -143,9 +139,7 @@ class TrackingFlags:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Wraps a command for typer. Each field of a dataclass parameter becomes a flag, and the command gets instances."""
     parameters = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)
-    }
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def run(**values: Any) -> None:

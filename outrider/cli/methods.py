@@ -23,9 +23,7 @@ def methods(
     from outrider.pipelines.registry.plugins import import_errors, warn_of_import_errors
 
     if as_json:
-        rows = [
-            {key: getattr(m, key) for key in _JSON_FIELDS} | {"options": m.describe_options()} for m in all_methods()
-        ]
+        rows = [{k: getattr(m, k) for k in _JSON_FIELDS} | {"options": m.describe_options()} for m in all_methods()]
         print(json.dumps(rows))
     elif markdown:
         print(methods_page(all_methods()), end="")

@@ -85,9 +85,8 @@ class PromptFlags:
         from outrider.tuning.evaluation.scoring import AnswerScorer
 
         load = load or ONE_AT_A_TIME
-        workload = self.tokenize(
-            check_measurable(file, load, scorer or AnswerScorer()), decoder, comparable_params(params)
-        )
+        file = check_measurable(file, load, scorer or AnswerScorer())
+        workload = self.tokenize(file, decoder, comparable_params(params))
         load.arrival_times(workload.prompts)  # raises if the arrivals would take too long
         return replace(workload, load=load)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -62,10 +62,8 @@ def _upload(results: "Results", folder: Path, results_address: str, address: str
     from outrider.dashboards.report.page import write_report
     from outrider.tuning.results.tracking import ResultTracker
 
-    tracker = ResultTracker(
-        address, folder, results.name, results.id, results_address=results_address, log_text=log_text, timeout_s=None
-    )
-    with tracker:
+    options: dict[str, Any] = {"results_address": results_address, "log_text": log_text, "timeout_s": None}
+    with ResultTracker(address, folder, results.name, results.id, **options) as tracker:
         tracker.log_results(results, write_report)
     if not tracker.address:
         raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")

@@ -59,16 +59,12 @@ def summarize_sampling(workload: Workload) -> dict[str, Any]:
 def _workload_notes(workload: Workload, sampling: dict[str, Any]) -> list[str]:
     """Sentences for the terminal and the report that describe the workload as it really ran."""
     defaults = vars(SamplingParams(seed=0))
-    stated = [
-        name for name, value in sampling.items() if name in ("temperature", "max_tokens") or value != defaults[name]
-    ]
+    stated = [name for name in sampling if name in ("temperature", "max_tokens") or sampling[name] != defaults[name]]
     notes = [f"Sampling: {'; '.join(_describe(name, sampling[name], len(workload)) for name in stated)}."]
     if logged := sum(prompt.server_defaults for prompt in workload.prompts):
         notes.append(f"{logged:,} of the prompts are logged requests, and ran with the server's defaults.")
-    if workload.skipped_rows:
-        notes.append(
-            f"Skipped {workload.skipped_rows:,} bad row{'s' * (workload.skipped_rows != 1)} of the prompt file."
-        )
+    if skipped := workload.skipped_rows:
+        notes.append(f"Skipped {skipped:,} bad row{'s' * (skipped != 1)} of the prompt file.")
     if unused := describe_unused_fields(workload.prompts):
         notes.append(unused)
     if any(prompt.lengths for prompt in workload.prompts):

@@ -120,9 +120,9 @@ def agreement(outputs: RepeatedOutputs, baseline: RepeatedOutputs, prompts: Sequ
     same = positions = 0
     for repeats in zip(outputs, baseline, strict=True):
         for index in prompts:
-            ours, theirs = (sequence(side[index]) for side in repeats)
-            same += sum(a == b for a, b in zip(ours, theirs, strict=False))
-            positions += max(len(ours), len(theirs))
+            first, second = (sequence(side[index]) for side in repeats)
+            same += sum(a == b for a, b in zip(first, second, strict=False))
+            positions += max(len(first), len(second))
     return same / positions if positions else 1.0
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.timeline import TimelineEvent
-from outrider.pipelines.workers.spec import ModelInfo
+from outrider.pipelines.workers.spec import DRAFT, TARGET, WRITER, ModelInfo
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench import measure
@@ -83,8 +83,8 @@ def run_bench(
     if endpoint:
         restore_markers(outputs[ENDPOINT_ROW], outputs[BASELINE], decoder, workload)
 
-    models = {"target": workers[BASELINE]["target"]}
-    for role, worker in (("draft", "writer"), ("draft", "draft"), ("reward", "reward 1")):
+    models = {"target": workers[BASELINE][TARGET]}
+    for role, worker in (("draft", WRITER), ("draft", DRAFT), ("reward", "reward 1")):
         if model := next((infos[worker] for infos in workers.values() if worker in infos), None):
             models[role] = model
     conditions = describe_conditions(models, workload) | {
@@ -104,13 +104,11 @@ def run_bench(
     # Requests in a batch share forward passes, so a category has a speed of its own only under a serial load.
     categories = [prompt.category for prompt in workload.prompts] if workload.load.is_serial else ()
     rows, target = summarize(outputs, categories, evaluator), models["target"]
-    faults = {
-        row.method: _exclusion_reason(row, method_configs.get(row.method), target, max_score_loss) for row in rows
-    }
+    faults = {r.method: _exclusion_reason(r, method_configs.get(r.method), target, max_score_loss) for r in rows}
     samples = []
     for name, config in method_configs.items():
         if name not in guided:  # a search has no rounds of drafting to show
-            drafter = "draft model" if "draft" in workers[name] else config.method
+            drafter = "draft model" if DRAFT in workers[name] else config.method
             samples += sample_outputs(name, outputs[name], workload.prompts, decoder.tokenizer, drafter)
     by_score = bool(guided) and rows[0].score is not None  # a search spends time to gain score
     return Comparison(

@@ -203,9 +203,7 @@ def _latencies(succeeded: Sequence[TimedOutput]) -> dict[str, float]:
 
 
 def _acceptance_by_position(succeeded: Sequence[TimedOutput]) -> list[float]:
-    counts = np.bincount(
-        [round_.accepted for output in succeeded for round_ in output.rounds if round_.drafted or round_.accepted]
-    )
+    counts = np.bincount([r.accepted for output in succeeded for r in output.rounds if r.drafted or r.accepted])
     return (counts[::-1].cumsum()[::-1][1:] / max(1, counts.sum())).tolist()
 
 

@@ -21,9 +21,7 @@ _MAX_DURATION_S = 86_400  # from the first arrival to the last
 class LoadPattern(Checked):
     """How requests arrive: a fixed number in flight, at random with a given rate, or at the times in a log."""
 
-    concurrency: int | None = option(
-        None, "Requests in flight; with arrival times, their upper limit", low=1, high=4096
-    )
+    concurrency: int | None = option(None, "Requests in flight; with arrival times, an upper limit", low=1, high=4096)
     rate: float | None = option(None, "Requests per second, as a Poisson process", low=0.001, high=100_000)
     arrivals: Literal["logged"] | None = None  # with `rate` too, the logged gaps are scaled to give that mean rate
 

@@ -70,9 +70,7 @@ class LmEvalTasks(Checked):
 
     tasks: list[str]  # lm-eval's names of tasks, groups or tags
     limit: int | None = option(None, "Score only this many rows from the start of each task", low=1)
-    fewshot: int | None = option(
-        None, "Few-shot examples in each prompt; by default the task's own number", low=0, high=1000
-    )
+    fewshot: int | None = option(None, "Few-shot examples in a prompt; by default the task's number", low=0, high=1000)
     metric: str | None = option(None, "METRIC or METRIC,FILTER; by default each task's first metric")
     include_path: str | None = option(None, "A folder of further task files")
     max_tokens: int | None = option(None, "The most tokens in a reply; by default the task's own number", low=1)

@@ -1,4 +1,4 @@
-"""A machine's cost curves for a pair of models, as a file that a sweep on another machine can read."""
+"""A profile: one machine's cost tables for a target and a draft model, saved for a sweep on another machine."""
 
 import json
 import logging
@@ -22,56 +22,55 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Profile:
+    """The forward-pass times of each role's model on one machine. The field names are keys of the profile's file."""
+
     hardware: str
     backend: str
-    models: dict[str, str]  # by role, as are the others
-    shapes: dict[str, list[int]]  # which tell whether another checkpoint costs the same
+    models: dict[str, str]  # each model's name; this and the following fields are keyed by role
+    shapes: dict[str, list[int]]  # layers, hidden size and vocabulary size, which decide whether the times apply
     prices: dict[str, ModelProfile]
-    # Of the models that were timed. Version 1 has none.
+    # The identities of the checkpoints that were timed. Format version 1 has none.
     identities: dict[str, str] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
-        prices = {role: own.to_json() for role, own in self.prices.items()}
+        prices = {role: model.to_json() for role, model in self.prices.items()}
         write_atomically(path, json.dumps({"version": FORMAT_VERSION} | asdict(self) | {"prices": prices}, indent=1))
 
     def fingerprint_text(self) -> str:
         """The text whose hash a sweep stores. Its spelling is a stored format, whatever the classes are called."""
 
         def spelled(kind: str, values: dict[str, Any]) -> str:
-            texts = {
-                key: spelled("CostCurve", own) if isinstance(own, dict) else repr(own) for key, own in values.items()
-            }
+            texts = {key: spelled("CostCurve", v) if isinstance(v, dict) else repr(v) for key, v in values.items()}
             return f"{kind}({', '.join(f'{key}={text}' for key, text in texts.items())})"
 
-        prices = ", ".join(f"{role!r}: {spelled('Prices', own.to_json())}" for role, own in self.prices.items())
+        prices = ", ".join(f"{role!r}: {spelled('Prices', model.to_json())}" for role, model in self.prices.items())
         return (
             f"Profile(hardware={self.hardware!r}, backend={self.backend!r}, models={self.models!r}, "
             f"shapes={self.shapes!r}, prices={{{prices}}})"
         )
 
     def check(self, decoder: Decoder) -> None:
+        """Raises if the decoder's models have other shapes than the profiled models, and warns of other weights."""
         if decoder.head:
-            raise InputError(
-                f"A profile has no prices for {decoder.head.description}. Use a draft model, or no profile."
-            )
+            raise InputError(f"A profile cannot time {decoder.head.description}. Use a draft model, or no profile.")
         for role, shape in _shapes(decoder).items():
             if shape != self.shapes.get(role):
                 has = f"is of {self.models[role]}, which has another shape" if role in self.models else "has none"
                 name = decoder.config.draft if role == "draft" else decoder.config.model
                 raise InputError(f"The {role} is {name}, and the profile {has}. Run `outrider profile` with it.")
-        for role, own in _checkpoints(decoder).items():
-            if role in self.identities and self.identities[role] != own.identity:
-                log.warning("The profile timed other weights than those of %s, so its times may not apply.", own.name)
+        for role, checkpoint in _checkpoints(decoder).items():
+            if role in self.identities and self.identities[role] != checkpoint.identity:
+                log.warning("The profile timed other weights than those of %s, so it may not apply.", checkpoint.name)
 
 
 def measure_profile(decoder: Decoder) -> Profile:
-    """Each model is timed alone, whole, on one device."""
+    """Times each of the decoder's models alone, unsplit, on one device."""
     method = "plain"
     if draft := decoder.draft_checkpoint:
         method = "heterogeneous-vocab-sd" if decoder.tokenizer.vocab_differences(Tokenizer(draft)) else "speculative"
     decoder.start(method=method, options={})
-    target, models = decoder.model_info["target"], {role: own.name for role, own in decoder.model_info.items()}
-    identities = {role: own.identity for role, own in _checkpoints(decoder).items()}
+    target, models = decoder.model_info["target"], {role: model.name for role, model in decoder.model_info.items()}
+    identities = {role: model.identity for role, model in _checkpoints(decoder).items()}
     return Profile(target.hardware, target.backend, models, _shapes(decoder), decoder.measure_latency(), identities)
 
 
@@ -86,12 +85,9 @@ def read_profile(path: Path) -> Profile:
 
 def _checkpoints(decoder: Decoder) -> dict[str, Checkpoint]:
     checkpoints = {"target": decoder.checkpoint, "draft": decoder.draft_checkpoint}
-    return {role: own for role, own in checkpoints.items() if own}
+    return {role: checkpoint for role, checkpoint in checkpoints.items() if checkpoint}
 
 
 def _shapes(decoder: Decoder) -> dict[str, list[int]]:
-    return {role: _shape(own) for role, own in _checkpoints(decoder).items()}
-
-
-def _shape(checkpoint: Checkpoint) -> list[int]:
-    return [checkpoint.num_layers, checkpoint.config.get_text_config().hidden_size, checkpoint.vocab_size]
+    checkpoints = _checkpoints(decoder).items()
+    return {role: [c.num_layers, c.config.get_text_config().hidden_size, c.vocab_size] for role, c in checkpoints}

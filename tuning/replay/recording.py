@@ -49,9 +49,8 @@ def record(decoder: Decoder, jobs: Sequence[Job]) -> dict[str, Recording]:
         keys = [(text, sampling_key(row_metadata)) for text, row_metadata in zip(texts, metadata, strict=False)]
         recordings["target"] |= zip(keys, (([token], [1.0]) for token in output.token_ids), strict=True)
         if draft_model:
-            recordings["draft"] |= zip(
-                keys, _top_k_at_rows(draft_model, tokens[:-1], metadata, vocab_size), strict=False
-            )
+            top_k = _top_k_at_rows(draft_model, tokens[:-1], metadata, vocab_size)
+            recordings["draft"] |= zip(keys, top_k, strict=False)
     return recordings
 
 

@@ -121,15 +121,14 @@ class Replayer:
 
         def load_with_latency(role: str, checkpoint: Checkpoint, plan: ModelPlan, layers: range | None) -> Model:
             share = len(layers) / checkpoint.num_layers if layers else 1
-            return SimulatedLatencyModel(
-                load_model(checkpoint, plan, layers), self._profile.prices[role], share, clock.sleep
-            )
+            model = load_model(checkpoint, plan, layers)
+            return SimulatedLatencyModel(model, self._profile.prices[role], share, clock.sleep)
 
         loaders = {
             role: partial(load_with_latency, role)
             if role in real
-            else ReplayLoader(self._recordings[role], prices, clock.sleep)
-            for role, prices in self._profile.prices.items()
+            else ReplayLoader(self._recordings[role], latency, clock.sleep)
+            for role, latency in self._profile.prices.items()
             if role in real or role in self._recordings
         }
         return ExecutorOverrides(loaders, placement=lambda: clock, clock=clock)

@@ -120,9 +120,7 @@ class SweepFile(Checked):
     prune: bool = True
     replay: bool = True
     profile: str | None = None
-    workers: int | None = option(
-        None, "Trials that run at the same time; by default one for each device", low=1, high=1024
-    )
+    workers: int | None = option(None, "Trials that run at once; by default one for each device", low=1, high=1024)
     repeats: int = option(2, "Runs of each finalist on the holdout", low=1, high=1000)
     seed: int = option(0, "Seeds the search and the choice of prompts", low=0, high=(1 << 31) - 1)
     tracking: str | None = None
@@ -196,10 +194,10 @@ def read_sweep(
 ) -> SweepConfig:
     """Paths in the file are relative to it. `overrides` replace its keys, and those of its `sampling` one by one."""
     values, overrides = _resolve_paths(read_settings(path, FORMAT_VERSION), path), dict(overrides or {})
-    sampling_overrides = overrides.pop("sampling", {})
-    with naming_error_line(path, overridden=bool(overrides or sampling_overrides or any(decoder_layers))):
+    flags = overrides.pop("sampling", {})
+    with naming_error_line(path, overridden=bool(overrides or flags or any(decoder_layers))):
         settings = build(SweepFile, values | overrides, "sweep setting")
-        params = _params(sampling := settings.sampling | sampling_overrides)
+        params = _params(sampling := settings.sampling | flags)
         decoder, space = _decoder_and_space(settings, path, decoder_layers)
         load, objectives = LoadPattern(settings.concurrency, settings.rate, settings.arrivals), _objectives(settings)
         scorer = AnswerScorer.from_name(settings.scorer)
@@ -208,19 +206,12 @@ def read_sweep(
                 settings.lm_eval.check()
 
     file_options = {name: getattr(settings, name) for name in ("column", "encoding", "raw", "skip_bad_rows")}
-    file = read_prompt_file(settings.prompts or BUILT_IN, **file_options).map(
-        lambda prompt: (
-            prompt.capped(sampling.get("max_tokens")).overridden(**sampling_overrides).with_defaults(**sampling)
-        )
-    )
+    file = read_prompt_file(settings.prompts or BUILT_IN, **file_options)
+    file = file.map(lambda row: row.capped(sampling.get("max_tokens")).overridden(**flags).with_defaults(**sampling))
     file = check_measurable(file, load, scorer)
-    rows = file.prompts
-    if (unsupported := [name for name in NOT_IN_BODY if sampling.get(name)]) and any(
-        row.body is not None for row in rows
-    ):
-        raise InputError(
-            f"{path}: the rows of {file.name} are requests, which set their own {unsupported[0]}. Leave it out."
-        )
+    rows, clashes = file.prompts, [name for name in NOT_IN_BODY if sampling.get(name)]
+    if clashes and any(row.body is not None for row in rows):
+        raise InputError(f"{path}: the rows of {file.name} are requests, which set their own {clashes[0]}. Drop it.")
     search, holdout = split_prompts(rows, settings.limit, load, settings.seed)
     if len(rows) > settings.limit:
         log.info("Using %d of the %d prompts. `limit` sets how many.", settings.limit, len(rows))
@@ -230,9 +221,7 @@ def read_sweep(
         raise InputError(f"{path} asks for a score, and too few prompts have references. Add some, or give lm_eval.")
     profile = read_profile(Path(settings.profile)) if settings.profile else None
     name = settings.name or path.stem
-    return SweepConfig(
-        name, settings, decoder, params, space, objectives, load, search, holdout, profile, unchecked_file=file
-    )
+    return SweepConfig(name, settings, decoder, params, space, objectives, load, search, holdout, profile, file)
 
 
 def _resolve_paths(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -287,10 +276,7 @@ def _searches_devices(space: SearchSpace) -> bool:
 def _objectives(settings: SweepFile) -> Objectives:
     """Adds a limit on `score_loss`, unless the file has its own constraint on quality or maximises the score."""
     objectives = [settings.objective] if isinstance(settings.objective, str) else settings.objective
-    loss, quality_constraints = (
-        settings.max_score_loss,
-        settings.constraints.keys() & {"score", "agreement", "score_loss"},
-    )
-    unlimited = loss is None and (quality_constraints or objectives[:1] == ["score"])
+    loss, on_quality = settings.max_score_loss, settings.constraints.keys() & {"score", "agreement", "score_loss"}
+    unlimited = loss is None and (on_quality or objectives[:1] == ["score"])
     default = {} if unlimited else {"score_loss": MAX_SCORE_LOSS if loss is None else loss}
     return Objectives(objectives, default | settings.constraints)

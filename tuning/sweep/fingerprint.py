@@ -83,8 +83,8 @@ def match_stored_prompts(sweep: SweepConfig, stored: Mapping[str, str]) -> Sweep
     if not same_prompts or _REQUESTS in stored or not requests_fingerprint(sweep.search_prompts):
         return sweep
     log.warning(
-        "This sweep's earlier trials ran its rows without their tools, schemas or the server's defaults, and it goes "
-        "on in the same way. To tune for the requests as the server runs them, give a new --out."
+        "This sweep's earlier trials ran its rows without their tools, schemas or the server's defaults, and it "
+        "resumes in the same way. To tune for the requests as the server runs them, give a new --out."
     )
     return sweep.without_bodies()
 
@@ -112,10 +112,7 @@ def _without_defaults(settings: Iterable[tuple[str, str]]) -> Iterator[tuple[str
 
 
 def _space(sweep: SweepConfig) -> dict[str, Any]:
-    return {
-        method: {key: _range(distribution) for key, distribution in options.items()}
-        for method, options in sweep.space.items()
-    }
+    return {method: {key: _range(options[key]) for key in options} for method, options in sweep.space.items()}
 
 
 def _by_identity(value: Any) -> Any:

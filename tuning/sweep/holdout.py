@@ -15,6 +15,7 @@ from outrider.tuning.bench.measure import device_bytes
 from outrider.tuning.bench.run import run_bench
 from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.bench.workload import LoadPattern, Workload
+from outrider.tuning.cost import ROLES
 from outrider.tuning.method_config import BASELINE, MethodConfig
 from outrider.tuning.results.schema import Trial
 from outrider.tuning.sweep.config import SweepConfig
@@ -68,7 +69,7 @@ class HoldoutResult(NamedTuple):
 
     comparison: Comparison
     best: DecoderConfig | None  # None if nothing meets the constraints
-    worker_devices: dict[str, str]  # the device of each of the winner's workers
+    worker_devices: list[tuple[str, str]]  # the role and the device of each of the winner's workers
 
 
 def evaluate_on_holdout(runner: TrialRunner, configs: dict[str, MethodConfig]) -> HoldoutResult:
@@ -97,13 +98,13 @@ def evaluate_on_holdout(runner: TrialRunner, configs: dict[str, MethodConfig]) -
         tie_breakers=sweep.objectives.names[1:],
     )
     if (name := comparison.winner.method) in comparison.faults:
-        return HoldoutResult(comparison, None, {})
+        return HoldoutResult(comparison, None, [])
     decoder, best = runner.decoder_for(configs[name], sweep.basis), configs[name].apply_to(sweep.decoder)
     decoder.start(**configs[name].overrides)
     if limit := sweep.objectives.constraints.get("memory_gb"):  # the KV cache would otherwise take its default share
         fitting = min(int(limit * 1e9 - weights) // max(1, slot_bytes) for weights, slot_bytes in device_bytes(decoder))
         best = replace(best, cache_tokens=min(fitting, decoder.model_info["target"].cache_tokens))
-    return HoldoutResult(comparison, best, {worker: spec.device for worker, spec in decoder.placement_plan.items()})
+    return HoldoutResult(comparison, best, [(spec.role, spec.device) for spec in decoder.placement_plan.values()])
 
 
 def scan_concurrency(
@@ -159,7 +160,7 @@ def sweep_notes(sweep: SweepConfig, final: HoldoutResult, by_concurrency: Mappin
     """Sentences about the winner, for the report and for the top of best.yaml."""
     where = f"Predicted for {sweep.profile.hardware}, from its profile," if sweep.profile else "Measured"
     sentences = [f"{where} with {sweep.load}."]
-    if len(set(final.worker_devices.values())) > 1:
+    if len({device for _, device in final.worker_devices}) > 1:
         sentences.append(_device_note(final.worker_devices))
     if by_concurrency:
         sentences.append(_concurrency_note(by_concurrency))
@@ -173,10 +174,8 @@ def tie_note(comparison: Comparison) -> list[str]:
     return [f"Within the noise of the winner: {names}. More prompts would tell them apart."] if names else []
 
 
-def _device_note(workers: Mapping[str, str]) -> str:
-    drafters = {device for worker, device in workers.items() if worker in ("draft", "writer")}
-    scorers = {device for worker, device in workers.items() if worker.startswith("reward")}
-    target = {device for worker, device in workers.items() if not worker.startswith(("draft", "writer", "reward"))}
+def _device_note(workers: Sequence[tuple[str, str]]) -> str:
+    target, drafters, scorers = ({device for role, device in workers if role == each} for each in ROLES)
     counts = {"drafter": len(drafters - target), "scorers": len(scorers - target - drafters)}
     others = "".join(f", and the {role} {count}" for role, count in counts.items() if count)
     return f"The target takes {len(target)} device(s){others}."

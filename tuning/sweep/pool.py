@@ -107,10 +107,8 @@ class TrialDispatcher:
                 description = f"trial {len(trials) + len(self._running)}: {suggestion.config.method}"
                 progress(description, len(trials), self._sweep.num_trials)
                 worker, thresholds = self.idle.pop(), self._sampler.prune_thresholds(suggestion.config)
-                self._running[self._threads.submit(self._run_trial, worker, suggestion.config, thresholds)] = (
-                    worker,
-                    suggestion,
-                )
+                future = self._threads.submit(self._run_trial, worker, suggestion.config, thresholds)
+                self._running[future] = worker, suggestion
             if not self._running:
                 break
             for done in _wait_for_any(self._running):
@@ -119,9 +117,7 @@ class TrialDispatcher:
         if self._has_budget:
             log.info("The space has only %d points, and all have been tried.", len(trials))
         if len(machines := sorted({f"{trial.backend} on {trial.hardware}" for trial in trials if trial.hardware})) > 1:
-            log.warning(
-                "The trials ran on different machines, so their speeds may not be comparable: %s.", "; ".join(machines)
-            )
+            log.warning("The trials ran on different machines, so their speeds may mislead: %s.", "; ".join(machines))
 
     @property
     def _has_budget(self) -> bool:

@@ -51,12 +51,9 @@ def run_sweep(
     decoder, settings = open_decoder(sweep), sweep.settings
     check_sweep(sweep := sweep.for_model(decoder), decoder)
     sweep = replace(sweep, decoder=pin_revisions(sweep.decoder))  # for the workers, and for best.yaml
-    extra_files = [plugin_copy_name(plugin.digest) for plugin in sweep.decoder.plugins] + [VLLM] * (
-        settings.engine == "vllm"
-    )
-    check_folder = partial(
-        saving.check_sweep_folder, extra_files=extra_files, inputs=inputs, tracking=settings.tracking
-    )
+    extra = [plugin_copy_name(plugin.digest) for plugin in sweep.decoder.plugins]
+    extra += [VLLM] if settings.engine == "vllm" else []
+    check_folder = partial(saving.check_sweep_folder, extra_files=extra, inputs=inputs, tracking=settings.tracking)
     with open_output(address, check_folder) as out:
         log.info("Results go to %s", out.address)
         sweep = match_stored_prompts(sweep, stored_fingerprint(out))
@@ -70,9 +67,8 @@ def run_sweep(
                 with suppress(OutriderError):  # the study has every trial, and the original error matters more
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
-            saved_names = saving.save_results(
-                out, results, write_report, settings.log_text, partial(_write_best, results, best)
-            )
+            write_best = partial(_write_best, results, best)
+            saved_names = saving.save_results(out, results, write_report, settings.log_text, write_best)
             destination.tracker.log_results(results, write_report, saved_names)
     return results, destination
 
@@ -102,9 +98,8 @@ def _search_and_evaluate(
 def _save_trials_so_far(study: SweepStudy, out: OutputFolder, log_text: bool) -> None:
     """Writes trials.parquet for a sweep that did not finish, unless that file belongs to earlier, complete results."""
     if study.trials and not (out.folder / RESULTS).exists():
-        trials = (
-            study.trials if saving.may_store_text(out, log_text) else list(map(files.trial_without_text, study.trials))
-        )
+        with_text = saving.may_store_text(out, log_text)
+        trials = study.trials if with_text else list(map(files.trial_without_text, study.trials))
         with out.replacing(keep_previous=False) as staged:
             files.write_trials(trials, staged)
 
@@ -124,7 +119,7 @@ def check_sweep(sweep: SweepConfig, decoder: Decoder) -> None:
     if sweep.profile:
         sweep.profile.check(decoder)
         if not all(isinstance(devices, int) for devices in (sweep.decoder.devices, *device_choices(sweep.space))):
-            raise InputError("A profile prices whole devices. Give devices as numbers.")
+            raise InputError("A profile times whole devices. Give devices as numbers.")
         if sweep.decoder.tensor_parallel > 1:
             raise InputError("A profile times one device, and cannot predict tensor_parallel. Drop one of the two.")
 
@@ -144,14 +139,12 @@ def _evaluate_top_trials(
     progress("measuring the finalists", done, done)
     final: HoldoutResult = worker.call("evaluate_on_holdout", finalists)
     winner, best, by_concurrency = final.comparison.winner.method, final.best, {}
-    others = [name for name in (winner, *finalists) if name != BASELINE and name not in final.comparison.faults]
-    if others and not finalists[others[0]].is_guided:  # a guided method gains score, not speed
-        progress(f"measuring {others[0]} at higher concurrency", done, done)
+    name = next((name for name in (winner, *finalists) if name not in (BASELINE, *final.comparison.faults)), None)
+    if name and not finalists[name].is_guided:  # a guided method gains score, not speed
+        progress(f"measuring {name} at higher concurrency", done, done)
         try:
-            rows = [row for row in final.comparison.rows if row.method in (BASELINE, others[0])]
-            by_concurrency = worker.call(
-                "scan_concurrency", finalists[others[0]], rows if sweep.load.is_serial else None
-            )
+            rows = [row for row in final.comparison.rows if row.method in (BASELINE, name)]
+            by_concurrency = worker.call("scan_concurrency", finalists[name], rows if sweep.load.is_serial else None)
         except OutriderError as error:  # such as a batch that does not fit, which the user's load may never need
             log.warning("Higher loads could not be measured: %s", error)
     for_vllm = None

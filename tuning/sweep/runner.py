@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.workers.spec import DRAFT, WRITER
 from outrider.platform.config import DecoderConfig
 from outrider.platform.prompts import Prompt
 from outrider.tuning.bench.summary import SummaryRow
@@ -32,7 +33,7 @@ class TrialRunner:
         configs = [] if sweep.profile else fixed_configs(sweep.space)
         plans = [(config, self.decoder.check(config.apply_to(self._config))) for config in configs]
         # For each model besides the target, the first config that loads it.
-        users = (next((c for c, plan in plans if name in plan), None) for name in ("draft", "writer", "reward 1"))
+        users = (next((c for c, plan in plans if name in plan), None) for name in (DRAFT, WRITER, "reward 1"))
         for config in [*filter(None, users)] or [replace(sweep.plain, devices=None) if sweep.profile else sweep.plain]:
             self.decoder.start(**config.overrides)  # so a model that cannot load fails the sweep, not each trial
         if sweep.profile or any(self.basis(config) == "replayed" for config in configs):
@@ -69,10 +70,8 @@ class TrialRunner:
         if self._harness:
             scores, baselines = self._task_score(config), (self.sweep.baseline(config), self.sweep.plain)
             loss = round(max(self._task_score(baseline).score for baseline in baselines) - scores.score, 9)
-            row = replace(
-                row, score=scores.score, score_interval=scores.interval, gain_interval=None, score_by_category={}
-            )
-            return replace(row, score_loss=loss, loss_basis="lm-eval")
+            row = replace(row, score=scores.score, score_interval=scores.interval, gain_interval=None)
+            return replace(row, score_by_category={}, score_loss=loss, loss_basis="lm-eval")
         if config.exactness != "lossy":  # any difference from the baseline is sampling noise or rounding
             row = replace(row, score_loss=0.0)
         if default_baseline and default_baseline.score is not None and row.score is not None:

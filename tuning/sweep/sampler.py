@@ -88,9 +88,7 @@ class TrialSampler:
             return {}
         enough = {count: columns for count, columns in self._rungs.items() if len(columns[0]) >= _PRUNER_STARTUP_TRIALS}
         medians = {count: [column[len(column) // 2] for column in columns] for count, columns in enough.items()}
-        return {
-            count: [median - _PRUNER_MARGIN * abs(median) for median in values] for count, values in medians.items()
-        }
+        return {count: [median - _PRUNER_MARGIN * abs(median) for median in medians[count]] for count in medians}
 
     def param_importances(self) -> dict[str, float]:
         """Each parameter's importance for the first objective, by PED-ANOVA over the trials in the history."""
@@ -98,9 +96,7 @@ class TrialSampler:
         if len({trial.values[0] for trial in complete}) < _PRUNER_STARTUP_TRIALS:
             return {}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Optuna warns that it minimises `target`
-            shares = optuna.importance.get_param_importances(
-                self._study, target=lambda trial: -self._rank_key(trial)[1]
-            )
+            shares = optuna.importance.get_param_importances(self._study, target=lambda t: -self._rank_key(t)[1])
         return {name: float(share) for name, share in shares.items() if share > 0}
 
     def _candidates(self) -> Iterator[BaseTrial]:

@@ -31,9 +31,7 @@ def search_space(methods: Sequence[Method], overrides: Mapping[str, Any]) -> Sea
     overrides = {names.get(key, key): given for key, given in overrides.items()}
     fixed = {method.name: _fixed_for(method, overrides) for method in methods}  # a chosen part adds its options
     declared = {method.name: method.describe_options(fixed[method.name]) for method in methods}
-    ranges = {
-        name: {key: o["search"] for key, o in options.items() if o["search"]} for name, options in declared.items()
-    }
+    ranges = {name: {key: o["search"] for key, o in declared[name].items() if o["search"]} for name in declared}
     keys = {name: {*options, DEVICES} for name, options in declared.items()}
     for key, given in sorted(overrides.items(), key=lambda item: item[0] in keys):  # overrides for one method come last
         if key in keys:

@@ -46,9 +46,8 @@ class SweepStudy:
             optuna.delete_study(study_name=_NAME, storage=storage)
         self._study = self._open(storage, _NAME)
         if "sweep" not in self._study.user_attrs:
-            self._study.set_user_attr(
-                "sweep", {"version": FORMAT_VERSION, "id": secrets.token_hex(8), "is": fingerprint}
-            )
+            header = {"version": FORMAT_VERSION, "id": secrets.token_hex(8), "is": fingerprint}
+            self._study.set_user_attr("sweep", header)
         self.id: str = self._study.user_attrs["sweep"]["id"]
         self.frozen_trials = self._study.get_trials(deepcopy=False)[:]
         self.trials = [_trial(frozen, frozen.number) for frozen in self.frozen_trials]
@@ -73,9 +72,7 @@ class SweepStudy:
             distributions=suggestion.distributions,
             user_attrs=attributes | {"key": suggestion.config.key, "rungs": rungs, "spent_s": spent_s},
             intermediate_values={count: sign * values[0] for count, values in rungs.items() if len(values) == 1},
-            constraints={
-                name: min(excess, 1e30) for name, excess in objectives.constraint_values(trial.figures).items()
-            },
+            constraints={name: min(x, 1e30) for name, x in objectives.constraint_values(trial.figures).items()},
         )
         frozen.datetime_start = datetime.fromtimestamp(trial.started)
         frozen.datetime_complete = frozen.datetime_start + timedelta(seconds=trial.seconds)

@@ -65,10 +65,8 @@ class SweepWorker:
 
         def should_continue(outputs: RunOutputs) -> bool:
             values = rungs[len(outputs)] = objectives.signed_values(self._row(outputs, baseline).metrics)
-            return any(
-                value >= threshold
-                for value, threshold in zip(values, thresholds.get(len(outputs), values), strict=True)
-            )
+            limits = thresholds.get(len(outputs), values)
+            return any(value >= limit for value, limit in zip(values, limits, strict=True))
 
         outputs = baseline if config == baseline_config else self._outputs(config, basis, self._rungs, should_continue)
         row, complete = self._row(outputs, baseline), len(outputs) == len(baseline)

@@ -114,16 +114,9 @@ def _features(token: int, prefix: list[int], target: _Logprobs, draft: _Logprobs
     """Each feature has a range of about 1. Features affect only the test's power, so truncated logprobs are enough."""
     logprob = target.get(token, min(target.values()))
     ahead = sum(math.exp(other) for other in target.values() if other > logprob)
-    draft_gain = draft.get(token, min(draft.values())) - logprob if draft else 0.0
+    gain = draft.get(token, min(draft.values())) - logprob if draft else 0.0
     is_first = token == next(iter(draft or ()), None)
-    return (
-        min(-logprob / 8, 2),
-        ahead,
-        token in prefix,
-        math.tanh(draft_gain / 2),
-        math.exp(min(draft_gain, 0)),
-        is_first,
-    )
+    return min(-logprob / 8, 2), ahead, token in prefix, math.tanh(gain / 2), math.exp(min(gain, 0)), is_first
 
 
 def _next_token(job: Job, reply: list[int]) -> Job:

@@ -89,19 +89,14 @@ def verify(
         raise InputError("transformers cannot decode a diffusion model, so there is no reference. Drop --reference.")
     # A log's own sampling settings would override every case.
     prompts = [prompt.without_sampling() for prompt in prompts]
-    jobs_by_case = {
-        name: [decoder.make_job(prompt, params, raw) for prompt in prompts] for name, params in cases.items()
-    }
+    jobs_by_case = {name: [decoder.make_job(prompt, cases[name], raw) for prompt in prompts] for name in cases}
     checks: list[VerifyCheck] = []
     config = MethodConfig(method, options)
-    statistical, other = (
-        config.exactness == "same-distribution",
-        config if config.exactness == "lossy" else config.baseline,
-    )
+    other = config if config.exactness == "lossy" else config.baseline
     for name, jobs in jobs_by_case.items():
         progress(name, len(checks), len(jobs_by_case) + reference)
         decoder.start(method=method, options=options, max_batch=concurrency)
-        if statistical and cases[name].temperature >= GREEDY_BELOW:
+        if config.exactness == "same-distribution" and cases[name].temperature >= GREEDY_BELOW:
             samples, verdict = distribution.check_distribution(decoder, jobs, sample_tokens)
             check = _build_check(name, "plain's distribution", samples, [])
             checks.append(replace(check, prompts=len(jobs), verdict=verdict))

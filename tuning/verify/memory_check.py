@@ -1,10 +1,10 @@
-"""Whether a decoder's models fit their devices. In this process that is found without loading them."""
+"""The memory that each of a decoder's models needs, for `outrider check`. Local models are sized without loading."""
 
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.method import resolve_method
-from outrider.pipelines.workers.spec import WorkerSpec
+from outrider.pipelines.workers.spec import WRITER, WorkerSpec
 from outrider.platform.backends.loader import ModelPlan, plan_model, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig, RoleName
@@ -19,6 +19,8 @@ _Runtime = tuple[str, str, str, str | None]  # the back end, the device, the wei
 
 @dataclass(frozen=True)
 class ModelFootprint:
+    """How one model is run, and the memory that it needs. The field names are printed by `check --json`."""
+
     role: str
     model: str
     architecture: str
@@ -28,83 +30,71 @@ class ModelFootprint:
     weight_bytes: int  # over all its devices
     cache_bytes_per_token: int
     cache_tokens: int
-    window: int
-    vocabulary: int
+    window: int  # max_model_len
+    vocabulary: int  # vocab_size
     note: str
 
 
 def model_footprints(decoder: Decoder) -> list[ModelFootprint]:
+    """The footprints of the target, and of the draft and the reward if the method uses them."""
     config, (method, options) = decoder.config, resolve_method(decoder.config)
-    if seats := decoder.check_weights(
-        with_draft=not method.requirements(options).draft.generates
-    ):  # a draft model that writes may have any tokenizer
-        fits = [_planned_footprint(_checkpoint(decoder, seat.role), config, seat) for seat in seats.values()]
+    # A draft model that generates a search's steps may have any tokenizer, so it is not checked against the target.
+    if specs := decoder.check_weights(with_draft=not method.requirements(options).draft.generates):
+        footprints = [_planned_footprint(_checkpoint(decoder, spec.role), config, spec) for spec in specs.values()]
     else:
         decoder.start()
-        fits = [_loaded_footprint(decoder, role) for role in ("target", "draft") if role in decoder.model_info]
-    layout = decoder.check(config)
-    if writer := layout.get("writer"):
-        own = replace(config, quantization={"draft": config.quantization.get("draft")})
-        fits[1:] = [_planned_footprint(Checkpoint(config.draft_source), own, writer)]
-    if (head := decoder.head) and len(fits) > 1:  # it may have been planned in its target's shape
-        fits[1] = replace(
-            fits[1], model=head.name, architecture=head.description.split(" ", 1)[1], weight_bytes=head.weight_bytes
-        )
-    return [*fits, _reward_footprint(config, options)] if "reward 1" in layout else fits
+        footprints = [_loaded_footprint(decoder, role) for role in ("target", "draft") if role in decoder.model_info]
+    plan = decoder.check(config)
+    if WRITER in plan:
+        footprints[1:] = [_planned_footprint(Checkpoint(config.draft_source), config, plan[WRITER])]
+    if (head := decoder.head) and len(footprints) > 1:  # a head may have been planned with its target's shape
+        kind = head.description.split(" ", 1)[1]
+        footprints[1] = replace(footprints[1], model=head.name, architecture=kind, weight_bytes=head.weight_bytes)
+    return [*footprints, _reward_footprint(config, options)] if "reward 1" in plan else footprints
 
 
 def _reward_footprint(config: DecoderConfig, settings: ScorerSettings) -> ModelFootprint:
     if is_function_name(name := str(config.reward)):
         return ModelFootprint("reward", name, "a function", "python", "cpu", "none", 0, 0, 0, 0, 0, "")
     plan = plan_scorer(config, settings)
-    own = _footprint_of_plan("reward", plan.checkpoint, plan.model)
-    return replace(own, architecture=f"{own.architecture}, read as {plan.spec.format}")
+    footprint = _footprint_of_plan("reward", plan.checkpoint, plan.model)
+    return replace(footprint, architecture=f"{footprint.architecture}, read as {plan.spec.format}")
 
 
-def _planned_footprint(checkpoint: Checkpoint, config: DecoderConfig, seat: WorkerSpec) -> ModelFootprint:
-    return _footprint_of_plan(seat.role, checkpoint, plan_model(checkpoint, seat.worker_config(config), seat.role))
+def _planned_footprint(checkpoint: Checkpoint, config: DecoderConfig, spec: WorkerSpec) -> ModelFootprint:
+    return _footprint_of_plan(spec.role, checkpoint, plan_model(checkpoint, spec.worker_config(config), spec.role))
 
 
 def _footprint_of_plan(role: RoleName, checkpoint: Checkpoint, plan: ModelPlan) -> ModelFootprint:
-    how = plan.backend, plan.device, weight_format(checkpoint, plan), plan.quantization
-    return _footprint(
-        role, checkpoint, how, weight_bytes(checkpoint, plan), kv_bytes_per_token(checkpoint, plan), plan.num_kv_slots
-    )
+    runtime = plan.backend, plan.device, weight_format(checkpoint, plan), plan.quantization
+    sizes = weight_bytes(checkpoint, plan), kv_bytes_per_token(checkpoint, plan), plan.num_kv_slots
+    return _footprint(role, checkpoint, runtime, sizes)
 
 
 def _loaded_footprint(decoder: Decoder, role: RoleName) -> ModelFootprint:
-    """Only an actor knows its own machine."""
-    first = decoder.model_info[role]
-    parts = [
-        loaded
-        for worker, loaded in decoder.model_info.items()
-        if decoder.placement_plan[worker].role == role and worker != "writer"
-    ]
+    """Sums what the role's workers report. On Ray, only an actor knows its own machine."""
+    info, plan = decoder.model_info[role], decoder.placement_plan
+    parts = [part for name, part in decoder.model_info.items() if plan[name].role == role and name != WRITER]
+    runtime = info.backend, info.device, info.weights, info.quantization
     sizes = sum(p.weight_bytes for p in parts), sum(p.slot_bytes for p in parts), min(p.cache_tokens for p in parts)
-    return _footprint(
-        role, _checkpoint(decoder, role), (first.backend, first.device, first.weights, first.quantization), *sizes
-    )
+    return _footprint(role, _checkpoint(decoder, role), runtime, sizes)
 
 
 def _checkpoint(decoder: Decoder, role: RoleName) -> Checkpoint:
-    return (
-        role == "draft" and (decoder.head.checkpoint if decoder.head else decoder.draft_checkpoint)
-    ) or decoder.checkpoint
+    draft = decoder.head.checkpoint if decoder.head else decoder.draft_checkpoint
+    return draft if role == "draft" and draft else decoder.checkpoint
 
 
-def _footprint(
-    role: str, checkpoint: Checkpoint, how: _Runtime, weights: int, slot: int, tokens: int
-) -> ModelFootprint:
-    backend, device, held, quantization = how
-    held = quantization if quantization and backend == "triton" else held
+def _footprint(role: str, checkpoint: Checkpoint, runtime: _Runtime, sizes: tuple[int, int, int]) -> ModelFootprint:
+    """`sizes` are the bytes of the weights, the bytes of one token's KV cache, and the tokens that the cache holds."""
+    backend, device, dtype, quantization = runtime
+    dtype = quantization if quantization and backend == "triton" else dtype
     notes = []
     if any(getattr(checkpoint.config.get_text_config(), name, None) for name in _MOE_KEYS):
         notes.append("A mixture of experts runs through the transformers adapter, without outrider's kernels.")
     if checkpoint.is_fp8 and backend == "triton" and not quantization:
-        held = "FP8"
+        dtype = "FP8"
     elif checkpoint.is_fp8:
-        notes.append(f"Its FP8 weights are converted to {held}. Only the triton back end keeps them.")
-    kind, window, vocabulary = checkpoint.config.model_type, checkpoint.max_model_len, checkpoint.vocab_size
-    return ModelFootprint(
-        role, checkpoint.name, kind, backend, device, held, weights, slot, tokens, window, vocabulary, " ".join(notes)
-    )
+        notes.append(f"Its FP8 weights are converted to {dtype}. Only the triton back end keeps them.")
+    kind, limits = checkpoint.config.model_type, (checkpoint.max_model_len, checkpoint.vocab_size)
+    return ModelFootprint(role, checkpoint.name, kind, backend, device, dtype, *sizes, *limits, " ".join(notes))

@@ -78,9 +78,8 @@ def _text_as_served(output: TimedOutput, decoder: Decoder, prompt: Prompt, job: 
         return None
     chat_format, tool_names = decoder.request_processor.chat_format, []
     marker_ids = chat_format.special_marker_ids()
-    state = chat_format.reasoning_state(
-        IncrementalDetokenizer.for_reply(tokenizer, [], (), marker_ids).extend(ids[-16:])
-    )
+    prompt_end = IncrementalDetokenizer.for_reply(tokenizer, [], (), marker_ids).extend(ids[-16:])
+    state = chat_format.reasoning_state(prompt_end)
     if (body := prompt.request_body(params, False)) is not None:
         prepared = decoder.prepare(read_request(body))
         state = prepared.reasoning_state

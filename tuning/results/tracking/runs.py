@@ -195,9 +195,7 @@ class ParentRun:
     def close_interrupted(self) -> None:
         while self._interrupted:
             _, run = self._interrupted.popitem()
-            self.store.log(
-                run.info.run_id, tags={_CHILD: "", "error": "The run was interrupted before it was fully logged."}
-            )
+            self.store.log(run.info.run_id, tags={_CHILD: "", "error": "The run was interrupted while it was logged."})
             self.store.end_run(run.info.run_id, "KILLED")
 
     def update(self, data: RunData) -> None:

@@ -74,9 +74,7 @@ class MlflowStore:
         try:
             found = self.client.get_experiment_by_name(name)
             artifacts = local_store.artifact_uri(file.parent) if file else None
-            self.experiment: str = (
-                found.experiment_id if found else self.client.create_experiment(name, artifacts, tags)
-            )
+            self.experiment = found.experiment_id if found else self.client.create_experiment(name, artifacts, tags)
         except Exception:
             self.close()
             raise
