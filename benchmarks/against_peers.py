@@ -1,4 +1,4 @@
-"""outrider against transformers and llama.cpp: the same weights, prompt ids and threads, greedy, in one run."""
+"""Compares outrider with transformers and llama.cpp in one run: the same weights, prompt ids and threads, greedy."""
 
 import statistics
 import time
@@ -26,7 +26,7 @@ from outrider.tuning.method_config import resolve_method_configs
 
 
 def probe_bandwidth(target: ModelInfo) -> float:
-    """Bytes a second for reading as much memory as the weights take, with the best number of streams."""
+    """The memory bandwidth in bytes per second, reading as much as the weights take with the best number of streams."""
     memory = mmap_zeros(target.weight_bytes).fill_(1)
 
     def rate(streams: int) -> float:
@@ -37,28 +37,28 @@ def probe_bandwidth(target: ModelInfo) -> float:
     return max(statistics.median(rate(streams) for _ in range(5)) for streams in (1, 2, 4, 8))
 
 
-def decode_bandwidth(replies: RepeatedOutputs, jobs: list[Job], weight_bytes: int, slot_bytes: int) -> float:
-    """Bytes of weights and cache that one-token steps read in a second."""
-    done = [
-        (reply, len(job[0]))
-        for own in replies
-        for reply, job in zip(own, jobs, strict=True)
-        if isinstance(reply, TimedOutput)
+def decode_bandwidth(outputs: RepeatedOutputs, jobs: list[Job], weight_bytes: int, slot_bytes: int) -> float:
+    """The bytes of weights and KV cache that plain decoding reads per second."""
+    succeeded = [
+        (output, len(job[0]))
+        for repeat in outputs
+        for output, job in zip(repeat, jobs, strict=True)
+        if isinstance(output, TimedOutput)
     ]
-    read = sum(r.timed_tokens * (weight_bytes + slot_bytes * (prompt + r.timed_tokens / 2)) for r, prompt in done)
-    return read / sum(reply.seconds for reply, _ in done)
+    read = sum(r.timed_tokens * (weight_bytes + slot_bytes * (prompt + r.timed_tokens / 2)) for r, prompt in succeeded)
+    return read / sum(output.seconds for output, _ in succeeded)
 
 
 def main() -> None:
     flags = parser(__doc__, tunable=True)
     flags.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl, or any prompt file")
-    flags.add_argument("--methods", default="auto", help="ours, besides plain")
+    flags.add_argument("--methods", default="auto", help="outrider's methods, besides plain")
     flags.add_argument("--peers", default="transformers,llama.cpp", help="llama.cpp is found through LLAMA_CPP_DIR")
     flags.add_argument("--without", default="", help="variants of the peers to leave out")
-    flags.add_argument("--each", type=int, default=2, help="prompts of each task")
-    flags.add_argument("--max-tokens", type=int, default=128, help="in a reply")
+    flags.add_argument("--each", type=int, default=2, help="the number of prompts from each task")
+    flags.add_argument("--max-tokens", type=int, default=128, help="the most tokens in a reply")
     flags.add_argument("--repeats", type=int, default=1, help="runs over the prompts")
-    flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
+    flags.add_argument("--seed", type=int, default=0, help="the seed for choosing the prompts")
     args = flags.parse_args()
     peers = [name for name in args.peers.split(",") if name]
     for name in peers:
@@ -70,26 +70,29 @@ def main() -> None:
             Workload.build(decoder, prompts, params),
             resolve_method_configs(args.methods.split(","), {}),
         )
-        ours = {
+        runners = {
             name: partial(measure.run_workload, decoder, method_config)
             for name, method_config in method_configs.items()
         }
-        decoder.start(method="auto")  # times the cost curves before any peer takes up memory
+        decoder.start(method="auto")  # measures the cost tables before any peer takes up memory
         target = decoder.model_info["target"]
         probes = [probe_bandwidth(target)]
-        with peer_runners(decoder, peers, workload.jobs) as (others, notes):
-            others = {name: peer for name, peer in others.items() if name not in args.without.split(",")}
-            # Short turns share the machine's drift fairly. Nothing learned outlasts a turn, which costs us a little.
-            replies = run_interleaved(ours | others, workload, args.repeats, report_progress, turn=3)
+        with peer_runners(decoder, peers, workload.jobs) as (peer_variants, notes):
+            peer_variants = {name: peer for name, peer in peer_variants.items() if name not in args.without.split(",")}
+            # Short turns spread the machine's drift fairly. Drafters forget between turns, which slows outrider a little.
+            outputs = run_interleaved(runners | peer_variants, workload, args.repeats, report_progress, turn=3)
         probes.append(probe_bandwidth(target))
 
     rates = {"probe": max(probes)}
     for name, slot_bytes in (("plain", target.slot_bytes), ("llama.cpp", target.slot_bytes // 2)):
-        if name in replies:
-            rates[name] = decode_bandwidth(replies[name], workload.jobs, target.weight_bytes, slot_bytes)
-    rows = summarize(replies, [prompt.category for prompt in prompts])
-    record = describe_conditions(decoder.model_info, workload) | {"peers": notes}
-    save(args.out, {"rows": [asdict(row) for row in rows], "bandwidth": rates, "probes": probes, "conditions": record})
+        if name in outputs:
+            rates[name] = decode_bandwidth(outputs[name], workload.jobs, target.weight_bytes, slot_bytes)
+    rows = summarize(outputs, [prompt.category for prompt in prompts])
+    conditions = describe_conditions(decoder.model_info, workload) | {"peers": notes}
+    save(
+        args.out,
+        {"rows": [asdict(row) for row in rows], "bandwidth": rates, "probes": probes, "conditions": conditions},
+    )
     terminal.show_rows(rows)
     best = max(rates.values())
     terminal.show_table(

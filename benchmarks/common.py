@@ -1,4 +1,4 @@
-"""What the benchmarks share: the models, the prompts of each task, and how results are saved."""
+"""Helpers for the benchmark scripts: their common flags, the choice of prompts, and saving results."""
 
 import argparse
 import json
@@ -18,31 +18,33 @@ def parser(description: str | None, tunable: bool = False) -> argparse.ArgumentP
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default=TARGET, help="the target")
     parser.add_argument("--draft", default=DRAFT, help="the draft model")
-    parser.add_argument("--out", type=Path, help="a JSON file for the figures and their conditions")
+    parser.add_argument("--out", type=Path, help="a JSON file for the results and their conditions")
     if tunable:
-        parser.add_argument("--activations", default="float32", help="or bfloat16")
+        parser.add_argument("--activations", default="float32", help="float32 or bfloat16")
         parser.add_argument("--draft-vocabulary", help="a number of tokens, or a trimmed vocabulary")
     return parser
 
 
 def decoder_config(args: argparse.Namespace, **changes: Any) -> DecoderConfig:
-    """From the flags of a `tunable` parser. An empty --draft means none."""
+    """A decoder config from the flags of a `tunable` parser. An empty --draft means no draft model."""
     trim = int(kept) if (kept := args.draft_vocabulary) and kept.isdecimal() else kept
     settings = {"draft": args.draft or None, "activations": args.activations, "draft_vocabulary": trim}
     return DecoderConfig(args.model, "plain", **settings | changes)
 
 
 def by_task(path: Path, each: int, seed: int) -> list[Prompt]:
-    """`each` prompts of every task, a round of all tasks at a time. Spec-Bench's chat categories are one task."""
+    """Picks `each` prompts of every task, with the tasks interleaved. Spec-Bench's chat categories count as one task."""
     tasks: dict[str | None, list[Prompt]] = {}
     for prompt in load_prompts(path):
         tasks.setdefault("chat" if prompt.category in _CHAT else prompt.category, []).append(prompt)
     chosen = {task: sample_prompts(prompts, each, seed) for task, prompts in tasks.items()}
-    return [replace(own[i], category=task) for i in range(each) for task, own in chosen.items() if i < len(own)]
+    return [
+        replace(picked[i], category=task) for i in range(each) for task, picked in chosen.items() if i < len(picked)
+    ]
 
 
-def report_progress(doing: str, done: int, total: int) -> None:
-    print(f"[{done}/{total}] {doing}", file=sys.stderr, flush=True)
+def report_progress(description: str, done: int, total: int) -> None:
+    print(f"[{done}/{total}] {description}", file=sys.stderr, flush=True)
 
 
 def save(path: Path | None, results: dict[str, Any]) -> None:

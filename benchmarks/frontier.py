@@ -1,4 +1,4 @@
-"""Tokens a round against score, for LoPA and Fast-dLLM over their thresholds, on what `train denoiser` wrote."""
+"""Plots score against tokens per round for LoPA and Fast-dLLM at several thresholds, on a `train denoiser` model."""
 
 import argparse
 from pathlib import Path
@@ -39,7 +39,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("model", type=Path, help="a folder with the denoiser and its prompts.jsonl")
     flags.add_argument("--plot", type=Path, help="an SVG or PNG file")
-    flags.add_argument("--out", type=Path, help="a JSON file for the figures")
+    flags.add_argument("--out", type=Path, help="a JSON file for the results")
     args = flags.parse_args()
     method_configs = {name: MethodConfig(name) for name in ("plain", "dllm-self-speculative")}
     for curve, method_config in CURVES.items():

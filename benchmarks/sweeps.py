@@ -1,4 +1,4 @@
-"""Replayed trials against real ones, a sweep's winner against a whole grid, and how a sweep scales on tiny models."""
+"""Measures sweeps: replayed trials against real trials, the winner against a whole grid, and scaling on tiny models."""
 
 import json
 import resource
@@ -30,8 +30,8 @@ GRID = {
 }
 
 
-class Searched(Exception):
-    """Ends a sweep before its finalists."""
+class SearchFinished(Exception):
+    """Raised to stop a sweep before its finalists are measured."""
 
 
 def sweep_in(folder: Path, name: str, settings: dict[str, Any]) -> SweepConfig:
@@ -40,17 +40,17 @@ def sweep_in(folder: Path, name: str, settings: dict[str, Any]) -> SweepConfig:
 
 
 def search(folder: Path, sweep: SweepConfig, finalists: bool = False) -> tuple[list[dict[str, Any]], float]:
-    """Its trials, and the seconds from the start of the worker, which loads and records, to the last of them."""
+    """Runs the sweep. Returns its trials, and the seconds from starting the worker to the end of the last trial."""
     marks = []
 
-    def progress(doing: str, done: int, total: int) -> None:
-        if doing.startswith(("loading", "measuring")):
-            report_progress(f"{sweep.name}: {doing}", done, total)
+    def progress(description: str, done: int, total: int) -> None:
+        if description.startswith(("loading", "measuring the finalists")):
+            report_progress(f"{sweep.name}: {description}", done, total)
             marks.append(time.perf_counter())
         if len(marks) == 2 and not finalists:
-            raise Searched
+            raise SearchFinished
 
-    with suppress(Searched):
+    with suppress(SearchFinished):
         run_sweep(sweep, str(folder / sweep.name), write_report, progress)
     return pq.read_table(folder / sweep.name / "trials.parquet").to_pylist(), marks[1] - marks[0]
 
@@ -60,22 +60,27 @@ def against_real(folder: Path, base: dict[str, Any]) -> dict[str, Any]:
     real, _ = search(folder, sweep_in(folder, "real", small | {"replay": False}))
     replayed, _ = search(folder, sweep := sweep_in(folder, "replayed", small), finalists=True)
     _, hundred_s = search(folder, sweep_in(folder, "hundred", base | {"trials": 100, "prune": False}))
-    twins = {(row["method"], row["options"]): row for row in replayed}
-    pairs = [(twins[row["method"], row["options"]], row) for row in real]
+    replayed_by_point = {(row["method"], row["options"]): row for row in replayed}
+    pairs = [(replayed_by_point[row["method"], row["options"]], row) for row in real]
 
     best = yaml.safe_load((folder / "replayed" / "best.yaml").read_text())
-    method_configs = {"plain": MethodConfig("plain")} | {f"{m} {o}": MethodConfig(m, json.loads(o)) for m, o in twins}
+    method_configs = {"plain": MethodConfig("plain")} | {
+        f"{m} {o}": MethodConfig(m, json.loads(o)) for m, o in replayed_by_point
+    }
     with Decoder(sweep.decoder) as decoder:
         workload = Workload.build(decoder, sweep.holdout_prompts, sweep.params)
         speeds = {row.method: row.tokens_per_s for row in run_bench(decoder, method_configs, workload, repeats=2).rows}
     [winner] = (
-        name for name, own in method_configs.items() if own == MethodConfig(best["method"], best.get("options", {}))
+        name for name, each in method_configs.items() if each == MethodConfig(best["method"], best.get("options", {}))
     )
     return {
-        "same passes": all(ours["tokens_per_pass"] == theirs["tokens_per_pass"] for ours, theirs in pairs),
-        "replayed speed / real": [round(ours["tokens_per_s"] / theirs["tokens_per_s"], 3) for ours, theirs in pairs],
+        "same passes": all(replay["tokens_per_pass"] == measured["tokens_per_pass"] for replay, measured in pairs),
+        "replayed speed / real": [
+            round(replay["tokens_per_s"] / measured["tokens_per_s"], 3) for replay, measured in pairs
+        ],
         "100 replayed trials, loading and recording included, s": hundred_s,
-        "100 real trials at the grid's mean, s": 100 * fmean(row["seconds"] for row in real[1:]),  # the first has plain
+        "100 real trials at the grid's mean, s": 100
+        * fmean(row["seconds"] for row in real[1:]),  # trial 0 also runs plain
         "between real trials, s": fmean(b["started"] - a["started"] - a["seconds"] for a, b in pairwise(real)),
         "winner": winner,
         "winner / the grid's best, on unseen prompts": speeds[winner] / max(speeds.values()),
@@ -104,8 +109,8 @@ def at_scale(folder: Path, prompts: int, trials: int) -> dict[str, Any]:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("prompts", type=Path, nargs="?", help="Spec-Bench's question.jsonl, or any prompt file")
-    flags.add_argument("--each", type=int, default=2, help="prompts of each task")
-    flags.add_argument("--max-tokens", type=int, default=64, help="in a reply")
+    flags.add_argument("--each", type=int, default=2, help="the number of prompts from each task")
+    flags.add_argument("--max-tokens", type=int, default=64, help="the most tokens in a reply")
     flags.add_argument("--scale", type=int, nargs=2, metavar=("PROMPTS", "TRIALS"), help="in place of a prompt file")
     flags.add_argument("--keep", type=Path, help="an empty folder to leave the sweeps in")
     args = flags.parse_args()
@@ -117,7 +122,7 @@ def main() -> None:
             found = at_scale(folder, *args.scale)
         else:
             chosen = map(asdict, by_task(args.prompts, args.each, 0))
-            rows = ({key: own[key] for key in ("text", "messages", "category") if own[key]} for own in chosen)
+            rows = ({key: each[key] for key in ("text", "messages", "category") if each[key]} for each in chosen)
             (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
             models = {"model": args.model, "draft": args.draft}
             found = against_real(folder, {"decoder": models, "sampling": {"max_tokens": args.max_tokens}})

@@ -1,4 +1,4 @@
-"""Whether auto ever loses to plain, by temperature and by the number of requests in flight."""
+"""Measures auto against plain decoding at several temperatures and concurrencies, to see whether auto is ever slower."""
 
 from dataclasses import asdict
 from itertools import product
@@ -17,12 +17,12 @@ from outrider.tuning.method_config import resolve_method_configs
 def main() -> None:
     flags = parser(__doc__, tunable=True)
     flags.add_argument("prompts", type=Path, help="Spec-Bench's question.jsonl, or any prompt file")
-    flags.add_argument("--temperature", type=float, nargs="+", default=[0, 1], help="each is run")
-    flags.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16], help="each is run")
-    flags.add_argument("--each", type=int, default=3, help="prompts of each task")
-    flags.add_argument("--max-tokens", type=int, default=128, help="in a reply")
+    flags.add_argument("--temperature", type=float, nargs="+", default=[0, 1], help="the values to measure")
+    flags.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16], help="the values to measure")
+    flags.add_argument("--each", type=int, default=3, help="the number of prompts from each task")
+    flags.add_argument("--max-tokens", type=int, default=128, help="the most tokens in a reply")
     flags.add_argument("--repeats", type=int, default=1, help="runs over the prompts")
-    flags.add_argument("--seed", type=int, default=0, help="chooses the prompts")
+    flags.add_argument("--seed", type=int, default=0, help="the seed for choosing the prompts")
     args = flags.parse_args()
     prompts, method_configs = by_task(args.prompts, args.each, args.seed), resolve_method_configs(["auto"], {})
 
@@ -37,16 +37,8 @@ def main() -> None:
             save(args.out, {"runs": results})
             worst = min(filter(None, auto.speedup_by_category.values()), default=None)
             speeds = [formatting.format_number(row.tokens_per_s, ".1f") for row in (plain, auto)]
-            table.append(
-                [
-                    f"{temperature:g}",
-                    str(load),
-                    *speeds,
-                    formatting.format_speedup(auto),
-                    formatting.format_number(worst),
-                    f"{auto.identical:.0%}",
-                ]
-            )
+            speedups = [formatting.format_speedup(auto), formatting.format_number(worst)]
+            table.append([f"{temperature:g}", str(load), *speeds, *speedups, f"{auto.identical:.0%}"])
     terminal.show_table(["temperature", "concurrency", "plain", "auto", "speed-up", "worst task", "identical"], table)
 
 

@@ -1,15 +1,14 @@
-import html
+"""The page that plays back a denoiser's canvas, and rounds in a timeline."""
+
 import json
 import re
-import shutil
-import subprocess
 
 import pytest
 
 from outrider.dashboards.canvas import canvas_page
 from outrider.dashboards.chrome_trace import write_trace
 from outrider.pipelines.engine.timeline import TimelineEvent
-from tests.support.browser import MARKUP, NO_NETWORK
+from tests.support.browser import MARKUP, run_page
 from tests.support.denoisers import family_denoiser
 
 WORDS = ["", "one", "two", MARKUP, "four"]
@@ -60,15 +59,7 @@ def data(text):
 
 
 def test_the_page_plays_in_a_browser(tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    if not shutil.which("unshare") or subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode:
-        pytest.skip("unshare is not permitted, and chromium would call out")
-    (path := tmp_path / "page.html").write_text(page([("a", MARKUP), ("b", "second")]) + DRIVER)
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
-    command = [*NO_NETWORK, browser, *flags, "--virtual-time-budget=10000", "--dump-dom", path.as_uri()]
-    document = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
-    seen = json.loads(html.unescape(re.search("<output>(.*)</output>", document)[1]))
+    seen = run_page(page([("a", MARKUP), ("b", "second")]) + DRIVER, tmp_path, "--virtual-time-budget=10000")
 
     assert (seen["start"]["masks"], seen["start"]["prompt"]) == (5, MARKUP)
     second = seen["second"]
@@ -82,7 +73,7 @@ def test_the_page_plays_in_a_browser(tmp_path):
     assert not any(look["images"] for look in seen.values())
 
 
-def test_a_prompt_is_never_shown_with_anothers_rounds():
+def test_a_prompt_is_never_shown_with_the_rounds_of_another_request():
     assert [reply["prompt"] for reply in data(page([("a", "A"), ("b", "B"), ("c", "C")]))["replies"]] == ["", ""]
 
 
@@ -96,14 +87,12 @@ def test_generate_writes_every_round_of_every_prompt(cli, tmp_path):
     (tmp_path / "prompts.txt").write_text("first\nsecond\n")
     flags = ["--model", family_denoiser(tmp_path / "model", "llada"), "--method", "lopa", "--max-tokens", 8, "--json"]
     code, out, _ = cli("generate", *flags, "--prompts", tmp_path / "prompts.txt", "--trace", tmp_path / "a.html")
-    replies, stats = (
-        data((tmp_path / "a.html").read_text())["replies"],
-        [json.loads(x)["stats"] for x in out.splitlines()],
-    )
+    replies = data((tmp_path / "a.html").read_text())["replies"]
+    all_stats = [json.loads(x)["stats"] for x in out.splitlines()]
     assert code == 0 and [reply["prompt"] for reply in replies] == ["first", "second"]
-    for reply, own in zip(replies, stats, strict=True):
+    for reply, stats in zip(replies, all_stats, strict=True):
         widths = [len(each["branches"]) for each in reply["rounds"]]
-        assert (len(widths), sum(widths), max(widths)) == (own["target_passes"], own["branches"], 4)
+        assert (len(widths), sum(widths), max(widths)) == (stats["target_passes"], stats["branches"], 4)
 
 
 @pytest.mark.parametrize(

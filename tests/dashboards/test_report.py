@@ -1,9 +1,7 @@
+"""The HTML report, its exported tables and charts, and `outrider report`."""
+
 import csv
-import html
-import json
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -15,8 +13,8 @@ from outrider.dashboards.report.tables import build_tables
 from outrider.tuning.bench.comparison import Comparison
 from outrider.tuning.output.names import REPORT_FILES
 from outrider.tuning.results import files
-from tests.support import results as made
-from tests.support.browser import MARKUP, NO_NETWORK
+from tests.support import results as fake
+from tests.support.browser import MARKUP, run_page
 from tests.support.results import minimal_bench, row
 
 METHOD, TASK = "=1+1 <img src=x>", "$\\no$ 5%_&#ffffff 数"
@@ -42,42 +40,33 @@ document.body.append(Object.assign(document.createElement("output"), { textConte
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    rows = made.comparison().rows
+    rows = fake.comparison().rows
     rows[1] = row(METHOD, 2.1, speedup_by_category={TASK: 2.0}, interval_by_category={TASK: (1.9, 2.1)})
-    final = made.comparison(rows, samples=[made.sample(METHOD, MARKUP, f"{MARKUP} {made.REPLY}")])
-    results = made.sweep(1200, name=MARKUP, final=final, importance={"a_$b$": 1.0}, advice=[MARKUP])
+    final = fake.comparison(rows, samples=[fake.sample(METHOD, MARKUP, f"{MARKUP} {fake.REPLY}")])
+    results = fake.sweep(1200, name=MARKUP, final=final, importance={"a_$b$": 1.0}, advice=[MARKUP])
     folder = tmp_path_factory.mktemp("report")
     return folder, write_report(results, folder)
 
 
 @pytest.mark.slow
 def test_the_page_in_a_browser(written, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    if not shutil.which("unshare") or subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode:
-        pytest.skip("unshare is not permitted, and chromium would call out")
-    page, policies = re.subn("<meta http-equiv.*", "", (written[0] / "report.html").read_text())  # it bars scripts
-    (path := tmp_path / "page.html").write_text(page + DRIVER)
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--blink-settings=preferredColorScheme=0", "--window-size=500,900"]
-    command = [*NO_NETWORK, browser, *flags, "--dump-dom", path.as_uri()]
-    document = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
-    seen = json.loads(html.unescape(re.search("<output>(.*)</output>", document, re.DOTALL)[1]))
+    page, policies = re.subn("<meta http-equiv.*", "", (written[0] / "report.html").read_text())  # it forbids scripts
+    seen = run_page(page + DRIVER, tmp_path, "--blink-settings=preferredColorScheme=0", "--window-size=500,900")
 
     assert (policies, seen["sections"], seen["headline"]) == (1, SECTIONS, f"Use {METHOD}")
     assert seen["title"] == seen["prompt"] == MARKUP and {METHOD, TASK, "a_$b$"} < set(seen["labels"])
     assert len(seen["heights"]) == 9 and min(seen["heights"]) > 100
-    assert "".join(seen["tokens"]) == f"{MARKUP} {made.REPLY}"
+    assert "".join(seen["tokens"]) == f"{MARKUP} {fake.REPLY}"
     colours = {(title.split(",")[0], fill) for title, fill in zip(seen["sources"], seen["fills"], strict=True)}
     assert len(colours) == len(dict(colours)) == len({fill for _, fill in colours}) == 3
     text, labels = seen["ink"]
     assert text == "rgb(230, 233, 239)" and text in labels  # the dark form, in the charts too
-    assert seen["failures"] == ["method", "error", "pearl", made.REFUSAL] and len(seen["cautions"]) == 4
+    assert seen["failures"] == ["method", "error", "pearl", fake.REFUSAL] and len(seen["cautions"]) == 4
     assert seen["trials"] == 1000 and "The first 1,000 rows of 1,200" in page
     assert not any(seen[name] for name in ("repeated", "images", "fetched", "spill"))
 
 
-def test_tables_and_figures_are_exported(written):
+def test_tables_and_charts_are_exported(written):
     folder, names = written
     assert sorted(names) == sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
     assert set(names) <= set(REPORT_FILES["sweep"])
@@ -93,7 +82,7 @@ def test_tables_and_figures_are_exported(written):
 def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatch):
     monkeypatch.setattr("outrider.dashboards.report.charts.ReportCharts.render", lambda _: {})
     task = "\uff1d1\x1b[2J\x9b\u202e\ud800"
-    results = minimal_bench(row("a", 2), samples=[made.sample("a", task, task)])
+    results = minimal_bench(row("a", 2), samples=[fake.sample("a", task, task)])
     results.final.rows[1].speedup_by_category[task] = 2.0
     texts = {name: (tmp_path / name).read_text() for name in write_report(results, tmp_path)}
     assert not set("".join(texts.values())) & set("\x1b\x9b\u202e")
@@ -101,11 +90,12 @@ def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatc
 
 
 def test_trials_are_ranked_by_the_objective_with_the_infeasible_last():
-    figures_of = [{"latency_p95_ms": value} for value in (500, 100, 300)]
+    metrics_by_trial = [{"latency_p95_ms": value} for value in (500, 100, 300)]
     trials = [
-        made.trial(n, state="COMPLETE", figures=own, breaches=["No."] * (n == 1)) for n, own in enumerate(figures_of)
+        fake.trial(n, state="COMPLETE", figures=metrics, breaches=["No."] * (n == 1))
+        for n, metrics in enumerate(metrics_by_trial)
     ]
-    results = replace(made.sweep(objectives=["latency_p95_ms"]), trials=trials)
+    results = replace(fake.sweep(objectives=["latency_p95_ms"]), trials=trials)
     assert [each["number"] for each in build_tables(results)["trials"].rows] == [2, 0, 1]
 
 
@@ -128,14 +118,14 @@ SERVER = {"endpoint": {"theirs": "http://me:hunter2@127.0.0.1:9/v1"}}
     ],
 )
 def test_the_recommendation_claims_no_more_than_was_shown(rows, changes, headline, words):
-    results = made.bench([row("plain"), *rows], **changes)
+    results = fake.bench([row("plain"), *rows], **changes)
     verdict = formatting.conclusion(results.final)
     assert recommend(results).headline == headline and words in verdict
     assert ("a tie" in verdict) == ("tie" in words or "noise" in words)
 
 
 def test_a_sweep_with_no_best_recommends_nothing():
-    found = recommend(made.sweep(best=None))
+    found = recommend(fake.sweep(best=None))
     assert (found.headline, found.row, found.tiles) == ("Nothing met the constraints", None, [])
 
 
@@ -149,11 +139,11 @@ def test_predictions_are_labelled_and_credentials_left_out(tmp_path):
 
 
 def test_results_with_nothing_in_them_make_a_page(tmp_path):
-    assert write_report(made.empty(), tmp_path) == ["report.html"]
+    assert write_report(fake.empty(), tmp_path) == ["report.html"]
 
     unknown = dict.fromkeys(("tokens_per_s", "speedup", "speedup_interval", "tokens_per_pass"))
     rows = [replace(each, **unknown, tokens=0) for each in minimal_bench(row("a")).final.rows]
-    write_report(replace(made.bench(), final=Comparison(rows, {}, {})), tmp_path)
+    write_report(replace(fake.bench(), final=Comparison(rows, {}, {})), tmp_path)
     assert "Keep plain decoding" in (tmp_path / "report.html").read_text()
 
 

@@ -1,4 +1,4 @@
-"""The page in Chromium, against the real application."""
+"""The playground page in Chromium, against the real server application."""
 
 import asyncio
 import re
@@ -21,12 +21,12 @@ NUMBER = re.compile(r"[\d.]+")
 MARKUP = "<img src=x onerror=alert(1)></script>{{ 1 }}"
 # Only the server's address resolves, so the browser sends nothing elsewhere.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
-# The page draws each request's seed. With some seeds a tiny model's reply ends before any draft is accepted.
-COUNTING = "{ let drawn = 0; crypto.getRandomValues = (words) => words.fill(++drawn); }"
+# The page picks a random seed for each request. With some seeds a tiny model's reply ends before any draft is accepted.
+FIXED_SEEDS = "{ let drawn = 0; crypto.getRandomValues = (words) => words.fill(++drawn); }"
 
 
-class Stalling:
-    """Gives one piece of markup. Then it fails if the request is sampled, and otherwise waits to be cancelled."""
+class StallingBackend:
+    """Sends one piece of markup. Then it fails if the request is sampled, and otherwise waits to be cancelled."""
 
     open = 0
 
@@ -45,7 +45,7 @@ class Stalling:
         return {}
 
 
-class Paused:
+class PausingBackend:
     """Passes pieces on one at a time, and holds the reply after its second canvas until it is released."""
 
     def __init__(self, backend):
@@ -80,9 +80,9 @@ def models(tiny, tmp_path_factory):
         "denoiser": DecoderConfig(denoiser, "fast-dllm", options={"threshold": 0.05}, threads=1),
     }
     with running_engines(configs) as (drafting, plain, denoiser):
-        stalling = replace(drafting, name=MARKUP, backend=Stalling())
+        stalling = replace(drafting, name=MARKUP, backend=StallingBackend())
         stalling.backend.ids = drafting.decoder.tokenizer.encode(MARKUP)
-        served = [drafting, plain, replace(denoiser, backend=Paused(denoiser.backend)), stalling]
+        served = [drafting, plain, replace(denoiser, backend=PausingBackend(denoiser.backend)), stalling]
         yield {each.name: each for each in served}
 
 
@@ -109,7 +109,7 @@ def page(browser, url):
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-        page.add_init_script(COUNTING)
+        page.add_init_script(FIXED_SEEDS)
         page.goto(url)
         yield page
         assert not faults
@@ -123,7 +123,7 @@ def ask(page, model, prompt="say one and one and one", temperature=0, max_tokens
     page.keyboard.press("Control+Enter")
 
 
-def figure(page, selector):
+def number_in(page, selector):
     return float(NUMBER.match(page.locator(selector).inner_text())[0])
 
 
@@ -137,10 +137,10 @@ def test_a_method_beside_plain_decoding(page):
     assert served["seed"] == plain["seed"] and served["cache_salt"] != plain["cache_salt"]
     assert page.locator("#served .reply").text_content() == page.locator("#plain .reply").text_content() != ""
     assert page.locator("#served .draft").count() > page.locator("#plain .draft").count() == 0
-    assert figure(page, "#served .per-pass") > figure(page, "#plain .per-pass") == 1
-    assert figure(page, "#served .tokens") == page.locator("#served .reply span").count()
-    ratio = figure(page, "#served .speed") / figure(page, "#plain .speed")
-    assert figure(page, "#speedup") == pytest.approx(ratio, rel=0.03, abs=0.01)
+    assert number_in(page, "#served .per-pass") > number_in(page, "#plain .per-pass") == 1
+    assert number_in(page, "#served .tokens") == page.locator("#served .reply span").count()
+    ratio = number_in(page, "#served .speed") / number_in(page, "#plain .speed")
+    assert number_in(page, "#speedup") == pytest.approx(ratio, rel=0.03, abs=0.01)
 
     page.set_viewport_size({"width": 320, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") == 320
@@ -159,7 +159,7 @@ def test_a_denoiser_shows_its_canvas(page, models):
     models["denoiser"].backend.released = True
     expect(page.locator("#sameness")).to_contain_text("≠ The texts first differ at character")
     assert not page.locator("main .mask").count()
-    assert figure(page, "#served .per-pass") > figure(page, "#plain .per-pass")
+    assert number_in(page, "#served .per-pass") > number_in(page, "#plain .per-pass")
 
 
 def test_stopping_cancels_the_request_and_markup_stays_text(page, models):

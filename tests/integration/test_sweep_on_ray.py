@@ -70,7 +70,7 @@ def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(cli, swe
 def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path, monkeypatch):
     """The signal goes to a thread other than the main one, where it interrupts none of the sweep's waits."""
 
-    class Endless(pool.SweepWorker):
+    class EndlessWorker(pool.SweepWorker):
         def run_trial(self, method_config, thresholds):
             (tmp_path / "pid").write_text(str(os.getpid()))
             time.sleep(60)
@@ -82,7 +82,7 @@ def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path
         signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
 
     threading.Thread(target=terminate, daemon=True).start()
-    monkeypatch.setattr(pool, "SweepWorker", Endless)
+    monkeypatch.setattr(pool, "SweepWorker", EndlessWorker)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with forked_workers(), pytest.raises(SystemExit, match="143"):
         run.run_sweep(read_sweep(sweep_file(workers=1)), str(tmp_path / "out"), lambda *_: [])
@@ -94,7 +94,7 @@ def test_sigterm_ends_a_sweep_without_waiting_for_its_trial(sweep_file, tmp_path
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The variables of a client, and the address that takes jobs. Its nodes have no kernels ready."""
+    """Yields a client's environment variables and the address of the job API. The nodes have no compiled kernels."""
     with socket.create_server((HEAD, 0)) as probe:
         port = probe.getsockname()[1]
     environment = client_variables()
@@ -107,13 +107,7 @@ def test_a_job_from_the_checkout_reads_and_writes_s3(cluster, sweep_file, s3):  
     environment, jobs = cluster
     log = [{"prompt": f"say {n} and {n}", "temperature": n % 2, "timestamp": 1.7e9 + n / 100} for n in range(8)]
     s3.write("log.jsonl.gz", gzip.compress("\n".join(map(json.dumps, log)).encode()))
-    sweep = [
-        "outrider",
-        "tune",
-        sweep_file(trials=12, arrivals="logged"),
-        "--prompts",
-        s3.address("log.jsonl.gz"),
-    ]
+    sweep = ["outrider", "tune", sweep_file(trials=12, arrivals="logged"), "--prompts", s3.address("log.jsonl.gz")]
     job = subprocess.run(
         [BIN / "ray", "job", "submit", "--working-dir", ".", "--", *sweep, "--out", s3.address("results")],
         cwd=ROOT,
@@ -130,14 +124,14 @@ def test_a_job_from_the_checkout_reads_and_writes_s3(cluster, sweep_file, s3):  
     assert results.final.conditions["load"] == "the logged arrival times"
 
 
-def test_a_trial_that_always_kills_its_worker_costs_only_itself(cluster, sweep_file, tmp_path, monkeypatch):
-    class Mortal(pool.SweepWorker):
+def test_a_trial_that_always_kills_its_worker_fails_and_the_sweep_goes_on(cluster, sweep_file, tmp_path, monkeypatch):
+    class DyingWorker(pool.SweepWorker):
         def run_trial(self, method_config, thresholds):
             if method_config.method == "speculative":
                 os._exit(1)
             return super().run_trial(method_config, thresholds)
 
-    monkeypatch.setattr(pool, "SweepWorker", Mortal)
+    monkeypatch.setattr(pool, "SweepWorker", DyingWorker)
     with as_client(cluster[0]):
         results, _ = run.run_sweep(read_sweep(sweep_file(trials=2, workers=1)), str(tmp_path / "out"), lambda *_: [])
     assert [trial.state for trial in results.trials] == ["FAIL", "COMPLETE"]

@@ -1,3 +1,5 @@
+"""Fixtures for running the command line in the test's own process."""
+
 import json
 import sys
 

@@ -1,3 +1,5 @@
+"""Small lm-eval tasks whose data is in local files."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""Made-up results, with something in every field."""
+"""Fake results of benches and sweeps, with a value in every field."""
 
 import random
 import re
@@ -7,13 +7,12 @@ from dataclasses import replace
 from outrider.tuning.bench.comparison import TARGET, Comparison, SampleOutput, SampleRound
 from outrider.tuning.bench.summary import LATENCY_METRICS, SummaryRow
 from outrider.tuning.results.schema import Results, Trial
-from tests.support import results as made
 
 
 def minimal_bench(other, **changes):
-    """Results with little to draw."""
+    """Results with few charts, so that their report is quick to write."""
     bare = {"speedup_by_category": {}, "acceptance_by_position": [], "time_split": {}, "score": None, "agreement": None}
-    return made.bench([replace(each, **bare) for each in (row("plain"), other)], **changes)
+    return bench([replace(each, **bare) for each in (row("plain"), other)], **changes)
 
 
 PROMPT = "Why is the sky blue? Answer for a zebra."
@@ -27,8 +26,8 @@ TASKS = ["writing", "coding", "summarization", "translation", "math", "rag"]
 
 
 def row(method, speedup=1.0, spread=0.08, **changes):
-    drafts, chance = method != "plain", random.Random(method)
-    by_task = {task: speedup * chance.uniform(0.75, 1.3) if drafts else 1.0 for task in TASKS}
+    drafts, rng = method != "plain", random.Random(method)
+    by_task = {task: speedup * rng.uniform(0.75, 1.3) if drafts else 1.0 for task in TASKS}
     seconds = 120 / speedup
     values = {
         "tokens_per_s": 8.5 * speedup,
@@ -57,14 +56,14 @@ def row(method, speedup=1.0, spread=0.08, **changes):
 
 
 def trial(number, **changes):
-    chance = random.Random(number)
+    rng = random.Random(number)
     state = "FAIL" if number % 13 == 2 else "PRUNED" if number % 5 == 1 else "COMPLETE"
-    speedup, latency = 1 + chance.random() * min(1.2, 0.4 + number / 30), chance.uniform(300, 900)
+    speedup, latency = 1 + rng.random() * min(1.2, 0.4 + number / 30), rng.uniform(300, 900)
     figures = {"tokens_per_s": 8.5 * speedup, "speedup": speedup, "latency_p95_ms": latency}
     values = {
         "state": state,
         "method": ["speculative", "prompt-lookup", "pearl"][number % 3],
-        "options": {"draft_length": chance.randint(1, 12), "threshold": round(chance.random(), 2)},
+        "options": {"draft_length": rng.randint(1, 12), "threshold": round(rng.random(), 2)},
         "devices": {"target": 1, "draft": 1} if number % 3 == 2 else 1,
         "figures": {} if state == "FAIL" else figures,
         "basis": "replayed" if number % 3 < 2 else "measured",
@@ -79,12 +78,14 @@ def trial(number, **changes):
 
 
 def sample(method, prompt=PROMPT, reply=REPLY):
-    words, chance = re.findall(r"\s*\S+", reply), random.Random(method)
+    words, rng = re.findall(r"\s*\S+", reply), random.Random(method)
     rounds = [SampleRound(0.0, 0.4, 0.0, 0, [(words.pop(0), TARGET)])]
     while words:
-        count, start, source = chance.randint(1, 5), rounds[-1].end_s, chance.choice(["model", "model", "lookup"])
-        *kept, own = words[:count]
-        rounds.append(SampleRound(start, start + 0.2, 0.05, 4, [*((word, source) for word in kept), (own, TARGET)]))
+        count, start, source = rng.randint(1, 5), rounds[-1].end_s, rng.choice(["model", "model", "lookup"])
+        *accepted, last = words[:count]
+        rounds.append(
+            SampleRound(start, start + 0.2, 0.05, 4, [*((word, source) for word in accepted), (last, TARGET)])
+        )
         del words[:count]
     return SampleOutput(method, prompt, rounds)
 
@@ -133,8 +134,8 @@ def comparison(rows=None, prompts=8, **changes):
 
 
 def sweep(trials=30, prompts=8, **changes):
-    made = [trial(number) for number in range(trials)]
-    points = {t.number: (t.figures["speedup"], -t.figures["latency_p95_ms"]) for t in made if t.feasible}
+    all_trials = [trial(number) for number in range(trials)]
+    points = {t.number: (t.figures["speedup"], -t.figures["latency_p95_ms"]) for t in all_trials if t.feasible}
     loads = {1: (1, 2.1), 2: (1.9, 3.1), 4: (3.3, 3.9), 8: (4.9, 4.4), 16: (6.0, 4.6)}
     values = {
         "final": comparison(prompts=prompts),
@@ -145,7 +146,7 @@ def sweep(trials=30, prompts=8, **changes):
             for level, (a, b) in loads.items()
         },
         "advice": ["Speculation stops paying above 4 requests at once."],
-        "trials": made,
+        "trials": all_trials,
         "objectives": ["tokens_per_s", "latency_p95_ms"],
         "constraints": {"latency_p95_ms": 850.0},
         "front": [n for n, (a, b) in points.items() if not any(c > a and d > b for c, d in points.values())],

@@ -1,3 +1,5 @@
+"""Scores given texts as if a method and the baseline had generated them."""
+
 from outrider import OutriderError
 from outrider.platform.prompts import Prompt
 from outrider.tuning.bench.measure import TimedOutput
@@ -13,7 +15,6 @@ def timed_outputs(*texts):
     return [[OutriderError() if t is None else TimedOutput(list(t.encode()), 1, 1, 0, 0, 1, text=t) for t in texts]]
 
 
-def quality(prompts, own, plain, scorer=None):
-    return QualityEvaluator(prompts, AnswerScorer.from_name(scorer), str).evaluate(
-        timed_outputs(*own), timed_outputs(*plain)
-    )
+def quality(prompts, texts, baseline_texts, scorer=None):
+    evaluator = QualityEvaluator(prompts, AnswerScorer.from_name(scorer), str)
+    return evaluator.evaluate(timed_outputs(*texts), timed_outputs(*baseline_texts))

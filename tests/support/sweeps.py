@@ -1,3 +1,5 @@
+"""Fixtures that run a sweep with its workers in the test's own process."""
+
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -20,7 +22,7 @@ def tune(sweep_file, tmp_path, monkeypatch):
     """Runs a sweep with no report and no MLflow, which would take longer than the sweep itself."""
     monkeypatch.setattr(saving, "open_tracking", lambda out, *_: nullcontext(saving.ResultDestination(out, Mock())))
 
-    def go(out="out", **changes):
+    def run_sweep(out="out", **changes):
         return run.run_sweep(read_sweep(sweep_file(**{"workers": 1} | changes)), str(tmp_path / out), lambda *_: [])[0]
 
-    return go
+    return run_sweep

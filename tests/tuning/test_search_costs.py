@@ -1,4 +1,4 @@
-"""Guided methods in a bench, a sweep and a report, at their whole cost."""
+"""The cost and the score of guided search methods in a bench, a sweep and a report."""
 
 import json
 import shutil
@@ -31,7 +31,7 @@ from tests.support.sweeps import in_process, tune  # noqa: F401
 LENGTH, N = 8, 4
 SAMPLING = {"max_tokens": LENGTH, "temperature": 1.0, "ignore_eos": True, "logit_bias": LETTERS}
 SOURCE = "def share(prompt, reply):\n    return reply.count('a') / max(1, len(reply))\n"
-PLAINLY = {"speculation": "plain"}
+NO_SPECULATION = {"speculation": "plain"}
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +44,16 @@ def reward(tmp_path_factory):
 def compared(tiny, reward):
     """The prompts have no start in common, so none is found in the cache."""
     config = DecoderConfig(tiny(), "plain", tiny(num_hidden_layers=1), reward=reward, threads=1)
-    method_configs = resolve_method_configs(["speculative", "best-of-n", "rsd"], PLAINLY | {"n": N, "threshold": 0})
+    method_configs = resolve_method_configs(
+        ["speculative", "best-of-n", "rsd"], NO_SPECULATION | {"n": N, "threshold": 0}
+    )
     prompts = [Prompt(n, "", token_ids=[70 + n] * 5) for n in range(6)]
     with Decoder(config) as decoder:
         workload = Workload.build(decoder, prompts, SamplingParams(**SAMPLING))
         return run_bench(decoder, method_configs, workload, scorer=AnswerScorer.from_name(reward), max_score_loss=1)
 
 
-def test_every_method_is_billed_by_role(compared, tiny):
+def test_every_method_has_its_cost_counted_by_role(compared, tiny):
     plain, speculative, best, rsd = compared.rows
     big, small = (flops_per_token(Checkpoint(folder)) for folder in (tiny(), tiny(num_hidden_layers=1)))
     rows = 5 + LENGTH - 1  # the last token is never read
@@ -105,7 +107,7 @@ def guided(tiny, tmp_path):
     (tmp_path / "more.txt").write_text("".join(f"{'say ' * (n % 4)}{n}\n" for n in range(16)))
     return {
         "prompts": "more.txt",
-        "decoder": {"model": tiny(), "reward": "reward.py:share", "threads": 1, "options": PLAINLY},
+        "decoder": {"model": tiny(), "reward": "reward.py:share", "threads": 1, "options": NO_SPECULATION},
         "scorer": "reward.py:share",
         "sampling": SAMPLING,
         "methods": ["best-of-n"],

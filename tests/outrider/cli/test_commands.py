@@ -1,3 +1,5 @@
+"""The commands generate, bench, verify, check and methods, on tiny models."""
+
 import io
 import json
 import re
@@ -11,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import LLM, SamplingParams
+from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry import method as registry
 from outrider.pipelines.registry.method import all_methods, find_method
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
@@ -121,6 +124,14 @@ def test_bench_compares_with_plain(cli, pair, prompts, load):
     assert result["conditions"]["options"]["prompt-lookup"] == {"draft_length": 2}
 
 
+@pytest.mark.parametrize("command", [["bench", "--methods", "prompt-lookup", "--repeats", 2], ["generate"]])
+def test_each_prompt_is_tokenised_once(cli, tiny, prompts, monkeypatch, command):
+    ids, make_job = [], Decoder.make_job
+    monkeypatch.setattr(Decoder, "make_job", lambda self, row, *rest: ids.append(row.id) or make_job(self, row, *rest))
+    assert cli(*command, "--model", tiny(), "--prompts", prompts, "--max-tokens", 2)[0] == 0
+    assert ids == ["p0", "p1", "p2", "p3"]
+
+
 def test_bench_runs_a_peer_on_the_same_prompts(cli, tiny, prompts, monkeypatch):
     monkeypatch.setenv("OUTRIDER_TRANSFORMERS_DTYPE", "float32")
     flags = ["--method", "plain", "--peers", "transformers", "--max-tokens", 8, "--repeats", 1, "--json"]
@@ -140,7 +151,7 @@ def test_verify_passes_an_exact_method_on_tiny_models(cli):
     assert all(check["accepted"] for check in checks[:3])
 
 
-def accept_everything(tree, readout, draws):
+def accept_everything(tree, readout, sampling):
     rows = list(range(len(tree.tokens) + 1))
     return rows, readout.tokens[rows[-1]][0]
 
@@ -243,7 +254,7 @@ def test_the_built_in_prompts_need_no_chat_template(cli, tiny, tmp_path):
     assert json.loads(out)["conditions"]["prompts"]["count"] > 8
 
 
-def test_a_rows_own_limit_yields_only_to_the_flag(cli, tiny, tmp_path):
+def test_only_the_flag_lowers_the_token_limit_of_a_row(cli, tiny, tmp_path):
     (tmp_path / "log.jsonl").write_text('{"prompt": "hi", "max_tokens": 300}')
     flags = ["generate", "--model", tiny(), "--prompts", tmp_path / "log.jsonl", "--ignore-eos", "--json"]
     lengths = [len(json.loads(cli(*flags, *more)[1])["token_ids"]) for more in ([], ["--max-tokens", 5])]

@@ -1,3 +1,5 @@
+"""The client that measures a running OpenAI-compatible server, against a stub server on the loopback address."""
+
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -124,7 +126,7 @@ def test_chunks_are_never_counted_as_tokens(server):
     assert (reply.text, reply.tokens, reply.prompt_tokens) == ("é b", None, None)
 
 
-def test_a_closed_load_keeps_so_many_in_flight(server):
+def test_a_closed_load_keeps_its_concurrency(server):
     replies = run(server, ["together"] * 6, LoadPattern(concurrency=3))
     in_flight = [
         sum(other.arrived_s <= reply.arrived_s < other.chunk_times_s[-1] for other in replies) for reply in replies
@@ -138,7 +140,7 @@ def test_an_open_load_sends_each_when_it_is_due_without_waiting_for_replies(serv
     assert all(reply.chunk_times_s[0] >= 0.25 for reply in replies)
 
 
-def test_waiting_for_a_seat_counts_against_the_request(server):
+def test_queueing_counts_towards_the_latency_of_a_request(server):
     replies = run(server, ["a", "b"], LoadPattern(concurrency=1, arrivals="logged"), [5.0, 5.0])
     assert replies[1].arrived_s == 0 and replies[1].chunk_times_s[0] > replies[0].chunk_times_s[-1]
 
@@ -182,7 +184,7 @@ def test_a_redirect_is_not_followed(server):
     assert len(server.seen) == 1
 
 
-def test_what_is_no_such_server_is_refused(server):
+def test_an_address_with_no_openai_server_is_refused(server):
     bad = {server.url + "/page": "OpenAI's format", server.url + "x": "not a server's", server.url + "?k": "no login"}
     for url, message in bad.items():
         with pytest.raises(InputError, match=message):
@@ -199,9 +201,12 @@ def test_bench_measures_a_server_under_the_same_load_and_reports_it(server, cli,
     flags = ["--model", tiny(), "--methods", "prompt-lookup", "--prompts", tmp_path / "prompts.txt", "--repeats", 1]
     code, out, _ = cli("bench", *flags, "--rate", 100, "--endpoint", server.url, "--out", tmp_path / "out", "--json")
     found = json.loads(out)
-    *ours, theirs = found["rows"]
-    assert (code, theirs["method"], theirs["tokens"], theirs["failed"]) == (0, "endpoint", 14, 1)
-    assert all(0 < row["latency_ms"]["ttft_p50_ms"] <= row["latency_ms"]["latency_p50_ms"] for row in (*ours, theirs))
+    *other_rows, endpoint_row = found["rows"]
+    assert (code, endpoint_row["method"], endpoint_row["tokens"], endpoint_row["failed"]) == (0, "endpoint", 14, 1)
+    assert all(
+        0 < row["latency_ms"]["ttft_p50_ms"] <= row["latency_ms"]["latency_p50_ms"]
+        for row in (*other_rows, endpoint_row)
+    )
     assert found["conditions"]["load"] == "100 requests a second"
     page = (tmp_path / "out" / "report.html").read_text()
     assert "endpoint" in page and "hush" not in page and (tmp_path / "out" / "mlflow.db").exists()
@@ -214,11 +219,11 @@ def test_an_empty_reply_is_a_reply_and_is_compared_like_any_other(server, cli, t
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = ["--model", tiny(), "--methods", "plain", "--prompts", tmp_path / "log.jsonl", "--repeats", 1]
     code, out, _ = cli("bench", *flags, "--endpoint", server.url, "--json")
-    theirs = json.loads(out)["rows"][-1]
-    assert (code, theirs["failed"], theirs["tokens"], theirs["identical"]) == (0, 0, 2, 0.5)
+    endpoint_row = json.loads(out)["rows"][-1]
+    assert (code, endpoint_row["failed"], endpoint_row["tokens"], endpoint_row["identical"]) == (0, 0, 2, 0.5)
 
 
-def test_an_open_load_has_as_many_seats_as_outrider_gives_itself(server, monkeypatch):
+def test_an_open_load_is_limited_to_the_default_max_batch(server, monkeypatch):
     monkeypatch.setattr("outrider.tuning.bench.workload.DecoderConfig.max_batch", 1)
     replies = run(server, ["hang", "a"], LoadPattern(arrivals="logged"), [5.0, 5.0], timeout_s=1)
     assert replies[1].chunk_times_s[0] >= 1

@@ -1,3 +1,5 @@
+"""The transformers and llama.cpp peers. The llama.cpp tests need LLAMA_CPP_DIR."""
+
 import os
 import subprocess
 import sys
@@ -124,7 +126,7 @@ def smol():
 
 @pytest.fixture(scope="module")
 def counting(smol):
-    """A prompt whose reply is beyond doubt and can be copied from it, and that reply."""
+    """A prompt whose greedy reply is certain and can be copied from the prompt, and that reply."""
     prompt = AutoTokenizer.from_pretrained(smol.model).encode("one two three four five six seven " * 3 + "one")
     return prompt, greedy(smol.model, "float32", prompt, 12)
 

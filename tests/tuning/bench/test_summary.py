@@ -1,3 +1,5 @@
+"""Summary rows from timed outputs, and the order in which runners take turns."""
+
 from dataclasses import replace
 
 import pytest
@@ -39,7 +41,7 @@ def test_a_loop_is_flagged():
     assert summarize({"plain": [[reply([1, 2, 3] * 20, 1), reply(list(range(60)), 1)]]})[0].looping == 1
 
 
-def test_contenders_warm_up_and_then_take_turns():
+def test_runners_warm_up_and_then_take_turns():
     calls = []
 
     def runner(name):

@@ -1,3 +1,5 @@
+"""Scoring decoders on lm-eval's tasks."""
+
 import json
 import subprocess
 import sys
@@ -22,7 +24,7 @@ def decoder(tiny):
 
 
 @pytest.fixture(scope="module")
-def stock(tiny):
+def reference_reply(tiny):
     """The greedy reply that transformers gives to a text."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -45,8 +47,8 @@ def generate(decoder, *arguments):
     return DecoderLM(decoder).generate_until(requests)
 
 
-def test_scores_are_those_of_the_stock_model_and_speculation_only_saves_passes(decoder, stock, tmp_path):
-    rows = [{"q": question, "a": stock(f"user: {question}\nassistant:")} for question in QUESTIONS]
+def test_scores_are_those_of_transformers_and_speculation_only_saves_passes(decoder, reference_reply, tmp_path):
+    rows = [{"q": question, "a": reference_reply(f"user: {question}\nassistant:")} for question in QUESTIONS]
     write_task(tmp_path, "right", rows)
     folder = write_task(tmp_path, "half", [*rows[:2], *({**row, "a": "no"} for row in rows[2:])])
     harness = LmEvalHarness(LmEvalTasks(["right", "half"], include_path=folder))
@@ -86,8 +88,8 @@ def test_a_metric_can_name_its_filter(decoder, tmp_path):
     assert (first.score(decoder).score, named.score(decoder).score, named.score(decoder).stderr) == (0, 1, None)
 
 
-def test_each_request_keeps_its_own_settings(decoder, stock):
-    whole = stock("north", 40)
+def test_each_request_keeps_its_own_settings(decoder, reference_reply):
+    whole = reference_reply("north", 40)
     stop = next(character for character in whole[3:] if character.isascii() and character not in whole[:3])
     hot = ("north", {"do_sample": True, "temperature": 1.0, "max_new_tokens": 40})
     cold = ("north", {"do_sample": False, "temperature": 1.0, "max_gen_toks": 40, "num_beams": 1})
@@ -102,9 +104,9 @@ def test_a_special_token_stops_a_reply(decoder):
     assert whole.startswith(stopped) and len(stopped) < len(whole)
 
 
-def test_a_long_prompt_loses_its_start(decoder, stock):
+def test_a_long_prompt_loses_its_start(decoder, reference_reply):
     text = " ".join(map(str, range(300)))
-    assert generate(decoder, (text, {"max_gen_toks": 12})) == [stock(text[-500:])]
+    assert generate(decoder, (text, {"max_gen_toks": 12})) == [reference_reply(text[-500:])]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,7 @@ def test_lm_eval_is_refused_likelihoods_by_name(decoder, tmp_path):
         ({"dataset_kwargs": {"data_files": "missing.jsonl"}}, None, "could not load own.*missing.jsonl"),
     ],
 )
-def test_unfit_tasks_are_refused_before_decoding(tmp_path, settings, metric, message):
+def test_unsuitable_tasks_are_refused_before_decoding(tmp_path, settings, metric, message):
     with pytest.raises(InputError, match=message):
         LmEvalHarness(LmEvalTasks(["own"], metric=metric, include_path=write_task(tmp_path, **settings)))
 
@@ -154,7 +156,7 @@ def test_a_score_off_the_scale_is_refused(decoder, tmp_path):
 
 
 def test_names_are_checked_without_any_data(monkeypatch):
-    few = lm_eval_tasks._task_manager_for(["gsm8k", "mmlu"], None)  # the whole one takes most of this file's time
+    few = lm_eval_tasks._task_manager_for(["gsm8k", "mmlu"], None)  # reading every task would be slow
     monkeypatch.setattr(lm_eval_tasks, "_full_task_manager", lambda include_path: few)
     LmEvalTasks(["gsm8k", "mmlu_generative"]).check()
     for name, message in (("gsm8", "nearest: gsm8k"), ("mmlu", "likelihood"), ("humaneval", "sandbox")):

@@ -1,3 +1,5 @@
+"""Scoring replies, and how a bench uses the scores."""
+
 import json
 
 import pytest

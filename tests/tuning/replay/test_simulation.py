@@ -21,19 +21,19 @@ from outrider.tuning.replay.simulation import Replayer
 from tests.support.decoders import DRAFT_COST, LETTERS, PROMPTS, TARGET_COST, UNQUANTISED, decoder, fixed_costs, params
 
 # The same text twice under other settings, which a recording must keep apart.
-OWN = [{}, {"temperature": 0.8}, {"temperature": 0.8, "presence_penalty": 1.0}, {"temperature": 0.4}, {}]
+ROW_SAMPLING = [{}, {"temperature": 0.8}, {"temperature": 0.8, "presence_penalty": 1.0}, {"temperature": 0.4}, {}]
 ROWS = [
-    Prompt(n, "", token_ids=ids, sampling=own, arrival=n * 10.0)
-    for n, (ids, own) in enumerate(zip([*[PROMPTS[0]] * 4, PROMPTS[2]], OWN, strict=True))
+    Prompt(n, "", token_ids=ids, sampling=sampling, arrival=n * 10.0)
+    for n, (ids, sampling) in enumerate(zip([*[PROMPTS[0]] * 4, PROMPTS[2]], ROW_SAMPLING, strict=True))
 ]
 
 
 @pytest.fixture(scope="module")
-def rig(tiny):
+def recorded(tiny):
     config = DecoderConfig(tiny(), "plain", tiny(blur=0.05), quantization=UNQUANTISED, threads=1)
-    with Decoder(config) as made:
-        workload = Workload.build(made, ROWS, params(logit_bias=LETTERS))
-        recordings = record(made, workload.jobs)
+    with Decoder(config) as replay_decoder:
+        workload = Workload.build(replay_decoder, ROWS, params(logit_bias=LETTERS))
+        recordings = record(replay_decoder, workload.jobs)
     prices = {
         "target": replace(ModelProfile.flat(0.02), planning=TARGET_COST, weight_bytes=10**9, slot_bytes=10**6),
         "draft": replace(ModelProfile.flat(0.004), planning=DRAFT_COST),
@@ -41,10 +41,10 @@ def rig(tiny):
     return config, workload, Profile("a card", "c", {}, {}, prices), recordings
 
 
-def replayed(rig, method_config, load=None, **settings):
-    config, workload, profile, recordings = rig
-    made = Replayer(replace(config, **settings), profile, recordings).decoder_for(method_config)
-    return measure.run_workload(made, method_config, replace(workload, load=load or workload.load))
+def replayed(recorded, method_config, load=None, **settings):
+    config, workload, profile, recordings = recorded
+    replay_decoder = Replayer(replace(config, **settings), profile, recordings).decoder_for(method_config)
+    return measure.run_workload(replay_decoder, method_config, replace(workload, load=load or workload.load))
 
 
 def row(replies):
@@ -64,24 +64,25 @@ def row(replies):
     ],
     ids=lambda method_config: method_config.method,
 )
-def test_a_replay_takes_the_passes_of_the_real_run(rig, tiny, method_config):
+def test_a_replay_takes_the_passes_of_the_real_run(recorded, tiny, method_config):
     with fixed_costs():
-        real = measure.run_workload(decoder("plain", tiny(), tiny(blur=0.05)), method_config, rig[1])
+        real = measure.run_workload(decoder("plain", tiny(), tiny(blur=0.05)), method_config, recorded[1])
     found, expected = (
-        [(r.token_ids, r.target_passes, r.accepted) for r in own] for own in (replayed(rig, method_config), real)
+        [(r.token_ids, r.target_passes, r.accepted) for r in outputs]
+        for outputs in (replayed(recorded, method_config), real)
     )
     assert found == expected and sum(reply.drafted for reply in real) > 20
 
 
-def test_chains_and_retrieval_load_no_model(rig, monkeypatch):
+def test_chains_and_retrieval_load_no_model(recorded, monkeypatch):
     monkeypatch.setattr("outrider.tuning.replay.simulation.load_model", None)
-    assert all(row(replayed(rig, MethodConfig(method))).accepted for method in ("speculative", "prompt-lookup"))
+    assert all(row(replayed(recorded, MethodConfig(method))).accepted for method in ("speculative", "prompt-lookup"))
 
 
-def test_times_are_the_prices_of_the_passes(rig):
+def test_times_are_the_profiled_times_of_the_passes(recorded):
     plain, chain = (
-        row(replayed(rig, MethodConfig("plain"))),
-        row(replayed(rig, MethodConfig("speculative", {"draft_length": 2}))),
+        row(replayed(recorded, MethodConfig("plain"))),
+        row(replayed(recorded, MethodConfig("speculative", {"draft_length": 2}))),
     )
     assert plain.tokens_per_s == pytest.approx(50)
     expected = {"ttft_p99_ms": 20, "tpot_p50_ms": 20, "gap_p95_ms": 20, "latency_p50_ms": 480}
@@ -95,40 +96,40 @@ def test_times_are_the_prices_of_the_passes(rig):
     assert 1 > first > second > 0
 
 
-def test_requests_arrive_when_the_load_says(rig):
-    def figures(**load):
-        found = row(replayed(rig, MethodConfig("plain"), LoadPattern(**load)))
+def test_requests_arrive_when_the_load_says(recorded):
+    def speed_and_ttft(**load):
+        found = row(replayed(recorded, MethodConfig("plain"), LoadPattern(**load)))
         return found.tokens_per_s, found.latency_ms["ttft_p99_ms"]
 
-    assert figures(arrivals="logged") == pytest.approx((50, 20))  # ten seconds apart, so each is alone
-    speed, first_token = figures(arrivals="logged", rate=10)
+    assert speed_and_ttft(arrivals="logged") == pytest.approx((50, 20))  # ten seconds apart, so each is alone
+    speed, first_token = speed_and_ttft(arrivals="logged", rate=10)
     assert speed == pytest.approx(50, rel=0.04) and first_token < 41
-    speed, first_token = figures(arrivals="logged", rate=10, concurrency=1)  # they queue
+    speed, first_token = speed_and_ttft(arrivals="logged", rate=10, concurrency=1)  # they queue
     assert (speed, first_token) == pytest.approx((24 / (0.48 + 2 * 0.38), 4 * 380 + 20), rel=0.02)
-    assert figures(concurrency=5)[0] > 200
+    assert speed_and_ttft(concurrency=5)[0] > 200
 
 
-def test_only_a_second_device_lets_the_drafter_overlap(rig):
-    one, two = (row(replayed(rig, MethodConfig("saguaro", {}, devices), placement="ray")) for devices in (1, 2))
+def test_only_a_second_device_lets_the_drafter_overlap(recorded):
+    one, two = (row(replayed(recorded, MethodConfig("saguaro", {}, devices), placement="ray")) for devices in (1, 2))
     assert two.tokens_per_s > 1.3 * one.tokens_per_s and (one.devices, two.devices) == (1, 2)
 
 
-def test_a_prompts_rows_are_cheaper_than_drawn_ones():
+def test_prefill_rows_are_cheaper_than_sampled_rows():
     prices = ModelProfile("", TARGET_COST, CostTable([1, 9], [1, 9], 0, 0, 0), CostTable([1, 9], [1, 5], 0, 0, 0))
 
-    def price(drawn):
+    def seconds(sampled):
         return prices.seconds(
-            [Segment([0] * 9, range(9), range(9), [], OutputSpec(range(drawn), [SamplingMetadata()] * drawn))]
+            [Segment([0] * 9, range(9), range(9), [], OutputSpec(range(sampled), [SamplingMetadata()] * sampled))]
         )
 
-    assert [price(0), price(1), price(5), price(9)] == [5, 5, 7, 9]
+    assert [seconds(0), seconds(1), seconds(5), seconds(9)] == [5, 5, 7, 9]
 
 
-def test_a_sample_says_who_supplied_each_token(tiny):
-    made = decoder("plain", tiny(), tiny(blur=0.05))
+def test_a_sample_gives_the_source_of_each_token(tiny):
+    real = decoder("plain", tiny(), tiny(blur=0.05))
     with fixed_costs():
-        workload = Workload.build(made, ROWS[:2], params(logit_bias=LETTERS, max_tokens=60))
-        comparison = run_bench(made, {name: MethodConfig(name) for name in ("plain", "auto")}, workload)
+        workload = Workload.build(real, ROWS[:2], params(logit_bias=LETTERS, max_tokens=60))
+        comparison = run_bench(real, {name: MethodConfig(name) for name in ("plain", "auto")}, workload)
     sample = next(sample for sample in comparison.samples if sample.method == "auto")
     texts, sources = zip(*(token for each in sample.rounds for token in each.tokens), strict=True)
     request = next(row for row in comparison.requests if row["method"] == "auto")

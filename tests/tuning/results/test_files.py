@@ -1,3 +1,5 @@
+"""Writing results to files and reading them back."""
+
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +12,16 @@ from outrider.pipelines.engine.timeline import TimelineEvent
 from outrider.platform.core.errors import InputError
 from outrider.tuning.bench.summary import METRICS
 from outrider.tuning.results import files
-from tests.support import results as made
+from tests.support import results as fake
 
 
 def awkward():
     conditions = {"$tuple": [1], "keys": {(1, 2): None, 3: float("inf")}, "count": np.int64(3), "odd": "\ud800"}
-    requests = [made.request("plain", id) for id in (1, "1", 2**70)]
-    return made.bench([made.row("plain", tokens=np.int64(5))], conditions=conditions, requests=requests)
+    requests = [fake.request("plain", id) for id in (1, "1", 2**70)]
+    return fake.bench([fake.row("plain", tokens=np.int64(5))], conditions=conditions, requests=requests)
 
 
-@pytest.mark.parametrize("make", [made.sweep, made.bench, made.empty, awkward])
+@pytest.mark.parametrize("make", [fake.sweep, fake.bench, fake.empty, awkward])
 def test_what_is_saved_comes_back_the_same(make, tmp_path):
     names = files.write_results(results := make(), tmp_path)
     assert sorted(names) == sorted(path.name for path in tmp_path.iterdir())
@@ -29,18 +31,18 @@ def test_what_is_saved_comes_back_the_same(make, tmp_path):
 
 def test_timelines_are_not_saved(tmp_path):
     files.write_results(
-        made.bench(timelines={"plain": {"target": [TimelineEvent("compute", "pass", 0, 1, {})]}}), tmp_path
+        fake.bench(timelines={"plain": {"target": [TimelineEvent("compute", "pass", 0, 1, {})]}}), tmp_path
     )
-    assert files.read_results(tmp_path) == made.bench()
+    assert files.read_results(tmp_path) == fake.bench()
 
 
 def test_trials_are_rows(tmp_path):
-    files.write_trials([made.trial(0, breaches=[]), made.trial(1), made.trial(2)], tmp_path)
+    files.write_trials([fake.trial(0, breaches=[]), fake.trial(1), fake.trial(2)], tmp_path)
     table = pq.read_table(tmp_path / "trials.parquet")
     good, pruned, failed = table.to_pylist()
     assert set(METRICS) < set(table.column_names) and table.schema.metadata[b"outrider.version"] == b"1"
-    assert (good["feasible"], good["speedup"]) == (True, made.trial(0).figures["speedup"])
-    assert (json.loads(good["options"]), good["backend"]) == (made.trial(0).options, "c")
+    assert (good["feasible"], good["speedup"]) == (True, fake.trial(0).figures["speedup"])
+    assert (json.loads(good["options"]), good["backend"]) == (fake.trial(0).options, "c")
     assert (pruned["number"], pruned["state"], pruned["feasible"]) == (1, "PRUNED", False)
     assert (failed["error"], failed["speedup"]) == ("Out of memory", None)
     assert json.loads(failed["devices"]) == {"target": 1, "draft": 1}
@@ -59,7 +61,7 @@ def test_trials_are_rows(tmp_path):
     ],
 )
 def test_a_bad_file_is_named(name, change, message, tmp_path):
-    files.write_results(made.bench(), tmp_path)
+    files.write_results(fake.bench(), tmp_path)
     path = tmp_path / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match=message):
@@ -70,11 +72,11 @@ def test_a_full_disk_leaves_the_old_results(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    names = files.write_results(made.sweep(), tmp_path)
+    names = files.write_results(fake.sweep(), tmp_path)
     monkeypatch.setattr(Path, "replace", full)
     with pytest.raises(OSError, match="No space"):
-        files.write_results(replace(made.sweep(prompts=2), name="later"), tmp_path)
-    assert files.read_results(tmp_path) == made.sweep() and len(list(tmp_path.iterdir())) == len(names)
+        files.write_results(replace(fake.sweep(prompts=2), name="later"), tmp_path)
+    assert files.read_results(tmp_path) == fake.sweep() and len(list(tmp_path.iterdir())) == len(names)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Logging benches and sweeps to MLflow."""
+
 import logging
 import os
 import shlex
@@ -18,15 +20,15 @@ from outrider.tuning.results import files
 from outrider.tuning.results.tracking import ResultTracker, relocate
 from outrider.tuning.results.tracking.runs import parent_run_data
 from outrider.tuning.results.tracking.store import MlflowStore, import_mlflow
-from tests.support import results as made
+from tests.support import results as fake
 from tests.support.outputs import file_size_limit
 from tests.support.results import minimal_bench
 
-SWEEP = made.sweep(3, prompts=2)
+SWEEP = fake.sweep(3, prompts=2)
 
 
 @pytest.fixture(autouse=True)
-def surroundings(monkeypatch, tmp_path):
+def isolated_mlflow(monkeypatch, tmp_path):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.chdir(tmp_path)
@@ -34,23 +36,23 @@ def surroundings(monkeypatch, tmp_path):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    seen = []
+    stored = []
     monkeypatch.setattr(
-        logging.getLogger("outrider.tuning.results.tracking.tracker"), "warning", lambda *a: seen.append(a[0] % a[1:])
+        logging.getLogger("outrider.tuning.results.tracking.tracker"), "warning", lambda *a: stored.append(a[0] % a[1:])
     )
-    return seen
+    return stored
 
 
 @pytest.fixture
 def folder(tmp_path):
     files.write_results(SWEEP, folder := tmp_path / "run 100%")
     (folder / "best.yaml").write_text("method: speculative\n")
-    (folder / "report.html").write_text(made.PROMPT)
+    (folder / "report.html").write_text(fake.PROMPT)
     return folder
 
 
-class Seen:
-    """What a store holds of the experiment."""
+class StoredRuns:
+    """The runs, traces and artifacts that a store holds for the experiment."""
 
     def __init__(self, address):
         self.client = import_mlflow().MlflowClient(address)
@@ -77,7 +79,7 @@ class Seen:
 STATES = [("0: speculative", "FINISHED"), ("1: prompt-lookup", "KILLED"), ("2: pearl", "FAILED")]
 
 
-def test_a_sweep_is_one_tree_however_often_it_is_concluded(folder, tmp_path, warnings):
+def test_a_sweep_is_one_tree_of_runs_however_often_it_is_logged(folder, tmp_path, warnings):
     for _ in range(2):
         with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
             tracker.log_trial(SWEEP.trials[0])
@@ -87,9 +89,9 @@ def test_a_sweep_is_one_tree_however_often_it_is_concluded(folder, tmp_path, war
     assert not warnings and not [file for file in psutil.Process().open_files() if str(folder) in file.path]
     assert [path.name for path in tmp_path.iterdir()] == [folder.name]
 
-    seen = Seen(tracker.address)
-    first, pruned, failed = (run.data for run in seen.children)
-    assert seen.states == STATES and seen.parent.info.status == "FINISHED"
+    stored = StoredRuns(tracker.address)
+    first, pruned, failed = (run.data for run in stored.children)
+    assert stored.states == STATES and stored.parent.info.status == "FINISHED"
     assert first.metrics == SWEEP.trials[0].figures and first.params["draft_length"] == "7"
     assert (first.tags["backend"], first.tags["hardware"], first.tags["basis"]) == ("c", "2 AVX2 cores", "replayed")
     assert (pruned.tags["state"], failed.tags["error"], failed.params["devices.draft"]) == (
@@ -97,78 +99,82 @@ def test_a_sweep_is_one_tree_however_often_it_is_concluded(folder, tmp_path, war
         "Out of memory",
         "1",
     )
-    assert seen.children[0].info.end_time - seen.children[0].info.start_time == 8250
-    parent = seen.parent.data
+    assert stored.children[0].info.end_time - stored.children[0].info.start_time == 8250
+    parent = stored.parent.data
     assert (parent.params["target.revision"], parent.params["prompts.hash"]) == ("31b70e2", "9f86d081884c7d65")
     assert (parent.tags["versions.torch"], parent.tags["best.method"]) == ("2.13.0", "speculative")
-    assert seen.history("speedup") == [2.1] and len(seen.history("acceptance_by_position")) == 6
-    names = {path.name for path in seen.artifacts(tmp_path / "copy").iterdir()}
+    assert stored.history("speedup") == [2.1] and len(stored.history("acceptance_by_position")) == 6
+    names = {path.name for path in stored.artifacts(tmp_path / "copy").iterdir()}
     assert names == {"best.yaml", "report.html", "results.json", "trials.parquet", "requests.parquet"}
 
-    traces = {trace.info.tags["method"]: trace for trace in seen.traces()}
+    traces = {trace.info.tags["method"]: trace for trace in stored.traces()}
     whole, *spans = traces["speculative"].data.spans
-    assert len(seen.traces()) == 2 and (whole.inputs["prompt"], whole.outputs["text"]) == (made.PROMPT, made.REPLY)
+    assert len(stored.traces()) == 2 and (whole.inputs["prompt"], whole.outputs["text"]) == (fake.PROMPT, fake.REPLY)
     rounds = len(SWEEP.final.samples[0].rounds) - 1
     assert [span.name for span in spans] == ["prefill", *["draft", "verify"] * rounds]
     assert spans[1].end_time_ns - spans[1].start_time_ns == pytest.approx(5e7) and spans[1].parent_id == whole.span_id
 
 
-def test_resuming_mends_what_a_kill_left(folder):
+def test_resuming_completes_the_runs_that_a_kill_left_open(folder):
     with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
         tracker.log_trial(SWEEP.trials[0])
-    seen = Seen(tracker.address)
+    stored = StoredRuns(tracker.address)
     for name in ("1: prompt-lookup", "9: lost"):
-        seen.client.create_run(seen.experiment, None, {"mlflow.parentRunId": seen.id, "outrider.child": name}, name)
+        stored.client.create_run(
+            stored.experiment, None, {"mlflow.parentRunId": stored.id, "outrider.child": name}, name
+        )
 
     with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
-        assert Seen(tracker.address).parent.info.status == "RUNNING"
+        assert StoredRuns(tracker.address).parent.info.status == "RUNNING"
         tracker.log_missing_trials(SWEEP.trials)
-    seen = Seen(tracker.address)
-    assert seen.states == [*STATES, ("9: lost", "KILLED")] and seen.children[1].data.metrics == SWEEP.trials[1].figures
+    stored = StoredRuns(tracker.address)
+    assert (
+        stored.states == [*STATES, ("9: lost", "KILLED")] and stored.children[1].data.metrics == SWEEP.trials[1].figures
+    )
 
 
-def test_a_sweep_that_is_carried_on_may_change_its_mind(folder, warnings):
-    final = made.comparison([made.row("plain")], prompts=3, samples=[made.sample("plain")])
+def test_a_resumed_sweep_may_change_its_winner(folder, warnings):
+    final = fake.comparison([fake.row("plain")], prompts=3, samples=[fake.sample("plain")])
     for results in (SWEEP, replace(SWEEP, final=final, best={"method": "plain"})):
         with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
             tracker.log_results(results)
-    seen = Seen(tracker.address)
-    data = seen.parent.data
+    stored = StoredRuns(tracker.address)
+    data = stored.parent.data
     assert not warnings and (data.metrics["speedup"], data.tags["now.prompts.count"]) == (1, "3")
-    assert [name for name in data.tags if name.startswith("best.")] == ["best.method"] and len(seen.traces()) == 1
+    assert [name for name in data.tags if name.startswith("best.")] == ["best.method"] and len(stored.traces()) == 1
 
 
 def test_a_bench_has_a_child_for_each_method_whatever_its_names(folder, warnings):
-    odd = made.row("![a](http://x/y)", 2, speedup_by_category={"../c++ 100%": 2.0, "/": 1.0, "x" * 300: 1.0})
+    odd = fake.row("![a](http://x/y)", 2, speedup_by_category={"../c++ 100%": 2.0, "/": 1.0, "x" * 300: 1.0})
     conditions = {
         "endpoint": {odd.method: "http://me:hunter2@127.0.0.1:9"},
         "options": {odd.method: {"k=": "v" * 7000}},
     }
     with ResultTracker(None, folder, "nightly", "it's") as tracker:
-        tracker.log_results(made.bench([made.row("plain"), odd], conditions=conditions, samples=[]))
-    seen = Seen(tracker.address)
-    assert not warnings and seen.states == [(odd.method, "FINISHED"), ("plain", "FINISHED")]
-    assert seen.children[0].data.metrics["speedup_by_task/_/c__ 100_"] == 2
-    assert "![a]" not in seen.parent.data.tags["mlflow.note.content"]
+        tracker.log_results(fake.bench([fake.row("plain"), odd], conditions=conditions, samples=[]))
+    stored = StoredRuns(tracker.address)
+    assert not warnings and stored.states == [(odd.method, "FINISHED"), ("plain", "FINISHED")]
+    assert stored.children[0].data.metrics["speedup_by_task/_/c__ 100_"] == 2
+    assert "![a]" not in stored.parent.data.tags["mlflow.note.content"]
     assert b"hunter2" not in (folder / "mlflow.db").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("error", "status"), [(ValueError, "FAILED"), (KeyboardInterrupt, "KILLED"), (SystemExit, "KILLED")]
 )
-def test_an_exception_ends_the_parent_and_goes_on_its_way(folder, error, status):
+def test_an_exception_ends_the_parent_and_propagates(folder, error, status):
     with pytest.raises(error), ResultTracker(None, folder, "nightly", "1") as tracker:
         raise error
-    assert Seen(tracker.address).parent.info.status == status
+    assert StoredRuns(tracker.address).parent.info.status == status
 
 
 def test_a_store_that_is_moved_finds_its_artifacts(folder, tmp_path):
     with ResultTracker(None, folder, "nightly", "1") as tracker:
-        tracker.log_results(replace(made.empty(), name="nightly", best={"method": "plain"}))
+        tracker.log_results(replace(fake.empty(), name="nightly", best={"method": "plain"}))
     relocate(moved := folder.rename(tmp_path / "moved"))
-    seen = Seen(f"sqlite:///{moved}/mlflow.db")
-    assert seen.parent.info.artifact_uri.startswith(moved.as_uri())
-    assert (Path(seen.parent.info.artifact_uri.removeprefix("file://")) / "best.yaml").exists()
+    stored = StoredRuns(f"sqlite:///{moved}/mlflow.db")
+    assert stored.parent.info.artifact_uri.startswith(moved.as_uri())
+    assert (Path(stored.parent.info.artifact_uri.removeprefix("file://")) / "best.yaml").exists()
 
 
 def test_another_file_is_a_store_like_any_other(folder, tmp_path):
@@ -201,7 +207,7 @@ def test_a_server_that_never_answers_holds_nothing_up(folder, warnings):
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with ResultTracker(address, folder, "nightly", "1", log_text=True, timeout_s=0.1) as tracker:
             for number in range(500):
-                tracker.log_trial(made.trial(number))
+                tracker.log_trial(fake.trial(number))
             assert not warnings  # so the first request is still waiting
             tracker.log_results(SWEEP)
         assert tracker.address is None and len(warnings) == 1 and warnings[0].endswith("--log-text")
@@ -211,14 +217,14 @@ def test_a_server_that_never_answers_holds_nothing_up(folder, warnings):
     assert len(warnings) == 1
 
 
-def test_the_end_makes_up_for_a_failure_on_the_way(folder, warnings, monkeypatch):
+def test_logging_the_results_recovers_from_an_earlier_failure(folder, warnings, monkeypatch):
     with ResultTracker(None, folder, SWEEP.name, SWEEP.id) as tracker:
         with monkeypatch.context() as outage:
             outage.setattr(MlflowStore, "log", None)
             tracker.log_missing_trials(SWEEP.trials)
         assert tracker.address is None
         tracker.log_results(SWEEP)
-    assert len(warnings) == 1 and Seen(tracker.address).states == STATES
+    assert len(warnings) == 1 and StoredRuns(tracker.address).states == STATES
 
 
 @contextmanager
@@ -252,15 +258,9 @@ def port():
         yield holder.getsockname()[1]
 
 
-def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_asked(
-    cli,
-    folder,
-    tmp_path,
-    warnings,
-    port,
-):
+def test_a_later_upload_sends_the_results_and_sends_text_only_if_asked(cli, folder, tmp_path, warnings, port):
     results = replace(
-        SWEEP, final=minimal_bench(made.row("a", 2, failed=1)).final, by_concurrency={}, objectives=[], importance={}
+        SWEEP, final=minimal_bench(fake.row("a", 2, failed=1)).final, by_concurrency={}, objectives=[], importance={}
     )
     files.write_results(results, folder)
     with ResultTracker(f"http://me:hunter2@127.0.0.1:{port}", folder, results.name, results.id) as tracker:
@@ -274,23 +274,23 @@ def test_a_server_that_was_down_is_given_the_results_later_and_text_only_if_aske
     with mlflow_server(home := tmp_path / "server", port):
         code, _, errors = cli(*command)
         assert code == 0, (errors, warnings)
-        seen = Seen(f"http://127.0.0.1:{port}")
-        assert seen.states == STATES and seen.parent.info.status == "FINISHED"
-        assert {"prefill", "draft", "verify"} < {span.name for span in seen.traces()[0].data.spans}
-        copy = seen.artifacts(tmp_path / "copy")
+        stored = StoredRuns(f"http://127.0.0.1:{port}")
+        assert stored.states == STATES and stored.parent.info.status == "FINISHED"
+        assert {"prefill", "draft", "verify"} < {span.name for span in stored.traces()[0].data.spans}
+        copy = stored.artifacts(tmp_path / "copy")
         assert all((copy / name).exists() for name in ("best.yaml", "report.html", "figures/speedup.png"))
         rows = str(pq.read_table(copy / "requests.parquet").to_pylist()).encode()
         everything = b"".join([rows, *(path.read_bytes() for path in home.rglob("*.*"))])
         assert b"zebra" not in everything and b"wavelengths" not in everything
 
         assert cli(*command, "--log-text")[0] == 0
-        [trace], again = seen.traces(), Seen(f"http://127.0.0.1:{port}")
-        assert trace.info.request_preview == made.PROMPT and again.states == STATES
-        assert "zebra" in (seen.artifacts(tmp_path / "with text") / "report.html").read_text()
+        [trace], again = stored.traces(), StoredRuns(f"http://127.0.0.1:{port}")
+        assert trace.info.request_preview == fake.PROMPT and again.states == STATES
+        assert "zebra" in (stored.artifacts(tmp_path / "with text") / "report.html").read_text()
     assert not (folder / "mlflow.db").exists()
 
 
 def test_a_winning_variant_keeps_its_speeds_under_load():
-    results = made.sweep(final=made.comparison([made.row("plain"), made.row("speculative (second)", 2.0)]))
+    results = fake.sweep(final=fake.comparison([fake.row("plain"), fake.row("speculative (second)", 2.0)]))
     levels = [step for name, step, _ in parent_run_data(results).metrics if name == "tokens_per_s_by_concurrency"]
     assert levels == list(results.by_concurrency)

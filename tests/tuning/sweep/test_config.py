@@ -20,8 +20,12 @@ from tests.support.paths import ROOT
 RECIPES = ROOT / "recipes"
 
 
-def trial(number, method="lopa", options=None, breaches=(), **figures):
-    return Trial(number, "COMPLETE", method, options or {}, 1, figures, "measured", 0, 0, breaches=list(breaches))
+def seeded_study():
+    return optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+
+
+def trial(number, method="lopa", options=None, breaches=(), **metrics):
+    return Trial(number, "COMPLETE", method, options or {}, 1, metrics, "measured", 0, 0, breaches=list(breaches))
 
 
 def test_flags_override_a_sweep_file(sweep_file):
@@ -40,15 +44,15 @@ def test_naming_a_method_keeps_the_fixed_options(sweep_file, tiny):
     assert read_sweep(path, {"methods": ["lopa"]}, {"method": "lopa"}).plain.options == {"block_size": 4}
 
 
-def test_finalists_meet_prompts_that_the_search_never_saw(sweep_file, tmp_path):
+def test_the_holdout_shares_no_prompt_with_the_search(sweep_file, tmp_path):
     rows = [{"prompt": f"say {index % 5}", "id": index, "temperature": index / 20} for index in range(20)]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     sweep = read_sweep(sweep_file(prompts="log.jsonl"))
-    search, final = ([prompt.text for prompt in own] for own in (sweep.search_prompts, sweep.holdout_prompts))
-    assert (len(search), len(final), len({*search, *final})) == (3, 2, 5)
+    search, holdout = ([prompt.text for prompt in each] for each in (sweep.search_prompts, sweep.holdout_prompts))
+    assert (len(search), len(holdout), len({*search, *holdout})) == (3, 2, 5)
 
 
-def test_a_log_keeps_its_rhythm_and_its_own_sampling(sweep_file, tmp_path):
+def test_a_log_keeps_its_arrival_times_and_its_own_sampling(sweep_file, tmp_path):
     rows = [{"prompt": f"say {n % 900}", "timestamp": 1.7e9 + n, "temperature": 0.5} for n in reversed(range(10_000))]
     (tmp_path / "log.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
     sweep = read_sweep(sweep_file(prompts="log.jsonl.gz", arrivals="logged"))
@@ -80,14 +84,14 @@ def test_lists_and_mappings_can_be_values(sweep_file):
     )
     assert method_config.options["stage_layers"] == [1, 1]
     splits = [{"target": 1.5, "draft": 0.5}, {"target": 1, "draft": 1}]
-    sweep, study = read_sweep(sweep_file(space={"devices": splits})), optuna.create_study()
+    sweep, study = read_sweep(sweep_file(space={"devices": splits})), seeded_study()
     assert {str(suggest(study.ask(), sweep.space).devices["draft"]) for _ in range(30)} == {"0.5", "1.0"}
     assert (sweep.decoder.placement, sweep.plain.devices) == ("ray", 1)
 
 
 @pytest.mark.parametrize("method", all_methods(), ids=lambda method: method.name)
 def test_every_methods_own_space_can_be_searched(sweep_file, method):
-    space, study = read_sweep(sweep_file(methods=[method.name])).space, optuna.create_study()
+    space, study = read_sweep(sweep_file(methods=[method.name])).space, seeded_study()
     for _ in range(3):
         method.configure(suggest(study.ask(), space).options)
 
@@ -127,7 +131,7 @@ def test_a_bad_sweep_file_names_its_fault(sweep_file, changes, message):
 )
 def test_every_recipe_is_a_valid_sweep(path, sweep_file, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "1 + 1", "answer": "2"}\n{"prompt": "2 + 2", "answer": "4"}')
-    sweep, study = read_sweep(path, {"prompts": str(tmp_path / "tasks.jsonl")}), optuna.create_study()
+    sweep, study = read_sweep(path, {"prompts": str(tmp_path / "tasks.jsonl")}), seeded_study()
     for _ in range(20):
         method_config = suggest(study.ask(), sweep.space)
         assert method_config.apply_to(sweep.decoder).method in sweep.space and method_config.exactness
@@ -141,12 +145,12 @@ def test_constraints_are_floors_and_ceilings_and_the_front_meets_them():
         "its memory_gb is unknown, and must be at most 2",
     ]
     points = [(9, 1, 0.4), (5, 3, 1), (4, 4, 1), (3, 2, 1), (3, 2, 1)]
-    figures = [{"tokens_per_s": a, "ttft_p95_ms": b, "score": c, "memory_gb": 1} for a, b, c in points]
-    trials = [trial(number, breaches=objectives.violations(own), **own) for number, own in enumerate(figures)]
-    assert [own.number for own in objectives.pareto_front(trials)] == [1, 3]
+    metrics = [{"tokens_per_s": a, "ttft_p95_ms": b, "score": c, "memory_gb": 1} for a, b, c in points]
+    trials = [trial(number, breaches=objectives.violations(each), **each) for number, each in enumerate(metrics)]
+    assert [each.number for each in objectives.pareto_front(trials)] == [1, 3]
 
 
-def test_finalists_share_a_canvas_and_a_lossy_one_has_a_second(sweep_file):
+def test_finalists_share_a_canvas_and_a_lossy_method_gets_a_safer_finalist_too(sweep_file):
     def lossy(number, speed, loss, method="lopa", **options):
         breaches = ["too lossy"] * (loss > 0.01)
         return trial(number, method, {"block_size": 8} | options, breaches, tokens_per_s=speed, score_loss=loss)

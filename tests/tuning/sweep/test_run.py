@@ -36,14 +36,13 @@ from tests.support.decoders import LETTERS
 from tests.support.hub_cache import PINNED, cached  # noqa: F401
 from tests.support.postgres import postgres
 from tests.support.spd import random_spd_module
-from tests.support.sweeps import in_process, tune  # noqa: F401
 
 REPETITIVE = {"max_tokens": 24, "logit_bias": LETTERS, "ignore_eos": True}
 
 
 @pytest.fixture
 def profile(sweep_file, tmp_path):
-    """Of a machine on which a pass costs 20 ms at any width, and a draft step 4 ms."""
+    """The profile of a machine on which a target pass takes 20 ms at any width, and a draft pass 4 ms."""
     with Decoder(read_sweep(sweep_file()).decoder) as decoder:
         measured = measure_profile(decoder)
     target = replace(ModelProfile.flat(0.02), weight_bytes=10**9, slot_bytes=10**6)
@@ -53,7 +52,7 @@ def profile(sweep_file, tmp_path):
     return "p"
 
 
-def test_a_sweep_writes_its_results_and_can_be_carried_on(sweep_file, tiny, tmp_path):
+def test_a_sweep_writes_its_results_and_can_be_resumed(sweep_file, tiny, tmp_path):
     out = tmp_path / "results here"
     first, _ = run.run_sweep(read_sweep(sweep_file(workers=1)), str(out), write_report)
     before = pq.read_table(out / "trials.parquet").to_pylist()
@@ -77,28 +76,28 @@ def test_a_sweep_writes_its_results_and_can_be_carried_on(sweep_file, tiny, tmp_
     assert list(runs.values()) == ["FINISHED"] * 7
     assert len(parents) == 6 and len(set(parents)) == 1 and parents[0] in runs
     assert speeds >= {row["tokens_per_s"] for row in after}
-    stock = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.journal")))
-    study = optuna.load_study(study_name=None, storage=stock)
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(out / "study.journal")))
+    study = optuna.load_study(study_name=None, storage=storage)
     assert [trial.value for trial in study.trials] == [row["tokens_per_s"] for row in after]
 
 
-def test_a_small_space_is_tried_once_and_a_bad_point_costs_only_itself(tune):  # noqa: F811
+def test_a_small_space_is_tried_once_and_a_bad_point_fails_alone(tune):
     space = {"draft_length": [2, 4], "min_ngram": [1, 3], "max_ngram": [2, 3]}
     trials = tune(methods=["prompt-lookup"], space=space, trials=50).trials
     assert sorted(tuple(trial.options[key] for key in space) for trial in trials) == list(product(*space.values()))
     assert [trial.error[:9] for trial in trials if trial.state == "FAIL"] == ["min_ngram"] * 2
 
 
-def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tune, monkeypatch, tmp_path):  # noqa: F811
+def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tune, monkeypatch, tmp_path):
     real = measure.run_workload
 
-    def hungry(decoder, method_config, *rest):
+    def out_of_memory(decoder, method_config, *rest):
         if method_config.method == "speculative":
             raise MemoryError("no room")
         return real(decoder, method_config, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(measure, "run_workload", hungry)
+        patch.setattr(measure, "run_workload", out_of_memory)
         assert [trial.error for trial in tune(trials=2).trials] == ["MemoryError: no room", None]
         with pytest.raises(OutriderError, match=r"Every trial failed.*no room"):
             tune("other", methods=["speculative"], trials=2)
@@ -106,7 +105,7 @@ def test_running_out_of_memory_is_recorded_and_if_all_fail_so_does_the_sweep(tun
     assert [trial.state for trial in tune("other", methods=["speculative"], trials=2).trials] == ["COMPLETE"] * 2
 
 
-def test_a_finalist_that_cannot_run_only_drops_out(tune, monkeypatch):  # noqa: F811
+def test_a_finalist_that_cannot_run_only_drops_out(tune, monkeypatch):
     before, real = tune(trials=2).final, measure.run_workload
     monkeypatch.setattr(
         measure, "run_workload", lambda d, own, *rest: 1 / 0 if own.method == "speculative" else real(d, own, *rest)
@@ -115,8 +114,8 @@ def test_a_finalist_that_cannot_run_only_drops_out(tune, monkeypatch):  # noqa: 
     assert not before.faults and list(after.final.faults) == ["speculative"] and after.best
 
 
-def test_a_lost_device_costs_no_trial(tune, monkeypatch):  # noqa: F811
-    class Flaky(LocalPlacement):
+def test_a_lost_device_costs_no_trial(tune, monkeypatch):
+    class FailingPlacement(LocalPlacement):
         def start_worker(self, name, *args, **where):
             real, calls = super().start_worker(name, *args, **where), iter([name not in started])
             started.add(name)
@@ -124,11 +123,11 @@ def test_a_lost_device_costs_no_trial(tune, monkeypatch):  # noqa: F811
             return Mock(call=lambda *own: real.call(*own) if name.endswith("1") or next(calls, False) else lost)
 
     started = set()
-    monkeypatch.setattr(run, "open_placement", lambda kind: Flaky())
+    monkeypatch.setattr(run, "open_placement", lambda kind: FailingPlacement())
     assert [trial.state for trial in tune(workers=2).trials] == ["COMPLETE"] * 4 and len(started) == 2
 
 
-def test_a_changed_sweep_is_explained_before_a_model_loads(tune, tiny, monkeypatch):  # noqa: F811
+def test_a_changed_sweep_is_explained_before_a_model_loads(tune, tiny, monkeypatch):
     tune(trials=1)
     monkeypatch.setattr(run, "open_placement", None)
     with pytest.raises(InputError, match=r"sampling\.max_tokens was 12, and is now 13"):
@@ -139,7 +138,7 @@ def test_a_changed_sweep_is_explained_before_a_model_loads(tune, tiny, monkeypat
         tune(decoder={"model": tiny(), "draft": tiny(blur=0.05), "threads": 1})
 
 
-def test_a_full_disk_loses_no_stored_trial(tune, monkeypatch):  # noqa: F811
+def test_a_full_disk_loses_no_stored_trial(tune, monkeypatch):
     before = tune(trials=2).trials
     with monkeypatch.context() as patch, pytest.raises((OSError, OutriderError), match="No space"):
         patch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
@@ -148,7 +147,7 @@ def test_a_full_disk_loses_no_stored_trial(tune, monkeypatch):  # noqa: F811
     assert after[:2] == before and len(after) == 4
 
 
-def test_a_resumed_sweep_keeps_its_earlier_results_and_replaces_no_edit(tune, tmp_path, monkeypatch):  # noqa: F811
+def test_a_resumed_sweep_keeps_its_earlier_results_and_replaces_no_edit(tune, tmp_path, monkeypatch):
     out = tmp_path / "out"
     first = tune(trials=1)
     (out / "vllm.json").write_text("mine")
@@ -168,7 +167,7 @@ def test_a_resumed_sweep_keeps_its_earlier_results_and_replaces_no_edit(tune, tm
 
 
 @pytest.mark.parametrize("text", ["notes", "notes\n", '{"op_code":0,"worker_id":"w","study_name":"mine"}\n'])
-def test_a_journal_of_the_users_is_left_alone(tune, tmp_path, text):  # noqa: F811
+def test_a_journal_of_the_users_is_left_alone(tune, tmp_path, text):
     (tmp_path / "study.journal").write_text(text)
     with pytest.raises(InputError, match=r"already has study\.journal"):
         tune(".")
@@ -197,12 +196,12 @@ def test_best_yaml_pins_the_hub_commits(tune, cached, tmp_path):  # noqa: F811
     assert best["revision"] == best["draft_revision"] == PINNED
 
 
-def test_a_time_budget_counts_every_run(tune):  # noqa: F811
+def test_a_time_budget_counts_every_run(tune):
     assert len(tune(trials=None, minutes=0).trials) == len(tune(trials=None, minutes=0).trials) == 1
 
 
 @pytest.mark.slow
-def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path):  # noqa: F811
+def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path):
     space = {"devices": [1, 2, 4], "draft_length": 4, "min_confidence": 0, "branches": 8, "fan_out": "geometric"}
     settings = {"profile": profile, "methods": ["speculative", "ssd"], "space": space, "sampling": REPETITIVE}
     results = tune(trials=20, **settings)
@@ -217,7 +216,7 @@ def test_a_profile_says_which_method_on_how_many_devices(tune, profile, tmp_path
 
 
 @pytest.mark.slow
-def test_the_winner_meets_the_constraints_or_there_is_none(tune, profile, tmp_path):  # noqa: F811
+def test_the_winner_meets_the_constraints_or_there_is_none(tune, profile, tmp_path):
     space = {"draft_length": [1, 6], "min_confidence": 0}
     settings = {"profile": profile, "methods": ["speculative"], "space": space, "sampling": REPETITIVE}
     assert tune("free", **settings).best["options"]["draft_length"] == 6
@@ -232,7 +231,7 @@ def test_the_winner_meets_the_constraints_or_there_is_none(tune, profile, tmp_pa
 
 
 @pytest.mark.slow
-def test_weak_trials_are_pruned_and_what_matters_is_found(tune, profile, tmp_path):  # noqa: F811
+def test_weak_trials_are_pruned_and_the_important_parameter_is_found(tune, profile, tmp_path):
     (tmp_path / "many.txt").write_text("".join(f"say {number}\n" for number in range(16)))
     space = {"draft_length": {"low": 1, "high": 30}, "min_confidence": {"low": 0, "high": 0.01}}
     settings = {"profile": profile, "methods": ["speculative"], "space": space, "sampling": REPETITIVE}
@@ -243,7 +242,7 @@ def test_weak_trials_are_pruned_and_what_matters_is_found(tune, profile, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_lossy_method_wins_only_within_the_allowed_loss(tune, tmp_path):  # noqa: F811
+def test_a_lossy_method_wins_only_within_the_allowed_loss(tune, tmp_path):
     rows = [{"prompt": f"shuffle {items} =", "scorer": "task"} for items in ("a b c d", "e f g h")]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {
@@ -268,7 +267,7 @@ def test_a_lossy_method_wins_only_within_the_allowed_loss(tune, tmp_path):  # no
     assert sweep("careless", [0.1], constraints={"score": 0}).best["method"] == "localleap"
 
 
-def test_an_lm_eval_task_can_be_the_quality_floor(tune, tmp_path):  # noqa: F811
+def test_an_lm_eval_task_can_be_the_quality_floor(tune, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks" / "rows.jsonl").write_text('{"q": "shuffle a b ="}\n')
     (tmp_path / "tasks" / "pair.yaml").write_text(
@@ -307,7 +306,7 @@ def test_an_lm_eval_task_can_be_the_quality_floor(tune, tmp_path):  # noqa: F811
     assert results.best["method"] == "plain" and results.final.rows[0].score == 1
 
 
-def test_a_sweep_for_vllm_writes_its_settings(tune, profile, tiny, tmp_path):  # noqa: F811
+def test_a_sweep_for_vllm_writes_its_settings(tune, profile, tiny, tmp_path):
     results = tune(engine="vllm", methods=["speculative", "pearl"], profile=profile, sampling=REPETITIVE)
     assert {(trial.method, trial.options["min_confidence"]) for trial in results.trials} == {("speculative", 0)}
     length = results.best["options"]["draft_length"]
@@ -316,7 +315,7 @@ def test_a_sweep_for_vllm_writes_its_settings(tune, profile, tiny, tmp_path):  #
     assert written == {"version": 1, "basis": "predicted", "speculative_config": config}
 
 
-def test_postgresql_gets_every_trial_once(tune):  # noqa: F811
+def test_postgresql_gets_every_trial_once(tune):
     tune(trials=2)
     with postgres() as address:
         tune(trials=3, storage=address)
@@ -354,7 +353,7 @@ def test_a_sweep_is_checked_and_loaded_with_the_options_that_it_fixes(sweep_file
         assert SweepWorker(sweep).run_trial(*run.fixed_configs(sweep.space), {}).trial.figures["identical"] == 1
 
 
-def test_a_drafter_that_has_no_price_is_not_predicted_to_be_free(sweep_file, profile):
+def test_a_drafter_that_was_not_profiled_is_not_predicted_to_be_free(sweep_file, profile):
     trial = SweepWorker(read_sweep(sweep_file(profile=profile))).run_trial(MethodConfig("quantspec"), {}).trial
     assert trial.state != "COMPLETE" and "cannot be predicted" in trial.error
 
@@ -374,6 +373,6 @@ def test_a_method_that_wants_more_than_was_recorded_is_predicted_on_the_real_mod
 @pytest.mark.parametrize(
     ("sampling", "basis"), [({"grammar": "start: /[ab]{9}c/"}, "replayed"), ({"prompt_logprobs": 1}, "measured")]
 )
-def test_a_grammar_and_scored_prompts_are_carried(tune, sampling, basis):  # noqa: F811
+def test_a_grammar_and_prompt_logprobs_work_in_a_sweep(tune, sampling, basis):
     trials = tune(sampling={"max_tokens": 12, "cache_salt": "x"} | sampling, trials=2).trials
     assert [(trial.error, trial.basis, trial.figures["identical"]) for trial in trials] == [(None, basis, 1)] * 2

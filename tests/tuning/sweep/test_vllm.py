@@ -1,3 +1,5 @@
+"""Restricting a sweep to what vLLM can run, and writing its `speculative_config`."""
+
 import copy
 import logging
 
@@ -10,12 +12,12 @@ from outrider.platform.core.errors import InputError
 from outrider.tuning.sweep.space import search_space, suggest
 from outrider.tuning.sweep.vllm import restrict_space, speculative_config
 
-THEIRS = ["speculative", "prompt-lookup", "suffix-decoding"]
+VLLM_METHODS = ["speculative", "prompt-lookup", "suffix-decoding"]
 
 
 def test_every_point_of_a_restricted_space_has_a_config():
     methods, space = restrict_space([], {})
-    assert methods == THEIRS
+    assert methods == VLLM_METHODS
     ranges, study = search_space(list(map(find_method, methods)), space), create_study(sampler=RandomSampler(0))
     method_configs = [suggest(study.ask(), ranges) for _ in range(40)]
     configs = [
@@ -27,13 +29,13 @@ def test_every_point_of_a_restricted_space_has_a_config():
 
 def test_other_methods_go_with_their_ranges(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("outrider"), "propagate", True)
-    only_theirs = min(find_method("ssd").describe_options().keys() - find_method("speculative").describe_options())
-    space = {"draft_length": [2, 4], only_theirs: 1, "saguaro": {"draft_length": 3}, "speculative": {}, "typo": 1}
+    saguaro_option = min(find_method("ssd").describe_options().keys() - find_method("speculative").describe_options())
+    space = {"draft_length": [2, 4], saguaro_option: 1, "saguaro": {"draft_length": 3}, "speculative": {}, "typo": 1}
     before = copy.deepcopy(space)
     with caplog.at_level(logging.INFO, "outrider"):
-        methods, cut = restrict_space(["ssd", "plain", "speculative", "lopa"], space)
+        methods, restricted = restrict_space(["ssd", "plain", "speculative", "lopa"], space)
     assert methods == ["plain", "speculative"] and space == before
-    assert cut == {"draft_length": [2, 4], "speculative": {"min_confidence": 0.0}, "typo": 1}
+    assert restricted == {"draft_length": [2, 4], "speculative": {"min_confidence": 0.0}, "typo": 1}
     assert "saguaro, lopa" in caplog.text
 
 
@@ -55,8 +57,8 @@ def test_what_vllm_cannot_search_is_refused(methods, space, message):
 
 def test_values_that_vllm_can_match_are_kept():
     space = {"tree": True, "suffix-decoding": {"tree": [False], "corpus_tokens": 0}}
-    _, cut = restrict_space(["suffix-decoding"], space)
-    assert cut["suffix-decoding"] == {
+    _, restricted = restrict_space(["suffix-decoding"], space)
+    assert restricted["suffix-decoding"] == {
         "corpus_tokens": 0,
         "tree": False,
         "max_spec_factor": 256,

@@ -1,4 +1,4 @@
-"""The statistical check passes sound decoders and catches planted faults."""
+"""The distribution test passes correct decoders and catches planted faults."""
 
 from dataclasses import replace
 
@@ -46,10 +46,10 @@ def ignore_the_residual(tree, readout, sampling):
 
 @pytest.mark.parametrize(("params", "sampler_x"), [(SAMPLED, 1), (FILTERED, 0.3), (PENALISED, 1)])
 @pytest.mark.slow
-def test_a_sound_decoder_passes(check, params, sampler_x, capsys):
+def test_a_correct_decoder_passes(check, params, sampler_x, capsys):
     result = check(params, sampler_x=sampler_x)
     assert result.passed and result.accepted and result.verdict.p_value > 0.01
-    assert result.prompts == 2 and result.tokens in (272, 544)  # a first suspicion is settled by as many again
+    assert result.prompts == 2 and result.tokens in (272, 544)  # a suspected bias is settled by a second batch
     show_checks([result])
     assert f"No bias found (case): {result.tokens} tokens" in capsys.readouterr().out
 
@@ -82,7 +82,7 @@ def test_a_rule_that_misreads_the_settings_is_caught(check, params, fault):
     assert not check(params, rule=rule).passed
 
 
-def test_a_drafter_with_a_short_window_is_asked_only_what_it_can_read(check, tiny):
+def test_a_drafter_with_a_short_max_model_len_is_asked_only_what_it_can_read(check, tiny):
     assert check(tokens=32, draft=tiny(blur=0.15, max_position_embeddings=8)).passed
 
 
@@ -92,6 +92,6 @@ def test_false_alarms_are_no_commoner_than_stated():
     assert all((p_values <= level).mean() <= level for level in (0.3, 0.1, 0.01))
 
 
-def test_penalties_that_cannot_be_redrawn_together_are_refused(check):
+def test_penalties_that_cannot_be_resampled_together_are_refused(check):
     with pytest.raises(InputError, match="repetition_penalty"):
         check(replace(PENALISED, repetition_penalty=1.1))

@@ -1,0 +1,1 @@
+from tests.support.sweeps import in_process, tune  # noqa: F401
