@@ -79,7 +79,7 @@ def main() -> None:
         probes = [probe_bandwidth(target)]
         with peer_runners(decoder, peers, workload.jobs) as (peer_variants, notes):
             peer_variants = {name: peer for name, peer in peer_variants.items() if name not in args.without.split(",")}
-            # Short turns spread the machine's drift fairly. Drafters forget between turns, which slows outrider a little.
+            # Short turns spread the machine's drift fairly. Drafters forget between turns, which slows ours a little.
             outputs = run_interleaved(runners | peer_variants, workload, args.repeats, report_progress, turn=3)
         probes.append(probe_bandwidth(target))
 

@@ -33,7 +33,7 @@ def decoder_config(args: argparse.Namespace, **changes: Any) -> DecoderConfig:
 
 
 def by_task(path: Path, each: int, seed: int) -> list[Prompt]:
-    """Picks `each` prompts of every task, with the tasks interleaved. Spec-Bench's chat categories count as one task."""
+    """Picks `each` prompts of every task, with the tasks interleaved. Spec-Bench's chat categories are one task."""
     tasks: dict[str | None, list[Prompt]] = {}
     for prompt in load_prompts(path):
         tasks.setdefault("chat" if prompt.category in _CHAT else prompt.category, []).append(prompt)

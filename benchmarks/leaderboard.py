@@ -57,13 +57,8 @@ def main() -> None:
                 for name, config in resolve_method_configs(methods, {}).items()
             }
             rows += summarize(run_interleaved(runners, workload, progress=report_progress, turn=args.turn), ())[1:]
-            save(
-                args.out,
-                {
-                    "rows": [asdict(row) for row in rows],
-                    "conditions": describe_conditions(decoder.model_info, workload),
-                },
-            )
+            conditions = describe_conditions(decoder.model_info, workload)
+            save(args.out, {"rows": [asdict(row) for row in rows], "conditions": conditions})
 
     print("| Method | Tokens/pass | Against `plain` (95%) | Identical |\n|---|---|---|---|")
     for row in sorted(rows, key=lambda row: -(row.speedup or 0)):

@@ -1,4 +1,4 @@
-"""Measures auto against plain decoding at several temperatures and concurrencies, to see whether auto is ever slower."""
+"""Measures auto against plain decoding at several temperatures and concurrencies, to see if auto is ever slower."""
 
 from dataclasses import asdict
 from itertools import product

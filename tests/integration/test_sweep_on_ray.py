@@ -49,7 +49,7 @@ def test_killing_a_worker_and_then_the_driver_loses_and_repeats_nothing(cli, swe
             code, _, errors = cli(*command[3:])
             assert code == 2 and "writing to" in errors
             children = psutil.Process(driver.pid).children(recursive=True)
-            [worker] = (child for child in children if child.name().startswith("ray::Host"))
+            [worker] = (child for child in children if child.name().startswith("ray::Worker"))
             worker.kill()
             count = len(stored())
             wait_until(lambda: len(stored()) >= count + 3, 180)

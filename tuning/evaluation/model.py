@@ -105,7 +105,7 @@ def _sampling(generation: Mapping[str, Any], max_tokens: int | None, seed: int) 
     settings = dict(normalize_gen_kwargs(dict(generation)))
     del settings["do_sample"]  # lm-eval has set the temperature to match
     if settings.pop("num_beams", 1) != 1:
-        raise InputError("The task asks for beam search, which no method here does. Choose another task.")
+        raise InputError("The task asks for beam search, which eval does not support. Choose another task.")
     length, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
     overrides = {"max_tokens": max_tokens or length, "stop": stops, "seed": seed, "n": 1}
     return build(SamplingParams, settings | overrides, "generation setting")
