@@ -72,7 +72,7 @@ def test_greedy_replies_must_still_be_identical(check, monkeypatch):
 
 @pytest.mark.parametrize(
     ("params", "fault"),
-    [(SAMPLED, {"temperature": 0.5}), (FILTERED, {"top_k": 0, "top_p": 1}), (PENALISED, {"edits": None})],
+    [(SAMPLED, {"temperature": 0.5}), (FILTERED, {"top_k": 0, "top_p": 1}), (PENALISED, {"adjustments": None})],
     ids=["temperature", "filters", "penalties"],
 )
 def test_a_rule_that_misreads_the_settings_is_caught(check, params, fault):

@@ -28,7 +28,6 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, Self
 
-from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import atomic_path, cache_dir
 from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput
@@ -97,6 +96,8 @@ def convert_to_gguf(build: LlamaCppBuild, folder: Path, weight_type: str) -> Pat
 
 def _fingerprint(build: LlamaCppBuild, folder: Path) -> str:
     """A cache key that changes with the model's identity or the converter's source."""
+    from outrider.platform.checkpoints.identity import model_identity  # imports torch, which `check_peer` must not
+
     return hashlib.sha256(build.converter.read_bytes() + model_identity(str(folder)).encode()).hexdigest()[:16]
 
 
