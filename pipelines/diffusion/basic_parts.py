@@ -172,7 +172,7 @@ class BlockFeatureCommit(Commit):
         return np.pad(self._probability[block.start : block.stop], (0, self.geometry.block_size - len(block)))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MultiBranchPolicy(BranchingPolicy):
     """The base of the branching policies that have a `branches` option."""
 

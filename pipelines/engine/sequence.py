@@ -32,7 +32,7 @@ class Sequence:
     ) -> None:
         params, prompt, resumed = request.params, request.prompt, request.resume_from or ResumeState()
         self.request, self.arrival_time = request, arrival_time
-        self.cache = SequenceKV(KVSlotAllocator(0)) if cache is None else cache
+        self.cache = cache or SequenceKV(KVSlotAllocator(0))
         self.sampler = Sampler.for_request(limits.source, len(prompt), params, request.seed, request.sample)
         self.stats = resumed.stats
         self.finish_reason: Literal["stop", "length"] | None = None

@@ -134,9 +134,6 @@ class SequenceKV:
         self._num_cached_tokens = 0  # how many leading tokens are in the prefix cache
         self._reserved: list[int] = []
 
-    def __len__(self) -> int:
-        return len(self.slots)
-
     @property
     def num_held(self) -> int:
         return len(self.slots) + len(self._reserved)
@@ -162,7 +159,8 @@ class SequenceKV:
     def keep(self, slots: Sequence[int] | Int32Array, speculative: Iterable[int] = ()) -> None:
         """Appends the reserved `slots` as computed tokens, and frees all other reserved slots but the `speculative`."""
         kept, still_reserved = np.asarray(slots, np.int32), list(speculative)
-        self._allocator.free(list(set(self._reserved).difference(kept.tolist(), still_reserved)))
+        if len(kept) < len(self._reserved):
+            self._allocator.free(list(set(self._reserved).difference(kept.tolist(), still_reserved)))
         self._reserved = still_reserved
         self.slots = np.concatenate((self.slots, kept))
         self.num_computed_tokens += len(kept)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from outrider.platform.core.segments import Int32Array
-from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
+from outrider.platform.kv_cache.allocator import KVCacheFull, KVSlotAllocator, SequenceKV
 from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, block_hashes, is_anonymous
 from outrider.platform.sampling.params import SamplingParams
 
@@ -45,7 +45,10 @@ class KVCacheManager:
 
     def allocate_slots(self, kv: SequenceKV, count: int) -> Int32Array | None:
         """Reserves `count` slots for `kv`, or returns None if too few are free."""
-        return kv.allocate(count) if count <= self._allocator.num_free else None
+        try:
+            return kv.allocate(count)
+        except KVCacheFull:
+            return None
 
     def free(self, kv: SequenceKV, tokens: Sequence[int]) -> None:
         """Frees all the slots of `kv`. Those that hold `tokens` stay in the prefix cache until they are evicted."""

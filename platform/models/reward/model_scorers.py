@@ -148,7 +148,7 @@ class CausalScorer(ModelScorer):
             keys[position] = ~keys[position]
         kv = SequenceKV(self._allocator, namespace)
         kv.reuse_prefix(keys)
-        start = len(kv)
+        start = kv.num_computed_tokens
         try:
             kv.keep(kv.allocate(len(keys) - start))
         except KVCacheFull:
@@ -165,7 +165,7 @@ class CausalScorer(ModelScorer):
         scores = []
         for allocated in sub_batch:
             rewards = [self._rewards[slot] for slot in allocated.kv.slots[allocated.tokens.reward_positions].tolist()]
-            computed = len(allocated.kv) - allocated.num_cached_tokens
+            computed = allocated.kv.num_computed_tokens - allocated.num_cached_tokens
             scores.append(ScorerOutput(rewards, computed, computed * self._flops))
             allocated.kv.truncate(0)
         return scores
@@ -175,8 +175,8 @@ class CausalScorer(ModelScorer):
         segments, free_rows = [], self._pass_rows
         for allocated in sub_batch:
             start = allocated.num_cached_tokens
-            while start < len(allocated.kv):
-                rows = range(start, min(start + free_rows, len(allocated.kv)))
+            while start < allocated.kv.num_computed_tokens:
+                rows = range(start, min(start + free_rows, allocated.kv.num_computed_tokens))
                 segments.append(self._segment(allocated, rows))
                 start, free_rows = rows.stop, free_rows - len(rows)
                 if not free_rows:

@@ -55,9 +55,9 @@ def fresh(model, tokens):
 
 
 def extend(model, span, tokens):
-    slots = span.allocate(len(tokens))
+    start, slots = span.num_computed_tokens, span.allocate(len(tokens))
     result = logits(
-        model, Segment(tokens, range(len(span), len(span) + len(tokens)), slots, span.slots, every_row(len(tokens)))
+        model, Segment(tokens, range(start, start + len(tokens)), slots, span.slots, every_row(len(tokens)))
     )
     span.keep(slots)
     return result
