@@ -9,6 +9,7 @@ from outrider.platform.core.segments import OutputSpec, Segment
 from outrider.platform.kv_cache import hidden_states
 from tests.support.decoders import assert_nothing_held, decoder, params, replies, run, worker_of
 from tests.support.eagle import LAYERS, WIDTH, RandomEagleHead
+from tests.support.faults import FaultyPlacement
 
 PROMPT = [(17 * i + 3) % 256 for i in range(50)]
 TOKEN_BYTES = 3 * WIDTH * 4  # EAGLE-3 reads three layers
@@ -20,9 +21,13 @@ def target(tiny):
 
 
 @pytest.fixture(scope="module")
-def eagle3(target, tmp_path_factory):
+def head(tmp_path_factory):
+    return RandomEagleHead(3, max_position_embeddings=512).save(tmp_path_factory.mktemp("head"))
+
+
+@pytest.fixture(scope="module")
+def eagle3(target, head):
     """Makes a decoder with an empty cache."""
-    head = RandomEagleHead(3, max_position_embeddings=512).save(tmp_path_factory.mktemp("head"))
     return lambda **settings: decoder("eagle3", target, head, prefill_chunk=16, **settings)
 
 
@@ -61,6 +66,12 @@ def test_a_prefix_without_states_is_computed_again_and_then_has_them(eagle3):
     (first, first_drafts), (second, drafts) = (run_with_drafts(made, PROMPT) for _ in range(2))
     assert (first.stats.cached_tokens, second.stats.cached_tokens) == (0, len(PROMPT) - 1) and first_drafts == drafts
     assert cache_of(made).hidden_state_bytes == cache_of(made).num_cached_slots * TOKEN_BYTES
+
+
+def test_a_head_on_another_worker_gets_the_cached_states(target, head):
+    with FaultyPlacement().decoder(target, "eagle3", head, devices=2, prefill_chunk=16) as made:
+        (_, drafts), (again, cached_drafts) = (run_with_drafts(made, PROMPT) for _ in range(2))
+    assert again.stats.cached_tokens == len(PROMPT) - 1 and cached_drafts == drafts
 
 
 def test_tenants_share_no_states(eagle3):

@@ -79,7 +79,7 @@ def test_auto_catches_up_on_a_long_prompt_in_chunks_only_beside_another_stream(t
     def counted(auto, history):
         is_ready = catch_up(auto, history)
         if history.sampler.prompt_length == 500:  # a draft model that is ready reads the rest of its backlog
-            rows_by_round.append(auto.model.num_pending_tokens(history) if is_ready else 0)
+            rows_by_round.append(auto.expander.num_pending_tokens(history) if is_ready else 0)
         return is_ready
 
     monkeypatch.setattr(AutoDrafter, "_catch_up", counted)
