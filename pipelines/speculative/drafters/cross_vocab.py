@@ -59,10 +59,8 @@ class Retokenizer:
 
     def __call__(self, committed: list[int]) -> list[int]:
         """Returns the draft model's tokens for the complete characters in the target's `committed` tokens."""
-        text, self._num_decoded = (
-            self._decoder.decode(tokens_to_bytes(self._target, committed[self._num_decoded :])),
-            len(committed),
-        )
+        text = self._decoder.decode(tokens_to_bytes(self._target, committed[self._num_decoded :]))
+        self._num_decoded = len(committed)
         if not self._tokens:
             self._tokens = self._draft.encode(text)
         elif text:
@@ -112,9 +110,8 @@ class SharedVocabExpander(DraftModelExpander):
             assert readout.logits is not None
             logits = torch.from_numpy(readout.logits.numpy(force=True)[:, self._columns])
             output = self._reduced.expand_output(segment.output_spec, Readout(logits=logits))
-            outputs.append(
-                replace(output, tokens=[[self._draft_ids.get(id, -1) for id in row] for row in output.tokens])
-            )
+            output.tokens = [[self._draft_ids.get(id, -1) for id in row] for row in output.tokens]
+            outputs.append(output)
         return outputs
 
 

@@ -108,9 +108,7 @@ class EagleExpander(Expander):
         results = self._model.forward(segments, self._model.fuse(np.concatenate(inputs)))
         for state, segment in zip(states, segments, strict=True):
             state.kv.keep(segment.slots)
-            state.discard_hidden_states(
-                state.kv.num_computed_tokens - 1
-            )  # the root's stays, since its pass may be repeated
+            state.discard_hidden_states(segment.positions[-1])  # the last stays, as the root's pass may be repeated
         return results
 
     def _forward_level(self, level: Frontiers, num_candidates: int) -> None:

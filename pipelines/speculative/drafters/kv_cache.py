@@ -55,10 +55,8 @@ class DraftKVState(Generic[T]):
 
     def next_segment(self, tokens: Sequence[int], **fields: Any) -> Segment:
         """Reserves slots for the positions that follow the cached ones. Keep them once the pass has succeeded."""
-        start = self.kv.num_computed_tokens
-        return Segment(
-            tokens, range(start, start + len(tokens)), self.kv.allocate(len(tokens)), self.kv.slots, **fields
-        )
+        start, count = self.kv.num_computed_tokens, len(tokens)
+        return Segment(tokens, range(start, start + count), self.kv.allocate(count), self.kv.slots, **fields)
 
     def advance(self, tokens: list[int], root: Node | None = None) -> None:
         """Moves on to these committed tokens. The slots of the accepted nodes become part of the committed text.

@@ -1,4 +1,4 @@
-"""Several chains that are sampled independently. Those that begin alike share their rows."""
+"""A drafter of several independently sampled chains. Chains that begin with the same tokens share those nodes."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,10 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class MultiPathOptions(Checked):
-    paths: int = option(2, "Chains that are sampled in a round", low=1, high=16, search=(2, 4))
-    draft_length: int = option(4, "Tokens in each", low=1, high=64, search=(2, 8))
+    """The options of `MultiPathDrafter`."""
+
+    paths: int = option(2, "How many chains are sampled in a round", low=1, high=16, search=(2, 4))
+    draft_length: int = option(4, "Tokens in each chain", low=1, high=64, search=(2, 8))
 
 
 class _IndependentSampler(DraftSampler):
@@ -30,43 +32,41 @@ INDEPENDENT_SAMPLES = _IndependentSampler(samples=True)
 
 
 class MultiPathDrafter(TreeDrafter):
-    """At temperature 0 they all coincide.
+    """Samples `paths` chains of equal length. At temperature 0 they are all the same chain.
 
-    Their length is fixed before any is drawn, as if none shared a row. Were they to run on until a cache is full,
-    those that begin alike would run longer, and the best of them would not have the odds that a rule takes it to have.
+    The length is fixed before any token is sampled, as if the chains shared no node. If they grew until a KV cache was
+    full, chains that share nodes would grow longer, and would not have the distribution that the rule assumes.
     """
 
-    def __init__(self, options: MultiPathOptions, resources: DrafterContext) -> None:
-        super().__init__(resources, self._levels, num_candidates=1)
+    def __init__(self, options: MultiPathOptions, context: DrafterContext) -> None:
+        super().__init__(context, self._grow, num_candidates=1)
         self._options = options
 
     def draft(self, histories: list[History]) -> list[Tree]:
         drafting = [history for history in histories if history.max_depth]
         for history in drafting:
-            fitting = history.max_nodes // self._paths(history)
+            fitting = history.max_nodes // self._num_paths(history)
             history.max_depth = min(self._options.draft_length, history.max_depth, fitting)
         if self.expander.num_free_slots is not None:
-            self._share_room(drafting)
+            self._fit_kv_cache(drafting)
         return super().draft(histories)
 
-    def _paths(self, history: History) -> int:
+    def _num_paths(self, history: History) -> int:
         return min(self._options.paths, history.max_nodes)
 
-    def _share_room(self, histories: list[History]) -> None:
-        """Shortens the drafts until the guesser has room for them all. A last level is not run, and so needs none."""
-        backlogs = [
-            self.expander.num_pending_tokens(history) for history in histories
-        ]  # which frees the last round's slots
-        room = self.expander.num_free_slots or 0
-        for history, backlog in zip(histories, backlogs, strict=True):
-            if backlog > room:
+    def _fit_kv_cache(self, histories: list[History]) -> None:
+        """Shortens the drafts until they all fit the expander's KV cache. The last level is not expanded."""
+        pending = [self.expander.num_pending_tokens(history) for history in histories]  # this frees the last trees
+        free = self.expander.num_free_slots or 0
+        for history, num_pending in zip(histories, pending, strict=True):
+            if num_pending > free:
                 history.max_depth = 0
             else:
-                history.max_depth = min(history.max_depth, 1 + (room - backlog) // self._paths(history))
-                room -= backlog + (history.max_depth - 1) * self._paths(history)
+                history.max_depth = min(history.max_depth, 1 + (free - num_pending) // self._num_paths(history))
+                free -= num_pending + (history.max_depth - 1) * self._num_paths(history)
 
-    def _levels(self, root: Node, history: History) -> Growth:
-        level, root.sample_indices = [root], list(range(self._paths(history)))
+    def _grow(self, root: Node, history: History) -> Growth:
+        level, root.sample_indices = [root], list(range(self._num_paths(history)))
         for _ in range(history.max_depth):
             yield level
             if not (level := [child for node in level for child in node.children.values()]):

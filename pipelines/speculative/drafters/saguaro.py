@@ -1,11 +1,11 @@
-"""How Saguaro shares its branches among the slots at which a verification can end.
+"""Saguaro's drafter. While the target verifies a draft, it drafts on from that verification's likeliest outcomes.
 
-Saguaro's drafter. While the target verifies, it drafts on from the likeliest outcomes of that verification.
+An outcome is a number of accepted tokens, and the target's own token after them. The fan-out is how many outcomes are
+prepared for each number of accepted tokens.
 """
 
 import math
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Literal
 
 from outrider.pipelines.speculative.draft_sampling import DraftSampler, sample_draft_token
@@ -15,13 +15,16 @@ from outrider.pipelines.speculative.expander import Expander
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.sampling.sampler import derive_key
 
-_FEW, _MORE = 1, 4  # guesses, whose two miss rates give the slope of the power law
+_FEW, _MORE = 1, 4  # two fan-outs, whose miss rates give the exponent of the power law
+_LARGEST_JIT_BATCH = 2  # by the paper's speed model, at a hit rate of 0.8 and a draft that takes 0.6 of a forward pass
+
+_Outcome = tuple[Node, int, float]  # the last accepted node, the token after it, and the confidence in that token
 
 
 class FanOutModel:
-    """The paper's model, fitted from outcomes: a draft token is accepted at one rate, and F guesses miss as F^-r."""
+    """The paper's model, fitted online: draft tokens are accepted at one rate, and a fan-out of F misses as F^-r."""
 
-    ranks_needed = _MORE + 1  # one of a slot's guesses is the drafted token
+    ranks_needed = _MORE + 1  # one of a node's candidates is the drafted token
 
     def __init__(self) -> None:
         # The priors are worth ten observations of an acceptance of 0.8, and of r = 1.
@@ -29,7 +32,7 @@ class FanOutModel:
         self._missed_by_few, self._missed_by_more = 8, 2
 
     def observe(self, accepted: int, drafted: int, rank: int | None) -> None:
-        """`rank` is that of the target's token among the guesses at its slot, from 0."""
+        """`rank` is that of the target's token among the last accepted node's other candidates, from 0."""
         self._accepted += accepted
         self._tested += min(accepted + 1, drafted)
         self._missed_by_few += rank is None or rank >= _FEW
@@ -41,13 +44,13 @@ class FanOutModel:
 
 
 def geometric_fan_out(acceptance: float, power: float, drafted: int, budget: int) -> list[int]:
-    """For each number of accepted tokens, the guesses that together hit most often."""
-    ends = [acceptance**slot * (1 - acceptance) for slot in range(drafted)] + [acceptance**drafted]
-    return apportion([chance ** (1 / (1 + power)) for chance in ends], budget)
+    """Returns the fan-out for each number of accepted tokens that gives the highest hit rate within `budget`."""
+    ends = [acceptance**count * (1 - acceptance) for count in range(drafted)] + [acceptance**drafted]
+    return apportion([prob ** (1 / (1 + power)) for prob in ends], budget)
 
 
 def apportion(weights: list[float], budget: int) -> list[int]:
-    """Whole shares, by largest remainder."""
+    """Splits `budget` into whole shares in proportion to the weights, by the largest remainder method."""
     exact = [budget * weight / sum(weights) for weight in weights]
     shares = [int(share) for share in exact]
     for index in sorted(range(len(exact)), key=lambda i: shares[i] - exact[i])[: budget - sum(shares)]:
@@ -55,13 +58,10 @@ def apportion(weights: list[float], budget: int) -> list[int]:
     return shares
 
 
-_LARGEST_JIT_BATCH = 2  # by the paper's speed model, at a hit rate of 0.8 and a draft that takes 0.6 of a pass
-
-_Outcome = tuple[Node, int, float]  # the last accepted node, the token after it, and the drafter's confidence in that
-
-
 @dataclass(frozen=True)
 class SaguaroSettings:
+    """The options of the method `saguaro` that its drafter reads."""
+
     length: int
     branches: int
     fan_out: Literal["geometric", "uniform", "confidence"]
@@ -70,14 +70,14 @@ class SaguaroSettings:
 
 
 class SaguaroDrafter(PersistentTreeDrafter):
-    """The cache is the tree itself: an outcome is a path from the root, and its draft is the chain beneath it."""
+    """The tree is the paper's speculation cache: an outcome is a path from the root, with its draft beneath it."""
 
-    def __init__(self, guesser: Expander, quick: Expander, settings: SaguaroSettings, sampler: DraftSampler) -> None:
-        """`quick` makes the drafts of the fast fallback."""
+    def __init__(self, expander: Expander, fast: Expander, settings: SaguaroSettings, sampler: DraftSampler) -> None:
+        """`fast` drafts after a cache miss, when the fallback is not to wait for `expander`."""
         ranks = max(FanOutModel.ranks_needed, 2 + 2 * settings.branches // (settings.length + 1))
-        super().__init__(guesser, ranks, sampler)
-        self._quick, self._settings, self._fit = quick, settings, FanOutModel()
-        self._sent: dict[History, tuple[DraftChain, int]] = {}  # each with the length of the text that it followed
+        super().__init__(expander, ranks, sampler)
+        self._fast, self._settings, self._fan_out_model = fast, settings, FanOutModel()
+        self._sent: dict[History, tuple[DraftChain, int]] = {}  # each draft, and the length of the text before it
 
     def draft(self, histories: list[History]) -> list[Tree]:
         fallback = self._settings.fallback
@@ -90,7 +90,7 @@ class SaguaroDrafter(PersistentTreeDrafter):
             for chain in chains:
                 next(self.extend_chain(chain), None)  # as far as the chain goes without a forward pass
                 if not chain.nodes:
-                    self._copy(chain)
+                    self._draft_fast(chain)
         trees = [self._sampler.to_tree(chain.start, chain.nodes) for chain in chains]
         for chain, tree, hit in zip(chains, trees, hits, strict=True):
             self._sent[chain.history] = chain, len(chain.history.tokens)
@@ -99,73 +99,69 @@ class SaguaroDrafter(PersistentTreeDrafter):
 
     def prepare(self, request_ids: list[int]) -> None:
         sent = [self._sent[history][0] for id in request_ids if (history := self._histories.get(id)) in self._sent]
-        slots = {chain.history: [chain.start, *chain.nodes][: chain.history.max_depth - 1] for chain in sent}
-        slots = {history: nodes for history, nodes in slots.items() if history.max_depth > 1}
-        self.expand_nodes(slots)
+        paths = {chain.history: [chain.start, *chain.nodes][: chain.history.max_depth - 1] for chain in sent}
+        paths = {history: nodes for history, nodes in paths.items() if history.max_depth > 1}
+        self.expand_nodes(paths)
         branches = []
-        for history, nodes in slots.items():
-            for node, token, chance in self._likely_outcomes(nodes):
-                head = node.children.get(token) or node.add(token, chance)
-                branches.append(DraftChain(history, head, min(self._settings.length, history.max_depth - head.depth)))
+        for history, nodes in paths.items():
+            for node, token, prob in self._likely_outcomes(nodes):
+                first = node.children.get(token) or node.add(token, prob)
+                branches.append(DraftChain(history, first, min(self._settings.length, history.max_depth - first.depth)))
         self.grow(branches)
 
     def add_child(self, chain: DraftChain) -> None:
         settings, tip, history = self._settings, chain.tip, chain.history
-        if not self._sampler.samples or not (draw := history.sampler.metadata(history.tokens, tip.path)).temperature:
+        sampling = history.sampler.metadata(history.tokens, tip.path) if self._sampler.samples else None
+        if not sampling or not sampling.temperature:
             super().add_child(chain)
             return
-        assert tip.next_token_probs
+        probs = tip.next_token_probs
+        assert probs
         # Damping the tokens that will be cached, and the one that may be drafted, moves the residual onto them.
-        damped = self._shares(settings.length)[len(chain.nodes)] + 1
+        damped = self._fan_out(settings.length)[len(chain.nodes)] + 1
         # Which outcomes are prepared depends on the chain that was sent, so a branch must not reuse its noise.
-        draw = replace(draw, noise_key=derive_key(draw.noise_key, hash((*history.output_tokens, *tip.path))))
-        token, odds = sample_draft_token(tip.next_token_probs, draw, damped, settings.damping)
-        tip.add(token, tip.next_token_probs[token]).proposal_probs = odds
+        key = derive_key(sampling.noise_key, hash((*history.output_tokens, *tip.path)))
+        token, proposal = sample_draft_token(probs, replace(sampling, noise_key=key), damped, settings.damping)
+        tip.add(token, probs[token]).proposal_probs = proposal
 
     def forget(self, history: History, finished: bool) -> None:
         self._sent.pop(history, None)
-        self._quick.forget(history, finished)
+        self._fast.forget(history, finished)
         super().forget(history, finished)
 
     def _look_up(self, history: History) -> bool | None:
-        """Whether the last verification's outcome was foreseen. None if there was none, or no draft is wanted."""
+        """Whether the last verification's outcome was prepared. None if there was none, or no draft is wanted."""
         chain, length = self._sent.pop(history, (None, 0))
         if not chain or not history.max_depth or length == len(history.tokens):
             return None
         accepted, token = len(history.tokens) - length - 1, history.tokens[-1]
         if accepted > len(chain.nodes):  # a grammar lengthened the draft
             return False
-        slot, drafted = [chain.start, *chain.nodes][accepted], chain.nodes[accepted : accepted + 1]
-        guesses = [guess for guess in slot.next_token_probs or () if all(guess != node.token for node in drafted)]
-        self._fit.observe(accepted, len(chain.nodes), guesses.index(token) if token in guesses else None)
-        return token in slot.children
+        last, drafted = [chain.start, *chain.nodes][accepted], chain.nodes[accepted : accepted + 1]
+        others = [other for other in last.next_token_probs or () if all(other != node.token for node in drafted)]
+        self._fan_out_model.observe(accepted, len(chain.nodes), others.index(token) if token in others else None)
+        return token in last.children
 
-    def _likely_outcomes(self, slots: list[Node]) -> list[_Outcome]:
-        """A token that was drafted cannot also be the correction at its slot."""
-        candidates = [
-            [
-                (node, token, chance)
-                for token, chance in (node.next_token_probs or {}).items()
-                if not after or token != after.token
-            ]
-            for node, after in pairwise([*slots, None])
-            if node
-        ]
-        if self._settings.fan_out == "confidence":  # each slot's best first: a drafter can be right and yet unsure
-            places = ((place > 0, each) for own in candidates for place, each in enumerate(own))
-            ranked = sorted(places, key=lambda pair: (pair[0], -pair[1][0].value * pair[1][2]))
-            return [each for _, each in ranked[: self._settings.branches]]
-        return [
-            each for own, share in zip(candidates, self._shares(len(slots) - 1), strict=True) for each in own[:share]
-        ]
+    def _likely_outcomes(self, path: list[Node]) -> list[_Outcome]:
+        """Chooses the outcomes to prepare along the sent path. A drafted token cannot also be the correction."""
+        candidates = []
+        for node, drafted in zip(path, [*(child.token for child in path[1:]), None], strict=True):
+            probs = node.next_token_probs or {}
+            candidates.append([(node, token, prob) for token, prob in probs.items() if token != drafted])
+        if self._settings.fan_out == "confidence":  # each node's best comes first, as a drafter can be right yet unsure
+            tiers = ((rank > 0, outcome) for own in candidates for rank, outcome in enumerate(own))
+            ranked = sorted(tiers, key=lambda pair: (pair[0], -pair[1][0].value * pair[1][2]))
+            return [outcome for _, outcome in ranked[: self._settings.branches]]
+        shares = zip(candidates, self._fan_out(len(path) - 1), strict=True)
+        return [outcome for own, share in shares for outcome in own[:share]]
 
-    def _shares(self, drafted: int) -> list[int]:
+    def _fan_out(self, drafted: int) -> list[int]:
         if self._settings.fan_out == "uniform":
             return apportion([1.0] * (drafted + 1), self._settings.branches)
-        return self._fit.geometric(drafted, self._settings.branches)
+        return self._fan_out_model.geometric(drafted, self._settings.branches)
 
-    def _copy(self, chain: DraftChain) -> None:
+    def _draft_fast(self, chain: DraftChain) -> None:
         while len(chain.nodes) < chain.length:
-            if not (guesses := self._quick.expand({chain.history: [chain.tip]}, 1)[chain.tip]):
+            if not (probs := self._fast.expand({chain.history: [chain.tip]}, 1)[chain.tip]):
                 break
-            chain.nodes += chain.tip.add_path(guesses)
+            chain.nodes += chain.tip.add_path(probs)

@@ -1,7 +1,7 @@
 """The drafter of speculative pipeline decoding (SPD), whose module is in `platform/models/draft/spd.py`.
 
 It drafts one token in each cycle of the pipeline, from the hidden states that the stages have computed so far. A
-position's level is how many of those the module sees. When the level changes, the position's KV entry is computed again.
+position's level is how many of those the module sees. When a level changes, that KV entry is computed again.
 """
 
 from bisect import bisect_right
@@ -76,10 +76,8 @@ class SpdDrafter(Drafter):
         """Returns the positions to compute, after prefilling all but the last chunk, or None if they do not fit."""
         state, tokens, levels = self.kv_cache[history], self._tokens[history], self._levels[history]
         length, first = len(tokens), state.first_position
-        if (
-            length > self._module.max_model_len
-            or length - state.kv.num_computed_tokens > self.kv_cache.allocator.num_free
-        ):
+        num_free = self.kv_cache.allocator.num_free
+        if length > self._module.max_model_len or length - state.kv.num_computed_tokens > num_free:
             return None
         known = {position: self._known_states(state, position, length) for position in range(first, length)}
         cached = min(state.kv.num_computed_tokens, length - 1)

@@ -42,9 +42,8 @@ def write_index(path: Path, documents: Iterable[Sequence[int]], model: "Checkpoi
         automaton.extend((*document, SEPARATOR))
     frozen, sizes = automaton.freeze(), {"documents": len(distinct), "tokens": tokens}
     metadata = {"version": _VERSION, "model": model.name, "tokenizer": _tokenizer_hash(model), "hash": _hash(frozen)}
-    write_atomically(
-        path, save(vars(frozen), {_FORMAT: json.dumps(metadata)})
-    )  # several keys would be in no fixed order
+    # The metadata goes under one key, as several keys would be written in no fixed order.
+    write_atomically(path, save(vars(frozen), {_FORMAT: json.dumps(metadata)}))
     return sizes
 
 

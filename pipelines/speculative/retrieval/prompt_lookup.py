@@ -14,14 +14,10 @@ from outrider.platform.settings.schema import Checked, option
 class PromptLookupOptions(Checked):
     """The options of `PromptLookupDrafter`."""
 
-    draft_length: int = option(
-        5, "The most tokens copied in a round; Spec-Bench uses 10", low=1, high=256, search=(1, 16)
-    )
+    draft_length: int = option(5, "The most tokens copied; Spec-Bench uses 10", low=1, high=256, search=(1, 16))
     max_ngram: int = option(3, "The longest suffix of the text to look up", low=1, high=64, search=(3, 6))
     min_ngram: int = option(1, "The shortest match to copy from", low=1, high=64, search=(1, 3))
-    short_copies: bool = option(
-        True, "Also copy from a match that has fewer than draft_length tokens after it; Spec-Bench does not"
-    )
+    short_copies: bool = option(True, "Use a match that is too near the end to give a whole draft; Spec-Bench does not")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,7 +31,7 @@ from outrider.platform.models.registry import is_native, tensor_names
 from outrider.platform.models.weight_loader import AxisShard, WeightLoader
 
 MAX_BLOCK = 256
-_WRITE_CHUNK = 256  # how many positions of context are written at a time
+_CHUNK = 256  # how many positions of context are written at a time
 _FC, _NORM, _OFFSETS = "fc.weight", "hidden_norm.weight", "d2t"
 _MASK_FILE = "mask_embedding.pt"
 _MUSE = "muse_glimmer_assistant"
@@ -208,9 +208,7 @@ class DFlashModel(WrappedModel):
         program = replace(decoder_program(weights), embedding=None)
         super().__init__(load_program(program, plan, stored_format), weights.target.vocab_size, weights.token_ids())
         self.config = weights.settings
-        self._writer = load_program(
-            _kv_writer(weights, program), replace(plan, num_kv_slots=_WRITE_CHUNK), stored_format
-        )
+        self._writer = load_program(_kv_writer(weights, program), replace(plan, num_kv_slots=_CHUNK), stored_format)
         matrix = weights.read(_FC, width, len(weights.settings.aux_layers) * width)
         self._projection = LinearLayer.unquantized(LinearWeights(matrix), weights, plan)
         self._embedding = weights.embedding()
@@ -218,8 +216,8 @@ class DFlashModel(WrappedModel):
 
     def write(self, states: NDArray[np.float32], positions: Int32Array, slots: Int32Array) -> None:
         """Stores committed tokens' KV entries. A row of `states` holds the target's aux layers side by side."""
-        for start in range(0, len(slots), _WRITE_CHUNK):
-            own = slice(start, start + _WRITE_CHUNK)
+        for start in range(0, len(slots), _CHUNK):
+            own = slice(start, start + _CHUNK)
             rows = self._projection.on_device(states[own])
             spare = np.arange(len(rows), dtype=np.int32)
             output_spec = OutputSpec(range(len(rows)))
@@ -228,9 +226,8 @@ class DFlashModel(WrappedModel):
                 self._body.import_kv(slots[own], self._writer.export_kv(spare))
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        return self._run_body(
-            [replace(s, input_hidden_states=torch.from_numpy(self._embedding[s.tokens])) for s in segments]
-        )
+        embedded = [replace(s, input_hidden_states=torch.from_numpy(self._embedding[s.tokens])) for s in segments]
+        return self._run_body(embedded)
 
 
 def _kv_writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:

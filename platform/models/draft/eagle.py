@@ -208,14 +208,11 @@ class EagleWeights:
             parts = [reader.take(f"fc_norm.{index}.weight", target_size) for index in range(len(settings.aux_layers))]
             self.fc_norm_weights.append(torch.stack(parts))
 
-        read_embedding = reader.optional if width == target_size else reader.take
-        self._embedding_table = read_embedding("embed_tokens.weight", settings.target.vocab_size, width)
-        read_lm_head = (
-            reader.optional
-            if width == target_size and settings.version == 1 and settings.token_ids is None
-            else reader.take
-        )
-        self._lm_head = read_lm_head("lm_head.weight", self._widths[Buffer.LOGITS], width)
+        # A head that is as wide as the target may share its embedding, and EAGLE may share its whole LM head too.
+        read = reader.optional if width == target_size else reader.take
+        self._embedding_table = read("embed_tokens.weight", settings.target.vocab_size, width)
+        read = read if settings.version == 1 and settings.token_ids is None else reader.take
+        self._lm_head = read("lm_head.weight", self._widths[Buffer.LOGITS], width)
         for _ in self._ops(dry=True):
             pass
         reader.check_all_used(unused="d2t|t2d|.*inv_freq")
@@ -253,12 +250,8 @@ class EagleWeights:
         )
 
     def _ops(self, dry: bool) -> Iterator[Op]:
-        settings, reader, widths, dim = (
-            self.settings,
-            self.settings.reader,
-            self._widths,
-            head_dim(self.settings.config),
-        )
+        settings, widths, is_eagle3 = self.settings, self._widths, self.settings.version == 3
+        reader, dim = settings.reader, head_dim(settings.config)
         width, keys, inner = self.hidden_size, settings.config.num_key_value_heads * dim, widths[Buffer.ACTIVATED]
         qkv = {"q_proj": widths[Buffer.ATTENDED], "k_proj": keys, "v_proj": keys}
 
@@ -274,7 +267,7 @@ class EagleWeights:
             if layer:
                 yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.norm_weight("input_layernorm", layer))
                 yield Linear(Buffer.NORMED, Buffer.QKV, *joined(attention, width, **qkv))
-            elif settings.version == 1:
+            elif not is_eagle3:
                 yield Linear(Buffer.HIDDEN, Buffer.QKV, *joined(attention, width, **qkv))
             else:
                 yield from self._paired(*joined(attention, 2 * width, **qkv))
@@ -290,12 +283,10 @@ class EagleWeights:
             yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, *joined(mlp, inner, down_proj=width), True)
         yield CaptureHidden(Buffer.HIDDEN, self.num_layers)
         yield SelectRows((Buffer.HIDDEN,))
-        if settings.version == 3:
+        if is_eagle3:
             yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, reader.take("norm.weight", width))
         if not dry:
-            yield Linear(
-                Buffer.NORMED if settings.version == 3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_lm_head()
-            )
+            yield Linear(Buffer.NORMED if is_eagle3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_lm_head())
 
     def _paired(self, weight: Tensor, bias: Tensor | None) -> Iterator[Op]:
         """Splits the QKV product over the embedding and the hidden state into the sum of a product over each."""
@@ -375,9 +366,8 @@ class EagleHead(DraftHead):
     def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
         super().__init__(files, target)
         weights = self._weights()
-        head_width, target_width = (
-            c.num_key_value_heads * head_dim(c) for c in (weights.settings.config, target.config)
-        )
+        configs = weights.settings.config, target.config
+        head_width, target_width = (config.num_key_value_heads * head_dim(config) for config in configs)
         self.num_layers = math.ceil(weights.num_layers * head_width / target_width)
         self.weight_bytes = weights.num_parameters * weights.fc.weight.itemsize
         self.flops_per_token = 2.0 * weights.num_parameters

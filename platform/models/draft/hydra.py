@@ -67,9 +67,8 @@ class HydraHead(MultiHead):
             name, inputs = block_name(head, layer, prefixed), (head + 2) * width
             if layer or not settings.grounded_heads:
                 return ResidualBlockWeights(reader.linear(f"{name}.linear", width, width))
-            return ResidualBlockWeights(
-                *(reader.linear(f"{name}.{part}", width, inputs) for part in ("linear", "res_connection"))
-            )
+            inner, skip = (reader.linear(f"{name}.{part}", width, inputs) for part in ("linear", "res_connection"))
+            return ResidualBlockWeights(inner, skip)
 
         heads = range(reader.count(f"{lm_head_name('{}', prefixed)}.weight"))
         attention = config.num_attention_heads, config.num_key_value_heads, head_dim(config)

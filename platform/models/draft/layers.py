@@ -69,10 +69,8 @@ class LinearLayer:
         return outputs
 
     def run(self, rows: Floats, output_spec: OutputSpec) -> Readout:
-        unused = np.zeros(len(rows), np.int32)
-        segment = Segment(
-            [0] * len(rows), unused, unused, unused[:0], output_spec, input_hidden_states=torch.from_numpy(rows)
-        )
+        unused, inputs = np.zeros(len(rows), np.int32), torch.from_numpy(rows)
+        segment = Segment([0] * len(rows), unused, unused, unused[:0], output_spec, input_hidden_states=inputs)
         return self.model.run([segment])[0]
 
 

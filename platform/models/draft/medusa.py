@@ -62,9 +62,7 @@ class MedusaModel(MultiHeadModel):
     def step(self, head: int, hidden_states: Floats, paths: Int32Array) -> Floats:
         rows = hidden_states
         if self.reads_tokens:
-            rows = np.concatenate(
-                (hidden_states, self._embedding[paths.ravel().tolist()].reshape(len(hidden_states), -1)), 1
-            )
+            rows = np.concatenate((rows, self._embedding[paths.ravel().tolist()].reshape(len(rows), -1)), 1)
         for inner, skip in self._blocks[head]:
             rows = (skip(rows) if skip else rows) + _silu(inner(rows))
         return rows

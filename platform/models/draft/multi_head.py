@@ -58,9 +58,8 @@ class MultiHeadModel(Model):
     def sample(self, head: int, rows: Floats, output_spec: OutputSpec) -> Readout:
         if not self._reduced:
             return self._lm_heads[head].run(rows, output_spec)
-        return self._reduced.expand_output(
-            output_spec, self._lm_heads[head].run(rows, self._reduced.reduce_spec(output_spec))
-        )
+        readout = self._lm_heads[head].run(rows, self._reduced.reduce_spec(output_spec))
+        return self._reduced.expand_output(output_spec, readout)
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         """Runs the first head on a constant hidden state, which is enough to time a step."""

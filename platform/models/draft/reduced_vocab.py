@@ -104,18 +104,12 @@ class ReducedVocab:
         return self._ids[best].tolist(), (weights[best] / weights.sum()).tolist()
 
     def _adjust(self, logits: Floats, adjustments: LogitAdjustments) -> Floats:
-        columns = self._columns.take(adjustments.token_ids, mode="clip")
-        inside = (
-            (adjustments.token_ids >= 0)
-            & (adjustments.token_ids < self._size)
-            & (columns >= 0)
-            & (columns < len(logits))
-        )
+        token_ids, repetition_penalty = adjustments.token_ids, adjustments.repetition_penalty
+        columns = self._columns.take(token_ids, mode="clip")
+        inside = (token_ids >= 0) & (token_ids < self._size) & (columns >= 0) & (columns < len(logits))
         columns, (bias, repeated, penalty) = columns[inside], adjustments.amounts[inside].T
         adjusted, biased = logits.copy(), logits[columns] + bias
-        discouraged = np.where(
-            biased > 0, biased / adjustments.repetition_penalty, biased * adjustments.repetition_penalty
-        )
+        discouraged = np.where(biased > 0, biased / repetition_penalty, biased * repetition_penalty)
         adjusted[columns] = np.where(repeated > 0, discouraged, biased) - penalty
         if adjustments.token_bitmask is not None:
             adjusted[adjustments.banned_mask(self._size)[self._ids[: len(logits)]]] = -np.inf
