@@ -50,7 +50,8 @@ class SpdDrafter(Drafter):
         for known in state.hidden_states.values():
             del known[unchanged - state.first_position :]
         for layer, start, rows in sync.states:
-            if start < newest and (known := state.hidden_states.get(layer)) is not None:
+            if start < newest and layer in state.hidden_states:
+                known = state.hidden_states[layer]
                 known += [_MISSING] * (start - state.first_position - len(known))
                 state.add_hidden_states(layer, start, rows[: newest - start])
 
