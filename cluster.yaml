@@ -8,7 +8,7 @@ idle_timeout_minutes: 10  # a new worker pulls its image and its weights again
 provider:
   type: aws
   region: us-west-2
-  availability_zone: us-west-2a  # one zone: roles on different nodes exchange a message every round
+  availability_zone: us-west-2a  # one zone: workers on different nodes exchange a message every round
   cache_stopped_nodes: false
 
 auth:

@@ -1,4 +1,4 @@
-"""Starting the servers that benchmarks send requests to."""
+"""Starts `outrider serve` for the benchmarks."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ NAME = "served"
 
 @contextmanager
 def outrider_server(*flags: str) -> Iterator[tuple[str, int]]:
-    """Its address, and its process's id."""
+    """Yields the server's URL and its process id."""
     command = [sys.executable, "-m", "outrider", "serve", "--name", NAME, "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -1,4 +1,4 @@
-"""lm-eval and guidellm, unchanged, against `outrider serve`. The scores are set against those from transformers."""
+"""Runs unmodified lm-eval and guidellm against `outrider serve`, and compares the scores with transformers'."""
 
 import json
 import subprocess
@@ -64,9 +64,9 @@ def guidellm(program: str, folder: Path, url: str, model: str) -> dict:
 def main() -> None:
     flags = parser(__doc__)
     flags.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct")
-    flags.add_argument("gsm8k", type=Path, help="that test set")
-    flags.add_argument("--questions", type=int, default=12, help="in each task")
-    flags.add_argument("--guidellm", help="its program, if it is to be run")
+    flags.add_argument("gsm8k", type=Path, help="the GSM8K test set")
+    flags.add_argument("--questions", type=int, default=12, help="questions in each task")
+    flags.add_argument("--guidellm", help="the guidellm executable. Without it, guidellm is not run")
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_tasks(folder := Path(name), args.gsm8k, args.questions)

@@ -1,4 +1,4 @@
-"""What serving costs: the same requests to `outrider serve` and to an engine in this process, turn and turn about.
+"""The cost of serving: the same requests go to `outrider serve` and to an engine in this process, in turns.
 
 While it is the engine's turn, the server and all of its Ray are suspended. The client shares the server's cores.
 """
@@ -102,11 +102,11 @@ def local_turn(decoder: Decoder, prompts: list[Prompt], params: SamplingParams) 
 def main() -> None:
     flags = parser(__doc__)
     flags.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", draft=None)
-    flags.add_argument("--method", default="plain", help="on both sides")
-    flags.add_argument("--concurrency", type=int, nargs="+", default=[1, 4], help="each is run")
-    flags.add_argument("--turns", type=int, default=12, help="for each side")
-    flags.add_argument("--max-tokens", type=int, default=64, help="in a reply. A turn must take under 10 s")
-    flags.add_argument("--stream-interval", help="of the server, if not its default")
+    flags.add_argument("--method", default="plain", help="the method on both sides")
+    flags.add_argument("--concurrency", type=int, nargs="+", default=[1, 4], help="numbers of concurrent streams")
+    flags.add_argument("--turns", type=int, default=12, help="turns for each side")
+    flags.add_argument("--max-tokens", type=int, default=64, help="tokens in a reply. A turn must take under 10 s")
+    flags.add_argument("--stream-interval", help="the server's --stream-interval")
     args = flags.parse_args()
     prompts, salts = [prompt for prompt in load_prompts(BUILT_IN) if prompt.text], map(str, count())
     params, rows = SamplingParams(max_tokens=args.max_tokens, ignore_eos=True), []

@@ -1,4 +1,4 @@
-"""A real server on a tiny model, under abuse: a long prompt among streams, a stampede, and a long mixed run."""
+"""A real server on a tiny model, under stress: a long prompt among streams, an overload, and a long mixed run."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from servers import NAME, outrider_server
 
 from outrider.tuning.verify.tiny_models import tiny_checkpoint
 
-_WINDOW = 16384
+_MAX_MODEL_LEN = 16384
 _SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
 _TOOL = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}
 _EXTRAS = [
@@ -36,7 +36,7 @@ _FAULTS = [
     {"model": "another"},
     {"logit_bias": {"99999": 1}},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "nope"}}}},
-    {"messages": [{"role": "user", "content": "x" * _WINDOW}]},
+    {"messages": [{"role": "user", "content": "x" * _MAX_MODEL_LEN}]},
 ]
 _BROKEN = [b"", b"{", b"\xff\xfe", b"[]", b"[" * 5000]
 
@@ -63,11 +63,11 @@ async def gauge(session: aiohttp.ClientSession, name: str) -> float:
 
 async def long_prompt(session: aiohttp.ClientSession) -> dict:
     times = [[] for _ in range(4)]
-    bodies = [chat(str(n), stream=True, ignore_eos=True, max_tokens=_WINDOW - 64) for n in range(len(times))]
+    bodies = [chat(str(n), stream=True, ignore_eos=True, max_tokens=_MAX_MODEL_LEN - 64) for n in range(len(times))]
     streams = [asyncio.create_task(send(session, *pair)) for pair in zip(bodies, times, strict=True)]
     await asyncio.sleep(0.3)
     start = time.perf_counter()
-    await send(session, chat("long " * (_WINDOW // 6), max_tokens=1))
+    await send(session, chat("long " * (_MAX_MODEL_LEN // 6), max_tokens=1))
     end = time.perf_counter()
     assert not any(stream.done() for stream in streams), "the streams must outlast the prompt"
     for stream in streams:
@@ -76,7 +76,7 @@ async def long_prompt(session: aiohttp.ClientSession) -> dict:
     return {"prefill_s": end - start, "longest_gap_s": max(gaps)}
 
 
-async def stampede(session: aiohttp.ClientSession, clients: int) -> dict:
+async def overload(session: aiohttp.ClientSession, clients: int) -> dict:
     async def timed(body: dict) -> tuple[int, float, bytes]:
         start = time.perf_counter()
         status, received = await send(session, body)
@@ -103,7 +103,7 @@ async def mixed(session: aiohttp.ClientSession, pid: int, count: int) -> dict:
             status, _ = await send(session, rng.choice([*_BROKEN, *(chat("a") | fault for fault in _FAULTS)]))
             outcomes[f"malformed: {status}"] += 1
         elif index % 5 == 1:
-            endless = chat(str(index), stream=body["stream"], ignore_eos=True, max_tokens=_WINDOW - 64)
+            endless = chat(str(index), stream=body["stream"], ignore_eos=True, max_tokens=_MAX_MODEL_LEN - 64)
             try:
                 status, _ = await asyncio.wait_for(send(session, endless), rng.uniform(0, 0.2))
                 outcomes[f"answered before it could disconnect: {status}"] += 1
@@ -130,20 +130,23 @@ async def soak(url: str, pid: int, clients: int, requests: int) -> dict:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         return {
             "long prompt": await long_prompt(session),
-            "stampede": await stampede(session, clients),
+            "overload": await overload(session, clients),
             "mixed": await mixed(session, pid, requests),
         }
 
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--clients", type=int, default=256, help="in the stampede")
-    flags.add_argument("--requests", type=int, default=2000, help="in the mixed run")
-    flags.add_argument("--max-queue", default="64", help="of the server, so that the stampede is too much for it")
+    flags.add_argument("--clients", type=int, default=256, help="clients in the overload run")
+    flags.add_argument("--requests", type=int, default=2000, help="requests in the mixed run")
+    flags.add_argument("--max-queue", default="64", help="the server's --max-queue, which the clients should exceed")
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model, config = tiny_checkpoint(Path(folder), max_position_embeddings=_WINDOW), Path(folder, "decoder.yaml")
-        config.write_text(json.dumps({"model": model, "threads": 1, "cache_tokens": 4 * _WINDOW}))
+        model, config = (
+            tiny_checkpoint(Path(folder), max_position_embeddings=_MAX_MODEL_LEN),
+            Path(folder, "decoder.yaml"),
+        )
+        config.write_text(json.dumps({"model": model, "threads": 1, "cache_tokens": 4 * _MAX_MODEL_LEN}))
         with outrider_server("--config", str(config), "--max-queue", args.max_queue) as (url, pid):
             results = asyncio.run(soak(url, pid, args.clients, args.requests))
     save(args.out, results)

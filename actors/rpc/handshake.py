@@ -3,10 +3,19 @@
 import hmac
 import secrets
 import socket
+from dataclasses import dataclass, field
 
 Address = tuple[str, int]
 
 _SIZE = 32  # bytes in a key, a challenge or a proof
+
+
+@dataclass(frozen=True)
+class RpcEndpoint:
+    """A server's address and key. Serve's controller unpickles this class, so this module must not import torch."""
+
+    address: Address
+    key: bytes = field(repr=False)
 
 
 def new_key() -> bytes:

@@ -1,4 +1,4 @@
-"""API keys. The process that answers HTTP reads them itself, so that they never pass through Ray."""
+"""Reads the API keys. The gateway reads them itself, so that they never pass through Ray."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 def read_api_keys(file: str | Path | None = None, given: Sequence[str] = ()) -> list[str]:
-    """From all three sources. One that is there but empty is refused, since it would leave the server open."""
+    """The keys in `given`, the environment and `file`. An empty source is refused, as it would open the server."""
     keys = [key for text in given for key in _split(text, "--api-key")]
     if API_KEY_VARIABLE in os.environ:
         keys += _split(os.environ[API_KEY_VARIABLE], API_KEY_VARIABLE)
@@ -27,7 +27,7 @@ def _read(path: Path) -> str:
     try:
         with path.open("rb") as stream:
             data = stream.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:  # unnamed, in case a key was given in its place
+    except OSError as error:  # the message omits the path, in case a key was given in its place
         raise InputError(f"Cannot read the file of API keys: {error.strerror}.") from None
     if len(data) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MB, too large for a file of API keys.")
@@ -42,5 +42,5 @@ def _split(text: str, source: str) -> list[str]:
     if not keys:
         raise InputError(f"{source} holds no API key. Give one, or leave it out to serve without keys.")
     if not all(re.fullmatch("[!-~]+", key) for key in keys):
-        raise InputError(f"An API key in {source} has a space, or a character outside ASCII. Part keys with commas.")
+        raise InputError(f"An API key in {source} has a space or a non-ASCII character. Separate keys with commas.")
     return keys

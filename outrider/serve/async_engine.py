@@ -20,7 +20,7 @@ from outrider.serve.backend import OverloadedError, StreamUpdate, UnavailableErr
 
 log = logging.getLogger(__name__)
 
-_INSPECT_EVERY_S = 1.0  # while there is no work
+_HEALTH_CHECK_PERIOD_S = 1.0  # while there is no work
 
 
 @dataclass(eq=False)
@@ -38,13 +38,13 @@ class _Stream:
 class AsyncEngine:
     """An `EngineBackend` for one engine in this process, which refuses requests when its queue is full."""
 
-    def __init__(self, decoder: Decoder, max_queue: int, name: str = "engine", interval_s: float = 0) -> None:
+    def __init__(self, decoder: Decoder, max_queue: int, interval_s: float = 0) -> None:
         """Loads the decoder, and owns it from then on. `max_queue` samples may wait beyond a full batch.
 
         Pieces are passed on at most every `interval_s`, except that a reply's first and last pieces never wait.
         """
         self.failure: str | None = None  # why the engine has stopped for good
-        self._decoder, self._client, self._name = decoder, decoder.engine_client(), name
+        self._decoder, self._client = decoder, decoder.engine_client()
         self._capacity, self._num_admitted = decoder.config.max_batch + max_queue, 0
         self._streams: set[_Stream] = set()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -83,7 +83,7 @@ class AsyncEngine:
         return None if self.failure else self._client.scheduler_stats
 
     async def scheduler_stats(self) -> dict[str, SchedulerStats]:
-        return {self._name: stats} if (stats := self.stats) else {}
+        return {"engine": stats} if (stats := self.stats) else {}
 
     def close(self) -> None:
         """Stops the engine. Streams in flight raise `UnavailableError`."""
@@ -126,7 +126,7 @@ class AsyncEngine:
     def _step(self) -> None:
         try:
             if not self._stream_of:
-                self._commands.get(timeout=_INSPECT_EVERY_S)()
+                self._commands.get(timeout=_HEALTH_CHECK_PERIOD_S)()
         except Empty:
             self._client.check_health()
         else:
@@ -148,11 +148,8 @@ class AsyncEngine:
         """Wakes the event loop at most once for the whole step."""
         while self._inbox:
             piece = self._inbox.popleft()
-            if (
-                stream := self._stream_of.pop(piece.request, None)
-                if piece.is_last
-                else self._stream_of.get(piece.request)
-            ):
+            stream = self._stream_of.pop(piece.request, None) if piece.is_last else self._stream_of.get(piece.request)
+            if stream:
                 self._held[stream].append((stream.requests[piece.request], piece))
                 if piece.is_last or not stream.has_begun:
                     stream.has_begun, self._next_send = bool(piece.text) or stream.has_begun, 0

@@ -1,4 +1,4 @@
-"""Reads the fields of a JSON object, and refuses by name those that ask for something that is not built."""
+"""Reads the fields of a JSON object, and refuses by name those that ask for an unsupported feature."""
 
 import dataclasses
 import reprlib
@@ -14,7 +14,7 @@ MAX_ITEMS = 256  # in a list or an object that has no limit of its own, such as 
 
 _SCHEMA = "Use response_format."
 _TEMPLATE = "Use chat_template_kwargs."
-# What OpenAI or another server would act on: the value that asks for nothing, and what to do in its place.
+# Fields that OpenAI or another server would act on. Each has its neutral value, which is accepted, and advice.
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("functions", "function_call"), ("none", "Use tools and tool_choice.")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), (None, _SCHEMA)),
@@ -48,12 +48,12 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, str]] = {
 
 
 def unsupported_fields(body: Body) -> list[str]:
-    """The fields of a body whose values ask for something that is not built."""
+    """The fields of a body whose values ask for an unsupported feature."""
     return [name for name, (neutral, _) in UNSUPPORTED_FIELDS.items() if _is_set(body.get(name), neutral)]
 
 
 def refuse_unsupported(body: Body, *others: str) -> None:
-    """`others` are fields that only the other route takes."""
+    """Raises for the first unsupported field that is set. `others` are fields that only the other route takes."""
     if names := unsupported_fields(body) + [name for name in others if _is_set(body.get(name), False)]:
         _, advice = UNSUPPORTED_FIELDS.get(names[0], (None, ""))
         raise InputError(f"{names[0]} is not supported here. {advice or 'Leave it out.'}", key=(names[0],))
@@ -64,10 +64,10 @@ def _is_set(value: object, neutral: object) -> bool:
 
 
 def read_fields(kind: type[T], values: object, what: str, counted: Collection[str] = ()) -> T:
-    """Makes a checked dataclass of a JSON object. A null is as good as nothing, and other keys are passed over.
+    """Makes a checked dataclass of a JSON object. A null counts as absent, and unknown keys are ignored.
 
-    Checking each item of a list or an object is slow, so a long one is refused first, unless it is among those that
-    the caller has `counted`.
+    Checking each item of a list or an object is slow, so a long one is refused first. The fields in `counted` are
+    exempt, because the caller has applied their own limits.
     """
     if not isinstance(values, Mapping):
         raise InputError(f"{what} must be an object, not {reprlib.repr(values)}.")

@@ -1,4 +1,4 @@
-"""What a reply must match, in llguidance's Lark: free reasoning, and then JSON, or text and tool calls."""
+"""The grammar of a reply, in llguidance's Lark: free reasoning, followed by JSON or by text and tool calls."""
 
 import json
 
@@ -13,74 +13,77 @@ _TERMINALS = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
 def reply_grammar(
-    dialect: ChatFormat,
-    thinking: ReasoningState,
+    chat_format: ChatFormat,
+    reasoning: ReasoningState,
     schema: Schema | None,
-    offer: ToolConfig | None,
+    tools: ToolConfig | None,
     limits: RequestLimits,
 ) -> str | None:
-    if schema is None and offer is None:
+    if schema is None and tools is None:
         return None
-    schemas = [function.parameters for function in (offer.functions if offer else ())] + [schema or {}]
+    schemas = [function.parameters for function in (tools.functions if tools else ())] + [schema or {}]
     size = sum(len(_compact(each).encode(errors="replace")) for each in schemas if each)
-    limits.check("schema_bytes", size, "The schemas take {} bytes", "tools" if offer else "response_format")
-    return _Grammar(dialect).write(thinking, schema, offer)
+    limits.check("schema_bytes", size, "The schemas take {} bytes", "tools" if tools else "response_format")
+    return _GrammarWriter(chat_format).write(reasoning, schema, tools)
 
 
 def _compact(schema: Schema) -> str:
     return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
-class _Grammar:
-    """A marker is a token in some vocabularies and ordinary text in others. As text it needs a lazy rule, which ends
-    the free text before it at the first match."""
+class _GrammarWriter:
+    """Writes the rules of one reply's grammar.
 
-    def __init__(self, dialect: ChatFormat) -> None:
-        self._dialect = dialect
+    A marker such as `</think>` is a token in some vocabularies and ordinary text in others. As text it needs a lazy
+    rule, which ends the preceding free text at the marker's first match.
+    """
+
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._format = chat_format
         self._rules: list[str] = []
 
-    def write(self, thinking: ReasoningState, schema: Schema | None, offer: ToolConfig | None) -> str:
-        start = [self._reasoning(thinking), self._answer(schema, offer, gap="" if thinking == "no" else "GAP? ")]
-        markers = [THINK, END_THINK] * (thinking != "no") + [self._dialect.tool_call_format.opener] * bool(offer)
-        # A marker that is a token may not be spelt out, since the reply's reader would take that for the token.
-        spelt = " | ".join(json.dumps(marker) for marker in markers if marker in self._dialect.added_ids)
+    def write(self, reasoning: ReasoningState, schema: Schema | None, tools: ToolConfig | None) -> str:
+        start = [self._reasoning(reasoning), self._answer(schema, tools, gap="" if reasoning == "no" else "GAP? ")]
+        markers = [THINK, END_THINK] * (reasoning != "no") + [self._format.tool_call_format.opener] * bool(tools)
+        # A marker that is a token may not be spelt out, since the output parser would mistake that text for the token.
+        spelt = " | ".join(json.dumps(marker) for marker in markers if marker in self._format.added_ids)
         text = f"TEXT: ANY & ~(ANY ({spelt}) ANY)" if spelt else "TEXT: ANY"
         return "\n".join([f"start: {' '.join(start)}", *self._rules, text, *_TERMINALS])
 
-    def _reasoning(self, thinking: ReasoningState) -> str:
-        if thinking == "no":
+    def _reasoning(self, reasoning: ReasoningState) -> str:
+        if reasoning == "no":
             return ""
         rest = self._up_to("TEXT", END_THINK)
-        return rest if thinking == "begun" else f"({self._up_to('GAP?', THINK)} {rest})?"
+        return rest if reasoning == "begun" else f"({self._up_to('GAP?', THINK)} {rest})?"
 
-    def _answer(self, schema: Schema | None, offer: ToolConfig | None, gap: str) -> str:
-        if offer is None:
+    def _answer(self, schema: Schema | None, tools: ToolConfig | None, gap: str) -> str:
+        if tools is None:
             return gap + self._response(schema or {})
-        style = self._dialect.tool_call_format
-        tag = self._dialect.added_ids.get(PYTHON_TAG) if not style.follows_text else None
+        fmt = self._format.tool_call_format
+        tag = self._format.added_ids.get(PYTHON_TAG) if not fmt.follows_text else None
         before = "" if tag is None else f"<[{tag}]>? "
-        if offer.required:
-            return f"{gap}{before}{self._literal(style.opener)} {self._calls(offer)}"
+        if tools.required:
+            return f"{gap}{before}{self._literal(fmt.opener)} {self._calls(tools)}"
         if schema is None:
-            opening = self._up_to("TEXT" if style.follows_text else gap, style.opener)
-            return f"(TEXT | {before}{opening} {self._calls(offer)})"
-        if not style.follows_text:
+            opening = self._up_to("TEXT" if fmt.follows_text else gap, fmt.opener)
+            return f"(TEXT | {before}{opening} {self._calls(tools)})"
+        if not fmt.follows_text:
             raise InputError(
                 "This model writes a tool call as bare JSON, which cannot be told from a reply in response_format. "
                 "Drop one of them, or set tool_choice to none or required.",
                 key=("response_format",),
             )
-        return f"{gap}({self._response(schema)} | {self._literal(style.opener)} {self._calls(offer)})"
+        return f"{gap}({self._response(schema)} | {self._literal(fmt.opener)} {self._calls(tools)})"
 
-    def _calls(self, offer: ToolConfig) -> str:
+    def _calls(self, tools: ToolConfig) -> str:
         """The grammar of the tool calls, from after their opening marker."""
-        style = self._dialect.tool_call_format
+        fmt = self._format.tool_call_format
         each = (
-            f"{self._literal(style.head % function.name)} {self._arguments(function)}" for function in offer.functions
+            f"{self._literal(fmt.head % function.name)} {self._arguments(function)}" for function in tools.functions
         )
-        call = self._rule(f"({' | '.join(each)}) {self._literal(style.tail)}")
-        more = f"({self._literal(style.between)} {call})*" if offer.parallel and style.between else ""
-        return f"{self._literal(style.lead)} {call} {more} {self._literal(style.closer)}"
+        call = self._rule(f"({' | '.join(each)}) {self._literal(fmt.tail)}")
+        more = f"({self._literal(fmt.between)} {call})*" if tools.parallel and fmt.between else ""
+        return f"{self._literal(fmt.lead)} {call} {more} {self._literal(fmt.closer)}"
 
     def _response(self, schema: Schema) -> str:
         """The grammar of a `response_format`, whose keys come in the schema's order, as OpenAI promises."""
@@ -104,10 +107,10 @@ class _Grammar:
 
     def _up_to(self, before: str, marker: str) -> str:
         body = f"{before} {self._literal(marker)}"
-        return body if marker in self._dialect.added_ids else self._rule(body, "[lazy]")
+        return body if marker in self._format.added_ids else self._rule(body, "[lazy]")
 
     def _literal(self, text: str) -> str:
-        parts = self._dialect.split_at_markers(text)
+        parts = self._format.split_at_markers(text)
         return " ".join(
             f"<[{part}]>" if isinstance(part, int) else json.dumps(part, ensure_ascii=False) for part in parts
         )

@@ -1,8 +1,9 @@
-"""One JSON schema, as rules in llguidance's Lark."""
+"""Compiles a JSON schema to rules in llguidance's Lark."""
 
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -11,11 +12,10 @@ from urllib.parse import unquote
 
 from outrider.platform.core.cancellation import raise_if_cancelled
 from outrider.platform.core.errors import InputError
-from outrider.platform.requests.schema_rewriting import rewrite_for_llguidance
 from outrider.platform.requests.schemas import Schema, objects_in
 from outrider.platform.sampling.grammar import grammar_error
 
-# With one layout a model cannot loop on whitespace, and all between two values is forced, and so drafted for free.
+# With a fixed layout a model cannot loop on whitespace, and the forced text between values is a free draft.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 
@@ -36,15 +36,24 @@ _COUNT_KEYWORDS = {"minItems", "maxItems", "minLength", "maxLength", "minPropert
 _PARAMETER_BITS = 64  # in the parameter of a Lark rule
 _ANY_KEY = r'/"[^"\\\x00-\x1f]*"/'
 
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_FORMATS_OF_ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path")
+_FORMATS_WITH_PATTERNS = ("cuid", "cuid2", "ulid", "nanoid", "emoji", "base64", "e164", "starts_with", "ends_with")
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_MAX_BOUND = 2**53  # llguidance holds a bound as a float, and fails on those of int64
+
 
 class JsonGrammar(NamedTuple):
+    """The Lark rules of one schema."""
+
     start: str  # the name of the rule that matches the whole value
     rules: str  # their names are unique to the schema, so that the rules of several schemas can be joined
 
 
 @lru_cache(maxsize=256)
 def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGrammar:
-    """The schema's grammar. Keywords that cannot be enforced are refused if `strict`, and otherwise passed over.
+    """The schema's grammar. Keywords that cannot be enforced are refused if `strict`, and otherwise ignored.
 
     llguidance holds an object's keys to the schema's order, so a model that writes a later key first can never add
     an optional one before it. With `any_key_order`, an object that has an optional key takes its keys in any order.
@@ -54,7 +63,7 @@ def json_grammar(schema_text: str, strict: bool, any_key_order: bool) -> JsonGra
     schema = json.loads(schema_text, object_hook=_with_whole_counts)
     grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
     if error := _error_in(grammar):
-        schema = rewrite_for_llguidance(schema, strict)
+        schema = _rewrite(schema, strict)
         grammar = JsonGrammar(name, f"{name}: {_ordered(schema, strict)}")
         error = _error_in(grammar)
     if error:
@@ -84,6 +93,77 @@ def _ordered(schema: Schema, strict: bool) -> str:
     return f"%json {json.dumps(schema | options, ensure_ascii=False, separators=(',', ':'))}"
 
 
+def _rewrite(node: Any, strict: bool) -> Any:
+    """Rewrites the parts of a schema that llguidance refuses, and that pydantic, zod and OpenAPI tools write.
+
+    Unless the schema is `strict`, a pattern with look-ahead or \\b is dropped. In a strict schema, a branch of `anyOf`
+    with such a pattern is dropped if another branch is left, as in pydantic's Decimal. Elsewhere it is refused.
+    """
+    if isinstance(node, list):
+        return [_rewrite(item, strict) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = _in_supported_keywords(node)
+    if isinstance(node.get("pattern"), str) and not _is_kept(node["pattern"], strict):
+        del node["pattern"]
+    by_pattern = node.get("patternProperties")
+    if isinstance(by_pattern, dict) and not all(_is_kept(pattern, strict) for pattern in by_pattern):
+        del node["patternProperties"]
+        node.pop("additionalProperties", None)  # which would now apply to the keys that the patterns matched
+    for key, value in node.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            node[key] = {name: _rewrite(schema, strict) for name, schema in value.items()}
+        elif key == "anyOf" and isinstance(value, list):
+            node[key] = _enforceable_branches(value, strict)
+        elif key not in _DATA_KEYWORDS:
+            node[key] = _rewrite(value, strict)
+    return node
+
+
+def _in_supported_keywords(schema: Schema) -> Schema:
+    """A copy with unsupported keywords replaced. It accepts no value that the original rejects."""
+    schema, format = dict(schema), str(schema.get("format"))
+    if format in _FORMATS_OF_ANY_TEXT or (format in _FORMATS_WITH_PATTERNS and "pattern" in schema):
+        del schema["format"]
+    elif re.fullmatch("uuid[1-8]", format) and "pattern" not in schema:
+        schema["pattern"] = _UUID.replace("VERSION", schema.pop("format")[-1])
+    if schema.get("propertyNames") == {"type": "string"}:  # as every key is
+        del schema["propertyNames"]
+    if isinstance(branches := schema.get("anyOf"), list):  # zod's `undefined` matches nothing
+        schema["anyOf"] = [branch for branch in branches if branch != {"not": {}}] or branches
+    for keyword, sign in (("minimum", -1), ("maximum", 1)):
+        if isinstance(bound := schema.get(keyword), int | float) and bound * sign > _MAX_BOUND:
+            schema[keyword] = sign * _MAX_BOUND
+    return schema
+
+
+def _enforceable_branches(branches: list[Any], strict: bool) -> list[Any]:
+    kept, refusal = [], None
+    for branch in branches:
+        try:
+            kept.append(_rewrite(branch, strict))
+        except InputError as error:
+            refusal = error
+    if refusal and all(branch == {"type": "null"} for branch in kept):  # the value could then only be null
+        raise refusal
+    return kept
+
+
+def _is_kept(pattern: str, strict: bool) -> bool:
+    raise_if_cancelled()
+    if (error := _pattern_error(pattern)) and strict:
+        raise InputError(
+            f"The pattern {pattern[:200]!r} cannot be enforced. Patterns may have no look-ahead, look-behind, "
+            f"back-reference or \\b, and this one fails with: {error.rpartition('error: ')[2]}"
+        )
+    return not error
+
+
+@lru_cache(maxsize=1024)
+def _pattern_error(pattern: str) -> str:
+    return grammar_error(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}")
+
+
 def _has_optional_key(schema: Schema) -> bool:
     """Whether the schema lists an optional key that another key could be written ahead of."""
     properties, required = schema.get("properties"), schema.get("required")
@@ -110,11 +190,11 @@ def _containers_of(node: Any, test: Callable[[Schema], bool], found: set[int]) -
 
 
 class _KeepsOrder(Exception):
-    """The schema has a reference in a place where only llguidance can follow it, so llguidance must have all of it."""
+    """The schema has a reference that only llguidance can follow, so the whole schema keeps its key order."""
 
 
 class _UnorderedWriter:
-    """Spells out the objects of a valid schema, and the arrays, unions and references that lead to them.
+    """Writes rules that take an object's keys in any order, and for the arrays, unions and references around them.
 
     Every other value is left to llguidance. Text is cut into the same terminals as llguidance cuts it: the lexer takes
     the longest match, so a longer terminal in one branch of a union would shut out the other branches.
@@ -143,14 +223,14 @@ class _UnorderedWriter:
             raise _KeepsOrder
         schema = {} if schema is True else schema
         has_reference = id(schema) in self._with_reference
-        if (has_reference or id(schema) in self._with_optional_key) and (body := self._spell_out(schema)):
+        if (has_reference or id(schema) in self._with_optional_key) and (body := self._expand(schema)):
             return self._rule(body)
         if has_reference:
             raise _KeepsOrder
         return self._rule(_ordered({key: schema[key] for key in schema if key != "description"}, self._strict))
 
-    def _spell_out(self, schema: Schema) -> str | None:
-        """None if the schema has a keyword that this class does not enforce."""
+    def _expand(self, schema: Schema) -> str | None:
+        """The body of the schema's rule, or None if the schema has a keyword that this class does not enforce."""
         keywords, kind = schema.keys() & self._keywords, schema.get("type")
         if keywords - {"type"} == {"$ref"}:
             target = self._resolve(schema["$ref"])
@@ -161,7 +241,7 @@ class _UnorderedWriter:
         if keywords == {"allOf"} and len(schema["allOf"]) == 1:
             return self._value(schema["allOf"][0])
         if kind in (["object", "null"], ["null", "object"], ["array", "null"], ["null", "array"]):
-            body = self._spell_out(schema | {"type": next(each for each in kind if each != "null")})
+            body = self._expand(schema | {"type": next(each for each in kind if each != "null")})
             return body and f'{self._rule(body)} | "null"'
         if kind == "array" and keywords <= _ARRAY_KEYWORDS and isinstance(schema.get("items"), dict):
             return self._array(schema)
@@ -170,11 +250,11 @@ class _UnorderedWriter:
         return None
 
     def _union(self, branches: list[Any]) -> str:
-        """The branches that need no spelling out go to llguidance together."""
-        spelt = [each for each in branches if id(each) in self._with_reference or id(each) in self._with_optional_key]
-        ids = set(map(id, spelt))
+        """The branches that need no rules of our own go to llguidance as one `anyOf`."""
+        ids = {id(each) for each in branches if id(each) in self._with_reference or id(each) in self._with_optional_key}
+        expanded = [each for each in branches if id(each) in ids]
         others = [each for each in branches if id(each) not in ids]
-        return " | ".join(map(self._value, [*spelt, {"anyOf": others}] if others else spelt))
+        return " | ".join(map(self._value, [*expanded, {"anyOf": others}] if others else expanded))
 
     def _array(self, schema: Schema) -> str:
         item, least, most = self._value(schema["items"]), schema.get("minItems", 0), schema.get("maxItems")

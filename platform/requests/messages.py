@@ -1,4 +1,4 @@
-"""The messages of a chat, checked for what a chat template and a tokenizer can take."""
+"""Checks and normalises the messages of a chat, so that a chat template and a tokenizer can take them."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_messages(messages: object) -> list[Message]:
-    """One chat, in OpenAI's or ShareGPT's layout, as OpenAI's messages with a `role` and a plain string `content`.
+    """Converts a chat in OpenAI's or ShareGPT's layout to messages with a `role` and a string `content`.
 
     A message keeps its `name`, `tool_calls`, `tool_call_id` and reasoning. A call's arguments are JSON text.
     """
@@ -41,7 +41,7 @@ def text_length(chat: list[Message]) -> int:
 
 
 def check_characters(text: str, what: str) -> None:
-    """Refuses the characters that tokenizers and terminals choke on."""
+    """Refuses NUL and lone surrogates, which tokenizers and terminals cannot handle."""
     if found := _NOT_TEXT.search(text):
         kind = "a NUL" if found[0] == "\0" else "half of a surrogate pair"
         raise InputError(f"{what} has {kind} (\\u{ord(found[0]):04x}) at character {found.start() + 1}. Remove it.")

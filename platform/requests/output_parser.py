@@ -1,4 +1,4 @@
-"""Splits a reply, as it arrives, into reasoning, content and tool calls. How it is cut into pieces changes nothing."""
+"""Splits a streamed reply into reasoning, content and tool calls, with the same result however it is chunked."""
 
 import secrets
 import string
@@ -9,19 +9,22 @@ from outrider.platform.requests.chat_format import END_THINK, THINK, ReasoningSt
 
 Delta = dict[str, Any]
 
-_ID_ALPHABET, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take no other kind
+_ID_ALPHABET, _ID_LENGTH = string.ascii_letters + string.digits, 9  # Mistral's templates take only such ids
 
 
 class ChatOutputParser:
-    """Each state takes what it can of the unread text, and returns whether it has handed over to another."""
+    """An incremental parser for one reply.
 
-    def __init__(self, thinking: ReasoningState, style: ToolCallFormat, names: Sequence[str]) -> None:
+    Each state is a method that consumes what it can of the unread text, and returns whether the state has changed.
+    """
+
+    def __init__(self, reasoning: ReasoningState, call_format: ToolCallFormat, names: Sequence[str]) -> None:
         self.num_calls = 0
-        self._style, self._names = style, names
-        self._heads = {style.first_head(name): name for name in names}
+        self._call_format, self._names = call_format, names
+        self._heads = {call_format.first_head(name): name for name in names}
         states = {"no": self._content, "maybe": self._opening, "begun": self._reasoning}
-        self._state: Callable[[], bool] = states[thinking]
-        self._trims = thinking == "begun"  # the whitespace after a marker belongs to the marker
+        self._state: Callable[[], bool] = states[reasoning]
+        self._trims = reasoning == "begun"  # the whitespace after a marker belongs to the marker
         self._unread, self._is_last = "", False
         self._delta: Delta = {}
         self._depth, self._in_string, self._escaped = 0, False, False
@@ -48,30 +51,29 @@ class ChatOutputParser:
         return True
 
     def _reasoning(self) -> bool:
-        if not self._pass_on("reasoning", [END_THINK]):
+        if not self._emit_until("reasoning", [END_THINK]):
             return False
         self._state, self._trims = self._content, True
         return True
 
     def _content(self) -> bool:
-        if self._heads and not self._style.follows_text:
+        if self._heads and not self._call_format.follows_text:
             start = self._unread.lstrip()
             if not any(head.startswith(start[: len(head)]) for head in self._heads):
                 self._heads = {}
-        return self._begin_call(self._pass_on("content", self._heads))
+        return self._begin_call(self._emit_until("content", self._heads))
 
     def _between_calls(self) -> bool:
-        return self._begin_call(self._pass_on(None, self._heads))
+        return self._begin_call(self._emit_until(None, self._heads))
 
     def _begin_call(self, head: str | None) -> bool:
         if head is None:
             return False
         id = "".join(secrets.choice(_ID_ALPHABET) for _ in range(_ID_LENGTH))
-        call = {"index": self.num_calls, "id": id, "type": "function"}
-        self._delta.setdefault("tool_calls", []).append(
-            call | {"function": {"name": self._heads[head], "arguments": ""}}
-        )
-        self._heads = {(self._style.between or "") + self._style.head % name: name for name in self._names}
+        call: Delta = {"index": self.num_calls, "id": id, "type": "function"}
+        call["function"] = {"name": self._heads[head], "arguments": ""}
+        self._delta.setdefault("tool_calls", []).append(call)
+        self._heads = {(self._call_format.between or "") + self._call_format.head % name: name for name in self._names}
         self._state = self._arguments
         self.num_calls += 1
         return True
@@ -100,22 +102,22 @@ class ChatOutputParser:
                     return length
         return None
 
-    def _pass_on(self, field: str | None, markers: Collection[str]) -> str | None:
-        """Gives `field` the text before the first marker, and returns that marker. Holds back what may become one."""
+    def _emit_until(self, field: str | None, markers: Collection[str]) -> str | None:
+        """Gives `field` the text before the first marker, and returns that marker. A partial marker is held back."""
         text = self._unread.lstrip() if self._trims else self._unread
         self._trims = self._trims and not text
         at, found = min(((at, marker) for marker in markers if (at := text.find(marker)) >= 0), default=(0, None))
         if found:
-            said, self._unread = text[:at].rstrip(), text[at + len(found) :]
+            emitted, self._unread = text[:at].rstrip(), text[at + len(found) :]
         else:
-            said = text if self._is_last or not markers else text[: _first_doubt(text, markers)].rstrip()
-            self._unread = text[len(said) :]
-        if said and field:
-            self._delta[field] = said
+            emitted = text if self._is_last or not markers else text[: _partial_marker_start(text, markers)].rstrip()
+            self._unread = text[len(emitted) :]
+        if emitted and field:
+            self._delta[field] = emitted
         return found
 
 
-def _first_doubt(text: str, markers: Collection[str]) -> int:
+def _partial_marker_start(text: str, markers: Collection[str]) -> int:
     initials = {marker[0] for marker in markers}
     starts = (at for at, character in enumerate(text) if character in initials)
     return next((at for at in starts if any(marker.startswith(text[at:]) for marker in markers)), len(text))

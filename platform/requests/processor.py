@@ -9,7 +9,6 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, under_setting
 from outrider.platform.prompts.prompt import TokenizedChat
 from outrider.platform.requests.chat_format import END_THINK, THINK, ChatFormat, ReasoningState
-from outrider.platform.requests.chat_template import template_input
 from outrider.platform.requests.grammar import reply_grammar
 from outrider.platform.requests.limits import DEFAULT_LIMITS, RequestLimits, context_overflow_error
 from outrider.platform.requests.messages import Message, text_length
@@ -39,12 +38,12 @@ class RequestProcessor:
     """Applies one model's chat template, tool-call format and sampling defaults. Threads may share it."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, chat_template_kwargs: dict[str, Any]) -> None:
-        self._checkpoint, self._tokenizer, self._switches = checkpoint, tokenizer, chat_template_kwargs
+        self._checkpoint, self._tokenizer, self._default_kwargs = checkpoint, tokenizer, chat_template_kwargs
 
     @cached_property
     def chat_format(self) -> ChatFormat:
         template = str(getattr(self._checkpoint.hf_tokenizer, "chat_template", ""))
-        return ChatFormat(self._tokenizer, template, self._switches)
+        return ChatFormat(self._tokenizer, template, self._default_kwargs)
 
     @cached_property
     def checkpoint_sampling(self) -> dict[str, Any]:
@@ -53,9 +52,8 @@ class RequestProcessor:
         for key in _GENERATION_SETTINGS:
             name = "max_tokens" if key == "max_new_tokens" else key
             value = self._checkpoint.generation_config.get(key)
-            if value is None or (
-                key == "repetition_penalty" and self._checkpoint.denoiser_spec
-            ):  # which diffusion lacks
+            # A diffusion model has no repetition penalty.
+            if value is None or (key == "repetition_penalty" and self._checkpoint.denoiser_spec):
                 continue
             try:
                 settings[name] = check_value(SamplingParams, name, value)
@@ -65,91 +63,90 @@ class RequestProcessor:
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """What fills the sampling fields that a request leaves out, where that differs from SamplingParams."""
+        """The defaults of a request's sampling fields, where they differ from those of SamplingParams."""
         return {"temperature": 1.0} | self.checkpoint_sampling
 
-    def prepare(self, request: ChatRequest | CompletionRequest, window: int) -> PreparedRequest:
-        """`window` is the most tokens that a prompt and its reply may have together."""
+    def prepare(self, request: ChatRequest | CompletionRequest, max_model_len: int) -> PreparedRequest:
+        """`max_model_len` is the most tokens that a prompt and its reply may have together."""
         if isinstance(request, CompletionRequest):
             with under_setting("prompt"):
-                prompts = [self._encode(each, request, window) for each in request.prompts]
+                prompts = [self._encode(each, request, max_model_len) for each in request.prompts]
             grammar = reply_grammar(self.chat_format, "no", request.schema, None, request.limits)
-            params = self._params(request, _COMPLETION_MAX_TOKENS, grammar, window)
+            params = self._params(request, _COMPLETION_MAX_TOKENS, grammar, max_model_len)
             return PreparedRequest([(ids, params) for ids in prompts])
         with under_setting("messages"):
-            _check_text_length(text_length(request.chat), window, request.limits)
+            _check_text_length(text_length(request.chat), max_model_len, request.limits)
         text = self.render(request)
         with under_setting("messages"):
-            ids = _worded(self._encode(text, request, window), request.chat, self._template_kwargs(request))
-        thinking = self._thinking(request, text)
-        grammar = reply_grammar(self.chat_format, thinking, request.schema, request.tool_config, request.limits)
+            ids = self._encode(text, request, max_model_len)
+        ids = _tokenized_chat(ids, request.chat, self._template_kwargs(request))
+        reasoning = self._reasoning_state(request, text)
+        grammar = reply_grammar(self.chat_format, reasoning, request.schema, request.tool_config, request.limits)
         # A diffusion model pays for its whole canvas, however early the reply ends.
-        longest = SamplingParams().max_tokens if self._checkpoint.denoiser_spec else window
-        params = self._params(request, self.checkpoint_sampling.get("max_tokens", longest), grammar, window)
-        return PreparedRequest([(ids, params)], thinking, request.tool_config)
+        max_tokens = SamplingParams().max_tokens if self._checkpoint.denoiser_spec else max_model_len
+        params = self._params(request, self.checkpoint_sampling.get("max_tokens", max_tokens), grammar, max_model_len)
+        return PreparedRequest([(ids, params)], reasoning, request.tool_config)
 
     def render(self, request: ChatRequest) -> str:
         """The text of a chat request's prompt."""
-        switches = self._template_kwargs(request)
+        template_kwargs = self._template_kwargs(request)
         if request.continue_final_message:
-            switches |= {"continue_final_message": True, "add_generation_prompt": False}
+            template_kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
         elif request.add_generation_prompt is False:
-            switches |= {"add_generation_prompt": False}
+            template_kwargs |= {"add_generation_prompt": False}
         with under_setting("messages"):
-            return self._render(request.chat, request.tools if request.tool_config else [], switches)
+            return self.chat_format.render(request.chat, request.tools if request.tool_config else [], template_kwargs)
 
-    def encode_text(self, text: str, window: int) -> list[int]:
+    def encode_text(self, text: str, max_model_len: int) -> list[int]:
         """The prompt of a completion request with only this text."""
-        _check_text_length(len(text), window)
+        _check_text_length(len(text), max_model_len)
         return self._tokenizer.encode(text)
 
-    def encode_chat(self, chat: list[Message], window: int) -> list[int]:
+    def encode_chat(self, chat: list[Message], max_model_len: int) -> list[int]:
         """The prompt of a chat request with only these messages."""
-        _check_text_length(text_length(chat), window)
-        text = self._render(chat, [], self._switches)
-        return _worded(self._tokenizer.encode(text, special_tokens=False), chat, self._switches)
+        _check_text_length(text_length(chat), max_model_len)
+        text = self.chat_format.render(chat, [], self._default_kwargs)
+        return _tokenized_chat(self._tokenizer.encode(text, special_tokens=False), chat, self._default_kwargs)
 
     def _template_kwargs(self, request: ChatRequest) -> dict[str, Any]:
-        return self._switches | request.chat_template_kwargs
+        return self._default_kwargs | request.chat_template_kwargs
 
-    def _render(self, chat: list[Message], tools: list[Any], switches: dict[str, Any]) -> str:
-        messages, shown_tools = template_input(self.chat_format, chat, tools)
-        return self._tokenizer.render_chat(messages, switches | shown_tools)
-
-    def _thinking(self, request: ChatRequest, prompt: str) -> ReasoningState:
+    def _reasoning_state(self, request: ChatRequest, prompt: str) -> ReasoningState:
         """A continued message is inside its reasoning only if it has opened one and not closed it."""
         begun = request.chat[-1]["content"] if request.continue_final_message else ""
         if not begun.strip():
             return self.chat_format.reasoning_state(prompt)
         return "begun" if self.chat_format.supports_reasoning and begun.rfind(THINK) > begun.rfind(END_THINK) else "no"
 
-    def _encode(self, prompt: str | list[Any], request: ChatRequest | CompletionRequest, window: int) -> list[int]:
+    def _encode(
+        self, prompt: str | list[Any], request: ChatRequest | CompletionRequest, max_model_len: int
+    ) -> list[int]:
         if isinstance(prompt, str):
-            _check_text_length(len(prompt), window, request.limits)
+            _check_text_length(len(prompt), max_model_len, request.limits)
             prompt = self._tokenizer.encode(prompt, request.add_special_tokens)
-        if len(prompt) >= window:
-            raise context_overflow_error(window, len(prompt))
+        if len(prompt) >= max_model_len:
+            raise context_overflow_error(max_model_len, len(prompt))
         if (fraction := next((id for id in prompt if id % 1), None)) is not None:
             raise InputError(f"The prompt has the token id {fraction}, which is not a whole number.")
         return list(map(int, prompt))
 
-    def _params(self, request: BaseRequest, max_tokens: int, grammar: str | None, window: int) -> SamplingParams:
+    def _params(self, request: BaseRequest, max_tokens: int, grammar: str | None, max_model_len: int) -> SamplingParams:
         """`max_tokens` applies if the request has none."""
         settings: dict[str, Any] = self.sampling_defaults | {"max_tokens": max_tokens} | request.sampling
-        # JSON's integers have no bound, and the kernels' have.
-        settings["max_tokens"] = min(settings["max_tokens"], window)
+        # A JSON integer may be too large for the kernels.
+        settings["max_tokens"] = min(settings["max_tokens"], max_model_len)
         if settings.get("top_k", 0) >= self._checkpoint.vocab_size:
             settings["top_k"] = 0
         return SamplingParams(**settings, grammar=grammar)
 
 
-def _check_text_length(characters: int, window: int, limits: RequestLimits = DEFAULT_LIMITS) -> None:
+def _check_text_length(characters: int, max_model_len: int, limits: RequestLimits = DEFAULT_LIMITS) -> None:
     """Refuses a text that cannot fit, before any time is spent on it."""
-    if characters > window * limits.characters_per_token:
-        raise context_overflow_error(window, characters, "characters")
+    if characters > max_model_len * limits.characters_per_token:
+        raise context_overflow_error(max_model_len, characters, "characters")
 
 
-def _worded(ids: list[int], chat: list[Message], switches: dict[str, Any]) -> TokenizedChat:
-    """A search's other models have templates of their own, and are given only the roles and the texts."""
+def _tokenized_chat(ids: list[int], chat: list[Message], template_kwargs: dict[str, Any]) -> TokenizedChat:
+    """Keeps the messages' roles and texts with the ids, for a search's other models, which have their own templates."""
     plain = [each if len(each) == 2 else {"role": each["role"], "content": each["content"]} for each in chat]
-    return TokenizedChat(ids, plain, switches)
+    return TokenizedChat(ids, plain, template_kwargs)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from outrider.platform.core.errors import InputError, under_setting
-from outrider.platform.requests.chat_template import check_template_kwargs
+from outrider.platform.requests.chat_format import check_template_kwargs
 from outrider.platform.requests.fields import UNSUPPORTED_FIELDS, Body, read_fields, refuse_unsupported
 from outrider.platform.requests.limits import DEFAULT_LIMITS, RequestLimits
 from outrider.platform.requests.messages import Message, read_messages
@@ -28,6 +28,8 @@ _SAMPLING_FIELDS = (
 
 @dataclass(frozen=True)
 class StreamOptions(Checked):
+    """A request's `stream_options`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
@@ -59,7 +61,7 @@ class _IgnoredFields(Checked):
 class BaseRequest(_IgnoredFields):
     """The fields that both routes take. Make a request with `read`. A sampling field is None if it was left out."""
 
-    prompt_field: ClassVar[str]  # which errors about the prompt name
+    prompt_field: ClassVar[str]  # the field that an error about the prompt names
     other_routes_fields: ClassVar[tuple[str, ...]]
 
     max_tokens: int | None = None
@@ -85,7 +87,7 @@ class BaseRequest(_IgnoredFields):
     speculate: bool = True
     stats: bool = False
     trace: bool = False
-    limits: RequestLimits = DEFAULT_LIMITS  # under which the request was read. It is not a field of the body
+    limits: RequestLimits = DEFAULT_LIMITS  # the limits that `read` applied. It is not a field of the body
 
     @classmethod
     def read(cls, body: Body, limits: RequestLimits = DEFAULT_LIMITS) -> Self:
@@ -95,7 +97,7 @@ class BaseRequest(_IgnoredFields):
         for name, value in given.items():
             if name in ("tools", "logit_bias") and isinstance(value, list | dict):
                 limits.check(name, len(value), f"{name} has {{}} items", name)
-            if name != "prompt":  # whose limit is the model's window
+            if name != "prompt":  # whose limit is max_model_len
                 limits.check_json(name, value)
         counted = ("prompt", "messages", "tools", "logit_bias")
         request = read_fields(cls, given | {"limits": limits}, "The request", counted)
@@ -104,7 +106,7 @@ class BaseRequest(_IgnoredFields):
 
     @property
     def requested_max_tokens(self) -> int | None:
-        """The most tokens in a reply, if the request says."""
+        """The request's limit on the tokens of a reply, if it sets one."""
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @cached_property
@@ -125,7 +127,7 @@ class BaseRequest(_IgnoredFields):
         return {name: value for name, value in given.items() if value is not None}
 
     def _route_sampling(self) -> dict[str, Any]:
-        """The SamplingParams that the two routes spell differently."""
+        """The SamplingParams that the two routes name differently."""
         raise NotImplementedError
 
     def _check(self) -> None:
@@ -164,7 +166,7 @@ class ChatRequest(BaseRequest):
 
     @cached_property
     def chat(self) -> list[Message]:
-        """The messages, checked and in one layout."""
+        """The messages, checked and normalised."""
         with under_setting("messages"):
             return read_messages(self.messages)
 
@@ -210,7 +212,7 @@ class CompletionRequest(BaseRequest):
 
     @cached_property
     def prompts(self) -> list[Any]:
-        """The prompts, each a text or a list of numbers. Numbers are checked as token ids once they fit the window."""
+        """The prompts, each a text or a list of numbers. The processor checks that the numbers are token ids."""
         is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if is_batch else [self.prompt]
         self.limits.check("choices", len(prompts) * self.n, "The prompts times n make {} choices", "prompt")
@@ -223,7 +225,7 @@ class CompletionRequest(BaseRequest):
 
     def _route_sampling(self) -> dict[str, Any]:
         scored = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
-        return scored | ({"max_tokens": 1} if self.only_echoes else {})  # the engine cannot do less
+        return scored | ({"max_tokens": 1} if self.only_echoes else {})  # the engine generates at least one token
 
     def _check(self) -> None:
         if self.tool_choice not in (None, "none", "auto"):
@@ -238,7 +240,7 @@ def read_request(body: Body, limits: RequestLimits = DEFAULT_LIMITS) -> ChatRequ
 
 
 def request_fields() -> frozenset[str]:
-    """The name of every field of a body that is read or refused. Any other is passed over."""
+    """The name of every field of a body that is read or refused. Any other field is ignored."""
     return frozenset({*_field_names(ChatRequest), *_field_names(CompletionRequest), *UNSUPPORTED_FIELDS})
 
 

@@ -1,4 +1,4 @@
-"""A request's JSON schemas: where they are, and whether they are safe to compile."""
+"""Reads a request's JSON schemas, and checks that they are safe to compile."""
 
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -41,11 +41,14 @@ def read_schema(response_format: dict[str, Any] | None, limits: RequestLimits) -
 
 
 def check_schemas(schemas: Sequence[Schema], limits: RequestLimits, param: str) -> None:
-    """llguidance takes time that grows with the square of an object's properties, and of its patternProperties. It
-    also follows references by recursion, and a long chain of them would overflow the stack and end the process."""
+    """Refuses schemas that would stall or crash llguidance.
+
+    Its time grows with the square of an object's properties, and of its patternProperties. It also follows references
+    by recursion, so a long chain of references would overflow the stack and end the process.
+    """
     properties = patterns = 0
     for schema in schemas:
-        depths: dict[str, int] = {}  # at which each reference is met, at the most
+        depths: dict[str, int] = {}  # the greatest depth of each reference
         has_inner_base = False
         for depth, node in objects_in(schema):
             properties += _property_count(node)
@@ -69,7 +72,7 @@ def _property_count(schema: Schema) -> int:
 
 
 def without_base(schema: Schema) -> Schema:
-    """Under a base address, one reference could mean a new place each time that it is followed."""
+    """Drops `$id` and `$schema`. Under a base address, a reference could resolve differently each time."""
     return {key: value for key, value in schema.items() if key not in _BASES}
 
 

@@ -1,4 +1,4 @@
-"""The functions that a request offers, and what the reply may do with them."""
+"""Reads a request's `tools` and `tool_choice`."""
 
 import re
 import reprlib
@@ -14,6 +14,8 @@ from outrider.platform.settings.schema import Checked
 
 @dataclass(frozen=True)
 class FunctionDefinition(Checked):
+    """The `function` of a tool."""
+
     name: str
     parameters: dict[str, Any] = field(default_factory=dict)
     strict: bool = False
@@ -27,7 +29,7 @@ class FunctionDefinition(Checked):
 
     @property
     def schema(self) -> dict[str, Any]:
-        """The schema of the arguments, which allows no unlisted one unless `parameters` says so."""
+        """The schema of the arguments, which allows no unlisted argument unless `parameters` says so."""
         is_plain = not self.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
         return {"type": "object"} | ({"additionalProperties": False} if is_plain else {}) | self.parameters
 
@@ -47,7 +49,9 @@ class _AllowedTools(Checked):
 
 @dataclass(frozen=True)
 class ToolConfig:
-    functions: list[FunctionDefinition]  # that the reply may call
+    """The tool calls that a reply may or must make."""
+
+    functions: list[FunctionDefinition]
     required: bool
     parallel: bool
 
@@ -69,9 +73,9 @@ def read_tool_config(
             return ToolConfig(list(_chosen([choice], functions).values()), required=True, parallel=False)
         if choice == "required" and not functions:
             raise InputError("tool_choice requires a call, and there are no tools. Add one.")
-    return (
-        ToolConfig(list(functions.values()), choice == "required", parallel) if functions and choice != "none" else None
-    )
+    if not functions or choice == "none":
+        return None
+    return ToolConfig(list(functions.values()), choice == "required", parallel)
 
 
 def _chosen(choices: list[Any], functions: dict[str, FunctionDefinition]) -> dict[str, FunctionDefinition]:

@@ -66,6 +66,12 @@ def test_it_listens_only_on_loopback_and_keeps_its_key_to_itself(server):
         server.client("another").models.list()
 
 
+def test_serves_controller_does_not_load_torch(server):
+    """The controller unpickles each replica's metadata, and would import whatever that needs."""
+    [controller] = descendants(server.process.pid, "ServeController")
+    assert not any("libtorch" in region.path for region in controller.memory_maps())
+
+
 def test_a_prompt_goes_to_the_replica_that_has_its_prefix(server):
     def cached(prompt):
         before = sum(server.metric("vllm:prefix_cache_hits_total"))

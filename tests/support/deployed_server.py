@@ -24,7 +24,7 @@ BIN = Path(sys.executable).parent
 
 
 def until(condition, seconds=120):
-    """Its first true value. A long wait asks less often, since answering takes time from what is awaited."""
+    """Waits for the condition's first true value. A long wait polls less often, since polls take the server's time."""
     start = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - start
@@ -66,7 +66,7 @@ class Endpoint:
         return OpenAI(base_url=f"{self.url}/v1", api_key=key or self.key or "none", max_retries=0, timeout=120)
 
     def send(self, path, body=None):
-        """The connection, with its reply still unread."""
+        """Sends a request, and returns the connection with its reply still unread."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
@@ -77,7 +77,7 @@ class Endpoint:
             return reply.status
 
     def metric(self, name, **labels):
-        """The values of its series that have these labels."""
+        """The values of the metric's series that have these labels."""
         with self.send("/metrics").getresponse() as reply:
             samples = [
                 each for family in text_string_to_metric_families(reply.read().decode()) for each in family.samples
@@ -99,7 +99,7 @@ class ServerProcess(Endpoint):
 
 @contextmanager
 def outrider_serve(*flags, key=None, environment=None):
-    """Yields once it is ready. It leads a process group of its own, as it would in a shell."""
+    """Yields the server once it is ready. The server leads a process group of its own, as it would in a shell."""
     variables = os.environ | (environment or {}) | ({"OUTRIDER_API_KEY": key} if key else {})
     command = [sys.executable, "-m", "outrider", "serve", "--port", "0", *map(str, flags)]
     with (

@@ -34,9 +34,9 @@ def running_engines(configs, max_queue=256):
     with ExitStack() as stack:
         models = []
         for name, config in configs.items():
-            runner = AsyncEngine(decoder := Decoder(config), max_queue)
-            stack.callback(runner.close)
-            models.append(ServedModel(name, decoder, runner))
+            engine = AsyncEngine(decoder := Decoder(config), max_queue)
+            stack.callback(engine.close)
+            models.append(ServedModel(name, decoder, engine))
         yield models
 
 

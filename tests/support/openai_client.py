@@ -1,4 +1,4 @@
-"""A client that checks every reply against OpenAI's schema, and a backend that says what it is told to."""
+"""A client that checks every reply against OpenAI's schema, and a backend with a scripted reply."""
 
 import asyncio
 import json
@@ -125,14 +125,14 @@ class ValidatingClient(OpenAI):
 
 
 class ScriptedBackend:
-    """Says `text`, `step` tokens to an update. Then it finishes, or meets its `fate`: an error, a piece or "hang"."""
+    """Streams `text`, `step` tokens at a time. `ending` replaces the normal finish: an error, a piece or "hang"."""
 
     def __init__(self, tokenizer):
         self.tokenizer, self.opened, self.closed = tokenizer, threading.Event(), threading.Event()
         self.play("")
 
-    def play(self, text, step=1, fate=None, refusal=None):
-        self.text, self.step, self.fate, self.refusal, self.jobs = text, step, fate, refusal, None
+    def play(self, text, step=1, ending=None, refusal=None):
+        self.text, self.step, self.ending, self.refusal, self.jobs = text, step, ending, refusal, None
         self.opened.clear()
         self.closed.clear()
 
@@ -149,11 +149,11 @@ class ScriptedBackend:
             yield []
             for at in range(0, len(ids), self.step):
                 yield [(0, Piece(0, "".join(texts[at : at + self.step]), ids[at : at + self.step]))]
-            if self.fate == "hang":
+            if self.ending == "hang":
                 await asyncio.Event().wait()
-            if isinstance(self.fate, Exception):
-                raise self.fate
+            if isinstance(self.ending, Exception):
+                raise self.ending
             output = Output("".join(texts), ids, "stop", Stats(), len(prompt), 0, 0, None)
-            yield [(0, self.fate or Piece(0, output=output))]
+            yield [(0, self.ending or Piece(0, output=output))]
         finally:
             self.closed.set()

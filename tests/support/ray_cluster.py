@@ -29,7 +29,7 @@ SECOND = "127.0.0.2" if _ADDRESSES.issubset({HEAD, "::1"}) else HEAD
 
 @contextmanager
 def two_nodes(cpus=1, gpus=0, minimal=False, **variables):
-    """Yields the variables that a client needs. Each node has `cpus`, and `gpus` that only Ray believes in."""
+    """Yields the variables that a client needs. Each node has `cpus`, and `gpus` that do not really exist."""
     environment = client_variables() | variables
     with node(environment, HEAD, cpus, gpus, minimal=minimal) as address:
         environment["RAY_ADDRESS"] = address
@@ -44,7 +44,7 @@ def client_variables():
 
 @contextmanager
 def node(environment, host, cpus=1, gpus=0, **settings):
-    """A node that joins `environment`'s cluster, or else heads one, whose address it yields. It ends as in a crash.
+    """Starts a node in `environment`'s cluster, or a new head, and yields the address. The node is killed at exit.
 
     With `minimal=True` it has only the processes that the embedded Ray has, and starts in a fraction of the time.
     """

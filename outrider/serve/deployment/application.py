@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from outrider.actors.placement import DeviceSpec
-from outrider.actors.ray import capacity
+from outrider.actors.ray import capacity, compat
 from outrider.actors.ray.placement import thread_variables
 from outrider.actors.ray.placement_groups import bundle_of
 from outrider.actors.ray.priority import INHERITED_PRIORITY
@@ -24,7 +24,7 @@ from outrider.serve.deployment.autoscaling import autoscale_by_sequences
 from outrider.serve.deployment.environment import DeploymentEnvironment
 from outrider.serve.deployment.gateway import Gateway, frontend_decoder
 from outrider.serve.deployment.replica import EngineReplica
-from outrider.serve.settings import AutoscalingSettings, ModelDeployment, ServerSettings
+from outrider.serve.settings import ModelDeployment, ServerSettings
 
 _SPARE_REQUESTS = 1024  # at the gateway, so that the engines are the ones to shed load, and /health still answers
 # By default Serve's monitoring wakes ten times a second, and takes time from the cores that decode.
@@ -43,7 +43,7 @@ def build_application(settings: ServerSettings) -> Any:
         except InputError as error:
             raise InputError(f"Decoder {model.name!r}: {error}") from None
     bundles = {name: bundle for name, device in devices.items() if (bundle := bundle_of(device))}
-    if ray.is_initialized() and not capacity.could_hold(bundles) and not capacity.can_autoscale():
+    if ray.is_initialized() and not capacity.could_hold(bundles) and not compat.can_autoscale():
         raise capacity.insufficient_resources_error(bundles)
     max_sequences = sum(model.max_replicas * (model.decoder.max_batch + model.max_queue) for model in models)
     gateway = serve.deployment(
@@ -56,9 +56,8 @@ def build_application(settings: ServerSettings) -> Any:
         **_shared_options(settings),
     )
     settings, environment = replace(settings, models=models), DeploymentEnvironment.without_secrets()
-    return gateway.bind(
-        settings, engine_deployments(settings, environment), API_KEY_VARIABLE in os.environ, environment
-    )
+    engines = engine_deployments(settings, environment)
+    return gateway.bind(settings, engines, API_KEY_VARIABLE in os.environ, environment)
 
 
 def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironment, **options: Any) -> list[Any]:
@@ -77,9 +76,7 @@ def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironm
                 "num_gpus": device.gpus,
                 "runtime_env": {"env_vars": thread_variables(config.threads) | SERVE_PERIODS},
             },
-            **{"autoscaling_config": _autoscaling_config(model.autoscaling)}
-            if model.autoscaling
-            else {"num_replicas": model.max_replicas},
+            **_scaling_options(model),
             health_check_period_s=2,
             **_shared_options(settings) | options,
         )
@@ -130,10 +127,12 @@ def _shared_options(settings: ServerSettings) -> dict[str, Any]:
     }
 
 
-def _autoscaling_config(settings: AutoscalingSettings) -> dict[str, Any]:
-    """Serve's autoscaling config. The load is averaged over about `upscale_delay_s`."""
+def _scaling_options(model: ModelDeployment) -> dict[str, Any]:
+    """A fixed number of replicas, or autoscaling on the load averaged over about `upscale_delay_s`."""
+    if not (settings := model.autoscaling):
+        return {"num_replicas": model.max_replicas}
     look_back_s = min(max(settings.upscale_delay_s, 2), 30)
-    return {
+    config = {
         "min_replicas": settings.min_replicas,
         "max_replicas": settings.max_replicas,
         "target_ongoing_requests": settings.target_sequences,
@@ -143,3 +142,4 @@ def _autoscaling_config(settings: AutoscalingSettings) -> dict[str, Any]:
         "metrics_interval_s": look_back_s / 3,
         "policy": {"policy_function": autoscale_by_sequences},
     }
+    return {"autoscaling_config": config}

@@ -34,14 +34,6 @@ _STATS_TIMEOUT_S = 0.25  # the wait for fresh stats, after which the previous on
 _REPLICA_LOST = "The replica that had this request is gone. Send it again."
 
 
-@dataclass(frozen=True)
-class ReplicaEndpoint:
-    """A replica's address, and the key that it asks for."""
-
-    address: handshake.Address
-    key: bytes = field(repr=False)
-
-
 class ReplicaMessage(NamedTuple):
     """What a replica sends to the gateway."""
 
@@ -61,7 +53,7 @@ class ReplicaServer:
             asyncio.run_coroutine_threadsafe(_GatewayConnection(self, heartbeat_timeout_s).accept(peer), loop)
 
         self._listener = RpcListener(host, key, accept)
-        self.endpoint = ReplicaEndpoint(self._listener.address, key)
+        self.endpoint = handshake.RpcEndpoint(self._listener.address, key)
 
     async def close(self) -> None:
         """Waits for the streams in flight, and for any that a gateway starts before it learns of the stop."""

@@ -7,13 +7,14 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from itertools import takewhile
 
+from outrider.actors.rpc.handshake import RpcEndpoint
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import SchedulerStats
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, block_hashes, is_anonymous
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.serve.backend import OverloadedError, StreamUpdate, UnavailableError
-from outrider.serve.deployment.replica_rpc import ReplicaClient, ReplicaEndpoint
+from outrider.serve.deployment.replica_rpc import ReplicaClient
 
 log = logging.getLogger(__name__)
 
@@ -71,11 +72,11 @@ class ReplicaRouter:
     def __init__(self, heartbeat_timeout_s: float, tokenizer: Tokenizer) -> None:
         self.ready = asyncio.Event()  # set once a replica has answered
         self._heartbeat_timeout_s, self._tokenizer = heartbeat_timeout_s, tokenizer
-        self._endpoints: Mapping[str, ReplicaEndpoint] = {}
+        self._endpoints: Mapping[str, RpcEndpoint] = {}
         self._connected: dict[str, _Replica] = {}
         self._connection_tasks: dict[str, asyncio.Task[None]] = {}
 
-    def update(self, endpoints: Mapping[str, ReplicaEndpoint]) -> None:
+    def update(self, endpoints: Mapping[str, RpcEndpoint]) -> None:
         """Sets the replicas that take requests, by name. A replica that is left out still finishes its streams."""
         self._endpoints = endpoints
         for name in endpoints.keys() - self._connection_tasks.keys():
@@ -138,7 +139,7 @@ class ReplicaRouter:
         finally:
             del self._connection_tasks[name]
 
-    async def _run_connection(self, name: str, endpoint: ReplicaEndpoint) -> None:
+    async def _run_connection(self, name: str, endpoint: RpcEndpoint) -> None:
         replica = _Replica(self._heartbeat_timeout_s)
         await replica.connect(endpoint.address, endpoint.key)
         try:

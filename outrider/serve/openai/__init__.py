@@ -1,6 +1,5 @@
-"""The OpenAI API over any backend, as an ASGI application. Nothing here knows of Ray."""
+"""The OpenAI API as an ASGI application, over any `EngineBackend`. Nothing here imports Ray."""
 
-from outrider.platform.requests import RequestLimits
 from outrider.serve.openai.app import create_app
 
-__all__ = ["RequestLimits", "create_app"]
+__all__ = ["create_app"]

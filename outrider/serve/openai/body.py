@@ -1,7 +1,6 @@
-"""A request's bytes, as JSON that is safe to work on."""
+"""Receives a request's body and parses it as JSON, within the server's limits."""
 
 import reprlib
-from typing import Any
 
 import numpy as np
 from pydantic_core import from_json
@@ -9,11 +8,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from outrider.platform.core.errors import InputError
 from outrider.platform.requests import RequestLimits
+from outrider.platform.requests.fields import Body
 from outrider.serve.openai.errors import APIError
 
-Body = dict[str, Any]
-
-_OTHER_FIELDS = 1.5  # the whole request may have this many times the values of one field
+_WHOLE_BODY_FACTOR = 1.5  # the whole request may have this many times the values of one field
 
 
 async def receive_body(request: Request, limits: RequestLimits) -> bytes:
@@ -34,7 +32,7 @@ async def receive_body(request: Request, limits: RequestLimits) -> bytes:
 
 
 def parse_json_object(data: bytes, limits: RequestLimits) -> Body:
-    """Unlike the standard parser, this one refuses NaN and half of a surrogate pair."""
+    """Parses a body. Unlike the standard library's parser, it refuses NaN and half of a surrogate pair."""
     _check_structure(data, limits)
     try:
         value = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
@@ -47,12 +45,12 @@ def parse_json_object(data: bytes, limits: RequestLimits) -> Body:
 
 def _check_structure(data: bytes, limits: RequestLimits) -> None:
     """Counts objects, arrays and keys in the bytes. Parsing millions of them would hold the GIL for seconds."""
-    most = _OTHER_FIELDS * limits.json_values
-    if _containers_or_keys(data) <= most:
+    limit = _WHOLE_BODY_FACTOR * limits.json_values
+    if _containers_or_keys(data) <= limit:
         return
     codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
-    if (nodes := _containers_or_keys(outside_strings)) > most:
+    if (nodes := _containers_or_keys(outside_strings)) > limit:
         raise InputError(
             f"The request has {nodes:,} JSON containers or keys, "
             f"and this server takes {limits.json_values:,} values in a field (limits.json_values)."

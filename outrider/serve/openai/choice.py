@@ -1,4 +1,4 @@
-"""One sample of one prompt, as the API shows it."""
+"""Builds the `choices` of a response. A choice is one sample of one prompt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,38 +11,38 @@ from outrider.serve.openai.model import OpenAIModel
 
 
 class ChoiceBuilder(ABC):
-    """It is shown its pieces in order. A reply that is not streamed is one piece."""
+    """Turns one sample's pieces, in order, into the API's choices. A reply that is not streamed is a single piece."""
 
-    def __init__(self, model: OpenAIModel, fields: BaseRequest) -> None:
+    def __init__(self, model: OpenAIModel, request: BaseRequest) -> None:
         self.tokens = self.cached_tokens = 0
-        self._model, self._fields = model, fields
+        self._model, self._request = model, request
         self._traced = TokenTexts(model.tokenizer)
 
     def tokens_in(self, piece: Piece) -> int:
-        """How many tokens the piece makes this choice show."""
+        """The number of tokens that this choice would write for the piece."""
         return len(piece.token_ids)
 
     def chunks(self, piece: Piece, index: int) -> Iterator[dict[str, Any]]:
-        """The choice in each of the stream's chunks for this piece."""
-        if (shown := self.show(piece, index)) is not None:
-            yield shown
+        """The choice of each streamed chunk that the piece gives."""
+        if (choice := self.build(piece, index)) is not None:
+            yield choice
 
-    def show(self, piece: Piece, index: int) -> dict[str, Any] | None:
-        """None if there is nothing to tell yet."""
+    def build(self, piece: Piece, index: int) -> dict[str, Any] | None:
+        """The choice for a piece, or None if the piece has nothing to send yet."""
         self.tokens += len(piece.token_ids)
-        output, fields = piece.output, self._fields
-        shown: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": output and output.finish_reason}
-        has_news = self._fill(shown, piece)
+        output, request = piece.output, self._request
+        choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": output and output.finish_reason}
+        has_text = self._fill(choice, piece)
         if output:
             self.cached_tokens = output.stats.cached_tokens
-            if fields.stats:
-                shown["stats"] = dict(output.stats)
-        if fields.trace:
-            shown["trace"] = self._trace(piece)
-        return shown if has_news or output or fields.trace or shown["logprobs"] else None
+            if request.stats:
+                choice["stats"] = dict(output.stats)
+        if request.trace:
+            choice["trace"] = self._trace(piece)
+        return choice if has_text or output or request.trace or choice["logprobs"] else None
 
     @abstractmethod
-    def _fill(self, shown: dict[str, Any], piece: Piece) -> bool:
+    def _fill(self, choice: dict[str, Any], piece: Piece) -> bool:
         """Adds the route's own fields. Returns whether they hold any text."""
 
     def _trace(self, piece: Piece) -> dict[str, Any]:
@@ -54,9 +54,9 @@ class ChoiceBuilder(ABC):
             "tokens": [{"text": self._traced.push(id), "source": self._source(at, piece.metrics)} for at, id in tokens]
         }
 
-    def _source(self, at: int, beat: RoundMetrics | None) -> str:
-        if beat is None or at >= beat.accepted:
+    def _source(self, at: int, metrics: RoundMetrics | None) -> str:
+        if metrics is None or at >= metrics.accepted:
             return "target"
-        if at in beat.forced:
+        if at in metrics.forced:
             return "forced"
-        return "draft" if self._model.has_draft_model and at not in beat.copied else "copied"
+        return "draft" if self._model.has_draft_model and at not in metrics.copied else "copied"

@@ -5,63 +5,58 @@ from typing import Any
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import Piece, TokenLogprob
 from outrider.platform.requests import CompletionRequest
-from outrider.serve.openai.body import Body
+from outrider.platform.requests.request import Body
 from outrider.serve.openai.choice import ChoiceBuilder
 from outrider.serve.openai.logprobs import TokenTexts, text_logprobs
 from outrider.serve.openai.model import OpenAIModel
 from outrider.serve.openai.reply import GenerationResponse, ResponseType
 
-_KIND = ResponseType("cmpl", "text_completion", "text_completion")
+_TYPE = ResponseType("cmpl", "text_completion", "text_completion")
 
 
 def create_completion(model: OpenAIModel, body: Body, tenant: str | None) -> GenerationResponse:
     request = CompletionRequest.read(body, model.limits)
     jobs = model.prepare(request, tenant).jobs
     return GenerationResponse(
-        _KIND, model, request, jobs, lambda job, at: _TextChoice(model, request, job, request.prompts[at])
+        _TYPE, model, request, jobs, lambda job, at: _TextChoice(model, request, job, request.prompts[at])
     )
 
 
 class _TextChoice(ChoiceBuilder):
-    _fields: CompletionRequest
+    _request: CompletionRequest
 
-    def __init__(self, model: OpenAIModel, fields: CompletionRequest, job: Job, prompt: str | list[int]) -> None:
-        super().__init__(model, fields)
-        self._prompt, self._prompt_ids, self._owes_echo = prompt, job[0], fields.echo
+    def __init__(self, model: OpenAIModel, request: CompletionRequest, job: Job, prompt: str | list[int]) -> None:
+        super().__init__(model, request)
+        self._prompt, self._prompt_ids, self._echo_pending = prompt, job[0], request.echo
         self._texts, self._offset = TokenTexts(model.tokenizer), 0
 
     def tokens_in(self, piece: Piece) -> int:
-        return len(piece.token_ids) + self._owes_echo * len(self._prompt_ids)
+        return len(piece.token_ids) + self._echo_pending * len(self._prompt_ids)
 
-    def _fill(self, shown: dict[str, Any], piece: Piece) -> bool:
+    def _fill(self, choice: dict[str, Any], piece: Piece) -> bool:
         text, ids, tokenizer = piece.text, piece.token_ids, self._model.tokenizer
         logprobs: list[TokenLogprob | None] = [*piece.logprobs]
-        if self._fields.only_echoes:  # the engine cannot do less than one token
-            text, ids, logprobs, self.tokens, shown["finish_reason"] = "", [], [], 0, "length"
+        if self._request.only_echoes:  # the engine always generates at least one token
+            text, ids, logprobs, self.tokens, choice["finish_reason"] = "", [], [], 0, "length"
         echo = None
-        if self._owes_echo and piece.token_ids:
-            echo = (
-                self._prompt
-                if isinstance(self._prompt, str)
-                else tokenizer.decode_with_special_tokens(self._prompt_ids)
-            )
-            text, self._owes_echo = echo + text, False
-        if self._fields.logprobs is not None:
-            offsets = []
+        if self._echo_pending and piece.token_ids:
+            is_text = isinstance(self._prompt, str)
+            echo = str(self._prompt) if is_text else tokenizer.decode_with_special_tokens(self._prompt_ids)
+            text, self._echo_pending = echo + text, False
+        if self._request.logprobs is not None:
+            offsets, echoed_ids = [], []
             if echo is not None:
-                offsets, self._offset = self._offsets_in(echo), len(echo)
+                offsets, echoed_ids, self._offset = self._offsets_in(echo), self._prompt_ids, len(echo)
                 logprobs = [None, *(piece.prompt_logprobs or ()), *logprobs]
             for id in ids:
                 offsets.append(self._offset)
                 self._offset += len(self._texts.push(id))
-            shown["logprobs"] = text_logprobs(
-                tokenizer, ids if echo is None else self._prompt_ids + ids, logprobs, offsets
-            )
-        shown["text"] = text
+            choice["logprobs"] = text_logprobs(tokenizer, echoed_ids + ids, logprobs, offsets)
+        choice["text"] = text
         return bool(text)
 
     def _offsets_in(self, prompt: str) -> list[int]:
-        """The tokenizer may have added a start token, or a space, that the text does not have."""
+        """Each prompt token's offset in the text. The tokenizer may have added a start token or a space to it."""
         tokenizer, offsets, at = self._model.tokenizer, [], 0
         texts = TokenTexts(tokenizer)
         for id in self._prompt_ids:

@@ -1,32 +1,22 @@
-"""Any failure, as a status and OpenAI's error body."""
+"""Turns an exception into an HTTP status and OpenAI's error body."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.requests import ContextOverflowError
 from outrider.serve.backend import OverloadedError, UnavailableError
+from outrider.serve.openai.json_response import JsonResponse
 
-_LONGEST_MESSAGE = 1000  # characters. A message may quote the request
+_MAX_MESSAGE_CHARS = 1000  # since a message may quote the request
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
-# In ASCII, since some clients split a stream's lines at U+0085 and U+2028 too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-
-
-class JsonResponse(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        return to_json(content).encode()
-
 
 class APIError(InputError):
-    """Bad input that has a code, or a status other than 400."""
+    """Bad input whose response has an error code, or a status other than 400."""
 
     def __init__(self, message: str, status: int, code: str, param: str | None = None) -> None:
         super().__init__(message, key=(param,) if param else ())
@@ -35,8 +25,8 @@ class APIError(InputError):
 
 def error_response(error: Exception) -> JsonResponse:
     status, code, message = _classify(error)
-    if len(message) > _LONGEST_MESSAGE:
-        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    if len(message) > _MAX_MESSAGE_CHARS:
+        message = f"{message[: _MAX_MESSAGE_CHARS // 2]} ... {message[-_MAX_MESSAGE_CHARS // 2 :]}"
     param = str(error.key[0]) if isinstance(error, InputError) and error.key else None
     body = {"message": message, "type": _TYPES.get(status, "invalid_request_error"), "param": param, "code": code}
     headers: Mapping[str, str] | None = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)

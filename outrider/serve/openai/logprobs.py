@@ -1,4 +1,4 @@
-"""Log-probabilities in the API's two shapes."""
+"""Log-probabilities in the formats of the chat and the completion routes."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ from typing import Any
 from outrider.pipelines.engine.outputs import TokenLogprob
 from outrider.platform.text.tokenizer import Tokenizer
 
-_LEAST = -9999.0  # OpenAI's figure for a token that cannot occur. JSON has no infinity
+_MIN_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot occur. JSON has no infinity
 
 
 class TokenTexts:
-    """What each of a run of tokens adds to its text. A character belongs to the token that completes it."""
+    """Gives the text that each token of a sequence adds. A character belongs to the token that completes it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
@@ -25,7 +25,7 @@ def chat_logprobs(tokenizer: Tokenizer, ids: Sequence[int], logprobs: Sequence[T
         return {"token": _label(tokenizer, id), "logprob": _finite(logprob), "bytes": list(tokenizer.token_bytes(id))}
 
     content = [
-        entry(id, each.logprob) | {"top_logprobs": [entry(*rival) for rival in _ranked(each.top)]}
+        entry(id, each.logprob) | {"top_logprobs": [entry(*other) for other in _ranked(each.top)]}
         for id, each in zip(ids, logprobs, strict=True)
     ]
     return {"content": content, "refusal": None}
@@ -34,12 +34,12 @@ def chat_logprobs(tokenizer: Tokenizer, ids: Sequence[int], logprobs: Sequence[T
 def text_logprobs(
     tokenizer: Tokenizer, ids: Sequence[int], logprobs: Sequence[TokenLogprob | None], offsets: list[int]
 ) -> dict[str, Any]:
-    """A prompt's first token has None."""
+    """The completion route's format. The first token of an echoed prompt has None for its log-probability."""
 
     def top(id: int, each: TokenLogprob) -> dict[str, float]:
         by_label: dict[str, float] = {}
-        for rival, logprob in _ranked(each.top | {id: each.logprob}):  # of tokens that print alike, the best stays
-            by_label.setdefault(_label(tokenizer, rival), _finite(logprob))
+        for other, logprob in _ranked(each.top | {id: each.logprob}):  # the likeliest wins a shared label
+            by_label.setdefault(_label(tokenizer, other), _finite(logprob))
         return by_label
 
     return {
@@ -63,4 +63,4 @@ def _ranked(top: dict[int, float]) -> list[tuple[int, float]]:
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST else _LEAST
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB

@@ -1,4 +1,4 @@
-"""A served model, as requests meet it."""
+"""Finds the model that a request names, and prepares the request's jobs for it."""
 
 import reprlib
 import time
@@ -11,11 +11,13 @@ from outrider.platform.core.errors import InputError
 from outrider.platform.requests import ChatRequest, CompletionRequest, RequestLimits
 from outrider.platform.requests.processor import PreparedRequest
 from outrider.serve.backend import ServedModel
+from outrider.serve.openai.auth import request_salt
 from outrider.serve.openai.errors import APIError
-from outrider.serve.openai.keys import request_salt
 
 
 class OpenAIModel:
+    """A served model, with all that the routes need to know of it."""
+
     def __init__(self, served: ServedModel, limits: RequestLimits) -> None:
         self.name, self.decoder, self.backend, self.limits = served.name, served.decoder, served.backend, limits
         self.tokenizer, self.checkpoint, config = self.decoder.tokenizer, self.decoder.checkpoint, self.decoder.config
@@ -26,7 +28,7 @@ class OpenAIModel:
 
     @property
     def card(self) -> dict[str, Any]:
-        """Made afresh, since the window follows the replicas."""
+        """The entry in /v1/models. It is not cached, since `max_model_len` follows the replicas."""
         denoising = self.checkpoint.denoiser_spec
         return {
             "id": self.name,
@@ -49,7 +51,7 @@ class OpenAIModel:
 
 
 def find_model(models: Sequence[OpenAIModel], name: object) -> OpenAIModel:
-    """With no name it is the first, provided that they all decode one checkpoint."""
+    """The model of that name. A request may omit the name if all the models have the same checkpoint."""
     if name is None and len({model.decoder.config.model_source for model in models}) == 1:
         return models[0]
     if found := next((model for model in models if model.name == name), None):

@@ -1,4 +1,4 @@
-"""Runs a request's jobs, and sends what comes of them: as one object, or as server-sent events."""
+"""Runs a request's jobs and sends the reply, as one JSON object or as server-sent events."""
 
 import logging
 import secrets
@@ -19,8 +19,8 @@ from outrider.platform.kv_cache.isolation import is_anonymous
 from outrider.platform.requests.protocol import BaseRequest
 from outrider.serve.backend import StreamUpdate
 from outrider.serve.openai.choice import ChoiceBuilder
-from outrider.serve.openai.errors import JsonResponse, error_response, to_json
-from outrider.serve.openai.large_json import LargeJsonResponse, batches, json_parts
+from outrider.serve.openai.errors import error_response
+from outrider.serve.openai.json_response import JsonResponse, LargeJsonResponse, batches, json_parts, to_json
 from outrider.serve.openai.model import OpenAIModel
 from outrider.serve.openai.threads import while_connected
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _Pieces = list[tuple[int, Piece]]  # each with the index of its choice
 
-_LARGE_TOKENS = 4096  # counting each alternative that has a log-probability
+_LARGE_TOKENS = 4096  # more are encoded on a thread. Each of `top_logprobs` counts as a token
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -37,48 +37,52 @@ _STREAM_HEADERS = [
 
 
 class ResponseType(NamedTuple):
+    """The labels that differ between the chat and the completion routes."""
+
     id_prefix: str
-    whole: str  # the `object` of a reply
-    chunk: str
+    whole: str  # the `object` of a reply that is not streamed
+    chunk: str  # the `object` of a streamed chunk
 
 
 class GenerationResponse(Response):
+    """The response to a chat or completion request. The jobs start when Starlette sends the response."""
+
     def __init__(
         self,
-        kind: ResponseType,
+        types: ResponseType,
         model: OpenAIModel,
-        fields: BaseRequest,
+        request: BaseRequest,
         jobs: Sequence[Job],
         choice: Callable[[Job, int], ChoiceBuilder],
     ) -> None:
-        """`choice` makes one for a job, which it is given with its index."""
+        """`choice(job, index)` makes the builder for one sample of a job."""
         self._backend, self._jobs, self._n = model.backend, jobs, jobs[0][1].n
-        self._streams, self._options = fields.stream, fields.streaming
+        self._is_streamed, self._options = request.stream, request.streaming
         self._choices = [choice(job, index) for index, job in enumerate(jobs) for _ in range(self._n)]
         self._prompt_tokens = sum(len(ids) for ids, _ in jobs)
         self._prompt_logprobs: dict[int, list[TokenLogprob]] = {}  # by job
         self._head = {
-            "id": f"{kind.id_prefix}-{fields.request_id or secrets.token_hex(12)}",
-            "object": kind.chunk if fields.stream else kind.whole,
+            "id": f"{types.id_prefix}-{request.request_id or secrets.token_hex(12)}",
+            "object": types.chunk if request.stream else types.whole,
             "created": int(time.time()),
             "model": model.name,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Listens for a disconnect all the while, since a reply that is queued or not streamed writes nothing."""
-        await while_connected(self._answer(scope, receive, send), receive)
+        """Listens for a disconnect throughout, since a queued or unstreamed reply makes no write that could fail."""
+        await while_connected(self._respond(scope, receive, send), receive)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._backend.stream(self._jobs)) as updates:
-            await anext(updates)  # a refusal comes in its place, while there is still a status to set
-            if self._streams:
+            await anext(updates)  # a refusal is raised here, while the status can still be set
+            if self._is_streamed:
                 last = await self._stream(updates, send)
             else:
                 pieces = await self._collect(updates)
-        if self._streams:
+        if self._is_streamed:
             await send({"type": "http.response.body", "body": last.encode()})
             return
-        choices = (self._choices[index].show(piece, index) for index, piece in pieces)
+        choices = (self._choices[index].build(piece, index) for index, piece in pieces)
         if self._is_large(pieces):
             await LargeJsonResponse(self._head | {"choices": choices, "usage": self._usage}).write(send)
         else:
@@ -101,23 +105,23 @@ class GenerationResponse(Response):
         try:
             async for update in updates:
                 pieces = self._by_choice(update)
-                good = list(takewhile(lambda each: not each[1].error, pieces))
-                if self._is_large(good):
-                    async for body in batches(self._events(good, json_parts)):
+                succeeded = list(takewhile(lambda each: not each[1].error, pieces))
+                if self._is_large(succeeded):
+                    async for body in batches(self._events(succeeded, json_parts)):
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-                elif body := "".join(self._events(good, lambda chunk: [to_json(chunk)])).encode():
+                elif body := "".join(self._events(succeeded, lambda chunk: [to_json(chunk)])).encode():
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                for _, piece in pieces[len(good) :]:
+                for _, piece in pieces[len(succeeded) :]:
                     self._check(piece)
         except Exception as error:
-            if not isinstance(error, OutriderError | OSError):  # the second is a closed connection
+            if not isinstance(error, OutriderError | OSError):  # an OSError is a closed connection
                 log.exception("A streamed reply failed")
             return _event(bytes(error_response(error).body).decode())
         usage = self._head | {"choices": [], "usage": self._usage()}
         return (_event(to_json(usage)) if self._options.include_usage else "") + _event("[DONE]")
 
     def _by_choice(self, update: StreamUpdate) -> _Pieces:
-        """A replica sends a prompt's log-probabilities once, for all its samples."""
+        """Indexes pieces by choice, and restores the prompt log-probabilities that a replica sends once for a job."""
         pieces = []
         for job, piece in update:
             if piece.prompt_logprobs:
@@ -128,27 +132,27 @@ class GenerationResponse(Response):
         return pieces
 
     def _is_large(self, pieces: _Pieces) -> bool:
-        """Whether writing them on the event loop would hold up the other streams."""
+        """Whether encoding the pieces on the event loop would hold up the other streams."""
         top = self._jobs[0][1].logprobs
         tokens = sum(self._choices[index].tokens_in(piece) for index, piece in pieces)
         return tokens * (1 if top is None else 2 + top) > _LARGE_TOKENS
 
     def _events(self, pieces: _Pieces, encode: Callable[[Any], Iterable[str]]) -> Iterator[str]:
         for index, piece in pieces:
-            for shown in self._choices[index].chunks(piece, index):
-                chunk = self._head | {"choices": [shown]}
+            for each in self._choices[index].chunks(piece, index):
+                chunk = self._head | {"choices": [each]}
                 if self._options.include_usage:
                     chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
                 yield from chain(["data: "], encode(chunk), ["\n\n"])
 
     def _check(self, piece: Piece) -> None:
         if piece.error:
-            if not isinstance(piece.error, InputError):  # whoever runs the server is the one who can mend it
+            if not isinstance(piece.error, InputError):  # only the server's operator can fix it
                 log.warning("A request to %s failed: %.500r", self._head["model"], str(piece.error))
             raise piece.error
 
     def _usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many samples it has."""
+        """The `usage` so far. A prompt counts once, however many samples it has."""
         generated = sum(choice.tokens for choice in self._choices)
         is_own_cache = not is_anonymous(self._jobs[0][1].cache_salt)  # or the hits may be on another caller's prompt
         cached = sum(choice.cached_tokens for choice in self._choices[:: self._n]) if is_own_cache else 0

@@ -12,8 +12,8 @@ from outrider.platform.core.cancellation import cancelled_by
 
 T = TypeVar("T")
 
-# By the least size of a request. Large ones take turns, which bounds their memory and their share of the GIL, and no
-# request waits behind a much larger one.
+# Thread pools, by the minimum size of their requests. Large requests run one at a time, which bounds their memory and
+# their share of the GIL, and no request waits behind a much larger one.
 _POOLS = {
     1 << 20: ThreadPoolExecutor(1, "outrider-huge-request"),
     1 << 16: ThreadPoolExecutor(1, "outrider-large-request"),

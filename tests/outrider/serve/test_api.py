@@ -46,7 +46,7 @@ def client(url):
 
 
 @pytest.fixture(scope="module")
-def stock(tiny):
+def hf(tiny):
     return AutoModelForCausalLM.from_pretrained(tiny()), AutoTokenizer.from_pretrained(tiny())
 
 
@@ -61,14 +61,14 @@ def test_the_schema_check_can_fail(client):
 def test_models_are_described(client):
     assert [model.id for model in client.models.list()] == ["plain", "org/drafted", "copying"]
     card = client.models.retrieve("org/drafted").to_dict()
-    wanted = {"max_model_len": 512, "method": "speculative", "chat": True, "diffusion": False, "infills": False}
-    assert wanted.items() <= card.items()
+    expected = {"max_model_len": 512, "method": "speculative", "chat": True, "diffusion": False, "infills": False}
+    assert expected.items() <= card.items()
     assert client.http.get("/health").status_code == 200
     assert "<html" in client.http.get("/").text and "# TYPE" in client.http.get("/metrics").text
 
 
-def test_a_greedy_chat_is_that_of_transformers(client, stock):
-    model, tokenizer = stock
+def test_a_greedy_chat_is_that_of_transformers(client, hf):
+    model, tokenizer = hf
     ids = tokenizer.encode("user: hello\nassistant:")
     whole = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False, pad_token_id=END_ID)[0]
     parts = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
@@ -96,9 +96,9 @@ def test_samples_are_distinct_repeatable_and_the_same_streamed_or_speculated(cli
     assert data.decode(errors="replace") == whole.choices[2].message.content
 
 
-def test_every_form_of_prompt_gets_its_own_choices(client, stock):
+def test_every_form_of_prompt_gets_its_own_choices(client, hf):
     texts = ["one", "two two"]
-    ids = [stock[1].encode(text) for text in texts]
+    ids = [hf[1].encode(text) for text in texts]
 
     def complete(prompt, **fields):
         return client.completions.create(model="plain", prompt=prompt, seed=1, n=2, extra_body=LONG, **fields)
@@ -113,8 +113,8 @@ def test_every_form_of_prompt_gets_its_own_choices(client, stock):
     assert joined == alone
 
 
-def test_a_stop_string_never_leaks(client, stock):
-    letters = dict.fromkeys(map(str, stock[1].encode("abcdefgh")), 100)
+def test_a_stop_string_never_leaks(client, hf):
+    letters = dict.fromkeys(map(str, hf[1].encode("abcdefgh")), 100)
     fields = {"seed": 2, "max_tokens": 30, "logit_bias": letters}
     text = client.say("plain", **fields).choices[0].message.content
     assert len(text) == 30 and set(text) <= set("abcdefgh")
@@ -132,8 +132,8 @@ def test_a_sampling_field_changes_the_reply(client, field):
     assert usual.choices[0].message.content != changed.choices[0].message.content
 
 
-def test_echo_scores_every_token_as_transformers_does(client, stock):
-    model, tokenizer = stock
+def test_echo_scores_every_token_as_transformers_does(client, hf):
+    model, tokenizer = hf
     ids = tokenizer.encode(prompt := "café au<end> lait")
     with torch.no_grad():
         truth = model(torch.tensor([ids])).logits[0].log_softmax(-1)
@@ -143,8 +143,8 @@ def test_echo_scores_every_token_as_transformers_does(client, stock):
         scores = choice.logprobs
         assert choice.text.startswith(prompt) and len(scores.tokens) == len(ids) + length
         assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
-        wanted = [*truth[range(len(ids) - 1), ids[1:]].tolist(), truth[-1].max().item()][: len(ids) - 1 + length]
-        assert scores.token_logprobs[1:] == pytest.approx(wanted, abs=1e-3)
+        expected = [*truth[range(len(ids) - 1), ids[1:]].tolist(), truth[-1].max().item()][: len(ids) - 1 + length]
+        assert scores.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
         assert scores.text_offset[:10] == [0, 1, 2, 3, 3, 4, 5, 6, 7, 12]
     assert scores.token_logprobs[-1] == max(scores.top_logprobs[-1].values())
     (chunk,) = client.completions.create(prompt=ids, max_tokens=1, stream=True, **fields)
@@ -169,16 +169,16 @@ def test_what_guidellm_sends_gets_exactly_its_length_with_running_usage(client):
     assert last.choices == [] and [chunk.choices[0].finish_reason for chunk in chunks if chunk.choices][-1] == "length"
 
 
-def test_a_chat_runs_to_the_window_unless_told_otherwise(client):
+def test_a_chat_runs_to_max_model_len_unless_told_otherwise(client):
     for fields in ({}, {"max_tokens": 10**30, "top_k": 10**30}):
         reply = client.say("plain", [{"role": "user", "content": "x" * 480}], extra_body=LONG | fields)
         assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (512, "length")
 
 
 @pytest.mark.parametrize(("model", "source"), [("org/drafted", "draft"), ("copying", "copied")])
-def test_a_trace_says_where_each_token_came_from(client, stock, model, source):
+def test_a_trace_says_where_each_token_came_from(client, hf, model, source):
     def choices(**extra):
-        fields = {"logit_bias": dict.fromkeys(map(str, stock[1].encode("ab")), 100), "temperature": 0, "max_tokens": 40}
+        fields = {"logit_bias": dict.fromkeys(map(str, hf[1].encode("ab")), 100), "temperature": 0, "max_tokens": 40}
         chunks = client.say(model, stream=True, extra_body={"trace": True, "stats": True} | extra, **fields)
         return [chunk.choices[0] for chunk in chunks]
 
@@ -233,7 +233,7 @@ def test_a_tokens_bytes_keep_its_space_and_its_part_of_a_character(tiny, tmp_pat
     assert b"".join(map(bytewise.token_bytes, bytewise.encode(text))) == text.encode()
 
 
-def test_lm_eval_scores_as_with_its_own_transformers_back_end(url, tiny, stock, tmp_path):
+def test_lm_eval_scores_as_with_its_own_transformers_back_end(url, tiny, hf, tmp_path):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 

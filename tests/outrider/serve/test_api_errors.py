@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from outrider.pipelines.engine.outputs import Piece
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
+from outrider.platform.requests import RequestLimits
 from outrider.serve.backend import OverloadedError, ServedModel, UnavailableError
-from outrider.serve.openai import RequestLimits, create_app
+from outrider.serve.openai import create_app
 from tests.support.http_server import running_engines, serve_asgi
 from tests.support.openai_client import HELLO, ScriptedBackend, ValidatingClient, check_with_client_types, events
 
@@ -236,11 +237,11 @@ def test_a_backends_refusal_is_a_status(client, script, stream, error, status):
 
 
 @pytest.mark.parametrize(
-    ("fate", "status"),
+    ("ending", "status"),
     [(UnavailableError("lost"), 503), (Piece(0, error=OutriderError("lost")), 500), (KeyError("private"), None)],
 )
-def test_a_failure_midway_is_never_a_normal_finish(client, script, fate, status):
-    script.play("ab", fate=fate)
+def test_a_failure_midway_is_never_a_normal_finish(client, script, ending, status):
+    script.play("ab", ending=ending)
     *chunks, last = events(client.http.post(CHAT, json=GOOD[CHAT] | {"model": "script", "stream": True}).text)
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None, None]
     assert ("lost" if status else "Its log") in last["error"]["message"]
@@ -250,14 +251,14 @@ def test_a_failure_midway_is_never_a_normal_finish(client, script, fate, status)
         assert client.http.post(CHAT, json=GOOD[CHAT] | {"model": "script"}).status_code == status
 
 
-@pytest.mark.parametrize(("stream", "said"), [(False, "a"), (True, "a"), (True, "")])
-def test_a_disconnect_closes_the_backends_stream_even_while_it_is_silent(client, script, stream, said):
-    script.play(said, fate="hang")
+@pytest.mark.parametrize(("stream", "text"), [(False, "a"), (True, "a"), (True, "")])
+def test_a_disconnect_closes_the_backends_stream_even_while_it_is_silent(client, script, stream, text):
+    script.play(text, ending="hang")
     body = json.dumps(GOOD[CHAT] | {"model": "script", "stream": stream})
     with socket.create_connection((client.base_url.host, client.base_url.port), timeout=10) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         assert script.opened.wait(10)
-        if stream and said:  # the first token does not wait for a second
+        if stream and text:  # the first token does not wait for a second
             assert any(b'"content":"a"' in line for line in connection.makefile("rb"))
         assert not script.closed.is_set()
     assert script.closed.wait(10)

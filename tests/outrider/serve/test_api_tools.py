@@ -19,8 +19,8 @@ pytestmark = uses_completions
 
 THINKING = "{% if think == 'on' %}<think>\n{% elif think == 'off' %}<think></think>\n{% endif %}"
 HERMES = '<tool_call>\n{"name": "NAME", "arguments": ARGS}\n</tool_call>'
-# For each: how it writes a call, what comes between two, and its added tokens, plain and special.
-DIALECTS = {
+# For each format: the text of a call, the text between two calls, and the plain and the special added tokens.
+FORMATS = {
     "fallback": (HERMES, "\n", [], []),
     "qwen": (HERMES, "\n", ["<think>", "</think>", "<tool_call>", "</tool_call>"], []),
     "hidden": (HERMES, "\n", [], ["<think>", "</think>", "<tool_call>", "</tool_call>"]),
@@ -41,19 +41,19 @@ TOOLS = [
     {"type": "function", "function": {"name": "set_all", "strict": True}},
 ]
 ARGUMENTS = json.dumps({"on": True, "tag": '"}\\é{'}, ensure_ascii=False)
-everywhere = pytest.mark.parametrize("name", DIALECTS)
+each_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def written(dialect, *calls):
-    form, between, *_ = DIALECTS[dialect]
+def written(format_name, *calls):
+    form, between, *_ = FORMATS[format_name]
     texts = [arguments.join(form.replace("NAME", name).rsplit("ARGS", 1)) for name, arguments in calls]
     return (between or "").join(texts).replace("], [TOOL_CALLS] [", ", ")
 
 
-def template(dialect):
-    call = written(dialect, ("{{ c.function.name }}", "{{ c.function.arguments | tojson }}"))
+def template(format_name):
+    call = written(format_name, ("{{ c.function.name }}", "{{ c.function.arguments | tojson }}"))
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}CALLS\n{% endfor %}assistant:" + THINKING
-    if dialect == "fallback":
+    if format_name == "fallback":
         return turns.replace("CALLS", "")
     calls = "{% for c in m.tool_calls %}" + call + "{% endfor %}"
     return "{% if tools %}{{ tools | tojson }}{% endif %}" + turns.replace("CALLS", calls)
@@ -62,7 +62,7 @@ def template(dialect):
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     configs = {}
-    for name, (_, _, plain, special) in DIALECTS.items():
+    for name, (_, _, plain, special) in FORMATS.items():
         folder = tmp_path_factory.mktemp(name)
         shutil.copytree(tiny(vocab_size=264, max_position_embeddings=2048), folder, dirs_exist_ok=True)
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -84,7 +84,7 @@ def client(models):
         yield client
 
 
-def meaning(reply):
+def parsed(reply):
     message = reply.choices[0].message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     assert len({call.id for call in message.tool_calls or ()}) == len(calls)
@@ -93,12 +93,12 @@ def meaning(reply):
 
 
 def allows(served, text):
-    """Whether the grammar of its last request does."""
+    """Whether the grammar of the model's last request allows the text."""
     matcher = compile_grammar(served.decoder.config.model, served.backend.jobs[0][1].grammar).deep_copy()
     return matcher.consume_tokens(served.decoder.tokenizer.encode(text)) and matcher.is_accepting()
 
 
-@everywhere
+@each_format
 def test_what_the_grammar_allows_is_read_alike_however_it_is_cut(client, models, name):
     served, one, two = models[f"{name}!"], [("set", ARGUMENTS)], [("set_all", "{}"), ("set", ARGUMENTS)]
     cases = [
@@ -113,15 +113,15 @@ def test_what_the_grammar_allows_is_read_alike_however_it_is_cut(client, models,
         cases += [(None, "<|python_tag|>" + written(name, *one), ("", "", one)), (None, quoting, ("", quoting, []))]
     else:
         cases.append((None, "Let me see.\n" + written(name, *two), ("", "Let me see.", two)))
-    for think, text, wanted in cases:
-        for ask, step in ((client.say, 1), (client.assemble, 1), (client.assemble, 7))[: 3 if wanted[2] else 2]:
+    for think, text, expected in cases:
+        for ask, step in ((client.say, 1), (client.assemble, 1), (client.assemble, 7))[: 3 if expected[2] else 2]:
             served.backend.play(text, step)
             reply = ask(served.name, tools=TOOLS, extra_body={"chat_template_kwargs": {"think": think}})
-            assert meaning(reply) == wanted
+            assert parsed(reply) == expected
         assert allows(served, text), text
 
 
-@everywhere
+@each_format
 def test_the_grammar_holds_a_reply_to_what_was_asked(client, models, name):
     served = models[f"{name}!"]
     good, other = written(name, ("set", ARGUMENTS)), written(name, ("set_all", "{}"))
@@ -151,7 +151,7 @@ def test_a_marker_that_is_a_token_cannot_be_spelt_out(client, models):
     assert matcher.validate_tokens(letters) == len(letters) - 1
 
 
-@everywhere
+@each_format
 def test_a_random_model_makes_valid_calls_and_speculation_changes_none(client, name):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "n": 4}
     extra = {"chat_template_kwargs": {"think": "off"}, "stats": True}
@@ -182,7 +182,7 @@ def test_a_call_that_is_cut_short_is_not_reported_as_made(client):
         assert choice.finish_reason == reason and choice.message.tool_calls[0].function.arguments.startswith('{"on"')
 
 
-@everywhere
+@each_format
 def test_tools_calls_and_results_reach_the_prompt(client, models, name):
     served = models[f"{name}!"]
     served.backend.play(call := written(name, ("set", ARGUMENTS)))

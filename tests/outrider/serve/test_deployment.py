@@ -131,7 +131,7 @@ async def routed(model, count, max_batch=8):
         yield router, servers, start
 
 
-def test_a_prefix_draws_requests_until_its_replica_is_much_busier_or_full(model):
+def test_a_prefix_attracts_requests_until_its_replica_is_much_busier_or_full(model):
     async def scenario():
         async with routed(model, 2, max_batch=4) as (_, servers, start):
             counts = []
@@ -178,7 +178,7 @@ def test_a_first_piece_and_a_last_do_not_wait_for_the_interval(model):
 def test_a_busy_engine_is_healthy_and_a_dead_one_is_not(model):
     async def scenario():
         async with routed(model, 1) as (router, [server], start):
-            replica, updates = type("Unstoppable", (), {"_server": server})(), await start([1])
+            replica, updates = type("ReplicaWithoutDel", (), {"_server": server})(), await start([1])
             await anext(updates)
             await EngineReplica.check_health(replica)
             await asyncio.to_thread(server.engine._decoder.close)

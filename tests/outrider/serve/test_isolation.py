@@ -69,7 +69,7 @@ def cached(seen):
 @pytest.mark.parametrize("keys", [[], [KEY]], ids=["no key", "one key"])
 @pytest.mark.parametrize("model", ["plain", "suffix-decoding", "token-recycling"])
 def test_a_caller_sees_the_same_before_and_after_another_sends_the_text(models, model, keys):
-    """The guess is the whole secret and has the same seed, so the other's prompt and reply would both be of use."""
+    """Both callers send the whole secret with one seed, so sharing either a prompt or a reply would show."""
     prompt = f"{keys}{SECRET}"
     with caller([models[METHODS.index(model)]], api_keys=keys) as http:
         for fields in ({}, {"stats": True}, {"trace": True}, {"cache_salt": ""}):
@@ -100,10 +100,10 @@ def test_a_tenant_shares_every_token_and_its_drafts_and_sees_the_counts(models, 
 
 def test_anonymous_requests_share_whole_sentences_wherever_padding_puts_the_secret(tiny):
     """These are the engine's own counts, on which a request's times depend."""
-    made = decoder("speculative", tiny(), tiny(blur=0.03))
+    built = decoder("speculative", tiny(), tiny(blur=0.03))
 
     def computed(text):
-        [output] = made.outputs([(made.tokenizer.encode(text), params(max_tokens=4, cache_salt=anonymous_salt()))])
+        [output] = built.outputs([(built.tokenizer.encode(text), params(max_tokens=4, cache_salt=anonymous_salt()))])
         return output.stats.cached_tokens, output.stats.draft_tokens < len(text) - len(INSTRUCTIONS) + 16
 
     for padding in range(MIN_BLOCK_TOKENS):
@@ -114,8 +114,8 @@ def test_anonymous_requests_share_whole_sentences_wherever_padding_puts_the_secr
 
 
 def test_the_samples_of_an_anonymous_request_share_its_whole_prompt(tiny):
-    made = decoder("plain", tiny())
-    outputs = made.outputs([(made.tokenizer.encode(SECRET), params(n=3, cache_salt=anonymous_salt()))])
+    built = decoder("plain", tiny())
+    outputs = built.outputs([(built.tokenizer.encode(SECRET), params(n=3, cache_salt=anonymous_salt()))])
     assert [output.stats.cached_tokens for output in outputs] == [0, len(SECRET) - 1, len(SECRET) - 1]
 
 

@@ -13,7 +13,7 @@ from outrider.platform.core.cancellation import Cancelled
 from outrider.platform.core.errors import InputError
 from outrider.platform.requests import RequestLimits
 from outrider.platform.text import long_text
-from outrider.serve.openai import create_app, large_json, reply
+from outrider.serve.openai import create_app, json_response, reply
 from outrider.serve.openai.body import parse_json_object
 from outrider.serve.openai.threads import run_in_thread
 from tests.support.deployed_server import until
@@ -120,6 +120,6 @@ def test_a_reply_that_is_written_in_parts_is_the_same(client, monkeypatch, path,
 
     whole = choices()
     monkeypatch.setattr(reply, "_LARGE_TOKENS", 0)
-    monkeypatch.setattr(large_json, "_ITEMS", 3)
-    monkeypatch.setattr(large_json, "_BATCH_BYTES", 100)
+    monkeypatch.setattr(json_response, "_ITEMS", 3)
+    monkeypatch.setattr(json_response, "_BATCH_BYTES", 100)
     assert choices() == whole and whole[1]["completion_tokens"] > 0

@@ -21,27 +21,27 @@ from tests.support.search import REWARDS, STEPS, guided
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 LINES = {"max_tokens": 24, "seed": 1, "temperature": 2, "logit_bias": STEPS}
 SEARCHES = {"best-of-n": {"n": 3}, "rsd": {"threshold": 0.3, "step_tokens": 4}}
-FUSSY = """
+STRICT_SCORER = """
 def score(prompt, reply, reference):
     return {"Why?": 1.0}[prompt]
 """
 
 
 @pytest.fixture(scope="module")
-def fussy(tiny, tmp_path_factory):
-    """Its scorer knows one question, and fails on any other."""
-    (path := tmp_path_factory.mktemp("reward") / "fussy.py").write_text(FUSSY)
+def strict_scorer(tiny, tmp_path_factory):
+    """A decoder whose scorer knows one question, and fails on any other."""
+    (path := tmp_path_factory.mktemp("reward") / "strict.py").write_text(STRICT_SCORER)
     return DecoderConfig(tiny(), "best-of-n", reward=f"{path}:score", options={"speculation": "plain"}, threads=1)
 
 
 @pytest.fixture(scope="module")
-def models(tiny, fussy):
+def models(tiny, strict_scorer):
     def config(method):
         options = SEARCHES[method] | {"separator": "\n", "speculation": "prompt-lookup"}
         draft = tiny(seed=1) if method == "rsd" else None
         return DecoderConfig(tiny(), method, draft=draft, reward=f"{REWARDS}:share_of_a", options=options, threads=1)
 
-    with running_engines({method: config(method) for method in SEARCHES} | {"fussy": fussy}) as models:
+    with running_engines({method: config(method) for method in SEARCHES} | {"strict": strict_scorer}) as models:
         yield [*models, ServedModel("script", models[0].decoder, ScriptedBackend(models[0].decoder.tokenizer))]
 
 
@@ -84,14 +84,14 @@ def test_metrics_do_not_show_a_searchs_drafts_as_all_rejected(client):
 
 
 def test_the_scorer_gets_the_bare_last_turn_and_its_failure_is_one_requests(client, caplog):
-    body = {"model": "fussy", "messages": asking("How?"), "max_tokens": 4}
-    with pytest.raises(openai.InternalServerError, match=r"fussy.py:score failed.*How\?"):
+    body = {"model": "strict", "messages": asking("How?"), "max_tokens": 4}
+    with pytest.raises(openai.InternalServerError, match=r"strict.py:score failed.*How\?"):
         client.say(**body)
     [last] = events(client.http.post(CHAT, json=body | {"stream": True}).text)
-    assert "fussy.py:score failed" in last["error"]["message"] and caplog.text.count("fussy.py:score failed") == 2
-    assert client.say("fussy", asking([{"type": "text", "text": "Why?"}]), max_tokens=4).choices
+    assert "strict.py:score failed" in last["error"]["message"] and caplog.text.count("strict.py:score failed") == 2
+    assert client.say("strict", asking([{"type": "text", "text": "Why?"}]), max_tokens=4).choices
     assert client.http.get("/health").status_code == 200
-    assert counts(client, "fussy")["outrider:requests_failed_total"] == 2
+    assert counts(client, "strict")["outrider:requests_failed_total"] == 2
 
 
 def test_the_question_reaches_a_replica(client, models):
@@ -100,9 +100,9 @@ def test_the_question_reaches_a_replica(client, models):
     assert prompt.question == "Why?"
 
 
-def test_a_replica_starts_though_its_scorer_cannot_score_the_warm_up(fussy, monkeypatch):
+def test_a_replica_starts_though_its_scorer_cannot_score_the_warm_up(strict_scorer, monkeypatch):
     monkeypatch.setattr("ray.nodes", list)
-    engine, _ = replica._load(fussy, 0, 0, 0)
+    engine, _ = replica._load(strict_scorer, 0, 0, 0)
     assert engine.stats
     engine.close()
 

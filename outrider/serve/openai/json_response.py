@@ -1,17 +1,28 @@
-"""Writes a large JSON reply in parts. One call to the encoder would hold the GIL, and all of the text in memory."""
+"""JSON responses. A large one is written in parts, since one call to the encoder would hold the GIL for too long."""
 
+import json
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from outrider.serve.openai.errors import to_json
 from outrider.serve.openai.threads import run_in_thread, while_connected
 
-_ITEMS = 256  # of a list, that are encoded at a time
+_ITEMS = 256  # a list is encoded this many items at a time
 _BATCH_BYTES = 1 << 18
+
+# The JSON is ASCII, since some clients split a stream's lines at U+0085 and U+2028 too.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class JsonResponse(JSONResponse):
+    """A JSON response that is small enough to encode on the event loop."""
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class LazyString:
 
 
 def json_parts(value: object) -> Iterator[str]:
-    """An iterator is written as a list, and a function as its result, each only when its turn comes."""
+    """Encodes a value in parts. An iterator is written as a list and a function as its result, both lazily."""
     if callable(value):
         yield from json_parts(value())
     elif isinstance(value, LazyString):
@@ -65,7 +76,7 @@ def _next_batch(parts: Iterator[str]) -> bytes:
 
 
 class LargeJsonResponse(Response):
-    """A JSON response that is encoded as the client reads it. It has a Content-Length if it fits one batch."""
+    """A JSON response that is encoded as the client reads it. It has a Content-Length if it fits in one batch."""
 
     def __init__(self, value: object) -> None:
         self._value = value

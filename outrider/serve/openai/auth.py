@@ -1,4 +1,4 @@
-"""Who may ask, and whose text is kept apart from whose."""
+"""Checks API keys, and gives each request the cache salt that separates its tenant from the others."""
 
 import hashlib
 import hmac
@@ -10,7 +10,7 @@ from outrider.serve.openai.errors import APIError
 
 
 class Authenticator:
-    """Holds only digests. They are all of one length, so comparing them tells nothing of a key's."""
+    """Checks a request's API key. It compares digests, so the time taken reveals nothing of a key's length."""
 
     def __init__(self, keys: Sequence[str], single_tenant: bool = False) -> None:
         if isinstance(keys, str) or not all(key.strip() for key in keys):
@@ -19,7 +19,7 @@ class Authenticator:
         self._single_tenant = single_tenant
 
     def tenant(self, authorization: str) -> str | None:
-        """Checks the header's key, and names its tenant. One key or none cannot tell callers apart, and gives None."""
+        """Checks the header's key and returns its tenant. With one key or none, callers look alike and have None."""
         digest = self._check(authorization) if self._digests else None
         if self._single_tenant:
             return "everyone"
@@ -34,10 +34,10 @@ class Authenticator:
 
 
 def request_salt(tenant: str | None, given: str | None, reports_counts: bool) -> str:
-    """The salt that the engine gets. No `given` salt lets one tenant share with another.
+    """The cache salt that the engine gets. No choice of `given` lets one tenant share a cache with another.
 
     A request with neither a tenant nor a salt may come from anyone, and gets a salt of its own. If its reply reports
-    the engine's counts, it shares nothing at all, so that the counts are true and tell only of the request itself.
+    the engine's counts, it shares nothing, so that the counts are exact and reveal nothing of other requests.
     """
     if tenant is not None or given:
         return _digest(f"{tenant or ''}:{given or ''}".encode())
