@@ -5,9 +5,9 @@ from typing import Any
 
 from outrider.pipelines.engine.outputs import Piece
 from outrider.platform.requests import ChatRequest
+from outrider.platform.requests.fields import Body
 from outrider.platform.requests.output_parser import ChatOutputParser
 from outrider.platform.requests.processor import PreparedRequest
-from outrider.platform.requests.request import Body
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 from outrider.serve.openai.choice import ChoiceBuilder
 from outrider.serve.openai.logprobs import chat_logprobs

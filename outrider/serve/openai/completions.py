@@ -5,7 +5,7 @@ from typing import Any
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import Piece, TokenLogprob
 from outrider.platform.requests import CompletionRequest
-from outrider.platform.requests.request import Body
+from outrider.platform.requests.fields import Body
 from outrider.serve.openai.choice import ChoiceBuilder
 from outrider.serve.openai.logprobs import TokenTexts, text_logprobs
 from outrider.serve.openai.model import OpenAIModel
