@@ -2,7 +2,7 @@ import pytest
 
 from outrider.pipelines.registry.method import find_method
 
-# One of each schedule and of each way to draft. Every other method is made of their parts, and takes test_brief.py.
+# One method for each decode loop and each way to draft. The other methods reuse these parts, and get a shorter check.
 THOROUGH = [
     find_method(name)
     for name in (

@@ -50,13 +50,23 @@ def test_a_stage_holds_only_its_own_layers(tiny):
     assert sum(part.weight_bytes for part in parts) == pytest.approx(whole.weight_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize("settings", [{}, {"prefill_chunk": 7}, {"cache_tokens": 64}, {"backend": "torch"}], ids=str)
-def test_a_module_feeds_the_stages_that_it_was_made_for(tiny, tmp_path, settings):
+@pytest.mark.parametrize(
+    ("settings", "salts"),
+    [
+        ({}, "aa"),
+        ({"prefill_chunk": 7}, "aa"),
+        ({"cache_tokens": 64, "max_batch": 1}, "aa"),
+        ({"cache_tokens": 64}, "ab"),  # a prefix cache hit would move the preemptions, and so change the drafts
+        ({"backend": "torch"}, "aa"),
+    ],
+    ids=str,
+)
+def test_a_module_feeds_the_stages_that_it_was_made_for(tiny, tmp_path, settings, salts):
     random_spd_module(tmp_path, tiny(**DEEP), [2, 2, 1], aux_layers=[0, 1, 4, 5])
     expected = replies(run(decoder("plain", tiny(**DEEP)), **SAMPLING))
     made, counts = decoder("spd", tiny(**DEEP), str(tmp_path), **settings), []
-    for _ in ("cold", "warm"):
-        outputs = run(made, **SAMPLING)
+    for salt in salts:
+        outputs = run(made, **SAMPLING, cache_salt=salt)
         assert replies(outputs) == expected and len(made.model_info) == 4
         counts.append(total(outputs, "accepted"))
         assert_nothing_held(made)
