@@ -7,8 +7,8 @@ import pytest
 
 from outrider.dashboards.terminal import show_checks
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.speculative import draft_sampling
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.registry import speculative
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING, rejection_sampling
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
@@ -26,7 +26,7 @@ PENALISED = replace(SAMPLED, presence_penalty=1, frequency_penalty=0.5, logit_bi
 @pytest.fixture
 def check(tiny, monkeypatch):
     def run(params=SAMPLED, tokens=256, draft=None, rule=rejection_sampling, **options):
-        monkeypatch.setitem(draft_sampling._RULES, "rejection", replace(draft_sampling.REJECTION_SAMPLING, accept=rule))
+        monkeypatch.setitem(speculative._RULES, "rejection", replace(REJECTION_SAMPLING, accept=rule))
         options |= {"rule": "rejection", "draft_length": 2, "branches": 2, "fallback": "jit"}
         config = DecoderConfig(tiny(), method="saguaro", draft=draft or tiny(blur=0.15), options=options, threads=1)
         with Decoder(config) as decoder:

@@ -26,6 +26,8 @@ _MIN_PROB = 1e-12
 
 @dataclass(frozen=True)
 class Options(ChainOptions):
+    """The options of `fuzzy-sd`."""
+
     draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(3, 12))
     divergence: Divergence = option(
         "js", "Jensen-Shannon (`js`) or Kullback-Leibler (`kl`) divergence in nats, or total variation distance (`tv`)"

@@ -28,6 +28,8 @@ NAME = "judge-decoding"
 
 @dataclass(frozen=True)
 class Options(ChainOptions):
+    """The options of `judge-decoding`."""
+
     draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(3, 12))
     threshold: float = option(
         0.5, "Accept a draft token if the judge's probability for it is above this", low=0, high=1, search=(0.3, 0.95)

@@ -27,6 +27,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(ChainOptions):
+    """The options of `speculative-contrastive`."""
+
     alpha: float = option(
         0.1,
         "A token is plausible if its probability is at least this fraction of the likeliest token's",

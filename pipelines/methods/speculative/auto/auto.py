@@ -39,6 +39,8 @@ _Ranked = list[tuple[Node, MergedTree]]
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `auto`."""
+
     max_nodes: int = option(
         47, "The most draft tokens in a forward pass, over the whole batch", low=1, high=1024, search=(5, 63)
     )

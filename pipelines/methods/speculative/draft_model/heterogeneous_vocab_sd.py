@@ -13,6 +13,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(ChainOptions):
+    """The options of `heterogeneous-vocab-sd`."""
+
     bridge: Literal["string", "intersection"] = option(
         "string",
         "How a draft reaches the target's vocabulary: `string` tokenizes its text again, and `intersection` drafts "

@@ -17,6 +17,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `ouroboros`."""
+
     draft_length: int = option(
         4, "The number of tokens that the draft model drafts in a round", low=1, high=256, search=(2, 10)
     )

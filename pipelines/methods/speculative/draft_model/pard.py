@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `pard`."""
+
     draft_length: int = option(
         8, "The number of tokens drafted in a round's single forward pass", low=1, high=256, search=(2, 12)
     )

@@ -26,6 +26,8 @@ NAME = "specdec-plus-plus"
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `specdec-plus-plus`."""
+
     threshold: float = option(
         0.7, "End the chain once the probability of a rejection in it is above this", low=0, high=1, search=(0.3, 0.95)
     )

@@ -20,6 +20,8 @@ _ORDER, _NUM_CANDIDATES = 3, 4
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `staged-sd`."""
+
     nodes: int = option(7, "The number of tokens in the draft tree", low=1, high=256, search=(2, 24))
     min_value: float = option(
         0.25, "Expand a node only if its path has at least this probability", low=0.001, high=1, search=(0.05, 0.6)

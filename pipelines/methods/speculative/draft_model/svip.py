@@ -17,6 +17,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `svip`."""
+
     max_entropy: float = option(
         1.5,
         "End the chain after a token whose distribution has more entropy than this, in nats. The authors use 0.6",

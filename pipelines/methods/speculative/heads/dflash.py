@@ -10,6 +10,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(ChainRuleOptions):
+    """The options of `dflash`."""
+
     draft_length: int = option(
         15, "The most tokens of a drafted block that are verified", low=1, high=255, search=(2, 15)
     )

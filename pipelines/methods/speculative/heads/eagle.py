@@ -22,6 +22,8 @@ _DEVIATIONS = (
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `eagle` and `eagle3`."""
+
     nodes: int = option(7, "The number of tokens in the draft tree", low=1, high=256, search=(2, 63))
     top_k: int = option(
         4, "The nodes expanded at each level, and the children of each such node", low=1, high=64, search=(1, 10)

@@ -12,6 +12,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(ChainOptions):
+    """The options of `kangaroo`."""
+
     draft_length: int = option(6, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
     min_confidence: float = option(
         0.6, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0, 0.8)

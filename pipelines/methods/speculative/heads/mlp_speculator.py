@@ -13,6 +13,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `mlp-speculator`."""
+
     candidates: int = option(
         2, "The number of chains in the draft tree. The paper uses 5", low=1, high=64, search=(1, 6)
     )

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options(ChainRuleOptions):
+    """The options of `mtp`."""
+
     draft_length: int = option(3, "The most tokens drafted in a round", low=1, high=256, search=(1, 6))
 
 

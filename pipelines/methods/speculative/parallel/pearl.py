@@ -18,6 +18,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `pearl`."""
+
     draft_length: int | None = option(
         None, "The draft length. By default the models' measured speeds set it", low=1, high=256, search=(2, 10)
     )

@@ -20,6 +20,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `saguaro`."""
+
     draft_length: int = option(4, "The number of tokens in a draft", low=1, high=64, search=(2, 8))
     branches: int = option(
         24, "The number of verification outcomes for which the next draft is prepared", low=1, high=1024, search=(2, 32)

@@ -22,6 +22,8 @@ _HEAD = "outrider.platform.models.draft.spd:SpdHead"
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `speculative-pipeline-decoding`."""
+
     stages: int | None = option(
         None, "The number of pipeline stages. By default the trained module or `devices` sets it", low=1, high=1024
     )

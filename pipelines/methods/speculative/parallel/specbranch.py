@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `specbranch`."""
+
     draft_length: int | None = option(
         None, "A branch's length. By default the models' measured speeds set it", low=1, high=256, search=(2, 10)
     )

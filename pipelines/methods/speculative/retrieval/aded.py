@@ -19,6 +19,8 @@ _C1, _C2 = 32, 8  # PUCT's constants
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `aded`."""
+
     nodes: int = option(
         7, "The number of tokens in the draft tree. The authors use 24 paths", low=1, high=256, search=(2, 24)
     )

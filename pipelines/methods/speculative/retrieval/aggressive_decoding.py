@@ -11,6 +11,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `aggressive-decoding`."""
+
     draft_length: int = option(
         11, "The most tokens copied in a round. The paper has no limit", low=1, high=256, search=(3, 24)
     )

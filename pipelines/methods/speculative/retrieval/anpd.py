@@ -12,6 +12,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `anpd`."""
+
     draft_length: int = option(7, "The most tokens drafted in a round (the paper's K)", low=1, high=256, search=(1, 16))
     ngram: int = option(5, "The highest n-gram order (the paper's N)", low=2, high=16, search=(2, 6))
 

@@ -27,6 +27,8 @@ _WIDTH = 8  # the most nodes in each level of a tree that is drafted from the co
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `sam-decoding`."""
+
     draft_length: int = option(
         11, "The most tokens copied in a round. The paper uses 39", low=1, high=256, search=(3, 24)
     )

@@ -15,6 +15,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `suffix-decoding`."""
+
     draft_length: int = option(11, "The most tokens drafted in a round", low=1, high=256, search=(2, 24))
     max_spec_factor: float = option(
         1.0, "The number of tokens drafted for each token matched", low=0, high=256, search=(0.5, 4)

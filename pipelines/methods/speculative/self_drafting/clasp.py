@@ -19,6 +19,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `clasp`."""
+
     skip_share: float = option(0.25, "The fraction of the target's layers to skip", low=0, high=1, search=(0.1, 0.6))
     interval: int = option(
         8,

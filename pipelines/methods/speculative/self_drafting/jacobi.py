@@ -11,6 +11,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `jacobi`."""
+
     block: int = option(6, "The number of positions that are solved together", low=2, high=256, search=(2, 16))
 
 

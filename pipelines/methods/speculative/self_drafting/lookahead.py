@@ -12,6 +12,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `lookahead`."""
+
     ngram: int = option(4, "The length of an n-gram (the paper's N). Spec-Bench uses 5", low=2, high=16, search=(2, 5))
     window: int = option(
         2,

@@ -15,6 +15,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `quantspec`."""
+
     draft_length: int = option(4, "The number of tokens drafted in a round", low=1, high=256, search=(1, 8))
     weights: Literal["int4", "int8"] = option(
         "int4", "The quantization of the copy of the target that drafts", search=["int4", "int8"]

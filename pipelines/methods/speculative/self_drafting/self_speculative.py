@@ -24,6 +24,8 @@ _MEMORY, _STEP = 0.5, 0.001  # the authors' smoothing of the acceptance rate, an
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `self-speculative`."""
+
     skip_attention: Sequence[int] | None = option(
         None,
         "The layers, counted from 0, whose attention is skipped. If neither list is set, every fourth layer from "

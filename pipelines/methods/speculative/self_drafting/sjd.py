@@ -18,6 +18,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `sjd`."""
+
     window: int = option(
         5, "The number of draft tokens in a forward pass. The paper uses 16 or more", low=1, high=256, search=(2, 16)
     )

@@ -20,6 +20,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `dyspec`."""
+
     nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 64", low=1, high=256, search=(2, 24))
     min_reach: float = option(
         0.05, "Leave a position empty if the probability of reaching it is below this", low=0, high=1, search=(0, 0.4)

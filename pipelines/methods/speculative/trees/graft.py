@@ -22,6 +22,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `graft`."""
+
     nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 60", low=1, high=256, search=(4, 24))
     width: int = option(
         2, "The nodes expanded at each level, and the children of each such node", low=1, high=32, search=(1, 4)

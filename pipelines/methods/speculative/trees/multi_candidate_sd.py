@@ -21,6 +21,8 @@ MAX_NODES = 256
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `multi-candidate-sd`."""
+
     candidates: Sequence[int] = option(
         (2, 1, 1, 1),
         "The number of children of a node, for each depth. The authors use [4, 2, 2]",

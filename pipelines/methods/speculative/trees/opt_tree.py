@@ -12,6 +12,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `opt-tree`."""
+
     nodes: int = option(5, "The number of tokens in the draft tree", low=1, high=256, search=(2, 24))
     min_gain: float = option(
         0.2,

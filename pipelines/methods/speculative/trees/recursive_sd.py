@@ -24,6 +24,8 @@ from outrider.platform.settings.schema import Checked, option
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `recursive-sd`."""
+
     width: int = option(2, "The number of tokens at each depth of the tree", low=1, high=16, search=(2, 4))
     draft_length: int = option(4, "The greatest depth of the draft tree", low=1, high=64, search=(2, 6))
     rule: str = rule_option()

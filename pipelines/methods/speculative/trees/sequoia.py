@@ -28,6 +28,8 @@ _FIRST_INTERVAL, _LAST_INTERVAL = 32, 4096  # tokens between two plans. The inte
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The options of `sequoia`."""
+
     nodes: int | None = option(
         None,
         "The number of tokens in the draft tree. By default it comes from the measured costs",
