@@ -25,7 +25,7 @@ from outrider.pipelines.speculative.tree import Node
 from outrider.platform.config import DecoderConfig
 from outrider.platform.sampling.sampler import Sampler
 from outrider.serve.settings import ServerSettings
-from outrider.tuning.results.saving import ResultDestination
+from outrider.tuning.results import saving
 from outrider.tuning.sweep import run
 from outrider.tuning.sweep.config import read_sweep
 from outrider.tuning.sweep.fingerprint import sweep_fingerprint
@@ -407,7 +407,7 @@ def test_entry_points_need_no_flag_and_count_in_the_sweeps_that_use_them(
 
 def test_a_sweep_carries_its_plugins_and_knows_them_by_source(new, forget, sweep_file, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "open_placement", lambda kind: LocalPlacement())
-    monkeypatch.setattr(run, "open_tracking", lambda out, *_: nullcontext(ResultDestination(out, Mock())))
+    monkeypatch.setattr(saving, "open_tracking", lambda out, *_: nullcontext(saving.ResultDestination(out, Mock())))
     file = new()
     Path("w.py").write_text(WATCHER.replace("NEEDS", "attention=1"))  # which a recording cannot give
     changes = {"plugins": [file.name, "w.py"], "methods": ["my-idea", "watcher"], "workers": 1, "repeats": 1}
