@@ -55,6 +55,6 @@ def test_from_an_idea_to_a_table(follow):
     printed = follow("idea-to-table.md")
     assert "ngram-vote" in printed and Path("paper/report.html").is_file()
     tables = list(Path("paper/tables").iterdir())
-    assert {table.suffix for table in tables} == {".md", ".csv", ".tex"}
+    assert {table.suffix for table in tables} == {".csv", ".tex"}
     assert any("ngram-vote" in table.read_text() for table in tables if table.suffix == ".tex")
     assert {figure.suffix for figure in Path("paper/figures").iterdir()} == {".svg", ".pdf"}
