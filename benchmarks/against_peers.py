@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -37,7 +38,7 @@ def probe_bandwidth(target: ModelInfo) -> float:
     return max(statistics.median(rate(streams) for _ in range(5)) for streams in (1, 2, 4, 8))
 
 
-def decode_bandwidth(outputs: RepeatedOutputs, jobs: list[Job], weight_bytes: int, slot_bytes: int) -> float:
+def decode_bandwidth(outputs: RepeatedOutputs, jobs: Sequence[Job], weight_bytes: int, slot_bytes: int) -> float:
     """The bytes of weights and KV cache that plain decoding reads per second."""
     succeeded = [
         (output, len(job[0]))

@@ -93,7 +93,7 @@ class ReportCharts:
             return None
         axes, lines = new_axes(), {}
         for row in rows:
-            style = dict(self._style(row.method), markersize=8, markeredgewidth=1.6, linestyle="none")
+            style: dict[str, Any] = dict(self._style(row.method), markersize=8, markeredgewidth=1.6, linestyle="none")
             style |= {"markerfacecolor": "none"} if row.method in self._results.final.lossy else {}
             lines[row.method] = axes.plot([row.tokens_per_s or 0], [row.metrics[name]], **style)[0]
         if rows[0].method == BASELINE:
@@ -182,7 +182,7 @@ class ReportCharts:
             groups.setdefault((trial.feasible, trial.method), []).append((x, trial.figures[metric]))
         lines = {}
         for (feasible, method), points in sorted(groups.items()):
-            style = dict(self._style(method), markersize=5 if len(trials) < 200 else 3)
+            style: dict[str, Any] = dict(self._style(method), markersize=5 if len(trials) < 200 else 3)
             style |= {"alpha": 0.9} if feasible else {"alpha": 0.45, "markerfacecolor": "none"}
             lines[method] = axes.plot(*zip(*points, strict=True), linestyle="none", **style)[0]
         bases = sorted({trial.basis for trial in trials})

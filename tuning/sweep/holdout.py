@@ -83,7 +83,8 @@ def evaluate_on_holdout(runner: TrialRunner, configs: dict[str, MethodConfig]) -
         for row in comparison.rows
     ]
     violations = {row.method: ", and ".join(sweep.objectives.violations(row.metrics)) for row in rows}
-    conditions = dict(comparison.conditions, max_score_loss=sweep.objectives.constraints.get("score_loss"))
+    conditions = dict(comparison.conditions)
+    conditions["max_score_loss"] = sweep.objectives.constraints.get("score_loss")
     if sweep.profile:
         machine = {"hardware": sweep.profile.hardware, "backend": sweep.profile.backend}
         conditions["models"] = {role: model | machine for role, model in conditions["models"].items()}
