@@ -49,16 +49,7 @@ def main() -> str | None:
     results: dict[str, Any] = {"device": machine.device_name(DEVICE), "failed": []}
     results |= {name: version(name) for name in ("torch", "triton", "transformers")}
     if "tests" in args.parts:  # first, while this process holds next to none of the card's memory
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-rs",
-            "tests/gpu",
-            "--ignore",
-            "tests/toolchain/test_triton_compilation.py",
-        ]
+        command = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/gpu"]
         if importlib.util.find_spec("xdist"):  # nearly all their time is Triton's compiler's, on the host
             command += ["-n", "auto", "--maxprocesses", "8"]
         if subprocess.run(command, cwd=ROOT).returncode:
@@ -77,7 +68,7 @@ def main() -> str | None:
                 start = time.monotonic()
                 try:
                     rows = results[f"{name} {part}"] = PARTS[part](bench)
-                except Exception:  # time on a card is dear, so the other parts still run
+                except Exception:  # time on a GPU is expensive, so the other parts still run
                     traceback.print_exc()
                     results["failed"].append(f"{name} {part}")
                     continue

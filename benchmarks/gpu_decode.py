@@ -41,9 +41,9 @@ def decode(bench: Bench) -> Rows:
     peers = {"transformers": _transformers(bench)}
     _free()
     if bench.device == "cuda" and importlib.util.find_spec("vllm"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # it never gives memory back
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # it never gives memory back
             try:
-                peers["vLLM"] = apart.submit(_vllm, bench, loaded.cache_tokens).result()
+                peers["vLLM"] = process.submit(_vllm, bench, loaded.cache_tokens).result()
             except Exception as error:
                 print(f"vLLM failed, and is left out: {error!r}")
     rows = []
@@ -108,26 +108,26 @@ def _transformers(bench: Bench) -> Rates:
     return _rates(bench, "transformers", rate, _TRANSFORMERS_MAX_TOKENS)
 
 
-def _vllm(bench: Bench, room: int) -> Rates:
+def _vllm(bench: Bench, max_tokens: int) -> Rates:
     os.environ.update(_PRIVATE)
     import vllm
 
-    settings = {"max_model_len": bench.window, "max_num_seqs": bench.settings["max_batch"]}
+    settings = {"max_model_len": bench.max_model_len, "max_num_seqs": bench.settings["max_batch"]}
     engine = vllm.LLM(bench.folder, skip_tokenizer_init=True, enable_prefix_caching=True, **settings)
 
     def generate(prompts: Prompts, count: int) -> object:
         params = vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
         return engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
 
-    return _rates(bench, "vLLM", partial(_rate, generate), room)
+    return _rates(bench, "vLLM", partial(_rate, generate), max_tokens)
 
 
-def _rates(bench: Bench, engine: str, rate: Callable[[Prompts, Shape], float | None], room: int) -> Rates:
+def _rates(bench: Bench, engine: str, rate: Callable[[Prompts, Shape], float | None], max_tokens: int) -> Rates:
     shape, rates = bench.shape, Rates()
     for index, (requests, context) in enumerate(shape.loads):
         report_progress(f"{engine}: {requests} requests of {context} tokens", index + 1, len(shape.loads))
-        prompts = np.random.default_rng(index).integers(shape.vocabulary, size=(requests, context)).tolist()
-        fits = requests * (context + _SHORT + shape.tokens) <= room
+        prompts = np.random.default_rng(index).integers(shape.vocab_size, size=(requests, context)).tolist()
+        fits = requests * (context + _SHORT + shape.tokens) <= max_tokens
         try:
             rates.append(rate(prompts, shape) if fits else None)
         except torch.OutOfMemoryError:

@@ -26,21 +26,23 @@ _TREE, _LOOP = 16, 4
 
 
 def kernels(bench: Bench) -> Rows:
-    """A product is compared with cuBLAS on 16-bit weights. The rest are compared with their twins, the fallbacks."""
+    """Compares matmul with cuBLAS on 16-bit weights, and every other kernel with its torch reference."""
     rows, timed = [], partial(_kernel_seconds, bench.device)
     for name, what, arguments, size in (*_products(bench), *_attention(bench), *_rest(bench)):
-        rival = partial(KERNELS[name].reference, *arguments)
+        baseline = partial(KERNELS[name].reference, *arguments)
         if name == "matmul":
             x, weight, out, *_ = arguments
-            rival = partial(cublas_linear, x, PackedWeight.pack(weight.dense(), bench.device, bench.dtype), out, False)
-        ours, theirs = timed(partial(KERNELS[name].launch, *arguments)), timed(rival)
+            baseline = partial(
+                cublas_linear, x, PackedWeight.pack(weight.dense(), bench.device, bench.dtype), out, False
+            )
+        ours, theirs = timed(partial(KERNELS[name].launch, *arguments)), timed(baseline)
         figures = {"us": 1e6 * ours, "torch us": 1e6 * theirs, "speed-up": theirs / ours}
         rows.append({"kernel": f"{name}, {what}", **figures, "% of bandwidth": 100 * size / ours / bench.bytes_per_s})
     return rows
 
 
 def passes(bench: Bench) -> Rows:
-    """From the host's side: a binary tree with a draw at each row, and then a drafter's loop."""
+    """From the host's side: a binary tree that samples at each row, and then a drafter's loop."""
     shape, checkpoint = bench.shape, Checkpoint(bench.folder)
     slots = np.arange(shape.context + max(shape.widths) + _LOOP, dtype=np.int32)
     config = DecoderConfig(bench.folder, cache_tokens=len(slots), **bench.settings)
@@ -68,7 +70,7 @@ def _products(bench: Bench) -> Iterator[Case]:
         "qkv": (shape.hidden + 2 * shape.hidden // shape.heads * shape.kv_heads, shape.hidden),
         "gate and up": (2 * shape.inner, shape.hidden),
         "down": (shape.hidden, shape.inner),
-        "head": (shape.vocabulary, shape.hidden),
+        "head": (shape.vocab_size, shape.hidden),
     }
     for name, (outputs, inputs) in sizes.items():
         for kind in (None, "int8", "int4") if name == "gate and up" else (None,):
@@ -103,30 +105,30 @@ def _attention(bench: Bench) -> Iterator[Case]:
 def _rest(bench: Bench) -> Iterator[Case]:
     shape, normal = bench.shape, partial(torch.randn, device=bench.device, dtype=bench.dtype)
     for rows in (1, max(shape.widths)):
-        hidden, gate_up, logits = (normal(rows, width) for width in (shape.hidden, 2 * shape.inner, shape.vocabulary))
+        hidden, gate_up, logits = (normal(rows, width) for width in (shape.hidden, 2 * shape.inner, shape.vocab_size))
         arguments = hidden, normal(shape.hidden), 1e-5, normal(*hidden.shape), torch.zeros_like(hidden)
         yield "norm", f"{rows} rows", arguments, 2 * hidden.nbytes
         yield "swiglu", f"{rows} rows", (gate_up, normal(rows, shape.inner)), gate_up.nbytes
-        for kind, draw in (
+        for kind, metadata in (
             ("greedy", SamplingMetadata()),
             ("sampled", SamplingMetadata(0.8, 1)),
             ("top-p", SamplingMetadata(0.8, 1, top_p=0.9)),
         ):
-            draws = SamplingTensors.of([draw] * rows, [shape.vocabulary] * rows, bench.device)
+            sampling = SamplingTensors.of([metadata] * rows, [shape.vocab_size] * rows, bench.device)
             yield (
                 "sample",
                 f"{kind}, {rows} rows",
-                (logits, draws, SamplerOutput.zeros(rows, bench.device)),
+                (logits, sampling, SamplerOutput.zeros(rows, bench.device)),
                 logits.nbytes,
             )
 
 
 def _tree(slots: np.ndarray, context: int, rows: int) -> Segment:
-    sees, want = (
+    mask, spec = (
         tree_mask([(row - 1) // 2 for row in range(rows)]),
         OutputSpec(range(rows), [SamplingMetadata()] * rows),
     )
-    return Segment(range(rows), context + sees.sum(1) - 1, slots[context:][:rows], slots[:context], want, sees)
+    return Segment(range(rows), context + mask.sum(1) - 1, slots[context:][:rows], slots[:context], spec, mask)
 
 
 def _kernel_seconds(device: str, work: Callable[[], object]) -> float:

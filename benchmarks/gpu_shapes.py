@@ -20,7 +20,7 @@ class Shape:
     layers: int
     heads: int = 32
     kv_heads: int = 8
-    vocabulary: int = 128256
+    vocab_size: int = 128256
     widths: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     context: int = 1024  # of a pass that is timed by its width
     loads: tuple[tuple[int, int], ...] = _LOADS  # requests, and the context of each
@@ -53,13 +53,13 @@ class Bench:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     @property
-    def window(self) -> int:
+    def max_model_len(self) -> int:
         return max(context for _, context in self.shape.loads) + 2 * self.shape.tokens + 16
 
     @property
     def settings(self) -> dict[str, Any]:
-        most = max(requests for requests, _ in self.shape.loads)
-        return {"backend": "triton", "device": self.device, "batch_invariant": self.invariant, "max_batch": most}
+        max_batch = max(requests for requests, _ in self.shape.loads)
+        return {"backend": "triton", "device": self.device, "batch_invariant": self.invariant, "max_batch": max_batch}
 
 
 def write_checkpoint(bench: Bench) -> None:
@@ -75,8 +75,8 @@ def write_checkpoint(bench: Bench) -> None:
             num_hidden_layers=shape.layers,
             num_attention_heads=shape.heads,
             num_key_value_heads=shape.kv_heads,
-            vocab_size=shape.vocabulary,
-            max_position_embeddings=bench.window,
+            vocab_size=shape.vocab_size,
+            max_position_embeddings=bench.max_model_len,
             initializer_range=0.02,
         )
     torch.set_default_dtype(torch.float32)

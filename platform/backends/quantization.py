@@ -1,4 +1,4 @@
-"""Weights as small integers, with one bfloat16 scale for each group of inputs."""
+"""Weight quantisation to int8 or int4, with one bfloat16 scale for each group of inputs."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ BITS = {"int8": 8, "int4": 4}
 
 
 def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Integers [outputs, groups, GROUP] and their scales [outputs, groups]. The last group is padded with zeros."""
+    """Returns integers [outputs, groups, GROUP_SIZE] and scales [outputs, groups]. Zeros pad the last group."""
     groups = pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE)).view(len(weight), -1, GROUP_SIZE)
     low, high = groups.amin(-1), groups.amax(-1)
     peak = torch.where(high > -low, high, low)
@@ -20,6 +20,6 @@ def quantize(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
 
 
 def fake_quantize(weight: Tensor, kind: str) -> Tensor:
-    """The values that the quantised weight stands for."""
+    """The weight after quantising and dequantising it."""
     integers, scales = quantize(weight, kind)
     return (integers * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]]

@@ -1,7 +1,4 @@
-"""A model's files, in a folder or on the hub. Everything but the weights is read first, so refusals come early.
-
-A model's window: the most tokens that a prompt and its reply may have together.
-"""
+"""`Checkpoint`: a model's config, tokenizer and weights. The weights are read last, so that refusals come early."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -31,11 +28,12 @@ from outrider.platform.models.diffusion.spec import DenoiserSpec
 from outrider.platform.models.registry import ARCHITECTURES, TIED_WEIGHTS, tensor_names
 
 _BUFFERS = (".attn.bias", ".attention.bias", "position_ids")  # causal masks and indices, which older files hold
+_UNLIMITED = 1 << 20  # the max_model_len of a model that states none
 _DTYPES = {"F32": torch.float32, "F64": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class Checkpoint:
-    """A model of any family, with a stock config, stock tensor names, and any adapter merged in."""
+    """A model of any family, presented with transformers' standard config and tensor names. A LoRA is merged in."""
 
     def __init__(self, source: ModelSource | str) -> None:
         import_config_validators()
@@ -53,13 +51,11 @@ class Checkpoint:
             raise InputError(f"{name} is a diffusion model in FP8, which is not supported. Use the 16-bit checkpoint.")
         self._stored_name = family.stored_name if family else str
         self.config = self._read_config(settings)
-        self.is_oracle = (
-            DENOISER_KEY in settings and ORACLE_KEY in settings
-        )  # it computes its answers, and has no weights
+        self.is_oracle = DENOISER_KEY in settings and ORACLE_KEY in settings  # an oracle has no weights
         text = self.config.get_text_config()
         self.vocab_size: int = getattr(text, "vocab_size", 0)
         self.num_layers: int = getattr(text, "num_hidden_layers", 0)
-        self.denoiser_spec: DenoiserSpec | None = self._read_denoising(family, settings) if family else None
+        self.denoiser_spec: DenoiserSpec | None = self._read_denoiser_spec(family, settings) if family else None
         if self._lora and (not self.denoiser_spec or self.denoiser_spec.infills):
             raise InputError(
                 f"{name} is an adapter for {self._files.name}, and only D2F adapters for diffusion decoders are "
@@ -79,7 +75,7 @@ class Checkpoint:
 
     @cached_property
     def hf_tokenizer(self) -> Any:
-        """None if it has no tokenizer files."""
+        """transformers' tokenizer, or None if the checkpoint has no tokenizer files."""
         return read_tokenizer(self._files, self.config)
 
     @cached_property
@@ -95,7 +91,7 @@ class Checkpoint:
         declared = [getattr(self.config.get_text_config(), "eos_token_id", None)]
         declared.append(self.generation_config.get("eos_token_id"))
         if self._family and self._family.stop_tokens and self.hf_tokenizer is not None:
-            added = self.hf_tokenizer.get_added_vocab().items()  # its class may add some that the model lacks
+            added = self.hf_tokenizer.get_added_vocab().items()  # its class may add ids that the model lacks
             declared += [id for token, id in added if token in self._family.stop_tokens and id < self.vocab_size]
         return frozenset(id for ids in declared if ids is not None for id in (ids if isinstance(ids, list) else [ids]))
 
@@ -108,7 +104,7 @@ class Checkpoint:
         stored = {usual: headers[name] for name, usual in self._unwrapped(headers).items()}
         if self._lora:
             self._lora.check(stored)
-        return self._match(stored) if self.denoiser_spec and not self.denoiser_spec.infills else stored
+        return self._with_standard_names(stored) if self.denoiser_spec and not self.denoiser_spec.infills else stored
 
     def stored_names(self) -> Collection[str]:
         """The names of the stored tensors. If those are in shards, no shard is fetched."""
@@ -117,12 +113,12 @@ class Checkpoint:
 
     @property
     def is_loadable_by_transformers(self) -> bool:
-        """Whether transformers finds every tensor in the folder by itself: in no wrapper's name, and not in FP8."""
+        """Whether transformers can read the folder itself, which needs standard tensor names and no FP8."""
         return not self.is_fp8 and all(stored.key == key for key, (stored, _, _) in self.tensors.items())
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The type in which the largest tensor is stored, FP8 ones apart."""
+        """The type in which the largest tensor is stored, leaving FP8 tensors aside."""
         if self.is_oracle:
             return torch.float32
         weights = (key for key in self.tensors if not self.is_fp8_tensor(key) and not key.endswith(_BUFFERS))
@@ -151,18 +147,16 @@ class Checkpoint:
         return self._tensor_error(self._stored_name(key), fault)
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
-        """As it is stored, except that FP8 is widened."""
+        """A tensor in its stored type, except that FP8 is dequantised."""
         self.check(key, *shape)
-        return (
-            fp8.dequantize_fp8(*self.read_slice(key, shape, *map(range, shape)))
-            if self.is_fp8_tensor(key)
-            else self._view(key)
-        )
+        if self.is_fp8_tensor(key):
+            return fp8.dequantize_fp8(*self.read_slice(key, shape, *map(range, shape)))
+        return self._view(key)
 
     def read_slice(
         self, key: str, shape: tuple[int, ...], rows: range, columns: range
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Of a matrix, with its `Linear.scales` if it is FP8. The rest of the file is not touched."""
+        """A part of a matrix, with its `Linear.scales` if it is in FP8. The rest of the file is not touched."""
         self.check(key, *shape)
         whole, scales = self._view(key) if self.is_fp8_tensor(key) else self.read(key, *shape), None
         if self.is_fp8_tensor(key):
@@ -171,7 +165,7 @@ class Checkpoint:
         return whole[rows.start : rows.stop, columns.start : columns.stop].contiguous(), scales
 
     def dequantized_tensors(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """Every tensor under its stock name, with those in FP8 as the unquantised model would have them."""
+        """Every tensor under its standard name, with those in FP8 dequantised to `dtype`."""
         scaled = {key: shape for key, (_, shape, _) in self.tensors.items() if self.is_fp8_tensor(key)}
         wide = {key: self.read(key, *shape).to(dtype) for key, shape in scaled.items()}
         scales = {self._scales_of(key)[0] for key in scaled}
@@ -194,39 +188,38 @@ class Checkpoint:
             return unwrapped_names(stored, is_native=True)
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # which is slow to import
 
-        stock = None if self._family else MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
-        return unwrapped_names(stored, is_native=False, base_prefix=getattr(stock, "base_model_prefix", ""))
+        model_class = None if self._family else MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        return unwrapped_names(stored, is_native=False, base_prefix=getattr(model_class, "base_model_prefix", ""))
 
     def _read_config(self, settings: dict[str, Any]) -> Any:
         try:
             if self._family and self._family.base_model_type:
                 return self._family.config(self.name, settings)
-            return equivalent_config(self.name, settings) or AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=False
-            )
+            equivalent = equivalent_config(self.name, settings)
+            return equivalent or AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except InputError:
             raise
         except Exception as error:  # transformers has no one type for a config that it cannot read
             raise InputError(f"transformers cannot read the config of {self.name}: {first_line(error)}") from None
 
-    def _read_denoising(self, family: DenoiserFamily, settings: dict[str, Any]) -> DenoiserSpec:
-        denoising = family.spec
-        mask_id = denoising.mask_id if DENOISER_KEY in settings else settings.get("mask_token_id")
+    def _read_denoiser_spec(self, family: DenoiserFamily, settings: dict[str, Any]) -> DenoiserSpec:
+        spec = family.spec
+        mask_id = spec.mask_id if DENOISER_KEY in settings else settings.get("mask_token_id")
         if mask_id is None:
             mask_id = getattr(self.hf_tokenizer, "mask_token_id", None)
-        if mask_id is None and denoising.mask_id is not None and denoising.mask_id < self.vocab_size:
-            mask_id = denoising.mask_id
+        if mask_id is None and spec.mask_id is not None and spec.mask_id < self.vocab_size:
+            mask_id = spec.mask_id
         if mask_id is not None and not (type(mask_id) is int and 0 <= mask_id < self.vocab_size):
             raise InputError(
                 f"The mask id of {self.name}, {mask_id!r}, is not among its {self.vocab_size:,} tokens. "
                 "Use the config.json and the tokenizer that came with these weights."
             )
         if self._lora:  # D2F keeps its base's shift, and retrains its attention
-            denoising = replace(denoising, attention="block", grid="prompt-block")
-        return replace(denoising, mask_id=mask_id)
+            spec = replace(spec, attention="block", grid="prompt-block")
+        return replace(spec, mask_id=mask_id)
 
-    def _match(self, stored: TensorHeaders) -> TensorHeaders:
-        """Under stock names. Its own code never runs, so a spare tensor may be the only sign that it differs."""
+    def _with_standard_names(self, stored: TensorHeaders) -> TensorHeaders:
+        """Renames a denoiser's tensors, and refuses an unused one, which may be the only sign of a variant."""
         names = {self._stored_name(key): key for key in tensor_names(self.config)}
         optional = TIED_WEIGHTS if self.config.tie_word_embeddings else ()
         if missing := [key for name, key in names.items() if name not in stored and key not in optional]:
@@ -246,16 +239,13 @@ class Checkpoint:
         return _DTYPES[stored]
 
 
-_UNLIMITED = 1 << 20  # the window of a model that states none
-
-
 def derive_max_model_len(source: ModelSource, config: Any, first_position: int = 0) -> int:
-    """The window that transformers' text `config` implies, or the source's `max_model_len`, which may be no larger."""
+    """The most tokens in a prompt and its reply: the text `config`'s limit, or the source's lower `max_model_len`."""
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not stated:
         return source.max_model_len or _UNLIMITED
     rope = getattr(config, "rope_parameters", None) or {}
-    own = _scaled_window(stated, rope, config.model_type) - first_position
+    own = _scaled_max_len(stated, rope, config.model_type) - first_position
     if source.max_model_len and source.max_model_len > own:
         raise InputError(
             f"max_model_len is {source.max_model_len:,}, and the window of {source.name} holds only {own:,} tokens. "
@@ -264,8 +254,8 @@ def derive_max_model_len(source: ModelSource, config: Any, first_position: int =
     return source.max_model_len or own
 
 
-def _scaled_window(stated: int, rope: dict[str, Any], model_type: str) -> int:
-    """As vLLM derives it. Llama 3's and Gemma 3's configs state a window that is already scaled."""
+def _scaled_max_len(stated: int, rope: dict[str, Any], model_type: str) -> int:
+    """The limit after RoPE scaling, as in vLLM. The configs of Llama 3 and Gemma 3 state it already scaled."""
     factor = rope.get("factor")
     if not isinstance(factor, int | float) or factor < 1 or "gemma3" in model_type:
         return stated

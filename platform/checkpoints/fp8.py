@@ -1,4 +1,4 @@
-"""Checkpoints whose matrices are FP8 (e4m3), with a scale for each tensor, row or block. A weight is their product."""
+"""Checkpoints whose matrices are FP8 (e4m3), with a scale for each tensor, row or block."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider.platform.core.errors import InputError
 
 FP8_DTYPE_NAME = "F8_E4M3"
-SCALE_NAMES = ("_scale", "_scale_inv")  # after the weight's. Despite its name, the second multiplies too
+SCALE_NAMES = ("_scale", "_scale_inv")  # suffixes of the weight's name. Despite its name, the second multiplies too
 MAX_SCALE_GROUP = 128  # the most consecutive inputs that `Linear.scales` covers with one scale, short of a whole row
 
 ScaleBlock = tuple[int, int]  # outputs and inputs that share a scale
@@ -34,7 +34,7 @@ def declared_blocks(name: str, settings: dict[str, Any]) -> list[ScaleBlock] | N
 
 
 def block_of(scales: tuple[int, ...], weight: tuple[int, ...], declared: list[ScaleBlock]) -> ScaleBlock | None:
-    """What each of the scales covers, from the two shapes. None if they do not fit each other."""
+    """The block that each scale covers, from the shapes of the scales and the weight. None if they do not fit."""
     if len(weight) != 2:
         return None
     outputs, inputs = weight
@@ -46,7 +46,7 @@ def block_of(scales: tuple[int, ...], weight: tuple[int, ...], declared: list[Sc
 
 
 def row_scales(scales: Tensor, block: ScaleBlock, rows: range, columns: range) -> Tensor:
-    """Those of a part of the matrix, as `Linear.scales` takes them."""
+    """The scales of a part of the matrix, as `Linear.scales` takes them."""
     grid = scales.float() if scales.ndim == 2 else scales.float().reshape(-1, 1)
     group = len(columns) if grid.shape[1] == 1 else math.gcd(MAX_SCALE_GROUP, block[1], columns.start, len(columns))
     across = torch.arange(columns.start, columns.stop, group) // block[1]
@@ -54,7 +54,7 @@ def row_scales(scales: Tensor, block: ScaleBlock, rows: range, columns: range) -
 
 
 def dequantize_fp8(weight: Tensor, scales: Tensor | None) -> Tensor:
-    """The float32 weights that FP8 ones stand for. One with no scales stays as it is."""
+    """An FP8 weight times its scales, in float32. A weight with no scales is returned as it is."""
     if scales is None:
         return weight
     return weight.float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None]).flatten(1)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SUBFOLDERS = ["*/*"]
 _CONFIGS = ["config.json", "adapter_config.json"]
-_DECISIVE = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_ESSENTIAL_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
 def download_snapshot(name: str, patterns: list[str], revision: str | None = None) -> Path:
@@ -32,7 +32,7 @@ def download_snapshot(name: str, patterns: list[str], revision: str | None = Non
         raise InputError(f"There is no folder {name!r}, and it is not a hub id such as owner/model.") from None
     configs = [try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS]
     cached = next((Path(config).parent for config in configs if isinstance(config, str)), None)
-    if cached and not _lacking(name, cached, patterns):
+    if cached and not _missing_files(name, cached, patterns):
         return cached
     log.info("Downloading the config and tokenizer of %s", name)
     try:
@@ -41,12 +41,12 @@ def download_snapshot(name: str, patterns: list[str], revision: str | None = Non
         if cached is None:
             raise InputError(_explain(name, revision, error)) from None
         folder = cached
-    if lacking := _lacking(name, folder, patterns):
+    if missing := _missing_files(name, folder, patterns):
         log.warning(
             "The hub could not complete the cached copy of %s, which is used without %s. "
             "If the model has them, its chat template or end tokens may be wrong.",
             name,
-            ", ".join(lacking),
+            ", ".join(missing),
         )
     return folder
 
@@ -70,13 +70,13 @@ def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
     except errors.LocalEntryNotFoundError as error:
         if _status(error.__cause__) != 404:
             raise
-    return _fetch_singly(name, patterns, revision)
+    return _fetch_file_by_file(name, patterns, revision)
 
 
-def _fetch_singly(name: str, patterns: list[str], revision: str | None) -> Path:
+def _fetch_file_by_file(name: str, patterns: list[str], revision: str | None) -> Path:
     """Some mirrors have no route that lists a folder, but name a model's files in its description."""
     listed = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
-    files = _wanted(listed, [*patterns, *_CONFIGS]) or _CONFIGS[:1]
+    files = _matching(listed, [*patterns, *_CONFIGS]) or _CONFIGS[:1]
     paths = [Path(hf_hub_download(name, file, revision=revision)) for file in files]
     folder = paths[0].parent
     with suppress(OSError):  # a read-only home only means asking again
@@ -97,7 +97,7 @@ def _listing(name: str, folder: Path) -> list[str] | None:
     return None
 
 
-def _wanted(listed: list[str], patterns: list[str]) -> list[str]:
+def _matching(listed: list[str], patterns: list[str]) -> list[str]:
     return list(filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS))
 
 
@@ -105,12 +105,16 @@ def _status(error: BaseException | None) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def _lacking(name: str, folder: Path, patterns: list[str]) -> list[str]:
+def _missing_files(name: str, folder: Path, patterns: list[str]) -> list[str]:
     """Files that the repository may have and the snapshot has not. Another program may have fetched only some."""
     if (listed := _listing(name, folder)) is None:  # fetched file by file; the cache remembers those that do not exist
         index = [] if (folder / "model.safetensors").exists() else ["model.safetensors.index.json"]
-        return [file for file in _DECISIVE + index if try_to_load_from_cache(name, file, revision=folder.name) is None]
-    return [file for file in _wanted(listed, patterns) if not (folder / file).exists()]
+        return [
+            file
+            for file in _ESSENTIAL_FILES + index
+            if try_to_load_from_cache(name, file, revision=folder.name) is None
+        ]
+    return [file for file in _matching(listed, patterns) if not (folder / file).exists()]
 
 
 def _explain(name: str, revision: str | None, error: BaseException) -> str:

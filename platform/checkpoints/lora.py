@@ -16,11 +16,13 @@ _VARIANTS = ("use_dora", "fan_in_fan_out", "rank_pattern", "alpha_pattern", "lay
 
 
 def find_lora_adapter(files: Repository) -> "LoraAdapter | None":
-    """None unless the files are an adapter's, which name a base model."""
+    """The adapter in these files, or None if they are a whole model."""
     return LoraAdapter(files) if files.has(CONFIG) and not files.has("config.json") else None
 
 
 class LoraAdapter:
+    """An adapter's checked settings and factors, and the repository of its `base` model."""
+
     def __init__(self, files: Repository) -> None:
         self._files, settings = files, files.read_json(CONFIG)
         where = f"{CONFIG} of {files.name}"
@@ -51,7 +53,7 @@ class LoraAdapter:
                 raise InputError(f"Tensor {key} of {self._files.name} {fault}. Check the base that {CONFIG} names.")
 
     def merge(self, key: str, weight: torch.Tensor) -> torch.Tensor:
-        """In float32, so that the sum is rounded only to the type in which it will be held."""
+        """Adds the adapter's update to a weight. The sum is float32, so that the back end rounds it only once."""
         if _factors(key)[0] not in self._headers:
             return weight
         down, up = map(self._read, _factors(key))

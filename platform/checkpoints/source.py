@@ -1,4 +1,4 @@
-"""Which model a setting names."""
+"""`ModelSource`: the name and revision of a model."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ class ModelSource:
 
     name: str  # a hub id, a folder or a file
     revision: str | None = None  # a commit, branch or tag on the hub
-    max_model_len: int | None = None  # replaces the window that the checkpoint states
+    max_model_len: int | None = None  # replaces the limit that the checkpoint states
 
     @classmethod
     def of(cls, given: "ModelSource | str") -> "ModelSource":

@@ -11,9 +11,9 @@ _DECODER_PARTS = ("embed_tokens.", "layers.", "norm.")
 
 
 def unwrapped_names(stored: Collection[str], is_native: bool, base_prefix: str = "") -> dict[str, str]:
-    """Each stored name's usual one.
+    """Maps each stored name to its standard name.
 
-    Any prefix is recognised before a native decoder's names, or before transformers' `base_prefix` for the model.
+    Any prefix is removed from before a native model's names, or from before transformers' `base_prefix` for the model.
     """
     names = {name: _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)) for name in stored}
     prefixes = {found[1] or "" for name in names.values() if (found := _FIRST_NORM.fullmatch(name))}
@@ -39,7 +39,7 @@ def _shared_prefix(names: Collection[str], base_prefix: str) -> str:
 
 
 def _under_model(name: str, prefix: str) -> str:
-    """`prefix` stands before the decoder's layers, where `model.` is usual."""
+    """Replaces `prefix`, which the file has before the decoder's layers, with the standard `model.`."""
     if name.startswith(prefix) and (inner := name.removeprefix(prefix)).startswith(_DECODER_PARTS):
         return f"model.{inner}"
     return name.removeprefix(prefix.removesuffix("model."))

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer in a stock class of transformers. Its tokenizer.json decides how text is split."""
+"""Loads a checkpoint's tokenizer without remote code. The file tokenizer.json decides how text is split."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from outrider.platform.core.errors import InputError, first_line
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _CONFIG = "tokenizer_config.json"
-_STOCK_TWINS = {"DreamTokenizer": "Qwen2Tokenizer"}  # remote code that reads the same files in the same way
+_EQUIVALENT_CLASSES = {"DreamTokenizer": "Qwen2Tokenizer"}  # remote code that reads the same files in the same way
 
 
 def read_tokenizer(files: Repository, config: Any) -> Any:
@@ -19,8 +19,8 @@ def read_tokenizer(files: Repository, config: Any) -> Any:
         return None
     try:
         declared = files.read_json(_CONFIG).get("tokenizer_class") if files.has(_CONFIG) else None
-        if twin := _STOCK_TWINS.get(str(declared)):
-            tokenizer = getattr(transformers, twin).from_pretrained(files.folder, trust_remote_code=False)
+        if class_name := _EQUIVALENT_CLASSES.get(str(declared)):
+            tokenizer = getattr(transformers, class_name).from_pretrained(files.folder, trust_remote_code=False)
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
         if files.has("tokenizer.json") and hasattr(tokenizer, "backend_tokenizer"):
@@ -31,6 +31,6 @@ def read_tokenizer(files: Repository, config: Any) -> Any:
 
 
 def _restore_pipeline(built: Tokenizer, stored: Tokenizer) -> None:
-    """transformers' classes take the file's vocabulary, but build the other steps as their family usually has them."""
+    """Restores the file's own steps. transformers' classes keep its vocabulary, but use their family's usual steps."""
     for step in ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"):
         setattr(built, step, getattr(stored, step))

@@ -25,6 +25,8 @@ _DTYPE_NAMES = {  # as safetensors spells them
 
 
 class StoredTensor(NamedTuple):
+    """The location of a tensor that has not been read yet."""
+
     file: "WeightFile"
     key: str  # as the file spells it
 
@@ -36,12 +38,14 @@ TensorHeaders = dict[str, tuple[StoredTensor, tuple[int, ...], str]]  # each ten
 
 
 class WeightFile:
+    """One safetensors or torch file, whose tensors are read one at a time."""
+
     def __init__(self, path: Path, model_name: str) -> None:
         self.path, self._label = path, f"{path.name} of {model_name}"
         self._is_safetensors = path.suffix == ".safetensors"
 
     def headers(self) -> TensorHeaders:
-        """Refuses a file that is cut short or damaged."""
+        """Lists the tensors, or refuses a file that is cut short or damaged."""
         if _is_lfs_pointer(self.path):
             raise InputError(
                 f"{self._label} is a Git LFS pointer to weights that were not downloaded. Run `git lfs pull`."
@@ -92,7 +96,7 @@ def load_state_dict(path: Path, where: str) -> dict[str, Tensor]:
 
 
 def load_torch_file(path: Path, where: str) -> Any:
-    """What torch saved, if that is just tensors and plain values."""
+    """Loads a file of `torch.save`, which may hold only tensors and plain values."""
     try:
         # Before version 1.6 torch wrote no zip archives, and it cannot map its older files into memory.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

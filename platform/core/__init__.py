@@ -1,0 +1,1 @@
+"""The types that every layer shares: `Model`, `Segment` and `Readout`, the errors, the clock and atomic files."""

@@ -1,4 +1,4 @@
-"""Lets work on a thread stop early once nobody waits for it. A thread cannot be stopped from outside."""
+"""Cooperative cancellation of work on a thread, since a thread cannot be stopped from outside."""
 
 import threading
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default
 
 
 class Cancelled(BaseException):
-    """Ends cancelled work. It is not an `Exception`, so that no handler takes it for a failure."""
+    """Ends cancelled work. It is not an `Exception`, so that no handler mistakes it for a failure."""
 
 
 @contextmanager
 def cancelled_by(event: threading.Event) -> Iterator[None]:
-    """Within the block, `raise_if_cancelled` on this thread obeys the event."""
+    """Within the block, `raise_if_cancelled` on this thread raises once the event is set."""
     token = _cancelled.set(event)
     try:
         yield

@@ -1,9 +1,11 @@
-"""Time as an engine sees it. A simulation puts its own clock in this one's place."""
+"""The engine's source of time."""
 
 import time
 
 
 class Clock:
+    """Real time. A simulation gives the engine a subclass whose time advances by predicted costs."""
+
     def now(self) -> float:
         """Seconds, from any origin."""
         return time.perf_counter()

@@ -1,7 +1,4 @@
-"""The nouns of the one model operation: what goes into a pass, and what comes out.
-
-Chains of passes that a device runs by itself, and their tokens before the host has seen them.
-"""
+"""The input and output of `Model.run`: a `Segment` with its `OutputSpec` goes in, and a `Readout` comes out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,25 +19,25 @@ TokenBitmask = NDArray[np.uint32]  # a bit for each token id, lowest first
 
 @dataclass(frozen=True)
 class LogitAdjustments:
-    """Changes to logits. A row of `amounts` is: bias, whether `repetition` applies, amount to subtract."""
+    """The logit bias, the penalties and the grammar's mask for one row of logits."""
 
     token_ids: Int32Array
-    amounts: NDArray[np.float32]
+    amounts: NDArray[np.float32]  # for each id: its bias, whether the repetition penalty applies, and what to subtract
     repetition_penalty: float
-    token_bitmask: TokenBitmask | None = None  # any other token is banned
+    token_bitmask: TokenBitmask | None = None  # the allowed tokens; any other is banned
 
     def banned_mask(self, size: int) -> Mask:
-        """Of the first so many ids."""
+        """Whether each of the first `size` token ids is banned."""
         assert self.token_bitmask is not None
         return np.unpackbits(self.token_bitmask.view(np.uint8), count=size, bitorder="little") == 0
 
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How one row's token is chosen: edits, then the filters, then the argmax under the noise."""
+    """How one row's token is sampled: the adjustments, then the filters, then the argmax under Gumbel noise."""
 
     temperature: float = 0.0
-    noise_key: int = 0
+    noise_key: int = 0  # rows with the same key get the same noise, in any model and on any back end
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -49,69 +46,65 @@ class SamplingMetadata:
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """Which reductions to make on the device. The default asks for nothing, and only fills the cache."""
+    """What a forward pass returns for one segment. The default returns nothing, and only fills the KV cache."""
 
-    rows: Sequence[int] = ()  # ascending
-    sampling: Sequence[SamplingMetadata] = ()  # one for each of `rows`, or none
-    num_candidates: int = 1  # how many tokens to rank under each draw
-    num_logprobs: int = 0  # how many of the model's own likeliest tokens to report with each draw
-    vocab_size: int | None = None  # draw only ids below this
-    logprob_stats: bool = False  # how sure each draw is
+    rows: Sequence[int] = ()  # the output rows, ascending
+    sampling: Sequence[SamplingMetadata] = ()  # one for each output row, or none
+    num_candidates: int = 1  # how many tokens to rank for each row, under its noise. The first is the sampled token
+    num_logprobs: int = 0  # how many of the model's most likely tokens to report for each row
+    vocab_size: int | None = None  # only ids below this are sampled
+    logprob_stats: bool = False
     logits: bool = False
-    hidden_states: bool = False  # the final normed state of `rows`; from a stage, the state that it hands on
-    aux_hidden_layers: Sequence[
-        int
-    ] = ()  # layers whose input to return for every row; `layers.stop` is the last one's raw output
+    hidden_states: bool = False  # of the output rows: after the final norm, or as a pipeline stage hands them on
+    # The layers whose input to return, for every row. One past the last layer means the last layer's raw output.
+    aux_hidden_layers: Sequence[int] = ()
     attention_layers: int = 0  # over how many of the last layers to average every row's attention weights
 
-    def clamped_to(self, vocabulary: int) -> "OutputSpec":
-        """This request, cut to what a model with that many tokens can give."""
+    def clamped_to(self, vocab_size: int) -> "OutputSpec":
+        """This spec with its counts limited to what a model of that vocabulary size can give."""
         if self.sampling and len(self.sampling) != len(self.rows):
-            raise ValueError("A Want needs one draw for each row, or none.")
-        size = min(self.vocab_size or vocabulary, vocabulary)
-        return replace(
-            self,
-            vocab_size=size,
-            num_candidates=min(self.num_candidates, size),
-            num_logprobs=min(self.num_logprobs, size),
-        )
+            raise ValueError("An OutputSpec needs sampling metadata for each of its rows, or for none.")
+        size = min(self.vocab_size or vocab_size, vocab_size)
+        num_candidates, num_logprobs = min(self.num_candidates, size), min(self.num_logprobs, size)
+        return replace(self, vocab_size=size, num_candidates=num_candidates, num_logprobs=num_logprobs)
 
 
 @dataclass
 class Readout:
-    """The answer to a Want, with an entry for each wanted row. Tensors are float32, on the model's device."""
+    """A forward pass's output for one segment, with an entry for each output row that its `OutputSpec` names.
 
-    tokens: list[list[int]] = field(default_factory=list)  # best first; -1 comes first if a logit was not finite
-    confidences: list[list[float]] = field(default_factory=list)  # the softmax of the scores that ranked them
-    alternatives: list[dict[int, float]] = field(default_factory=list)  # log-probabilities before edits, best first
-    logprobs: list[float] = field(default_factory=list)  # of the drawn token, if alternatives were asked for
-    # [rows, 4], after edits and before temperature: the log-probabilities of the drawn token, the likeliest and the
-    # runner-up, and the entropy
+    Tensors are float32, and stay on the model's device.
+    """
+
+    # The ranked candidates, of which the first is the sampled token. The first is -1 if a logit was not finite.
+    tokens: list[list[int]] = field(default_factory=list)
+    confidences: list[list[float]] = field(default_factory=list)  # the softmax of the scores that ranked the tokens
+    # The most likely tokens and their logprobs before any adjustment, best first.
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of the sampled token, if `num_logprobs` is above 0
+    # [rows, 4], after the adjustments and before temperature: the logprobs of the sampled token, the most likely token
+    # and the second most likely, and the entropy.
     logprob_stats: NDArray[np.float32] | None = None
-    processed_logprobs: list[float] = field(
-        default_factory=list
-    )  # with those: the drawn token's, after temperature and filters
+    # With `logprob_stats`: the sampled token's logprob after temperature and the filters.
+    processed_logprobs: list[float] = field(default_factory=list)
     logits: "Tensor | None" = None
     hidden_states: "Tensor | None" = None
-    aux_hidden_states: "dict[int, Tensor]" = field(default_factory=dict)
-    attention_weights: "Tensor | None" = (
-        None  # [every row, the segment's keys]: the mean over heads and the wanted layers
-    )
+    aux_hidden_states: "dict[int, Tensor]" = field(default_factory=dict)  # by layer, for every row of the segment
+    attention_weights: "Tensor | None" = None  # [every row, the segment's keys], averaged over heads and layers
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive rows of one sequence in a pass."""
+    """The rows that one sequence contributes to a forward pass, with a token, a position and a KV slot for each."""
 
     tokens: Sequence[int]
     positions: Sequence[int] | Int32Array
-    slots: Int32Array  # where each row's keys and values are written; a write may overwrite
-    context: Int32Array  # the cached slots that it reads, in logical order
+    slots: Int32Array  # where each row's keys and values are written, over whatever is there
+    context: Int32Array  # the cached slots that the rows attend to, in logical order
     output_spec: OutputSpec = OutputSpec()
-    attention_mask: Mask | None = (
-        None  # [rows, m]: the last m of context + slots; the earlier ones are seen. None is causal
-    )
-    input_hidden_states: "Tensor | None" = None  # hidden rows, in place of the tokens' embeddings
+    # [rows, m]: which of the last m of `key_slots` each row sees. Every row sees the earlier ones. None is causal.
+    attention_mask: Mask | None = None
+    input_hidden_states: "Tensor | None" = None  # used in place of the tokens' embeddings
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -122,18 +115,16 @@ class Segment:
 
     @cached_property
     def tail_mask(self) -> Mask:
-        return (
-            np.tri(len(self), dtype=bool)
-            if self.attention_mask is None
-            else np.ascontiguousarray(self.attention_mask, bool)
-        )
+        """`attention_mask`, or the causal mask that None stands for."""
+        mask = self.attention_mask
+        return np.tri(len(self), dtype=bool) if mask is None else np.ascontiguousarray(mask, bool)
 
-    def full_mask(self, window: int | None = None) -> Mask:
-        """[rows, keys]: all that each row attends to. A window counts visible keys, so it suits trees too."""
+    def full_mask(self, sliding_window: int | None = None) -> Mask:
+        """[rows, keys]: the keys that each row attends to. The window counts visible keys, so it suits trees too."""
         visible = np.ones((len(self), len(self.key_slots)), bool)
         visible[:, -self.tail_mask.shape[1] :] = self.tail_mask
-        if window:
-            visible &= visible.cumsum(1) > np.asarray(self.positions)[:, None] + 1 - window
+        if sliding_window:
+            visible &= visible.cumsum(1) > np.asarray(self.positions)[:, None] + 1 - sliding_window
         return visible
 
 
@@ -154,11 +145,11 @@ def block_mask(ends: Sequence[int]) -> Mask:
 
 @dataclass(frozen=True)
 class DeviceChain:
-    """A pass that draws one token, and then a pass for each drawn token but the last, which draws the next."""
+    """Several decode steps that a device runs without the host. Each step feeds the token that the last one sampled."""
 
-    segment: Segment  # its last row sees all of its keys, and is the only one wanted
-    slots: Int32Array  # one for each further pass
-    sampling: Sequence[SamplingMetadata]  # likewise
+    segment: Segment  # the first step. Its last row sees all of its keys, and is the only output row
+    slots: Int32Array  # one for each further step
+    sampling: Sequence[SamplingMetadata]  # one for each further step
 
     def __len__(self) -> int:
         return 1 + len(self.slots)
@@ -166,15 +157,15 @@ class DeviceChain:
 
 @dataclass(frozen=True, eq=False)
 class PendingTokens(Sequence[int]):
-    """Tokens that end with some that a device may still be drawing.
+    """A list of tokens whose end a device may still be sampling.
 
-    To read or to pickle them waits for the device. A model on that device takes them from `source` instead.
+    Reading or pickling the tokens waits for the device. A model on that device takes them from `source` instead.
     """
 
     source: "Tensor"
-    indices: range  # of the drawn tokens, in `source`
-    fetch: Callable[[], list[int]]  # the whole of `source`
-    host_tokens: Sequence[int] = ()
+    indices: range  # of the sampled tokens in `source`
+    fetch: Callable[[], list[int]]  # waits for the device, and returns all of `source`
+    host_tokens: Sequence[int] = ()  # which come before the sampled tokens
 
     def with_first(self, token: int) -> "PendingTokens":
         return replace(self, host_tokens=(token, *self.host_tokens))

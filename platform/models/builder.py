@@ -133,12 +133,13 @@ def lm_head_name(checkpoint: Checkpoint) -> str:
     return _tied(checkpoint, _HEAD, _EMBEDDING)
 
 
-def _tied(checkpoint: Checkpoint, key: str, twin: str) -> str:
-    """Of two tied tensors, a file may hold either."""
-    return twin if checkpoint.config.tie_word_embeddings and key not in checkpoint.tensors else key
+def _tied(checkpoint: Checkpoint, key: str, tied_key: str) -> str:
+    """The name under which a tensor is stored. Of two tied tensors, a file may hold either."""
+    return tied_key if checkpoint.config.tie_word_embeddings and key not in checkpoint.tensors else key
 
 
 def rope_frequencies(config: Any) -> tuple[torch.Tensor, float]:
+    """The inverse frequencies of the rotary embedding, and the factor on its sines and cosines."""
     kind, dim = config.rope_parameters["rope_type"], head_dim(config)
     if kind == "default":
         return 1.0 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0

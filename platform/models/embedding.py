@@ -1,4 +1,4 @@
-"""Token embeddings, for the C back end and the small networks that run beside it."""
+"""The token embedding in numpy, for the C back end and the small networks that run beside it."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from outrider.platform.models.builder import embedding_table
 
 
 class NumpyEmbedding:
-    """Looks rows up in the mapped file with numpy: a torch call would wake threads to compete with the kernels'."""
+    """Looks rows up in the mapped file with numpy: a torch call would wake threads that compete with C's."""
 
     def __init__(self, table: torch.Tensor) -> None:
         self._bfloat16 = table.dtype == torch.bfloat16
@@ -23,6 +23,6 @@ class NumpyEmbedding:
 
     def __getitem__(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         rows = self._table.take(tokens, axis=0)
-        return (
-            (rows.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else rows.astype(np.float32, copy=False)
-        )
+        if self._bfloat16:
+            return (rows.astype(np.uint32) << 16).view(np.float32)
+        return rows.astype(np.float32, copy=False)

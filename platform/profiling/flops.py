@@ -13,16 +13,16 @@ _HEADLESS = re.compile(r"Classification|Reward|PrmModel")
 
 
 def flops_per_token(checkpoint: "Checkpoint", head: bool = True) -> float:
-    """Two for each weight that a token is multiplied by. With `head`, those of the vocabulary too, if it has them.
+    """Two operations for each weight that a token is multiplied by. `head` includes any language-model head.
 
-    It leaves out attention over the context, and counts every expert. It reads only the files' headers.
+    The estimate leaves out attention over the context, and counts every expert. Only the files' headers are read.
     """
     body, vocabulary = 0, 0
     for name, (_, shape, _) in checkpoint.tensors.items():
         outside = not _IN_A_LAYER.search(name)
-        if len(shape) < 2 or not name.endswith(("weight", "_proj")):  # some keep a mask among their weights
+        if len(shape) < 2 or not name.endswith(("weight", "_proj")):  # some models keep a mask among their weights
             continue
-        if outside and shape[0] == checkpoint.vocab_size:  # the table and the head are alike, tied or not
+        if outside and shape[0] == checkpoint.vocab_size:  # the embedding and the head have one size, tied or not
             vocabulary = math.prod(shape)
         elif not (outside and _LOOKED_UP.search(name)):
             body += math.prod(shape)

@@ -1,4 +1,4 @@
-"""What this process may use of the machine that it runs on."""
+"""The cores, memory and devices that this process may use."""
 
 import os
 import platform
@@ -41,7 +41,9 @@ def memory_bytes(device: str) -> int:
 
 
 class DeviceMemory(NamedTuple):
-    owner: str  # the same for all the processes that draw on it
+    """A device's memory, in bytes."""
+
+    owner: str  # identifies the memory, and is the same in all the processes that share it
     free: int
     total: int
 
@@ -61,7 +63,7 @@ def has_bfloat16(device: str) -> bool:
 
 @cache
 def computes_bfloat16(device: str) -> bool:
-    """Whether it has instructions for it, without which float32 is the faster to train in."""
+    """Whether the device has bfloat16 instructions. Without them, training is faster in float32."""
     if device != "cpu":
         return device == "cuda" and has_bfloat16(device)
     with suppress(OSError):

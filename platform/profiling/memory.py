@@ -1,4 +1,4 @@
-"""What each role takes of a device's memory, and how roles that share a device divide the rest among their caches."""
+"""How much device memory each model needs, and how the models on one device divide the rest among their KV caches."""
 
 import math
 import re
@@ -20,87 +20,93 @@ from outrider.platform.models.sharding import Shard, tensor_parallel_sizes
 
 _WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 17 / 16, "int4": 9 / 16}
 _LAYER = re.compile(r"\.(\d+)\.")
-_LEAST_TOKENS = 1024  # a smaller cache is of no use, unless it is asked for
+_MIN_TOKENS = 1024  # the smallest useful KV cache, unless cache_tokens asks for less
 _OVERHEAD = 600 << 20  # a process's CUDA context, its libraries' workspaces and its graphs
-_ROWS, _DRAWN_ROWS = 16, 4  # that each request of a full batch is taken to add to a pass
-_CACHES_SHARE = 0.9  # of what is left. The rest is for wider passes than that, and for the allocator's gaps
-_SPARING_SHARE = 0.25  # when another engine is to load the model as well
+_ROWS, _SAMPLED_ROWS = 16, 4  # assumed for each request in a pass of a full batch
+_CACHES_SHARE = 0.9  # of the remaining memory. The rest is for wider passes and for fragmentation
+_SHARED_GPU_SHARE = 0.25  # used instead when another engine will load the model as well
 
 
 @dataclass(frozen=True)
 class MemoryRequirement:
+    """The device memory that one model needs, in bytes, and the limits on the size of its KV cache."""
+
     model: str
     weights: int
-    slot: int  # bytes for each token of the cache
-    working: int  # for activations and graphs
-    least: int  # tokens
-    most: int
-    # Settings that would shrink it, each with the least bytes that it would then take. Each kind has the mildest first.
-    remedies: tuple[tuple[tuple[str, int], ...], ...] = ()
+    slot_bytes: int  # for each token of the KV cache
+    working: int  # for activations and CUDA graphs
+    min_tokens: int
+    max_tokens: int
+    # Settings that would shrink the model, each with the fewest bytes that it would then need. They are grouped by
+    # kind, with the mildest of each kind first.
+    alternatives: tuple[tuple[tuple[str, int], ...], ...] = ()
 
-    def tokens(self, level: int) -> int:
-        return min(max(level, self.least), self.most)
+    def tokens(self, num_tokens: int) -> int:
+        return min(max(num_tokens, self.min_tokens), self.max_tokens)
 
-    def bytes(self, level: int = 0) -> int:
-        return self.weights + self.working + self.slot * self.tokens(level)
+    def bytes(self, num_tokens: int = 0) -> int:
+        return self.weights + self.working + self.slot_bytes * self.tokens(num_tokens)
 
 
 def memory_requirement(
     checkpoint: Checkpoint, config: DecoderConfig, plan: ModelPlan, layers: range | None = None
 ) -> MemoryRequirement:
-    """This reads the files' headers. Off a GPU only the weights count, since a slot costs nothing until it is used."""
+    """Reads the files' headers. Off a GPU only the weights count, since a KV slot costs nothing until it is used."""
     weights = weight_bytes(checkpoint, plan, layers)
     if plan.device != "cuda":
         return MemoryRequirement(checkpoint.name, weights, 0, 0, plan.num_kv_slots, plan.num_kv_slots)
-    most = config.cache_tokens or max_useful_slots(checkpoint, config)
-    least = config.cache_tokens or min(most, _LEAST_TOKENS)
-    slot, working = kv_bytes_per_token(checkpoint, plan, layers), _working_bytes(checkpoint, config, plan)
-    return MemoryRequirement(checkpoint.name, weights, slot, working, least, most)
+    max_tokens = config.cache_tokens or max_useful_slots(checkpoint, config)
+    min_tokens = config.cache_tokens or min(max_tokens, _MIN_TOKENS)
+    slot_bytes, working = kv_bytes_per_token(checkpoint, plan, layers), _working_bytes(checkpoint, config, plan)
+    return MemoryRequirement(checkpoint.name, weights, slot_bytes, working, min_tokens, max_tokens)
 
 
 def requirement_with_alternatives(
     checkpoint: Checkpoint, config: DecoderConfig, plan: ModelPlan, layers: range | None
 ) -> MemoryRequirement:
-    """A target's demand."""
+    """A target's requirement, with the settings that would make it smaller."""
 
-    def taking(setting: str, plan: ModelPlan, layers: range | None) -> tuple[str, int]:
+    def alternative(setting: str, plan: ModelPlan, layers: range | None) -> tuple[str, int]:
         return setting, memory_requirement(checkpoint, config, plan, layers).bytes()
 
     def staged(stages: int) -> tuple[str, int]:
         depth, setting = checkpoint.num_layers, f"pipeline_parallel: {stages}"
-        ends = range(-(-depth // stages)), range(depth - depth // stages, depth)  # one has the table, one the head
-        return max(taking(setting, plan, end) for end in ends)
+        ends = (
+            range(-(-depth // stages)),
+            range(depth - depth // stages, depth),
+        )  # with the embedding, and with the head
+        return max(alternative(setting, plan, end) for end in ends)
 
     sizes = tensor_parallel_sizes(checkpoint.config) if plan.supports(Capability.TENSOR_PARALLEL) else []
     wider = [count for count in sizes if count > plan.shard.world_size]
     kinds = (
-        (taking(f"tensor_parallel: {count}", replace(plan, shard=Shard(0, count)), layers) for count in wider),
+        (alternative(f"tensor_parallel: {count}", replace(plan, shard=Shard(0, count)), layers) for count in wider),
         (staged(stages) for stages in range(config.pipeline_parallel + 1, min(checkpoint.num_layers, 16) + 1)),
         (
-            taking(f"quantization: {{target: {kind}}}", replace(plan, quantization=kind), layers)
+            alternative(f"quantization: {{target: {kind}}}", replace(plan, quantization=kind), layers)
             for kind in (("int8", "int4") if plan.supports(Capability.PACKED_WEIGHTS) else ())
         ),
     )
-    return replace(memory_requirement(checkpoint, config, plan, layers), remedies=tuple(map(tuple, kinds)))
+    return replace(memory_requirement(checkpoint, config, plan, layers), alternatives=tuple(map(tuple, kinds)))
 
 
-def size_caches(demands: Mapping[str, MemoryRequirement], free: int, sparing: bool = False) -> dict[str, int]:
-    """The tokens of each role's cache: as many as the others', within its own limits."""
-    spare = free - sum(own.weights + own.working for own in demands.values())
-    room = free - spare * (1 - (_SPARING_SHARE if sparing else _CACHES_SHARE))
-    levels = range(max(own.most for own in demands.values()) + 1)
-    level = bisect_right(levels, room, key=partial(_total, demands.values())) - 1
-    return {role: own.tokens(level) for role, own in demands.items()}
+def size_caches(requirements: Mapping[str, MemoryRequirement], free: int, share_gpu: bool = False) -> dict[str, int]:
+    """The tokens in each model's KV cache. All get the same number, as far as their own limits allow."""
+    spare = free - sum(own.weights + own.working for own in requirements.values())
+    budget = free - spare * (1 - (_SHARED_GPU_SHARE if share_gpu else _CACHES_SHARE))
+    sizes = range(max(own.max_tokens for own in requirements.values()) + 1)
+    num_tokens = bisect_right(sizes, budget, key=partial(_total, requirements.values())) - 1
+    return {role: own.tokens(num_tokens) for role, own in requirements.items()}
 
 
-def out_of_memory_error(demands: Mapping[str, MemoryRequirement], free: int, device: str) -> InputError | None:
-    """If they do not fit together, even with the least caches."""
-    if (needed := _total(demands.values(), 0)) <= free:
+def out_of_memory_error(requirements: Mapping[str, MemoryRequirement], free: int, device: str) -> InputError | None:
+    """The error to raise if the models do not fit together, even with their smallest KV caches."""
+    if (needed := _total(requirements.values(), 0)) <= free:
         return None
-    weights = sum(own.weights for own in demands.values())
-    roles = ", ".join(f"{_gb(own.weights)} for the {role} ({own.model})" for role, own in demands.items())
+    weights = sum(own.weights for own in requirements.values())
+    roles = ", ".join(f"{_gb(own.weights)} for the {role} ({own.model})" for role, own in requirements.items())
     rest = f" With the least cache and room to compute, that is {_gb(needed)}." if needed > weights else ""
-    fixes = list(_fixes(demands, free))
+    fixes = list(_fixes(requirements, free))
     return InputError(
         f"The weights need {roles}.{rest} The {device} device has {_gb(free)} free. "
         + (f"It would fit with {', or with '.join(fixes)}." if fixes else "Choose a smaller model, or a larger device.")
@@ -108,41 +114,44 @@ def out_of_memory_error(demands: Mapping[str, MemoryRequirement], free: int, dev
 
 
 def weight_bytes(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = None) -> int:
-    """Of the stage and the shard that the plan loads."""
+    """The memory that the weights of the planned stage and shard take."""
     layers, native = layers or range(checkpoint.num_layers), plan.backend != "transformers"
-    packed = plan.quantization if plan.backend == "triton" else None  # torch only rounds them
-    held, wide, total = _WEIGHT_BYTES[packed or weight_format(checkpoint, plan)], _float_bytes(checkpoint, plan), 0.0
+    packed = plan.quantization if plan.supports(Capability.PACKED_WEIGHTS) else None  # torch only rounds them
+    held, float_bytes, total = (
+        _WEIGHT_BYTES[packed or weight_format(checkpoint, plan)],
+        _float_bytes(checkpoint, plan),
+        0.0,
+    )
     for key, (_, shape, stored) in checkpoint.tensors.items():
         layer = _LAYER.search(key)
-        if (layer and int(layer[1]) < checkpoint.num_layers and int(layer[1]) not in layers) or (
-            native and key in TIED_WEIGHTS
-        ):
+        in_other_stage = layer and int(layer[1]) < checkpoint.num_layers and int(layer[1]) not in layers
+        if in_other_stage or (native and key in TIED_WEIGHTS):
             continue
-        kept = stored == fp8.FP8_DTYPE_NAME and plan.backend == "triton" and not plan.quantization
-        total += (
-            math.prod(shape) * _share(checkpoint, plan.shard, key) * (1 + 4 / fp8.MAX_SCALE_GROUP if kept else held)
-        )
+        stays_fp8 = stored == fp8.FP8_DTYPE_NAME and plan.backend == "triton" and not plan.quantization
+        each = 1 + 4 / fp8.MAX_SCALE_GROUP if stays_fp8 else held
+        total += math.prod(shape) * _shard_fraction(checkpoint, plan.shard, key) * each
     if native and checkpoint.tensors:
-        table = checkpoint.vocab_size * checkpoint.config.hidden_size
+        embedding = checkpoint.vocab_size * checkpoint.config.hidden_size
         has_head = layers.stop == checkpoint.num_layers and lm_head_name(checkpoint) in checkpoint.tensors
-        total += table * held / plan.shard.world_size if has_head else 0
-        total += table * wide if layers.start == 0 and plan.device != "cpu" else 0  # a CPU reads it from the file
+        total += embedding * held / plan.shard.world_size if has_head else 0
+        total += (
+            embedding * float_bytes if layers.start == 0 and plan.device != "cpu" else 0
+        )  # a CPU reads it from the file
     return int(total)
 
 
 def kv_bytes_per_token(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = None) -> int:
-    """What one token costs, in the type that the cache really has."""
+    """The bytes that one token takes in the KV cache of the planned stage and shard."""
     whole = float32_slot_bytes(checkpoint) // 4 * (4 if plan.backend == "c" else _float_bytes(checkpoint, plan))
-    return round(
-        whole * _share(checkpoint, plan.shard, "k_proj") * (len(layers) / checkpoint.num_layers if layers else 1)
-    )
+    layer_fraction = len(layers) / checkpoint.num_layers if layers else 1
+    return round(whole * _shard_fraction(checkpoint, plan.shard, "k_proj") * layer_fraction)
 
 
 def _float_bytes(checkpoint: Checkpoint, plan: ModelPlan) -> int:
     return int(_WEIGHT_BYTES[weight_format(checkpoint, replace(plan, quantization=None))])
 
 
-def _share(checkpoint: Checkpoint, shard: Shard, key: str) -> float:
+def _shard_fraction(checkpoint: Checkpoint, shard: Shard, key: str) -> float:
     if shard.world_size == 1 or "_proj" not in key:
         return 1
     copied = "k_proj" in key or "v_proj" in key
@@ -150,33 +159,30 @@ def _share(checkpoint: Checkpoint, shard: Shard, key: str) -> float:
 
 
 def _working_bytes(checkpoint: Checkpoint, config: DecoderConfig, plan: ModelPlan) -> int:
-    """Each buffer and a temporary like it; and the logits, with the float32 copies that draws make."""
+    """Memory for each activation buffer and a temporary of its size, and for the logits and their float32 copies."""
     if plan.backend == "transformers":  # it runs one segment at a time, and makes logits for every row
-        rows, drawn, width = (
-            config.prefill_chunk,
-            config.prefill_chunk,
-            16 * checkpoint.config.get_text_config().hidden_size,
-        )
+        rows = sampled = config.prefill_chunk
+        width = 16 * checkpoint.config.get_text_config().hidden_size
     else:
-        rows, drawn = 2 * config.prefill_chunk + _ROWS * config.max_batch, _DRAWN_ROWS * config.max_batch
+        rows, sampled = 2 * config.prefill_chunk + _ROWS * config.max_batch, _SAMPLED_ROWS * config.max_batch
         width = sum((buffer_widths(checkpoint.config, plan.shard) | {Buffer.LOGITS: 0}).values())
-    return _OVERHEAD + 2 * rows * width * _float_bytes(checkpoint, plan) + 12 * drawn * checkpoint.vocab_size
+    return _OVERHEAD + 2 * rows * width * _float_bytes(checkpoint, plan) + 12 * sampled * checkpoint.vocab_size
 
 
-def _total(demands: Iterable[MemoryRequirement], level: int) -> int:
-    return sum(own.bytes(level) for own in demands)
+def _total(requirements: Iterable[MemoryRequirement], num_tokens: int) -> int:
+    return sum(own.bytes(num_tokens) for own in requirements)
 
 
-def _fixes(demands: Mapping[str, MemoryRequirement], free: int) -> Iterator[str]:
-    """Each would do by itself."""
-    if sum(replace(own, least=min(own.least, _LEAST_TOKENS)).bytes() for own in demands.values()) <= free:
+def _fixes(requirements: Mapping[str, MemoryRequirement], free: int) -> Iterator[str]:
+    """Changes of which any one would make the models fit."""
+    if sum(replace(own, min_tokens=min(own.min_tokens, _MIN_TOKENS)).bytes() for own in requirements.values()) <= free:
         yield "a lower cache_tokens"
-    if len(demands) > 1 and all(own.bytes() <= free for own in demands.values()):
+    if len(requirements) > 1 and all(own.bytes() <= free for own in requirements.values()):
         yield "a device for each (placement: ray)"
-    largest = max(demands.values(), key=MemoryRequirement.bytes)
-    room = free - sum(own.bytes() for own in demands.values() if not own.remedies)
-    for kind in largest.remedies:
-        if setting := next((setting for setting, taken in kind if taken <= room), None):
+    largest = max(requirements.values(), key=MemoryRequirement.bytes)
+    budget = free - sum(own.bytes() for own in requirements.values() if not own.alternatives)
+    for kind in largest.alternatives:
+        if setting := next((setting for setting, taken in kind if taken <= budget), None):
             yield setting if setting.startswith("quantization") else f"{setting} and a device for each part"
 
 

@@ -55,7 +55,7 @@ def test_a_ragged_batch_gives_what_torch_does_when_a_graph_from_another_batch_re
     assert len(ours._graphs._replays) == (0 if "attention_layers" in more else 1)
 
 
-def test_passes_that_want_nothing_or_outgrow_the_ladder_or_the_staging_buffer(tiny, monkeypatch):
+def test_passes_that_return_nothing_or_outgrow_the_capture_sizes_or_the_staging_buffer(tiny, monkeypatch):
     monkeypatch.setattr(gpu_model, "STAGING_WORDS", 1000)
     name, tokens = tiny(max_position_embeddings=1024), random_tokens(560)
     ours, theirs = load(name), load(name, "torch")
@@ -106,9 +106,9 @@ def test_stages_hand_rows_on_and_a_pass_may_mix_rows_with_tokens(tiny):
 def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
     tokens, slots, copies = random_tokens(6), ids(range(6)), [load(tiny()), load(tiny())]
     halves = [(slots[:3], slots[3:]), (slots[3:], slots[:3])]
-    sees = np.ones((3, 3), bool)
+    mask = np.ones((3, 3), bool)
     passes = [
-        model.run_with_kv_exchange([Segment([tokens[i] for i in own], own, own, other, every_row(3), sees)])
+        model.run_with_kv_exchange([Segment([tokens[i] for i in own], own, own, other, every_row(3), mask)])
         for model, (own, other) in zip(copies, halves, strict=True)
     ]
     entries, logits = [next(each) for each in passes], []
@@ -143,20 +143,22 @@ def test_a_collective_sees_each_product_and_a_share_of_the_logits(tiny):
         assert_alike(*(model.run([chain(random_tokens(rows, rows))]) for model in models))
 
 
-def test_rollouts_of_any_lengths_draw_what_single_steps_do_and_feed_a_pass(tiny):
+def test_chains_of_any_lengths_sample_what_single_steps_do_and_feed_a_pass(tiny):
     ours, theirs = load(tiny()), load(tiny(), "torch")
     for seed, lengths in enumerate([(2, 4, 1), (4, 3, 4)]):
-        rollouts, expected = [], []
+        device_chains, expected = [], []
         for index, length in enumerate(lengths):
             tokens, slots = random_tokens(3 + index, seed), ids(range(20 * index, 20 * index + 20))
-            draws = [replace(SAMPLING[index + 1], noise_key=10 * seed + step) for step in range(length)]
-            first = chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], draws[:1]))
-            rollouts.append(DeviceChain(first, slots[len(tokens) :][: length - 1], draws[1:]))
-            for draw in draws:
-                [readout] = theirs.run([chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], [draw]))])
+            sampling = [replace(SAMPLING[index + 1], noise_key=10 * seed + step) for step in range(length)]
+            first = chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], sampling[:1]))
+            device_chains.append(DeviceChain(first, slots[len(tokens) :][: length - 1], sampling[1:]))
+            for metadata in sampling:
+                [readout] = theirs.run(
+                    [chain(tokens, slots=slots, output_spec=OutputSpec([len(tokens) - 1], [metadata]))]
+                )
                 tokens = [*tokens, *readout.tokens[0]]
             expected.append(tokens[-length:])
-        chains = ours.launch_chains(rollouts)
+        chains = ours.launch_chains(device_chains)
         fed = [
             Segment(own.with_first(5), range(len(own) + 1), slots, slots[:0], every_row(len(own) + 1))
             for index, own in enumerate(chains)

@@ -25,12 +25,12 @@ from tests.support.triton_backend import assert_alike, load, ragged
 @pytest.fixture
 def card():
     with fake_gpu() as made, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "checked_kernels", cache(kernel_dispatch.checked_dispatcher.__wrapped__))
+        patch.setattr(model, "checked_dispatcher", cache(kernel_dispatch.checked_dispatcher.__wrapped__))
         yield made
 
 
 def plant(name, fault):
-    """The stand-in puts the table back."""
+    """`fake_gpu` restores the kernel afterwards."""
     kernel = KERNELS[name]
     KERNELS[name] = replace(kernel, launch=lambda *arguments: fault(kernel.launch, *arguments))
 
@@ -43,8 +43,8 @@ def wrong_everywhere(launch, qkv, cache, batch, out, window, invariant):
     launch(qkv, cache, batch, out, 2, invariant)
 
 
-def wrong_at_the_models_width(launch, hidden, gains, *rest):
-    launch(hidden, gains * 2 if len(gains) == 64 else gains, *rest)
+def wrong_at_the_models_width(launch, hidden, norm_weight, *rest):
+    launch(hidden, norm_weight * 2 if len(norm_weight) == 64 else norm_weight, *rest)
 
 
 def compiles_only_for_few_rows(launch, gate_up, out):
@@ -66,7 +66,7 @@ def assert_right(ours, name):
         ("swiglu", compiles_only_for_few_rows, "CUDA graphs"),
     ],
 )
-def test_a_kernel_that_fails_gives_way_to_torch_with_one_warning(tiny, card, caplog, kernel, fault, path):
+def test_a_kernel_that_fails_falls_back_to_torch_with_one_warning(tiny, card, caplog, kernel, fault, path):
     plant(kernel, fault)
     ours, _ = load(tiny(), device="cpu"), load(tiny(blur=0.03), device="cpu")
     assert_right(ours, tiny())
@@ -76,19 +76,24 @@ def test_a_kernel_that_fails_gives_way_to_torch_with_one_warning(tiny, card, cap
 
 
 def test_a_small_error_that_grows_through_the_layer_is_not_a_fault(tiny, card, caplog):
-    plant("norm", lambda launch, hidden, gains, *rest: launch(hidden, gains * (1 + 0.008 * (len(gains) == 64)), *rest))
+    plant(
+        "norm",
+        lambda launch, hidden, norm_weight, *rest: launch(
+            hidden, norm_weight * (1 + 0.008 * (len(norm_weight) == 64)), *rest
+        ),
+    )
     assert load(tiny(), device="cpu").description.endswith("CUDA graphs")
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("fault", ["raises", "does nothing", "draws nothing"])
-def test_a_graph_that_fails_gives_way_to_plain_launches_with_one_warning(tiny, card, caplog, fault):
+@pytest.mark.parametrize("fault", ["raises", "does nothing", "samples nothing"])
+def test_a_graph_that_fails_falls_back_to_plain_launches_with_one_warning(tiny, card, caplog, fault):
     ours, capture = load(tiny(), device="cpu"), card.capture
 
     def faulty(work):
         if fault == "raises":
             raise RuntimeError("operation not permitted when stream is capturing")
-        return capture(work if fault == "draws nothing" else lambda: None)
+        return capture(work if fault == "samples nothing" else lambda: None)
 
     plant("sample", lambda launch, *arguments: None if card.tape is not None else launch(*arguments))
     ours._graphs._capture = faulty
@@ -107,7 +112,7 @@ def test_a_read_of_the_device_cannot_be_captured_and_check_says_what_runs(tiny, 
 
 
 def chosen(name, device="cpu", **settings):
-    return loader._backend(Checkpoint(name), DecoderConfig(name, **settings), device)
+    return loader._choose_backend(Checkpoint(name), DecoderConfig(name, **settings), device)
 
 
 def test_auto_takes_it_on_a_gpu_if_triton_imports(tiny, monkeypatch):

@@ -57,7 +57,7 @@ def test_the_tokens_are_those_of_the_torch_back_end(tiny, any_card, method):
 
 @pytest.mark.parametrize(("draft", "slots"), [({}, 512), ({"max_position_embeddings": 38}, 512), ({}, 52)])
 def test_a_chain_from_the_device_is_the_one_that_the_host_grows(tiny, any_card, draft, slots):
-    """Also at the end of the drafter's window, and with caches so small that requests are preempted."""
+    """Also at the end of the draft model's max_model_len, and with caches so small that requests are preempted."""
     outputs = []
     for backend, device in (("triton", DEVICE), ("torch", "cpu")):
         with decoder(tiny(), "speculative", tiny(blur=0.03, **draft), backend, device, cache_tokens=slots) as made:
@@ -115,10 +115,10 @@ def test_a_denoiser_fills_the_same_canvas(tmp_path, any_card, method):
 
 @pytest.fixture
 def triton_itself(monkeypatch):
-    """The kernels' own tests run their samples, which take long in the interpreter."""
+    """The kernels' own tests run the example inputs, which take long in the interpreter."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(model, "checked_kernels", lambda *kind: kernel_dispatch.KernelDispatcher())
-        monkeypatch.setattr(model, "probe", lambda *arguments: None)
+        monkeypatch.setattr(model, "checked_dispatcher", lambda *kind: kernel_dispatch.KernelDispatcher())
+        monkeypatch.setattr(model, "check_last_layer", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(

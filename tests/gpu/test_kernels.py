@@ -1,4 +1,4 @@
-"""Each kernel against its twin, and the matrix product's formats."""
+"""Each kernel against its reference, and the matrix product's formats."""
 
 from dataclasses import replace
 
@@ -19,12 +19,12 @@ from outrider.platform.checkpoints.fp8 import dequantize_fp8, row_scales
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_kernel_equals_its_twin(name):
+def test_a_kernel_equals_its_reference(name):
     KERNELS[name].check(ExampleInputs(DEVICE, torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", ["norm", "rope_store", "swiglu"])
-def test_a_row_kernel_equals_its_twin_closely_in_float32(name):
+def test_a_row_kernel_equals_its_reference_closely_in_float32(name):
     KERNELS[name].check(ExampleInputs(DEVICE, torch.float32))
 
 
@@ -36,10 +36,10 @@ def test_the_comparison_notices_a_kernel_that_does_nothing(name):
 
 @pytest.mark.parametrize(("kind", "rows", "inputs"), [("int8", 70, 100), ("int4", 2, 601), ("int4", 17, 100)])
 def test_a_quantised_product_uses_the_weights_that_the_cpu_does(kind, rows, inputs):
-    samples = ExampleInputs(DEVICE, torch.float32)
-    x, values, wide = samples.normal(rows, inputs), samples.normal(50, inputs), torch.zeros(rows, 60, device=DEVICE)
+    examples = ExampleInputs(DEVICE, torch.float32)
+    x, values, wide = examples.normal(rows, inputs), examples.normal(50, inputs), torch.zeros(rows, 60, device=DEVICE)
     weight = PackedWeight.pack(values, DEVICE, torch.float32, quantization=kind)
-    for _ in range(2):  # the second launch needs the tickets that the first gave back
+    for _ in range(2):  # the second launch needs the counters that the first reset
         matmul(x, weight, wide[:, :50], accumulate=True)
     torch.testing.assert_close(wide[:, :50], 2 * x @ fake_quantize(values, kind).T, rtol=1e-4, atol=1e-3)
     assert not wide[:, 50:].any()
@@ -47,8 +47,8 @@ def test_a_quantised_product_uses_the_weights_that_the_cpu_does(kind, rows, inpu
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.float8_e4m3fn], ids=str)
 def test_a_weight_is_quantised_a_few_rows_at_a_time(stored, monkeypatch):
-    samples, sizes = ExampleInputs("cpu", torch.float32), []
-    values, scales = samples.normal(50, 128).to(stored), None if stored == torch.float32 else samples.normal(50, 1)
+    examples, sizes = ExampleInputs("cpu", torch.float32), []
+    values, scales = examples.normal(50, 128).to(stored), None if stored == torch.float32 else examples.normal(50, 1)
     monkeypatch.setattr(packed_weight, "_QUANTIZED_AT_ONCE", 16 * 128)
     monkeypatch.setattr(packed_weight, "quantize", lambda rows, kind: sizes.append(len(rows)) or quantize(rows, kind))
     weight = PackedWeight.pack(values, "cpu", torch.float32, scales=scales, quantization="int4")
@@ -60,9 +60,9 @@ def test_a_weight_is_quantised_a_few_rows_at_a_time(stored, monkeypatch):
 
 @pytest.mark.parametrize("block", [(130, 256), (1, 256), (128, 128), (1, 32)], ids=str)
 def test_an_fp8_product_takes_scales_for_a_tensor_a_channel_or_a_block(block):
-    samples = ExampleInputs("cpu", torch.float32)
-    values, x = samples.normal(130, 256).to(torch.float8_e4m3fn), samples.normal(2, 256)
-    scales = row_scales(samples.normal(-(-130 // block[0]), 256 // block[1]), block, range(130), range(256))
+    examples = ExampleInputs("cpu", torch.float32)
+    values, x = examples.normal(130, 256).to(torch.float8_e4m3fn), examples.normal(2, 256)
+    scales = row_scales(examples.normal(-(-130 // block[0]), 256 // block[1]), block, range(130), range(256))
     out = torch.empty(2, 130, device=DEVICE)
     matmul(x.to(DEVICE), PackedWeight.pack(values, DEVICE, torch.float32, scales=scales), out)
     torch.testing.assert_close(out.cpu(), x @ dequantize_fp8(values, scales).T, rtol=1e-4, atol=1e-3)
@@ -78,8 +78,8 @@ def test_every_fp8_number_is_decoded_exactly():
 
 @pytest.mark.usefixtures("ordered_dot")
 def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch():
-    samples = ExampleInputs(DEVICE, torch.float16)
-    x, weight = samples.normal(70, 1024), PackedWeight.pack(samples.normal(32, 1024), DEVICE, torch.float16)
+    examples = ExampleInputs(DEVICE, torch.float16)
+    x, weight = examples.normal(70, 1024), PackedWeight.pack(examples.normal(32, 1024), DEVICE, torch.float16)
 
     def product(rows, invariant):
         out = torch.empty(len(rows), 32, device=DEVICE)

@@ -19,15 +19,15 @@ from outrider.platform.backends.triton.kernels.example_inputs import ExampleInpu
 from outrider.platform.backends.triton.kernels.registry import KERNELS
 
 
-def ragged(samples):
+def ragged(examples):
     """A chunk, a step, a tree over the edge of a tile, new leaves of a cached tree, and blocks."""
     deep = tree_mask([-1, *(max(row - 3, 0) for row in range(39))])
     return [
-        samples.segment(50, 25),
-        samples.segment(190, 1),
-        samples.segment(61, 6, tree_mask([-1, 0, 0, 1, 2, 4])),
-        samples.segment(77, 3, deep[-3:]),
-        samples.segment(0, 8, block_mask([4, 8])),
+        examples.segment(50, 25),
+        examples.segment(190, 1),
+        examples.segment(61, 6, tree_mask([-1, 0, 0, 1, 2, 4])),
+        examples.segment(77, 3, deep[-3:]),
+        examples.segment(0, 8, block_mask([4, 8])),
     ]
 
 
@@ -41,9 +41,9 @@ def test_a_batch_describes_its_segments():
 @pytest.mark.parametrize(("window", "programs"), [(None, 1), (2, 1), (20, 24)])
 def test_attention_equals_the_reference(window, programs, monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", programs)  # with no split, and with a few
-    samples = ExampleInputs(DEVICE, torch.float32)
-    batch = AttentionMetadata.of(ragged(samples), DEVICE, spare=1)
-    qkv, cache, out = samples.normal(44, 5 * 16), samples.normal(2, 512, 1, 16), samples.normal(44, 3 * 16)
+    examples = ExampleInputs(DEVICE, torch.float32)
+    batch = AttentionMetadata.of(ragged(examples), DEVICE, spare=1)
+    qkv, cache, out = examples.normal(44, 5 * 16), examples.normal(2, 512, 1, 16), examples.normal(44, 3 * 16)
     KERNELS["attend"].compare(qkv, cache, batch, out, window)
 
 
@@ -63,8 +63,8 @@ def test_a_tile_finds_its_segment_among_many(segment):
 @pytest.mark.parametrize("window", [None, 30])
 @pytest.mark.usefixtures("ordered_dot")
 def test_an_invariant_row_has_the_same_bits_in_a_step_a_chunk_and_a_tree(window):
-    samples = ExampleInputs(DEVICE, torch.float16)
-    cache, query = samples.normal(2, 512, 1, 16), samples.normal(1, 4 * 16)
+    examples = ExampleInputs(DEVICE, torch.float16)
+    cache, query = examples.normal(2, 512, 1, 16), examples.normal(1, 4 * 16)
     text, others = np.arange(129, dtype=np.int32), np.arange(200, 210, dtype=np.int32)
 
     def last_row(*segments, invariant=True):
@@ -80,7 +80,7 @@ def test_an_invariant_row_has_the_same_bits_in_a_step_a_chunk_and_a_tree(window)
         [0] * 6, [125, 126, 126, 127, 127, 128], slots, text[:125], attention_mask=tree_mask([-1, 0, 0, 2, 2, 4])
     )
     alone = last_row(step)
-    assert torch.equal(last_row(samples.segment(3, 1), chunk), alone)
+    assert torch.equal(last_row(examples.segment(3, 1), chunk), alone)
     assert torch.equal(last_row(tree), alone)
     free = last_row(tree, invariant=False)
     torch.testing.assert_close(free, alone, rtol=0, atol=2e-3)

@@ -1,4 +1,4 @@
-"""Sampling against `sample_logits`, on the rows where the two could part."""
+"""Sampling against `sample_logits`, on the rows where the two could differ."""
 
 import math
 
@@ -27,9 +27,9 @@ def logits_of(rows, dtype=torch.float32):
     return (3 * torch.randn(rows, SIZE, generator=torch.Generator().manual_seed(0))).to(dtype)
 
 
-def sampled(logits, draws, size=SIZE, **wanted):
-    out = SamplerOutput.zeros(len(draws), DEVICE, **wanted)
-    sample(logits.to(DEVICE), SamplingTensors.of(draws, [size] * len(draws), DEVICE), out)
+def sampled(logits, sampling, size=SIZE, **wanted):
+    out = SamplerOutput.zeros(len(sampling), DEVICE, **wanted)
+    sample(logits.to(DEVICE), SamplingTensors.of(sampling, [size] * len(sampling), DEVICE), out)
     return out
 
 
@@ -49,28 +49,28 @@ def uniforms(out, integers):
 
 
 @pytest.mark.parametrize("key", [0, KEY, 2**64 - 1])
-def test_the_uniform_draws_have_the_bits_of_the_cpu(key):
+def test_the_uniform_samples_have_the_bits_of_the_cpu(key):
     out = torch.empty(4096, device=DEVICE)
     uniforms[(1,)](out, SamplingTensors.of([SamplingMetadata(1.0, key)], [SIZE], DEVICE).integers)
     assert torch.equal(-(-out.cpu().log()).log(), gumbel_noise(key, 4096, torch.device("cpu")))
 
 
-def test_every_figure_equals_the_reference():
+def test_every_output_equals_the_reference():
     random = np.random.default_rng(0)
     ids = random.permutation(SIZE + 50)[:700].astype(np.int32) - 5  # some lie outside the vocabulary
     amounts = np.stack((random.normal(size=700), random.integers(0, 2, 700), random.random(700)), 1).astype(np.float32)
-    edits = LogitAdjustments(ids, amounts, 1.4)
-    draws = [
-        SamplingMetadata(adjustments=edits),
+    adjustments = LogitAdjustments(ids, amounts, 1.4)
+    sampling = [
+        SamplingMetadata(adjustments=adjustments),
         SamplingMetadata(1.0, KEY),
-        SamplingMetadata(2.0, 1, top_k=5, adjustments=edits),
+        SamplingMetadata(2.0, 1, top_k=5, adjustments=adjustments),
         SamplingMetadata(1.3, 2, top_p=0.6),
         SamplingMetadata(3.0, 3, 50, 0.8, 0.3),
         SamplingMetadata(0.9, 4, top_k=10, adjustments=only(1, 31, 32, 4095, 4096)),
     ]
-    logits = logits_of(len(draws))
-    out = sampled(logits, draws, 4150, num_candidates=3, num_logprobs=2, spread=True)
-    expected = sample_logits(logits, OutputSpec(range(len(draws)), draws, 3, 2, 4150, logprob_stats=True))
+    logits = logits_of(len(sampling))
+    out = sampled(logits, sampling, 4150, num_candidates=3, num_logprobs=2, logprob_stats=True)
+    expected = sample_logits(logits, OutputSpec(range(len(sampling)), sampling, 3, 2, 4150, logprob_stats=True))
     assert out.tokens.tolist() == expected.tokens
     assert out.alternatives.tolist() == [list(row) for row in expected.alternatives]
     close(out.confidences, expected.confidences)
@@ -83,7 +83,7 @@ def test_every_figure_equals_the_reference():
 def test_ties_stay_in_a_filter_and_go_to_the_lower_id():
     logits = logits_of(5, torch.bfloat16).clamp(max=5)
     logits[1], logits[1, 0] = 0.0, -0.0
-    draws = [
+    sampling = [
         SamplingMetadata(),
         SamplingMetadata(),
         SamplingMetadata(1.0, KEY, top_k=2),
@@ -91,8 +91,8 @@ def test_ties_stay_in_a_filter_and_go_to_the_lower_id():
         force_token(4199),
     ]
     out, expected = (
-        sampled(logits, draws, spread=True),
-        sample_logits(logits, OutputSpec(range(5), draws, logprob_stats=True)),
+        sampled(logits, sampling, logprob_stats=True),
+        sample_logits(logits, OutputSpec(range(5), sampling, logprob_stats=True)),
     )
     assert out.tokens.tolist() == expected.tokens
     close(out.logprob_stats[:, :4], expected.logprob_stats)
@@ -108,7 +108,7 @@ def test_banned_tokens_fill_the_last_ranks_with_no_confidence():
 def test_a_logit_that_is_not_finite_gives_no_token():
     logits = logits_of(5)
     logits[0, 4150], logits[1, 7], logits[2, 9], logits[3] = math.nan, math.inf, math.nan, -math.inf
-    draws = [
+    sampling = [
         SamplingMetadata(1.0, 1, 5, 0.5),
         SamplingMetadata(),
         SamplingMetadata(adjustments=only(3)),
@@ -116,7 +116,7 @@ def test_a_logit_that_is_not_finite_gives_no_token():
         SamplingMetadata(adjustments=only()),
     ]
     assert (
-        sampled(logits, draws).tokens.tolist()
-        == sample_logits(logits, OutputSpec(range(5), draws)).tokens
+        sampled(logits, sampling).tokens.tolist()
+        == sample_logits(logits, OutputSpec(range(5), sampling)).tokens
         == [[-1]] * 5
     )

@@ -1,4 +1,4 @@
-"""A stand-in for a card on the CPU: the twins for kernels, a capture that records and replays, and a count of waits."""
+"""A fake GPU on the CPU: torch references as kernels, a capture that records and replays, and a count of waits."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,12 +24,12 @@ class FakeGpu:
         self.waits = self.captures = self.replays = 0
         self.busy, self.tape, self.staging = False, None, set()
 
-    def launch(self, twin, *arguments):
+    def launch(self, reference, *arguments):
         if self.tape is not None:
-            self.tape.append(partial(self.launch, twin, *arguments))
+            self.tape.append(partial(self.launch, reference, *arguments))
             return
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            twin(*arguments)
+            reference(*arguments)
         self.busy = True
 
     def capture(self, work):

@@ -1,3 +1,5 @@
+"""Loading a model on the triton back end, and ragged batches on which to compare it with torch."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -40,16 +42,16 @@ def assert_alike(ours, theirs):
 
 
 def ragged(seed, **more):
-    """A prompt, a step, a tree and a block, of the same shape for any seed but with other lengths, slots and wants."""
+    """A prompt, a step, a tree and a block. Every seed gives one batch shape, but other lengths, slots and noise."""
     slots = ids(np.random.default_rng(seed).permutation(700))
-    draws = [replace(draw, noise_key=draw.noise_key + seed) for draw in np.roll(SAMPLING, seed)]
+    sampling = [replace(metadata, noise_key=metadata.noise_key + seed) for metadata in np.roll(SAMPLING, seed)]
     prompt, length = random_tokens(9 + seed, seed), 9 + seed
-    drawing = OutputSpec(
-        [0, 3, 4, 12], draws, num_candidates=3, num_logprobs=2, vocab_size=250, logprob_stats=True, **more
+    sampled = OutputSpec(
+        [0, 3, 4, 12], sampling, num_candidates=3, num_logprobs=2, vocab_size=250, logprob_stats=True, **more
     )
     return [
         chain(prompt, slots=slots, output_spec=OutputSpec(**more)),
-        chain([*prompt, seed], length, slots, output_spec=OutputSpec([0], draws[:1], hidden_states=True)),
-        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], output_spec=drawing),
+        chain([*prompt, seed], length, slots, output_spec=OutputSpec([0], sampling[:1], hidden_states=True)),
+        tree(random_tokens(13, seed + 1), PARENTS, slots[:length], slots[50:63], output_spec=sampled),
         Segment(prompt[:4], range(4), slots[70:74], slots[:0], OutputSpec([1, 2], logits=True), block_mask([2, 4])),
     ]

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from outrider.platform.backends.triton.kernels.attention_metadata import COLUMNS, AttentionMetadata
 from outrider.platform.backends.triton.kernels.packed_weight import STRIP, PackedWeight
 from outrider.platform.backends.triton.kernels.registry import KERNELS
-from outrider.platform.backends.triton.kernels.sampling_tensors import INTEGERS, REALS, SamplerOutput, SamplingTensors
+from outrider.platform.backends.triton.kernels.sampling_tensors import FLOATS, INTEGERS, SamplerOutput, SamplingTensors
 
 # hidden, inner, heads, KV heads, head size, vocabulary
 MODELS = {"llama-8b": (4096, 14336, 32, 8, 128, 128256), "qwen3-8b": (4096, 12288, 32, 8, 128, 151936)}
@@ -56,37 +56,37 @@ def calls(model, dtype=torch.bfloat16, variants=True):
 
     The `variants` are windows, batch invariance, and small weights under many rows.
     """
-    hidden, inner, heads, kv_heads, dim, vocabulary = MODELS[model]
+    hidden, inner, heads, kv_heads, dim, vocab_size = MODELS[model]
     packed = (heads + 2 * kv_heads) * dim
 
     def real(*shape):
         return empty(*shape, dtype=dtype)
 
     cache, frequencies = real(2, 1 << 22, kv_heads, dim), empty(dim // 2, dtype=torch.float32)
-    gains = (real(dim), real(dim)) if model.startswith("qwen3") else (None, None)
+    norm_weight = (real(dim), real(dim)) if model.startswith("qwen3") else (None, None)
     for rows, segments in ((1, 1), (16, 1), (48, 48), (2048, 3)):
         qkv, table = real(rows, packed), batch(rows, segments)
         yield "norm", (real(rows, hidden), real(hidden), 1e-5, real(rows, hidden), real(rows, hidden))
         yield "swiglu", (real(rows, 2 * inner), real(rows, inner))
-        yield "rope_store", (qkv, cache, table, frequencies, 1.0, *gains, 1e-6)
+        yield "rope_store", (qkv, cache, table, frequencies, 1.0, *norm_weight, 1e-6)
         yield "attend", (qkv, cache, table, real(rows, heads * dim))
         if variants and rows == 16:
             yield "attend", (qkv, cache, table, real(rows, heads * dim), None, True)
             yield "attend", (qkv, cache, table, real(rows, heads * dim), 4096)
-        for outputs, inputs in ((packed, hidden), (2 * inner, hidden), (hidden, inner), (vocabulary, hidden)):
+        for outputs, inputs in ((packed, hidden), (2 * inner, hidden), (hidden, inner), (vocab_size, hidden)):
             x, out = real(rows, inputs), real(rows, outputs)
             for kind in ("dense", "int8", "int4", "fp8") if rows <= 16 else ("int4",) * variants:
                 yield "matmul", (x, weight(kind, outputs, inputs, dtype), out, outputs == hidden)
             if variants:
                 yield "matmul", (x, weight("dense", outputs, inputs, dtype), out, outputs == hidden, True)
-        reals, amounts = empty(rows, REALS, dtype=torch.float32), empty(64, 3, dtype=torch.float32)
-        draws = SamplingTensors(empty(rows, INTEGERS), reals, empty(64), amounts, empty(1 << 16))
-        drawn = SamplerOutput.zeros(rows, "meta", segments, rows, spread=True)
-        yield "sample", (real(rows, vocabulary), draws, drawn)
+        floats, amounts = empty(rows, FLOATS, dtype=torch.float32), empty(64, 3, dtype=torch.float32)
+        sampling = SamplingTensors(empty(rows, INTEGERS), floats, empty(64), amounts, empty(1 << 16))
+        sampled = SamplerOutput.zeros(rows, "meta", segments, rows, logprob_stats=True)
+        yield "sample", (real(rows, vocab_size), sampling, sampled)
 
 
 @triton.jit
-def glutton(x, SIZE: tl.constexpr):
+def oversized(x, SIZE: tl.constexpr):
     """Holds more values than a few registers can, and reads far ahead into shared memory."""
     cells, total = x + tl.arange(0, SIZE), tl.zeros([SIZE], tl.float32)
     for step in tl.range(100, num_stages=16):
@@ -149,6 +149,6 @@ if __name__ == "__main__":
                     report(capability, name, KERNELS[name].launch, *arguments)
         report(
             capability,
-            "glutton",
-            lambda: glutton[(1,)](empty(1, dtype=torch.float32), 4096, maxnreg=32, enable_fp_fusion=True),
+            "oversized",
+            lambda: oversized[(1,)](empty(1, dtype=torch.float32), 4096, maxnreg=32, enable_fp_fusion=True),
         )

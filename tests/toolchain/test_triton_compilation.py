@@ -33,7 +33,7 @@ def faults(kernel):
 
 @pytest.mark.parametrize("card", SHARED_BYTES)
 def test_every_kernel_fits_the_card(compiled, card):
-    ours = [kernel for kernel in compiled if kernel["card"] == card and kernel["launcher"] != "glutton"]
+    ours = [kernel for kernel in compiled if kernel["card"] == card and kernel["launcher"] != "oversized"]
     assert {kernel["launcher"] for kernel in ours} == set(KERNELS)
     assert [kernel for kernel in ours if faults(kernel)] == []
 
@@ -43,7 +43,7 @@ def test_the_variants_that_only_sm_80_compiles_would_fit_sm_89(compiled):
 
 
 def test_a_kernel_that_does_not_fit_is_noticed(compiled):
-    assert [faults(kernel) for kernel in compiled if kernel["launcher"] == "glutton"] == [["spills", "shared memory"]]
+    assert [faults(kernel) for kernel in compiled if kernel["launcher"] == "oversized"] == [["spills", "shared memory"]]
 
 
 def test_products_use_16_bit_tensor_cores_and_wide_asynchronous_reads(compiled):
@@ -54,11 +54,6 @@ def test_products_use_16_bit_tensor_cores_and_wide_asynchronous_reads(compiled):
 
 def test_other_row_counts_and_ranks_compile_nothing_new(compiled):
     names = [kernel["kernel"] for kernel in compiled if kernel["card"] == 90]
-    # Norms and rotation with and without Qwen3's gains; ranking for draws and for alternatives.
-    assert [names.count(name) for name in ("_norm", "_rope_store", "_rank", "_merge", "merge_splits")] == [
-        1,
-        2,
-        2,
-        2,
-        1,
-    ]
+    # Norms and rotation with and without Qwen3's head norms; ranking for samples and for alternatives.
+    expected = {"_norm": 1, "_rope_store": 2, "_rank": 2, "_merge": 2, "merge_splits": 1}
+    assert {name: names.count(name) for name in expected} == expected

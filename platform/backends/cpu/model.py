@@ -128,7 +128,7 @@ class CModel(Model):
         for op, model in zip(self._attention_ops, self._between_attention, strict=False):
             self._library.run(model, unsampled, self._instruction_set)
             yield op.layer
-            if weights.wants(op):
+            if weights.covers(op):
                 with one_torch_thread():
                     qkv = forward.buffers.copy(op.input, slice(len(forward.slots)))
                     weights.add(op, qkv, partial(self._keys, op.layer))

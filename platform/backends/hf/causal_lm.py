@@ -1,4 +1,4 @@
-"""Any other causal model of transformers, behind the same call. It copies a segment's context on every pass."""
+"""Any causal language model of transformers, as a `Model`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,35 +18,34 @@ from outrider.platform.core.segments import Int32Array, Readout, Segment, tree_m
 
 
 class TransformersModel(Model):
+    """Runs one segment at a time through transformers, and copies the segment's cached context on every pass."""
+
     def __init__(
-        self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, capacity: int, layers: range | None = None
+        self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, num_kv_slots: int, layers: range | None = None
     ) -> None:
         if layers:
             check_separable(checkpoint)
-        self._network = network = HookedModule(checkpoint, dtype)
-        if not layers:  # the whole that a stage is cut from may not fit the device, so it is probed on the CPU
-            network.move(device)
+        self._module = module = HookedModule(checkpoint, dtype)
+        if not layers:  # the whole model of a stage may not fit the device, so a stage is probed on the CPU
+            module.move(device)
         try:
-            parts = network([0]).kv
+            parts = module([0]).kv
         except Exception as error:  # whatever an architecture raises when it is given a plain key-value cache
             raise InputError(f"{checkpoint.name} cannot be run with a key-value cache: {first_line(error)}") from None
-        if _looks_ahead(network):
+        if _looks_ahead(module):
             raise InputError(
                 f"{checkpoint.name} attends to later tokens, as encoders do. Give a causal language model."
             )
-        self._takes_masks = not _has_local_attention(checkpoint.config) and _obeys_masks(network)
+        self._takes_masks = not _has_local_attention(checkpoint.config) and _obeys_masks(module)
         if layers:
-            cut_to_stage(network, layers, checkpoint)
-            network.move(device)
+            cut_to_stage(module, layers, checkpoint)
+            module.move(device)
             parts = parts[2 * layers.start : 2 * layers.stop]
 
-        self._cache = [part.new_empty(capacity, *part.shape[1:], device=device) for part in parts]
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            checkpoint.vocab_size,
-            checkpoint.max_model_len,
-            capacity,
-        )
-        self.weight_bytes = sum(weight.nbytes for weight in network.module.parameters() if any(weight.stride()))
+        self._cache = [part.new_empty(num_kv_slots, *part.shape[1:], device=device) for part in parts]
+        self.vocab_size, self.max_model_len = checkpoint.vocab_size, checkpoint.max_model_len
+        self.num_kv_slots = num_kv_slots
+        self.weight_bytes = sum(weight.nbytes for weight in module.model.parameters() if any(weight.stride()))
         self.slot_bytes = sum(part.nbytes for part in parts)
         self.description = describe_torch_backend("transformers", device, dtype)
 
@@ -54,17 +53,14 @@ class TransformersModel(Model):
         self._refuse_attention(segments)
         readouts = []
         for segment in segments:
-            want, rows = segment.output_spec, list(segment.output_spec.rows)
-            states = (
-                self._run_whole(segment)
-                if segment.attention_mask is None or self._takes_masks
-                else self._run_paths(segment)
-            )
-            if LOGITS not in states and (want.sampling or want.logits):
+            spec, rows = segment.output_spec, list(segment.output_spec.rows)
+            at_once = segment.attention_mask is None or self._takes_masks
+            states = self._run_whole(segment) if at_once else self._run_paths(segment)
+            if LOGITS not in states and (spec.sampling or spec.logits):
                 raise ValueError("A stage before the last has no logits.")
-            readout = sample_logits(states[LOGITS][rows], want) if LOGITS in states else Readout()
-            readout.hidden_states = states[HIDDEN][rows] if want.hidden_states else None
-            readout.aux_hidden_states = {layer: states[layer] for layer in want.aux_hidden_layers}
+            readout = sample_logits(states[LOGITS][rows], spec) if LOGITS in states else Readout()
+            readout.hidden_states = states[HIDDEN][rows] if spec.hidden_states else None
+            readout.aux_hidden_states = {layer: states[layer] for layer in spec.aux_hidden_layers}
             readouts.append(readout)
         return readouts
 
@@ -78,13 +74,13 @@ class TransformersModel(Model):
     def _run_whole(self, segment: Segment) -> NamedStates:
         past = [part[segment.context] for part in self._cache] if len(segment.context) else []
         tree = None if segment.attention_mask is None else (segment.positions, segment.full_mask())
-        result = self._network(segment.tokens, past, segment.output_spec, segment.input_hidden_states, tree)
+        result = self._module(segment.tokens, past, segment.output_spec, segment.input_hidden_states, tree)
         for stored, part in zip(self._cache, result.kv, strict=True):
             stored[segment.slots] = part
         return result.states
 
     def _run_paths(self, segment: Segment) -> NamedStates:
-        """Runs a tree as causal chains, for a model that builds its own mask: a window, or ALiBi."""
+        """Runs a tree as causal chains, for a model that builds its own mask: for a sliding window, or for ALiBi."""
         visible, before = segment.full_mask(), len(segment.context)
         if np.triu(visible[:, before:], 1).any():
             raise ValueError("This architecture cannot attend to later tokens.")
@@ -96,32 +92,27 @@ class TransformersModel(Model):
                 rows = slice(first, row)
                 inputs = None if segment.input_hidden_states is None else segment.input_hidden_states[rows]
                 chain = Segment(
-                    segment.tokens[rows],
-                    (),
-                    segment.slots[rows],
-                    context,
-                    segment.output_spec,
-                    input_hidden_states=inputs,
+                    segment.tokens[rows], (), segment.slots[rows], context, segment.output_spec, None, inputs
                 )
                 chains.append(self._run_whole(chain))
                 first = row
         return {name: torch.cat([states[name] for states in chains]) for name in chains[0]}
 
 
-def _looks_ahead(network: HookedModule) -> bool:
+def _looks_ahead(module: HookedModule) -> bool:
     """Whether a row's logits depend on the token after it. An encoder can be saved under a causal head."""
-    first, second = (network([2, token]).states[LOGITS][0] for token in (3, 4))
+    first, second = (module([2, token]).states[LOGITS][0] for token in (3, 4))
     return bool((first - second).abs().max() > 0.1 * first.abs().max())  # far beyond any rounding
 
 
-def _obeys_masks(network: HookedModule) -> bool:
-    """Whether a small tree under our mask and positions gives what its chains give."""
+def _obeys_masks(module: HookedModule) -> bool:
+    """Whether a small tree under a given mask and positions has the logits of its separate chains."""
     try:
-        whole = network([1, 2, 3, 4], tree=([0, 1, 1, 2], tree_mask([-1, 0, 0, 2]))).states[LOGITS].float()
+        whole = module([1, 2, 3, 4], tree=([0, 1, 1, 2], tree_mask([-1, 0, 0, 2]))).states[LOGITS].float()
     except (RuntimeError, TypeError, ValueError, IndexError):
         return False
-    paths = torch.cat((network([1, 2]).states[LOGITS], network([1, 3, 4]).states[LOGITS][1:])).float()
-    return bool((whole - paths).abs().max() <= paths.abs().max() * max(1e-4, 4 * torch.finfo(network.dtype).eps))
+    paths = torch.cat((module([1, 2]).states[LOGITS], module([1, 3, 4]).states[LOGITS][1:])).float()
+    return bool((whole - paths).abs().max() <= paths.abs().max() * max(1e-4, 4 * torch.finfo(module.dtype).eps))
 
 
 def _has_local_attention(config: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A model of transformers as a function of tokens and past keys and values, with hooks on what passes between."""
+"""A transformers model as a function of tokens and a KV cache, with hooks that feed and capture hidden states."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -18,40 +18,42 @@ from outrider.platform.core.segments import Int32Array, Mask, OutputSpec
 from outrider.platform.models.draft.composite_checkpoint import CompositeCheckpoint
 
 LOGITS, HIDDEN = "logits", "hidden"
-NamedStates = dict[int | str, Tensor]  # LOGITS, HIDDEN, and taps by their layer
+NamedStates = dict[int | str, Tensor]  # LOGITS, HIDDEN, and auxiliary hidden states by their layer
 
 
 @dataclass
 class HookedOutput:
-    """What one call made. Every tensor has a row for each token."""
+    """The result of calling a `HookedModule`. Every tensor has a row for each token."""
 
     states: NamedStates = field(default_factory=dict)
     kv: list[Tensor] = field(default_factory=list)  # keys and values, layer by layer, as [token, head, channel]
 
 
-class _HandedOn(Exception):
+class _StageFinished(Exception):
     """Leaves the model's own forward method after a stage's last layer."""
 
 
 class HookedModule:
+    """A transformers causal language model, of which only `layers` run."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self.module, self.device, self.dtype = load_module(AutoModelForCausalLM, checkpoint, dtype), "cpu", dtype
+        self.model, self.device, self.dtype = load_module(AutoModelForCausalLM, checkpoint, dtype), "cpu", dtype
         self.num_layers: int = checkpoint.config.get_text_config().num_hidden_layers
-        self.blocks = _find_blocks(self.module, self.num_layers)
+        self.blocks = _find_blocks(self.model, self.num_layers)
         self.layers = range(self.num_layers)
 
     def move(self, device: str) -> None:
-        for weight in self.module.parameters():
-            if not any(weight.stride()):  # one value in a shape, which `to` would spell out in full
+        for weight in self.model.parameters():
+            if not any(weight.stride()):  # a dropped weight: one broadcast value, which `to` would copy out in full
                 weight.data = weight.data.as_strided((), ()).to(device).expand(weight.shape)
-        self.module, self.device = self.module.to(device), device
+        self.model, self.device = self.model.to(device), device
 
     @torch.no_grad()
     def __call__(
         self,
         tokens: Sequence[int],
         past: Sequence[Tensor] = (),
-        want: OutputSpec = OutputSpec(),  # noqa: B008 (it is frozen)
+        spec: OutputSpec = OutputSpec(),  # noqa: B008 (it is frozen)
         inputs: Tensor | None = None,
         tree: tuple[Sequence[int] | Int32Array, Mask] | None = None,
     ) -> HookedOutput:
@@ -62,8 +64,8 @@ class HookedModule:
             arguments["attention_mask"] = unseen.to(self.dtype)[None, None] * torch.finfo(self.dtype).min
             arguments["position_ids"] = torch.as_tensor(tree[0], device=self.device).long()[None]
         ids = torch.as_tensor(tokens, device=self.device).long()[None]
-        with self._hooks(result.states, want, inputs), suppress(_HandedOn):
-            result.states[LOGITS] = self.module(ids, cache=cache, use_cache=True, **arguments).logits[0]
+        with self._hooks(result.states, spec, inputs), suppress(_StageFinished):
+            result.states[LOGITS] = self.model(ids, cache=cache, use_cache=True, **arguments).logits[0]
         if not (own := cache.layers[self.layers.start :]):
             raise ValueError("it keeps no keys and values")
         result.kv = [part[0, :, -len(tokens) :].transpose(0, 1) for one in own for part in (one.keys, one.values)]
@@ -78,52 +80,49 @@ class HookedModule:
                 cache.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None], layer)
         return cache
 
-    def _hooks(self, states: NamedStates, want: OutputSpec, inputs: Tensor | None) -> ExitStack:
+    def _hooks(self, states: NamedStates, spec: OutputSpec, inputs: Tensor | None) -> ExitStack:
         def feed(rows: Tensor, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
             return rows[None].to(arguments[0], copy=True), *arguments[1:]
 
-        def tap(name: int | str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        def capture(name: int | str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
             states[name] = arguments[0][0].to(torch.float32, copy=True)  # a layer may work in place
 
         def finish(block: nn.Module, _: object, output: Any) -> None:
-            tap(stop, block, (output,) if torch.is_tensor(output) else output)
+            capture(stop, block, (output,) if torch.is_tensor(output) else output)
             if stop < self.num_layers:
                 states[HIDDEN] = states[stop].clone()
-                raise _HandedOn
+                raise _StageFinished
 
         start, stop, hooks = self.layers.start, self.layers.stop, ExitStack()
         if inputs is None and start:
             raise ValueError("A stage after the first takes hidden rows, not tokens.")
-        if not all(start <= layer <= stop for layer in want.aux_hidden_layers):
-            raise ValueError("A segment's taps do not fit this model.")
-        if not self.blocks and (want.aux_hidden_layers or inputs is not None):
-            raise ValueError("This architecture has no single list of layers to tap or feed.")
-        if want.hidden_states and stop == self.num_layers:
-            hooks.enter_context(self.module.get_output_embeddings().register_forward_pre_hook(partial(tap, HIDDEN)))
+        if not all(start <= layer <= stop for layer in spec.aux_hidden_layers):
+            raise ValueError("A segment's aux_hidden_layers do not fit this model.")
+        if not self.blocks and (spec.aux_hidden_layers or inputs is not None):
+            raise ValueError("This architecture has no single list of layers whose hidden states can be read or fed.")
+        if spec.hidden_states and stop == self.num_layers:
+            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(partial(capture, HIDDEN)))
         if inputs is not None:
             hooks.enter_context(self.blocks[start].register_forward_pre_hook(partial(feed, inputs)))
-        for layer in set(want.aux_hidden_layers) - {stop}:
-            hooks.enter_context(self.blocks[layer].register_forward_pre_hook(partial(tap, layer)))
-        if stop < self.num_layers or stop in want.aux_hidden_layers:
+        for layer in set(spec.aux_hidden_layers) - {stop}:
+            hooks.enter_context(self.blocks[layer].register_forward_pre_hook(partial(capture, layer)))
+        if stop < self.num_layers or stop in spec.aux_hidden_layers:
             hooks.enter_context(self.blocks[stop - 1].register_forward_hook(finish))
         return hooks
 
 
 def load_module(auto_class: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of unused tensors alarms, and what matters is refused below
+    transformers.logging.set_verbosity_error()  # it lists unused tensors; real faults are refused below
     source: dict[str, Any] = {"pretrained_model_name_or_path": checkpoint.folder}
     # transformers' own FP8 layers would fetch kernels from the hub, and read only some layouts.
-    if by_hand := isinstance(checkpoint, CompositeCheckpoint) or not checkpoint.is_loadable_by_transformers:
+    if from_state_dict := isinstance(checkpoint, CompositeCheckpoint) or not checkpoint.is_loadable_by_transformers:
         config = copy(checkpoint.config)
         vars(config).pop("quantization_config", None)
-        source = {
-            "pretrained_model_name_or_path": None,
-            "config": config,
-            "state_dict": checkpoint.dequantized_tensors(dtype),
-        }
+        state_dict = checkpoint.dequantized_tensors(dtype)
+        source = {"pretrained_model_name_or_path": None, "config": config, "state_dict": state_dict}
     try:
-        loader = auto_class._model_mapping[type(checkpoint.config)] if by_hand else auto_class
+        loader = auto_class._model_mapping[type(checkpoint.config)] if from_state_dict else auto_class
         module, report = loader.from_pretrained(
             **source,
             dtype=dtype,
@@ -145,7 +144,7 @@ def load_module(auto_class: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> 
 
 
 def _find_blocks(model: Any, depth: int) -> list[nn.Module]:
-    """The decoder's layers, or none unless they are the only list of that many."""
+    """The decoder's layers. The result is empty unless the model has exactly one list of `depth` modules."""
 
     def lists(module: nn.Module) -> list[nn.ModuleList]:
         if isinstance(module, nn.ModuleList):

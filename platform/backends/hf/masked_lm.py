@@ -1,4 +1,4 @@
-"""BERT and RoBERTa behind the same call. They keep no keys or values, so each segment is a whole text."""
+"""BERT and RoBERTa, as a `Model`."""
 
 from collections.abc import Sequence
 
@@ -17,15 +17,14 @@ _HEADS = {"bert": "cls", "roberta": "lm_head"}
 
 
 class TransformersMaskedLM(Model):
-    def __init__(self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, capacity: int) -> None:
+    """A masked language model. It has no KV cache, so each segment must be a whole text."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, num_kv_slots: int) -> None:
         module = load_module(AutoModelForMaskedLM, checkpoint, dtype).to(device)
         self._encoder, self._head = module.base_model, getattr(module, _HEADS[checkpoint.config.model_type])
         self._device, self._first_position = device, checkpoint.position_offset
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            checkpoint.vocab_size,
-            checkpoint.max_model_len,
-            capacity,
-        )
+        self.vocab_size, self.max_model_len = checkpoint.vocab_size, checkpoint.max_model_len
+        self.num_kv_slots = num_kv_slots
         self.weight_bytes, self.slot_bytes = sum(weight.nbytes for weight in module.parameters()), 0
         self.description = describe_torch_backend("transformers", device, dtype)
 
@@ -41,21 +40,19 @@ class TransformersMaskedLM(Model):
         pass
 
     def _run_alone(self, segment: Segment) -> Readout:
-        want = segment.output_spec
-        if (
-            len(segment.context)
-            or not segment.tail_mask.all()
-            or segment.input_hidden_states is not None
-            or want.aux_hidden_layers
-        ):
-            raise ValueError("A masked language model takes whole texts of tokens, in which every row sees all.")
+        spec = segment.output_spec
+        is_whole_text = not len(segment.context) and segment.tail_mask.all()
+        if not is_whole_text or segment.input_hidden_states is not None or spec.aux_hidden_layers:
+            raise ValueError(
+                "A masked language model takes whole texts of tokens, in which every row sees every other."
+            )
         tokens, positions = (
             torch.tensor(values, dtype=torch.long, device=self._device)[None]
             for values in (segment.tokens, segment.positions)
         )
         # Left to itself, RoBERTa would give no position to a pad token in the text.
         states = self._encoder(tokens, position_ids=positions + self._first_position).last_hidden_state
-        wanted = states[0, list(want.rows)]
-        readout = sample_logits(self._head(wanted), want)
-        readout.hidden_states = wanted.float() if want.hidden_states else None
+        outputs = states[0, list(spec.rows)]
+        readout = sample_logits(self._head(outputs), spec)
+        readout.hidden_states = outputs.float() if spec.hidden_states else None
         return readout

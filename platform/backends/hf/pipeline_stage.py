@@ -1,4 +1,4 @@
-"""Cuts a model of transformers down to a pipeline stage.
+"""Cuts a transformers model down to a pipeline stage.
 
 The model's own forward method still runs, since only it knows the masks and the positions. The layers before the
 stage pass their input through, the embeddings are zeros, and hooks feed the first layer and leave after the last.
@@ -17,7 +17,7 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.segments import OutputSpec
 
-_ENTANGLED = {
+_INSEPARABLE = {
     "num_kv_shared_layers": "its layers share keys and values",
     "hidden_size_per_layer_input": "each of its layers has an input of its own",
 }
@@ -25,26 +25,26 @@ _PROMPT, _STEP = [0, 1, 2], [3, 4]
 
 
 def check_separable(checkpoint: Checkpoint) -> None:
-    """Refuses what the config alone rules out, before any weight is read."""
-    for setting, reason in _ENTANGLED.items():
+    """Refuses a model whose config shows that it cannot be split into stages. It reads no weights."""
+    for setting, reason in _INSEPARABLE.items():
         if getattr(checkpoint.config.get_text_config(), setting, None):
             raise _refusal(checkpoint, reason)
 
 
-def cut_to_stage(network: HookedModule, layers: range, checkpoint: Checkpoint) -> None:
-    """Leaves only `layers`, and proves on a few tokens that they compute what they did in the whole."""
-    if not network.blocks:
+def cut_to_stage(module: HookedModule, layers: range, checkpoint: Checkpoint) -> None:
+    """Drops all but `layers`, and checks on a few tokens that they compute what they did in the whole model."""
+    if not module.blocks:
         raise _refusal(checkpoint, "it has no single list of layers")
     try:
-        whole = _probe(network, OutputSpec(aux_hidden_layers=[layers.start, layers.stop]), (None, None))
+        whole = _probe(module, OutputSpec(aux_hidden_layers=[layers.start, layers.stop]), (None, None))
         inputs = [result.states[layers.start] if layers.start else None for result in whole]
-        _drop_layers(network, layers)
-        _drop_unused_weights(network, inputs[0])
-        stage = _probe(network, OutputSpec(), inputs)
+        _drop_layers(module, layers)
+        _drop_unused_weights(module, inputs[0])
+        stage = _probe(module, OutputSpec(), inputs)
     except Exception as error:  # whatever an architecture raises when its layers are taken apart
         raise _refusal(checkpoint, f"its layers do not run apart ({first_line(error)})") from None
-    before, after = (LOGITS, LOGITS) if layers.stop == network.num_layers else (layers.stop, HIDDEN)
-    if len(whole[0].kv) != 2 * network.num_layers or not all(
+    before, after = (LOGITS, LOGITS) if layers.stop == module.num_layers else (layers.stop, HIDDEN)
+    if len(whole[0].kv) != 2 * module.num_layers or not all(
         torch.allclose(one.states[before].float(), other.states[after].float(), rtol=1e-4, atol=1e-5)
         for one, other in zip(whole, stage, strict=True)
     ):
@@ -52,42 +52,42 @@ def cut_to_stage(network: HookedModule, layers: range, checkpoint: Checkpoint) -
 
 
 def _probe(
-    network: HookedModule, want: OutputSpec, inputs: Sequence[Tensor | None]
+    module: HookedModule, spec: OutputSpec, inputs: Sequence[Tensor | None]
 ) -> tuple[HookedOutput, HookedOutput]:
-    first = network(_PROMPT, (), want, inputs[0])
-    return first, network(_STEP, first.kv, want, inputs[1])
+    first = module(_PROMPT, (), spec, inputs[0])
+    return first, module(_STEP, first.kv, spec, inputs[1])
 
 
-def _drop_layers(network: HookedModule, layers: range) -> None:
+def _drop_layers(module: HookedModule, layers: range) -> None:
     outputs: list[Any] = []
-    with network.blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
-        network(_PROMPT)
+    with module.blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        module(_PROMPT)
     extras = None if torch.is_tensor(outputs[0]) else (None,) * (len(outputs[0]) - 1)
-    for index, block in enumerate(network.blocks):
+    for index, block in enumerate(module.blocks):
         if index not in layers:  # emptied and not replaced, since the model's loop may read its settings
             for name, _ in list(block.named_children()):
                 delattr(block, name)
             block.forward = partial(_pass_through, extras)
-    network.layers = layers
+    module.layers = layers
 
 
 def _pass_through(extras: tuple[None, ...] | None, hidden: Tensor, *_: object, **__: object) -> Any:
     return hidden if extras is None else (hidden, *extras)
 
 
-def _drop_unused_weights(network: HookedModule, inputs: Tensor | None) -> None:
-    """Watching a pass sorts the weights into embeddings and head, whatever they are called and however tied."""
-    own = nn.ModuleList(network.blocks[layer] for layer in network.layers)
-    watch = _Watch()
-    with watch, own[0].register_forward_pre_hook(lambda *_: None if inputs is None else watch.used.clear()):
-        network(_PROMPT, inputs=inputs)
-    kept = watch.used | set(own.parameters())  # a short pass leaves some experts idle
-    for weight in set(network.module.parameters()) - kept:
+def _drop_unused_weights(module: HookedModule, inputs: Tensor | None) -> None:
+    """Drops the embeddings or the head if a pass of the stage does not use them, whatever their names and ties."""
+    own = nn.ModuleList(module.blocks[layer] for layer in module.layers)
+    tracker = _WeightUseTracker()
+    with tracker, own[0].register_forward_pre_hook(lambda *_: None if inputs is None else tracker.used.clear()):
+        module(_PROMPT, inputs=inputs)
+    kept = tracker.used | set(own.parameters())  # a short pass leaves some experts idle
+    for weight in set(module.model.parameters()) - kept:
         weight.data = weight.new_zeros(()).expand(weight.shape)
 
 
-class _Watch(TorchFunctionMode):
-    """Notes each weight that an operation is given."""
+class _WeightUseTracker(TorchFunctionMode):
+    """Records each weight that is passed to a torch function."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -10,16 +10,15 @@ from outrider.platform.profiling.cost import ModelProfile
 
 
 class SimulatedLatencyModel(Model):
+    """Runs a real model, and advances a simulated clock by the time that `profile` predicts for each pass."""
+
     def __init__(
         self, model: Model, profile: ModelProfile, layer_fraction: float, sleep: Callable[[float], None]
     ) -> None:
-        """It has this `share` of the layers that the prices are for."""
+        """`model` has `layer_fraction` of the layers of the model that was profiled."""
         self._model, self._profile, self._layer_fraction, self._sleep = model, profile, layer_fraction, sleep
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            model.vocab_size,
-            model.max_model_len,
-            model.num_kv_slots,
-        )
+        self.vocab_size, self.max_model_len = model.vocab_size, model.max_model_len
+        self.num_kv_slots = model.num_kv_slots
         self.weight_bytes, self.slot_bytes = (
             int(profile.weight_bytes * layer_fraction),
             int(profile.slot_bytes * layer_fraction),
@@ -36,9 +35,8 @@ class SimulatedLatencyModel(Model):
 
     def without_sublayers(self, sublayers: Collection[int]) -> Model:
         view = self._model.without_sublayers(sublayers)
-        return SimulatedLatencyModel(
-            view, self._profile, self._layer_fraction * view.weight_bytes / self._model.weight_bytes, self._sleep
-        )
+        fraction = self._layer_fraction * view.weight_bytes / self._model.weight_bytes
+        return SimulatedLatencyModel(view, self._profile, fraction, self._sleep)
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         return self._model.export_kv(slots)

@@ -18,18 +18,19 @@ from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, SamplingMetadata, Segment
 from outrider.platform.profiling.cost import ModelProfile
 
-# Ranked tokens and their confidences, by the key of the text up to a row and the key of its draw.
+# Ranked tokens and their confidences, by the `text_key` of a row and its `sampling_key`.
 Recording = dict[tuple[int, int], tuple[list[int], list[float]]]
 
 NO_TEXT = 0
 
 
 class NotRecorded(InputError):
-    """A method asked a stand-in for more than tokens."""
+    """A method asked a replayed model for an output other than tokens."""
 
 
 def text_key(before: int, token: int) -> int:
-    return hash((before, token))  # of numbers, so the same in every process
+    """Identifies the text that is `token` appended to the text with the key `before`."""
+    return hash((before, token))  # a hash of numbers is the same in every process
 
 
 def sampling_key(sampling: SamplingMetadata) -> int:
@@ -46,6 +47,8 @@ def sampling_key(sampling: SamplingMetadata) -> int:
 
 @dataclass(frozen=True)
 class ReplayLoader:
+    """Takes the place of `load_model`, and returns a `ReplayModel` of this recording."""
+
     recording: Recording
     profile: ModelProfile  # of the whole model
     sleep: Callable[[float], None] | None = None  # for a simulated clock
@@ -55,17 +58,16 @@ class ReplayLoader:
 
 
 class ReplayModel(Model):
+    """Looks each row's tokens up in a recording. In place of keys and values, a KV slot holds the key of its text."""
+
     def __init__(self, loader: ReplayLoader, checkpoint: Checkpoint, num_kv_slots: int, layers: range) -> None:
         self._loader, self._rows = loader, list(loader.recording.values())
         self._width = checkpoint.config.get_text_config().hidden_size
         self._layer_fraction, self.simulated_cost = len(layers) / checkpoint.num_layers, loader.profile.planning
         self._texts: dict[int, int] = {}  # by slot
         self._overslept = 0.0
-        self.vocab_size, self.max_model_len, self.num_kv_slots = (
-            checkpoint.vocab_size,
-            checkpoint.max_model_len,
-            num_kv_slots,
-        )
+        self.vocab_size, self.max_model_len = checkpoint.vocab_size, checkpoint.max_model_len
+        self.num_kv_slots = num_kv_slots
         self.weight_bytes = int(loader.profile.weight_bytes * self._layer_fraction)
         self.slot_bytes = int(loader.profile.slot_bytes * self._layer_fraction)
         self.description = f"a stand-in ({loader.profile.description})"
@@ -88,7 +90,7 @@ class ReplayModel(Model):
         self._texts |= zip(slots.tolist(), entries[:, 0].tolist(), strict=True)
 
     def _write(self, segment: Segment) -> list[int]:
-        """The key of each row's text. A row follows the last key that it sees before its own."""
+        """Stores and returns each row's text key. A row continues the last slot that it attends to before its own."""
         mask, keys = segment.tail_mask, segment.key_slots
         first, own, texts = len(keys) - mask.shape[1], mask.shape[1] - len(segment), []
         for row, (token, slot) in enumerate(zip(segment.tokens, segment.slots.tolist(), strict=True)):
@@ -99,7 +101,7 @@ class ReplayModel(Model):
 
     def _read_out(self, texts: list[int], spec: OutputSpec) -> Readout:
         if spec.num_logprobs or spec.logits or spec.aux_hidden_layers or spec.attention_layers:
-            raise NotRecorded("A stand-in has only tokens to give, and this method reads more of the target than that.")
+            raise NotRecorded("A replayed model has only tokens to give, and this method reads more of the target.")
         readout = Readout(hidden_states=torch.zeros(len(spec.rows), self._width) if spec.hidden_states else None)
         for row, sampling in zip(spec.rows, spec.sampling, strict=False):
             recorded = self._loader.recording.get((texts[row], sampling_key(sampling)))

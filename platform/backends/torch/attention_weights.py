@@ -1,4 +1,4 @@
-"""Attention weights, which no kernel keeps. They are worked out again from a layer's queries and cached keys."""
+"""Attention weights, which no kernel keeps. They are computed again from a layer's queries and cached keys."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from outrider.platform.models.ops import Attention, Program
 
 
 class AttentionWeights:
-    """One pass's, for the segments that want them."""
+    """Collects one forward pass's mean attention weights, for the segments whose `OutputSpec` asks for them."""
 
     def __init__(self, segments: Sequence[Segment], program: Program) -> None:
         self._segments, self._program = segments, program
@@ -24,11 +24,11 @@ class AttentionWeights:
                 f"{len(program.layers)}. Use fewer stages, or fewer attention_layers."
             )
 
-    def wants(self, op: Attention) -> bool:
+    def covers(self, op: Attention) -> bool:
         return len(self._program.layers) - op.layer <= self._depth
 
     def add(self, op: Attention, qkv: Tensor, keys_in: Callable[[Int32Array], Tensor]) -> None:
-        """`qkv` is that buffer, once rotated. `keys_in` gives this layer's [slots, key heads, head size]."""
+        """Adds one layer. `qkv` is the op's input, and `keys_in` gives the keys in some slots: [slots, heads, dim]."""
         program = self._program
         heads = qkv.unflatten(1, (-1, program.head_dim))[:, : program.num_heads].split(list(map(len, self._segments)))
         for index, (segment, queries) in enumerate(zip(self._segments, heads, strict=True)):
@@ -44,7 +44,7 @@ class AttentionWeights:
 
 
 def _mean_over_heads(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
-    """A head at a time, so that memory is that of the result."""
+    """Takes one head at a time, so that it needs no more memory than its result."""
     _, heads, size = queries.shape
     total, group = queries.new_zeros(visible.shape), heads // keys.shape[1]
     for head in range(heads):

@@ -1,4 +1,4 @@
-"""Keeps torch's pool out of small jobs, where its threads only wait for each other or compete with the C kernels'."""
+"""Runs small torch jobs on one thread. More threads would only compete with those of the C kernels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

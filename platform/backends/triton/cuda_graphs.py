@@ -1,4 +1,4 @@
-"""CUDA graphs: one for each shape, captured when it is first met, and checked before it is trusted."""
+"""CUDA graphs: one for each batch shape, captured on its first use and checked against plain launches."""
 
 import gc
 import logging
@@ -18,17 +18,18 @@ log = logging.getLogger(__name__)
 
 Launches = Callable[[], None]
 GraphCapture = Callable[[Launches], Launches]  # records the work without doing it, and returns its replay
-GraphOutputs = Callable[[], tuple[Sequence[Tensor], Tensor]]  # views of some states that it writes, and of its draws
+GraphOutputs = Callable[[], tuple[Sequence[Tensor], Tensor]]  # views of some activations and the sampled results
 
 MAX_GRAPHS = 256
-_CLOSE = 0.05  # of a state's norm
+_TOLERANCE = 0.05  # relative to the norm of the activations
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class CudaGraphCache:
-    """New work is done three times, whatever comes of its capture, so that tensor-parallel ranks stay in step.
+    """A model's most recently used graphs.
 
-    That is harmless, since a pass writes the same entries to the same slots each time.
+    A pass of a new shape runs three times whether or not its capture succeeds, so that tensor-parallel ranks make the
+    same collective calls. That is harmless, since a pass writes the same entries to the same slots each time.
     """
 
     def __init__(self, capture: GraphCapture, kernels: KernelDispatcher) -> None:
@@ -48,13 +49,13 @@ class CudaGraphCache:
         (self._replays[shape] or work)()
 
     def clear(self) -> None:
-        """For when a buffer moves."""
+        """Drops every graph, as is necessary when a buffer moves."""
         self._replays.clear()
 
     def _checked(self, shape: BatchShape, work: Launches, outputs: GraphOutputs) -> Launches | None:
         work()  # also compiles kernels and makes buffers, which a capture may not
-        states, draws = outputs()
-        before = [part.clone() for part in (*states, draws)]
+        states, results = outputs()
+        before = [part.clone() for part in (*states, results)]
         replay = None
         try:
             with self._kernels.being_captured():
@@ -65,13 +66,15 @@ class CudaGraphCache:
             work()
             return None
 
-        for part in (*states, draws):
+        for part in (*states, results):
             part.zero_()
         replay()
         if all(map(_same, states, before)):
-            agrees = _same(draws, before[-1])
+            agrees = _same(results, before[-1])
         else:  # a library may sum in another order under capture, and then a near-tie can flip
-            agrees = all(relative_error(ours, theirs) <= _CLOSE for ours, theirs in zip(states, before, strict=False))
+            agrees = all(
+                relative_error(ours, theirs) <= _TOLERANCE for ours, theirs in zip(states, before, strict=False)
+            )
         if not agrees:
             self._fail(shape, "its results differ")
         return replay if agrees else None
@@ -82,17 +85,18 @@ class CudaGraphCache:
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:
-    """As a share of the second's norm. Where that is not finite, anything goes."""
-    sound = theirs.isfinite()
-    ours, theirs = ours.float().where(sound, 0), theirs.float().where(sound, 0)
+    """The norm of the difference over the norm of `theirs`. Entries at which `theirs` is not finite are ignored."""
+    finite = theirs.isfinite()
+    ours, theirs = ours.float().where(finite, 0), theirs.float().where(finite, 0)
     return float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
 
 
 def capture_on(device: str) -> GraphCapture | None:
-    """Its graphs share one pool of memory, which lives as long as any of them.
+    """Returns a function that captures graphs, or None off a GPU.
 
-    They are captured on a stream of their own. cuBLAS keeps a workspace for each stream, in the pool of the first graph
-    that needed it. On torch's one stream for captures, another model's graphs would use it after that pool had gone.
+    Its graphs share one memory pool, which lives as long as any of them. They are captured on a stream of their own,
+    because cuBLAS keeps a workspace for each stream, in the pool of the first graph that needed it. On torch's default
+    capture stream, another model's graphs would use that workspace after the pool had been freed.
     """
     if device != "cuda":
         return None

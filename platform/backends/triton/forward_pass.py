@@ -1,6 +1,6 @@
-"""Activations at addresses that never change, which every graph of a model shares.
+"""Turns a program's operations into kernel launches over fixed buffers.
 
-The operations as launches. Nothing here reads the device, or knows more of a pass than its shape.
+Nothing here reads the device or knows more of a pass than its `BatchShape`, so a CUDA graph can hold the launches.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,26 +13,26 @@ from torch import Tensor
 
 from outrider.platform.backends.triton.input_buffer import InputBuffer, PassViews
 from outrider.platform.backends.triton.kernel_dispatch import KernelDispatcher
+from outrider.platform.backends.triton.kernels.matmul import MAX_SKINNY_ROWS
 from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
 from outrider.platform.models import ops
 from outrider.platform.models.ops import Buffer, Program
 
 
 class DeviceActivations:
-    def __init__(self, widths: dict[Buffer, int], device: str, dtype: torch.dtype, room: int = 0) -> None:
-        """Each is made when it is first asked for, with `room` rows, or with as many as are asked for then."""
-        self._widths, self._device, self._dtype, self._room = widths, device, dtype, room
+    """Activation buffers at addresses that never change, which all the graphs of a model share."""
+
+    def __init__(self, widths: dict[Buffer, int], device: str, dtype: torch.dtype, min_rows: int = 0) -> None:
+        """A buffer is allocated on its first use, with the rows of that use but at least `min_rows`."""
+        self._widths, self._device, self._dtype, self._min_rows = widths, device, dtype, min_rows
         self._made: dict[Buffer | str, Tensor] = {}
 
     def get(self, name: Buffer | str, rows: int) -> Tensor:
         """A string names a further buffer as wide as HIDDEN."""
         if name not in self._made:
             width = self._widths[Buffer.HIDDEN if isinstance(name, str) else name]
-            self._made[name] = torch.zeros(max(rows, self._room), width, device=self._device, dtype=self._dtype)
+            self._made[name] = torch.zeros(max(rows, self._min_rows), width, device=self._device, dtype=self._dtype)
         return self._made[name][:rows]
-
-
-MAX_SKINNY_ROWS = 16  # the most rows for which unquantised weights go to the Triton product, and not to cuBLAS
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,22 @@ def op_to_device(op: ops.Op, device: str, dtype: torch.dtype, quantization: str 
 
 @dataclass(frozen=True)
 class OpLauncher:
+    """Launches the kernels of a program whose weights are on the device."""
+
     program: Program  # with its embedding and frequencies on the device
     device_ops: Sequence[ops.Op]
     cache: Tensor  # [layers, 2, slots, kv_heads, head_dim]
     kernels: KernelDispatcher
     batch_invariant: bool
 
-    def run(self, sheet: InputBuffer, buffers: DeviceActivations) -> None:
-        for _ in self.by_layer(sheet, buffers):
+    def run(self, staged: InputBuffer, buffers: DeviceActivations) -> None:
+        for _ in self.run_by_layer(staged, buffers):
             pass
 
-    def by_layer(self, sheet: InputBuffer, buffers: DeviceActivations) -> Iterator[ops.Attention]:
-        """Every step of the sheet, with a pause before each layer's attention."""
-        shape, tokens = sheet.shape, sheet.tokens
-        for index, step in enumerate(sheet.passes):
+    def run_by_layer(self, staged: InputBuffer, buffers: DeviceActivations) -> Iterator[ops.Attention]:
+        """Launches every step of the staged pass, and yields each attention operation before it runs."""
+        shape, tokens = staged.shape, staged.tokens
+        for index, step in enumerate(staged.passes):
             hidden = buffers.get(Buffer.HIDDEN, len(tokens))
             if shape.has_input_hidden_states and not index:
                 hidden.copy_(buffers.get("inputs", len(tokens)))
@@ -77,16 +79,19 @@ class OpLauncher:
             else:
                 assert self.program.embedding is not None
                 torch.index_select(self.program.embedding, 0, tokens, out=hidden)
-            yield from self._layers(
-                step, buffers, sheet.output_rows if shape.selects_rows and not index else None, shape.aux_hidden_layers
-            )
+            output_rows = staged.output_rows if shape.selects_rows and not index else None
+            yield from self._layers(step, buffers, output_rows, shape.aux_hidden_layers)
             if shape.num_candidates:
                 self.kernels("sample", buffers.get(Buffer.LOGITS, shape.output_rows), step.sampling, step.sampled)
             if shape.chain_length > 1:
                 tokens = step.sampled.tokens[:, 0].clamp_(min=0)  # any token will do after logits that are not finite
 
     def _layers(
-        self, step: PassViews, buffers: DeviceActivations, wanted: Tensor | None, taps: tuple[int, ...]
+        self,
+        step: PassViews,
+        buffers: DeviceActivations,
+        output_rows: Tensor | None,
+        aux_hidden_layers: tuple[int, ...],
     ) -> Iterator[ops.Attention]:
         program, launch, batch, rows = self.program, self.kernels, step.batch, len(step.batch.slots)
         residual: Tensor | None = None  # still to be added to HIDDEN, which the next norm does as it reads
@@ -119,37 +124,37 @@ class OpLauncher:
                     launch("attend", at(input), self.cache[layer], batch, at(output), window, self.batch_invariant)
                 case ops.SiluAndMul(input, output):
                     launch("swiglu", at(input), at(output))
-                case ops.CaptureHidden(input, index) if program.capturable_layers[index] in taps:
-                    at(f"tap {program.capturable_layers[index]}").copy_(at(input))
-                case ops.SelectRows(names, index) if wanted is not None and (
-                    index is None or program.capturable_layers[index] not in taps
+                case ops.CaptureHidden(input, index) if program.capturable_layers[index] in aux_hidden_layers:
+                    at(f"aux {program.capturable_layers[index]}").copy_(at(input))
+                case ops.SelectRows(names, index) if output_rows is not None and (
+                    index is None or program.capturable_layers[index] not in aux_hidden_layers
                 ):
-                    if not len(wanted):
+                    if not len(output_rows):
                         return
                     for whole in map(at, names):
-                        whole[: len(wanted)] = whole.index_select(0, wanted)
-                    rows, wanted = len(wanted), None
+                        whole[: len(output_rows)] = whole.index_select(0, output_rows)
+                    rows, output_rows = len(output_rows), None
         at(Buffer.HIDDEN)
 
     @cached_property
     def _is_shard(self) -> bool:
-        """If so, HIDDEN is summed over the ranks straight after each product, which must add to it itself."""
+        """In a shard, an all-reduce of HIDDEN follows the product at once, so the residual cannot be deferred."""
         return any(isinstance(op, ops.Collective) for op in self.device_ops)
 
-    def _multiply(self, x: Tensor, weight: PackedWeight, out: Tensor, adds: bool) -> None:
+    def _multiply(self, x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool) -> None:
         if (outputs := len(weight.values)) < out.shape[1]:  # one rank's share of the logits
-            self._multiply(x, weight, share := out.new_empty(len(out), outputs), adds)
+            self._multiply(x, weight, share := out.new_empty(len(out), outputs), accumulate)
             out[:, :outputs] = share
             out[:, outputs:].zero_()
         elif len(x) <= MAX_SKINNY_ROWS or self.batch_invariant or weight.kind != "dense":
-            self.kernels("matmul", x, weight, out, adds, self.batch_invariant)
+            self.kernels("matmul", x, weight, out, accumulate, self.batch_invariant)
         else:
-            cublas_linear(x, weight, out, adds)
+            cublas_linear(x, weight, out, accumulate)
 
 
-def cublas_linear(x: Tensor, weight: PackedWeight, out: Tensor, adds: bool) -> None:
-    """cuBLAS is the faster once arithmetic is the limit. The order of its sums depends on the number of rows."""
-    if adds:
+def cublas_linear(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool) -> None:
+    """cuBLAS is faster once arithmetic is the limit. The order of its sums depends on the number of rows."""
+    if accumulate:
         out.addmm_(x, weight.values.T)
         if weight.bias is not None:
             out += weight.bias

@@ -1,6 +1,6 @@
-"""A pass's inputs and results, laid out in one run of 32-bit words so that one copy moves them.
+"""A pass's inputs and results, laid out in one buffer of 32-bit words.
 
-The traffic between host and device: one copy in for a pass and one out, neither of which makes the host wait.
+One asynchronous copy moves the inputs to the device, and another brings the results back.
 """
 
 import math
@@ -15,20 +15,23 @@ from torch import Tensor
 
 from outrider.platform.backends.triton.batch_shape import BatchShape
 from outrider.platform.backends.triton.kernels.attention_metadata import COLUMNS, AttentionMetadata
-from outrider.platform.backends.triton.kernels.sampling_tensors import INTEGERS, REALS, SamplerOutput, SamplingTensors
+from outrider.platform.backends.triton.kernels.sampling_tensors import FLOATS, INTEGERS, SamplerOutput, SamplingTensors
 from outrider.platform.core.segments import DeviceChain, PendingTokens, SamplingMetadata, Segment
 
+_MAX_CACHED_VIEWS = 512
 _ALIGNMENT = 4  # in words. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
 
 
 class PassViews(NamedTuple):
+    """One step's part of an `InputBuffer`. Only a `DeviceChain` has more than one step."""
+
     batch: AttentionMetadata
     sampling: SamplingTensors
     sampled: SamplerOutput
 
 
 class DeviceTokens(NamedTuple):
-    """Tokens that are already on the device. The heap holds their rows at `start`, and then their places."""
+    """Tokens that are already on the device. The heap has their rows at `start`, then their `source` indices."""
 
     source: Tensor
     start: int
@@ -36,6 +39,8 @@ class DeviceTokens(NamedTuple):
 
 
 class BufferAllocator:
+    """Hands out consecutive, aligned views of a buffer of words."""
+
     def __init__(self, words: Tensor) -> None:
         self._words, self.used = words, 0
 
@@ -45,154 +50,143 @@ class BufferAllocator:
         return self._words[start : start + size].view(dtype).view(shape)
 
     def sampler_output(self, shape: BatchShape) -> SamplerOutput:
-        rows, more = shape.output_rows, shape.num_logprobs
+        rows, num_logprobs = shape.output_rows, shape.num_logprobs
         return SamplerOutput(
             self.take(rows, shape.num_candidates),
             self.take(rows, shape.num_candidates, dtype=torch.float32),
-            self.take(rows, more) if more else None,
-            self.take(rows, more + 1, dtype=torch.float32) if more else None,
+            self.take(rows, num_logprobs) if num_logprobs else None,
+            self.take(rows, num_logprobs + 1, dtype=torch.float32) if num_logprobs else None,
             self.take(rows, 5, dtype=torch.float32) if shape.logprob_stats else None,
         )
 
 
 class InputBuffer:
-    """Views of the words, on the host or on the device. Where each lies depends only on the shape.
+    """The named views of one buffer, on the host or on the device. Their offsets depend only on the `BatchShape`.
 
-    The results come first. Last is a heap for what has no fixed length: keys, masks and carried tokens.
+    The results come first. Last is a heap for what has no fixed length: keys, masks and `DeviceTokens`.
     """
 
     def __init__(self, words: Tensor, shape: BatchShape) -> None:
-        cut, room = BufferAllocator(words), max(shape.adjustment_capacity, 1)
-        drawn = [cut.sampler_output(shape) for _ in range(shape.chain_length)]
-        self.shape, self.results = shape, words[: cut.used]
-        self.tokens, self.output_rows = cut.take(shape.rows), cut.take(shape.output_rows)
+        allocator, capacity = BufferAllocator(words), max(shape.adjustment_capacity, 1)
+        sampled = [allocator.sampler_output(shape) for _ in range(shape.chain_length)]
+        self.shape, self.results = shape, words[: allocator.used]
+        self.tokens, self.output_rows = allocator.take(shape.rows), allocator.take(shape.output_rows)
         tables = [
-            (cut.take(rows), cut.take(rows), cut.take(shape.segments, COLUMNS))
+            (allocator.take(rows), allocator.take(rows), allocator.take(shape.segments, COLUMNS))
             for rows in (shape.rows, *[shape.output_rows] * (shape.chain_length - 1))
         ]
-        draws = [
+        sampling = [
             SamplingTensors(
-                cut.take(shape.output_rows, INTEGERS),
-                cut.take(shape.output_rows, REALS, dtype=torch.float32),
-                cut.take(room),
-                cut.take(room, 3, dtype=torch.float32),
-                cut.take(room),
+                allocator.take(shape.output_rows, INTEGERS),
+                allocator.take(shape.output_rows, FLOATS, dtype=torch.float32),
+                allocator.take(capacity),
+                allocator.take(capacity, 3, dtype=torch.float32),
+                allocator.take(capacity),
                 bool(shape.adjustment_capacity),
                 shape.filtered,
             )
             for _ in range(shape.chain_length)
         ]
-        self.fixed, self.heap = cut.used, words[cut.used :]
+        self.fixed, self.heap = allocator.used, words[allocator.used :]
         batches = [AttentionMetadata(*table, self.heap, self.heap.view(torch.uint8)) for table in tables]
-        self.passes = list(map(PassViews, batches, draws, drawn))
+        self.passes = list(map(PassViews, batches, sampling, sampled))
 
     def write(
-        self, segments: Sequence[Segment], vocabulary: int, source: Tensor | None
+        self, segments: Sequence[Segment], vocab_size: int, source: Tensor | None
     ) -> tuple[int, DeviceTokens | None]:
         """Fills in the first step. Returns the words of the heap in use, and the tokens to take from `source`."""
-        batch, draws, _ = self.passes[0]
+        batch, sampling, _ = self.passes[0]
         keys = sum(len(segment.key_slots) for segment in segments)
         _, cells = replace(batch, masks=batch.masks[4 * keys :]).fill(segments)
         batch.segments.numpy()[: len(segments), 4] += 4 * keys
 
-        tokens, wanted, first = self.tokens.numpy(), self.output_rows.numpy(), 0
-        chosen, rows, places, drawn, sizes = (
-            list[int](),
-            list[int](),
-            list[int](),
-            list[SamplingMetadata | None](),
-            list[int](),
-        )
-        tokens[:], wanted[:], self.results.numpy()[:] = 0, 0, 0
+        tokens, output_row_buffer, first = self.tokens.numpy(), self.output_rows.numpy(), 0
+        output_rows, rows, indices, sizes = list[int](), list[int](), list[int](), list[int]()
+        sampled: list[SamplingMetadata | None] = []
+        tokens[:], output_row_buffer[:], self.results.numpy()[:] = 0, 0, 0
         for segment in segments:
-            known, want, end = (
-                segment.tokens if segment.input_hidden_states is None else (),
-                segment.output_spec,
-                first + len(segment),
-            )
+            spec, end = segment.output_spec, first + len(segment)
+            known = segment.tokens if segment.input_hidden_states is None else ()
             if isinstance(known, PendingTokens) and known.source is source:
                 rows += range(end - len(known.indices), end)
-                places += known.indices
+                indices += known.indices
                 known = known.host_tokens
             tokens[first : first + len(known)] = known
-            chosen += [first + row for row in want.rows]
-            drawn += want.sampling or [None] * len(want.rows)
-            sizes += [min(want.vocab_size or vocabulary, vocabulary)] * len(want.rows)
+            output_rows += [first + row for row in spec.rows]
+            sampled += spec.sampling or [None] * len(spec.rows)
+            sizes += [min(spec.vocab_size or vocab_size, vocab_size)] * len(spec.rows)
             first = end
-        if tokens.view(np.uint32).max() >= vocabulary:  # on a device, that would end the process
+        if tokens.view(np.uint32).max() >= vocab_size:  # on a device, that would end the process
             raise ValueError("A segment has a token that this model lacks.")
-        wanted[: len(chosen)] = chosen
+        output_row_buffer[: len(output_rows)] = output_rows
         if self.shape.num_candidates:
-            draws.fill(drawn, sizes)
+            sampling.fill(sampled, sizes)
         used = keys + -(-cells // 4)
-        self.heap.numpy()[used : used + 2 * len(rows)] = rows + places
+        self.heap.numpy()[used : used + 2 * len(rows)] = rows + indices
         return used + 2 * len(rows), None if source is None else DeviceTokens(source, used, len(rows))
 
-    def write_chains(self, rollouts: Sequence[DeviceChain], vocabulary: int, used: int) -> int:
-        """Fills in the other steps, which share one list of each one's keys. The longest rollouts must come first."""
+    def write_chains(self, chains: Sequence[DeviceChain], vocab_size: int, used: int) -> int:
+        """Fills in the other steps, which share one list of keys for each chain. The longest chains must be first."""
         heap, starts = self.heap.numpy(), []
-        for rollout in rollouts:
-            keys = np.concatenate((rollout.segment.key_slots, rollout.slots))
+        for chain in chains:
+            keys = np.concatenate((chain.segment.key_slots, chain.slots))
             heap[used : used + len(keys)] = keys
             starts.append(used)
             used += len(keys)
-        for step, (batch, draws, _) in enumerate(self.passes[1:], 1):
+        for step, (batch, sampling, _) in enumerate(self.passes[1:], 1):
             positions, slots, table = (part.numpy() for part in (batch.positions, batch.slots, batch.segments))
             positions[:], slots[:], table[:] = 0, -1, 0
-            going = [rollout for rollout in rollouts if len(rollout) > step]
-            for row, rollout in enumerate(going):
-                positions[row], slots[row] = rollout.segment.positions[-1] + step, rollout.slots[step - 1]
-                table[row] = row, 1, starts[row], len(rollout.segment.key_slots) + step, 0, 0
-            sizes = [min(rollout.segment.output_spec.vocab_size or vocabulary, vocabulary) for rollout in going]
-            draws.fill([rollout.sampling[step - 1] for rollout in going], sizes)
+            active = [chain for chain in chains if len(chain) > step]
+            for row, chain in enumerate(active):
+                positions[row], slots[row] = chain.segment.positions[-1] + step, chain.slots[step - 1]
+                table[row] = row, 1, starts[row], len(chain.segment.key_slots) + step, 0, 0
+            sizes = [min(chain.segment.output_spec.vocab_size or vocab_size, vocab_size) for chain in active]
+            sampling.fill([chain.sampling[step - 1] for chain in active], sizes)
         return used
 
 
 def words_needed(shape: BatchShape, segments: Sequence[Segment]) -> int:
-    """An upper bound."""
-    each = 2 * (shape.num_candidates + shape.num_logprobs) + INTEGERS + REALS + COLUMNS + 16
+    """An upper bound on the size of the pass's `InputBuffer`."""
+    each = 2 * (shape.num_candidates + shape.num_logprobs) + INTEGERS + FLOATS + COLUMNS + 16
     fixed = shape.chain_length * (shape.rows * each + 5 * shape.adjustment_capacity + 32 * _ALIGNMENT)
     keys = sum(len(segment.key_slots) for segment in segments)
     cells = sum(segment.attention_mask.size for segment in segments if segment.attention_mask is not None)
     return fixed + keys * min(shape.chain_length, 2) + cells // 4
 
 
-_SHEETS = 512
-
-
 class StagingBuffers:
-    """A pinned buffer, and its twin on the device. Graphs hold the second's address."""
+    """A pinned host buffer and a device buffer of the same size. CUDA graphs hold the device buffer's address."""
 
     def __init__(self, device: str, words: int) -> None:
         self.host = torch.empty(words, dtype=torch.int32, pin_memory=device == "cuda")
         self.words = torch.zeros(words, dtype=torch.int32, device=device)
-        self._sheets = lru_cache(_SHEETS)(partial(_sheets, self.host, self.words))
+        self._views = lru_cache(_MAX_CACHED_VIEWS)(partial(_views, self.host, self.words))
         self._until_sent: Callable[[], None] = lambda: None
 
     def send(
-        self, shape: BatchShape, segments: Sequence[Segment], vocabulary: int, further: Sequence[DeviceChain]
+        self, shape: BatchShape, segments: Sequence[Segment], vocab_size: int, chains: Sequence[DeviceChain]
     ) -> InputBuffer:
-        """Returns the device's copy."""
-        host, sheet = self._sheets(shape)
+        """Writes a pass on the host, starts its copy to the device, and returns the device's views."""
+        host, staged = self._views(shape)
         sources = (segment.tokens.source for segment in segments if isinstance(segment.tokens, PendingTokens))
         source = next((source for source in sources if source.device == self.words.device), None)
-        self._until_sent()  # at once, unless the last pass gave nothing that anyone waited for
-        used, carried = host.write(segments, vocabulary, source)
+        self._until_sent()  # returns at once, unless nobody waited for the previous pass
+        used, device_tokens = host.write(segments, vocab_size, source)
         if shape.chain_length > 1:
-            used = host.write_chains(further, vocabulary, used)
+            used = host.write_chains(chains, vocab_size, used)
         self.words[: host.fixed + used].copy_(self.host[: host.fixed + used], non_blocking=True)
-        self._until_sent = _mark(self.words)
-        if carried:
-            rows, places = sheet.heap[carried.start : carried.start + 2 * carried.size].view(2, -1)
-            sheet.tokens[rows] = carried.source[places]
-        return sheet
+        self._until_sent = _record_event(self.words)
+        if device_tokens:
+            rows, indices = staged.heap[device_tokens.start : device_tokens.start + 2 * device_tokens.size].view(2, -1)
+            staged.tokens[rows] = device_tokens.source[indices]
+        return staged
 
 
 def copy_to_host_async(results: Tensor) -> Callable[[], Tensor]:
-    """Starts a copy to the host. What it returns waits for that, and gives it."""
+    """Starts a copy to the host, and returns a function that waits for the copy and returns it."""
     copy = torch.empty(len(results), dtype=results.dtype, pin_memory=results.is_cuda)
     copy.copy_(results, non_blocking=True)
-    until_copied = _mark(results)
+    until_copied = _record_event(results)
 
     def fetch() -> Tensor:
         until_copied()
@@ -201,10 +195,10 @@ def copy_to_host_async(results: Tensor) -> Callable[[], Tensor]:
     return fetch
 
 
-def _mark(tensor: Tensor) -> Callable[[], None]:
-    """What it returns waits until the tensor's device has done all that it was given so far."""
+def _record_event(tensor: Tensor) -> Callable[[], None]:
+    """Returns a function that waits until the tensor's device has done all the work that is queued now."""
     return torch.cuda.current_stream().record_event().synchronize if tensor.is_cuda else lambda: None
 
 
-def _sheets(host: Tensor, words: Tensor, shape: BatchShape) -> tuple[InputBuffer, InputBuffer]:
+def _views(host: Tensor, words: Tensor, shape: BatchShape) -> tuple[InputBuffer, InputBuffer]:
     return InputBuffer(host, shape), InputBuffer(words, shape)

@@ -1,4 +1,4 @@
-"""The kernels that a model uses: each one that agrees with torch on this device, and torch for the others."""
+"""Dispatches each launch to its Triton kernel, or to the torch reference if the kernel has failed here."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -16,29 +16,31 @@ log = logging.getLogger(__name__)
 
 
 class KernelDispatcher:
+    """Launches kernels by name. `replaced` names those that have fallen back to their torch reference."""
+
     def __init__(self, replaced: Iterable[str] = ()) -> None:
-        self.replaced, self._forgiving = set(replaced), True
+        self.replaced, self._may_fall_back = set(replaced), True
 
     def __call__(self, name: str, *arguments: Any) -> None:
         if name not in self.replaced:
             try:
                 return KERNELS[name].launch(*arguments)
-            except (torch.OutOfMemoryError, torch.AcceleratorError):  # the twin would fare no better
+            except (torch.OutOfMemoryError, torch.AcceleratorError):  # the reference would fail too
                 raise
             except Exception as error:  # Triton compiles anew for some sizes, and fails before it writes anything
-                if not self._forgiving:
+                if not self._may_fall_back:
                     raise
                 self.replace(name, error)
         return KERNELS[name].reference(*arguments)
 
     @contextmanager
     def being_captured(self) -> Iterator[None]:
-        """The launches have just succeeded, so an error now is the capture's."""
-        self._forgiving = False
+        """Turns the fallback off. The same launches have just succeeded, so an error now is the capture's fault."""
+        self._may_fall_back = False
         try:
             yield
         finally:
-            self._forgiving = True
+            self._may_fall_back = True
 
     @property
     def can_be_captured(self) -> bool:
@@ -52,7 +54,7 @@ class KernelDispatcher:
 
 @cache
 def checked_dispatcher(device: str, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> KernelDispatcher:
-    """Models of one kind share them, so that a fault is found and reported once."""
+    """Checks every kernel on example inputs. Models of one kind share the result, so a fault is reported once."""
     kernels = KernelDispatcher()
     for name, kernel in KERNELS.items():
         try:

@@ -1,4 +1,4 @@
-"""The diffusion families, each known by its config.json and run as a stock architecture."""
+"""The families of diffusion models. Each is recognised by its config.json, and runs as a standard architecture."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -15,21 +15,30 @@ DENOISER_KEY, DENOISER_FORMAT_VERSION = "outrider_denoiser", 1
 ORACLE_KEY = "outrider_oracle"
 
 _CHAT_ML = ("<|im_end|>", "<|endoftext|>")
-_REMOTE = {"model_type", "architectures", "auto_map", "attn_implementation", "_attn_implementation", "use_cache"}
+_REMOTE_CODE_KEYS = {
+    "model_type",
+    "architectures",
+    "auto_map",
+    "attn_implementation",
+    "_attn_implementation",
+    "use_cache",
+}
 
 
 def _without_remote_code(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in _REMOTE}
+    return {key: value for key, value in settings.items() if key not in _REMOTE_CODE_KEYS}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenoiserFamily:
+    """How to read one family's checkpoints as a standard transformers model, without their remote code."""
+
     spec: DenoiserSpec  # its mask id is the last resort, after the config's and the tokenizer's
-    base_model_type: str | None = None  # the model type that it equals, if transformers does not know its own
-    block_key: str | None = None  # where its config states the trained block size
-    stop_tokens: tuple[str, ...] = ()  # which its config may leave out
+    base_model_type: str | None = None  # the equivalent model type, if transformers does not know the family's own
+    block_key: str | None = None  # the config key that states the trained block size
+    stop_tokens: tuple[str, ...] = ()  # end tokens that the config may leave out
     base_settings: Callable[[str, dict[str, Any]], dict[str, Any]] = _without_remote_code
-    stored_name: Callable[[str], str] = str  # of a stock tensor
+    stored_name: Callable[[str], str] = str  # maps a standard tensor name to the family's own
 
     def config(self, name: str, settings: dict[str, Any]) -> Any:
         assert self.base_model_type
@@ -80,19 +89,19 @@ _NAMES = [  # the architecture, and the model type
     (("BertForMaskedLM", "BertForPreTraining", "RobertaForMaskedLM"), _MASKED_LM),  # their types have other heads too
 ]
 _FAMILIES = {name.lower(): family for names, family in _NAMES for name in names}
-_TWINS = {"mimo": "qwen2"}
-_EXPERTS = {"lladamoemodellm", "llada2moemodellm", "sdarmoeforcausallm", "llada2_moe", "sdar_moe"}
+_EQUIVALENT_TYPES = {"mimo": "qwen2"}
+_MIXTURES_OF_EXPERTS = {"lladamoemodellm", "llada2moemodellm", "sdarmoeforcausallm", "llada2_moe", "sdar_moe"}
 
 
 def detect_denoiser_family(name: str, settings: dict[str, Any]) -> DenoiserFamily | None:
-    """The family of a config.json, with what that file adds to it. None for a causal model."""
+    """The family of a config.json, with that file's block size. Returns None for a causal model."""
     if isinstance(oracle := settings.get(ORACLE_KEY), dict):
         refuse_newer_version(f"{ORACLE_KEY} in config.json of {name}", oracle.get("version"), DENOISER_FORMAT_VERSION)
     if DENOISER_KEY in settings:
         return DenoiserFamily(spec=_own_format(name, settings[DENOISER_KEY]))
     architectures = settings.get("architectures")
     for label in map(str, [*(architectures if isinstance(architectures, list) else ()), settings.get("model_type")]):
-        if label.lower() in _EXPERTS:
+        if label.lower() in _MIXTURES_OF_EXPERTS:
             raise InputError(
                 f"{name} is a {label}, a mixture of experts, which is not supported. "
                 "Use a dense diffusion model, such as LLaDA-8B, Dream or SDAR."
@@ -107,9 +116,9 @@ def detect_denoiser_family(name: str, settings: dict[str, Any]) -> DenoiserFamil
 
 
 def equivalent_config(name: str, settings: dict[str, Any]) -> Any:
-    """Of a causal model whose own code only adds a head to a stock architecture. None for any other."""
-    twin = _TWINS.get(str(settings.get("model_type")))
-    return twin and AutoConfig.for_model(twin, **_without_remote_code(name, settings))
+    """The standard config of a causal model whose remote code only adds a head to it. None for any other model."""
+    model_type = _EQUIVALENT_TYPES.get(str(settings.get("model_type")))
+    return model_type and AutoConfig.for_model(model_type, **_without_remote_code(name, settings))
 
 
 def _own_format(name: str, stated: Any) -> DenoiserSpec:
@@ -118,20 +127,20 @@ def _own_format(name: str, stated: Any) -> DenoiserSpec:
         raise InputError(f"{where} must be an object with a version, such as {DENOISER_FORMAT_VERSION}.")
     values: dict[str, Any] = {"mask_id": None, "attention": None} | stated
     refuse_newer_version(where, values.pop("version"), DENOISER_FORMAT_VERSION)
-    if strange := values.keys() - {field.name for field in fields(DenoiserSpec)}:
-        raise InputError(f"{where} has an unknown setting, {min(strange)}. Remove it.")
-    denoising = DenoiserSpec(**values)
+    if unknown := values.keys() - {field.name for field in fields(DenoiserSpec)}:
+        raise InputError(f"{where} has an unknown setting, {min(unknown)}. Remove it.")
+    spec = DenoiserSpec(**values)
     valid = {
-        "attention": denoising.attention in (None, *get_args(AttentionKind)),
-        "grid": denoising.grid in get_args(BlockGrid),
-        "shifted": isinstance(denoising.shifted, bool),
-        "block_size": denoising.block_size is None or _is_count(denoising.block_size),
-        "canvas": denoising.canvas is None or _is_count(denoising.canvas),
-        "infills": denoising.infills is False,
+        "attention": spec.attention in (None, *get_args(AttentionKind)),
+        "grid": spec.grid in get_args(BlockGrid),
+        "shifted": isinstance(spec.shifted, bool),
+        "block_size": spec.block_size is None or _is_count(spec.block_size),
+        "canvas": spec.canvas is None or _is_count(spec.canvas),
+        "infills": spec.infills is False,
     }
     if wrong := [key for key, fits in valid.items() if not fits]:
         raise InputError(f"{where} cannot have {wrong[0]}: {values[wrong[0]]!r}. Correct it, or leave it out.")
-    return denoising
+    return spec
 
 
 def _is_count(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""LLaDA, which is Llama under other names."""
+"""Maps LLaDA's config keys and tensor names to Llama's, whose architecture it has."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ _KEYS = {
     "rope_theta": "rope_theta",
     "rms_norm_eps": "rms_norm_eps",
 }
-# Its code has many switches, and is a Llama only with these. The first are not its defaults, so they must be stated.
+# LLaDA's code has many switches, and is a Llama only with these values. `_STATED` differs from its defaults.
 _STATED = {"block_type": "llama", "layer_norm_type": "rms", "activation_type": "silu", "rope": True}
 _OFF = ("alibi", "include_bias", "include_qkv_bias", "attention_layer_norm", "input_emb_norm", "scale_logits")
 _UNSTATED = dict.fromkeys((*_OFF, "multi_query_attention", "clip_qkv"), False) | {"block_group_size": 1}

@@ -1,4 +1,4 @@
-"""How a diffusion model is to be read: what its family fixes, and what its config says."""
+"""`DenoiserSpec`: how a diffusion model attends and predicts, as its family and its config state it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,12 +10,12 @@ BlockGrid = Literal["absolute", "prompt-end", "prompt-block"]
 
 @dataclass(frozen=True, kw_only=True)
 class DenoiserSpec:
-    """`None` is for what the files do not say. The user's options must then supply it."""
+    """A diffusion model's properties. A field is None if the files do not state it, and an option must then do so."""
 
     mask_id: int | None
     attention: AttentionKind | None
     shifted: bool = False  # whether the row before a position holds its logits
     grid: BlockGrid = "prompt-block"
-    block_size: int | None = None  # that it was trained with, under block attention
-    canvas: int | None = None  # the one reply length that it was trained on, if there was only one
-    infills: bool = False  # a masked language model: it fills the masks in its prompt, and has no cache
+    block_size: int | None = None  # the size that the model was trained with, under block attention
+    canvas: int | None = None  # the reply length that the model was trained on, if there was only one
+    infills: bool = False  # whether it is a masked language model, which fills its prompt's masks with no KV cache

@@ -165,7 +165,7 @@ def test_an_adapted_stage_keeps_only_its_own_weights(tiny):
     model = original(folder).transformer
     own = [(model.wte, model.wpe, model.h[0]), model.h[1:3], (model.h[3], model.ln_f, model.wte)]  # the head is tied
     for stage, parts in zip(load_stages(folder, (1, 3, 4)), own, strict=True):
-        held = sum(weight.untyped_storage().nbytes() for weight in stage._network.module.parameters())
+        held = sum(weight.untyped_storage().nbytes() for weight in stage._module.model.parameters())
         assert stage.weight_bytes == sum(weight.nbytes for part in parts for weight in part.parameters())
         assert held == pytest.approx(stage.weight_bytes, abs=64)
 

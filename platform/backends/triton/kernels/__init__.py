@@ -1,6 +1,6 @@
-"""The Triton kernels. Each has a launcher, and a torch twin that is its reference and its fallback.
+"""The Triton kernels. Each has a launcher, and a torch reference that is also its fallback.
 
 A launcher can be captured in a CUDA graph: it writes into the buffers that it is given, reads no device value on the
 host, and takes its grid from the buffers' shapes. Any scratch memory comes from torch's allocator. Matrices have a
-row for each token, and a stride of 1 along it. `table.py` lists the kernels.
+row for each token, and a stride of 1 along it. `registry.py` lists the kernels.
 """

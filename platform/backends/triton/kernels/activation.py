@@ -1,4 +1,4 @@
-"""The gated activation."""
+"""The SiLU-gated activation."""
 
 import torch
 import triton

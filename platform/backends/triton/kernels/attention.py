@@ -1,8 +1,7 @@
-"""Attention over the per-token slot table, for prefill, decode, trees and blocks alike.
+"""Attention over the per-token KV slots, for prefill, decode, trees and blocks alike.
 
-Attention's device code: a program takes a tile of queries, one KV head and every n-th tile of keys.
-
-A key's *index* counts a segment's keys. Its *place*, for a row, counts only those that the row sees.
+A Triton program takes a tile of queries, one KV head and every n-th tile of keys. A key's *index* counts all of a
+segment's keys. Its *place*, for a row, counts only the keys that the row sees.
 """
 
 import math
@@ -29,7 +28,7 @@ def attend(
     window: int | None = None,
     invariant: bool = False,
 ) -> None:
-    """out [rows, heads * dim] = the attention of the queries that start each row of `qkv`, as `Segment.visible` says.
+    """out [rows, heads * dim] = the attention of the queries that start each row of `qkv`, as `full_mask` says.
 
     `cache` is one layer's [2, slots, kv_heads, dim]. All are contiguous. Padding rows write nowhere.
     If `invariant`, a row's bits depend only on its query and on the keys and values that it sees.
@@ -89,7 +88,7 @@ def _is_hopper() -> bool:
 
 
 _COLUMNS = tl.constexpr(COLUMNS)
-_LOWEST = tl.constexpr(-1e30)  # a finite peak to start from, so that a tile of hidden keys changes no bit of a sum
+_LOWEST = tl.constexpr(-1e30)  # a finite peak to start from, so that a tile of masked keys changes no bit of a sum
 
 
 @triton.jit(do_not_specialize=["positions", "segments", "keys", "masks", "count", "window"])
@@ -127,14 +126,14 @@ def attend_tiles(
     if WINDOWED:
         starts = tl.maximum(tl.load(positions + flat, live, 0) + 1 - window, 0)
         start = tl.min(tl.where(live, starts, length))
-    for first in range(_turn(start, split, splits, KEYS), end, splits * KEYS):
+    for first in range(_first_tile(start, split, splits, KEYS), end, splits * KEYS):
         index = first + tl.arange(0, KEYS)
         seen = index[None, :] < ends[:, None]
         if WINDOWED:
             seen &= index[None, :] >= starts[:, None]
-        sums = _absorb(query, cache, keys, index, end, seen, scale, sums, DIM)
+        sums = _softmax_step(query, cache, keys, index, end, seen, scale, sums, DIM)
 
-    tail = _turn(end, split, splits, KEYS)
+    tail = _first_tile(end, split, splits, KEYS)
     if (width > 0) & (tail < length):
         if INVARIANT:  # each row in turn gathers its own keys, to the places that they would have in a chain
             for own in range(top, bottom):
@@ -142,7 +141,7 @@ def attend_tiles(
                     place = first + tl.arange(0, KEYS)
                     index = _index(place, shared, masks + own * width, width)
                     seen = (row == own)[:, None] & (index < length)[None, :] & (place[None, :] >= starts[:, None])
-                    sums = _absorb(query, cache, keys, index, length, seen, scale, sums, DIM)
+                    sums = _softmax_step(query, cache, keys, index, length, seen, scale, sums, DIM)
         else:
             mask_rows = masks + tl.minimum(row, rows - 1)[:, None] * width
             if WINDOWED:
@@ -155,7 +154,7 @@ def attend_tiles(
                     shown &= column < width
                     if WINDOWED:
                         shown &= half[None, :] >= starts[:, None]
-                    sums = _absorb(query, cache, keys, half, length, shown, scale, sums, DIM)
+                    sums = _softmax_step(query, cache, keys, half, length, shown, scale, sums, DIM)
 
     peak, total, mixed = sums
     cell = flat * kv_heads * GROUP + head
@@ -184,7 +183,7 @@ def merge_splits(parts, masses, slots, out, splits, DIM: tl.constexpr, SPLITS: t
 
 
 @triton.jit
-def _absorb(query, cache, keys, index, end, seen, scale, sums, DIM: tl.constexpr):
+def _softmax_step(query, cache, keys, index, end, seen, scale, sums, DIM: tl.constexpr):
     """One step of the online softmax, in base 2."""
     key_cache, value_cache, slot_stride = cache
     peak, total, mixed = sums
@@ -211,7 +210,7 @@ def find_owner(segments, count, tile, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _turn(key, split, splits, KEYS: tl.constexpr):
+def _first_tile(key, split, splits, KEYS: tl.constexpr):
     """Where this split's first tile starts, from the tile that holds `key` on."""
     tile = key // KEYS
     return (tile + (split + splits - tile % splits) % splits) * KEYS

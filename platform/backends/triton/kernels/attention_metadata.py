@@ -14,9 +14,10 @@ COLUMNS = 6
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """The tensors may be views of one buffer, at any alignment. All but `masks` are int32.
+    """The rows and segments of one pass. The tensors may be views of one buffer, at any alignment.
 
-    Their sizes shape a launch. Keep `segments` tight: attention picks its tiles and splits by rows and segments.
+    All but `masks` are int32. Their sizes shape a launch. Keep `segments` short, since attention picks its tiles and
+    splits from the numbers of rows and segments.
     """
 
     positions: Tensor  # [rows]
@@ -24,12 +25,12 @@ class AttentionMetadata:
     # [segments, COLUMNS], in the order of their rows: first row, rows, first key, keys, first mask cell, mask width.
     # A width of 0 is causal. Padding segments come last, and have 0 rows.
     segments: Tensor
-    keys: Tensor  # each segment's `Segment.keys`, anywhere in here
-    masks: Tensor  # uint8: each segment's `Segment.sees`, row by row, anywhere in here
+    keys: Tensor  # each segment's `Segment.key_slots`, anywhere in here
+    masks: Tensor  # uint8: each segment's `Segment.attention_mask`, row by row, anywhere in here
 
     @classmethod
     def of(cls, segments: Sequence[Segment], device: str = "cpu", spare: int = 0) -> "AttentionMetadata":
-        """In new buffers, with room for `spare` more rows and segments."""
+        """Describes the segments in new buffers, with room for `spare` more rows and segments."""
         rows, keys = sum(map(len, segments)) + spare, sum(len(segment.key_slots) for segment in segments)
         cells = sum(segment.attention_mask.size for segment in segments if segment.attention_mask is not None)
         integers = (
@@ -40,7 +41,7 @@ class AttentionMetadata:
         return cls(*(tensor.to(device) for tensor in vars(host).values()))
 
     def fill(self, segments: Sequence[Segment]) -> tuple[int, int]:
-        """Describes the segments in buffers on the host, and pads the rest. Gives the keys and mask cells in use."""
+        """Describes the segments in buffers on the host, and pads the rest. Returns the keys and mask cells in use."""
         positions, slots, table, keys, masks = (tensor.numpy() for tensor in vars(self).values())
         row = key = cell = 0
         for index, segment in enumerate(segments):
@@ -62,6 +63,6 @@ class AttentionMetadata:
             if rows:
                 own, keys = slice(row, row + rows), self.keys[key : key + length].numpy(force=True)
                 cells = self.masks[cell : cell + rows * width].numpy(force=True)
-                sees = cells.reshape(rows, width).astype(np.bool_) if width else None
-                found.append((own, Segment((), positions[own], keys[-rows:], keys[:-rows], attention_mask=sees)))
+                mask = cells.reshape(rows, width).astype(np.bool_) if width else None
+                found.append((own, Segment((), positions[own], keys[-rows:], keys[:-rows], attention_mask=mask)))
         return found

@@ -1,4 +1,4 @@
-"""Small ragged inputs for each kernel. A maker yields the positional arguments of one call after another."""
+"""Small ragged inputs for the kernels. The method of a kernel's name yields the arguments of several calls."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ _SLOTS = 512
 
 
 class ExampleInputs:
-    """Seeded, and apart from torch's own generator. The heads may be a model's, to check the code that it will run."""
+    """Seeded inputs that leave torch's generator alone. With a model's head sizes, they check that model's kernels."""
 
     def __init__(self, device: str, dtype: torch.dtype, heads: int = 6, kv_heads: int = 2, dim: int = 24) -> None:
         self.device, self.dtype, self.heads, self.kv_heads, self.dim = device, dtype, heads, kv_heads, dim
@@ -26,11 +26,11 @@ class ExampleInputs:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(self.device, dtype or self.dtype)
 
-    def segment(self, context: int, rows: int, sees: Mask | None = None) -> Segment:
-        """With scattered slots. Each row's position is the number of other keys that it sees."""
+    def segment(self, context: int, rows: int, mask: Mask | None = None) -> Segment:
+        """A segment with scattered slots. Each row's position is the number of other keys that it sees."""
         keys = self._random.permutation(_SLOTS)[: context + rows].astype(np.int32)
-        positions = np.arange(rows) + context if sees is None else len(keys) - sees.shape[1] + sees.sum(1) - 1
-        return Segment([0] * rows, positions.astype(np.int32), keys[context:], keys[:context], attention_mask=sees)
+        positions = np.arange(rows) + context if mask is None else len(keys) - mask.shape[1] + mask.sum(1) - 1
+        return Segment([0] * rows, positions.astype(np.int32), keys[context:], keys[:context], attention_mask=mask)
 
     def norm(self) -> ExampleCalls:
         for residual in (None, self.normal(3, 200)):
@@ -42,9 +42,9 @@ class ExampleInputs:
     def rope_store(self) -> ExampleCalls:
         batch = AttentionMetadata.of([self.segment(300, 3), self.segment(0, 1)], self.device, spare=1)
         batch.slots[:4] = self._integers([7, 0, _SLOTS - 1, 40])
-        frequencies = 1e4 ** -torch.linspace(0, 1, self.dim // 2, device=self.device)
-        for gains in ((None, None), (self.normal(self.dim), self.normal(self.dim))):
-            yield *self._qkv_and_cache(batch), batch, frequencies, 1.1, *gains, 1e-6
+        inv_freq = 1e4 ** -torch.linspace(0, 1, self.dim // 2, device=self.device)
+        for weight in ((None, None), (self.normal(self.dim), self.normal(self.dim))):
+            yield *self._qkv_and_cache(batch), batch, inv_freq, 1.1, *weight, 1e-6
 
     def attend(self) -> ExampleCalls:
         tree = tree_mask([-1, 0, 0, 1, 2, 2, 4])
@@ -75,22 +75,19 @@ class ExampleInputs:
     def sample(self) -> ExampleCalls:
         size, key = 4500, 0xF234_5678_FFFF_FF00
         amounts = np.array([[9, 0, 0], [8, 1, 0.5], [-1, 1, 0]], np.float32)
-        allowed = self._random.integers(0, 2**32, size // 32 + 1, np.uint32)
-        edits = LogitAdjustments(np.array([3, 2500, 4400], np.int32), amounts, 1.3, allowed)
+        bitmasks = self._random.integers(0, 2**32, size // 32 + 1, np.uint32)
+        adjustments = LogitAdjustments(np.array([3, 2500, 4400], np.int32), amounts, 1.3, bitmasks)
         plain = SamplingTensors.of([SamplingMetadata(), None, SamplingMetadata(0.8, key)], [size] * 3, self.device)
         yield self.normal(3, size), plain, SamplerOutput.zeros(3, self.device)
         rows = [
-            SamplingMetadata(adjustments=edits),
-            SamplingMetadata(2.5, key, 40, 0.9, adjustments=edits),
+            SamplingMetadata(adjustments=adjustments),
+            SamplingMetadata(2.5, key, 40, 0.9, adjustments=adjustments),
             None,
             SamplingMetadata(1.5, 5, min_p=0.05),
         ]
-        draws = SamplingTensors.of(rows, [size, size, size, 2100], self.device)
-        yield (
-            2 * self.normal(4, size, dtype=torch.float32),
-            draws,
-            SamplerOutput.zeros(4, self.device, 3, 2, spread=True),
-        )
+        sampling = SamplingTensors.of(rows, [size, size, size, 2100], self.device)
+        out = SamplerOutput.zeros(4, self.device, 3, 2, logprob_stats=True)
+        yield 2 * self.normal(4, size, dtype=torch.float32), sampling, out
 
     def _qkv_and_cache(self, batch: AttentionMetadata) -> tuple[Tensor, Tensor]:
         qkv = self.normal(len(batch.slots), (self.heads + 2 * self.kv_heads) * self.dim)

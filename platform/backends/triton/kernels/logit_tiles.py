@@ -10,13 +10,13 @@ from outrider.platform.backends.triton.kernels import sampling_tensors
 
 TILE = tl.constexpr(4096)
 INFINITY = tl.constexpr(float("inf"))
-INTEGERS, REALS = tl.constexpr(sampling_tensors.INTEGERS), tl.constexpr(sampling_tensors.REALS)
-# The columns of `Draws.integers`, of `Draws.reals`, and of a survey.
-VOCABULARY, KEY_LOW, KEY_HIGH, TOP_K, FIRST_EDIT, EDITS, FIRST_WORD = map(
+INTEGERS, FLOATS = tl.constexpr(sampling_tensors.INTEGERS), tl.constexpr(sampling_tensors.FLOATS)
+# The columns of `SamplingTensors.integers`, of `SamplingTensors.floats`, and of a tile's statistics.
+VOCAB_SIZE, KEY_LOW, KEY_HIGH, TOP_K, FIRST_ADJUSTMENT, NUM_ADJUSTMENTS, FIRST_WORD = map(
     tl.constexpr, range(sampling_tensors.INTEGERS)
 )
-TEMPERATURE, TOP_P, MIN_P, REPETITION = map(tl.constexpr, range(sampling_tensors.REALS))
-PEAK, RUNNER_UP, TOTAL, DEPTH, FIGURES = map(tl.constexpr, range(5))
+TEMPERATURE, TOP_P, MIN_P, REPETITION = map(tl.constexpr, range(sampling_tensors.FLOATS))
+PEAK, RUNNER_UP, TOTAL, WEIGHTED_GAPS, NUM_STATS = map(tl.constexpr, range(5))
 
 BY_TILE: dict[str, Any] = {"num_warps": 8, "enable_fp_fusion": False}  # unfused, so that scores round as on the CPU
 BY_ROW: dict[str, Any] = BY_TILE | {"num_warps": 1}
@@ -40,9 +40,9 @@ def load_tile(logits, row, width, size, tile):
 
 
 @triton.jit
-def load_figure(survey, row, width, figure: tl.constexpr, other: tl.constexpr, LANES: tl.constexpr):
+def load_stat(tile_stats, row, width, stat: tl.constexpr, other: tl.constexpr, LANES: tl.constexpr):
     tile, tiles = tl.arange(0, LANES), tl.cdiv(width, TILE)
-    return tl.load(survey + (row * tiles + tile) * FIGURES + figure, tile < tiles, other)
+    return tl.load(tile_stats + (row * tiles + tile) * NUM_STATS + stat, tile < tiles, other)
 
 
 @triton.jit

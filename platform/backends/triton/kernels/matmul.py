@@ -14,7 +14,7 @@ from torch.nn import functional
 from outrider.platform.backends.triton.kernels.dot import dot
 from outrider.platform.backends.triton.kernels.packed_weight import STRIP, PackedWeight
 
-_SKINNY = 16  # rows
+MAX_SKINNY_ROWS = 16  # with more rows than this, cuBLAS is faster for weights that are not quantised
 _PROGRAMS = 264  # two for each of an H100's multiprocessors
 _MAX_SPLITS, _MIN_STEPS = 8, 4
 
@@ -32,15 +32,15 @@ def matmul(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool = Fals
     It takes any number of rows. If `invariant`, a row's bits do not depend on how many there are.
     """
     rows, outputs = out.shape
-    if weight.kind == "dense" and rows > _SKINNY and out.dtype == x.dtype and not invariant:
-        out.addmm_(x, weight.values.T, beta=int(accumulate))  # cuBLAS is the better at these
+    if weight.kind == "dense" and rows > MAX_SKINNY_ROWS and out.dtype == x.dtype and not invariant:
+        out.addmm_(x, weight.values.T, beta=int(accumulate))
         if weight.bias is not None:
             out += weight.bias
         return
     tiles = _tiles(x, weight, invariant)
     parts = x.new_empty((tiles.splits, rows, outputs) if tiles.splits > 1 else 1, dtype=torch.float32)
     _matmul[(triton.cdiv(rows, tiles.rows), triton.cdiv(outputs, tiles.outputs), tiles.splits)](
-        *(x, weight.values, weight.scales, weight.bias, out, parts, weight.tickets),
+        *(x, weight.values, weight.scales, weight.bias, out, parts, weight.counters),
         *(rows, outputs, weight.inputs, x.stride(0), weight.values.shape[1], out.stride(0)),
         groups=0 if weight.scales is None else weight.scales.shape[1],
         accumulate=int(accumulate),
@@ -68,17 +68,17 @@ def _tiles(x: Tensor, weight: PackedWeight, invariant: bool) -> _Tiles:
     inputs = 256 // x.itemsize
     if invariant:  # narrow strips keep the card busy with no split
         return _Tiles(32, 32, inputs)
-    tiles = _Tiles(_SKINNY, STRIP, inputs) if len(x) <= _SKINNY else _Tiles(64, STRIP, inputs // 2)
+    tiles = _Tiles(MAX_SKINNY_ROWS, STRIP, inputs) if len(x) <= MAX_SKINNY_ROWS else _Tiles(64, STRIP, inputs // 2)
     if len(x) > tiles.rows:
         return tiles
     programs = _PROGRAMS if weight.kind == "dense" else 2 * _PROGRAMS  # small weights need more reads in flight
-    splits = min(programs // len(weight.tickets), triton.cdiv(weight.inputs, tiles.inputs) // _MIN_STEPS, _MAX_SPLITS)
+    splits = min(programs // len(weight.counters), triton.cdiv(weight.inputs, tiles.inputs) // _MIN_STEPS, _MAX_SPLITS)
     return tiles._replace(splits=max(splits, 1))
 
 
 @triton.jit(do_not_specialize=["rows", "groups", "accumulate"])
 def _matmul(
-    x, values, scales, bias, out, parts, tickets, rows, outputs, inputs, x_stride, width, out_stride,
+    x, values, scales, bias, out, parts, counters, rows, outputs, inputs, x_stride, width, out_stride,
     groups, accumulate,
     KIND: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -100,9 +100,9 @@ def _matmul(
         cells = parts + row * outputs + output
         tl.store(cells + split * rows * outputs, total, inside)
         tl.debug_barrier()
-        last = tl.atomic_add(tickets + strip, 1, sem="acq_rel") == splits - 1
+        last = tl.atomic_add(counters + strip, 1, sem="acq_rel") == splits - 1
         if last:
-            tl.store(tickets + strip, 0)
+            tl.store(counters + strip, 0)
             total = tl.zeros([OUTPUTS, ROWS], tl.float32)
             for part in range(splits):
                 total += tl.load(cells + part * rows * outputs, inside, 0, cache_modifier=".cg")

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from outrider.platform.backends.quantization import GROUP_SIZE, quantize
+from outrider.platform.checkpoints.fp8 import MAX_SCALE_GROUP
 
-FP8_BLOCK = 128
-STRIP = 64  # outputs that share a ticket
+STRIP = 64  # outputs that share a completion counter
 _QUANTIZED_AT_ONCE = 1 << 24  # weights. Quantising takes about 10 bytes for each, which no memory plan counts
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """One product at a time may use a weight, because of its tickets.
+    """A weight in the matmul kernel's layout. Only one launch at a time may use it, because of its counters.
 
     | kind  | values, a row for each output                         | scales [outputs, groups] |
     | dense | the activations' type                                 | none                     |
@@ -29,7 +29,7 @@ class PackedWeight:
     bias: Tensor | None
     inputs: int
     group: int  # how many inputs share a scale, unless a row has only one
-    tickets: Tensor  # int32, zero between launches: counts the programs that have finished a strip of outputs
+    counters: Tensor  # int32, zero between launches: counts the programs that have finished a strip of outputs
 
     @classmethod
     def pack(
@@ -42,35 +42,35 @@ class PackedWeight:
         scales: Tensor | None = None,
         quantization: str | None = None,
     ) -> "PackedWeight":
-        """From [outputs, inputs], for activations of `dtype`. `quantization` is int8 or int4.
+        """Packs a weight [outputs, inputs] for activations of `dtype`. `quantization` is int8 or int4.
 
-        An e4m3 weight comes with `scales`, as `ops.Matmul` holds them.
+        An e4m3 weight comes with `scales`, as `ops.Linear` holds them.
         """
         (outputs, inputs), weight = weight.shape, weight.to(device)
         bias = None if bias is None else bias.to(device, dtype)
-        tickets = torch.zeros(-(-outputs // STRIP), dtype=torch.int32, device=device)
+        counters = torch.zeros(-(-outputs // STRIP), dtype=torch.int32, device=device)
         if scales is not None:
             scales = scales.to(device, torch.float32).contiguous()
-            group = inputs // scales.shape[1] if scales.shape[1] > 1 else FP8_BLOCK
-            if len(scales) != outputs or inputs % scales.shape[1] or FP8_BLOCK % group:
+            group = inputs // scales.shape[1] if scales.shape[1] > 1 else MAX_SCALE_GROUP
+            if len(scales) != outputs or inputs % scales.shape[1] or MAX_SCALE_GROUP % group:
                 raise ValueError(f"Scales of {list(scales.shape)} do not suit an FP8 weight of {[outputs, inputs]}.")
-            packed = cls("fp8", weight.contiguous().view(torch.int8), scales, bias, inputs, group, tickets)
+            packed = cls("fp8", weight.contiguous().view(torch.int8), scales, bias, inputs, group, counters)
             if not quantization:
                 return packed
         elif not quantization:
-            return cls("dense", weight.to(dtype).contiguous(), None, bias, inputs, GROUP_SIZE, tickets)
+            return cls("dense", weight.to(dtype).contiguous(), None, bias, inputs, GROUP_SIZE, counters)
         rows = max(_QUANTIZED_AT_ONCE // inputs, 1)
         chunks = (slice(start, start + rows) for start in range(0, outputs, rows))
         parts = [_quantized(weight[own] if scales is None else packed.dense(own), quantization) for own in chunks]
         values, scales = map(torch.cat, zip(*parts, strict=True))
-        return cls(quantization, values, scales, bias, inputs, GROUP_SIZE, tickets)
+        return cls(quantization, values, scales, bias, inputs, GROUP_SIZE, counters)
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     def dense(self, outputs: slice = slice(None)) -> Tensor:
-        """The values that the weight stands for, [outputs, inputs]."""
+        """The dequantised weight, [outputs, inputs]."""
         values = self.values[outputs]
         if self.scales is None:
             return values

@@ -1,4 +1,4 @@
-"""Every kernel, with its twin and the inputs on which the two are compared."""
+"""Every kernel, with its torch reference and the inputs on which the two are compared."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -21,10 +21,12 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 @dataclass(frozen=True)
 class KernelSpec:
+    """A kernel's launcher, its reference and its example inputs."""
+
     launch: Callable[..., None]
     reference: Callable[..., None]  # with the same signature. It is never batch-invariant
     examples: Callable[[ExampleInputs], ExampleCalls]
-    reference_syncs: bool  # whether the twin reads the device on the host, so that no graph can hold it
+    reference_syncs: bool  # whether the reference reads the device on the host, so that no graph can hold it
 
     def compare(self, *arguments: Any) -> None:
         """Calls both, and raises AssertionError unless every tensor among the arguments ends up alike."""
@@ -35,8 +37,8 @@ class KernelSpec:
             tolerance = _TOLERANCES.get(ours.dtype, 0)
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
 
-    def check(self, samples: ExampleInputs) -> None:
-        for arguments in self.examples(samples):
+    def check(self, examples: ExampleInputs) -> None:
+        for arguments in self.examples(examples):
             self.compare(*arguments)
 
 

@@ -8,28 +8,28 @@ from torch.nn import functional
 
 from outrider.platform.backends.triton.kernels.attention_metadata import AttentionMetadata
 
-_HEADS = 8  # of a program
+_HEADS = 8  # for each Triton program
 
 
 def rope_store(
     qkv: Tensor,
     cache: Tensor,
     batch: AttentionMetadata,
-    frequencies: Tensor,
+    inv_freq: Tensor,
     scale: float,
-    query_gains: Tensor | None = None,
-    key_gains: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
     epsilon: float = 0.0,
 ) -> None:
     """Norms and rotates the queries and keys of `qkv` in place, and stores each row's keys and values at its slot.
 
     `qkv` is [rows, (heads + 2 * kv_heads) * dim], and `cache` one layer's [2, slots, kv_heads, dim]. Both are
-    contiguous. `frequencies` is float32. There are both gains, or neither. Padding rows write nowhere.
+    contiguous. `inv_freq` is float32. Give both norm weights or neither. Padding rows write nowhere.
     """
     kv_heads, dim = cache.shape[2:]
     every = qkv.shape[1] // dim
     _rope_store[(len(qkv), triton.cdiv(every, _HEADS))](
-        *(qkv, cache[0], cache[1], batch.positions, batch.slots, frequencies, query_gains, key_gains),
+        *(qkv, cache[0], cache[1], batch.positions, batch.slots, inv_freq, q_norm_weight, k_norm_weight),
         *(float(scale), float(epsilon)),
         HEADS=every - 2 * kv_heads,
         KV_HEADS=kv_heads,
@@ -44,20 +44,20 @@ def rope_store_reference(
     qkv: Tensor,
     cache: Tensor,
     batch: AttentionMetadata,
-    frequencies: Tensor,
+    inv_freq: Tensor,
     scale: float,
-    query_gains: Tensor | None = None,
-    key_gains: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
     epsilon: float = 0.0,
 ) -> None:
     kv_heads, dim = cache.shape[2:]
     rows = (batch.slots >= 0).nonzero()[:, 0]
     heads = qkv[rows].unflatten(1, (-1, dim)).float()
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    angles = batch.positions[rows, None, None] * frequencies
+    angles = batch.positions[rows, None, None] * inv_freq
     cos, sin = angles.cos() * scale, angles.sin() * scale
-    for part, gains in ((queries, query_gains), (keys, key_gains)):
-        low, high = (part if gains is None else functional.rms_norm(part, [dim], gains.float(), epsilon)).chunk(2, -1)
+    for part, weight in ((queries, q_norm_weight), (keys, k_norm_weight)):
+        low, high = (part if weight is None else functional.rms_norm(part, [dim], weight.float(), epsilon)).chunk(2, -1)
         part.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), -1))
     qkv[rows] = heads.flatten(1).to(qkv.dtype)
     cache[:, batch.slots[rows].long()] = torch.stack((keys, values)).to(cache.dtype)
@@ -65,7 +65,7 @@ def rope_store_reference(
 
 @triton.jit(do_not_specialize=["positions", "slots"])
 def _rope_store(
-    qkv, key_cache, value_cache, positions, slots, frequencies, query_gains, key_gains, scale, epsilon,
+    qkv, key_cache, value_cache, positions, slots, inv_freq, q_norm_weight, k_norm_weight, scale, epsilon,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
@@ -85,11 +85,11 @@ def _rope_store(
     tl.store(stored + HALF, high, inside & is_value)
 
     low, high = low.to(tl.float32), high.to(tl.float32)
-    if query_gains is not None:
+    if q_norm_weight is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + epsilon)
-        low *= shrink * _gains(query_gains + pair, key_gains + pair, paired, is_query)
-        high *= shrink * _gains(query_gains + HALF + pair, key_gains + HALF + pair, paired, is_query)
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, paired, 0)
+        low *= shrink * _norm_weight(q_norm_weight + pair, k_norm_weight + pair, paired, is_query)
+        high *= shrink * _norm_weight(q_norm_weight + HALF + pair, k_norm_weight + HALF + pair, paired, is_query)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(inv_freq + pair, paired, 0)
     cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
     low, high = low * cos - high * sin, high * cos + low * sin
 
@@ -102,5 +102,5 @@ def _rope_store(
 
 
 @triton.jit
-def _gains(of_queries, of_keys, inside, is_query):
+def _norm_weight(of_queries, of_keys, inside, is_query):
     return tl.where(is_query, tl.load(of_queries, inside, 0).to(tl.float32), tl.load(of_keys, inside, 0).to(tl.float32))
