@@ -96,7 +96,8 @@ class MemoryPlanner:
         self._cache_tokens = self._size_caches(self._plan, estimates)
         for name, tokens in self._cache_tokens.items():
             if self._plan[name].role != "target":
-                self._resident[name] = estimates[name].memory.owner, replace(estimates[name].requirement, least=tokens)
+                requirement = replace(estimates[name].requirement, min_tokens=tokens)
+                self._resident[name] = estimates[name].memory.owner, requirement
 
     def with_cache_sizes(self, plan: PlacementPlan) -> PlacementPlan:
         return _with_cache_sizes(plan, self._cache_tokens)

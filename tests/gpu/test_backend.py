@@ -103,7 +103,7 @@ def test_stages_hand_rows_on_and_a_pass_may_mix_rows_with_tokens(tiny):
         last.run([segment])
 
 
-def test_two_copies_in_step_share_a_block_and_entries_travel(tiny):
+def test_two_copies_that_exchange_kv_share_a_block_and_entries_travel(tiny):
     tokens, slots, copies = random_tokens(6), ids(range(6)), [load(tiny()), load(tiny())]
     halves = [(slots[:3], slots[3:]), (slots[3:], slots[:3])]
     mask = np.ones((3, 3), bool)

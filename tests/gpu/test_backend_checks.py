@@ -115,7 +115,7 @@ def chosen(name, device="cpu", **settings):
     return loader._choose_backend(Checkpoint(name), DecoderConfig(name, **settings), device)
 
 
-def test_auto_takes_it_on_a_gpu_if_triton_imports(tiny, monkeypatch):
+def test_auto_chooses_triton_on_a_gpu_if_triton_imports(tiny, monkeypatch):
     assert [chosen(tiny(), "cuda"), chosen(tiny(), "cuda", backend="torch")] == ["triton", "torch"]
     assert chosen(tiny()) != "triton"
     monkeypatch.setitem(sys.modules, "triton", None)
@@ -129,7 +129,7 @@ def test_a_process_that_a_test_starts_is_not_in_the_interpreter():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-def test_it_is_refused_where_it_cannot_run(tiny, monkeypatch):
+def test_triton_is_refused_where_it_cannot_run(tiny, monkeypatch):
     monkeypatch.setitem(vars(triton.knobs.runtime), "interpret", False)  # setattr would write to the environment
     with pytest.raises(InputError, match=r"needs an NVIDIA GPU.*TRITON_INTERPRET=1"):
         chosen(tiny(), backend="triton")

@@ -1,3 +1,5 @@
+"""A hub cache with two models, for tests of revisions."""
+
 import shutil
 
 import pytest

@@ -37,7 +37,9 @@ class _ComparingDispatcher(KernelDispatcher):
         self._kernels, self._tolerance = kernels, tolerance
 
     def __call__(self, name: str, *arguments: Any) -> None:
-        copies = [part.clone() if torch.is_tensor(part) else part for part in arguments]
+        # An operation may work in place, so arguments at one address share a copy.
+        clones = {part.data_ptr(): part.clone() for part in arguments if torch.is_tensor(part)}
+        copies = [clones[part.data_ptr()] if torch.is_tensor(part) else part for part in arguments]
         self._kernels(name, *copies)
         KERNELS[name].reference(*arguments)
         pairs = zip(copies, arguments, strict=True)

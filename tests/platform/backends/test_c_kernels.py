@@ -59,12 +59,12 @@ def folder(tiny):
 def exercise(model, heights=range(1, 14)):
     """Everything that some varied passes return. They end at the cache's last slot."""
     params = SamplingParams(temperature=0.9, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.3)
-    draws = [Sampler(params, 1, 0, 2).metadata(TOKENS[: row + 3]) for row in range(len(PARENTS))]
-    want = every_row(
-        len(PARENTS), sampling=draws, num_candidates=3, num_logprobs=2, hidden_states=True, aux_hidden_layers=[1, 2]
+    sampling = [Sampler(params, 1, 0, 2).metadata(TOKENS[: row + 3]) for row in range(len(PARENTS))]
+    spec = every_row(
+        len(PARENTS), sampling=sampling, num_candidates=3, num_logprobs=2, hidden_states=True, aux_hidden_layers=[1, 2]
     )
     branches = tree(
-        TOKENS[:13], PARENTS, range(37), range(model.num_kv_slots - 13, model.num_kv_slots), output_spec=want
+        TOKENS[:13], PARENTS, range(37), range(model.num_kv_slots - 13, model.num_kv_slots), output_spec=spec
     )
     readouts = model.run([chain(TOKENS[:37], output_spec=OutputSpec())])
     readouts += model.run([branches, chain(TOKENS[:3], slots=range(60, 63))])

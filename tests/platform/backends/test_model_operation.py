@@ -1,4 +1,4 @@
-"""The seams of the one model operation, on each native back end."""
+"""Stages, trees, blocks and KV transfers through `Model.run`, on each native back end."""
 
 from dataclasses import replace
 
@@ -54,12 +54,10 @@ def fresh(model, tokens):
     return logits(model, chain(tokens, slots=range(200, 256)))
 
 
-def extend(model, span, tokens):
-    start, slots = span.num_computed_tokens, span.allocate(len(tokens))
-    result = logits(
-        model, Segment(tokens, range(start, start + len(tokens)), slots, span.slots, every_row(len(tokens)))
-    )
-    span.keep(slots)
+def extend(model, kv, tokens):
+    start, slots = kv.num_computed_tokens, kv.allocate(len(tokens))
+    result = logits(model, Segment(tokens, range(start, start + len(tokens)), slots, kv.slots, every_row(len(tokens))))
+    kv.keep(slots)
     return result
 
 
@@ -127,7 +125,7 @@ def test_sequences_that_share_a_prefix_go_their_own_ways(model, same):
     same(extend(model, child, [7])[0], fresh(model, [*TOKENS[:17], 1, 2, 3, 7])[-1])
 
 
-def test_taps_and_final_states_match_transformers(folder, model):
+def test_aux_and_final_hidden_states_match_transformers(folder, model):
     states = original(folder)(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
     other = chain([1, 2, 3], slots=range(50, 53), output_spec=OutputSpec(rows=[1], aux_hidden_layers=[1]))
     _, readout = model.run(
@@ -137,31 +135,31 @@ def test_taps_and_final_states_match_transformers(folder, model):
     assert_close(readout.hidden_states, states[3][0, [4, 19]])
     model.run([other])  # which must leave an earlier readout alone
     assert list(readout.aux_hidden_states) == [0, 2]
-    for layer, tapped in readout.aux_hidden_states.items():
-        assert_close(tapped, states[layer][0])
+    for layer, captured in readout.aux_hidden_states.items():
+        assert_close(captured, states[layer][0])
 
 
 @pytest.mark.parametrize("rows", [[], [4, 19], range(20)])
-def test_the_last_output_is_tapped_for_every_row(folder, model, same, rows):
+def test_the_last_output_is_captured_for_every_row(folder, model, same, rows):
     module = original(folder)
     module.model.norm = torch.nn.Identity()
-    other, want = (
+    other, spec = (
         chain([1, 2, 3], slots=range(50, 53), output_spec=OutputSpec([1], logits=True)),
         OutputSpec(rows, logits=True, hidden_states=True),
     )
-    untapped = model.run([other, chain(TOKENS, output_spec=want)])
-    tapped = model.run([other, chain(TOKENS, output_spec=replace(want, aux_hidden_layers=[3]))])
-    assert_close(tapped[1].aux_hidden_states[3], module.model(torch.tensor([TOKENS])).last_hidden_state[0])
-    same(tapped[1].hidden_states, untapped[1].hidden_states)
-    for one, twin in zip(tapped, untapped, strict=True):
-        same(one.logits, twin.logits)
+    uncaptured = model.run([other, chain(TOKENS, output_spec=spec)])
+    captured = model.run([other, chain(TOKENS, output_spec=replace(spec, aux_hidden_layers=[3]))])
+    assert_close(captured[1].aux_hidden_states[3], module.model(torch.tensor([TOKENS])).last_hidden_state[0])
+    same(captured[1].hidden_states, uncaptured[1].hidden_states)
+    for one, other_readout in zip(captured, uncaptured, strict=True):
+        same(one.logits, other_readout.logits)
     assert_close(
         model.run([chain(TOKENS, output_spec=OutputSpec(aux_hidden_layers=[3]))])[0].aux_hidden_states[3],
-        tapped[1].aux_hidden_states[3],
+        captured[1].aux_hidden_states[3],
     )
 
 
-def test_a_stage_taps_from_its_input_to_its_output(folder, backend, model, same):
+def test_a_stage_captures_from_its_input_to_its_output(folder, backend, model, same):
     [whole] = model.run([chain(TOKENS, output_spec=OutputSpec(aux_hidden_layers=[1, 2]))])
     stage = load(folder, backend, range(1, 2))
     [part] = stage.run(
@@ -202,12 +200,12 @@ def test_a_tree_equals_its_chains_and_can_grow(model, same):
 
 @pytest.mark.parametrize("path", [[], [0], [0, 2, 5], [7, 8]])
 def test_rollback_equals_a_fresh_pass(model, same, path):
-    span, drafted = SequenceKV(KVSlotAllocator(40)), random_tokens(len(PARENTS), 1)
-    extend(model, span, TOKENS)
-    slots = span.allocate(len(PARENTS))
-    model.run([tree(drafted, PARENTS, span.slots, slots)])
-    span.keep(slots[path])
-    same(extend(model, span, [5, 6]), fresh(model, [*TOKENS, *(drafted[row] for row in path), 5, 6])[-2:])
+    kv, drafted = SequenceKV(KVSlotAllocator(40)), random_tokens(len(PARENTS), 1)
+    extend(model, kv, TOKENS)
+    slots = kv.allocate(len(PARENTS))
+    model.run([tree(drafted, PARENTS, kv.slots, slots)])
+    kv.keep(slots[path])
+    same(extend(model, kv, [5, 6]), fresh(model, [*TOKENS, *(drafted[row] for row in path), 5, 6])[-2:])
 
 
 def test_exported_slots_load_elsewhere(folder, backend, model, same):
@@ -221,17 +219,17 @@ def test_exported_slots_load_elsewhere(folder, backend, model, same):
 
 def block(start, end):
     rows = range(end - start)
-    want = OutputSpec(
+    spec = OutputSpec(
         rows[1:],
         [SamplingMetadata(1.0, start + row) for row in rows[1:]],
         logprob_stats=True,
         logits=True,
         aux_hidden_layers=[1],
     )
-    return chain(TOKENS[:end], start, output_spec=want, attention_mask=block_mask([len(rows)]))
+    return chain(TOKENS[:end], start, output_spec=spec, attention_mask=block_mask([len(rows)]))
 
 
-def in_step(models, shares):
+def exchange_kv(models, shares):
     """Each of two models runs its share of the segments, and is sent the other's entries at every layer."""
     passes = [model.run_with_kv_exchange(share) for model, share in zip(models, shares, strict=True)]
     slots = [np.concatenate([segment.slots for segment in share]) for share in shares]
@@ -246,15 +244,15 @@ def in_step(models, shares):
     return results
 
 
-def test_devices_in_step_equal_one(folder, backend, model, same):
+def test_devices_that_exchange_kv_equal_one_device(folder, backend, model, same):
     blocks = [block(0, 7), block(7, 11), block(11, 16), block(16, 20)]
     expected, pair = model.run(blocks), [load(folder, backend, threads=threads) for threads in (1, 2)]
-    even, odd = in_step(pair, [blocks[::2], blocks[1::2]])
-    for actual, wanted in zip(even + odd, expected[::2] + expected[1::2], strict=True):
-        assert actual.tokens == wanted.tokens
+    even, odd = exchange_kv(pair, [blocks[::2], blocks[1::2]])
+    for actual, reference in zip(even + odd, expected[::2] + expected[1::2], strict=True):
+        assert actual.tokens == reference.tokens
         same(
             [actual.logits, actual.logprob_stats, actual.aux_hidden_states],
-            [wanted.logits, wanted.logprob_stats, wanted.aux_hidden_states],
+            [reference.logits, reference.logprob_stats, reference.aux_hidden_states],
         )
     for each in pair:
         same(each.export_kv(ids(range(20))), model.export_kv(ids(range(20))))
@@ -274,18 +272,18 @@ def test_a_paused_pass_and_others_leave_each_other_alone(model, same):
     same(logits(model, chain(TOKENS)), expected)
 
 
-def test_the_adapter_cannot_run_in_step(tiny):
+def test_transformers_cannot_exchange_kv(tiny):
     with pytest.raises(InputError, match="cannot share a pass"):
         load(tiny("gpt2")).run_with_kv_exchange([chain(TOKENS)])
 
 
 @pytest.mark.parametrize("format", ["float32", "int8", "int4"])
 def test_a_row_of_nans_is_reported_and_harms_no_other(folder, backend, same, format):
-    model, want = (
+    model, spec = (
         load(folder, backend, format=format),
         OutputSpec([19], [SamplingMetadata(1.0, 1, top_p=0.5)], logits=True),
     )
-    good = chain(TOKENS, output_spec=want)
+    good = chain(TOKENS, output_spec=spec)
     [before] = model.run([good])
     bad = replace(good, slots=good.slots + 50, input_hidden_states=torch.full((20, 40), torch.nan))
     failed, beside = model.run([bad, good])

@@ -27,7 +27,7 @@ SAMPLES = 150
 
 @pytest.fixture(scope="module")
 def oracle(tmp_path_factory):
-    """oracle(canvas) is its folder. A canvas of just the answer's length has no end tokens to commit."""
+    """oracle(canvas) is an oracle's folder. A canvas of just the answer's length has no end tokens to commit."""
     root = tmp_path_factory.mktemp("oracles")
     return lambda canvas=16: str(path) if (path := root / str(canvas)).exists() else write_oracle(path, canvas)
 
@@ -99,35 +99,35 @@ def load(folder):
     return load_model(checkpoint, plan_model(checkpoint, DecoderConfig(model=folder, threads=1), "target"))
 
 
-def chances(model, text, ends=None, context=()):
-    """Of each row, by word. The text follows the context's slots, in slots from 20."""
+def probs(model, text, ends=None, context=()):
+    """The probabilities of each row, by word. The text follows the context's slots, in slots from 20."""
     tokens, start = [IDS[word] for word in text.split()], len(context)
-    rows, sees = range(len(tokens)), block_mask(ends or [len(tokens)])
+    rows, mask = range(len(tokens)), block_mask(ends or [len(tokens)])
     slots = np.arange(20, 20 + len(tokens), dtype=np.int32)
-    want = OutputSpec(rows, logits=True)
-    [readout] = model.run([Segment(tokens, range(start, start + len(tokens)), slots, np.int32(context), want, sees)])
+    spec = OutputSpec(rows, logits=True)
+    [readout] = model.run([Segment(tokens, range(start, start + len(tokens)), slots, np.int32(context), spec, mask)])
     assert readout.logits.isfinite().all()
     return [{SYMBOLS[id]: round(p, 3) for id, p in enumerate(row) if p > 1e-6} for row in readout.logits.exp().tolist()]
 
 
 def test_a_row_knows_only_what_it_sees(oracle):
     model, text = load(oracle()), "shuffle a b c = <mask> <mask> c <mask>"
-    assert chances(model, text)[5:] == [{"a": 0.5, "b": 0.5}] * 2 + [{"c": 1}, {"<end>": 1}]
-    assert chances(model, text, ends=[5, 7, 9])[5] == dict.fromkeys("abc", 0.333)
+    assert probs(model, text)[5:] == [{"a": 0.5, "b": 0.5}] * 2 + [{"c": 1}, {"<end>": 1}]
+    assert probs(model, text, ends=[5, 7, 9])[5] == dict.fromkeys("abc", 0.333)
 
 
 @pytest.mark.parametrize("text", ["shuffle a b c = a a <mask>", "a b <mask>", "copy <mask> = = <mask>"])
-def test_with_no_answer_it_is_uniform(oracle, text):
-    assert len(chances(load(oracle()), text)[-1]) == len(SYMBOLS)
+def test_with_no_answer_the_oracle_is_uniform(oracle, text):
+    assert len(probs(load(oracle()), text)[-1]) == len(SYMBOLS)
 
 
 def test_a_cache_moves_to_other_slots_of_another_oracle(oracle):
     first, second = load(oracle()), load(oracle())
-    chances(first, "reverse a b =")
+    probs(first, "reverse a b =")
     entries = first.export_kv(np.arange(20, 24, dtype=np.int32))
-    chances(first, "copy c d =")
+    probs(first, "copy c d =")
     second.import_kv(np.int32([7, 3, 9, 1]), entries)
-    assert chances(second, "<mask> <mask>", context=[7, 3, 9, 1]) == [{"b": 1}, {"a": 1}]
+    assert probs(second, "<mask> <mask>", context=[7, 3, 9, 1]) == [{"b": 1}, {"a": 1}]
 
 
 def test_hidden_states_are_refused(oracle):

@@ -34,16 +34,16 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-def in_torch(logits, want):
-    return sample_logits(logits.expand(len(want.rows), -1), want)
+def in_torch(logits, spec):
+    return sample_logits(logits.expand(len(spec.rows), -1), spec)
 
 
-def in_c(logits, want, threads=1):
+def in_c(logits, spec, threads=1):
     """Through a model whose logits are the bias of its only product."""
     head = Linear(Buffer.NORMED, Buffer.LOGITS, torch.zeros(len(logits), 2), logits)
     widths = dict.fromkeys(Buffer, 2) | {Buffer.LOGITS: len(logits)}
     program = Program(range(1), 1, 1, 2, widths, 0, torch.ones(1), 1, 1, torch.zeros(1, 2), Buffer.NORMED, iter([head]))
-    return CModel(program, "float32", len(want.rows), threads).run([chain([0] * len(want.rows), output_spec=want)])[0]
+    return CModel(program, "float32", len(spec.rows), threads).run([chain([0] * len(spec.rows), output_spec=spec)])[0]
 
 
 @pytest.fixture(params=[in_torch, in_c])
@@ -51,16 +51,16 @@ def read(request):
     return request.param
 
 
-def draws_of(params, count, seed=1, stream=0):
+def sampling_of(params, count, seed=1, stream=0):
     return [Sampler(params, seed + index, stream, 3).metadata(HISTORY) for index in range(count)]
 
 
-def want_of(draws, **more):
-    return OutputSpec(range(len(draws)), draws, **more)
+def spec_of(sampling, **more):
+    return OutputSpec(range(len(sampling)), sampling, **more)
 
 
-def first_tokens(read, logits, draws):
-    return np.array(read(logits, want_of(draws)).tokens)[:, 0]
+def first_tokens(read, logits, sampling):
+    return np.array(read(logits, spec_of(sampling)).tokens)[:, 0]
 
 
 def chi_square_excess(counts, expected):
@@ -89,10 +89,10 @@ def chi_square_excess(counts, expected):
 )
 @pytest.mark.slow
 def test_c_equals_the_reference(params, seed, num_candidates, num_logprobs, vocab_size):
-    want = want_of(
-        draws_of(params, 4, seed), num_candidates=num_candidates, num_logprobs=num_logprobs, vocab_size=vocab_size
+    spec = spec_of(
+        sampling_of(params, 4, seed), num_candidates=num_candidates, num_logprobs=num_logprobs, vocab_size=vocab_size
     )
-    actual, expected = (each(LOGITS, replace(want, logprob_stats=True)) for each in (in_c, in_torch))
+    actual, expected = (each(LOGITS, replace(spec, logprob_stats=True)) for each in (in_c, in_torch))
     np.testing.assert_allclose(actual.logprob_stats, expected.logprob_stats, rtol=1e-6, atol=1e-4, equal_nan=False)
     np.testing.assert_allclose(actual.confidences, expected.confidences, atol=1e-3, equal_nan=False)
     np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-5, equal_nan=False)
@@ -109,11 +109,11 @@ def test_c_equals_the_reference(params, seed, num_candidates, num_logprobs, voca
 
 
 @pytest.mark.parametrize("instruction_set", bindings.load_library().instruction_sets)
-def test_a_real_vocabulary_draws_the_same_tokens(instruction_set, monkeypatch):
+def test_a_real_vocabulary_samples_the_same_tokens(instruction_set, monkeypatch):
     monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
     logits = 3 * torch.randn(49153, generator=torch.Generator().manual_seed(1))
-    want = want_of(draws_of(SamplingParams(temperature=1.0, top_p=0.9), 20), num_candidates=3)
-    assert in_c(logits, want).tokens == in_torch(logits, want).tokens
+    spec = spec_of(sampling_of(SamplingParams(temperature=1.0, top_p=0.9), 20), num_candidates=3)
+    assert in_c(logits, spec).tokens == in_torch(logits, spec).tokens
 
 
 @pytest.mark.parametrize(
@@ -122,59 +122,65 @@ def test_a_real_vocabulary_draws_the_same_tokens(instruction_set, monkeypatch):
 @pytest.mark.parametrize(
     ("where", "value"), [(0, math.nan), (77, math.nan), (77, math.inf), (..., math.nan), (..., -math.inf)]
 )
-def test_logits_that_are_not_finite_are_reported(read, draw, where, value):
+def test_logits_that_are_not_finite_are_reported(read, metadata, where, value):
     logits = LOGITS.clone()
     logits[where] = value
-    assert read(logits, want_of([draw], num_candidates=2, num_logprobs=2)).tokens[0][0] == -1
+    assert read(logits, spec_of([metadata], num_candidates=2, num_logprobs=2)).tokens[0][0] == -1
 
 
 def test_impossible_tokens_do_not_displace_a_possible_one(read):
     readout = read(
-        torch.tensor([1.0, -math.inf, -math.inf]), want_of([SamplingMetadata(1.0, 1)], num_candidates=3, num_logprobs=3)
+        torch.tensor([1.0, -math.inf, -math.inf]), spec_of([SamplingMetadata(1.0, 1)], num_candidates=3, num_logprobs=3)
     )
     assert readout.confidences == [[1, 0, 0]]
     assert readout.alternatives == [{0: 0, 1: -math.inf, 2: -math.inf}]
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 40}, {"top_p": 0.999}], ids=str)
-def test_only_allowed_tokens_are_drawn(read, filters):
-    def drawn(*allowed):
+def test_only_allowed_tokens_are_sampled(read, filters):
+    def sampled(*allowed):
         bits = np.packbits(np.isin(np.arange(96), allowed), bitorder="little").view(np.uint32)
-        edits = LogitAdjustments(ids([5]), np.array([[1e9, 0, 0]], np.float32), 1.0, bits)
-        want = want_of([SamplingMetadata(1.0, key, adjustments=edits, **filters) for key in range(40)])
-        return {tokens[0] for tokens in read(torch.zeros(70), want).tokens}
+        adjustments = LogitAdjustments(ids([5]), np.array([[1e9, 0, 0]], np.float32), 1.0, bits)
+        spec = spec_of([SamplingMetadata(1.0, key, adjustments=adjustments, **filters) for key in range(40)])
+        return {tokens[0] for tokens in read(torch.zeros(70), spec).tokens}
 
-    assert drawn(0, 31, 32, 69) == {0, 31, 32, 69}
-    assert drawn() == {-1}
+    assert sampled(0, 31, 32, 69) == {0, 31, 32, 69}
+    assert sampled() == {-1}
 
 
 @pytest.mark.parametrize("ban", [-math.inf, -1e9])
-def test_a_spread_is_taken_after_edits_and_before_temperature(read, ban):
-    edits = LogitAdjustments(ids([0, 3]), np.array([[ban, 0, 0], [math.log(2), 0, 0]], np.float32), 1.0)
-    want = want_of([SamplingMetadata(3.0, key, top_k=3, adjustments=edits) for key in range(20)], logprob_stats=True)
-    readout, exact = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), want), np.array([0, 0.1, 0.2, 0.4, 0.3])
-    drawn, entropy = np.array(readout.tokens)[:, 0], -(exact[1:] * np.log(exact[1:])).sum()
-    assert set(drawn) == {2, 3, 4}
-    np.testing.assert_allclose(
-        readout.logprob_stats, [[*np.log([p, 0.4, 0.3]), entropy] for p in exact[drawn]], atol=1e-6
+def test_logprob_stats_are_taken_after_adjustments_and_before_temperature(read, ban):
+    adjustments = LogitAdjustments(ids([0, 3]), np.array([[ban, 0, 0], [math.log(2), 0, 0]], np.float32), 1.0)
+    spec = spec_of(
+        [SamplingMetadata(3.0, key, top_k=3, adjustments=adjustments) for key in range(20)], logprob_stats=True
     )
-    unasked = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), replace(want, logprob_stats=False))
+    readout, exact = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), spec), np.array([0, 0.1, 0.2, 0.4, 0.3])
+    sampled, entropy = np.array(readout.tokens)[:, 0], -(exact[1:] * np.log(exact[1:])).sum()
+    assert set(sampled) == {2, 3, 4}
+    np.testing.assert_allclose(
+        readout.logprob_stats, [[*np.log([p, 0.4, 0.3]), entropy] for p in exact[sampled]], atol=1e-6
+    )
+    unasked = read(torch.tensor([100.0, 1, 2, 2, 3]).log(), replace(spec, logprob_stats=False))
     assert unasked.logprob_stats is None and unasked.tokens == readout.tokens
 
 
-def test_a_spread_has_the_same_bits_in_any_company(monkeypatch):
+def test_logprob_stats_have_the_same_bits_in_any_batch(monkeypatch):
     logits = 3 * torch.randn(5003, generator=torch.Generator().manual_seed(1))
-    draws = draws_of(SamplingParams(temperature=1.0, repetition_penalty=1.3), 6)
-    alone = np.concatenate([in_c(logits, want_of([draw], logprob_stats=True)).logprob_stats for draw in draws])
+    sampling = sampling_of(SamplingParams(temperature=1.0, repetition_penalty=1.3), 6)
+    alone = np.concatenate(
+        [in_c(logits, spec_of([metadata], logprob_stats=True)).logprob_stats for metadata in sampling]
+    )
     sets = bindings.load_library().instruction_sets
     for instruction_set in sets[1:] or sets:  # on x86 the portable kernels round their products twice
         monkeypatch.setenv("OUTRIDER_ISA", instruction_set)
-        np.testing.assert_array_equal(in_c(logits, want_of(draws, logprob_stats=True), threads=3).logprob_stats, alone)
+        np.testing.assert_array_equal(
+            in_c(logits, spec_of(sampling, logprob_stats=True), threads=3).logprob_stats, alone
+        )
 
 
 def test_the_lower_id_wins_a_tie(read):
     logits = torch.zeros(SIZE).index_fill(0, torch.tensor([17, 40, 90]), 1)
-    assert [read(logits, want_of([SamplingMetadata()], num_candidates=count)).tokens[0][0] for count in (1, 2, 9)] == [
+    assert [read(logits, spec_of([SamplingMetadata()], num_candidates=count)).tokens[0][0] for count in (1, 2, 9)] == [
         17
     ] * 3
 
@@ -221,14 +227,14 @@ def exact_probabilities(params):
 )
 def test_samples_follow_the_processors_of_transformers(read, changes):
     params = SamplingParams(**{"temperature": 1.0} | changes)
-    exact, draws = exact_probabilities(params), draws_of(params, 4000)
-    ranked = read(LOGITS, want_of(draws[:1], num_candidates=SIZE))
+    exact, sampling = exact_probabilities(params), sampling_of(params, 4000)
+    ranked = read(LOGITS, spec_of(sampling[:1], num_candidates=SIZE))
     allowed = {token for token, confidence in zip(*ranked.tokens, *ranked.confidences, strict=True) if confidence}
     assert allowed == set(np.flatnonzero(exact))
-    counts, common = np.bincount(first_tokens(read, LOGITS, draws), minlength=SIZE), exact > 0.002
-    assert chi_square_excess(counts[common], len(draws) * exact[common]) < 4
+    counts, common = np.bincount(first_tokens(read, LOGITS, sampling), minlength=SIZE), exact > 0.002
+    assert chi_square_excess(counts[common], len(sampling) * exact[common]) < 4
     warmer = exact**0.8 / (exact**0.8).sum()
-    assert chi_square_excess(counts[common], len(draws) * warmer[common]) > 4  # so the test can tell
+    assert chi_square_excess(counts[common], len(sampling) * warmer[common]) > 4  # so the test can tell
 
 
 @pytest.mark.parametrize(("seed", "stream", "path"), [(1, 0, []), (0, 1, []), (0, 0, [5])])
@@ -241,9 +247,9 @@ def test_seeds_streams_and_positions_are_independent(seed, stream, path):
     assert chi_square_excess(np.bincount(6 * first + second, minlength=36), len(seeds) / 36) < 4
 
 
-def test_a_drafted_path_draws_as_committed_tokens_do():
+def test_a_drafted_path_samples_as_committed_tokens_do():
     sampler = Sampler(SamplingParams(temperature=1.0, frequency_penalty=1.0, repetition_penalty=1.2), 1, 0, 3)
     readout = in_c(
-        LOGITS, want_of([sampler.metadata(HISTORY), sampler.metadata(HISTORY[:4], HISTORY[4:])], num_candidates=SIZE)
+        LOGITS, spec_of([sampler.metadata(HISTORY), sampler.metadata(HISTORY[:4], HISTORY[4:])], num_candidates=SIZE)
     )
     assert readout.confidences[0] == readout.confidences[1]

@@ -95,7 +95,7 @@ def test_a_product_of_which_only_a_part_is_fp8(tiny, tmp_path):
     assert_close(logits(load(narrow), chain(TOKENS)), original_logits(original(wide), TOKENS))
 
 
-def test_a_mixture_of_experts_runs_through_the_adapter_and_check_says_so(tiny, tmp_path, cli):
+def test_a_mixture_of_experts_runs_through_transformers_and_check_says_so(tiny, tmp_path, cli):
     source = tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, head_dim=16)
     narrow, wide = quantised(source, tmp_path, "compressed channel")
     for name in (narrow, wide):

@@ -34,7 +34,7 @@ def model(tiny, tmp_path):
 
 
 def change_one_weight(model):
-    """In place, with the file's size and modification time as they were."""
+    """Changes the weights in place, with the file's size and modification time as they were."""
     status = (path := Path(model, "model.safetensors")).stat()
     with path.open("r+b") as file:
         file.seek(-8, os.SEEK_END)

@@ -127,7 +127,7 @@ def test_eight_bit_tensors_that_the_config_does_not_declare(refused, folder, tin
 
 
 @pytest.mark.parametrize(("changes", "message"), [({"n_layer": 3}, "is missing"), ({"n_inner": 8}, "has shape")])
-def test_the_adapter_never_makes_up_weights(refused, tiny, tmp_path, changes, message):
+def test_the_transformers_back_end_never_makes_up_weights(refused, tiny, tmp_path, changes, message):
     configure(folder := shutil.copytree(tiny("gpt2"), tmp_path / "model"), **changes)
     refused(folder, message)
 
@@ -155,7 +155,7 @@ def test_an_encoder_under_a_causal_head(refused, tiny):
     ("settings", "message"),
     [({"backend": "c"}, "backend: auto"), ({"format": "int8"}, "Drop quantization")],
 )
-def test_what_the_adapter_cannot_do(refused, tiny, settings, message):
+def test_what_the_transformers_back_end_cannot_do(refused, tiny, settings, message):
     refused(tiny("gpt2"), message, **settings)
 
 

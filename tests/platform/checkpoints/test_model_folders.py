@@ -111,7 +111,7 @@ def test_tokenizer_json_decides_whatever_class_the_config_names(tiny, tmp_path):
         (None, 40960),
     ],
 )
-def test_rope_scaling_widens_the_window_as_in_vllm(tiny, tmp_path, scaling, window):
+def test_rope_scaling_raises_max_model_len_as_in_vllm(tiny, tmp_path, scaling, window):
     path = Path(configured(tiny("qwen2"), tmp_path, max_position_embeddings=40960, rope_scaling=scaling), "config.json")
     path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "rope_parameters"}))
     assert Checkpoint(str(tmp_path)).max_model_len == window
@@ -119,7 +119,7 @@ def test_rope_scaling_widens_the_window_as_in_vllm(tiny, tmp_path, scaling, wind
 
 @pytest.mark.parametrize("method", ["plain", "prompt-lookup"])
 @pytest.mark.parametrize("length", [12, 512])
-def test_max_model_len_is_the_window(tiny, method, length):
+def test_max_model_len_limits_a_request(tiny, method, length):
     with LLM(tiny(), method=method, max_model_len=length, threads=1) as llm:
         [output] = llm.generate([[5] * (length - 4)], SamplingParams(max_tokens=50, ignore_eos=True))
         assert (len(output.token_ids), output.finish_reason) == (4, "length")
@@ -128,7 +128,7 @@ def test_max_model_len_is_the_window(tiny, method, length):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_max_model_len_cannot_exceed_the_models_window(tiny, family):
+def test_max_model_len_cannot_exceed_the_models_own(tiny, family):
     assert Checkpoint(ModelSource(tiny(family), max_model_len=100)).max_model_len == 100
     with pytest.raises(InputError, match=r"max_model_len is 513, .* only 512 tokens"):
         Checkpoint(ModelSource(tiny(family), max_model_len=513))

@@ -73,7 +73,7 @@ STAGED = ADAPTED | {
     "phi3": {},
 }
 GEMMA4 = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 257, "hidden_size_per_layer_input": 0}
-ENTANGLED = {
+INSEPARABLE = {
     "share keys and values": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "an input of its own": {"hidden_size_per_layer_input": 8},
 }
@@ -123,13 +123,13 @@ def test_tied_weights_may_be_stored_as_the_head(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", ADAPTED)
-def test_the_adapter_matches_transformers(tiny, family):
+def test_the_transformers_back_end_matches_transformers(tiny, family):
     model = load(folder := tiny(family, **ADAPTED[family]))
     assert isinstance(model, TransformersModel)
     assert_matches(model, folder)
 
 
-def test_the_adapter_taps_exports_and_loads(tiny):
+def test_transformers_captures_states_and_moves_kv(tiny):
     first, second, tokens = load(tiny("gpt2")), load(tiny("gpt2")), random_tokens(9)
     [readout] = first.run(
         [segment := chain(tokens, output_spec=every_row(9, hidden_states=True, aux_hidden_layers=[1, 2]))]
@@ -145,11 +145,11 @@ def test_the_adapter_taps_exports_and_loads(tiny):
 
 @pytest.mark.parametrize("ends", [(2, 4), (1, 3, 4)], ids=["even", "uneven"])
 @pytest.mark.parametrize("family", STAGED)
-def test_adapted_stages_make_the_whole(tiny, family, ends):
+def test_transformers_stages_make_the_whole(tiny, family, ends):
     folder, tokens = tiny(family, num_hidden_layers=4, **STAGED[family]), random_tokens(12)
     whole, stages = load(folder), load_stages(folder, ends)
-    want = OutputSpec([0, 4, 12], logits=True, hidden_states=True, aux_hidden_layers=[3, 4])
-    branches = tree(random_tokens(len(PARENTS), 1), PARENTS, range(12), range(100, 113), output_spec=want)
+    spec = OutputSpec([0, 4, 12], logits=True, hidden_states=True, aux_hidden_layers=[3, 4])
+    branches = tree(random_tokens(len(PARENTS), 1), PARENTS, range(12), range(100, 113), output_spec=spec)
     for segment in (chain(tokens[:11]), chain(tokens, 11), branches):
         [expected], found = whole.run([segment]), through(stages, segment)
         assert_close(
@@ -160,7 +160,7 @@ def test_adapted_stages_make_the_whole(tiny, family, ends):
     assert sum(stage.slot_bytes for stage in stages) == whole.slot_bytes
 
 
-def test_an_adapted_stage_keeps_only_its_own_weights(tiny):
+def test_a_transformers_stage_keeps_only_its_own_weights(tiny):
     folder = tiny("gpt2", num_hidden_layers=4, **STAGED["gpt2"])
     model = original(folder).transformer
     own = [(model.wte, model.wpe, model.h[0]), model.h[1:3], (model.h[3], model.ln_f, model.wte)]  # the head is tied
@@ -170,7 +170,7 @@ def test_an_adapted_stage_keeps_only_its_own_weights(tiny):
         assert held == pytest.approx(stage.weight_bytes, abs=64)
 
 
-def test_adapted_stages_tap_and_refuse_what_is_not_theirs(tiny):
+def test_transformers_stages_capture_states_and_refuse_what_is_not_theirs(tiny):
     folder, tokens = tiny("gpt2", dtype=torch.bfloat16), random_tokens(9)
     first, last = stages = load_stages(folder, (1, 2), format="bfloat16")
     [whole] = load(folder, format="bfloat16").run([chain(tokens, output_spec=every_row(9, aux_hidden_layers=[0, 1]))])
@@ -179,21 +179,21 @@ def test_adapted_stages_tap_and_refuse_what_is_not_theirs(tiny):
         (part.aux_hidden_states, part.hidden_states), (whole.aux_hidden_states, whole.aux_hidden_states[1][[2]]), 0
     )
     assert_close(through(stages, chain(tokens)).logits, whole.logits, 0)
-    for stage, want, fault in (
+    for stage, spec, fault in (
         (first, every_row(9), "no logits"),
-        (first, OutputSpec(aux_hidden_layers=[2]), "taps"),
+        (first, OutputSpec(aux_hidden_layers=[2]), "aux_hidden_layers"),
         (last, OutputSpec(), "rows"),
     ):
         with pytest.raises(ValueError, match=fault):
-            stage.run([chain(tokens, output_spec=want)])
+            stage.run([chain(tokens, output_spec=spec)])
 
 
-@pytest.mark.parametrize("reason", ENTANGLED)
-def test_entangled_layers_are_not_split(tiny, monkeypatch, reason):
-    folder = tiny("gemma4_text", num_hidden_layers=4, **GEMMA4 | ENTANGLED[reason])
+@pytest.mark.parametrize("reason", INSEPARABLE)
+def test_inseparable_layers_are_not_split(tiny, monkeypatch, reason):
+    folder = tiny("gemma4_text", num_hidden_layers=4, **GEMMA4 | INSEPARABLE[reason])
     with pytest.raises(InputError, match=rf"gemma4_text\) cannot be split into stages: .*{reason}"):
         load(folder, layers=range(2, 4))
-    monkeypatch.setattr(pipeline_stage, "_ENTANGLED", {})  # as for an architecture that is yet to come
+    monkeypatch.setattr(pipeline_stage, "_INSEPARABLE", {})  # as for an architecture that is yet to come
     with pytest.raises(InputError, match="cannot be split into stages"):
         load(folder, layers=range(2, 4))
 

@@ -1,4 +1,4 @@
-"""Each diffusion family against the stock class of transformers under an explicit mask, and what is refused."""
+"""Each diffusion family against the standard class of transformers under an explicit mask, and what is refused."""
 
 import json
 import shutil
@@ -87,7 +87,7 @@ def refused(folder, message):
 
 @pytest.mark.parametrize("backend", ["c", "torch"])
 @pytest.mark.parametrize("family", BASE_MODEL_TYPES)
-def test_a_family_equals_its_stock_class(made, family, backend):
+def test_a_family_equals_its_standard_class(made, family, backend):
     model, module = load(made(family), backend), original(made(family, transformers_equivalent))
     other = [*TOKENS[:10], 77, *TOKENS[11:]]
     for mask, first_changed in ((FULL, 0), (BLOCKS, 8)):
@@ -117,10 +117,14 @@ def test_how_a_family_is_read(made, family, expected):
 
 @pytest.mark.parametrize("stock", ["llama", "qwen2"])
 def test_a2d_on_other_bases_with_a_tied_head(tiny, tmp_path, stock):
-    folder = shutil.copytree(twin := tiny(stock, vocab_size=VOCAB_SIZE, tie_word_embeddings=True), tmp_path / "model")
+    folder = shutil.copytree(
+        other_readout := tiny(stock, vocab_size=VOCAB_SIZE, tie_word_embeddings=True), tmp_path / "model"
+    )
     edit_json(folder / "config.json", model_type=f"A2D-{stock}", architectures=None)
     assert Checkpoint(str(folder)).denoiser_spec.mask_id is None
-    assert_close(logits(load(str(folder)), chain(TOKENS, attention_mask=FULL)), under_mask(original(twin), FULL))
+    assert_close(
+        logits(load(str(folder)), chain(TOKENS, attention_mask=FULL)), under_mask(original(other_readout), FULL)
+    )
 
 
 def test_a_causal_model_is_no_denoiser_and_a_denoiser_no_drafter(tiny, made):
@@ -132,8 +136,8 @@ def test_a_causal_model_is_no_denoiser_and_a_denoiser_no_drafter(tiny, made):
 def test_published_values_fill_what_the_files_leave_out(changed):
     folder = changed("fast-dllm-v2", vocab_size=151936, bd_size=16)
     (folder / "tokenizer.json").unlink()
-    denoising = Checkpoint(str(folder)).denoiser_spec
-    assert (denoising.mask_id, denoising.block_size) == (151665, 16)
+    spec = Checkpoint(str(folder)).denoiser_spec
+    assert (spec.mask_id, spec.block_size) == (151665, 16)
 
 
 def test_the_end_of_a_turn_stops(changed):
@@ -229,7 +233,7 @@ def test_an_oracle_has_no_weights(changed):
 
 
 def write_adapter(folder, base, module, stored_name=str):
-    """Writes an adapter of rank 4 and alpha 6 for the attention of `base`, and adds it to the stock `module`."""
+    """Writes an adapter of rank 4 and alpha 6 for the attention of `base`, and adds it to the standard `module`."""
     factors, generator = {}, torch.Generator().manual_seed(0)
     for key, part in module.named_modules():
         if "self_attn." in key and key.endswith("_proj"):

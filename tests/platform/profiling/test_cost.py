@@ -15,7 +15,7 @@ KEY = cost.CostKey("a machine", "a model")
 
 
 class Machine:
-    """Its passes take a stated time, on a clock that it keeps. Other work multiplies that time by `load`."""
+    """A fake model and clock. A pass takes `pass_s`, and other work on the machine multiplies that time by `load`."""
 
     def __init__(self, monkeypatch):
         self.pass_s, self.load, self.wall, self.cpu, self.passes = 0.01, 1, 0.0, 0.0, 0
