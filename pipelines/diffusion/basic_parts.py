@@ -17,6 +17,7 @@ from outrider.pipelines.diffusion.parts import (
     EarlyStop,
     RowPlan,
     diffusion_part,
+    fraction,
 )
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
@@ -134,10 +135,10 @@ class QuotaCommit(Commit):
 class ThresholdCommit(Commit):
     """Commits the proposals that reach `threshold`, which may move. A subclass's further thresholds stay fixed."""
 
-    threshold: float = option(0.9, "Commit every token at least this probable", low=0, high=1, search=(0.5, 0.99))
+    threshold: float = fraction(0.9, "Commit every token at least this probable", search=(0.5, 0.99))
     # A sweep searches a list, because a range could not include None.
-    final_threshold: float | None = option(
-        None, "The threshold once the reply is all filled", low=0, high=1, search=[None, 0.3, 0.5, 0.7, 0.9, 0.99]
+    final_threshold: float | None = fraction(
+        None, "The threshold once the reply is all filled", search=[None, 0.3, 0.5, 0.7, 0.9, 0.99]
     )
     threshold_curve: ThresholdCurve = option(
         "linear", "The curve to final_threshold", search=list(get_args(ThresholdCurve))

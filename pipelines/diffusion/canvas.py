@@ -96,14 +96,6 @@ class RowAttention(NamedTuple):
     weights: Floats  # [rows, positions from 0]
 
 
-class DraftScoreRequest(NamedTuple):
-    """Asks the causal draft model for the logits that predict each of `tokens` from `start` on."""
-
-    tokens: list[int]
-    start: int
-    cache_namespace: str = "causal"
-
-
 @dataclass(frozen=True)
 class CanvasGeometry:
     """How one request's canvas is cut into blocks, and how the model attends over them."""

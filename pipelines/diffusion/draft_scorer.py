@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from outrider.pipelines.diffusion.canvas import DraftScoreRequest, Floats
+from outrider.pipelines.diffusion.canvas import Floats
+from outrider.pipelines.diffusion.parts import DraftScoreRequest
 from outrider.pipelines.workers.pipeline_parallel import to_array
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment

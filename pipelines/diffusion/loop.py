@@ -11,18 +11,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from outrider.actors.handle import LocalHandle
-from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, DraftScoreRequest, Floats, Proposals
-from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionParts
+from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Proposals
+from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionParts, DraftScoreRequest
 from outrider.pipelines.diffusion.plan import DenoisingPlan
 from outrider.pipelines.diffusion.rounds import RoundPlanner
-from outrider.pipelines.engine.actions import (
-    AllocateSlots,
-    BatchedMethod,
-    CommitTokens,
-    EmitCanvas,
-    LoopCoroutine,
-    call_and_wait,
-)
+from outrider.pipelines.engine import actions
+from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine, call_and_wait
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.platform.core.errors import OutriderError
@@ -41,11 +35,8 @@ class DiffusionLoop:
 
         local = LocalHandle(DenoiserReplica(self.context.model, self.context.timeline))
         replicas = LocalHandle(DenoiserGroup([local, *self.context.replicas]))
-        return [
-            [BatchedMethod(replicas, "run")],
-            [BatchedMethod(replicas, "copy")],
-            self.context.drafter_phase("score"),
-        ]
+        denoise, copy = BatchedMethod(replicas, "run"), BatchedMethod(replicas, "copy")
+        return [[denoise], [copy], self.context.drafter_phase("score")]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         return self._denoise(sequence, self.plan)
@@ -60,7 +51,7 @@ class DiffusionLoop:
         start, counts = parts.blocks.geometry.start, Counter[str]()
         sequence.max_length = min(sequence.max_length, len(request.prompt) + len(canvas) - start)
         sequence.prefills = False
-        slots = yield AllocateSlots(len(canvas))
+        slots = yield actions.AllocateSlots(len(canvas))
         rounds = RoundPlanner(parts, sequence.sampler, slots, 1 + len(self.context.replicas))
         branches, window = [canvas], parts.blocks.advance(canvas)
         while True:
@@ -83,12 +74,12 @@ class DiffusionLoop:
                 details |= {"scores": [output.score for output in outputs], "winner": winner, "after": after}
                 self.context.timeline.mark("round", details)
             if request.params.trace:
-                yield EmitCanvas(_reply_with_masks(canvas, start))
+                yield actions.EmitCanvas(_reply_with_masks(canvas, start))
             if settled := canvas.tokens[start + sequence.num_output_tokens : canvas.first_mask].tolist():
                 stats, num_rows = sequence.stats, counts["positions"]
                 vars(stats).update(branches=counts["branches"], positions=num_rows, filled=canvas.num_filled)
                 stats.target_tokens = num_rows
-                yield CommitTokens(settled, 0, [], passes=counts["rounds"] - stats.target_passes)
+                yield actions.CommitTokens(settled, 0, [], passes=counts["rounds"] - stats.target_passes)
 
     def _score(self, sequence: Sequence, request: DraftScoreRequest) -> LoopCoroutine[Floats]:
         request = request._replace(cache_namespace=sequence.request.params.cache_namespace)
@@ -104,9 +95,8 @@ def _commit_and_fork(
 ) -> tuple[list[Canvas], DecodeWindow]:
     """Commits, and returns the next round's branches (the anchor first) and window. The last anchor has no masks."""
     window = parts.blocks.revise(window, canvas, proposals)
-    anchor = (
-        canvas.fill(proposals) if parts.early_stop(canvas, proposals) else parts.fill_masks(canvas, proposals, window)
-    )
+    stops_early = parts.early_stop(canvas, proposals)
+    anchor = canvas.fill(proposals) if stops_early else parts.fill_masks(canvas, proposals, window)
     while anchor.masked.any():
         candidates, window = proposals.masked_in(anchor, window.span), parts.blocks.advance(anchor)
         forks = parts.branching.fork(anchor, candidates.masked_in(anchor, window.span), window, parts)

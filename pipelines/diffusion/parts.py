@@ -11,15 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar, d
 
 import numpy as np
 
-from outrider.pipelines.diffusion.canvas import (
-    Canvas,
-    CanvasGeometry,
-    DecodeWindow,
-    DraftScoreRequest,
-    Floats,
-    Proposals,
-    RowAttention,
-)
+from outrider.pipelines.diffusion.canvas import Canvas, CanvasGeometry, DecodeWindow, Floats, Proposals, RowAttention
 from outrider.pipelines.engine.actions import LoopCoroutine
 from outrider.pipelines.registry.plugins import declare
 from outrider.platform.core.segments import Mask
@@ -62,7 +54,12 @@ class DiffusionPart:
         return None
 
 
-@dataclass_transform(field_specifiers=(option,))
+def fraction(default: float | None, help: str, search: Sequence[Any] = ()) -> Any:
+    """An option that lies between 0 and 1, such as a probability or a share."""
+    return option(default, help, low=0, high=1, search=search)
+
+
+@dataclass_transform(field_specifiers=(option, fraction))
 def diffusion_part(name: str) -> Callable[[type[P]], type[P]]:
     """Makes a class a dataclass, and registers it under `name` for its slot."""
 
@@ -78,6 +75,7 @@ class BlockPolicy(DiffusionPart, ABC):
     """Decides which masks are open in each round."""
 
     slot = "blocks"
+    shows_suffix: ClassVar[bool] = True  # whether the model is shown all the masks after the open blocks
     spread: Literal["synchronous", "stale"] | None = None  # how open blocks share devices, if they can
 
     @abstractmethod
@@ -87,6 +85,9 @@ class BlockPolicy(DiffusionPart, ABC):
     def revise(self, window: DecodeWindow, canvas: Canvas, proposals: Proposals) -> DecodeWindow:
         """May narrow the window, once the round's proposals are known."""
         return window
+
+    def find_conflict(self, parts: "DiffusionParts") -> DiffusionPart | None:
+        return parts.early_stop if parts.early_stop.reads_suffix and not self.shows_suffix else None
 
     def make_window(self, *blocks: range, may_wait: frozenset[range] = frozenset()) -> DecodeWindow:
         return DecodeWindow(blocks, self.geometry.attention_end(blocks[-1][-1]), may_wait)
@@ -108,6 +109,14 @@ class CachePolicy(DiffusionPart, ABC):
     @abstractmethod
     def plan_rows(self, canvas: Canvas, window: DecodeWindow) -> RowPlan:
         """The rows must include every mask of the open blocks."""
+
+
+class DraftScoreRequest(NamedTuple):
+    """Asks the causal draft model for the logits that predict each of `tokens` from `start` on."""
+
+    tokens: list[int]
+    start: int
+    cache_namespace: str = "causal"
 
 
 Resample = Callable[[Canvas, Proposals], Proposals]  # samples again from `probs`, under the round's noise
@@ -185,11 +194,9 @@ class BranchingPolicy(DiffusionPart):
     max_branches: int = 1  # the most branches in a round
     sees_window: Literal["no", "open", "open and stored"] = "no"  # which rows attend to all the open blocks
 
-    def fork(
-        self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: "DiffusionParts"
-    ) -> Sequence[Canvas]:
+    def fork(self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: "DiffusionParts") -> list[Canvas]:
         """Further canvases for the next round. Each fills more masks than `anchor`, from `proposals`."""
-        return ()
+        return []
 
     def branch_scorer(self, branch: int, window: DecodeWindow, parts: "DiffusionParts") -> BranchScorer | None:
         """A function that scores the branch on its device, which then returns only its best branch's proposals."""

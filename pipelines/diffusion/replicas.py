@@ -36,10 +36,7 @@ class DenoiserReplica:
 
     def begin(self, device_tasks: DeviceTasks) -> FloatArray | BranchOutputs:
         """Starts a pass that exchanges KV entries with other devices. Returns the first layer's keys and values."""
-        self._paused = (
-            self._model.run_with_kv_exchange([task.segment for tasks in device_tasks for task in tasks]),
-            device_tasks,
-        )
+        self._paused = self._model.run_with_kv_exchange([task.segment for task in chain(*device_tasks)]), device_tasks
         return self.exchange(None)
 
     def exchange(self, remote_kv: tuple[Int32Array, FloatArray] | None) -> FloatArray | BranchOutputs:

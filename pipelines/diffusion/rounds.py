@@ -69,11 +69,13 @@ class RoundPlanner:
 
     def plan(self, branches: list[Canvas], window: DecodeWindow) -> LoopCoroutine[RoundInput]:
         parts, self._used = self._parts, 0
-        row_plan = parts.cache.plan_rows(branches[0], window)
+        plan = parts.cache.plan_rows(branches[0], window)
         spread = parts.blocks.spread if parts.branching.max_branches == 1 else None
+        # A stale block sees no later block, since a block that has just opened has no entries from the last round.
+        self._round_ends = self._attention_ends if spread == "stale" else self._attention_ends_in(window, plan)
         if spread == "stale" or (spread and self._devices > 1):
-            return (yield from self._by_block(branches[0], window, row_plan, stale=spread == "stale"))
-        return (yield from self._by_branch(branches, window, row_plan))
+            return (yield from self._by_block(branches[0], window, plan, stale=spread == "stale"))
+        return (yield from self._by_branch(branches, window, plan))
 
     def copies(self, winner: int) -> list[KVCopy]:
         """The copies that bring every device's cache to the state that the next round expects."""
@@ -82,89 +84,71 @@ class RoundPlanner:
     def resample(self, canvas: Canvas, proposals: Proposals) -> Proposals:
         return resample_proposals(proposals, self._sampling_at(canvas, proposals.positions))
 
-    def _by_branch(self, branches: list[Canvas], window: DecodeWindow, row_plan: RowPlan) -> LoopCoroutine[RoundInput]:
+    def _by_branch(self, branches: list[Canvas], window: DecodeWindow, plan: RowPlan) -> LoopCoroutine[RoundInput]:
         """A task for each branch. Each device's first branch writes the home slots.
 
         If the rows to be cached attend only to tokens on which the branches agree, every device then has the same
         entries, and nothing is copied. Otherwise the winner's entries are copied to all.
         """
-        rows, kept, ends = row_plan.rows, row_plan.cached, self._attention_ends_in(window, row_plan)
-        horizon = int(ends[kept.start : kept.stop].max(initial=0))
+        rows, kept = plan
+        horizon = int(self._round_ends[kept.start : kept.stop].max(initial=0))
         agreed = all(branch.equals(branches[0], horizon) for branch in branches[1:])
         idle = max(0, self._devices - len(branches)) if kept and agreed else 0
         parts, tasks, self._copies = self._parts, [], []
         for index, canvas in enumerate([*branches, *[branches[0]] * idle]):
             at_home = index < self._devices
             slots = self._home[rows.start : rows.stop] if at_home else (yield from self._take_spare_slots(len(rows)))
-            predicted = self._positions_to_predict(canvas, window, row_plan)[: None if index < len(branches) else 0]
-            task = yield from self._task(index % self._devices, index, canvas, rows, slots, predicted, ends)
-            if 1 < len(branches) > index and (scorer := parts.branching.branch_scorer(index, window, parts)):
-                task = task._replace(scoring=(scorer, canvas))
-            tasks.append(task)
+            predicted = self._positions_to_predict(canvas, window, plan)[: None if index < len(branches) else 0]
+            device, segment = index % self._devices, (yield from self._segment(canvas, rows, slots, predicted))
+            scorer = parts.branching.branch_scorer(index, window, parts) if 1 < len(branches) > index else None
+            tasks.append(DenoiseTask(device, index, segment, predicted, scorer and (scorer, canvas)))
             own = slots[kept.start - rows.start : kept.stop - rows.start]
-            self._copies.append([] if agreed else [KVCopy(task.device, own, self._home[kept.start : kept.stop])])
+            self._copies.append([] if agreed else [KVCopy(device, own, self._home[kept.start : kept.stop])])
         return RoundInput(tasks)
 
-    def _by_block(
-        self, canvas: Canvas, window: DecodeWindow, row_plan: RowPlan, stale: bool
-    ) -> LoopCoroutine[RoundInput]:
+    def _by_block(self, canvas: Canvas, window: DecodeWindow, plan: RowPlan, stale: bool) -> LoopCoroutine[RoundInput]:
         """A task for each open block, the first with the rows to cache. `stale` blocks read last round's entries."""
-        shift, predicted = self._geometry.shifted, self._positions_to_predict(canvas, window, row_plan)
+        shift, predicted = self._geometry.shifted, self._positions_to_predict(canvas, window, plan)
         tasks, copies = list[DenoiseTask](), list[KVCopy]()
-        edges = [row_plan.rows.start, *(block.start for block in window.blocks[1:]), row_plan.rows.stop]
-        # A stale block sees no later block, since a block that has just opened has no entries from the last round.
-        ends = self._attention_ends if stale else self._attention_ends_in(window, row_plan)
+        edges = [plan.rows.start, *(block.start for block in window.blocks[1:]), plan.rows.stop]
         for block, (start, stop) in zip(window.blocks, pairwise(edges), strict=True):
             device, home = block.start // self._geometry.block_size % self._devices, self._home[start:stop]
             slots = (yield from self._take_spare_slots(stop - start)) if stale else home
             own = predicted[((predicted - shift >= start) | (not tasks)) & (predicted - shift < stop)]
-            tasks.append((yield from self._task(device, 0, canvas, range(start, stop), slots, own, ends)))
+            tasks.append(
+                DenoiseTask(device, 0, (yield from self._segment(canvas, range(start, stop), slots, own)), own)
+            )
             copies.append(KVCopy(device, slots, home))
         if not stale:
-            kept = self._home[row_plan.cached.start : row_plan.cached.stop]
+            kept = self._home[plan.cached.start : plan.cached.stop]
             some_idle = len({task.device for task in tasks}) < self._devices
             copies = [KVCopy(tasks[0].device, kept, kept)] if some_idle and len(kept) else []
         self._copies = [copies]
         return RoundInput(tasks, exchanges_kv=not stale)
 
-    def _task(
-        self,
-        device: int,
-        branch: int,
-        canvas: Canvas,
-        rows: range,
-        slots: Int32Array,
-        predicted: Int32Array,
-        ends: Int32Array,
-    ) -> LoopCoroutine[DenoiseTask]:
+    def _segment(self, canvas: Canvas, rows: range, slots: Int32Array, predicted: Int32Array) -> LoopCoroutine[Segment]:
         sources = predicted - self._geometry.shifted
         if len(sources) and sources[0] < rows.start:  # that row is in the cache, which has no logits: compute it again
             rows = range(rows.start - 1, rows.stop)
             slots = np.concatenate(((yield from self._take_spare_slots(1)), slots))
-        positions, ends = np.arange(rows.start, rows.stop, dtype=np.int32), ends[rows.start : rows.stop]
+        positions, ends = np.arange(rows.start, rows.stop, dtype=np.int32), self._round_ends[rows.start : rows.stop]
         disputed = np.arange(max(rows.stop, ends.min()), ends.max())  # the context's end, which only some rows see
         logits = any(each.reads_probs for each in self._parts) and len(predicted) > 0
         layers = self._parts.commit.attention_layers if len(predicted) else 0
         sampling = self._sampling_at(canvas, predicted)
-        segment = Segment(
-            tokens=canvas.tokens[rows.start : rows.stop].tolist(),
-            positions=positions,
-            slots=slots,
-            context=np.concatenate((self._home[: rows.start], self._home[rows.stop : ends.max()])),
-            output_spec=OutputSpec(
-                (sources - rows.start).tolist(), sampling, logprob_stats=True, logits=logits, attention_layers=layers
-            ),
-            attention_mask=np.concatenate((disputed, positions)) < ends[:, None],
-        )
-        return DenoiseTask(device, branch, segment, predicted)
+        output_rows = (sources - rows.start).tolist()
+        output_spec = OutputSpec(output_rows, sampling, logprob_stats=True, logits=logits, attention_layers=layers)
+        context = np.concatenate((self._home[: rows.start], self._home[rows.stop : ends.max()]))
+        mask = np.concatenate((disputed, positions)) < ends[:, None]
+        return Segment(canvas.tokens[rows.start : rows.stop].tolist(), positions, slots, context, output_spec, mask)
 
-    def _positions_to_predict(self, canvas: Canvas, window: DecodeWindow, row_plan: RowPlan) -> Int32Array:
-        rows, observed = row_plan.rows, self._parts.commit.observed_positions(window)
+    def _positions_to_predict(self, canvas: Canvas, window: DecodeWindow, plan: RowPlan) -> Int32Array:
+        rows, observed = plan.rows, self._parts.commit.observed_positions(window)
         masks = canvas.mask_positions(rows if any(each.reads_suffix for each in self._parts) else window.span)
         computed = range(max(observed.start, rows.start + self._geometry.shifted), min(observed.stop, rows.stop))
         return np.union1d(masks, computed).astype(np.int32) if computed else masks
 
-    def _attention_ends_in(self, window: DecodeWindow, row_plan: RowPlan) -> Int32Array:
+    def _attention_ends_in(self, window: DecodeWindow, plan: RowPlan) -> Int32Array:
         """For each position, the end of what it attends to in this round."""
         ends, geometry = np.minimum(self._attention_ends, window.end), self._geometry
         if cuts := window.fine_block_starts:
@@ -174,7 +158,7 @@ class RoundPlanner:
             case "open":
                 ends[window.span.start :] = window.end
             case "open and stored":
-                ends[max(row_plan.rows.start, geometry.block(geometry.start).start) :] = window.end
+                ends[max(plan.rows.start, geometry.block(geometry.start).start) :] = window.end
         return ends
 
     def _sampling_at(self, canvas: Canvas, positions: Int32Array) -> list[SamplingMetadata]:

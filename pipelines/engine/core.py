@@ -5,18 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from outrider.actors.handle import Future, WorkerDiedError
-from outrider.pipelines.engine.actions import (
-    Action,
-    AllocateSlots,
-    BatchedMethod,
-    Call,
-    CommitTokens,
-    DecodeLoop,
-    EmitCanvas,
-    LoopCoroutine,
-    SchedulePrefill,
-    Wait,
-)
+from outrider.pipelines.engine import actions
+from outrider.pipelines.engine.actions import BatchedMethod, Call, DecodeLoop, LoopCoroutine
 from outrider.pipelines.engine.outputs import Piece, SchedulerStats, Stats
 from outrider.pipelines.engine.request import ModelLimits, Request, validate_request
 from outrider.pipelines.engine.scheduler import PrefillBudget, Scheduler
@@ -24,7 +14,6 @@ from outrider.pipelines.engine.sequence import Sequence
 from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import InputError, as_request_error
 from outrider.platform.core.segments import Int32Array
-from outrider.platform.kv_cache.manager import KVCacheManager
 
 if TYPE_CHECKING:
     from outrider.platform.text.tokenizer import Tokenizer
@@ -81,9 +70,8 @@ class EngineCore:
         max_step_s: float | None = None,
     ) -> None:
         self._limits = limits = limits._replace(max_model_len=min(limits.max_model_len, limits.num_kv_slots))
-        self.kv_cache_manager = KVCacheManager(limits.num_kv_slots, tokenizer)
-        prefill_budget = PrefillBudget(prefill_chunk, max_step_s)
-        self.scheduler = Scheduler(limits, tokenizer, self.kv_cache_manager, prefill_budget, max_batch, clock)
+        self.scheduler = Scheduler(limits, tokenizer, PrefillBudget(prefill_chunk, max_step_s), max_batch, clock)
+        self.kv_cache_manager = self.scheduler.kv_cache_manager
         self.decode_loop, self._clock = decode_loop, clock
         self._tasks: dict[int, _Task] = {}  # by request id, in the order of `scheduler.running`
         self._pieces: list[Piece] = []
@@ -94,7 +82,9 @@ class EngineCore:
 
     @property
     def scheduler_stats(self) -> SchedulerStats:
-        return self.scheduler.stats
+        cache, scheduler = self.kv_cache_manager, self.scheduler
+        num_used_slots = cache.num_slots - cache.num_free_slots
+        return SchedulerStats(len(scheduler.running), len(scheduler.waiting), num_used_slots, cache.num_slots)
 
     def stats(self) -> dict[int, Stats]:
         """The counters of each running request, by its id."""
@@ -102,11 +92,10 @@ class EngineCore:
 
     def submit(self, *requests: Request) -> None:
         """Queues the requests in this order. The next step returns an error for each invalid one."""
-        valid: list[Request] = []
+        valid, limits = list[Request](), self._limits
         for request in requests:
             try:
                 if not (valid and _are_samples_of_one_job(valid[-1], request)):
-                    limits = self._limits
                     validate_request(request.prompt, request.params, limits.vocab_size, limits.max_model_len)
             except InputError as error:
                 self._pieces.append(Piece(request.id, sample=request.sample, error=error))
@@ -183,20 +172,20 @@ class EngineCore:
             self._pieces.append(Piece(request.id, sample=request.sample, error=as_request_error(error)))
             self.cancel(request.id)
 
-    def _perform(self, task: _Task, action: Action) -> Any:
+    def _perform(self, task: _Task, action: actions.Action) -> Any:
         sequence = task.sequence
         match action:
-            case Call():
+            case actions.Call():
                 task.unsent.append(action)
-            case Wait(call):
+            case actions.Wait(call):
                 task.awaited, task.wait_start = call, self._clock.now()
-            case AllocateSlots(count):
+            case actions.AllocateSlots(count):
                 return self._allocate_slots(sequence, count)
-            case SchedulePrefill(remaining):
+            case actions.SchedulePrefill(remaining):
                 return self.scheduler.schedule_prefill(remaining)
-            case EmitCanvas(canvas):
+            case actions.EmitCanvas(canvas):
                 self._pieces.append(Piece(sequence.request.id, sample=sequence.request.sample, canvas=canvas))
-            case CommitTokens():
+            case actions.CommitTokens():
                 self._pieces.append(piece := sequence.commit(action, self._clock.now()))
                 self.scheduler.limit_draft(sequence)
                 if piece.is_last:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.engine.outputs import SchedulerStats
 from outrider.pipelines.engine.request import ModelLimits, Request
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.platform.core.clock import Clock
@@ -113,26 +112,15 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        limits: ModelLimits,
-        tokenizer: "Tokenizer",
-        kv_cache_manager: KVCacheManager,
-        prefill_budget: PrefillBudget,
-        max_batch: int,
-        clock: Clock,
+        self, limits: ModelLimits, tokenizer: "Tokenizer", prefill_budget: PrefillBudget, max_batch: int, clock: Clock
     ) -> None:
-        self._limits, self._tokenizer, self._kv_cache_manager = limits, tokenizer, kv_cache_manager
+        self._limits, self._tokenizer = limits, tokenizer
+        self.kv_cache_manager = KVCacheManager(limits.num_kv_slots, tokenizer)
         self._prefill_budget, self._max_batch, self._clock = prefill_budget, max_batch, clock
         self.waiting = RequestQueue(clock)
         self.running: dict[int, Sequence] = {}  # by request id, oldest first
         self._step_start = 0.0
         self._prefill_in_step = self._prefill_in_next_step = 0  # prompt tokens
-
-    @property
-    def stats(self) -> SchedulerStats:
-        cache = self._kv_cache_manager
-        num_used_slots = cache.num_slots - cache.num_free_slots
-        return SchedulerStats(len(self.running), len(self.waiting), num_used_slots, cache.num_slots)
 
     def schedule(self, may_wait: bool) -> Iterator[Sequence]:
         """Begins a step, and admits waiting requests in order for as long as they fit.
@@ -165,7 +153,7 @@ class Scheduler:
 
     def limit_draft(self, sequence: Sequence) -> None:
         """Bounds the sequence's next draft by its share of the free slots, and by the limit on a step's time."""
-        sequence.spare_slots = self._kv_cache_manager.num_free_slots // len(self.running)
+        sequence.spare_slots = self.kv_cache_manager.num_free_slots // len(self.running)
         sequence.needs_short_steps = self._prefill_budget.limits_steps(len(self.running))
 
     def preempt_for(self, sequence: Sequence, num_slots: int) -> Sequence:
@@ -187,17 +175,18 @@ class Scheduler:
         """Drops a waiting or running request, if there is one with this id, and frees its slots."""
         self.waiting.remove(request_id)
         if sequence := self.running.pop(request_id, None):
-            self._kv_cache_manager.free(sequence.cache, sequence.tokens)
+            self.kv_cache_manager.free(sequence.cache, sequence.tokens)
 
     def _new_sequence(self, queued: QueuedRequest) -> Sequence:
-        cache = self._kv_cache_manager.new_sequence(queued.request.prompt, queued.request.params)
-        return Sequence(queued.request, self._tokenizer, self._limits, queued.arrival_time, cache)
+        sequence = Sequence(queued.request, self._tokenizer, self._limits, queued.arrival_time)
+        sequence.cache = self.kv_cache_manager.new_sequence(queued.request.prompt, queued.request.params)
+        return sequence
 
     def _can_admit(self, sequence: Sequence) -> bool:
         prefilling = [other for other in self.running.values() if other.num_tokens_to_prefill]
         backlogs = [other.num_tokens_to_prefill for other in prefilling]
         num_slots = sum(backlogs) + max(len(sequence.tokens), sequence.min_slots_to_resume) + len(self.running)
-        if self.running and num_slots > self._kv_cache_manager.num_free_slots:
+        if self.running and num_slots > self.kv_cache_manager.num_free_slots:
             return False
         if not self._prefill_budget.admits(len(sequence.tokens), backlogs):
             return False
@@ -209,5 +198,5 @@ class Scheduler:
         self.waiting.remove(sequence.request.id)
         self.running[sequence.request.id] = sequence
         if not sequence.needs_prompt_logprobs:  # the prefix cache holds no log-probabilities
-            self._kv_cache_manager.reuse_prefix(sequence.cache, sequence.tokens)
-        sequence.admit(now)
+            self.kv_cache_manager.reuse_prefix(sequence.cache, sequence.tokens)
+        sequence.admit(now, sequence.num_computed_tokens)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from outrider.pipelines.engine.outputs import Output, Piece, RoundMetrics, TargetHiddenStates
 from outrider.pipelines.engine.request import ModelLimits, Pause, PauseChecker, Request, ResumeState
 from outrider.platform.core.errors import OutriderError
-from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
+from outrider.platform.kv_cache.allocator import SequenceKV
 from outrider.platform.sampling.sampler import Sampler
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 
@@ -18,21 +18,14 @@ if TYPE_CHECKING:
 class Sequence:
     """The state of one request in an engine: its committed tokens, its KV slots and its counters.
 
-    Between rounds every token but the last has been computed, and the last is the first row of the next pass. A
-    sequence that no model runs, such as the reply of a search, needs no `cache`.
+    Between rounds every token but the last has been computed, and the last is the first row of the next pass.
     """
 
-    def __init__(
-        self,
-        request: Request,
-        tokenizer: "Tokenizer",
-        limits: ModelLimits,
-        arrival_time: float,
-        cache: SequenceKV | None = None,
-    ) -> None:
+    cache: SequenceKV  # set by the scheduler. The reply of a search, which no model runs, has none
+
+    def __init__(self, request: Request, tokenizer: "Tokenizer", limits: ModelLimits, arrival_time: float) -> None:
         params, prompt, resumed = request.params, request.prompt, request.resume_from or ResumeState()
         self.request, self.arrival_time = request, arrival_time
-        self.cache = cache or SequenceKV(KVSlotAllocator(0))
         self.sampler = Sampler.for_request(limits.source, len(prompt), params, request.seed, request.sample)
         self.stats = resumed.stats
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -90,12 +83,12 @@ class Sequence:
     def _owes_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and not self.num_output_tokens
 
-    def admit(self, now: float) -> None:
-        """Records that the sequence starts or restarts, with the cached prefix that it has been given."""
+    def admit(self, now: float, cached_tokens: int = 0) -> None:
+        """Records that the sequence starts or restarts, with so many tokens from the prefix cache."""
         if self.needs_prompt_logprobs:
             self.prompt_logprobs = []
         if self._admitted_at is None and not self.num_output_tokens:
-            self._admitted_at, self.stats.cached_tokens = now, self.num_computed_tokens
+            self._admitted_at, self.stats.cached_tokens = now, cached_tokens
 
     def require_hidden_states(self, layers: Iterable[int]) -> None:
         """Cuts the reused prefix back to the tokens for which the inputs of all these layers are cached too."""

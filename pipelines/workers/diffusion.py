@@ -2,8 +2,9 @@
 
 from functools import cached_property
 
-from outrider.pipelines.diffusion.canvas import DraftScoreRequest, Floats
+from outrider.pipelines.diffusion.canvas import Floats
 from outrider.pipelines.diffusion.draft_scorer import DiffusionDraftScorer
+from outrider.pipelines.diffusion.parts import DraftScoreRequest
 from outrider.pipelines.diffusion.replicas import DenoiserReplica
 from outrider.pipelines.speculative.drafter import DrafterContext, Needs
 from outrider.pipelines.workers.base import ModelWorker

@@ -190,11 +190,13 @@ class SequenceKV:
 
     def num_tokens_with_hidden_states(self, layer: int) -> int:
         """How many leading tokens have a stored input of this layer."""
-        return self._allocator.hidden_states.num_leading(layer, self._slots_by_position().tolist())
+        stored, slots = self._allocator.hidden_states.layers[layer], self._slots_by_position().tolist()
+        return next((position for position, slot in enumerate(slots) if slot not in stored), len(slots))
 
     def hidden_states(self, layer: int, start: int, stop: int) -> Rows:
         """A copy of the layer's stored input for these positions."""
-        return self._allocator.hidden_states.read(layer, self._slots_by_position()[start:stop].tolist())
+        stored = self._allocator.hidden_states.layers[layer]
+        return np.stack([stored[slot] for slot in self._slots_by_position()[start:stop].tolist()])
 
     def _slots_by_position(self) -> Int32Array:
         """`slots`, or none once a slot has been dropped: what is computed without a token is no prefix to share."""

@@ -1,7 +1,7 @@
 """The target's hidden states, stored by KV slot, so that a drafter that reads them can use a cached prefix too."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,31 +20,23 @@ class HiddenStateCache:
 
     def __init__(self) -> None:
         self.max_bytes, self.num_bytes = MAX_HIDDEN_STATE_BYTES, 0
-        self._layers: dict[int, dict[int, Rows]] = defaultdict(dict)
+        self.layers: dict[int, dict[int, Rows]] = defaultdict(dict)
 
     def store(self, layer: int, slots: Iterable[int], rows: Rows) -> None:
         """Copies rows, in order, for as long as they fit. A slot that has a row keeps it."""
-        stored = self._layers[layer]
+        stored = self.layers[layer]
         for slot, row in zip(slots, rows, strict=False):
             if slot not in stored and self.num_bytes + row.nbytes <= self.max_bytes:
                 stored[slot] = row.copy()  # a view would keep the whole pass's output alive
                 self.num_bytes += row.nbytes
 
-    def read(self, layer: int, slots: Iterable[int]) -> Rows:
-        return np.stack([self._layers[layer][slot] for slot in slots])
-
-    def num_leading(self, layer: int, slots: Sequence[int]) -> int:
-        """How many of the first `slots` have a row for this layer."""
-        stored = self._layers[layer]
-        return next((index for index, slot in enumerate(slots) if slot not in stored), len(slots))
-
     def move(self, source: int, target: int) -> None:
         """Hands the rows of `source` to a slot that holds the same prefix, where that slot has none."""
-        for stored in self._layers.values():
+        for stored in self.layers.values():
             if source in stored and target not in stored:
                 stored[target] = stored.pop(source)
 
     def drop(self, slot: int) -> None:
-        for stored in self._layers.values():
+        for stored in self.layers.values():
             if slot in stored:
                 self.num_bytes -= stored.pop(slot).nbytes

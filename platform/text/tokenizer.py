@@ -31,9 +31,8 @@ class Tokenizer:
         # Every token is decoded as it is committed, and transformers' wrappers take longer than the decoding.
         wrappers = {getattr(getattr(type(self._hf), name, None), "__qualname__", "") for name in ("decode", "_decode")}
         self._backend = self._hf.backend_tokenizer if wrappers == _STOCK_WRAPPERS else None
-        if backend := getattr(
-            self._hf, "backend_tokenizer", None
-        ):  # or the first `encode` does this, racing other threads
+        # Otherwise the first `encode` would change these settings, in a race with other threads.
+        if backend := getattr(self._hf, "backend_tokenizer", None):
             backend.no_truncation()
             backend.no_padding()
         self._bytes: dict[int, bytes] = {}

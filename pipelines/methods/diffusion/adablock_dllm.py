@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Proposals
-from outrider.pipelines.diffusion.parts import BlockPolicy, diffusion_part
+from outrider.pipelines.diffusion.parts import BlockPolicy, diffusion_part, fraction
 from outrider.pipelines.diffusion.plan import encode_option
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.errors import InputError
@@ -20,10 +20,10 @@ class DelimitedBlocks(BlockPolicy):
     attention, is_stateful = "full", True
 
     delimiter: str = option("\n", "The token that may end a block")
-    delimiter_threshold: float = option(
-        0.3, "The probability that a delimiter needs; 0.5 suits Dream", low=0, high=1, search=(0.1, 0.7)
+    delimiter_threshold: float = fraction(
+        0.3, "The probability that a delimiter needs; 0.5 suits Dream", search=(0.1, 0.7)
     )
-    delimiter_window: float = option(0.25, "The share of the reply to search for a delimiter", low=0, high=1)
+    delimiter_window: float = fraction(0.25, "The share of the reply to search for a delimiter")
 
     def load(self, checkpoint: "Checkpoint") -> None:
         self._delimiter, *more = encode_option(checkpoint, "delimiter", self.delimiter)

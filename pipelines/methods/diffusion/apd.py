@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, DraftScoreRequest, Floats, Proposals
+from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Proposals
 from outrider.pipelines.diffusion.parts import (
     BlockPolicy,
     CachePolicy,
     Commit,
     DiffusionPart,
     DiffusionParts,
+    DraftScoreRequest,
     Resample,
     RowPlan,
     ScoreWithDraft,
     diffusion_part,
+    fraction,
 )
 from outrider.pipelines.engine.actions import LoopCoroutine
 from outrider.pipelines.registry.diffusion import register_diffusion
@@ -29,9 +31,7 @@ class DraftVerifiedCommit(Commit):
 
     is_stateful, reads_probs, needs_draft = True, True, True
 
-    mixture_weight: float = option(
-        0.5, "The denoiser's weight in the mixture. Higher commits more", low=0, high=1, search=(0, 0.9)
-    )
+    mixture_weight: float = fraction(0.5, "The denoiser's weight in the mixture. Higher commits more", search=(0, 0.9))
 
     def query_draft_model(
         self, canvas: Canvas, proposals: Proposals, window: DecodeWindow, score: ScoreWithDraft, resample: Resample
@@ -69,16 +69,13 @@ class DraftVerifiedCommit(Commit):
 class LeadingBlocks(BlockPolicy):
     """Opens the `max_lookahead` positions from the first mask on, and hides the rest from the model."""
 
-    attention = "full"
+    attention, shows_suffix = "full", False
 
     max_lookahead: int = option(100, "Positions shown to the model, from the first mask on", low=1, search=(8, 200))
 
     def advance(self, canvas: Canvas) -> DecodeWindow:
         end = min(canvas.first_mask + self.max_lookahead, len(canvas))
         return DecodeWindow((range(canvas.first_mask, end),), end)
-
-    def find_conflict(self, parts: DiffusionParts) -> DiffusionPart | None:
-        return parts.early_stop if parts.early_stop.reads_suffix else None
 
 
 @diffusion_part("trailing")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Proposals
-from outrider.pipelines.diffusion.parts import BlockPolicy, Commit, diffusion_part
+from outrider.pipelines.diffusion.parts import BlockPolicy, Commit, diffusion_part, fraction
 from outrider.pipelines.diffusion.plan import encode_option
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.segments import Mask
@@ -25,8 +25,8 @@ class BoundedCommit(Commit):
 
     is_stateful = True
 
-    threshold: float = option(0.9, "Commit every token at least this probable", low=0, high=1, search=(0.5, 0.99))
-    min_threshold: float = option(0.6, "The lowest that the threshold may fall to", low=0, high=1, search=(0.3, 0.9))
+    threshold: float = fraction(0.9, "Commit every token at least this probable", search=(0.5, 0.99))
+    min_threshold: float = fraction(0.6, "The lowest that the threshold may fall to", search=(0.3, 0.9))
 
     def begin(self) -> None:
         self._seen = np.full(self.geometry.length, np.nan, np.float32)  # each position's last probability

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Literal
 
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow
-from outrider.pipelines.diffusion.parts import BlockPolicy, DiffusionPart, DiffusionParts, diffusion_part
+from outrider.pipelines.diffusion.parts import BlockPolicy, DiffusionPart, DiffusionParts, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.settings.schema import option
 
@@ -19,10 +19,8 @@ class PipelinedBlocks(BlockPolicy):
 
     attention, is_stateful = "block", True
 
-    add_threshold: float = option(
-        0.1, "Open a block when this share of the previous block is filled", low=0, high=1, search=(0, 1)
-    )
-    act_threshold: float = option(0.95, "A block must commit once the previous block is this full", low=0, high=1)
+    add_threshold: float = fraction(0.1, "Open a block when this share of the previous block is filled", search=(0, 1))
+    act_threshold: float = fraction(0.95, "A block must commit once the previous block is this full")
     max_blocks: int = option(4, "The most blocks that are open at once", low=1, high=256, search=(2, 8))
     spread: Literal["synchronous", "stale"] = option("synchronous", "How blocks on different devices see each other")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import ThresholdCommit
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Proposals, best_first
-from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionPart, DiffusionParts, diffusion_part
+from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionPart, DiffusionParts, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import Mask
@@ -23,14 +23,12 @@ class DependencyCommit(ThresholdCommit):
     is_stateful = True
 
     attention_layers: int = option(4, "How many of the last layers' attention weights are averaged", low=1)
-    sink_threshold: float = option(
-        0.01, "Ignore a position that gets more attention than this on average", low=0, high=1, search=(0.01, 0.2)
+    sink_threshold: float = fraction(
+        0.01, "Ignore a position that gets more attention than this on average", search=(0.01, 0.2)
     )
-    edge_threshold: float = option(0.07, "The attention that makes a dependency", low=0, high=1, search=(0.03, 0.15))
-    induced_threshold: float = option(
-        0.7, "The threshold for masks that depend on confident text", low=0, high=1, search=(0.5, 0.9)
-    )
-    independent_threshold: float = option(0.75, "The threshold for unrelated masks", low=0, high=1, search=(0.5, 0.9))
+    edge_threshold: float = fraction(0.07, "The attention that makes a dependency", search=(0.03, 0.15))
+    induced_threshold: float = fraction(0.7, "The threshold for masks that depend on confident text", search=(0.5, 0.9))
+    independent_threshold: float = fraction(0.75, "The threshold for unrelated masks", search=(0.5, 0.9))
 
     def load(self, checkpoint: "Checkpoint") -> None:
         if checkpoint.is_oracle or (checkpoint.denoiser_spec and checkpoint.denoiser_spec.infills):

@@ -1,15 +1,8 @@
 """Self-speculation: draft the next few rounds from the last pass's proposals, and verify them all in one round."""
 
-from collections.abc import Sequence
-
 from outrider.pipelines.diffusion.basic_parts import MultiBranchPolicy
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Proposals
-from outrider.pipelines.diffusion.parts import (
-    BranchOutput,
-    DiffusionPart,
-    DiffusionParts,
-    diffusion_part,
-)
+from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionPart, DiffusionParts, diffusion_part
 from outrider.pipelines.registry.diffusion import register_diffusion
 
 
@@ -19,9 +12,7 @@ class SelfSpeculativeBranching(MultiBranchPolicy):
 
     exact = True
 
-    def fork(
-        self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: DiffusionParts
-    ) -> Sequence[Canvas]:
+    def fork(self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: DiffusionParts) -> list[Canvas]:
         chain = [anchor]
         while len(chain) < self.branches and len(proposals.masked_in(chain[-1], window.span).positions):
             chain.append(parts.fill_masks(chain[-1], proposals, window))

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals, best_first
-from outrider.pipelines.diffusion.parts import Commit, Confidence, diffusion_part
+from outrider.pipelines.diffusion.parts import Commit, Confidence, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
@@ -17,7 +17,7 @@ class EosRejectionConfidence(Confidence):
 
     attention = "full"  # progress needs a reply of a set length
 
-    end_weight: float = option(0.01, "An end token's first weight; 0.4 suits pace=even", low=0, high=1, search=(0, 0.6))
+    end_weight: float = fraction(0.01, "An end token's first weight; 0.4 suits pace=even", search=(0, 0.6))
     pace: Literal["ascending", "even"] = option("ascending", "How end_weight rises to 1; match the commit rule")
 
     def __call__(self, canvas: Canvas, proposals: Proposals) -> Floats:

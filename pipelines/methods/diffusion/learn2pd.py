@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import BlockFeatureCommit
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Floats, Proposals
-from outrider.pipelines.diffusion.parts import BlockPolicy, diffusion_part
+from outrider.pipelines.diffusion.parts import BlockPolicy, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import Mask
@@ -22,9 +22,7 @@ class LearnedCommit(BlockFeatureCommit):
     """Commits the proposals that the fitted filter rates as final, and the most confident one."""
 
     filter: str | None = option(None, "The folder that `outrider train learn2pd` wrote")
-    filter_threshold: float = option(
-        0.96, "Commit a token if the filter rates it final above this probability", low=0, high=1, search=(0.7, 0.99)
-    )
+    filter_threshold: float = fraction(0.96, "Commit a token that the filter rates above this", search=(0.7, 0.99))
 
     def load(self, checkpoint: "Checkpoint") -> None:
         if self.filter is None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import ThresholdCommit
 from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
-from outrider.pipelines.diffusion.parts import diffusion_part
+from outrider.pipelines.diffusion.parts import diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
@@ -14,9 +14,7 @@ from outrider.platform.settings.schema import option
 class AnchoredCommit(ThresholdCommit):
     """Commits the anchors, which pass `threshold`, and the masks near them that pass `near_threshold`."""
 
-    near_threshold: float = option(
-        0.75, "The threshold near an anchor; 0.8 suits Dream", low=0, high=1, search=(0.5, 0.9)
-    )
+    near_threshold: float = fraction(0.75, "The threshold near an anchor; 0.8 suits Dream", search=(0.5, 0.9))
     radius: int = option(4, "How many positions from an anchor count as near", low=0, search=(1, 8))
 
     def __call__(self, canvas: Canvas, proposals: Proposals, confidence: Floats) -> Mask:

@@ -1,6 +1,5 @@
 """LoPA: besides the ordinary commit, each branch fills one more mask. The branch left most confident wins."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import MultiBranchPolicy
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow, Proposals, best_first
-from outrider.pipelines.diffusion.parts import BranchScorer, Confidence, DiffusionParts, diffusion_part
+from outrider.pipelines.diffusion.parts import BranchScorer, Confidence, DiffusionParts, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import option
@@ -30,8 +29,8 @@ class LookaheadBranching(MultiBranchPolicy):
     """Forks a branch for each of the most confident masks that the commit rule left."""
 
     full_window: bool = option(True, "Whether open blocks attend to the later ones too")
-    finish_threshold: float = option(
-        0.7, "The probability needed to fill the last open mask unverified", low=0, high=1, search=(0.5, 1)
+    finish_threshold: float = fraction(
+        0.7, "The probability needed to fill the last open mask unverified", search=(0.5, 1)
     )
     sync: Literal["causal", "winner"] = option(
         "causal", "winner lets a block being cached see the open blocks, so the winner's cache is sent to every device"
@@ -44,11 +43,9 @@ class LookaheadBranching(MultiBranchPolicy):
     def begin(self) -> None:
         self.sees_window = "open and stored" if self.sync == "winner" else "open" if self.full_window else "no"
 
-    def fork(
-        self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: DiffusionParts
-    ) -> Sequence[Canvas]:
+    def fork(self, anchor: Canvas, proposals: Proposals, window: DecodeWindow, parts: DiffusionParts) -> list[Canvas]:
         if len(anchor.mask_positions(window.span)) == 1 and (proposals.probability < self.finish_threshold).all():
-            return ()
+            return []
         ranked = best_first(parts.confidence(anchor, proposals))[: self.branches - 1]
         return [anchor.fill(proposals.select(np.array([index]))) for index in ranked]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import ThresholdCommit
 from outrider.pipelines.diffusion.canvas import Canvas, Floats, Proposals
-from outrider.pipelines.diffusion.parts import diffusion_part
+from outrider.pipelines.diffusion.parts import diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.core.segments import Mask
 from outrider.platform.settings.schema import option
@@ -17,15 +17,11 @@ class RedundancyCommit(ThresholdCommit):
     is_stateful = True
 
     cluster_size: int = option(3, "Adjacent positions in a cluster; one may be decoded", low=2, search=(2, 5))
-    cluster_threshold: float = option(
-        0.8,
-        "The threshold for a cluster's mean, or for the best of a repeated token",
-        low=0,
-        high=1,
-        search=(0.6, 0.95),
+    cluster_threshold: float = fraction(
+        0.8, "The threshold for a cluster's mean, or for the best of a repeated token", search=(0.6, 0.95)
     )
     steady_rounds: int = option(3, "Rounds for which a steady proposal is unchanged", low=1, search=(2, 5))
-    steady_threshold: float = option(0.8, "The threshold for a steady proposal", low=0, high=1, search=(0.6, 0.95))
+    steady_threshold: float = fraction(0.8, "The threshold for a steady proposal", search=(0.6, 0.95))
 
     def begin(self) -> None:
         self._last, self._held = np.full(self.geometry.length, -1), np.zeros(self.geometry.length, int)

@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider.pipelines.diffusion.basic_parts import ThresholdCurve, interpolate_threshold
 from outrider.pipelines.diffusion.canvas import Canvas, Proposals
-from outrider.pipelines.diffusion.parts import EarlyStop, diffusion_part
+from outrider.pipelines.diffusion.parts import EarlyStop, diffusion_part, fraction
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.settings.schema import option
 
@@ -21,10 +21,10 @@ class SchedEarlyStop(EarlyStop):
     high_gap: float = option(7.5, "The logit gap required at the start", low=0, search=(4, 12))
     low_gap: float = option(2.5, "The logit gap required at the end", low=0, search=(0, 4))
     decay: float = option(4.0, "The decay rate of the exponential schedule", low=0)
-    quantile: float | None = option(None, "Use this quantile of the masks' gaps, not their mean", low=0, high=1)
-    max_change: float = option(0.0, "The share of proposals that may differ from last round's", low=0, high=1)
+    quantile: float | None = fraction(None, "Use this quantile of the masks' gaps, not their mean")
+    max_change: float = fraction(0.0, "The share of proposals that may differ from last round's")
     patience: int = option(0, "Further rounds for which max_change must hold", low=0)
-    min_progress: float = option(0.0, "The share of masks to fill first", low=0, high=1)
+    min_progress: float = fraction(0.0, "The share of masks to fill first")
 
     def begin(self) -> None:
         self._last, self._steady = np.full(self.geometry.length, -1), 0

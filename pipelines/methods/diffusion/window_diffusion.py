@@ -1,14 +1,7 @@
 """Window-Diffusion: compute the nearest masks, read the next ones from the cache, and drop the rest from the input."""
 
 from outrider.pipelines.diffusion.canvas import Canvas, DecodeWindow
-from outrider.pipelines.diffusion.parts import (
-    BlockPolicy,
-    CachePolicy,
-    DiffusionPart,
-    DiffusionParts,
-    RowPlan,
-    diffusion_part,
-)
+from outrider.pipelines.diffusion.parts import BlockPolicy, CachePolicy, RowPlan, diffusion_part
 from outrider.pipelines.registry.diffusion import register_diffusion
 from outrider.platform.settings.schema import option
 
@@ -17,7 +10,7 @@ from outrider.platform.settings.schema import option
 class WindowedBlocks(BlockPolicy):
     """Opens the first `active_masks` masks, and shows the model only the first `window_masks`."""
 
-    attention, is_stateful = "full", True
+    attention, is_stateful, shows_suffix = "full", True, False
 
     active_masks: int = option(16, "How many masks are open; 32 suits Dream", low=1, search=(8, 32))
     window_masks: int = option(64, "How many masks the model is shown; 128 suits Dream", low=1, search=(32, 128))
@@ -37,9 +30,6 @@ class WindowedBlocks(BlockPolicy):
             self._end, self._age = max(active.stop, after(self.window_masks)), 0
         self._age += 1
         return DecodeWindow((active,), self._end)
-
-    def find_conflict(self, parts: DiffusionParts) -> DiffusionPart | None:
-        return parts.early_stop if parts.early_stop.reads_suffix else None
 
 
 @diffusion_part("phased")

@@ -47,7 +47,7 @@ class DrafterSession:
                 yield from self._read_to(sequence.num_computed_tokens + context.prefill_chunk)
             else:
                 yield from self._send_prompt()
-        yield from prefill(sequence, context.target, needs.anchors, self._on_prefill_chunk)
+        yield from prefill(sequence, context.target, needs, self._on_prefill_chunk)
 
     def draft(self) -> LoopCoroutine[Tree]:
         """Asks for a draft and waits for it."""

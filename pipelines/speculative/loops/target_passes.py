@@ -1,17 +1,10 @@
 """The target's forward passes, prefill and verification, from which the left-to-right decode loops are built."""
 
 from collections.abc import Callable, Iterable
-from collections.abc import Sequence as Layers
 from itertools import islice
 
-from outrider.pipelines.engine.actions import (
-    AllocateSlots,
-    BatchedMethod,
-    CommitTokens,
-    LoopCoroutine,
-    SchedulePrefill,
-    call_and_wait,
-)
+from outrider.pipelines.engine import actions
+from outrider.pipelines.engine.actions import BatchedMethod, CommitTokens, LoopCoroutine, call_and_wait
 from outrider.pipelines.engine.outputs import TokenLogprob, TokenStats
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.drafter import Needs
@@ -24,7 +17,7 @@ def compute_tokens(
     sequence: Sequence, target: BatchedMethod, count: int, output_spec: OutputSpec
 ) -> LoopCoroutine[Readout]:
     """Runs the sequence's next `count` committed tokens through the target, and keeps their slots."""
-    start, slots = sequence.num_computed_tokens, (yield AllocateSlots(count))
+    start, slots = sequence.num_computed_tokens, (yield actions.AllocateSlots(count))
     tokens, positions = sequence.tokens[start : start + count], range(start, start + count)
     readout = yield from call_and_wait(target, Segment(tokens, positions, slots, sequence.cache.slots, output_spec))
     sequence.stats.target_tokens += count
@@ -33,10 +26,7 @@ def compute_tokens(
 
 
 def prefill(
-    sequence: Sequence,
-    target: BatchedMethod,
-    aux_hidden_layers: Layers[int] = (),
-    on_chunk: Callable[[int, Readout], LoopCoroutine[None]] | None = None,
+    sequence: Sequence, target: BatchedMethod, needs: Needs, on_chunk: Callable[[int, Readout], LoopCoroutine[None]]
 ) -> LoopCoroutine[None]:
     """Computes the uncached tokens in chunks, so that other requests go on decoding, and commits the next token.
 
@@ -44,7 +34,7 @@ def prefill(
     """
     tokens = sequence.tokens
     while (start := sequence.num_computed_tokens) < len(tokens):
-        end = start + (yield SchedulePrefill(len(tokens) - start))
+        end = start + (yield actions.SchedulePrefill(len(tokens) - start))
         sampling = list(map(force_token, tokens[start + 1 : end + 1])) if sequence.needs_prompt_logprobs else []
         num_scored, top = len(sampling), sequence.request.params.prompt_logprobs
         if end == len(tokens):
@@ -55,13 +45,12 @@ def prefill(
             num_candidates=sequence.request.pause.num_candidates if sequence.request.pause else 1,
             num_logprobs=max(num_requested_logprobs(sequence), max(top or 0, 1) if num_scored else 0),
             logprob_stats=sequence.request.return_token_stats,
-            aux_hidden_layers=aux_hidden_layers,
+            aux_hidden_layers=needs.anchors,
         )
         readout = yield from compute_tokens(sequence, target, end - start, output_spec)
         sequence.cache.cache_prefix(tokens)
         sequence.prompt_logprobs += _logprobs(readout, range(num_scored), top)
-        if on_chunk:
-            yield from on_chunk(start, readout)
+        yield from on_chunk(start, readout)
     yield make_commit(sequence, readout, [num_scored], [readout.tokens[num_scored][0]])
 
 
@@ -70,7 +59,7 @@ def verify(
 ) -> LoopCoroutine[tuple[Segment, Readout]]:
     """Runs the last committed token and the draft tree beneath it, and samples a token at every row."""
     tokens, paths = sequence.tokens, tree.paths()
-    slots = yield AllocateSlots(len(paths))
+    slots = yield actions.AllocateSlots(len(paths))
     sampling = [sequence.sampler.metadata(tokens, path) for path in paths]
     output_spec = OutputSpec(
         range(len(paths)),
@@ -82,14 +71,8 @@ def verify(
         aux_hidden_layers=needs.anchors,
         attention_layers=needs.attention,
     )
-    segment = Segment(
-        tokens=tree.row_tokens(tokens[-1]),
-        positions=[len(tokens) - 1 + len(path) for path in paths],
-        slots=slots,
-        context=sequence.cache.slots,
-        output_spec=output_spec,
-        attention_mask=tree_mask([-1, *tree.parents]),
-    )
+    positions, mask = [len(tokens) - 1 + len(path) for path in paths], tree_mask([-1, *tree.parents])
+    segment = Segment(tree.row_tokens(tokens[-1]), positions, slots, sequence.cache.slots, output_spec, mask)
     readout = yield from call_and_wait(target, segment)
     sequence.stats.drafted += len(tree.tokens)
     sequence.stats.target_tokens += len(paths)
@@ -107,12 +90,7 @@ def make_commit(
     sampler, accepted = sequence.sampler, len(tokens) - 1 + last_drafted
     constrained = range(accepted if sampler.grammar else 0)
     forced = [n for n in constrained if sampler.forced_token(sequence.tokens, tokens[:n]) is not None]
-    stats = [] if readout.logprob_stats is None else readout.logprob_stats.tolist()
-    token_stats = [
-        TokenStats(stats[row][0], stats[row][3], readout.processed_logprobs[row], _candidates(readout, row))
-        for row in rows
-        if stats
-    ]
+    token_stats = [] if readout.logprob_stats is None else [_token_stats(readout, row) for row in rows]
     logprobs = _logprobs(readout, rows, sampler.params.logprobs)
     return CommitTokens(tokens, accepted, logprobs, forced=forced, token_stats=token_stats)
 
@@ -123,12 +101,13 @@ def num_requested_logprobs(sequence: Sequence) -> int:
     return 0 if top is None else max(top, 1)
 
 
-def _candidates(readout: Readout, row: int) -> list[tuple[int, float]]:
-    return list(zip(readout.tokens[row], readout.confidences[row], strict=True))
+def _token_stats(readout: Readout, row: int) -> TokenStats:
+    assert readout.logprob_stats is not None
+    logprob, _, _, entropy = readout.logprob_stats[row].tolist()
+    candidates = list(zip(readout.tokens[row], readout.confidences[row], strict=True))
+    return TokenStats(logprob, entropy, readout.processed_logprobs[row], candidates)
 
 
 def _logprobs(readout: Readout, rows: Iterable[int], top: int | None) -> list[TokenLogprob]:
-    return [
-        TokenLogprob(readout.logprobs[row], dict(islice(readout.alternatives[row].items(), top)))
-        for row in (rows if top is not None else ())
-    ]
+    rows = () if top is None else rows
+    return [TokenLogprob(readout.logprobs[row], dict(islice(readout.alternatives[row].items(), top))) for row in rows]
