@@ -1,6 +1,6 @@
 """The draft tree: linked `Node`s while a drafter grows it, and a flat `Tree` when it is sent to the target."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,18 +76,11 @@ class Tree:
 class Node:
     """A token in a draft tree that is being grown. The root is the last committed token."""
 
-    __slots__ = (
-        "chance",
-        "children",
-        "hidden_state",
-        "next_token_probs",
-        "parent",
-        "path",
-        "proposal_probs",
-        "sample_indices",
-        "token",
-        "value",
-    )
+    next_token_probs: TokenProbs | None = None  # the expander's result at this node, if the drafter keeps that
+    proposal_probs: TokenProbs | None = None  # the distribution that the token was sampled from, if it was sampled
+    # If the parent's children are i.i.d. samples: the indices of the samples that produced this token.
+    sample_indices: list[int] | None = None
+    hidden_state: NDArray[np.float32] | None = None  # the draft model's final hidden state, if it was asked for
 
     def __init__(self, token: int, parent: "Node | None" = None, chance: float = 1.0) -> None:
         self.token, self.parent = token, parent
@@ -95,11 +88,6 @@ class Node:
         self.value: float = chance * parent.value if parent else 1.0  # the confidence in the whole path
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # the tokens below the root, down to here
         self.children: dict[int, Node] = {}
-        self.next_token_probs: TokenProbs | None = None  # the expander's result here, if the drafter keeps that
-        self.proposal_probs: TokenProbs | None = None  # the distribution that the token was sampled from, if it was
-        # If the parent's children are i.i.d. samples: the indices of the samples that produced this token.
-        self.sample_indices: list[int] | None = None
-        self.hidden_state: NDArray[np.float32] | None = None  # the draft model's final hidden state, if asked for
 
     @property
     def depth(self) -> int:
@@ -145,6 +133,19 @@ class Node:
                 break
             path.append(path[-1].children[token])
         return path[1:]
+
+
+def uncomputed_nodes(nodes: Iterable[Node], computed: Container[Node]) -> list[Node]:
+    """Returns those of the nodes and of their ancestors that are not in `computed`, parents first."""
+    missing: dict[Node, None] = {}
+    for node in nodes:
+        line: list[Node] = []
+        ancestor: Node | None = node
+        while ancestor and ancestor not in computed and ancestor not in missing:
+            line.append(ancestor)
+            ancestor = ancestor.parent
+        missing.update(dict.fromkeys(reversed(line)))
+    return list(missing)
 
 
 def best_nodes(nodes: Iterable[Node], count: int) -> list[Node]:

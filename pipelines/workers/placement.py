@@ -97,13 +97,12 @@ def split_target(config: DecoderConfig, layers: int, head: DraftHead | None) -> 
     configured = config.pipeline_parallel if config.pipeline_parallel > 1 else None
     asked = configured if required.pipeline_stages == "auto" else required.pipeline_stages
     if isinstance(head, SpdHead):
-        module = head.file
-        if asked not in (None, module.stage_layers, len(module.stage_layers)):
+        if asked not in (None, head.stage_layers, len(head.stage_layers)):
             raise InputError(
-                f"{module.name} was trained for {len(module.stage_layers)} stages of {module.stage_layers} layers, "
+                f"{head.name} was trained for {len(head.stage_layers)} stages of {head.stage_layers} layers, "
                 f"not {asked}. Leave the stages unset, or train a module for them."
             )
-        return module.stage_layers
+        return head.stage_layers
     if isinstance(asked, list):
         if sum(asked) != layers:
             raise InputError(f"stage_layers adds up to {sum(asked)}, but the target has {layers} layers.")

@@ -92,18 +92,15 @@ class AsyncDrafter(PersistentTreeDrafter):
     def draft(self, histories: list[History]) -> list[Tree]:
         length, tips = self._draft_length(histories), {h: self._last_unverified(h) for h in histories if h.max_depth}
         self.expand_nodes({history: [tip] for history, tip in tips.items()})
-        branches = {
-            history: [
-                DraftChain(history, first, min(length, history.max_depth) - 1) for first in self._fork(history, tip)
-            ]
-            for history, tip in tips.items()
-        }
+        branches: dict[History, list[DraftChain]] = {}
+        for history, tip in tips.items():
+            remaining = min(length, history.max_depth) - 1
+            branches[history] = [DraftChain(history, first, remaining) for first in self._fork(history, tip)]
         self.grow([chain for chains in branches.values() for chain in chains])
         trees = dict.fromkeys(histories, Tree())
         for history, chains in branches.items():
-            trees[history] = self._sampler.to_tree(
-                tips[history], [n for own in chains for n in (own.start, *own.nodes)]
-            )
+            nodes = [node for chain in chains for node in (chain.start, *chain.nodes)]
+            trees[history] = self._sampler.to_tree(tips[history], nodes)
         return list(trees.values())
 
     def _last_unverified(self, history: History) -> Node:

@@ -5,8 +5,9 @@ it is restricted to the tokens that both vocabularies have.
 """
 
 import codecs
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import cast
 
 import numpy as np
 import torch
@@ -88,24 +89,29 @@ def shared_token_ids(target: Checkpoint, draft: Checkpoint) -> dict[int, int]:
     return {draft_ids[name]: target_ids[name] for name in shared}
 
 
+@dataclass(eq=False, kw_only=True)
+class _Shadow(History):
+    """A request in the draft model's tokens."""
+
+    original: History
+    retokenize: Retokenizer
+
+
 class SharedVocabExpander(DraftModelExpander):
     """Works in the draft model's ids, but samples only the shared tokens, with the target's ids and Gumbel noise."""
 
     def __init__(self, model: Model, shared: dict[int, int], vocab_size: int) -> None:
         super().__init__(model, vocab_size)
-        self.originals: dict[History, History] = {}  # the request that each shadow follows
         self._target_ids, self._draft_ids = shared, {target: draft for draft, target in shared.items()}
         self._columns, self._reduced = np.array(list(shared)), ReducedVocab(list(shared.values()), vocab_size)
 
     def _sampling_metadata(self, history: History, node: Node) -> SamplingMetadata:
-        original = self.originals[history]
+        original = cast(_Shadow, history).original
         return original.sampler.metadata(original.tokens, [self._target_ids[token] for token in node.path])
 
     def _forward(self, segments: list[Segment]) -> list[Readout]:
         outputs = []
-        with_logits = [
-            replace(segment, output_spec=OutputSpec(segment.output_spec.rows, logits=True)) for segment in segments
-        ]
+        with_logits = [replace(s, output_spec=OutputSpec(s.output_spec.rows, logits=True)) for s in segments]
         for segment, readout in zip(segments, self._model.run(with_logits), strict=True):
             assert readout.logits is not None
             logits = torch.from_numpy(readout.logits.numpy(force=True)[:, self._columns])
@@ -135,7 +141,7 @@ class CrossVocabDrafter(Drafter):
         )
         super().__init__(self.expander)
         self._chains = TreeDrafter(self.expander, tree_policy, num_candidates=1)
-        self._shadows: dict[History, tuple[History, Retokenizer]] = {}
+        self._shadows: dict[History, _Shadow] = {}
 
     def draft(self, histories: list[History]) -> list[Tree]:
         shadows, trees = [self._shadow(history) for history in histories], []
@@ -151,21 +157,17 @@ class CrossVocabDrafter(Drafter):
         super().prefill(shadow)
 
     def forget(self, history: History, finished: bool) -> None:
-        if history in self._shadows:
-            shadow, _ = self._shadows.pop(history)
+        if shadow := self._shadows.pop(history, None):
             super().forget(shadow, finished)
-            if isinstance(self.expander, SharedVocabExpander):
-                del self.expander.originals[shadow]
 
     def _shadow(self, history: History) -> History:
         if history not in self._shadows:
-            shadow = History(Sampler(SamplingParams(cache_salt=history.sampler.params.cache_salt), 0, 0, 0))
-            self._shadows[history] = shadow, Retokenizer(self._target, self._draft)
-            if isinstance(self.expander, SharedVocabExpander):
-                self.expander.originals[shadow] = history
-        shadow, retokenize = self._shadows[history]
-        self.expander.replace_tokens(shadow, tokens := retokenize(history.tokens))
-        shadow.max_depth = history.max_depth if tokens and not retokenize.is_mid_character else 0
+            greedy = Sampler(SamplingParams(cache_salt=history.sampler.params.cache_salt), 0, 0, 0)
+            retokenize = Retokenizer(self._target, self._draft)
+            self._shadows[history] = _Shadow(greedy, original=history, retokenize=retokenize)
+        shadow = self._shadows[history]
+        self.expander.replace_tokens(shadow, tokens := shadow.retokenize(history.tokens))
+        shadow.max_depth = history.max_depth if tokens and not shadow.retokenize.is_mid_character else 0
         return shadow
 
     def _to_target_ids(self, drafted: list[int]) -> list[int]:

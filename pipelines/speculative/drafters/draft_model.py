@@ -4,29 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from outrider.pipelines.speculative.drafter import History
-from outrider.pipelines.speculative.drafters.kv_cache import (
-    MAX_TOKENS_WITH_ROOT,
-    PREFILL_CHUNK,
-    DraftKVCache,
-    DraftKVState,
-    add_nodes,
-    uncomputed_nodes,
-)
+from outrider.pipelines.speculative.drafters.kv_cache import PREFILL_CHUNK, ROOT_CHUNK, DraftKVCache, add_nodes
 from outrider.pipelines.speculative.expander import Expander, Frontiers, forced_tokens, to_token_probs
-from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.pipelines.speculative.tree import Node, TokenProbs, uncomputed_nodes
 from outrider.platform.core.model import Model
-from outrider.platform.core.segments import (
-    DeviceChain,
-    Int32Array,
-    OutputSpec,
-    PendingTokens,
-    Readout,
-    SamplingMetadata,
-    Segment,
-)
-from outrider.platform.kv_cache.allocator import KVCacheFull
+from outrider.platform.core.segments import DeviceChain, OutputSpec, PendingTokens, Readout, SamplingMetadata, Segment
+from outrider.platform.kv_cache.allocator import KVCacheFull, SequenceKV
 
-_LaunchedChain = tuple[PendingTokens, Int32Array]  # a chain that the device samples by itself, and its slots
+_LaunchedChain = tuple[DeviceChain, PendingTokens]  # a chain that the device samples by itself, and its tokens
 
 
 class DraftModelExpander(Expander):
@@ -44,7 +29,7 @@ class DraftModelExpander(Expander):
         return self.kv_cache.allocator.num_free
 
     def num_pending_tokens(self, history: History) -> int:
-        return len(history.tokens) - self._advance(history).kv.num_computed_tokens
+        return len(history.tokens) - self._advance(history).num_computed_tokens
 
     def prefill(self, history: History) -> None:
         if len(history.tokens) < self._model.max_model_len:
@@ -91,12 +76,12 @@ class DraftModelExpander(Expander):
             launched = self._model.launch_chains(list(chains.values())) if chains else []
         for (history, chain), drafted in zip(chains.items(), launched, strict=True):
             state = self.kv_cache[history]
-            state.outputs[state.root] = drafted, chain.slots
+            state.outputs[state.root] = chain, drafted
         return dict(zip(chains, launched, strict=True))
 
     def forget(self, history: History, finished: bool) -> None:
         if history in self.kv_cache.states:
-            self._advance(history).kv.cache_prefix(history.tokens)
+            self._advance(history).cache_prefix(history.tokens)
         super().forget(history, finished)
 
     def replace_tokens(self, history: History, tokens: list[int]) -> None:
@@ -128,12 +113,12 @@ class DraftModelExpander(Expander):
                 self.kv_cache[history].truncate(min(segment.positions))
             raise
 
-    def _advance(self, history: History, root: Node | None = None) -> DraftKVState[_LaunchedChain]:
+    def _advance(self, history: History, root: Node | None = None) -> SequenceKV:
         state = self.kv_cache[history]
-        for old_root, (drafted, slots) in state.outputs.items():  # a launched chain gets its nodes only now
-            state.node_slots |= zip(old_root.add_path(drafted[:-1]), slots.tolist(), strict=True)
+        for old_root, (chain, drafted) in state.outputs.items():  # a launched chain gets its nodes only now
+            state.node_slots |= zip(old_root.add_path(drafted[:-1]), chain.slots.tolist(), strict=True)
         state.advance(history.tokens, root)
-        return state
+        return state.kv
 
     def _segment(self, history: History, nodes: list[Node], num_candidates: int) -> Segment:
         tokens, state, root = history.tokens, self.kv_cache[history], nodes[0].root
@@ -165,7 +150,7 @@ class DraftModelExpander(Expander):
         """Computes committed tokens up to `stop`, unless they are few. Returns those that are left before the root."""
         state, tokens = self.kv_cache[history], history.tokens
         kv, stop = state.kv, len(tokens) - 1 if stop is None else min(stop, len(tokens) - 1)
-        while (start := kv.num_computed_tokens) < stop and len(tokens) - start > MAX_TOKENS_WITH_ROOT:
+        while (start := kv.num_computed_tokens) < stop and len(tokens) - start > ROOT_CHUNK:
             segment = state.next_segment(self._in_vocabulary(tokens[start : min(start + PREFILL_CHUNK, stop)]))
             self._model.run([segment])
             history.num_forward_tokens += len(segment)

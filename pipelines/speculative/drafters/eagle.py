@@ -11,15 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.pipelines.speculative.drafter import History, Needs
-from outrider.pipelines.speculative.drafters.kv_cache import (
-    MAX_TOKENS_WITH_ROOT,
-    PREFILL_CHUNK,
-    DraftKVCache,
-    add_nodes,
-    uncomputed_nodes,
-)
+from outrider.pipelines.speculative.drafters.kv_cache import PREFILL_CHUNK, ROOT_CHUNK, DraftKVCache, add_nodes
 from outrider.pipelines.speculative.expander import Expander, Frontiers, forced_tokens, to_token_probs
-from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.pipelines.speculative.tree import Node, TokenProbs, uncomputed_nodes
 from outrider.platform.core.segments import OutputSpec, Readout, Segment
 from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel
 from outrider.platform.models.draft.layers import Floats
@@ -86,7 +80,7 @@ class EagleExpander(Expander):
         """Computes the positions before `stop` and before the root, unless so few are left that they can join it."""
         state = self.kv_cache[history]
         stop = min(stop, state.num_known_positions, len(history.tokens) - 2)
-        while (count := min(stop - state.kv.num_computed_tokens, self.num_free_slots)) > MAX_TOKENS_WITH_ROOT:
+        while (count := min(stop - state.kv.num_computed_tokens, self.num_free_slots)) > ROOT_CHUNK:
             self._forward_committed({history: (min(count, PREFILL_CHUNK), OutputSpec())})
 
     def _forward_roots(self, roots: Frontiers, num_candidates: int) -> None:

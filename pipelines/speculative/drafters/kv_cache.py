@@ -1,6 +1,6 @@
 """KV cache bookkeeping for every draft model and head. The tensors themselves belong to the model's back end."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,7 @@ from outrider.platform.kv_cache.allocator import KVSlotAllocator, SequenceKV
 from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE
 
 PREFILL_CHUNK = 256  # the most tokens of one request in a prefill pass
-MAX_TOKENS_WITH_ROOT = 24  # up to this many uncomputed tokens join the root's forward pass, and need no prefill pass
+ROOT_CHUNK = 24  # up to this many uncomputed tokens join the root's forward pass, and need no prefill pass
 
 T = TypeVar("T")
 
@@ -109,19 +109,6 @@ class DraftKVCache(DraftComponent, Generic[T]):
     def forget(self, history: History, finished: bool) -> None:
         if state := self.states.pop(history, None):
             state.truncate(0)
-
-
-def uncomputed_nodes(nodes: Iterable[Node], computed: Container[Node]) -> list[Node]:
-    """Returns those of the nodes and of their ancestors that are not in `computed`, parents first."""
-    missing: dict[Node, None] = {}
-    for node in nodes:
-        line: list[Node] = []
-        ancestor: Node | None = node
-        while ancestor and ancestor not in computed and ancestor not in missing:
-            line.append(ancestor)
-            ancestor = ancestor.parent
-        missing.update(dict.fromkeys(reversed(line)))
-    return list(missing)
 
 
 def add_nodes(

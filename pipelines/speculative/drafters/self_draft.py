@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from outrider.pipelines.speculative.drafter import BorrowedKV, DraftComponent, History, Needs, Sync
-from outrider.pipelines.speculative.drafters.kv_cache import add_nodes, uncomputed_nodes
+from outrider.pipelines.speculative.drafters.kv_cache import add_nodes
 from outrider.pipelines.speculative.expander import Expander, Frontiers, to_token_probs
-from outrider.pipelines.speculative.tree import Node, TokenProbs
+from outrider.pipelines.speculative.tree import Node, TokenProbs, uncomputed_nodes
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment
 

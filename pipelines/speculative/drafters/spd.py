@@ -91,10 +91,8 @@ class SpdDrafter(Drafter):
                 sampling = history.sampler.metadata(history.tokens, history.unverified_tokens)
                 if self._sampler.samples:
                     sampling = replace(sampling, temperature=0.0)
-                output_spec = OutputSpec(
-                    [len(segment) - 1], [sampling], self._sampler.top_k(1), vocab_size=self._vocab_size
-                )
-                return replace(segment, output_spec=output_spec), inputs
+                spec = OutputSpec([len(segment) - 1], [sampling], self._sampler.top_k(1), vocab_size=self._vocab_size)
+                return replace(segment, output_spec=spec), inputs
             self._forward({history: (segment, inputs)})
 
     def _known_states(self, state: DraftKVState[None], position: int, length: int) -> KnownStates:

@@ -36,7 +36,7 @@ class AutoregressiveHeadModel(WrappedModel):
         for segment in segments:
             inputs, end = rows[end : end + len(segment)], end + len(segment)
             fed.append(replace(segment, input_hidden_states=inputs, output_spec=self._with_states(segment.output_spec)))
-        return [(out, self._next_states(s.output_spec, out)) for s, out in zip(fed, self._run_body(fed), strict=True)]
+        return [(out, self._next_states(s.output_spec, out)) for s, out in zip(fed, super().run(fed), strict=True)]
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         """Runs on zero hidden states, which is enough to time the head."""

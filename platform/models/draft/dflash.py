@@ -227,7 +227,7 @@ class DFlashModel(WrappedModel):
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         embedded = [replace(s, input_hidden_states=torch.from_numpy(self._embedding[s.tokens])) for s in segments]
-        return self._run_body(embedded)
+        return super().run(embedded)
 
 
 def _kv_writer(checkpoint: CompositeCheckpoint, body: Program) -> Program:

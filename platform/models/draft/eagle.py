@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -22,30 +23,13 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.model import Model
 from outrider.platform.models.architectures.base import head_dim
-from outrider.platform.models.builder import (
-    buffer_widths,
-    check_native,
-    check_shape,
-    embedding_table,
-    lm_head_name,
-    rope_frequencies,
-)
+from outrider.platform.models.builder import check_native, check_shape, embedding_table, lm_head_name
 from outrider.platform.models.draft.autoregressive import AutoregressiveHeadModel
+from outrider.platform.models.draft.decoder_layers import DecoderLayers
 from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, reduced_token_ids
 from outrider.platform.models.draft.layers import Floats, LinearLayer, NumpyRMSNorm
 from outrider.platform.models.embedding import NumpyEmbedding
-from outrider.platform.models.ops import (
-    Attention,
-    Buffer,
-    CaptureHidden,
-    Linear,
-    Op,
-    Program,
-    RMSNorm,
-    RopeAndCache,
-    SelectRows,
-    SiluAndMul,
-)
+from outrider.platform.models.ops import Buffer, Linear, Op
 from outrider.platform.models.registry import is_native
 
 EagleVersion = Literal[1, 3]
@@ -144,8 +128,8 @@ class EagleConfig:
                     f"{found}. Use a head that was trained for this model."
                 )
 
-    def _sliding_windows(self) -> list[int | None]:
-        """Returns the sliding window of each of the head's layers, or None for full attention."""
+    def _sliding_windows(self) -> dict[int, int | None]:
+        """Returns the window of each of the head's sliding layers."""
         config, depth = self.config, self.config.num_hidden_layers
         default = "sliding_attention" if getattr(config, "use_sliding_window", False) else "full_attention"
         kinds, size = getattr(config, "layer_types", None) or [default] * depth, getattr(config, "sliding_window", None)
@@ -155,7 +139,7 @@ class EagleConfig:
             )
         if "sliding_attention" in kinds and not (type(size) is int and size > 0):
             raise InputError(f"{self.name} has sliding layers, so its sliding_window must be above 0, not {size!r}.")
-        return [size if kind == "sliding_attention" else None for kind in kinds]
+        return {layer: size for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
 
     def _aux_layers(self, settings: dict[str, Any]) -> tuple[int, ...]:
         """Returns the target's layers whose inputs the head reads.
@@ -188,130 +172,75 @@ def _vllm_name(name: str) -> str:
     return name
 
 
-class EagleWeights:
-    """The head's tensors, checked and not copied. Only `embedding` and `program` read any of the target's."""
+class EagleWeights(DecoderLayers):
+    """The head's tensors, checked and not copied. Only `embedding` and `lm_head` read any of the target's.
+
+    EAGLE-3's program takes a hidden state and a normed embedding. EAGLE's takes the output of `fc`.
+    """
+
+    allows_bias = True
 
     def __init__(self, settings: EagleConfig) -> None:
         check_shape(settings)
-        self.settings, reader, config, switches = settings, settings.reader, settings.config, settings.switches
-        self.hidden_size = width = config.hidden_size
-        self.num_layers: int = config.num_hidden_layers
-        self._widths, target_size = buffer_widths(config), settings.target.config.hidden_size
-        if settings.token_ids is not None:
-            self._widths[Buffer.LOGITS] = len(settings.token_ids)
-
-        inputs = len(settings.aux_layers) * target_size if settings.version == 3 else 2 * target_size
+        self.settings, reader, config, target = settings, settings.reader, settings.config, settings.target
+        width, target_width = config.hidden_size, target.config.hidden_size
+        inputs = len(settings.aux_layers) * target_width if settings.version == 3 else 2 * target_width
         self.fc = reader.linear("fc", width, inputs)
         # The norms before `fc`: one over the whole row, and one over each layer's part of it.
-        self.fc_norm_weights = [reader.take("input_norm.weight", inputs)] if "norm_before_fc" in switches else []
-        if "fc_norm" in switches:
-            parts = [reader.take(f"fc_norm.{index}.weight", target_size) for index in range(len(settings.aux_layers))]
+        self.fc_norm_weights = []
+        if "norm_before_fc" in settings.switches:
+            self.fc_norm_weights.append(reader.take("input_norm.weight", inputs))
+        if "fc_norm" in settings.switches:
+            parts = [reader.take(f"fc_norm.{index}.weight", target_width) for index in range(len(settings.aux_layers))]
             self.fc_norm_weights.append(torch.stack(parts))
 
         # A head that is as wide as the target may share its embedding, and EAGLE may share its whole LM head too.
-        read = reader.optional if width == target_size else reader.take
-        self._embedding_table = read("embed_tokens.weight", settings.target.vocab_size, width)
+        read = reader.optional if width == target_width else reader.take
+        self._embedding = read("embed_tokens.weight", target.vocab_size, width)
         read = read if settings.version == 1 and settings.token_ids is None else reader.take
-        self._lm_head = read("lm_head.weight", self._widths[Buffer.LOGITS], width)
-        for _ in self._ops(dry=True):
-            pass
+        num_logits = target.vocab_size if settings.token_ids is None else len(settings.token_ids)
+        self._lm_head = read("lm_head.weight", num_logits, width)
+
+        self.has_final_norm, self.sliding_windows = settings.version == 3, settings.sliding_windows
+        self.qk_norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
+        super().__init__(reader, config, config.num_hidden_layers)
         reader.check_all_used(unused="d2t|t2d|.*inv_freq")
-
-    @property
-    def num_parameters(self) -> int:
-        """How many weights each token is multiplied by."""
-        apart = ("embed_tokens.weight", "lm_head.weight")
-        own = [tensor for key, tensor in self.settings.reader.tensors.items() if tensor.ndim == 2 and key not in apart]
-        return sum(map(Tensor.numel, own)) + self._widths[Buffer.LOGITS] * self.hidden_size
-
-    def norm_weight(self, norm: str, layer: int = 0) -> Tensor:
-        return self.settings.reader.take(f"layers.{layer}.{norm}.weight", self.hidden_size)
+        matrices = [self.fc.weight, *(tensor for tensor in self.tensors.values() if tensor.ndim == 2)]
+        self.num_parameters = sum(map(Tensor.numel, matrices)) + num_logits * width  # that a token is multiplied by
 
     def embedding(self) -> Tensor:
-        return embedding_table(self.settings.target) if self._embedding_table is None else self._embedding_table
+        return embedding_table(self.settings.target) if self._embedding is None else self._embedding
 
-    def program(self) -> Program:
-        """EAGLE-3's program takes a hidden state and a normed embedding. EAGLE's takes the output of `fc`."""
-        config, (frequencies, rope_scale) = self.settings.config, rope_frequencies(self.settings.config)
-        return Program(
-            layers=range(self.num_layers),
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_key_value_heads,
-            head_dim=head_dim(config),
-            widths=self._widths,
-            rms_norm_eps=config.rms_norm_eps,
-            inv_freq=frequencies,
-            rope_scale=rope_scale,
-            max_model_len=self.settings.target.max_model_len,
-            embedding=None,
-            output=Buffer.NORMED if self.settings.version == 3 else Buffer.LOGITS,  # EAGLE has no final norm
-            ops=self._ops(dry=False),
-            paired=self.settings.version == 3,
-        )
-
-    def _ops(self, dry: bool) -> Iterator[Op]:
-        settings, widths, is_eagle3 = self.settings, self._widths, self.settings.version == 3
-        reader, dim = settings.reader, head_dim(settings.config)
-        width, keys, inner = self.hidden_size, settings.config.num_key_value_heads * dim, widths[Buffer.ACTIVATED]
-        qkv = {"q_proj": widths[Buffer.ATTENDED], "k_proj": keys, "v_proj": keys}
-
-        def joined(prefix: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
-            weights = [reader.take(f"{prefix}{name}.weight", size, inputs) for name, size in outputs.items()]
-            is_biased = any(f"{prefix}{name}.bias" in reader for name in outputs)
-            biases = [reader.take(f"{prefix}{name}.bias", size) for name, size in outputs.items() if is_biased]
-            return weights[0] if dry else torch.cat(weights), torch.cat(biases) if biases else None
-
-        for layer in range(self.num_layers):
-            attention, mlp = f"layers.{layer}.self_attn.", f"layers.{layer}.mlp."
-            yield CaptureHidden(Buffer.HIDDEN, layer)
-            if layer:
-                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.norm_weight("input_layernorm", layer))
-                yield Linear(Buffer.NORMED, Buffer.QKV, *joined(attention, width, **qkv))
-            elif not is_eagle3:
-                yield Linear(Buffer.HIDDEN, Buffer.QKV, *joined(attention, width, **qkv))
-            else:
-                yield from self._paired(*joined(attention, 2 * width, **qkv))
-            qk_norms = ("q_norm", "k_norm") if settings.config.model_type == "qwen3" else ()
-            yield RopeAndCache(Buffer.QKV, layer, *(reader.take(f"{attention}{name}.weight", dim) for name in qk_norms))
-            yield Attention(Buffer.QKV, Buffer.ATTENDED, layer, settings.sliding_windows[layer])
-            if layer == self.num_layers - 1:
-                yield SelectRows((Buffer.HIDDEN, Buffer.ATTENDED), unless_captured=self.num_layers)
-            yield Linear(Buffer.ATTENDED, Buffer.HIDDEN, *joined(attention, qkv["q_proj"], o_proj=width), True)
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self.norm_weight("post_attention_layernorm", layer))
-            yield Linear(Buffer.NORMED, Buffer.GATE_UP, *joined(mlp, width, gate_proj=inner, up_proj=inner))
-            yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
-            yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, *joined(mlp, inner, down_proj=width), True)
-        yield CaptureHidden(Buffer.HIDDEN, self.num_layers)
-        yield SelectRows((Buffer.HIDDEN,))
-        if is_eagle3:
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, reader.take("norm.weight", width))
-        if not dry:
-            yield Linear(Buffer.NORMED if is_eagle3 else Buffer.HIDDEN, Buffer.LOGITS, self._sorted_lm_head())
-
-    def _paired(self, weight: Tensor, bias: Tensor | None) -> Iterator[Op]:
-        """Splits the QKV product over the embedding and the hidden state into the sum of a product over each."""
-        of_token, of_state = (half.contiguous() for half in weight.chunk(2, 1))
-        _, norm_weight = self.norm_weight("input_layernorm"), self.norm_weight("hidden_norm")
-        yield Linear(Buffer.NORMED, Buffer.QKV, of_token, bias)
-        if "norm_before_residual" in self.settings.switches:  # then the hidden state arrives normed
-            yield Linear(Buffer.HIDDEN, Buffer.QKV, of_state, accumulate=True)
-        else:
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, norm_weight)
-            yield Linear(Buffer.NORMED, Buffer.QKV, of_state, accumulate=True)
-
-    def _sorted_lm_head(self) -> Tensor:
+    def lm_head(self) -> Tensor:
         """Returns the LM head, with its rows in the order of the target's token ids."""
         target, ids = self.settings.target, self.settings.token_ids
         if self._lm_head is None:
             return target.read(lm_head_name(target), target.vocab_size, self.hidden_size)
         return self._lm_head.contiguous() if ids is None else self._lm_head[ids.argsort()]
 
+    def _qkv_ops(self, layer: int, dry: bool) -> Iterator[Op]:
+        if layer:
+            yield from super()._qkv_ops(layer, dry)
+        elif self.settings.version == 1:  # its first layer has no input norm
+            yield Linear(Buffer.HIDDEN, Buffer.QKV, *self._qkv(0, self.hidden_size, dry))
+        else:  # the product over the embedding and the hidden state is the sum of a product over each
+            weight, bias = self._qkv(0, 2 * self.hidden_size, dry)
+            of_token, of_state = (half.contiguous() for half in weight.chunk(2, 1))
+            self.norm_weight("layers.0.input_layernorm")  # only checked here, as the embedding arrives normed
+            yield Linear(Buffer.NORMED, Buffer.QKV, of_token, bias)
+            norm = self._norm("layers.0.hidden_norm")
+            if "norm_before_residual" in self.settings.switches:  # then the hidden state arrives normed too
+                yield Linear(Buffer.HIDDEN, Buffer.QKV, of_state, accumulate=True)
+            else:
+                yield from (norm, Linear(Buffer.NORMED, Buffer.QKV, of_state, accumulate=True))
+
 
 class _EagleBase(AutoregressiveHeadModel):
     def __init__(self, weights: EagleWeights, plan: ModelPlan) -> None:
         settings, target = weights.settings, weights.settings.target
         token_ids = None if settings.token_ids is None else sorted(settings.token_ids.tolist())
-        body = load_program(weights.program(), plan, weight_format(target, plan))
+        program = replace(weights.program(target.max_model_len, weights.lm_head()), paired=settings.version == 3)
+        body = load_program(program, plan, weight_format(target, plan))
         super().__init__(body, target.vocab_size, token_ids)
         self.aux_layers, self.hidden_size = settings.aux_layers, weights.hidden_size
         self._embedding = NumpyEmbedding(weights.embedding())
@@ -341,8 +270,8 @@ class Eagle3Model(_EagleBase):
         super().__init__(weights, plan)
         norm = partial(NumpyRMSNorm, epsilon=weights.settings.config.rms_norm_eps)
         norms_residual = "norm_before_residual" in weights.settings.switches
-        self._token_norm = norm(weights.norm_weight("input_layernorm"))
-        self._hidden_norm = norm(weights.norm_weight("hidden_norm")) if norms_residual else None
+        self._token_norm = norm(weights.norm_weight("layers.0.input_layernorm"))
+        self._hidden_norm = norm(weights.norm_weight("layers.0.hidden_norm")) if norms_residual else None
         self._fc_norms = [norm(weight) for weight in weights.fc_norm_weights]
 
     def fuse(self, aux_hidden_states: Floats) -> Floats:

@@ -5,10 +5,9 @@ from typing import Literal
 
 from outrider.platform.backends.loader import ModelPlan
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.models.architectures.base import head_dim
 from outrider.platform.models.builder import check_native
+from outrider.platform.models.draft.decoder_layers import DecoderLayers
 from outrider.platform.models.draft.head import HeadFiles, HeadReader
-from outrider.platform.models.draft.layers import AdapterLayers, AdapterSizes
 from outrider.platform.models.draft.medusa import MedusaModel, MedusaWeights, ResidualBlockWeights
 from outrider.platform.models.draft.multi_head import MultiHead
 from outrider.platform.settings.schema import Checked, option
@@ -44,7 +43,7 @@ class HydraHead(MultiHead):
         super().__init__(files, target)
         check_native(target, "hydra")
         weights = self._weights()
-        self.num_layers, prefix = (1, weights.prefix.tensors) if weights.prefix else (0, [])
+        self.num_layers, prefix = (1, [*weights.prefix.tensors.values()]) if weights.prefix else (0, [])
         matrices = [
             [lm_head.weight, *(linear.weight for block in blocks for linear in block if linear)]
             for lm_head, blocks in zip(weights.lm_heads or (), weights.blocks, strict=True)
@@ -71,13 +70,11 @@ class HydraHead(MultiHead):
             return ResidualBlockWeights(inner, skip)
 
         heads = range(reader.count(f"{lm_head_name('{}', prefixed)}.weight"))
-        attention = config.num_attention_heads, config.num_key_value_heads, head_dim(config)
-        sizes = AdapterSizes(1, width, *attention, intermediate_size=config.intermediate_size)
         weights = MedusaWeights(
             [[block(head, layer) for layer in range(settings.hydra_num_layers)] for head in heads],
             [reader.linear(lm_head_name(head, prefixed), self.target.vocab_size, width) for head in heads],
             reads_tokens=settings.grounded_heads,
-            prefix=AdapterLayers(reader, PREFIX, sizes) if prefixed else None,
+            prefix=DecoderLayers(reader, config, 1, PREFIX) if prefixed else None,
         )
         reader.check_all_used(_UNUSED)
         return weights

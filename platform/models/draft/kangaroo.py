@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import LlamaConfig
 
 from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -17,8 +18,8 @@ from outrider.platform.checkpoints.repository import WEIGHT_FILES
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, OutputSpec, Readout, Segment
 from outrider.platform.models.builder import buffer_widths, check_native, decoder_program, lm_head_name
+from outrider.platform.models.draft.decoder_layers import DecoderLayers
 from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader
-from outrider.platform.models.draft.layers import AdapterLayers, AdapterSizes
 from outrider.platform.models.ops import Buffer
 from outrider.platform.settings.schema import Checked, option
 
@@ -75,8 +76,8 @@ class KangarooHead(DraftHead):
         layer = sum(widths[name] for name in (Buffer.QKV, Buffer.ATTENDED, Buffer.GATE_UP, Buffer.ACTIVATED))
         borrowed = widths[Buffer.HIDDEN] * (settings.exit_layer * layer + target.vocab_size)
         self.num_layers = settings.exit_layer + settings.num_hidden_layers
-        self.weight_bytes = 2 * borrowed + sum(tensor.nbytes for tensor in adapter.tensors)
-        self.flops_per_token = 2.0 * (borrowed + sum(tensor.numel() for tensor in adapter.tensors))
+        self.weight_bytes = 2 * borrowed + sum(tensor.nbytes for tensor in adapter.tensors.values())
+        self.flops_per_token = 2.0 * (borrowed + sum(tensor.numel() for tensor in adapter.tensors.values()))
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
@@ -90,14 +91,12 @@ class KangarooHead(DraftHead):
         (settings, adapter), target, stored_format = self._adapter(), self.target, weight_format(self.target, plan)
         if "exit_layer" not in self.files.config:
             log.warning("config.json of %s has no exit_layer, so 2 is used. Add it if it was another.", self.name)
-        shallow, width = decoder_program(target, range(settings.exit_layer)), target.config.hidden_size
-        dim = width // settings.num_attention_heads
-        frequencies = ROPE_BASE ** -(torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-        like = replace(shallow, inv_freq=frequencies, rope_scale=1.0, rms_norm_eps=settings.rms_norm_eps)
-        rest = adapter.program(like, target.read(lm_head_name(target), target.vocab_size, width))
+        shallow = decoder_program(target, range(settings.exit_layer))
+        lm_head = target.read(lm_head_name(target), target.vocab_size, adapter.hidden_size)
+        rest = adapter.program(target.max_model_len, lm_head)
         return KangarooModel(load_program(shallow, plan, stored_format), load_program(rest, plan, stored_format))
 
-    def _adapter(self) -> tuple[_Settings, AdapterLayers]:
+    def _adapter(self) -> tuple[_Settings, DecoderLayers]:
         reader = HeadReader(self.files, self.target, "kangaroo", self.files.tensors())
         settings, width = reader.settings(_Settings), self.target.config.hidden_size
         heads, kv_heads = settings.num_attention_heads, settings.num_key_value_heads or settings.num_attention_heads
@@ -107,7 +106,9 @@ class KangarooHead(DraftHead):
             )
         if width % (2 * heads) or heads % kv_heads:
             raise reader.mismatch_error(f"{heads} heads and {kv_heads} key-value heads do not suit a width of {width}")
-        sizes = AdapterSizes(settings.num_hidden_layers, width, heads, kv_heads, width // heads, intermediate_size=0)
-        adapter = AdapterLayers(reader, "", sizes)
+        config = LlamaConfig(hidden_size=width, num_attention_heads=heads, num_key_value_heads=kv_heads)
+        config.intermediate_size, config.rms_norm_eps = 0, settings.rms_norm_eps
+        config.rope_parameters = {"rope_type": "default", "rope_theta": ROPE_BASE}
+        adapter = DecoderLayers(reader, config, settings.num_hidden_layers)
         reader.check_all_used(r".*\.rotary_emb\.inv_freq")
         return settings, adapter

@@ -1,11 +1,10 @@
-"""The layers that heads are built from.
+"""Single layers, for heads that are not a whole program.
 
 Matrix products run on the back end. The small operations between them run in numpy, because a torch call would wake
 threads that compete with the C kernels' own.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,18 +14,8 @@ from torch import Tensor
 from outrider.platform.backends.loader import ModelPlan, load_program, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.segments import OutputSpec, Readout, Segment
-from outrider.platform.models.draft.head import HeadReader, LinearWeights
-from outrider.platform.models.ops import (
-    Attention,
-    Buffer,
-    Linear,
-    Op,
-    Program,
-    RMSNorm,
-    RopeAndCache,
-    SelectRows,
-    SiluAndMul,
-)
+from outrider.platform.models.draft.head import LinearWeights
+from outrider.platform.models.ops import Buffer, Linear, Program
 
 Floats = NDArray[np.float32]
 
@@ -114,80 +103,3 @@ class NumpyRMSNorm:
 
 def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     return a is b if a is None or b is None else a.dtype == b.dtype and a.equal(b)
-
-
-@dataclass(frozen=True)
-class AdapterSizes:
-    """The dimensions of `AdapterLayers`."""
-
-    num_layers: int
-    hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    intermediate_size: int  # 0 if the layers have no MLP
-
-
-class AdapterLayers:
-    """Llama layers and a final norm that read the target's hidden states: Hydra's prefix, or Kangaroo's adapter."""
-
-    def __init__(self, reader: HeadReader, prefix: str, sizes: AdapterSizes) -> None:
-        width, queries, keys = sizes.hidden_size, sizes.num_heads * sizes.head_dim, sizes.num_kv_heads * sizes.head_dim
-        shapes = {
-            "input_layernorm": (width,),
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-            "self_attn.o_proj": (width, queries),
-        }
-        if inner := sizes.intermediate_size:
-            shapes |= {"post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
-            shapes |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, width))
-        self._sizes, self._final_norm = sizes, reader.take(f"{prefix}norm.weight", width)
-        self._layers = [
-            {name: reader.take(f"{prefix}layers.{layer}.{name}.weight", *shape) for name, shape in shapes.items()}
-            for layer in range(sizes.num_layers)
-        ]
-        self.tensors = [self._final_norm, *(tensor for layer in self._layers for tensor in layer.values())]
-
-    def program(self, like: Program, lm_head: Tensor | None = None) -> Program:
-        """The program takes hidden states. It has the RoPE, the `max_model_len` and the norm epsilon of `like`."""
-        sizes = self._sizes
-        widths = {
-            Buffer.HIDDEN: sizes.hidden_size,
-            Buffer.NORMED: sizes.hidden_size,
-            Buffer.QKV: (sizes.num_heads + 2 * sizes.num_kv_heads) * sizes.head_dim,
-            Buffer.ATTENDED: sizes.num_heads * sizes.head_dim,
-            Buffer.GATE_UP: 2 * sizes.intermediate_size,
-            Buffer.ACTIVATED: sizes.intermediate_size,
-            Buffer.LOGITS: 1 if lm_head is None else len(lm_head),
-        }
-        return replace(
-            like,
-            layers=range(sizes.num_layers),
-            num_heads=sizes.num_heads,
-            num_kv_heads=sizes.num_kv_heads,
-            head_dim=sizes.head_dim,
-            widths=widths,
-            embedding=None,
-            output=Buffer.NORMED,
-            ops=self._ops(lm_head),
-        )
-
-    def _ops(self, lm_head: Tensor | None) -> Iterator[Op]:
-        for index, layer in enumerate(self._layers):
-            yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, layer["input_layernorm"])
-            yield Linear(Buffer.NORMED, Buffer.QKV, torch.cat([layer[f"self_attn.{part}_proj"] for part in "qkv"]))
-            yield RopeAndCache(Buffer.QKV, index)
-            yield Attention(Buffer.QKV, Buffer.ATTENDED, index)
-            if layer is self._layers[-1]:
-                yield SelectRows((Buffer.HIDDEN, Buffer.ATTENDED))
-            yield Linear(Buffer.ATTENDED, Buffer.HIDDEN, layer["self_attn.o_proj"].contiguous(), accumulate=True)
-            if self._sizes.intermediate_size:
-                yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, layer["post_attention_layernorm"])
-                yield Linear(Buffer.NORMED, Buffer.GATE_UP, torch.cat((layer["mlp.gate_proj"], layer["mlp.up_proj"])))
-                yield SiluAndMul(Buffer.GATE_UP, Buffer.ACTIVATED)
-                yield Linear(Buffer.ACTIVATED, Buffer.HIDDEN, layer["mlp.down_proj"].contiguous(), accumulate=True)
-        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, self._final_norm)
-        if lm_head is not None:
-            yield Linear(Buffer.NORMED, Buffer.LOGITS, lm_head)

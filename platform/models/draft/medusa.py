@@ -14,9 +14,10 @@ from outrider.platform.backends.loader import ModelPlan, load_program, weight_fo
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.repository import WEIGHT_FILES
 from outrider.platform.core.segments import Int32Array
-from outrider.platform.models.builder import check_native, decoder_program, lm_head_name
+from outrider.platform.models.builder import check_native, lm_head_name
+from outrider.platform.models.draft.decoder_layers import DecoderLayers
 from outrider.platform.models.draft.head import HeadFiles, HeadReader, LinearWeights, reduced_token_ids
-from outrider.platform.models.draft.layers import AdapterLayers, Floats, LinearLoader
+from outrider.platform.models.draft.layers import Floats, LinearLoader
 from outrider.platform.models.draft.multi_head import MultiHead, MultiHeadModel
 from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.platform.settings.schema import Checked, option
@@ -39,7 +40,7 @@ class MedusaWeights:
     lm_heads: list[LinearWeights] | None  # None if every head uses the target's LM head
     token_ids: list[int] | None = None  # ascending, if the LM heads have only some tokens
     reads_tokens: bool = False
-    prefix: AdapterLayers | None = None
+    prefix: DecoderLayers | None = None
 
 
 class MedusaModel(MultiHeadModel):
@@ -53,8 +54,7 @@ class MedusaModel(MultiHeadModel):
             for blocks in weights.blocks
         ]
         if weights.prefix:
-            program = weights.prefix.program(decoder_program(target, range(0)))
-            self.prefix = load_program(program, plan, weight_format(target, plan))
+            self.prefix = load_program(weights.prefix.program(target.max_model_len), plan, weight_format(target, plan))
         shape = target.vocab_size, target.config.hidden_size
         lm_heads = weights.lm_heads or [LinearWeights(target.read(lm_head_name(target), *shape))] * len(self._blocks)
         super().__init__(target, plan, loader, lm_heads, weights.token_ids)

@@ -65,12 +65,8 @@ class ReducedVocab:
         logits, num_allowed = readout.logits.numpy(force=True), self._num_allowed(output_spec)
         if output_spec.num_logprobs or output_spec.logprob_stats:
             whole = sample_logits(self._widened(logits), output_spec)
-            return replace(
-                whole,
-                hidden_states=readout.hidden_states,
-                aux_hidden_states=readout.aux_hidden_states,
-                attention_weights=readout.attention_weights,
-            )
+            whole.hidden_states, whole.aux_hidden_states = readout.hidden_states, readout.aux_hidden_states
+            return replace(whole, attention_weights=readout.attention_weights)
         rows = zip(logits[:, :num_allowed], output_spec.sampling, strict=False)
         sampled = [self._sample(row, sampling, min(output_spec.num_candidates, num_allowed)) for row, sampling in rows]
         output.tokens, output.confidences = [tokens for tokens, _ in sampled], [probs for _, probs in sampled]
@@ -161,7 +157,7 @@ class WrappedModel(Model):
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
         self._body.import_kv(slots, entries)
 
-    def _run_body(self, segments: Sequence[Segment]) -> list[Readout]:
+    def run(self, segments: Sequence[Segment]) -> list[Readout]:
         if not self._reduced:
             return self._body.run(segments)
         reduced = self._reduced
@@ -225,6 +221,3 @@ class TrimmedModel(WrappedModel):
     def __init__(self, model: Model, trim: TrimmedVocab) -> None:
         super().__init__(model, trim.vocab_size, trim.ids)
         self.description = f"{model.description}, a head of {len(trim.ids):,} tokens"
-
-    def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        return self._run_body(segments)

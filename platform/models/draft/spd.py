@@ -2,11 +2,10 @@
 
 A position's input is a projection of the target's hidden states there. At level i that takes the first i + 1 of the
 `aux_layers`, of which the first is the token's embedding. The inputs go through a few Qwen3 layers, the target's final
-norm and the module's LM head. `SpdFile` reads the published file, `SpdWeights` presents its tensors as a checkpoint,
+norm and the module's LM head. `SpdHead` reads the published file, `SpdWeights` presents its tensors as a checkpoint,
 and `SpdModel` runs them. `pipelines/speculative/drafters/spd.py` drafts with the model.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
@@ -24,8 +23,8 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.weight_files import StoredTensor, WeightFile, load_torch_file
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import refuse_newer_version
-from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Readout, Segment
+from outrider.platform.data.uris import local_path
 from outrider.platform.models.architectures.base import head_dim
 from outrider.platform.models.builder import check_native, decoder_program
 from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, LinearWeights
@@ -104,7 +103,7 @@ class SpdWeights(Checkpoint):
 
 def is_spd_module(name: str) -> bool:
     """Whether `name` means a module rather than a draft model. It opens no file."""
-    path = _path(name)
+    path = local_path(name)
     return bool(_candidates(path)) if path.is_dir() else path.suffix == ".pt"
 
 
@@ -123,12 +122,15 @@ class _Config(Checked):
     base_model_path: str | None = None
 
 
-class SpdFile:
-    """A module's file, checked against the target. This object holds no weights, so it is cheap to pickle."""
+class SpdHead(DraftHead):
+    """An SPD module's file, checked against the target. Only the pipelined decode loop can draft with it."""
 
-    def __init__(self, name: str, target: Checkpoint) -> None:
+    description = "a pipeline module"
+    can_expand = False
+
+    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
+        super().__init__(files, target)
         check_native(target, "A pipeline module")
-        self.name, self.target = name, target
         self._path = self._find()
         settings, tensors = self._open()
         config = self._check_config(settings)
@@ -138,17 +140,22 @@ class SpdFile:
         self.num_layers = config.num_spec_layers
         self.use_deepest = config.trained_with_use_deepest
         self.weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self._view(tensors).check_all()
+        (weights := self._weights(tensors)).check_all()
+        self.flops_per_token = flops_per_token(weights)
 
-    def weights(self) -> SpdWeights:
-        return self._view(self._open()[1])
+    @classmethod
+    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
+        return is_spd_module(files.name)
 
-    def _view(self, tensors: dict[str, Tensor]) -> SpdWeights:
+    def load(self, plan: ModelPlan) -> "SpdModel":
+        return SpdModel(self, self._weights(self._open()[1]), plan)
+
+    def _weights(self, tensors: dict[str, Tensor]) -> SpdWeights:
         vocab_size = len(self.token_ids) if self.token_ids else self.target.vocab_size
         return SpdWeights(self.name, tensors, self.target, self.num_layers, len(self.aux_layers), vocab_size)
 
     def _find(self) -> Path:
-        path = _path(self.name)
+        path = local_path(self.name)
         found = _candidates(path) if path.is_dir() else [path] * path.is_file()
         if not found:
             raise InputError(f"There is no module at {self.name}. Give a .pt file, or make one: outrider train spd.")
@@ -218,10 +225,6 @@ class SpdFile:
         )
 
 
-def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-
-
 def _candidates(folder: Path) -> list[Path]:
     if (folder / FILE_NAME).is_file():
         return [folder / FILE_NAME]
@@ -235,14 +238,13 @@ def _ascends(values: list[int]) -> bool:
 class SpdModel(WrappedModel):
     """Works in the target's token ids. `rows` makes a segment's inputs, and a segment without any runs at level 0."""
 
-    def __init__(self, file: SpdFile, plan: ModelPlan) -> None:
+    def __init__(self, head: SpdHead, weights: SpdWeights, plan: ModelPlan) -> None:
         """Of the target's weights, this reads only the embedding and the final norm."""
-        weights = file.weights()
         self._projection = LinearLayer(LinearWeights(torch.cat(weights.projections(), dim=1)), weights, plan)
         body = load_program(replace(decoder_program(weights), embedding=None), plan, weight_format(weights, plan))
-        super().__init__(body, file.target.vocab_size, file.token_ids)
-        self.aux_layers, self.stage_layers, self.use_deepest = file.aux_layers, file.stage_layers, file.use_deepest
-        self._embedding, self._width = NumpyEmbedding.of(file.target), file.target.config.hidden_size
+        super().__init__(body, head.target.vocab_size, head.token_ids)
+        self.aux_layers, self.stage_layers, self.use_deepest = head.aux_layers, head.stage_layers, head.use_deepest
+        self._embedding, self._width = NumpyEmbedding.of(head.target), head.target.config.hidden_size
         self.weight_bytes += self._projection.model.weight_bytes
 
     def rows(self, tokens: Sequence[int], states: Sequence[KnownStates]) -> Tensor:
@@ -262,29 +264,9 @@ class SpdModel(WrappedModel):
             replace(s, input_hidden_states=self.rows(s.tokens, [()] * len(s))) if s.input_hidden_states is None else s
             for s in segments
         ]
-        return self._run_body(fed)
+        return super().run(fed)
 
 
 def _first_block(level: int) -> int:
     """How many hidden states the levels below this one take in all."""
     return level * (level + 1) // 2
-
-
-class SpdHead(DraftHead):
-    """An SPD module. Only the pipelined decode loop can draft with it."""
-
-    description = "a pipeline module"
-    can_expand = False
-
-    def __init__(self, files: HeadFiles, target: Checkpoint) -> None:
-        super().__init__(files, target)
-        self.file = file = SpdFile(files.name, target)
-        self.num_layers, self.weight_bytes = file.num_layers, file.weight_bytes
-        self.flops_per_token = flops_per_token(file.weights())
-
-    @classmethod
-    def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
-        return is_spd_module(files.name)
-
-    def load(self, plan: ModelPlan) -> Model:
-        return SpdModel(self.file, plan)

@@ -21,7 +21,8 @@ from outrider.platform.backends.loader import plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.segments import OutputSpec, Segment
-from outrider.platform.models.draft.spd import SpdFile, SpdModel
+from outrider.platform.models.draft.head import HeadFiles
+from outrider.platform.models.draft.spd import SpdHead
 from outrider.tuning.training.data import read_texts
 from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.features import FeatureExtractor
@@ -152,8 +153,8 @@ def test_the_exported_module_gives_in_decoding_the_logits_that_it_was_trained_on
     Trainer(task := FeatureTask(run)).fit()
     network, layout = task.module.network, task.module.network.layout
     task.export(tmp_path)
-    file = SpdFile(str(tmp_path), target)
-    module = SpdModel(file, plan_model(target, config, "draft"))
+    file = SpdHead(HeadFiles(str(tmp_path)), target)
+    module = file.load(plan_model(target, config, "draft"))
     assert (file.stage_layers, file.aux_layers) == (list(layout.stage_layers), list(layout.anchors))
 
     example = run.dataset().example(max(texts, key=lambda text: len(text.reply)))

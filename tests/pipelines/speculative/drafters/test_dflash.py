@@ -134,7 +134,7 @@ def test_a_prefix_hit_leaves_the_drafts_unchanged(target, tmp_path):
 
 def test_a_long_prompt_is_written_in_pieces_under_auto(target, tmp_path):
     made, prompt = decoder("auto", target, write(tmp_path), prefill_chunk=150), [7 * i % 256 for i in range(400)]
-    expander, seen = drafter_of(made).model, []
+    expander, seen = drafter_of(made).expander, []
     expand = expander.expand
     expander.expand = lambda own, num_candidates: (
         seen.append(([*next(iter(own)).tokens], expand(own, num_candidates))) or seen[-1][1]

@@ -7,12 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.speculative import head_detection
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.eagle import EagleExpander
 from outrider.pipelines.speculative.head_detection import open_head
 from outrider.pipelines.speculative.tree import Node
 from outrider.pipelines.speculative.trees.best_first import grow_best_first
+from outrider.pipelines.workers import memory_plan
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
@@ -238,7 +238,7 @@ def test_a_misfit_is_refused_by_name(settings, tensors, named, target, tmp_path)
 
 
 def test_a_head_is_opened_once_by_the_decoder_and_once_by_its_worker(saved, target, monkeypatch):
-    monkeypatch.setattr(head_detection, "open_head", opening := Mock(wraps=open_head))
+    monkeypatch.setattr(memory_plan, "open_head", opening := Mock(wraps=open_head))
     with fixed_costs(), Decoder(DecoderConfig(target, "eagle3", saved["authors"], threads=1)) as made:
         made.start()
         made.start(method="speculative", max_batch=128)

@@ -92,8 +92,7 @@ def test_a_head_keeps_the_contract_and_serves_other_tree_policies(method, target
         outputs = run(made := decoder(other, target, folder))
         assert replies(outputs) == expected and total(outputs, "draft_tokens")
         assert_nothing_held(made)
-        expander = drafter_of(made).model if other == "auto" else drafter_of(made).expander
-        assert not expander.kv_cache.states  # most heads take no slots that would show a leak
+        assert not drafter_of(made).expander.kv_cache.states  # most heads take no slots that would show a leak
     assert min(measure_cost_table(LoadedHead(target, folder).model, widths=(1, 2)).seconds) > 0
 
 
@@ -138,13 +137,13 @@ def test_the_tree_policies_on_a_worked_case():
     template = [(0,), (0, 1), (2,), (2, 0), (2, 1), (0, 1, 0)]
     assert grown(lambda *given: grow_ranked_tree(template, *given), probs) == [(1,), (1, 5), (3,), (3, 8)]
     assert grown(lambda *given: grow_ranked_tree(template, *given), probs, max_nodes=2) == [(1,), (1, 5)]
-    chains = grown(lambda *given: mlp_speculator.likeliest_chains(mlp_speculator.Options(), *given), probs)
+    chains = grown(lambda *given: mlp_speculator.grow_beam(mlp_speculator.Options(), *given), probs)
     assert chains == [(2,), (2, 6), (1,), (1, 4)]
 
 
 @pytest.mark.parametrize("tree", [[], [[]], [[0, 0]], [[-1]], [[0], [0, 256]]])
 def test_a_tree_that_is_not_one_is_refused(tree):
-    with pytest.raises(InputError, match="tree must"):
+    with pytest.raises(InputError, match="tree has the invalid path" if tree else "tree must have from 1"):
         find_method("blockwise-parallel").configure({"tree": tree})
 
 

@@ -18,8 +18,9 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import OutputSpec, Readout
+from outrider.platform.models.draft.head import HeadFiles
 from outrider.platform.models.draft.reduced_vocab import ReducedVocab
-from outrider.platform.models.draft.spd import SpdFile, SpdModel, is_spd_module
+from outrider.platform.models.draft.spd import SpdHead, is_spd_module
 from outrider.platform.profiling.cost import measure_cost_table
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
@@ -36,11 +37,15 @@ def target(tiny):
     return tiny(num_hidden_layers=4)
 
 
+def open_module(name, target):
+    return SpdHead(HeadFiles(name), target)
+
+
 def load(path, target, backend="c", capacity=512, quantization="none", dtype="float32"):
     checkpoint = Checkpoint(target)
     settings = {"backend": backend, "device": "cpu", "dtype": dtype, "threads": 1, "cache_tokens": capacity}
     config = DecoderConfig(target, quantization={"draft": quantization}, **settings)
-    return SpdModel(SpdFile(path, checkpoint), plan_model(checkpoint, config, "draft"))
+    return open_module(path, checkpoint).load(plan_model(checkpoint, config, "draft"))
 
 
 class Oracle:
@@ -265,19 +270,19 @@ def test_what_names_a_module(tmp_path, target):
     assert is_spd_module(str(path)) and is_spd_module(str(tmp_path)) and is_spd_module("absent.pt")
     assert not is_spd_module(target) and not is_spd_module("owner/model")
     (tmp_path / "a.pt").hardlink_to(path)
-    assert SpdFile(str(tmp_path), checkpoint).weight_bytes > 0
+    assert open_module(str(tmp_path), checkpoint).weight_bytes > 0
     path.rename(tmp_path / "b.pt")
     assert is_spd_module(str(tmp_path))
     with pytest.raises(InputError, match=r"several modules \(a.pt, b.pt\). Name one"):
-        SpdFile(str(tmp_path), checkpoint)
+        open_module(str(tmp_path), checkpoint)
     with pytest.raises(InputError, match="There is no module"):
-        SpdFile(str(path), checkpoint)
+        open_module(str(path), checkpoint)
     (tmp_path / "config.json").touch()
     assert not is_spd_module(str(tmp_path))
 
 
 def test_uneven_stages_may_be_given_as_text(tmp_path, target):
-    file = SpdFile(random_spd_module(tmp_path, target, [1, 3], stage_layers="1; 3"), Checkpoint(target))
+    file = open_module(random_spd_module(tmp_path, target, [1, 3], stage_layers="1; 3"), Checkpoint(target))
     assert (file.stage_layers, file.aux_layers) == ([1, 3], [0, 1, 4])
 
 
@@ -302,7 +307,7 @@ def test_uneven_stages_may_be_given_as_text(tmp_path, target):
 )
 def test_a_module_that_does_not_fit_is_refused_by_name(tmp_path, target, config, message):
     with pytest.raises(InputError, match=message):
-        SpdFile(random_spd_module(tmp_path, target, **config), Checkpoint(target))
+        open_module(random_spd_module(tmp_path, target, **config), Checkpoint(target))
 
 
 def test_damaged_files_code_and_other_architectures_are_refused(tmp_path, target, tiny):
@@ -314,7 +319,7 @@ def test_damaged_files_code_and_other_architectures_are_refused(tmp_path, target
 
     def refused(message, checkpoint=Checkpoint(target)):  # noqa: B008
         with pytest.raises(InputError, match=message):
-            SpdFile(str(path), checkpoint)
+            open_module(str(path), checkpoint)
 
     refused("runs through transformers", Checkpoint(tiny("gpt2")))
     path.write_bytes(path.read_bytes()[:5000])
