@@ -6,7 +6,7 @@ summary.
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, dataclass_transform, get_args
@@ -22,16 +22,15 @@ from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
 from outrider.pipelines.search.path import Path
 from outrider.pipelines.search.search import Search, Searching
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Exactness
-from outrider.pipelines.speculative.acceptance.verified import Verified
+from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_rule
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.pipelines.speculative.trees.chain import ChainOptions, make_chain_drafter
 from outrider.pipelines.speculative.validation import validate_draft
-from outrider.platform.core.segments import Mask, Readout, SamplingMetadata
+from outrider.platform.core.segments import Mask, Readout
 from outrider.platform.settings.schema import Checked, option
 
 if TYPE_CHECKING:
@@ -161,15 +160,14 @@ def rule(
     The readout has the target's top `alternatives` tokens at each row. A same-distribution rule gets a sampled chain,
     and a `Verified` in place of the readout.
     """
-    samples = exactness == "same-distribution"
     if exactness not in get_args(Exactness):
         raise ValueError(f"exactness must be one of {', '.join(get_args(Exactness))}.")
-    base = (
-        REJECTION_SAMPLING if samples else AcceptanceRule(exactness=exactness, needs=Needs(top_logprobs=alternatives))
-    )
 
-    def apply(accept: Callable[..., Any], tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Any:
-        return accept(tree, Verified(tree, readout, sampling) if samples else readout)
+    def make(accept: Callable[..., Any]) -> AcceptanceRule:
+        if exactness == "same-distribution":
+            return sampling_rule(lambda verified: accept(verified.tree, verified), exactness)
+        needs = Needs(top_logprobs=alternatives)
+        return AcceptanceRule(lambda tree, readout, _: accept(tree, readout), exactness, needs)
 
     def declare(accept: _F) -> _F:
         register_speculative(
@@ -177,9 +175,7 @@ def rule(
             options=_checked(options, RuleOptions),
             drafter=_chain,
             requires=Requirements(DRAFT_MODEL_OR_HEAD),
-            rule=lambda values: dataclasses.replace(
-                base, accept=partial(apply, partial(accept, values)), chains_only=True
-            ),
+            rule=lambda values: dataclasses.replace(make(partial(accept, values)), chains_only=True),
             shares_rule=True,
         )
         return accept

@@ -20,7 +20,7 @@ from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.pipelines.speculative.trees.chain import ChainOptions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
-from outrider.platform.settings.schema import option
+from outrider.platform.settings.schema import Checked, option
 
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -114,14 +114,13 @@ _RULES = {"match": EXACT_MATCH, "rejection": REJECTION_SAMPLING, "block": BLOCK_
 _RULE_METHODS: dict[str, SpeculativeMethod] = {}
 
 
-def _register(method: SpeculativeMethod) -> None:
-    register(method)
-    if method.shares_rule:
-        declare(_RULE_METHODS, method.name, method, "rule")
-
-
 def _registering(declaration: Callable[_P, SpeculativeMethod]) -> Callable[_P, None]:
-    return lambda *args, **kwargs: _register(declaration(*args, **kwargs))
+    def register_method(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        register(method := declaration(*args, **kwargs))
+        if method.shares_rule:
+            declare(_RULE_METHODS, method.name, method, "rule")
+
+    return register_method
 
 
 register_speculative = _registering(SpeculativeMethod)  # takes the fields of `SpeculativeMethod` as keywords
@@ -151,25 +150,24 @@ def borrow_drafter(method: str, context: DrafterContext, **values: Any) -> Draft
     return found.make_drafter(found.configure(values), context)
 
 
-# The `drafter` option of the methods whose drafter runs ahead of the target.
 ExpanderName = Literal["model", "prompt-lookup", "suffix-decoding", "token-recycling"]
 
 
-def expander_option(default: ExpanderName | None = "model") -> Any:
-    return option(default, "What proposes the draft tokens: the draft model (`model`), or a method that needs none")
+@dataclass(frozen=True, kw_only=True)
+class ParallelOptions(Checked):
+    """The options that every method has whose drafter computes at the same time as the target."""
 
+    drafter: ExpanderName = option("model", "What drafts: the draft model (`model`), or a method that needs none")
+    rule: str = rule_option()
 
-def expander_requirements(name: ExpanderName, replay: Replay = "target", cost_tables: bool = False) -> Requirements:
-    """The requirements of a method that runs this expander while the target computes.
+    def requirements(self, replay: Replay = "target", cost_tables: bool = False) -> Requirements:
+        """`replay` is the most that the method allows. `cost_tables` applies only if there is a draft model to time."""
+        if not self.drafter or self.drafter == "model":
+            return Requirements(DRAFT_MODEL, concurrent=True, cost_tables=cost_tables, replay=replay)
+        replay = "none" if replay == "none" else find_method(self.drafter).default_requirements.replay
+        return Requirements(concurrent=True, replay=replay)
 
-    `replay` is the most that the method allows. `cost_tables` applies only if there is a draft model to time.
-    """
-    if name == "model":
-        return Requirements(DRAFT_MODEL, concurrent=True, cost_tables=cost_tables, replay=replay)
-    return Requirements(
-        concurrent=True, replay="none" if replay == "none" else find_method(name).default_requirements.replay
-    )
-
-
-def named_expander(name: ExpanderName, context: DrafterContext) -> Expander:
-    return make_expander(context) if name == "model" else DrafterAsExpander(borrow_drafter(name, context))
+    def expander(self, context: DrafterContext) -> Expander:
+        """If a method leaves `drafter` unset, this is the draft model if there is one, or else prompt lookup."""
+        name = self.drafter or ("model" if context.draft_model else "prompt-lookup")
+        return make_expander(context) if name == "model" else DrafterAsExpander(borrow_drafter(name, context))

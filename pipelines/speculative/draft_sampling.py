@@ -66,6 +66,7 @@ class DraftSampler:
 
 
 TOP_TOKENS, SAMPLED_TOKENS = DraftSampler(), DraftSampler(samples=True)
+SAMPLED_WITH_PROBS = DraftSampler(samples=True, sends_probs=True)
 
 
 def node_rng(history: "History", node: Node, stream: int) -> KeyedRNG:

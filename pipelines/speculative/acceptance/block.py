@@ -1,23 +1,19 @@
 """Block verification: a chain is judged as a whole, so a likely token can make up for an unlikely one before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import Accepted
-from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs
+from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs, sampling_rule
 from outrider.pipelines.speculative.rng import FloatArray
-from outrider.pipelines.speculative.tree import TokenProbs, Tree
-from outrider.platform.core.segments import Readout, SamplingMetadata
+from outrider.pipelines.speculative.tree import TokenProbs
 
 # A function of a row's children and the target's distribution at that row. It returns the chain's next token, and the
 # distribution that the token was sampled from.
 NextDraftToken = Callable[[dict[int, int], FloatArray], tuple[int, TokenProbs]]
 
 
-def block_verification(tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
-    verified = Verified(tree, readout, sampling)
-
+def block_verification(verified: Verified) -> Accepted:
     def first_child(children: dict[int, int], p: FloatArray) -> tuple[int, TokenProbs]:
         token = next(iter(children))
         return token, verified.odds(children[token])
@@ -44,4 +40,4 @@ def verify_block(verified: Verified, next_token: NextDraftToken) -> Accepted:
     return rows[: kept + 1], verified.dice.pick(fallbacks[kept][1])
 
 
-BLOCK_VERIFICATION = replace(REJECTION_SAMPLING, accept=block_verification, chains_only=True)
+BLOCK_VERIFICATION = replace(sampling_rule(block_verification, "same-distribution"), chains_only=True)

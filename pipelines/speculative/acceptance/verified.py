@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from outrider.pipelines.speculative.acceptance.rule import Accepted
+from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted, AcceptFunction, Exactness
+from outrider.pipelines.speculative.draft_sampling import SAMPLED_TOKENS, DraftSampler
+from outrider.pipelines.speculative.drafter import Needs
 from outrider.pipelines.speculative.rng import ACCEPT, FloatArray, KeyedRNG
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.platform.core.segments import Readout, SamplingMetadata
@@ -69,6 +71,18 @@ class Verified:
     def _logits(self, row: int) -> FloatArray:
         assert self.readout.logits is not None, "the rule must declare Needs(logits=True)"
         return self.readout.logits[row].numpy(force=True)
+
+
+def on_verified(accept: Callable[[Verified], Accepted]) -> AcceptFunction:
+    """Makes an acceptance function from a function of a `Verified`."""
+    return lambda tree, readout, sampling: accept(Verified(tree, readout, sampling))
+
+
+def sampling_rule(
+    accept: Callable[[Verified], Accepted], exactness: Exactness, sampler: DraftSampler = SAMPLED_TOKENS
+) -> AcceptanceRule:
+    """A rule that judges a sampled draft by the target's logits."""
+    return AcceptanceRule(on_verified(accept), exactness, Needs(logits=True), sampler)
 
 
 def sampling_probs(logits: FloatArray, sampling: SamplingMetadata) -> FloatArray:

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from outrider.pipelines.registry import method as methods
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.acceptance import block, rejection
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, accept_exact_match
 from outrider.pipelines.speculative.draft_sampling import DraftSampler, apply_sampling_params
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
@@ -93,7 +92,7 @@ def test_three_paths_of_two_tokens_have_the_targets_distribution(name):
 
 def test_drafts_that_are_not_sampled_need_no_proposal_distribution():
     drafter = TreeDrafter(ToyExpander(), partial(grow_chain, ChainOptions(3)), 1)
-    for rule in (rejection_sampling, block.block_verification):
+    for rule in (rejection.REJECTION_SAMPLING.accept, block.BLOCK_VERIFICATION.accept):
         assert distance(round_distribution(drafter, rule, sampled()), partial(plain, sampled())) < ROUNDING
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.speculative.acceptance.rejection import rejection_sampling
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.draft_sampling import SAMPLED_TOKENS, sample_draft_token
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.saguaro import (
@@ -194,7 +194,7 @@ def test_rejection_sampling_samples_from_the_target(damping):
     for trial in range(4000):
         sampling = [SamplingMetadata(1.0, derive_key(trial, row)) for row in range(2)]
         token, q = sample_draft_token(probs, sampling[0], 2, damping)
-        rows, after = rejection_sampling(
+        rows, after = REJECTION_SAMPLING.accept(
             Tree([token], [0], proposal_probs={1: q}), Readout([[0], [0]], logits=logits), sampling
         )
         counts[token if len(rows) == 2 else after] += 1

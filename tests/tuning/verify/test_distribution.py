@@ -8,7 +8,7 @@ import pytest
 from outrider.dashboards.terminal import show_checks
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry import speculative
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING, rejection_sampling
+from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
@@ -25,7 +25,7 @@ PENALISED = replace(SAMPLED, presence_penalty=1, frequency_penalty=0.5, logit_bi
 
 @pytest.fixture
 def check(tiny, monkeypatch):
-    def run(params=SAMPLED, tokens=256, draft=None, rule=rejection_sampling, **options):
+    def run(params=SAMPLED, tokens=256, draft=None, rule=REJECTION_SAMPLING.accept, **options):
         monkeypatch.setitem(speculative._RULES, "rejection", replace(REJECTION_SAMPLING, accept=rule))
         options |= {"rule": "rejection", "draft_length": 2, "branches": 2, "fallback": "jit"}
         config = DecoderConfig(tiny(), method="saguaro", draft=draft or tiny(blur=0.15), options=options, threads=1)
@@ -40,7 +40,7 @@ def accept_everything(tree, readout, sampling):
 
 
 def ignore_the_residual(tree, readout, sampling):
-    rows, _ = rejection_sampling(tree, readout, sampling)
+    rows, _ = REJECTION_SAMPLING.accept(tree, readout, sampling)
     return rows, readout.tokens[rows[-1]][0]
 
 
@@ -77,7 +77,7 @@ def test_greedy_replies_must_still_be_identical(check, monkeypatch):
 )
 def test_a_rule_that_misreads_the_settings_is_caught(check, params, fault):
     def rule(tree, readout, sampling):
-        return rejection_sampling(tree, readout, [replace(row, **fault) for row in sampling])
+        return REJECTION_SAMPLING.accept(tree, readout, [replace(row, **fault) for row in sampling])
 
     assert not check(params, rule=rule).passed
 

@@ -1,6 +1,5 @@
 """Fuzzy speculative decoding: a draft token is accepted wherever the two models' distributions are close."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -10,14 +9,12 @@ import numpy as np
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import rejection_sample_children
-from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted
-from outrider.pipelines.speculative.acceptance.verified import Verified
-from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, DraftSampler
-from outrider.pipelines.speculative.drafter import Needs
+from outrider.pipelines.speculative.acceptance.rule import Accepted
+from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_rule
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, SAMPLED_WITH_PROBS
 from outrider.pipelines.speculative.rng import FloatArray
-from outrider.pipelines.speculative.tree import TokenProbs, Tree
+from outrider.pipelines.speculative.tree import TokenProbs
 from outrider.pipelines.speculative.trees.chain import ChainOptions, make_chain_drafter
-from outrider.platform.core.segments import Readout, SamplingMetadata
 from outrider.platform.settings.schema import option
 
 Divergence = Literal["js", "kl", "tv"]
@@ -32,9 +29,7 @@ class Options(ChainOptions):
     divergence: Divergence = option(
         "js", "Jensen-Shannon (`js`) or Kullback-Leibler (`kl`) divergence in nats, or total variation distance (`tv`)"
     )
-    threshold: float = option(
-        0.1, "Accept a draft token wherever the divergence is below this", low=0, search=(0.01, 0.4)
-    )
+    threshold: float = option(0.1, "Accept a draft token if the divergence is below this", low=0, search=(0.01, 0.4))
 
 
 def divergence(kind: Divergence, target: FloatArray, draft: TokenProbs) -> float:
@@ -47,29 +42,19 @@ def divergence(kind: Divergence, target: FloatArray, draft: TokenProbs) -> float
     return max(0.0, float(p @ np.log(p / q) if kind == "kl" else (p @ np.log(p / middle) + q @ np.log(q / middle)) / 2))
 
 
-def accept_if_close(options: Options, tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
-    verified = Verified(tree, readout, sampling)
-
+def accept_if_close(options: Options, verified: Verified) -> Accepted:
     def choose(row: int) -> int:
         token = next(iter(verified.children(row)))
-        gap = divergence(
-            options.divergence, verified.untempered_probs(row), tree.next_token_probs.get(row) or {token: 1.0}
-        )
+        draft_probs = verified.tree.next_token_probs.get(row) or {token: 1.0}
+        gap = divergence(options.divergence, verified.untempered_probs(row), draft_probs)
         if gap < options.threshold and verified.allows(row, token):
-            tree.count("waved_through")
+            verified.tree.count("waved_through")
             return token
-        return (
-            rejection_sample_children(verified, row, verified.target(row))
-            if sampling[row].temperature
-            else verified.target_token(row)
-        )
+        if not verified.sampling[row].temperature:
+            return verified.target_token(row)
+        return rejection_sample_children(verified, row, verified.target(row))
 
     return verified.descend(choose)
-
-
-def rule(options: Options) -> AcceptanceRule:
-    sampler = DraftSampler(samples=True, sends_probs=True)
-    return AcceptanceRule(partial(accept_if_close, options), "lossy", Needs(logits=True), sampler)
 
 
 register_speculative(
@@ -81,7 +66,7 @@ register_speculative(
     "paper's fresh sample and accepts more. A token that the request's filters exclude is never accepted.",
     options=Options,
     drafter=make_chain_drafter,
-    rule=rule,
+    rule=lambda options: sampling_rule(partial(accept_if_close, options), "lossy", SAMPLED_WITH_PROBS),
     requires=Requirements(DRAFT_MODEL_OR_HEAD),
     shares_rule=True,
 )

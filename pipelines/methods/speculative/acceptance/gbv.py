@@ -4,26 +4,20 @@ Chains are ranked lexicographically by each token's p/q. The best of k chains ha
 place of the drafter's: if a fraction F of chains ranks below some point, a fraction F^k of winners does.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.block import verify_block
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import Accepted
-from outrider.pipelines.speculative.acceptance.verified import Verified
+from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_rule
 from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION, normalised
 from outrider.pipelines.speculative.drafters.multi_path import INDEPENDENT_SAMPLES, MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
-from outrider.pipelines.speculative.tree import TokenProbs, Tree
-from outrider.platform.core.segments import Readout, SamplingMetadata
+from outrider.pipelines.speculative.tree import TokenProbs
 
 
-def greedy_block_verification(tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
-    verified = Verified(tree, readout, sampling)
+def greedy_block_verification(verified: Verified) -> Accepted:
     paths = sum(len(verified.sample_indices(child)) for child in verified.children(0).values())
     # Of the chains that do not outrank the winner's prefix, the fraction that does not begin with that prefix.
     below = 0.0
@@ -52,6 +46,6 @@ register_speculative(
     deviations=f"Tokens are ranked by p/q, whereas the authors' code caps that ratio at 1. {TOP_K_DEVIATION}",
     options=MultiPathOptions,
     drafter=MultiPathDrafter,
-    rule=replace(REJECTION_SAMPLING, accept=greedy_block_verification, draft_sampler=INDEPENDENT_SAMPLES),
+    rule=sampling_rule(greedy_block_verification, "same-distribution", INDEPENDENT_SAMPLES),
     requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

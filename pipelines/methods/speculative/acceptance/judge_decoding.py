@@ -3,7 +3,6 @@
 The classifier is linear, and reads the target's final hidden state at the draft token.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,12 +10,10 @@ from typing import TYPE_CHECKING
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted, AcceptFunction
-from outrider.pipelines.speculative.acceptance.verified import Verified
+from outrider.pipelines.speculative.acceptance.verified import Verified, on_verified
 from outrider.pipelines.speculative.drafter import Needs
-from outrider.pipelines.speculative.tree import Tree
 from outrider.pipelines.speculative.trees.chain import ChainOptions, make_chain_drafter
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.segments import Readout, SamplingMetadata
 from outrider.platform.settings.schema import option
 
 if TYPE_CHECKING:
@@ -42,19 +39,17 @@ def load_rule(options: Options, target: "Checkpoint") -> AcceptFunction:
 
     if not options.predictor:
         raise InputError(f"{NAME} needs a judge. Make one with `outrider train {NAME}`, and set predictor to it.")
-    return partial(accept_if_approved, TokenCritic(options.predictor, NAME, target), options.threshold)
+    return on_verified(partial(accept_if_approved, TokenCritic(options.predictor, NAME, target), options.threshold))
 
 
-def accept_if_approved(
-    judge: "TokenCritic", threshold: float, tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]
-) -> Accepted:
-    assert readout.hidden_states is not None
-    verified, states = Verified(tree, readout, sampling), readout.hidden_states.numpy(force=True)
+def accept_if_approved(judge: "TokenCritic", threshold: float, verified: Verified) -> Accepted:
+    assert verified.readout.hidden_states is not None
+    states = verified.readout.hidden_states.numpy(force=True)
 
     def choose(row: int) -> int:
         [(token, child)] = verified.children(row).items()
         if token != verified.target_token(row) and judge(states[child]) > threshold and verified.allows(row, token):
-            tree.count("waved_through")
+            verified.tree.count("waved_through")
             return token
         return verified.target_token(row)
 

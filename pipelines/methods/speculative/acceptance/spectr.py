@@ -1,27 +1,21 @@
 """SpecTr: the drafter samples independent chains, and k-sequential selection picks each token from the live ones."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.acceptance.rule import Accepted
-from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs
+from outrider.pipelines.speculative.acceptance.verified import Verified, residual_probs, sampling_rule
 from outrider.pipelines.speculative.draft_sampling import TOP_K_DEVIATION
 from outrider.pipelines.speculative.drafters.multi_path import INDEPENDENT_SAMPLES, MultiPathDrafter, MultiPathOptions
 from outrider.pipelines.speculative.rng import FloatArray
-from outrider.pipelines.speculative.tree import Tree
-from outrider.platform.core.segments import Readout, SamplingMetadata
 
 _BISECTIONS = 16
 
 
-def k_sequential(tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
-    verified = Verified(tree, readout, sampling)
+def k_sequential(verified: Verified) -> Accepted:
     return verified.descend(partial(_select, verified))
 
 
@@ -62,6 +56,6 @@ register_speculative(
     deviations=f"The chains are verified as one tree, and not as a batch. {TOP_K_DEVIATION}",
     options=MultiPathOptions,
     drafter=MultiPathDrafter,
-    rule=replace(REJECTION_SAMPLING, accept=k_sequential, draft_sampler=INDEPENDENT_SAMPLES),
+    rule=sampling_rule(k_sequential, "same-distribution", INDEPENDENT_SAMPLES),
     requires=Requirements(DRAFT_MODEL_OR_HEAD),
 )

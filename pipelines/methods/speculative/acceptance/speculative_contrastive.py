@@ -4,7 +4,6 @@ Among the tokens that the target finds plausible, a token's score is (1 + beta) 
 by rejection sampling against the softmax of those scores.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,15 +12,14 @@ import numpy as np
 from outrider.pipelines.registry.requirements import DRAFT_MODEL, Requirements
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import rejection_sample_children
-from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accepted
-from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_probs
-from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, DraftSampler
-from outrider.pipelines.speculative.drafter import History, Needs
+from outrider.pipelines.speculative.acceptance.rule import Accepted
+from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_probs, sampling_rule
+from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, SAMPLED_WITH_PROBS
+from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
 from outrider.pipelines.speculative.rng import FloatArray
-from outrider.pipelines.speculative.tree import Node, TokenProbs, Tree
+from outrider.pipelines.speculative.tree import Node, TokenProbs
 from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
-from outrider.platform.core.segments import Readout, SamplingMetadata
 from outrider.platform.settings.schema import option
 
 
@@ -31,7 +29,7 @@ class Options(ChainOptions):
 
     alpha: float = option(
         0.1,
-        "A token is plausible if its probability is at least this fraction of the likeliest token's",
+        "A plausible token has at least this fraction of the top probability",
         low=0.001,
         high=1,
         search=(0.05, 0.5),
@@ -57,22 +55,16 @@ def contrast(options: Options, expert: FloatArray, amateur: TokenProbs) -> Float
     return scores
 
 
-def sample_contrast(options: Options, tree: Tree, readout: Readout, sampling: Sequence[SamplingMetadata]) -> Accepted:
-    verified, rows = Verified(tree, readout, sampling), [0]
+def sample_contrast(options: Options, verified: Verified) -> Accepted:
+    tree, rows = verified.tree, [0]
     while (row := rows[-1]) in tree.next_token_probs and verified.target_token(row) >= 0:
         scores = contrast(options, verified.untempered_probs(row), tree.next_token_probs[row])
-        token = rejection_sample_children(
-            verified, row, sampling_probs(scores, replace(sampling[row], adjustments=None))
-        )
+        p = sampling_probs(scores, replace(verified.sampling[row], adjustments=None))
+        token = rejection_sample_children(verified, row, p)
         if (child := verified.children(row).get(token)) is None or child not in tree.next_token_probs:
             return rows, token
         rows.append(child)
     return rows, verified.target_token(row)
-
-
-def rule(options: Options) -> AcceptanceRule:
-    sampler = DraftSampler(samples=True, sends_probs=True)
-    return AcceptanceRule(partial(sample_contrast, options), "lossy", Needs(logits=True), sampler)
 
 
 register_speculative(
@@ -84,6 +76,6 @@ register_speculative(
     "That holds for a reply's first token, and for its last if that takes a pass of its own.",
     options=Options,
     drafter=lambda options, context: TreeDrafter(context, partial(grow_chain_and_expand_tip, options), 1),
-    rule=rule,
+    rule=lambda options: sampling_rule(partial(sample_contrast, options), "lossy", SAMPLED_WITH_PROBS),
     requires=Requirements(DRAFT_MODEL),
 )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.methods.speculative.auto.acceptance_estimator import AcceptanceEstimator, RunningRate
 from outrider.pipelines.methods.speculative.auto.cost_model import SpeculationCostModel
+from outrider.pipelines.methods.speculative.auto.estimator import AcceptanceEstimator, RunningRate
 from outrider.pipelines.methods.speculative.auto.merged_tree import MergedTree
 from outrider.pipelines.methods.speculative.auto.successor_table import TARGET_TOP_K, SuccessorTable
 from outrider.pipelines.registry.method import register

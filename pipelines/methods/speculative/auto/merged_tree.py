@@ -1,10 +1,6 @@
 """The draft tree of `auto`, which merges copies from the request's own text with a drafter's predictions."""
 
-from outrider.pipelines.methods.speculative.auto.acceptance_estimator import (
-    AcceptanceEstimator,
-    DraftFeatures,
-    RunningRate,
-)
+from outrider.pipelines.methods.speculative.auto.estimator import AcceptanceEstimator, DraftFeatures, RunningRate
 from outrider.pipelines.methods.speculative.auto.successor_table import SuccessorTable
 from outrider.pipelines.speculative.drafter import History, Sync
 from outrider.pipelines.speculative.retrieval.corpus import Positions, TokenCorpus

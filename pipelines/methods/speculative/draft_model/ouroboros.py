@@ -19,9 +19,7 @@ from outrider.platform.settings.schema import Checked, option
 class Options(Checked):
     """The options of `ouroboros`."""
 
-    draft_length: int = option(
-        4, "The number of tokens that the draft model drafts in a round", low=1, high=256, search=(2, 10)
-    )
+    draft_length: int = option(4, "The length of the draft model's chain", low=1, high=256, search=(2, 10))
     suffixes: int = option(
         2, "The number of phrases appended to a draft. The authors use 3", low=0, high=64, search=(0, 3)
     )

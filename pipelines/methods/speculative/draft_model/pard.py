@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 class Options(Checked):
     """The options of `pard`."""
 
-    draft_length: int = option(
-        8, "The number of tokens drafted in a round's single forward pass", low=1, high=256, search=(2, 12)
-    )
+    draft_length: int = option(8, "The number of tokens drafted in a round", low=1, high=256, search=(2, 12))
 
 
 class MaskTokenExpander(DraftModelExpander):

@@ -42,9 +42,7 @@ def open_critic(options: Options, target: "Checkpoint") -> "TokenCritic | None":
     return TokenCritic(options.predictor, NAME, target) if options.predictor else None
 
 
-def grow_until_rejection_is_likely(
-    options: Options, critic: "TokenCritic | None", root: Node, history: History
-) -> Growth:
+def grow_until_rejection(options: Options, critic: "TokenCritic | None", root: Node, history: History) -> Growth:
     tip, survival = root, 1.0
     while tip.depth < min(options.draft_length, history.max_depth) and 1 - survival <= options.threshold:
         yield [tip]
@@ -62,13 +60,13 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
 
     config, model = context.config, context.draft_model
     if not (options.predictor and config and model):
-        return TreeDrafter(context, partial(grow_until_rejection_is_likely, options, None), 1)
+        return TreeDrafter(context, partial(grow_until_rejection, options, None), 1)
     critic = open_critic(options, Checkpoint(config.model_source))
     assert critic and config.draft
     critic.check_input_model(Checkpoint(config.draft_source))
     expander = DraftModelExpander(model, context.vocab_size)
     expander.return_hidden_states = True
-    return TreeDrafter(expander, partial(grow_until_rejection_is_likely, options, critic), 1, context.draft_sampler)
+    return TreeDrafter(expander, partial(grow_until_rejection, options, critic), 1, context.draft_sampler)
 
 
 register_speculative(

@@ -27,11 +27,7 @@ class Options(Checked):
         0.25, "Expand a node only if its path has at least this probability", low=0.001, high=1, search=(0.05, 0.6)
     )
     min_hint: float = option(
-        0.15,
-        "Compute a path ahead of time if the trigram model gives it at least this probability",
-        low=0.01,
-        high=1,
-        search=(0.05, 0.6),
+        0.15, "Compute a path early if its trigram probability is at least this", low=0.01, high=1, search=(0.05, 0.6)
     )
 
 

@@ -20,10 +20,7 @@ class Options(Checked):
     """The options of `svip`."""
 
     max_entropy: float = option(
-        1.5,
-        "End the chain after a token whose distribution has more entropy than this, in nats. The authors use 0.6",
-        low=0,
-        search=(0.3, 3.0),
+        1.5, "End the chain once the entropy exceeds this, in nats. The authors use 0.6", low=0, search=(0.3, 3.0)
     )
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(4, 16))
     rule: str = rule_option()
@@ -42,10 +39,8 @@ def grow_while_entropy_is_low(options: Options, root: Node, history: History) ->
         if not tip.children:
             break
         chain.append(next(iter(tip.children.values())))
-        probs = (
-            tip.next_token_probs.values() if tip.next_token_probs else [child.chance for child in tip.children.values()]
-        )
-        if entropy(probs) > options.max_entropy:
+        probs = tip.next_token_probs or {token: child.chance for token, child in tip.children.items()}
+        if entropy(probs.values()) > options.max_entropy:
             break
     return chain[1:]
 

@@ -12,9 +12,7 @@ from outrider.platform.settings.schema import option
 class Options(ChainRuleOptions):
     """The options of `dflash`."""
 
-    draft_length: int = option(
-        15, "The most tokens of a drafted block that are verified", low=1, high=255, search=(2, 15)
-    )
+    draft_length: int = option(15, "The most tokens of a block that are verified", low=1, high=255, search=(2, 15))
 
 
 register_speculative(

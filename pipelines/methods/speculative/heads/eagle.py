@@ -38,23 +38,18 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
     return TreeDrafter(context, partial(grow_best_first, **vars(options)), options.top_k)
 
 
-register_speculative(
+register_eagle = partial(register_speculative, deviations=_DEVIATIONS, options=Options, drafter=drafter)
+register_eagle(
     name="eagle",
     aliases=("eagle2",),
     summary="A trained layer predicts the target's next final hidden state, and drafts a tree ranked by confidence.",
     paper="Li et al., EAGLE-2: Faster Inference of Language Models with Dynamic Draft Trees",
-    deviations=_DEVIATIONS,
-    options=Options,
-    drafter=drafter,
     requires=Requirements(draft_head("outrider.platform.models.draft.eagle:EagleHead")),
 )
-register_speculative(
+register_eagle(
     name="eagle3",
     summary="A trained layer reads hidden states from three of the target's layers, and drafts a tree ranked by "
     "confidence.",
     paper="Li et al., EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test",
-    deviations=_DEVIATIONS,
-    options=Options,
-    drafter=drafter,
     requires=Requirements(draft_head("outrider.platform.models.draft.eagle:Eagle3Head")),
 )

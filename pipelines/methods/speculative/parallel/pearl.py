@@ -2,29 +2,20 @@
 
 from dataclasses import dataclass
 
-from outrider.pipelines.registry.speculative import (
-    ExpanderName,
-    expander_option,
-    expander_requirements,
-    named_expander,
-    register_speculative,
-)
-from outrider.pipelines.speculative.acceptance.rule import rule_option
+from outrider.pipelines.registry.speculative import ParallelOptions, register_speculative
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
-from outrider.platform.settings.schema import Checked, option
+from outrider.platform.settings.schema import option
 
 
 @dataclass(frozen=True)
-class Options(Checked):
+class Options(ParallelOptions):
     """The options of `pearl`."""
 
     draft_length: int | None = option(
         None, "The draft length. By default the models' measured speeds set it", low=1, high=256, search=(2, 10)
     )
-    drafter: ExpanderName = expander_option()
-    rule: str = rule_option()
 
 
 register_speculative(
@@ -35,11 +26,9 @@ register_speculative(
     "models' speeds to the length that still pays. The paper's rule is `rule=rejection`.",
     options=Options,
     drafter=lambda options, context: AsyncDrafter(
-        named_expander(options.drafter, context),
-        overlapped_draft_length(options.draft_length, context),
-        context.draft_sampler,
+        options.expander(context), overlapped_draft_length(options.draft_length, context), context.draft_sampler
     ),
     loop=lambda options, context: OverlappedLoop(context),
     drafts_ahead=True,
-    requires=lambda options: expander_requirements(options.drafter, "all", cost_tables=not options.draft_length),
+    requires=lambda options: options.requirements("all", cost_tables=not options.draft_length),
 )

@@ -3,23 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from outrider.pipelines.registry.speculative import (
-    ExpanderName,
-    expander_option,
-    expander_requirements,
-    named_expander,
-    register_speculative,
-)
-from outrider.pipelines.speculative.acceptance.rule import rule_option
+from outrider.pipelines.registry.speculative import ParallelOptions, borrow_drafter, register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.speculative.drafters.saguaro import SaguaroDrafter, SaguaroSettings
+from outrider.pipelines.speculative.expander import DrafterAsExpander
 from outrider.pipelines.speculative.loops.sequential import SequentialLoop
 from outrider.platform.core.errors import InputError
-from outrider.platform.settings.schema import Checked, option
+from outrider.platform.settings.schema import option
 
 
 @dataclass(frozen=True)
-class Options(Checked):
+class Options(ParallelOptions):
     """The options of `saguaro`."""
 
     draft_length: int = option(4, "The number of tokens in a draft", low=1, high=64, search=(2, 8))
@@ -34,14 +28,9 @@ class Options(Checked):
         "What to do after an outcome that was not prepared: `jit` drafts while the target waits, and `fast` copies "
         "an n-gram. `auto` is `jit` in a batch of 1 or 2",
     )
-    rule: str = rule_option()
     sampler_x: float = option(
-        1.0,
-        "Saguaro sampling's factor on the probability of drafting a token that is also a prepared outcome",
-        low=0,
-        high=1,
+        1.0, "Saguaro sampling's factor on the probability of drafting a prepared outcome's token", low=0, high=1
     )
-    drafter: ExpanderName = expander_option()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,8 +42,8 @@ def drafter(options: Options, context: DrafterContext) -> SaguaroDrafter:
     settings = SaguaroSettings(
         options.draft_length, options.branches, options.fan_out, options.fallback, options.sampler_x
     )
-    expander, fallback = named_expander(options.drafter, context), named_expander("prompt-lookup", context)
-    return SaguaroDrafter(expander, fallback, settings, context.draft_sampler)
+    fallback = DrafterAsExpander(borrow_drafter("prompt-lookup", context))
+    return SaguaroDrafter(options.expander(context), fallback, settings, context.draft_sampler)
 
 
 register_speculative(
@@ -68,5 +57,5 @@ register_speculative(
     options=Options,
     drafter=drafter,
     loop=lambda options, context: SequentialLoop(context, drafter_prepares=True),
-    requires=lambda options: expander_requirements(options.drafter),
+    requires=Options.requirements,
 )

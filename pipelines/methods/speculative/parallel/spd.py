@@ -3,33 +3,27 @@
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.registry.requirements import DraftRequirement, Requirements
-from outrider.pipelines.registry.speculative import (
-    ExpanderName,
-    expander_option,
-    expander_requirements,
-    named_expander,
-    register_speculative,
-)
-from outrider.pipelines.speculative.acceptance.rule import rule_option
+from outrider.pipelines.registry.speculative import ExpanderName, ParallelOptions, register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.pipelined import PipelinedLoop
 from outrider.platform.core.errors import InputError
-from outrider.platform.settings.schema import Checked, option
+from outrider.platform.settings.schema import option
 
 _HEAD = "outrider.platform.models.draft.spd:SpdHead"
 
 
 @dataclass(frozen=True)
-class Options(Checked):
+class Options(ParallelOptions):
     """The options of `speculative-pipeline-decoding`."""
 
     stages: int | None = option(
         None, "The number of pipeline stages. By default the trained module or `devices` sets it", low=1, high=1024
     )
     stage_layers: list[int] | None = option(None, "The number of layers in each stage, for an uneven split")
-    drafter: ExpanderName | None = expander_option(None)
-    rule: str = rule_option()
+    drafter: ExpanderName | None = option(  # type: ignore[assignment]
+        None, "What drafts. By default it is `draft` if that is set, or else prompt lookup"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,12 +40,11 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
 
     if isinstance(context.draft_model, SpdModel):
         return SpdDrafter(context.draft_model, context.vocab_size, context.draft_sampler)
-    name = options.drafter or ("model" if context.draft_model else "prompt-lookup")
-    return AsyncDrafter(named_expander(name, context), lambda histories: 1, context.draft_sampler)
+    return AsyncDrafter(options.expander(context), lambda histories: 1, context.draft_sampler)
 
 
 def requirements(options: Options) -> Requirements:
-    needed = expander_requirements(options.drafter or "model", replay="all")
+    needed = options.requirements(replay="all")
     draft = DraftRequirement(needed.draft.use if options.drafter else "optional", _HEAD)
     return replace(needed, draft=draft, pipeline_stages=options.stage_layers or options.stages or "auto")
 

@@ -4,20 +4,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
-from outrider.pipelines.registry.requirements import Requirements
-from outrider.pipelines.registry.speculative import (
-    ExpanderName,
-    expander_option,
-    expander_requirements,
-    named_expander,
-    register_speculative,
-)
-from outrider.pipelines.speculative.acceptance.rule import rule_option
+from outrider.pipelines.registry.speculative import ParallelOptions, register_speculative
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
 from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
 from outrider.platform.core.segments import Readout
-from outrider.platform.settings.schema import Checked, option
+from outrider.platform.settings.schema import option
 
 if TYPE_CHECKING:
     from outrider.platform.checkpoints.checkpoint import Checkpoint
@@ -25,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options(Checked):
+class Options(ParallelOptions):
     """The options of `specbranch`."""
 
     draft_length: int | None = option(
@@ -36,8 +28,6 @@ class Options(Checked):
     predictor: str | None = option(
         None, "The folder of a predictor that places the forks, which `outrider train specbranch` wrote"
     )
-    drafter: ExpanderName = expander_option()
-    rule: str = rule_option()
 
 
 def open_predictor(options: Options, target: "Checkpoint") -> "ForkPredictor | None":
@@ -57,10 +47,6 @@ def make_loop(options: Options, context: LoopContext) -> OverlappedLoop:
     return OverlappedLoop(context, cut, predictor.aux_layers if predictor else ())
 
 
-def requirements(options: Options) -> Requirements:
-    return expander_requirements(options.drafter, "none" if options.predictor else "target", not options.draft_length)
-
-
 register_speculative(
     name="specbranch",
     summary="A form of PEARL that forks at tokens of low confidence, and drafts every branch while the target "
@@ -71,7 +57,7 @@ register_speculative(
     "The number of branches is rounded up, not down, so that a token of low confidence always has an alternative.",
     options=Options,
     drafter=lambda options, context: AsyncDrafter(
-        named_expander(options.drafter, context),
+        options.expander(context),
         overlapped_draft_length(options.draft_length, context),
         context.draft_sampler,
         options.branches,
@@ -80,5 +66,5 @@ register_speculative(
     check=open_predictor,
     drafts_trees=True,
     drafts_ahead=True,
-    requires=requirements,
+    requires=lambda options: options.requirements("none" if options.predictor else "target", not options.draft_length),
 )

@@ -128,9 +128,8 @@ def _most_frequent_tree(corpus: FrozenSuffixAutomaton, state: int, count: int, m
 
 
 def requirements(options: Options) -> Requirements:
-    return (
-        Requirements() if options.fallback == "none" else find_method(_FALLBACKS[options.fallback]).default_requirements
-    )
+    fallback = _FALLBACKS.get(options.fallback)
+    return find_method(fallback).default_requirements if fallback else Requirements()
 
 
 register_speculative(

@@ -23,10 +23,7 @@ class Options(Checked):
 
     skip_share: float = option(0.25, "The fraction of the target's layers to skip", low=0, high=1, search=(0.1, 0.6))
     interval: int = option(
-        8,
-        "The number of rounds between two choices of layers. Each choice costs a wide forward pass",
-        low=1,
-        search=(1, 64),
+        8, "The rounds between two choices of layers. A choice costs a wide forward pass", low=1, search=(1, 64)
     )
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
     min_confidence: float = option(

@@ -16,18 +16,10 @@ class Options(Checked):
 
     ngram: int = option(4, "The length of an n-gram (the paper's N). Spec-Bench uses 5", low=2, high=16, search=(2, 5))
     window: int = option(
-        2,
-        "The number of n-grams produced in a forward pass (the paper's W). Spec-Bench uses 7",
-        low=1,
-        high=64,
-        search=(1, 7),
+        2, "The n-grams produced in a pass (the paper's W). Spec-Bench uses 7", low=1, high=64, search=(1, 7)
     )
     guesses: int = option(
-        2,
-        "The number of n-grams verified in a forward pass (the paper's G). Spec-Bench uses 7",
-        low=1,
-        high=64,
-        search=(1, 7),
+        2, "The n-grams verified in a pass (the paper's G). Spec-Bench uses 7", low=1, high=64, search=(1, 7)
     )
     from_text: bool = option(True, "Also add the n-grams of the prompt and the reply to the pool. Spec-Bench does not")
 

@@ -22,10 +22,7 @@ class Options(Checked):
         "int4", "The quantization of the copy of the target that drafts", search=["int4", "int8"]
     )
     cache_bits: int = option(
-        4,
-        "The number of bits to which the drafter's older KV entries are rounded. 0 leaves them unrounded",
-        low=0,
-        high=16,
+        4, "The bits to which the drafter's older KV entries are rounded, or 0 for no rounding", low=0, high=16
     )
 
 

@@ -37,11 +37,7 @@ class Options(Checked):
     )
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
     min_confidence: float = option(
-        0.8,
-        "The starting threshold: the chain ends after a token whose confidence is below it",
-        low=0,
-        high=1,
-        search=(0.2, 0.9),
+        0.8, "The confidence below which a chain ends, at the start of a reply", low=0, high=1, search=(0.2, 0.9)
     )
     target_acceptance: float = option(
         0.9, "The confidence threshold rises while the acceptance rate is below this", low=0, high=1

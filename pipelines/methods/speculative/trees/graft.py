@@ -30,11 +30,7 @@ class Options(Checked):
     )
     max_depth: int = option(5, "The greatest depth of the draft tree", low=1, high=64, search=(3, 8))
     threshold: float = option(
-        0.3,
-        "Prune the tree once the probability of its likeliest path is below this",
-        low=0,
-        high=1,
-        search=(0.05, 0.7),
+        0.3, "Prune once the likeliest path's probability is below this", low=0, high=1, search=(0.05, 0.7)
     )
 
 

@@ -31,11 +31,7 @@ class Options(Checked):
     """The options of `sequoia`."""
 
     nodes: int | None = option(
-        None,
-        "The number of tokens in the draft tree. By default it comes from the measured costs",
-        low=1,
-        high=128,
-        search=(2, 24),
+        None, "The tokens in the draft tree. By default the measured costs set it", low=1, high=128, search=(2, 24)
     )
     max_depth: int = option(6, "The greatest depth of the draft tree", low=1, high=16, search=(2, 8))
     rule: str = rule_option()

@@ -11,7 +11,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from outrider.pipelines.methods.speculative.draft_model.specdec_plus_plus import Options, grow_until_rejection_is_likely
+from outrider.pipelines.methods.speculative.draft_model.specdec_plus_plus import Options, grow_until_rejection
 from outrider.pipelines.methods.speculative.trees import sequoia
 from outrider.pipelines.registry.method import find_method
 from outrider.pipelines.speculative.drafter import DrafterContext, Sync
@@ -129,7 +129,7 @@ def test_specdec_ends_once_a_rejection_is_likely():
             return super().expand(frontiers, num_candidates)
 
     def length(threshold):
-        tree_policy = partial(grow_until_rejection_is_likely, Options(threshold), lambda state: state)
+        tree_policy = partial(grow_until_rejection, Options(threshold), lambda state: state)
         return len(propose(TreeDrafter(Stateful(), tree_policy, 1), GREEDY).tokens)
 
     assert [length(threshold) for threshold in (0.05, 0.2, 0.3, 0.7)] == [2, 3, 4, 5]
