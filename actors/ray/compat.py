@@ -17,7 +17,6 @@ from typing import Any
 import ray
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
@@ -113,7 +112,7 @@ def own_process_groups() -> AbstractContextManager[None]:
 
 def forget_auth_token() -> None:
     """Makes Ray read its token again. Ray otherwise keeps the first token that it has seen in this process."""
-    AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def set_job_name(name: str) -> None:

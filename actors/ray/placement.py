@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -70,9 +71,8 @@ class RayPlacement(Placement):
             priority.warn_if_lower(actor)
             self._workers[handle.client] = _RunningWorker(actor, None if isinstance(device, str) else reserved.group)
         if reserved.group is not None:
-            threading.Thread(
-                target=self._watch_startup, args=(handle.client, reserved), name="outrider-start", daemon=True
-            ).start()
+            watch = partial(self._watch_startup, handle.client, reserved)
+            threading.Thread(target=watch, name="outrider-start", daemon=True).start()
         return handle
 
     def stop_worker(self, handle: Handle) -> None:

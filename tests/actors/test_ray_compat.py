@@ -58,6 +58,7 @@ COMPILED = [
     "ray.core.generated.autoscaler_pb2.AutoscalingState.INFEASIBLE_GANG_RESOURCE_REQUESTS_FIELD_NUMBER",
     "ray.core.generated.autoscaler_pb2.GangResourceRequest.DETAILS_FIELD_NUMBER",
 ]
+# These exist only on an instance that `ray.init` makes, so RELIED_ON and COMPILED cover them.
 SET_BY_RAY_INIT = ("ray._private.worker.global_worker.gcs_client", "ray._private.worker.global_worker.node.")
 
 

@@ -1,6 +1,6 @@
 """The script that a raylet starts in place of a worker. It has the fork server start the worker, and ends with it.
 
-It runs through a link in the server's folder, whose name is that of the script of Ray's that it replaces.
+It runs through a symlink in the server's folder. The symlink has the name of the Ray script that it replaces.
 """
 
 import json
