@@ -12,10 +12,11 @@ from gpu_shapes import Bench, Rows
 from triton.testing import do_bench
 
 from outrider.platform.backends.loader import load_model, plan_model
-from outrider.platform.backends.triton.forward_pass import cublas_linear
 from outrider.platform.backends.triton.kernels.attention_metadata import AttentionMetadata
+from outrider.platform.backends.triton.kernels.matmul import cublas_linear
 from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
 from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.backends.triton.kernels.rope import Rope
 from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -99,7 +100,7 @@ def _attention(bench: Bench) -> Iterator[Case]:
         what = f"{requests} x {rows} rows on {context} keys"
         yield "attend", what, (qkv, cache, batch, out, None, bench.invariant), cache.nbytes
     frequencies = torch.rand(dim // 2, device=bench.device)
-    yield "rope_store", f"{rows} rows", (qkv, cache, batch, frequencies, 1.0), qkv.nbytes
+    yield "rope_store", f"{rows} rows", (qkv, cache, batch, Rope(frequencies, 1.0)), qkv.nbytes
 
 
 def _rest(bench: Bench) -> Iterator[Case]:

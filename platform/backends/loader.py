@@ -18,6 +18,7 @@ from outrider.platform.backends import torch as torch_backend
 from outrider.platform.backends.cpu import bindings
 from outrider.platform.backends.cpu.model import CModel, CTensorParallelModel
 from outrider.platform.backends.cpu.weight_packing import BFLOAT16_INPUTS
+from outrider.platform.backends.simulated.oracle import OracleDenoiser
 from outrider.platform.backends.torch.model import TorchModel
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig, Hardware, RoleName
@@ -177,8 +178,6 @@ def load_model(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None = N
     if layers is not None and not (0 <= layers.start < layers.stop <= depth and layers.step == 1):
         raise ValueError(f"{layers} is not a stage of the {depth} layers of {checkpoint.name}.")
     if checkpoint.is_oracle:
-        from outrider.platform.backends.simulated.oracle import OracleDenoiser  # only tests and demonstrations use it
-
         return OracleDenoiser(checkpoint, plan.num_kv_slots, plan.threads)
     held_as = weight_format(checkpoint, plan)
     if plan.backend != "transformers":
@@ -248,12 +247,11 @@ def _choose_backend(checkpoint: Checkpoint, config: DecoderConfig, device: str) 
     check_shape(checkpoint)
     if config.backend == "c" and device != "cpu":
         raise InputError(f"The C back end runs on the CPU, not on {device}. Use backend: torch.")
-    if config.backend == "triton" and (reason := triton.unavailable_reason(device)):
-        raise InputError(f"The triton back end {reason}")
-    if config.backend == "triton" or (
-        config.backend == "auto" and device == "cuda" and not triton.unavailable_reason(device)
-    ):
-        return "triton"
+    if config.backend == "triton" or (config.backend == "auto" and device == "cuda"):
+        if not (reason := triton.unavailable_reason(device)):
+            return "triton"
+        if config.backend == "triton":
+            raise InputError(f"The triton back end {reason}")
     if config.backend == "torch" or device != "cpu":
         return "torch"
     if (reason := _c_unavailable_reason()) and config.backend == "c":

@@ -17,13 +17,8 @@ from outrider.platform.checkpoints.tensor_names import unwrapped_names
 from outrider.platform.checkpoints.tokenizer_files import read_tokenizer
 from outrider.platform.checkpoints.weight_files import TensorHeaders
 from outrider.platform.core.errors import InputError, first_line
-from outrider.platform.models.diffusion.families import (
-    DENOISER_KEY,
-    ORACLE_KEY,
-    DenoiserFamily,
-    detect_denoiser_family,
-    equivalent_config,
-)
+from outrider.platform.models.diffusion import families
+from outrider.platform.models.diffusion.families import DENOISER_KEY, ORACLE_KEY, DenoiserFamily
 from outrider.platform.models.diffusion.spec import DenoiserSpec
 from outrider.platform.models.registry import ARCHITECTURES, TIED_WEIGHTS, tensor_names
 
@@ -46,7 +41,7 @@ class Checkpoint:
 
         settings = self._files.read_json("config.json")
         self._fp8_blocks = fp8.declared_blocks(name, settings)
-        self._family = family = detect_denoiser_family(name, settings)
+        self._family = family = families.detect_denoiser_family(name, settings)
         if family and self.is_fp8:
             raise InputError(f"{name} is a diffusion model in FP8, which is not supported. Use the 16-bit checkpoint.")
         self._stored_name = family.stored_name if family else str
@@ -195,7 +190,7 @@ class Checkpoint:
         try:
             if self._family and self._family.base_model_type:
                 return self._family.config(self.name, settings)
-            equivalent = equivalent_config(self.name, settings)
+            equivalent = families.equivalent_config(self.name, settings)
             return equivalent or AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except InputError:
             raise

@@ -4,14 +4,8 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import (
-    HfApi,
-    errors,
-    get_cached_repo_tree,
-    hf_hub_download,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+import huggingface_hub
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from outrider.platform.core.errors import InputError, first_line
@@ -75,9 +69,9 @@ def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
 
 def _fetch_file_by_file(name: str, patterns: list[str], revision: str | None) -> Path:
     """Some mirrors have no route that lists a folder, but name a model's files in its description."""
-    listed = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
+    listed = [file.rfilename for file in huggingface_hub.model_info(name, revision=revision).siblings or []]
     files = _matching(listed, [*patterns, *_CONFIGS]) or _CONFIGS[:1]
-    paths = [Path(hf_hub_download(name, file, revision=revision)) for file in files]
+    paths = [Path(huggingface_hub.hf_hub_download(name, file, revision=revision)) for file in files]
     folder = paths[0].parent
     with suppress(OSError):  # a read-only home only means asking again
         write_atomically(_own_listing(folder), "\n".join(listed))
@@ -109,11 +103,8 @@ def _missing_files(name: str, folder: Path, patterns: list[str]) -> list[str]:
     """Files that the repository may have and the snapshot has not. Another program may have fetched only some."""
     if (listed := _listing(name, folder)) is None:  # fetched file by file; the cache remembers those that do not exist
         index = [] if (folder / "model.safetensors").exists() else ["model.safetensors.index.json"]
-        return [
-            file
-            for file in _ESSENTIAL_FILES + index
-            if try_to_load_from_cache(name, file, revision=folder.name) is None
-        ]
+        essential = _ESSENTIAL_FILES + index
+        return [file for file in essential if try_to_load_from_cache(name, file, revision=folder.name) is None]
     return [file for file in _matching(listed, patterns) if not (folder / file).exists()]
 
 

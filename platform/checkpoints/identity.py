@@ -49,12 +49,8 @@ def repository_identity(repository: Repository) -> str:
 def _own_identity(repository: Repository) -> str:
     if repository.revision:
         return repository.revision
-    files = [
-        path
-        for path in repository.folder.iterdir()
-        if any(map(path.match, _MODEL_FILES)) and not any(map(path.match, _NOT_MODEL_FILES)) and path.is_file()
-    ]
-    return _fingerprint({path.name: path for path in sorted(files)})
+    files = [path for path in repository.folder.iterdir() if any(map(path.match, _MODEL_FILES)) and path.is_file()]
+    return _fingerprint({path.name: path for path in sorted(files) if not any(map(path.match, _NOT_MODEL_FILES))})
 
 
 def _fingerprint(files: dict[str, Path]) -> str:

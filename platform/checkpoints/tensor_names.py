@@ -31,9 +31,8 @@ def _shared_prefix(names: Collection[str], base_prefix: str) -> str:
     parts = next(iter(names), "").split(".")
     for length in range(len(parts) - 1, 0, -1):
         prefix = ".".join([*parts[:length], ""])
-        if all(name.startswith(prefix) for name in names) and any(
-            name.startswith(f"{prefix}{base_prefix}.") for name in names
-        ):
+        is_shared = all(name.startswith(prefix) for name in names)
+        if is_shared and any(name.startswith(f"{prefix}{base_prefix}.") for name in names):
             return prefix
     return ""
 

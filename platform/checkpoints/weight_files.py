@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -50,18 +50,16 @@ class WeightFile:
             raise InputError(
                 f"{self._label} is a Git LFS pointer to weights that were not downloaded. Run `git lfs pull`."
             )
+        return {key: (StoredTensor(self, key), tuple(shape), dtype) for key, shape, dtype in self._describe()}
+
+    def _describe(self) -> list[tuple[str, Sequence[int], str]]:
         if not self._is_safetensors:
-            return {
-                key: (StoredTensor(self, key), tuple(tensor.shape), _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)))
-                for key, tensor in load_state_dict(self.path, self._label).items()
-            }
+            tensors = load_state_dict(self.path, self._label)
+            return [(key, own.shape, _DTYPE_NAMES.get(own.dtype, str(own.dtype))) for key, own in tensors.items()]
         try:
             with safe_open(self.path, "pt") as file:
                 parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is not a dict)
-                return {
-                    key: (StoredTensor(self, key), tuple(part.get_shape()), part.get_dtype())
-                    for key, part in parts.items()
-                }
+                return [(key, part.get_shape(), part.get_dtype()) for key, part in parts.items()]
         except (SafetensorError, OSError) as error:
             raise InputError(
                 f"{self._label} is cut short or damaged ({error}). Delete {self.path.resolve()} and download it again."

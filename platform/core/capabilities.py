@@ -15,3 +15,13 @@ class Capability(Enum):
     PACKED_WEIGHTS = "keep quantised weights packed"  # otherwise they are only rounded, which saves no memory
     BATCH_INVARIANCE = "give a row the same bits in any batch"
     TRIM_VOCABULARY = "trim the vocabulary of a head"
+
+
+# What follows from running a `Program`, and so holds for the torch, C and Triton back ends alike.
+NATIVE_CAPABILITIES = {
+    Capability.ATTENTION_WEIGHTS,
+    Capability.KV_EXCHANGE,
+    Capability.TENSOR_PARALLEL,
+    Capability.QUANTIZATION,
+    Capability.TRIM_VOCABULARY,
+}

@@ -10,18 +10,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
+from outrider.platform.models import ops
 from outrider.platform.models.architectures.base import head_dim
-from outrider.platform.models.ops import (
-    Attention,
-    Buffer,
-    CaptureHidden,
-    Collective,
-    Linear,
-    Op,
-    Program,
-    RMSNorm,
-    SelectRows,
-)
+from outrider.platform.models.ops import Buffer, Program
 from outrider.platform.models.registry import NATIVE_NAMES, TIED_WEIGHTS, architecture, is_native
 from outrider.platform.models.sharding import UNSHARDED, Shard
 from outrider.platform.models.weight_loader import AxisShard, LayerLoader, WeightLoader, sharded_axes
@@ -100,28 +91,28 @@ def decoder_program(
     )
 
 
-def _ops(checkpoint: Checkpoint, layers: range, head: bool, shard: Shard, dry: bool = False) -> Iterator[Op]:
+def _ops(checkpoint: Checkpoint, layers: range, head: bool, shard: Shard, dry: bool = False) -> Iterator[ops.Op]:
     config, weights, model = checkpoint.config, WeightLoader(checkpoint, dry), architecture(checkpoint.config)
     for index, index_in_model in enumerate(layers):
         layer = LayerLoader(weights, config, shard, index_in_model, index)
-        yield CaptureHidden(Buffer.HIDDEN, index)
-        for sublayer, ops in enumerate((model.attention(layer), model.mlp(layer)), 2 * index):
-            for op in ops:
+        yield ops.CaptureHidden(Buffer.HIDDEN, index)
+        for sublayer, sublayer_ops in enumerate((model.attention(layer), model.mlp(layer)), 2 * index):
+            for op in sublayer_ops:
                 yield replace(op, sublayer=sublayer)
-                if isinstance(op, Attention) and index_in_model == layers[-1]:  # the KV cache is now complete
-                    yield SelectRows((Buffer.HIDDEN, op.output), unless_captured=len(layers))
+                if isinstance(op, ops.Attention) and index_in_model == layers[-1]:  # the KV cache is now complete
+                    yield ops.SelectRows((Buffer.HIDDEN, op.output), unless_captured=len(layers))
 
-    yield CaptureHidden(Buffer.HIDDEN, len(layers))
-    yield SelectRows((Buffer.HIDDEN,))
+    yield ops.CaptureHidden(Buffer.HIDDEN, len(layers))
+    yield ops.SelectRows((Buffer.HIDDEN,))
     if layers.stop == config.num_hidden_layers:
         hidden = config.hidden_size
-        yield RMSNorm(Buffer.HIDDEN, Buffer.NORMED, weights.vector("model.norm.weight", hidden))
+        yield ops.RMSNorm(Buffer.HIDDEN, Buffer.NORMED, weights.vector("model.norm.weight", hidden))
         if head:
             tokens = AxisShard(config.vocab_size, shard.vocab_rows(config.vocab_size))
             weight, scales = weights.matrix(lm_head_name(checkpoint), tokens, AxisShard(hidden, range(hidden)))
-            yield Linear(Buffer.NORMED, Buffer.LOGITS, weight, scales=scales)
+            yield ops.Linear(Buffer.NORMED, Buffer.LOGITS, weight, scales=scales)
             if shard.collectives:
-                yield Collective(Buffer.LOGITS, shard.collectives.gather)
+                yield ops.Collective(Buffer.LOGITS, shard.collectives.gather)
 
 
 def embedding_table(checkpoint: Checkpoint) -> torch.Tensor:

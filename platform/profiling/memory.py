@@ -71,21 +71,17 @@ def requirement_with_alternatives(
 
     def staged(stages: int) -> tuple[str, int]:
         depth, setting = checkpoint.num_layers, f"pipeline_parallel: {stages}"
-        ends = (
-            range(-(-depth // stages)),
-            range(depth - depth // stages, depth),
-        )  # with the embedding, and with the head
+        # The first stage has the embedding, and the last has the head.
+        ends = range(-(-depth // stages)), range(depth - depth // stages, depth)
         return max(alternative(setting, plan, end) for end in ends)
 
     sizes = tensor_parallel_sizes(checkpoint.config) if plan.supports(Capability.TENSOR_PARALLEL) else []
     wider = [count for count in sizes if count > plan.shard.world_size]
+    formats = ("int8", "int4") if plan.supports(Capability.PACKED_WEIGHTS) else ()
     kinds = (
         (alternative(f"tensor_parallel: {count}", replace(plan, shard=Shard(0, count)), layers) for count in wider),
         (staged(stages) for stages in range(config.pipeline_parallel + 1, min(checkpoint.num_layers, 16) + 1)),
-        (
-            alternative(f"quantization: {{target: {kind}}}", replace(plan, quantization=kind), layers)
-            for kind in (("int8", "int4") if plan.supports(Capability.PACKED_WEIGHTS) else ())
-        ),
+        (alternative(f"quantization: {{target: {to}}}", replace(plan, quantization=to), layers) for to in formats),
     )
     return replace(memory_requirement(checkpoint, config, plan, layers), alternatives=tuple(map(tuple, kinds)))
 
@@ -117,11 +113,7 @@ def weight_bytes(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None =
     """The memory that the weights of the planned stage and shard take."""
     layers, native = layers or range(checkpoint.num_layers), plan.backend != "transformers"
     packed = plan.quantization if plan.supports(Capability.PACKED_WEIGHTS) else None  # torch only rounds them
-    held, float_bytes, total = (
-        _WEIGHT_BYTES[packed or weight_format(checkpoint, plan)],
-        _float_bytes(checkpoint, plan),
-        0.0,
-    )
+    held, total = _WEIGHT_BYTES[packed or weight_format(checkpoint, plan)], 0.0
     for key, (_, shape, stored) in checkpoint.tensors.items():
         layer = _LAYER.search(key)
         in_other_stage = layer and int(layer[1]) < checkpoint.num_layers and int(layer[1]) not in layers
@@ -134,9 +126,8 @@ def weight_bytes(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None =
         embedding = checkpoint.vocab_size * checkpoint.config.hidden_size
         has_head = layers.stop == checkpoint.num_layers and lm_head_name(checkpoint) in checkpoint.tensors
         total += embedding * held / plan.shard.world_size if has_head else 0
-        total += (
-            embedding * float_bytes if layers.start == 0 and plan.device != "cpu" else 0
-        )  # a CPU reads it from the file
+        if layers.start == 0 and plan.device != "cpu":  # a CPU reads the embedding from the file
+            total += embedding * _float_bytes(checkpoint, plan)
     return int(total)
 
 

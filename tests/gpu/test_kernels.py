@@ -88,3 +88,12 @@ def test_an_invariant_product_gives_a_row_the_same_bits_in_any_batch():
 
     assert torch.equal(product(x, True)[37], product(x[37:38], True)[0])
     assert not torch.equal(product(x, False)[37], product(x[37:38], False)[0])
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_wide_product_equals_its_reference(biased, accumulate):
+    examples = ExampleInputs(DEVICE, torch.float32)
+    bias = examples.normal(24) if biased else None
+    weight = PackedWeight.pack(examples.normal(24, 40), DEVICE, torch.float32, bias=bias)
+    KERNELS["matmul"].compare(examples.normal(19, 40), weight, examples.normal(19, 24), accumulate)

@@ -44,7 +44,7 @@ def test_attention_equals_the_reference(window, programs, monkeypatch):
     examples = ExampleInputs(DEVICE, torch.float32)
     batch = AttentionMetadata.of(ragged(examples), DEVICE, spare=1)
     qkv, cache, out = examples.normal(44, 5 * 16), examples.normal(2, 512, 1, 16), examples.normal(44, 3 * 16)
-    KERNELS["attend"].compare(qkv, cache, batch, out, window)
+    KERNELS["attend"].compare(qkv, cache, batch, out, window, False)
 
 
 @triton.jit

@@ -16,8 +16,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from outrider.platform.backends.triton.kernels.ranking import uniform
-from outrider.platform.backends.triton.kernels.sampler import sample
+from outrider.platform.backends.triton.kernels.sampler import sample, uniform
 from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
 
 SIZE, KEY = 4200, 0x9E37_79B9_FFFF_F9C0  # two tiles, and a low word that wraps

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from outrider.platform.backends.triton.kernels.attention_metadata import COLUMNS, AttentionMetadata
 from outrider.platform.backends.triton.kernels.packed_weight import STRIP, PackedWeight
 from outrider.platform.backends.triton.kernels.registry import KERNELS
+from outrider.platform.backends.triton.kernels.rope import Rope
 from outrider.platform.backends.triton.kernels.sampling_tensors import FLOATS, INTEGERS, SamplerOutput, SamplingTensors
 
 # hidden, inner, heads, KV heads, head size, vocabulary
@@ -68,11 +69,11 @@ def calls(model, dtype=torch.bfloat16, variants=True):
         qkv, table = real(rows, packed), batch(rows, segments)
         yield "norm", (real(rows, hidden), real(hidden), 1e-5, real(rows, hidden), real(rows, hidden))
         yield "swiglu", (real(rows, 2 * inner), real(rows, inner))
-        yield "rope_store", (qkv, cache, table, frequencies, 1.0, *norm_weight, 1e-6)
-        yield "attend", (qkv, cache, table, real(rows, heads * dim))
+        yield "rope_store", (qkv, cache, table, Rope(frequencies, 1.0, *norm_weight, 1e-6))
+        yield "attend", (qkv, cache, table, real(rows, heads * dim), None, False)
         if variants and rows == 16:
             yield "attend", (qkv, cache, table, real(rows, heads * dim), None, True)
-            yield "attend", (qkv, cache, table, real(rows, heads * dim), 4096)
+            yield "attend", (qkv, cache, table, real(rows, heads * dim), 4096, False)
         for outputs, inputs in ((packed, hidden), (2 * inner, hidden), (hidden, inner), (vocab_size, hidden)):
             x, out = real(rows, inputs), real(rows, outputs)
             for kind in ("dense", "int8", "int4", "fp8") if rows <= 16 else ("int4",) * variants:

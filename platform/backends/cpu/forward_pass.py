@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.platform.backends.cpu import bindings as c
@@ -78,7 +79,7 @@ class CActivations:
                 self._arrays[name] = mmap_zeros(4 * needed * stride).numpy().view(np.float32).reshape(needed, -1)
                 self.addresses = tuple(array.ctypes.data for array in self._arrays)
 
-    def write(self, name: Buffer, start: int, values: np.ndarray) -> None:
+    def write(self, name: Buffer, start: int, values: NDArray) -> None:
         self._arrays[name][start : start + len(values), : self._widths[name]] = values
 
     def view(self, name: Buffer, rows: int) -> Tensor:
@@ -92,12 +93,7 @@ class CForwardPass:
     """Writes a pass's `inputs` into the activations, builds its `PassStruct`, and reads the results back."""
 
     def __init__(
-        self,
-        segments: Sequence[Segment],
-        inputs: list[np.ndarray],
-        program: Program,
-        buffers: CActivations,
-        threads: int,
+        self, segments: Sequence[Segment], inputs: list[NDArray], program: Program, buffers: CActivations, threads: int
     ) -> None:
         starts = list(accumulate(map(len, segments), initial=0))
         placed, rows = list(zip(segments, starts, strict=False)), starts[-1]
@@ -107,11 +103,8 @@ class CForwardPass:
         self.slots = np.concatenate([segment.slots for segment in segments], dtype=np.int32)
         self._sampling = CSamplingBatch([segment.output_spec for segment in segments], program.vocab_size)
         width = program.widths[Buffer.HIDDEN]
-        self._captured = captured = {
-            layer: torch.empty(rows, width, dtype=torch.float32)
-            for segment in segments
-            for layer in segment.output_spec.aux_hidden_layers
-        }
+        layers = {layer for segment in segments for layer in segment.output_spec.aux_hidden_layers}
+        self._captured = captured = {layer: torch.empty(rows, width, dtype=torch.float32) for layer in layers}
 
         buffers.reserve(rows, len(self._output_rows))
         for start, values in zip(starts, inputs, strict=False):
@@ -141,7 +134,7 @@ class CForwardPass:
             readout.logits = self.buffers.copy(Buffer.LOGITS, own) if spec.logits else None
             readout.hidden_states = self.buffers.copy(self._output, own) if spec.hidden_states else None
             readout.aux_hidden_states = {
-                layer: self._captured[layer][start : start + len(segment)] for layer in spec.aux_hidden_layers
+                i: self._captured[i][start : start + len(segment)] for i in spec.aux_hidden_layers
             }
             first = own.stop
         return readouts

@@ -164,13 +164,8 @@ class CModel(Model):
                 fields = {"input": input, "output": output, "weight": packed.data_ptr(), "extra": self._floats(bias)}
                 fields |= {"accumulate": accumulate, "format": FORMATS.index(self._format)}
                 op = replace(op, weight=torch.empty(len(weight), 0), scales=None)
-            case ops.RopeAndCache(buffer, layer, q_norm, k_norm):
-                fields = {
-                    "input": buffer,
-                    "layer": layer,
-                    "weight": self._floats(q_norm),
-                    "extra": self._floats(k_norm),
-                }
+            case ops.RopeAndCache(name, layer, q_norm, k_norm):
+                fields = {"input": name, "layer": layer, "weight": self._floats(q_norm), "extra": self._floats(k_norm)}
             case ops.Attention(input, output, layer, sliding_window):
                 fields = {"input": input, "output": output, "layer": layer, "sliding_window": sliding_window or 0}
             case ops.SiluAndMul(input, output):
@@ -209,9 +204,8 @@ class CTensorParallelModel(CModel):
         captured = {layer - first_layer for segment in segments for layer in segment.output_spec.aux_hidden_layers}
         with self._start(segments) as forward, one_torch_thread():
             struct = c.PassStruct.from_buffer_copy(forward.struct)
-            struct.sampling = (
-                c.SamplingStruct * struct.num_output_rows
-            )()  # nothing is sampled until the logits are whole
+            # Nothing is sampled until the logits are whole.
+            struct.sampling = (c.SamplingStruct * struct.num_output_rows)()
             for part, selections, collective in zip(self._parts, self._selections, self._collectives, strict=False):
                 self._library.run(part, struct, self._instruction_set)
                 if any(selection.unless_captured not in captured for selection in selections):

@@ -36,12 +36,8 @@ def text_key(before: int, token: int) -> int:
 def sampling_key(sampling: SamplingMetadata) -> int:
     adjusted: tuple[float, ...] = ()
     if adjustments := sampling.adjustments:
-        arrays = (
-            array.tobytes()
-            for array in (adjustments.token_ids, adjustments.amounts, adjustments.token_bitmask)
-            if array is not None
-        )
-        adjusted = (*map(zlib.crc32, arrays), adjustments.repetition_penalty)
+        arrays = adjustments.token_ids, adjustments.amounts, adjustments.token_bitmask
+        adjusted = (*(zlib.crc32(own.tobytes()) for own in arrays if own is not None), adjustments.repetition_penalty)
     return hash((sampling.noise_key, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, *adjusted))
 
 

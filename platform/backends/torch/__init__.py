@@ -1,13 +1,5 @@
 """The torch back end, which is the reference for the others and runs on any torch device. Start at `model.py`."""
 
-from outrider.platform.core.capabilities import Capability
+from outrider.platform.core.capabilities import NATIVE_CAPABILITIES, Capability
 
-CAPABILITIES = {
-    Capability.SKIP_SUBLAYERS,
-    Capability.ATTENTION_WEIGHTS,
-    Capability.KV_EXCHANGE,
-    Capability.EDITABLE_KV,
-    Capability.TENSOR_PARALLEL,
-    Capability.QUANTIZATION,
-    Capability.TRIM_VOCABULARY,
-}
+CAPABILITIES = NATIVE_CAPABILITIES | {Capability.SKIP_SUBLAYERS, Capability.EDITABLE_KV}

@@ -15,7 +15,7 @@ class AttentionWeights:
     """Collects one forward pass's mean attention weights, for the segments whose `OutputSpec` asks for them."""
 
     def __init__(self, segments: Sequence[Segment], program: Program) -> None:
-        self._segments, self._program = segments, program
+        self._segments, self._program, self.num_rows = segments, program, sum(map(len, segments))
         self._means: dict[int, Tensor] = {}
         self._depth = max(segment.output_spec.attention_layers for segment in segments)
         if self._depth > len(program.layers):

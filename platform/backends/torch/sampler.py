@@ -95,9 +95,8 @@ def _adjust(logits: Tensor, adjustments: LogitAdjustments | None) -> Tensor:
     ids = torch.as_tensor(adjustments.token_ids[inside], device=logits.device).long()
     bias, repeated, penalty = torch.as_tensor(adjustments.amounts[inside], device=logits.device).unbind(1)
     biased = logits[ids] + bias
-    penalized = torch.where(
-        biased > 0, biased / adjustments.repetition_penalty, biased * adjustments.repetition_penalty
-    )
+    factor = adjustments.repetition_penalty
+    penalized = torch.where(biased > 0, biased / factor, biased * factor)
     adjusted = logits.index_put((ids,), torch.where(repeated > 0, penalized, biased) - penalty)
     if adjustments.token_bitmask is not None:
         adjusted.masked_fill_(torch.as_tensor(adjustments.banned_mask(len(logits)), device=logits.device), -math.inf)

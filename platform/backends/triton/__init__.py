@@ -5,17 +5,9 @@ Only this module of the package can be imported without Triton.
 
 import importlib
 
-from outrider.platform.core.capabilities import Capability
+from outrider.platform.core.capabilities import NATIVE_CAPABILITIES, Capability
 
-CAPABILITIES = {
-    Capability.ATTENTION_WEIGHTS,
-    Capability.KV_EXCHANGE,
-    Capability.TENSOR_PARALLEL,
-    Capability.QUANTIZATION,
-    Capability.PACKED_WEIGHTS,
-    Capability.BATCH_INVARIANCE,
-    Capability.TRIM_VOCABULARY,
-}
+CAPABILITIES = NATIVE_CAPABILITIES | {Capability.PACKED_WEIGHTS, Capability.BATCH_INVARIANCE}
 
 
 def unavailable_reason(device: str) -> str | None:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outrider.platform.backends.triton.kernels.sampling_tensors import is_filtered
+from outrider.platform.backends.triton.kernels.sampling_tensors import adjustment_size, is_filtered
 from outrider.platform.core.segments import Segment
 
 # Up to 64 rows a pass costs what reading the weights does, so padding is nearly free. Above that it is not.
@@ -36,11 +36,7 @@ class BatchShape(NamedTuple):
         rows = CAPTURE_SIZES[bisect_left(CAPTURE_SIZES, count)] if count <= CAPTURE_SIZES[-1] else count
         sampled = [spec for spec in specs if spec.sampling]
         sampling = [metadata for spec in sampled for metadata in spec.sampling]
-        adjustments = [metadata.adjustments for metadata in sampling if metadata.adjustments]
-        capacity = max(
-            sum(len(e.token_ids) for e in adjustments),
-            sum(len(e.token_bitmask) for e in adjustments if e.token_bitmask is not None),
-        )
+        adjusted = any(metadata.adjustments for metadata in sampling)
         return cls(
             rows=rows,
             segments=min(_next_power_of_2(len(segments)), rows),
@@ -52,7 +48,7 @@ class BatchShape(NamedTuple):
             num_logprobs=min(_next_power_of_2(max((spec.num_logprobs for spec in sampled), default=0)), vocab_size),
             logprob_stats=any(spec.logprob_stats for spec in sampled),
             filtered=any(map(is_filtered, sampling)),
-            adjustment_capacity=_next_power_of_2(max(capacity, _MIN_ADJUSTMENTS)) if adjustments else 0,
+            adjustment_capacity=_next_power_of_2(max(adjustment_size(sampling), _MIN_ADJUSTMENTS)) if adjusted else 0,
             chain_length=chain_length,
         )
 

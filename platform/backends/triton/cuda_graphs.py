@@ -72,9 +72,7 @@ class CudaGraphCache:
         if all(map(_same, states, before)):
             agrees = _same(results, before[-1])
         else:  # a library may sum in another order under capture, and then a near-tie can flip
-            agrees = all(
-                relative_error(ours, theirs) <= _TOLERANCE for ours, theirs in zip(states, before, strict=False)
-            )
+            agrees = all(error <= _TOLERANCE for error in map(relative_error, states, before))
         if not agrees:
             self._fail(shape, "its results differ")
         return replay if agrees else None

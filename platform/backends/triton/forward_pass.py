@@ -4,17 +4,17 @@ Nothing here reads the device or knows more of a pass than its `BatchShape`, so 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from outrider.platform.backends.torch.model import op_to_device
 from outrider.platform.backends.triton.input_buffer import InputBuffer, PassViews
 from outrider.platform.backends.triton.kernel_dispatch import KernelDispatcher
-from outrider.platform.backends.triton.kernels.matmul import MAX_SKINNY_ROWS
 from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
+from outrider.platform.backends.triton.kernels.rope import Rope
 from outrider.platform.models import ops
 from outrider.platform.models.ops import Buffer, Program
 
@@ -45,12 +45,11 @@ class PackedLinear(ops.Op):
     accumulate: bool
 
 
-def op_to_device(op: ops.Op, device: str, dtype: torch.dtype, quantization: str | None) -> ops.Op:
-    if isinstance(op, ops.Linear):
-        weight = PackedWeight.pack(op.weight, device, dtype, bias=op.bias, scales=op.scales, quantization=quantization)
-        return PackedLinear(op.input, op.output, weight, op.accumulate, sublayer=op.sublayer)
-    moved: dict[str, Any] = {name: part.to(device, dtype) for name, part in vars(op).items() if torch.is_tensor(part)}
-    return replace(op, **moved)
+def pack_op(op: ops.Op, device: str, dtype: torch.dtype, quantization: str | None) -> ops.Op:
+    if not isinstance(op, ops.Linear):
+        return op_to_device(op, device, dtype)
+    weight = PackedWeight.pack(op.weight, device, dtype, bias=op.bias, scales=op.scales, quantization=quantization)
+    return PackedLinear(op.input, op.output, weight, op.accumulate, sublayer=op.sublayer)
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,7 @@ class OpLauncher:
     def run_by_layer(self, staged: InputBuffer, buffers: DeviceActivations) -> Iterator[ops.Attention]:
         """Launches every step of the staged pass, and yields each attention operation before it runs."""
         shape, tokens = staged.shape, staged.tokens
+        captured = set(map(self.program.capturable_layers.index, shape.aux_hidden_layers))
         for index, step in enumerate(staged.passes):
             hidden = buffers.get(Buffer.HIDDEN, len(tokens))
             if shape.has_input_hidden_states and not index:
@@ -80,19 +80,16 @@ class OpLauncher:
                 assert self.program.embedding is not None
                 torch.index_select(self.program.embedding, 0, tokens, out=hidden)
             output_rows = staged.output_rows if shape.selects_rows and not index else None
-            yield from self._layers(step, buffers, output_rows, shape.aux_hidden_layers)
+            yield from self._layers(step, buffers, output_rows, captured)
             if shape.num_candidates:
                 self.kernels("sample", buffers.get(Buffer.LOGITS, shape.output_rows), step.sampling, step.sampled)
             if shape.chain_length > 1:
                 tokens = step.sampled.tokens[:, 0].clamp_(min=0)  # any token will do after logits that are not finite
 
     def _layers(
-        self,
-        step: PassViews,
-        buffers: DeviceActivations,
-        output_rows: Tensor | None,
-        aux_hidden_layers: tuple[int, ...],
+        self, step: PassViews, buffers: DeviceActivations, outputs: Tensor | None, captured: set[int]
     ) -> Iterator[ops.Attention]:
+        """Launches one step. `outputs` are the rows to select, and `captured` counts layers as the operations do."""
         program, launch, batch, rows = self.program, self.kernels, step.batch, len(step.batch.slots)
         residual: Tensor | None = None  # still to be added to HIDDEN, which the next norm does as it reads
 
@@ -117,23 +114,23 @@ class OpLauncher:
                 case ops.Collective(name, run):
                     run(at(name))
                 case ops.RopeAndCache(name, layer, q_norm_weight, k_norm_weight):
-                    rope = program.inv_freq, program.rope_scale, q_norm_weight, k_norm_weight, program.rms_norm_eps
-                    launch("rope_store", at(name), self.cache[layer], batch, *rope)
+                    rope = Rope(
+                        program.inv_freq, program.rope_scale, q_norm_weight, k_norm_weight, program.rms_norm_eps
+                    )
+                    launch("rope_store", at(name), self.cache[layer], batch, rope)
                 case ops.Attention(input, output, layer, window):
                     yield op
                     launch("attend", at(input), self.cache[layer], batch, at(output), window, self.batch_invariant)
                 case ops.SiluAndMul(input, output):
                     launch("swiglu", at(input), at(output))
-                case ops.CaptureHidden(input, index) if program.capturable_layers[index] in aux_hidden_layers:
-                    at(f"aux {program.capturable_layers[index]}").copy_(at(input))
-                case ops.SelectRows(names, index) if output_rows is not None and (
-                    index is None or program.capturable_layers[index] not in aux_hidden_layers
-                ):
-                    if not len(output_rows):
+                case ops.CaptureHidden(input, layer) if layer in captured:
+                    at(f"aux {program.capturable_layers[layer]}").copy_(at(input))
+                case ops.SelectRows(names, layer) if outputs is not None and layer not in captured:
+                    if not len(outputs):
                         return
                     for whole in map(at, names):
-                        whole[: len(output_rows)] = whole.index_select(0, output_rows)
-                    rows, output_rows = len(output_rows), None
+                        whole[: len(outputs)] = whole.index_select(0, outputs)
+                    rows, outputs = len(outputs), None
         at(Buffer.HIDDEN)
 
     @cached_property
@@ -146,19 +143,5 @@ class OpLauncher:
             self._multiply(x, weight, share := out.new_empty(len(out), outputs), accumulate)
             out[:, :outputs] = share
             out[:, outputs:].zero_()
-        elif len(x) <= MAX_SKINNY_ROWS or self.batch_invariant or weight.kind != "dense":
-            self.kernels("matmul", x, weight, out, accumulate, self.batch_invariant)
         else:
-            cublas_linear(x, weight, out, accumulate)
-
-
-def cublas_linear(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool) -> None:
-    """cuBLAS is faster once arithmetic is the limit. The order of its sums depends on the number of rows."""
-    if accumulate:
-        out.addmm_(x, weight.values.T)
-        if weight.bias is not None:
-            out += weight.bias
-    elif weight.bias is None:
-        torch.mm(x, weight.values.T, out=out)
-    else:
-        torch.addmm(weight.bias, x, weight.values.T, out=out)
+            self.kernels("matmul", x, weight, out, accumulate, self.batch_invariant)

@@ -50,14 +50,8 @@ class BufferAllocator:
         return self._words[start : start + size].view(dtype).view(shape)
 
     def sampler_output(self, shape: BatchShape) -> SamplerOutput:
-        rows, num_logprobs = shape.output_rows, shape.num_logprobs
-        return SamplerOutput(
-            self.take(rows, shape.num_candidates),
-            self.take(rows, shape.num_candidates, dtype=torch.float32),
-            self.take(rows, num_logprobs) if num_logprobs else None,
-            self.take(rows, num_logprobs + 1, dtype=torch.float32) if num_logprobs else None,
-            self.take(rows, 5, dtype=torch.float32) if shape.logprob_stats else None,
-        )
+        sizes = shape.output_rows, shape.num_candidates, shape.num_logprobs
+        return SamplerOutput.allocate(self.take, *sizes, shape.logprob_stats)
 
 
 class InputBuffer:
@@ -75,21 +69,16 @@ class InputBuffer:
             (allocator.take(rows), allocator.take(rows), allocator.take(shape.segments, COLUMNS))
             for rows in (shape.rows, *[shape.output_rows] * (shape.chain_length - 1))
         ]
-        sampling = [
-            SamplingTensors(
-                allocator.take(shape.output_rows, INTEGERS),
-                allocator.take(shape.output_rows, FLOATS, dtype=torch.float32),
-                allocator.take(capacity),
-                allocator.take(capacity, 3, dtype=torch.float32),
-                allocator.take(capacity),
-                bool(shape.adjustment_capacity),
-                shape.filtered,
-            )
-            for _ in range(shape.chain_length)
-        ]
+        stages = bool(shape.adjustment_capacity), shape.filtered
+        sampling = [SamplingTensors.allocate(allocator.take, shape.output_rows, capacity, *stages) for _ in tables]
         self.fixed, self.heap = allocator.used, words[allocator.used :]
         batches = [AttentionMetadata(*table, self.heap, self.heap.view(torch.uint8)) for table in tables]
         self.passes = list(map(PassViews, batches, sampling, sampled))
+
+    def fetch_results(self) -> Callable[[], SamplerOutput]:
+        """Starts copying the first step's results to the host, and returns a function that waits for them."""
+        fetch = copy_to_host_async(self.results)
+        return lambda: BufferAllocator(fetch()).sampler_output(self.shape)
 
     def write(
         self, segments: Sequence[Segment], vocab_size: int, source: Tensor | None

@@ -9,49 +9,38 @@ import torch
 from torch import Tensor
 
 from outrider.platform.backends.torch.attention_weights import AttentionWeights
+from outrider.platform.backends.torch.model import TensorCacheModel, to_indices
 from outrider.platform.backends.triton.batch_shape import CAPTURE_SIZES, BatchShape
 from outrider.platform.backends.triton.cuda_graphs import CudaGraphCache, capture_on
-from outrider.platform.backends.triton.forward_pass import DeviceActivations, OpLauncher, PackedLinear, op_to_device
-from outrider.platform.backends.triton.input_buffer import (
-    BufferAllocator,
-    InputBuffer,
-    StagingBuffers,
-    copy_to_host_async,
-    words_needed,
-)
+from outrider.platform.backends.triton.forward_pass import DeviceActivations, OpLauncher, PackedLinear, pack_op
+from outrider.platform.backends.triton.input_buffer import InputBuffer, StagingBuffers, copy_to_host_async, words_needed
 from outrider.platform.backends.triton.kernel_dispatch import checked_dispatcher
 from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput
 from outrider.platform.backends.triton.load_check import check_last_layer
-from outrider.platform.core.model import KVExchange, Model
-from outrider.platform.core.segments import DeviceChain, Int32Array, OutputSpec, PendingTokens, Readout, Segment
+from outrider.platform.core.model import KVExchange
+from outrider.platform.core.segments import DeviceChain, OutputSpec, PendingTokens, Readout, Segment
 from outrider.platform.models.ops import Attention, Buffer, Program
 
 STAGING_WORDS = 1 << 21  # about the number of context tokens that one pass can have. The buffer grows if needed
 
 
-class TritonModel(Model):
+class TritonModel(TensorCacheModel):
     """A model on the Triton kernels. It checks them against torch as it loads, and captures CUDA graphs on demand."""
 
     launches_chains = True
 
     @torch.no_grad()
     def __init__(
-        self,
-        program: Program,
-        device: str,
-        dtype: torch.dtype,
-        quantization: str | None,
-        num_kv_slots: int,
-        invariant: bool = False,
+        self, program: Program, device: str, dtype: torch.dtype, quantization: str | None, slots: int, invariant: bool
     ) -> None:
         kernels = checked_dispatcher(device, dtype, program.num_heads, program.num_kv_heads, program.head_dim)
-        placed = [op_to_device(op, device, dtype, quantization) for op in program.ops]
+        placed = [pack_op(op, device, dtype, quantization) for op in program.ops]
         weights = [op.weight for op in placed if isinstance(op, PackedLinear)]
         embedding = None if program.embedding is None else program.embedding.to(device, dtype)
         if embedding is not None and weights[-1].kind == "dense" and torch.equal(embedding, weights[-1].values):
             embedding = weights[-1].values
         program = replace(program, embedding=embedding, inv_freq=program.inv_freq.to(device, torch.float32))
-        shape = (len(program.layers), 2, num_kv_slots, program.num_kv_heads, program.head_dim)
+        shape = (len(program.layers), 2, slots, program.num_kv_heads, program.head_dim)
         launcher = OpLauncher(program, placed, torch.empty(0, device=device, dtype=dtype), kernels, invariant)
 
         capture = capture_on(device)
@@ -62,11 +51,8 @@ class TritonModel(Model):
         self._staging = StagingBuffers(device, STAGING_WORDS)
         self._buffers = DeviceActivations(program.widths, device, dtype, CAPTURE_SIZES[-1])
 
-        self.vocab_size, self.max_model_len, self.num_kv_slots = program.vocab_size, program.max_model_len, num_kv_slots
-        self.weight_bytes, self.slot_bytes = (
-            sum(weight.nbytes for weight in weights),
-            self._cache.nbytes // num_kv_slots,
-        )
+        self.vocab_size, self.max_model_len, self.num_kv_slots = program.vocab_size, program.max_model_len, slots
+        self.weight_bytes, self.slot_bytes = sum(weight.nbytes for weight in weights), self._cache.nbytes // slots
         details = [
             f"triton ({'cuda' if device == 'cuda' else 'interpreted'})",
             str(dtype).removeprefix("torch."),
@@ -83,7 +69,7 @@ class TritonModel(Model):
             return collect_readouts(segments, *self._launch(segments), self._program)
         (staged, buffers), weights = self._private_buffers(segments), AttentionWeights(segments, self._program)
         for op in self._launcher.run_by_layer(staged, buffers):
-            self._collect_attention(weights, op, buffers, segments)
+            self._collect_attention(weights, op, buffers)
         return weights.attach(collect_readouts(segments, staged, buffers, self._program))
 
     @torch.no_grad()
@@ -102,17 +88,9 @@ class TritonModel(Model):
         (staged, buffers), weights = self._private_buffers(segments), AttentionWeights(segments, self._program)
         slots = staged.passes[0].batch.slots[: sum(map(len, segments))]
         for op in self._launcher.run_by_layer(staged, buffers):
-            layer = self._cache[op.layer].movedim(1, 0)
-            if received := (yield layer[slots].cpu()):
-                layer[self._indices(received[0])] = received[1].to(layer)
-            self._collect_attention(weights, op, buffers, segments)
+            yield from self._exchange_kv(op.layer, slots)
+            self._collect_attention(weights, op, buffers)
         return weights.attach(collect_readouts(segments, staged, buffers, self._program))
-
-    def export_kv(self, slots: Int32Array) -> Tensor:
-        return self._cache.movedim(2, 0)[self._indices(slots)]
-
-    def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
-        self._cache.movedim(2, 0)[self._indices(slots)] = entries.to(self._cache)
 
     def _launch(
         self, segments: Sequence[Segment], chains: Sequence[DeviceChain] = ()
@@ -167,18 +145,13 @@ class TritonModel(Model):
         states = [self._buffers.get(name, n) for name, n in rows.items() if n and staged.shape.chain_length == 1]
         return states, staged.results
 
-    def _collect_attention(
-        self, weights: AttentionWeights, op: Attention, buffers: DeviceActivations, segments: Sequence[Segment]
-    ) -> None:
+    def _collect_attention(self, weights: AttentionWeights, op: Attention, buffers: DeviceActivations) -> None:
         if weights.covers(op):
-            qkv = buffers.get(op.input, sum(map(len, segments)))
-            weights.add(op, qkv, lambda slots: self._cache[op.layer, 0, self._indices(slots)])
+            keys = self._cache[op.layer, 0]
+            weights.add(op, buffers.get(op.input, weights.num_rows), lambda slots: keys[to_indices(slots, keys)])
 
     def _fresh_buffers(self) -> DeviceActivations:
         return DeviceActivations(self._program.widths, self._device, self._cache.dtype)
-
-    def _indices(self, slots: Int32Array) -> Tensor:
-        return torch.as_tensor(slots, dtype=torch.long, device=self._device)
 
 
 def collect_readouts(
@@ -186,7 +159,7 @@ def collect_readouts(
 ) -> list[Readout]:
     """Reads a pass's results. This is its one wait for the device, and there is none if nothing was sampled."""
     shape, readouts, first, row = staged.shape, [], 0, 0
-    fetch = copy_to_host_async(staged.results) if shape.num_candidates else None
+    fetch = staged.fetch_results() if shape.num_candidates else None
 
     def copy(name: Buffer | str, rows: int, own: slice) -> Tensor:
         return buffers.get(name, rows)[own].to(torch.float32, copy=True)
@@ -194,18 +167,14 @@ def collect_readouts(
     for segment in segments:
         spec = segment.output_spec
         outputs, every = slice(first, first + len(spec.rows)), slice(row, row + len(segment))
-        readouts.append(
-            Readout(
-                logprob_stats=np.zeros((0, 4), np.float32) if spec.logprob_stats else None,
-                logits=copy(Buffer.LOGITS, shape.output_rows, outputs) if spec.logits else None,
-                hidden_states=copy(program.output, shape.output_rows, outputs) if spec.hidden_states else None,
-                aux_hidden_states={layer: copy(f"aux {layer}", shape.rows, every) for layer in spec.aux_hidden_layers},
-            )
-        )
+        readouts.append(readout := Readout(logprob_stats=np.zeros((0, 4), np.float32) if spec.logprob_stats else None))
+        readout.logits = copy(Buffer.LOGITS, shape.output_rows, outputs) if spec.logits else None
+        readout.hidden_states = copy(program.output, shape.output_rows, outputs) if spec.hidden_states else None
+        readout.aux_hidden_states = {i: copy(f"aux {i}", shape.rows, every) for i in spec.aux_hidden_layers}
         first, row = outputs.stop, every.stop
     if fetch:
         specs = [segment.output_spec.clamped_to(program.vocab_size) for segment in segments]
-        _add_samples(readouts, specs, BufferAllocator(fetch()).sampler_output(shape))
+        _add_samples(readouts, specs, fetch())
     return readouts
 
 

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
+from outrider.platform.backends.torch.model import attend_segment
 from outrider.platform.backends.triton.kernels.attention_metadata import COLUMNS, AttentionMetadata
 from outrider.platform.backends.triton.kernels.dot import dot
 
@@ -21,12 +21,7 @@ _INVARIANT_QUERIES, _INVARIANT_SPLITS = 32, 8
 
 
 def attend(
-    qkv: Tensor,
-    cache: Tensor,
-    batch: AttentionMetadata,
-    out: Tensor,
-    window: int | None = None,
-    invariant: bool = False,
+    qkv: Tensor, cache: Tensor, batch: AttentionMetadata, out: Tensor, window: int | None, invariant: bool
 ) -> None:
     """out [rows, heads * dim] = the attention of the queries that start each row of `qkv`, as `full_mask` says.
 
@@ -65,21 +60,12 @@ def attend(
 
 
 def attend_reference(
-    qkv: Tensor,
-    cache: Tensor,
-    batch: AttentionMetadata,
-    out: Tensor,
-    window: int | None = None,
-    invariant: bool = False,
+    qkv: Tensor, cache: Tensor, batch: AttentionMetadata, out: Tensor, window: int | None, invariant: bool
 ) -> None:
     queries = qkv[:, : out.shape[1]].unflatten(1, (-1, cache.shape[3]))
     for rows, segment in batch.read():
-        keys, visible = (
-            torch.as_tensor(part, device=out.device) for part in (segment.key_slots, segment.full_mask(window))
-        )
-        query, key, value = (part.transpose(0, 1)[None] for part in (queries[rows], *cache.index_select(1, keys)))
-        heads = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
-        out[rows] = heads[0].transpose(0, 1).flatten(1)
+        keys, mask = (torch.as_tensor(x, device=out.device) for x in (segment.key_slots, segment.full_mask(window)))
+        out[rows] = attend_segment(queries[rows], cache, keys, mask)
 
 
 def _is_hopper() -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrider.platform.backends.triton.kernels.attention_metadata import AttentionMetadata
 from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
+from outrider.platform.backends.triton.kernels.rope import Rope
 from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
 from outrider.platform.core.segments import LogitAdjustments, Mask, SamplingMetadata, Segment, block_mask, tree_mask
 
@@ -44,7 +45,7 @@ class ExampleInputs:
         batch.slots[:4] = self._integers([7, 0, _SLOTS - 1, 40])
         inv_freq = 1e4 ** -torch.linspace(0, 1, self.dim // 2, device=self.device)
         for weight in ((None, None), (self.normal(self.dim), self.normal(self.dim))):
-            yield *self._qkv_and_cache(batch), batch, inv_freq, 1.1, *weight, 1e-6
+            yield *self._qkv_and_cache(batch), batch, Rope(inv_freq, 1.1, weight[0], weight[1], 1e-6)
 
     def attend(self) -> ExampleCalls:
         tree = tree_mask([-1, 0, 0, 1, 2, 2, 4])

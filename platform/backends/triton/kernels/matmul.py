@@ -33,9 +33,7 @@ def matmul(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool = Fals
     """
     rows, outputs = out.shape
     if weight.kind == "dense" and rows > MAX_SKINNY_ROWS and out.dtype == x.dtype and not invariant:
-        out.addmm_(x, weight.values.T, beta=int(accumulate))
-        if weight.bias is not None:
-            out += weight.bias
+        cublas_linear(x, weight, out, accumulate)
         return
     tiles = _tiles(x, weight, invariant)
     parts = x.new_empty((tiles.splits, rows, outputs) if tiles.splits > 1 else 1, dtype=torch.float32)
@@ -62,6 +60,18 @@ def matmul_reference(
         out += product
     else:
         out.copy_(product)
+
+
+def cublas_linear(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool) -> None:
+    """cuBLAS is faster once arithmetic is the limit. The order of its sums depends on the number of rows."""
+    if accumulate:
+        out.addmm_(x, weight.values.T)
+        if weight.bias is not None:
+            out += weight.bias
+    elif weight.bias is None:
+        torch.mm(x, weight.values.T, out=out)
+    else:
+        torch.addmm(weight.bias, x, weight.values.T, out=out)
 
 
 def _tiles(x: Tensor, weight: PackedWeight, invariant: bool) -> _Tiles:

@@ -1,5 +1,7 @@
 """The head norms, the rotary embedding and the write to the cache, in one launch."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -11,26 +13,28 @@ from outrider.platform.backends.triton.kernels.attention_metadata import Attenti
 _HEADS = 8  # for each Triton program
 
 
-def rope_store(
-    qkv: Tensor,
-    cache: Tensor,
-    batch: AttentionMetadata,
-    inv_freq: Tensor,
-    scale: float,
-    q_norm_weight: Tensor | None = None,
-    k_norm_weight: Tensor | None = None,
-    epsilon: float = 0.0,
-) -> None:
+@dataclass(frozen=True)
+class Rope:
+    """The rotary embedding, and the norms that come before it. Give both norm weights or neither."""
+
+    inv_freq: Tensor  # float32
+    scale: float
+    q_norm_weight: Tensor | None = None
+    k_norm_weight: Tensor | None = None
+    epsilon: float = 0.0
+
+
+def rope_store(qkv: Tensor, cache: Tensor, batch: AttentionMetadata, rope: Rope) -> None:
     """Norms and rotates the queries and keys of `qkv` in place, and stores each row's keys and values at its slot.
 
     `qkv` is [rows, (heads + 2 * kv_heads) * dim], and `cache` one layer's [2, slots, kv_heads, dim]. Both are
-    contiguous. `inv_freq` is float32. Give both norm weights or neither. Padding rows write nowhere.
+    contiguous. Padding rows write nowhere.
     """
     kv_heads, dim = cache.shape[2:]
     every = qkv.shape[1] // dim
     _rope_store[(len(qkv), triton.cdiv(every, _HEADS))](
-        *(qkv, cache[0], cache[1], batch.positions, batch.slots, inv_freq, q_norm_weight, k_norm_weight),
-        *(float(scale), float(epsilon)),
+        *(qkv, cache[0], cache[1], batch.positions, batch.slots, rope.inv_freq),
+        *(rope.q_norm_weight, rope.k_norm_weight, float(rope.scale), float(rope.epsilon)),
         HEADS=every - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF=dim // 2,
@@ -40,24 +44,16 @@ def rope_store(
     )
 
 
-def rope_store_reference(
-    qkv: Tensor,
-    cache: Tensor,
-    batch: AttentionMetadata,
-    inv_freq: Tensor,
-    scale: float,
-    q_norm_weight: Tensor | None = None,
-    k_norm_weight: Tensor | None = None,
-    epsilon: float = 0.0,
-) -> None:
+def rope_store_reference(qkv: Tensor, cache: Tensor, batch: AttentionMetadata, rope: Rope) -> None:
     kv_heads, dim = cache.shape[2:]
     rows = (batch.slots >= 0).nonzero()[:, 0]
     heads = qkv[rows].unflatten(1, (-1, dim)).float()
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    angles = batch.positions[rows, None, None] * inv_freq
-    cos, sin = angles.cos() * scale, angles.sin() * scale
-    for part, weight in ((queries, q_norm_weight), (keys, k_norm_weight)):
-        low, high = (part if weight is None else functional.rms_norm(part, [dim], weight.float(), epsilon)).chunk(2, -1)
+    angles = batch.positions[rows, None, None] * rope.inv_freq
+    cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
+    for part, weight in ((queries, rope.q_norm_weight), (keys, rope.k_norm_weight)):
+        normed = part if weight is None else functional.rms_norm(part, [dim], weight.float(), rope.epsilon)
+        low, high = normed.chunk(2, -1)
         part.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), -1))
     qkv[rows] = heads.flatten(1).to(qkv.dtype)
     cache[:, batch.slots[rows].long()] = torch.stack((keys, values)).to(cache.dtype)

@@ -1,9 +1,14 @@
 """The sampler's kernels, from logits to tokens, confidences and logprob statistics.
 
 The stages are: the adjustments; statistics for each tile of logits; top-k, top-p and min-p, as one threshold that is
-found without a sort; the ranking of `ranking.py`; and the logprob statistics. None of them stores a softmax.
-A *gap* is a logit minus the row's largest logit.
+found without a sort; the ranking under the noise; and the logprob statistics. None of them stores a softmax. Most give
+each tile of a row to a program of its own.
+
+A *gap* is a logit minus the row's largest logit. For ranking, a score and its id are packed into one int64 sort key, in
+which the lower id wins a tie.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,10 +16,25 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.platform.backends.torch.sampler import sample_logits
-from outrider.platform.backends.triton.kernels import logit_tiles as lg
-from outrider.platform.backends.triton.kernels.ranking import merge_tiles, rank_tiles
+from outrider.platform.backends.triton.kernels import sampling_tensors
 from outrider.platform.backends.triton.kernels.sampling_tensors import SamplerOutput, SamplingTensors
 from outrider.platform.core.segments import OutputSpec
+
+TILE = tl.constexpr(4096)
+INFINITY = tl.constexpr(float("inf"))
+INTEGERS, FLOATS = tl.constexpr(sampling_tensors.INTEGERS), tl.constexpr(sampling_tensors.FLOATS)
+# The columns of `SamplingTensors.integers`, of `SamplingTensors.floats`, and of a tile's statistics.
+VOCAB_SIZE, KEY_LOW, KEY_HIGH, TOP_K, FIRST_ADJUSTMENT, NUM_ADJUSTMENTS, FIRST_WORD = map(
+    tl.constexpr, range(sampling_tensors.INTEGERS)
+)
+TEMPERATURE, TOP_P, MIN_P, REPETITION = map(tl.constexpr, range(sampling_tensors.FLOATS))
+PEAK, RUNNER_UP, TOTAL, WEIGHTED_GAPS, NUM_STATS = map(tl.constexpr, range(5))
+_LAST = tl.constexpr(2**31 - 1)
+_NO_KEY = tl.constexpr(-0x7F800001 << 32)  # minus infinity, at the last id
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+BY_TILE: dict[str, Any] = {"num_warps": 8, "enable_fp_fusion": False}  # unfused, so that scores round as on the CPU
+BY_ROW: dict[str, Any] = BY_TILE | {"num_warps": 1}
 
 
 def sample(logits: Tensor, sampling: SamplingTensors, out: SamplerOutput) -> None:
@@ -26,11 +46,11 @@ def sample(logits: Tensor, sampling: SamplingTensors, out: SamplerOutput) -> Non
     tile_stats = compute_tile_stats(adjusted, sampling)
     thresholds = find_thresholds(adjusted, sampling, tile_stats) if sampling.filtered else None
     ranking = rank_tiles(adjusted, sampling, out.tokens.shape[1], tile_stats, thresholds)
-    merge_tiles(adjusted, sampling, ranking, out.tokens, out.confidences)
+    merge_tiles(adjusted, sampling, ranking, out.tokens, out.confidences, None)
     if out.logprob_stats is not None:
         compute_logprob_stats(adjusted, sampling, tile_stats, ranking.masses, out.tokens, out.logprob_stats)
     if out.alternatives is not None and out.logprobs is not None:
-        ranking = rank_tiles(logits, sampling, out.alternatives.shape[1])
+        ranking = rank_tiles(logits, sampling, out.alternatives.shape[1], None, None)
         merge_tiles(logits, sampling, ranking, out.alternatives, out.logprobs, out.tokens)
 
 
@@ -56,10 +76,10 @@ def _put(row: Tensor, values: list[int] | list[float]) -> None:
 def adjust_logits(logits: Tensor, sampling: SamplingTensors) -> Tensor:
     """A float32 copy of the logits with the biases, penalties and token bitmasks applied."""
     adjusted = torch.empty_like(logits, dtype=torch.float32)
-    _adjust[(len(logits), lg.tiles_of(logits))](
+    _adjust[(len(logits), tiles_of(logits))](
         *(logits, adjusted, logits.shape[1], sampling.integers, sampling.floats),
         *(sampling.adjusted_ids, sampling.adjustment_amounts, sampling.token_bitmasks),
-        **lg.BY_TILE,
+        **BY_TILE,
     )
     return adjusted
 
@@ -67,20 +87,20 @@ def adjust_logits(logits: Tensor, sampling: SamplingTensors) -> Tensor:
 @triton.jit(do_not_specialize=["integers", "floats", "adjusted_ids", "amounts", "bitmasks"])
 def _adjust(logits, adjusted, width, integers, floats, adjusted_ids, amounts, bitmasks):
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    integers += row * lg.INTEGERS
-    size, word = tl.load(integers + lg.VOCAB_SIZE), tl.load(integers + lg.FIRST_WORD)
+    integers += row * INTEGERS
+    size, word = tl.load(integers + VOCAB_SIZE), tl.load(integers + FIRST_WORD)
     if size == 0:
         return
-    ids, values = lg.load_tile(logits, row, width, size, tile)
+    ids, values = load_tile(logits, row, width, size, tile)
     tl.store(adjusted + row * width + ids, _ban(values, ids, ids < size, bitmasks, word), ids < width)
     tl.debug_barrier()  # other threads now overwrite some of those
 
-    first, repetition = tl.load(integers + lg.FIRST_ADJUSTMENT), tl.load(floats + row * lg.FLOATS + lg.REPETITION)
-    end = first + tl.load(integers + lg.NUM_ADJUSTMENTS)
+    first, repetition = tl.load(integers + FIRST_ADJUSTMENT), tl.load(floats + row * FLOATS + REPETITION)
+    end = first + tl.load(integers + NUM_ADJUSTMENTS)
     for start in range(first, end, 512):
         entry = start + tl.arange(0, 512)
         token = tl.load(adjusted_ids + entry, entry < end, -1)
-        own = (token >= tile * lg.TILE) & (token < tl.minimum((tile + 1) * lg.TILE, size))
+        own = (token >= tile * TILE) & (token < tl.minimum((tile + 1) * TILE, size))
         score = tl.load(logits + row * width + token, own, 0).to(tl.float32) + tl.load(amounts + 3 * entry, own, 0)
         penalized = tl.where(score > 0, tl.div_rn(score, repetition), score * repetition)
         score = tl.where(tl.load(amounts + 3 * entry + 1, own, 0) > 0, penalized, score)
@@ -93,11 +113,8 @@ def _ban(values, ids, inside, bitmasks, word):
     """A ban does not hide a logit that is not finite, which is a fault of the model."""
     if word >= 0:
         bits = tl.load(bitmasks + word + (ids >> 5), inside, 0)
-        values = tl.where((((bits >> (ids & 31)) & 1) == 0) & (values < lg.INFINITY), -lg.INFINITY, values)
+        values = tl.where((((bits >> (ids & 31)) & 1) == 0) & (values < INFINITY), -INFINITY, values)
     return values
-
-
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def find_thresholds(logits: Tensor, sampling: SamplingTensors, tile_stats: Tensor) -> Tensor:
@@ -105,8 +122,8 @@ def find_thresholds(logits: Tensor, sampling: SamplingTensors, tile_stats: Tenso
     thresholds = tile_stats.new_empty(len(logits))
     _threshold[(len(logits),)](
         *(logits, tile_stats, thresholds, logits.shape[1], sampling.integers, sampling.floats),
-        LANES=lg.lanes_for(logits),
-        **lg.BY_ROW | {"num_warps": 16, "maxnreg": 128},
+        LANES=lanes_for(logits),
+        **BY_ROW | {"num_warps": 16, "maxnreg": 128},
     )
     return thresholds
 
@@ -114,15 +131,15 @@ def find_thresholds(logits: Tensor, sampling: SamplingTensors, tile_stats: Tenso
 @triton.jit(do_not_specialize=["integers", "floats"])
 def _threshold(logits, tile_stats, thresholds, width, integers, floats, LANES: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    integers += row * lg.INTEGERS
-    floats += row * lg.FLOATS
-    size, top_k = tl.load(integers + lg.VOCAB_SIZE), tl.load(integers + lg.TOP_K)
+    integers += row * INTEGERS
+    floats += row * FLOATS
+    size, top_k = tl.load(integers + VOCAB_SIZE), tl.load(integers + TOP_K)
     if size == 0:
         return
-    temperature, top_p, min_p = tl.load(floats + lg.TEMPERATURE), tl.load(floats + lg.TOP_P), tl.load(floats + lg.MIN_P)
-    peak = tl.max(lg.load_stat(tile_stats, row, width, lg.PEAK, -lg.INFINITY, LANES))
+    temperature, top_p, min_p = tl.load(floats + TEMPERATURE), tl.load(floats + TOP_P), tl.load(floats + MIN_P)
+    peak = tl.max(load_stat(tile_stats, row, width, PEAK, -INFINITY, LANES))
     threshold = tl.full([], _LOWEST, tl.float32)
-    if (temperature > 0) & (tl.abs(peak) < lg.INFINITY):
+    if (temperature > 0) & (tl.abs(peak) < INFINITY):
         source = (logits, row, width, size, peak)
         if (top_k > 0) & (top_k < size):
             threshold = _raise_threshold(source, threshold, 0.0, top_k.to(tl.float32), 0.0)
@@ -153,20 +170,20 @@ def _raise_threshold(source, threshold, inv_temperature, amount, share):
 def _weigh(source, threshold, inv_temperature):
     """The sum of exp(gap / temperature) from `threshold` up, the least of those gaps, and the greatest other gap."""
     logits, row, width, size, peak = source
-    weights = tl.zeros([lg.TILE], tl.float32)
-    above, under = tl.zeros([lg.TILE], tl.float32), tl.full([lg.TILE], -lg.INFINITY, tl.float32)
-    for tile in tl.range(tl.cdiv(size, lg.TILE), num_stages=4):
-        gaps = lg.load_tile(logits, row, width, size, tile)[1] - peak
+    weights = tl.zeros([TILE], tl.float32)
+    above, under = tl.zeros([TILE], tl.float32), tl.full([TILE], -INFINITY, tl.float32)
+    for tile in tl.range(tl.cdiv(size, TILE), num_stages=4):
+        gaps = load_tile(logits, row, width, size, tile)[1] - peak
         kept = tl.where(gaps >= threshold, gaps, 0)
         weights += tl.where(gaps >= threshold, tl.exp(kept * inv_temperature), 0)
-        above, under = tl.minimum(above, kept), tl.maximum(under, tl.where(gaps >= threshold, -lg.INFINITY, gaps))
+        above, under = tl.minimum(above, kept), tl.maximum(under, tl.where(gaps >= threshold, -INFINITY, gaps))
     return tl.sum(weights), tl.min(above), tl.max(under)
 
 
 def compute_tile_stats(logits: Tensor, sampling: SamplingTensors) -> Tensor:
     """For each tile: the two best logits, and over its gaps, the sums of exp(gap) and gap * exp(gap)."""
-    tile_stats = logits.new_empty((len(logits), lg.tiles_of(logits), lg.NUM_STATS.value), dtype=torch.float32)
-    _tile_stats[tile_stats.shape[:2]](logits, tile_stats, logits.shape[1], sampling.integers, **lg.BY_TILE)
+    tile_stats = logits.new_empty((len(logits), tiles_of(logits), NUM_STATS.value), dtype=torch.float32)
+    _tile_stats[tile_stats.shape[:2]](logits, tile_stats, logits.shape[1], sampling.integers, **BY_TILE)
     return tile_stats
 
 
@@ -177,55 +194,53 @@ def compute_logprob_stats(
     _logprob_stats[(len(logits),)](
         *(logits, tile_stats, masses, logits.shape[1], tokens, tokens.shape[1], out),
         *(sampling.integers, sampling.floats),
-        LANES=lg.lanes_for(logits),
-        **lg.BY_ROW,
+        LANES=lanes_for(logits),
+        **BY_ROW,
     )
 
 
 @triton.jit(do_not_specialize=["integers"])
 def _tile_stats(logits, tile_stats, width, integers):
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    size = tl.load(integers + row * lg.INTEGERS + lg.VOCAB_SIZE)
+    size = tl.load(integers + row * INTEGERS + VOCAB_SIZE)
     if size == 0:
         return
-    _, values = lg.load_tile(logits, row, width, size, tile)
+    _, values = load_tile(logits, row, width, size, tile)
     peak, runner_up = _best_two(values)
-    gaps = lg.below(values, peak)
+    gaps = below(values, peak)
     weights = tl.exp(gaps)
-    tile_stats += (row * tl.num_programs(1) + tile) * lg.NUM_STATS
-    tl.store(tile_stats + lg.PEAK, peak)
-    tl.store(tile_stats + lg.RUNNER_UP, runner_up)
-    tl.store(tile_stats + lg.TOTAL, tl.sum(weights))
-    tl.store(tile_stats + lg.WEIGHTED_GAPS, tl.sum(_weighted(weights, gaps)))
+    tile_stats += (row * tl.num_programs(1) + tile) * NUM_STATS
+    tl.store(tile_stats + PEAK, peak)
+    tl.store(tile_stats + RUNNER_UP, runner_up)
+    tl.store(tile_stats + TOTAL, tl.sum(weights))
+    tl.store(tile_stats + WEIGHTED_GAPS, tl.sum(_weighted(weights, gaps)))
 
 
 @triton.jit(do_not_specialize=["tokens", "num_ranks", "out", "integers", "floats"])
 def _logprob_stats(logits, tile_stats, masses, width, tokens, num_ranks, out, integers, floats, LANES: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    if tl.load(integers + row * lg.INTEGERS + lg.VOCAB_SIZE) == 0:
+    if tl.load(integers + row * INTEGERS + VOCAB_SIZE) == 0:
         return
-    peaks = lg.load_stat(tile_stats, row, width, lg.PEAK, -lg.INFINITY, LANES)
+    peaks = load_stat(tile_stats, row, width, PEAK, -INFINITY, LANES)
     peak, runner_up = _best_two(peaks)
-    runner_up = tl.maximum(runner_up, tl.max(lg.load_stat(tile_stats, row, width, lg.RUNNER_UP, -lg.INFINITY, LANES)))
-    gaps = lg.below(peaks, peak)
+    runner_up = tl.maximum(runner_up, tl.max(load_stat(tile_stats, row, width, RUNNER_UP, -INFINITY, LANES)))
+    gaps = below(peaks, peak)
     shrink = tl.exp(gaps)
-    totals = shrink * lg.load_stat(tile_stats, row, width, lg.TOTAL, 0, LANES)
-    gap_sum = tl.sum(
-        shrink * lg.load_stat(tile_stats, row, width, lg.WEIGHTED_GAPS, 0, LANES) + _weighted(totals, gaps)
-    )
+    totals = shrink * load_stat(tile_stats, row, width, TOTAL, 0, LANES)
+    gap_sum = tl.sum(shrink * load_stat(tile_stats, row, width, WEIGHTED_GAPS, 0, LANES) + _weighted(totals, gaps))
     total = tl.sum(totals)
     likeliest = -tl.log(total)
 
     token = tl.maximum(tl.load(tokens + row * num_ranks), 0)
-    gap = lg.below(tl.load(logits + row * width + token).to(tl.float32), peak)
-    temperature, processed_logprob = tl.load(floats + row * lg.FLOATS + lg.TEMPERATURE), 0.0
+    gap = below(tl.load(logits + row * width + token).to(tl.float32), peak)
+    temperature, processed_logprob = tl.load(floats + row * FLOATS + TEMPERATURE), 0.0
     if temperature > 0:
-        tile, tiles = tl.arange(0, LANES), tl.cdiv(width, lg.TILE)
+        tile, tiles = tl.arange(0, LANES), tl.cdiv(width, TILE)
         processed_logprob = gap / temperature - tl.log(tl.sum(tl.load(masses + row * tiles + tile, tile < tiles, 0)))
     out += 5 * row
     tl.store(out, gap + likeliest)
     tl.store(out + 1, likeliest)
-    tl.store(out + 2, lg.below(runner_up, peak) + likeliest)
+    tl.store(out + 2, below(runner_up, peak) + likeliest)
     tl.store(out + 3, -gap_sum / total - likeliest)
     tl.store(out + 4, processed_logprob)
 
@@ -234,9 +249,157 @@ def _logprob_stats(logits, tile_stats, masses, width, tokens, num_ranks, out, in
 def _best_two(values):
     best = tl.max(values)
     tied = tl.sum((values == best).to(tl.int32)) > 1
-    return best, tl.where(tied, best, tl.max(tl.where(values < best, values, -lg.INFINITY)))
+    return best, tl.where(tied, best, tl.max(tl.where(values < best, values, -INFINITY)))
 
 
 @triton.jit
 def _weighted(weights, gaps):
     return weights * tl.where(weights > 0, gaps, 0)  # a banned token would give 0 * infinity
+
+
+class TileRanking(NamedTuple):
+    """The best tokens of each tile, and the sums from which the merge computes their probabilities."""
+
+    keys: Tensor  # [rows, tiles, count], best first
+    totals: Tensor  # [rows, tiles]: the sum of exp(score - the tile's best score)
+    masses: Tensor  # [rows, tiles]: with a temperature, the sum of exp(gap / temperature) over what the filters keep
+
+
+def rank_tiles(
+    logits: Tensor, sampling: SamplingTensors, count: int, tile_stats: Tensor | None, thresholds: Tensor | None
+) -> TileRanking:
+    """Ranks `count` tokens in each tile. Without `tile_stats` it ranks the raw logits, with no noise or filters."""
+    grid = len(logits), tiles_of(logits)
+    totals, masses = (logits.new_empty(grid, dtype=torch.float32) for _ in range(2))
+    ranking = TileRanking(logits.new_empty((*grid, count), dtype=torch.int64), totals, masses)
+    _rank[grid](
+        *(logits, tile_stats, thresholds, *ranking, logits.shape[1], count, sampling.integers, sampling.floats),
+        LANES=lanes_for(logits),
+        **BY_TILE,
+    )
+    return ranking
+
+
+def merge_tiles(
+    logits: Tensor, sampling: SamplingTensors, ranking: TileRanking, ids: Tensor, values: Tensor, sampled: Tensor | None
+) -> None:
+    """Writes each row's best ids and their softmax. With `sampled`, it writes logprobs, and that token's last."""
+    _merge[(len(logits),)](
+        *(logits, ranking.keys, ranking.totals, logits.shape[1], ids.shape[1], ids, values, sampling.integers),
+        *(sampled, 0 if sampled is None else sampled.stride(0)),
+        LANES=lanes_for(logits),
+        **BY_ROW,
+    )
+
+
+@triton.jit
+def uniform(ids, key_low, key_high):
+    """The same bits as in the torch sampler's `gumbel_noise`."""
+    bits = _scramble(_scramble(ids.to(tl.uint32) + key_low.to(tl.uint32)) ^ key_high.to(tl.uint32))
+    return ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23
+
+
+@triton.jit
+def _scramble(x):
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit(do_not_specialize=["count", "integers", "floats"])
+def _rank(logits, tile_stats, thresholds, keys, totals, masses, width, count, integers, floats, LANES: tl.constexpr):
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    integers += row * INTEGERS
+    size, cell = tl.load(integers + VOCAB_SIZE), row * tl.num_programs(1) + tile
+    if size == 0:
+        return
+    ids, scores = load_tile(logits, row, width, size, tile)
+    if tile_stats is not None:
+        temperature = tl.load(floats + row * FLOATS + TEMPERATURE)
+        if temperature > 0:
+            gaps = below(scores, tl.max(load_stat(tile_stats, row, width, PEAK, -INFINITY, LANES)))
+            if thresholds is not None:
+                gaps = tl.where(gaps < tl.load(thresholds + row), -INFINITY, gaps)
+            tl.store(masses + cell, tl.sum(tl.exp(gaps / temperature)))
+            noise = -tl.log(-tl.log(uniform(ids, tl.load(integers + KEY_LOW), tl.load(integers + KEY_HIGH))))
+            scores = gaps + temperature * noise
+    tl.store(totals + cell, tl.sum(tl.exp(below(scores, tl.max(scores)))))
+    left = _sort_key(scores, ids)
+    for rank in range(count):
+        best = tl.max(left)
+        tl.store(keys + cell * count + rank, best)
+        left = tl.where(left == best, _NO_KEY, left)
+
+
+@triton.jit(do_not_specialize=["count", "ids", "values", "integers", "sampled", "sampled_stride"])
+def _merge(logits, keys, totals, width, count, ids, values, integers, sampled, sampled_stride, LANES: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    size = tl.load(integers + row * INTEGERS + VOCAB_SIZE)
+    if size == 0:
+        return
+    tiles = tl.cdiv(width, TILE)
+    cell, inside = row * tiles + tl.arange(0, LANES), tl.arange(0, LANES) < tiles
+    peaks = _score(tl.load(keys + cell * count, inside, _NO_KEY))
+    peak = tl.max(peaks)
+    log_total = tl.log(tl.sum(tl.load(totals + cell, inside, 0) * tl.exp(below(peaks, peak))))
+    taken = tl.zeros([LANES], tl.int32)
+    for rank in range(count):
+        heads = tl.load(keys + cell * count + taken, inside, _NO_KEY)
+        best = tl.max(heads)
+        taken += (heads == best).to(tl.int32)
+        token, logprob = tl.minimum(best.to(tl.int32) ^ _LAST, size - 1), below(_score(best), peak) - log_total
+        if sampled is None:
+            token = tl.where((rank > 0) | (tl.abs(peak) < INFINITY), token, -1)
+            tl.store(values + row * count + rank, tl.exp(logprob))
+        else:
+            tl.store(values + row * (count + 1) + rank, logprob)
+        tl.store(ids + row * count + rank, token)
+    if sampled is not None:
+        logit = tl.load(logits + row * width + tl.maximum(tl.load(sampled + row * sampled_stride), 0)).to(tl.float32)
+        tl.store(values + row * (count + 1) + count, below(logit, peak) - log_total)
+
+
+@triton.jit
+def _sort_key(scores, ids):
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # the two zeros tie
+    return (_ordered(bits).to(tl.int64) << 32) | (ids ^ _LAST).to(tl.int64)
+
+
+@triton.jit
+def _score(keys):
+    return _ordered((keys >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _ordered(bits):
+    """Turns the bits of floats into integers of the same order, and back."""
+    return bits ^ ((bits >> 31) & _LAST)
+
+
+def tiles_of(logits: Tensor) -> int:
+    return triton.cdiv(logits.shape[1], TILE.value)
+
+
+def lanes_for(logits: Tensor) -> int:
+    """The length of a vector with an entry for each tile."""
+    return max(triton.next_power_of_2(tiles_of(logits)), 64)
+
+
+@triton.jit
+def load_tile(logits, row, width, size, tile):
+    """The ids, and their logits in float32: minus infinity past the vocabulary, and infinity for a NaN."""
+    ids = tile * TILE + tl.arange(0, TILE)
+    values = tl.load(logits + row * width + ids, ids < width, 0).to(tl.float32)
+    return ids, tl.where(ids < size, tl.where(values < INFINITY, values, INFINITY), -INFINITY)
+
+
+@triton.jit
+def load_stat(tile_stats, row, width, stat: tl.constexpr, other: tl.constexpr, LANES: tl.constexpr):
+    tile, tiles = tl.arange(0, LANES), tl.cdiv(width, TILE)
+    return tl.load(tile_stats + (row * tiles + tile) * NUM_STATS + stat, tile < tiles, other)
+
+
+@triton.jit
+def below(values, peak):
+    """values - peak. A peak that is not finite counts as 0, so that no NaN arises."""
+    return values - tl.where(tl.abs(peak) < INFINITY, peak, 0)

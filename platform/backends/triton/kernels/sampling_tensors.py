@@ -1,7 +1,9 @@
 """A pass's `SamplingMetadata` as the kernels read it, and the buffers for the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from outrider.platform.core.segments import LogitAdjustments, SamplingMetadata
 
 INTEGERS, FLOATS = 7, 4
+Allocate = Callable[..., Tensor]  # called as `torch.zeros` is
 
 
 @dataclass(frozen=True)
@@ -28,27 +31,24 @@ class SamplingTensors:
     filtered: bool = True  # a row may have top-k, top-p or min-p
 
     @classmethod
-    def of(
-        cls, sampling: Sequence[SamplingMetadata | None], vocab_sizes: Sequence[int], device: str = "cpu"
-    ) -> "SamplingTensors":
+    def allocate(cls, zeros: Allocate, rows: int, capacity: int, adjusted: bool, filtered: bool) -> Self:
+        """`capacity` is the room for adjusted ids, and for words of token bitmasks."""
+        integers, floats = zeros(rows, INTEGERS, dtype=torch.int32), zeros(rows, FLOATS, dtype=torch.float32)
+        ids, amounts = zeros(capacity, dtype=torch.int32), zeros(capacity, 3, dtype=torch.float32)
+        return cls(integers, floats, ids, amounts, zeros(capacity, dtype=torch.int32), adjusted, filtered)
+
+    @classmethod
+    def of(cls, sampling: Sequence[SamplingMetadata | None], vocab_sizes: Sequence[int], device: str = "cpu") -> Self:
         """Describes the rows in new buffers, and turns on only the stages that they need."""
-        adjustments = [metadata.adjustments for metadata in sampling if metadata and metadata.adjustments]
-        count = sum(len(first_id.token_ids) for first_id in adjustments) + 1
-        words = sum(len(first_id.token_bitmask) for first_id in adjustments if first_id.token_bitmask is not None) + 1
-        host = cls(
-            torch.zeros(len(sampling), INTEGERS, dtype=torch.int32),
-            torch.zeros(len(sampling), FLOATS, dtype=torch.float32),
-            torch.zeros(count, dtype=torch.int32),
-            torch.zeros(count, 3, dtype=torch.float32),
-            torch.zeros(words, dtype=torch.int32),
-        )
+        rows = [metadata for metadata in sampling if metadata]
+        stages = any(metadata.adjustments for metadata in rows), any(map(is_filtered, rows))
+        host = cls.allocate(torch.zeros, len(sampling), adjustment_size(rows) + 1, *stages)
         host.fill(sampling, vocab_sizes)
-        a, b, c, d, e = (tensor.to(device) for tensor in host._tensors())
-        return cls(a, b, c, d, e, bool(adjustments), any(metadata and is_filtered(metadata) for metadata in sampling))
+        return cls(*(part.to(device) if torch.is_tensor(part) else part for part in vars(host).values()))
 
     def fill(self, sampling: Sequence[SamplingMetadata | None], vocab_sizes: Sequence[int]) -> None:
         """Describes the rows in buffers on the host, and pads the rest."""
-        integers, floats, ids, amounts, bitmasks = (tensor.numpy() for tensor in self._tensors())
+        integers, floats, ids, amounts, bitmasks = (t.numpy() for t in vars(self).values() if isinstance(t, Tensor))
         integers[:] = 0
         first_id = word = 0
         for row, (metadata, size) in enumerate(zip(sampling, vocab_sizes, strict=True)):
@@ -57,10 +57,8 @@ class SamplingTensors:
             count, bits = 0, -1
             if adjustments := metadata.adjustments:
                 count = len(adjustments.token_ids)
-                ids[first_id : first_id + count], amounts[first_id : first_id + count] = (
-                    adjustments.token_ids,
-                    adjustments.amounts,
-                )
+                own = slice(first_id, first_id + count)
+                ids[own], amounts[own] = adjustments.token_ids, adjustments.amounts
                 if adjustments.token_bitmask is not None:
                     if 32 * len(adjustments.token_bitmask) < size:
                         raise ValueError("The allowed tokens must have a bit for each id.")
@@ -68,12 +66,8 @@ class SamplingTensors:
                     bitmasks[bits:word] = adjustments.token_bitmask.view(np.int32)
             low, high = np.array([metadata.noise_key], "<u8").view("<i4")
             integers[row] = size, low, high, min(metadata.top_k, size), first_id, count, bits
-            floats[row] = (
-                metadata.temperature,
-                metadata.top_p,
-                metadata.min_p,
-                adjustments.repetition_penalty if adjustments else 1,
-            )
+            repetition_penalty = adjustments.repetition_penalty if adjustments else 1
+            floats[row] = metadata.temperature, metadata.top_p, metadata.min_p, repetition_penalty
             first_id += count
 
     def read(self) -> list[tuple[int, int, SamplingMetadata]]:
@@ -91,9 +85,6 @@ class SamplingTensors:
             found.append((row, size, SamplingMetadata(temperature, key, top_k, top_p, min_p, adjustments)))
         return found
 
-    def _tensors(self) -> tuple[Tensor, ...]:
-        return self.integers, self.floats, self.adjusted_ids, self.adjustment_amounts, self.token_bitmasks
-
 
 @dataclass(frozen=True)
 class SamplerOutput:
@@ -110,19 +101,27 @@ class SamplerOutput:
     logprob_stats: Tensor | None = None  # float32 [rows, 5]: `Readout.logprob_stats`, then the processed logprob
 
     @classmethod
+    def allocate(cls, zeros: Allocate, rows: int, num_candidates: int, num_logprobs: int, logprob_stats: bool) -> Self:
+        return cls(
+            zeros(rows, num_candidates, dtype=torch.int32),
+            zeros(rows, num_candidates, dtype=torch.float32),
+            zeros(rows, num_logprobs, dtype=torch.int32) if num_logprobs else None,
+            zeros(rows, num_logprobs + 1, dtype=torch.float32) if num_logprobs else None,
+            zeros(rows, 5, dtype=torch.float32) if logprob_stats else None,
+        )
+
+    @classmethod
     def zeros(
         cls, rows: int, device: str, num_candidates: int = 1, num_logprobs: int = 0, logprob_stats: bool = False
-    ) -> "SamplerOutput":
-        def matrix(width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(rows, width, dtype=dtype, device=device)
+    ) -> Self:
+        return cls.allocate(partial(torch.zeros, device=device), rows, num_candidates, num_logprobs, logprob_stats)
 
-        return cls(
-            matrix(num_candidates, torch.int32),
-            matrix(num_candidates),
-            matrix(num_logprobs, torch.int32) if num_logprobs else None,
-            matrix(num_logprobs + 1) if num_logprobs else None,
-            matrix(5) if logprob_stats else None,
-        )
+
+def adjustment_size(sampling: Sequence[SamplingMetadata]) -> int:
+    """The adjusted ids of these rows, or the words of their token bitmasks, whichever are more."""
+    adjustments = [metadata.adjustments for metadata in sampling if metadata.adjustments]
+    words = sum(len(own.token_bitmask) for own in adjustments if own.token_bitmask is not None)
+    return max(words, sum(len(own.token_ids) for own in adjustments))
 
 
 def is_filtered(metadata: SamplingMetadata) -> bool:
