@@ -8,16 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from outrider.dashboards import formatting
 from outrider.dashboards.escaping import printable
-from outrider.dashboards.formatting import (
-    conclusion,
-    format_amount,
-    format_number,
-    format_options,
-    format_score,
-    format_speedup,
-    looping_warning,
-)
+from outrider.dashboards.formatting import format_amount, format_number, format_options, format_score, format_speedup
 from outrider.tuning.cost import ROLES
 
 if TYPE_CHECKING:
@@ -81,7 +74,7 @@ def show_rows(rows: Sequence["SummaryRow"]) -> None:
     for row in rows:
         if counters := {name: n for name, n in row.counters.items() if not (denoised and name in _DIFFUSION_COUNTERS)}:
             show(f"{row.method} counted {format_options(counters)}")
-    if warning := looping_warning(rows):
+    if warning := formatting.looping_warning(rows):
         show(warning)
 
 
@@ -137,7 +130,7 @@ def show_comparison(comparison: "Comparison") -> None:
             show(f"{name}: {format_options(options)}")
     for variant, note in conditions["peers"].items():
         show(f"{variant}: {note}")
-    show(conclusion(comparison))
+    show(formatting.conclusion(comparison))
 
 
 def show_checks(checks: Sequence["VerifyCheck"]) -> None:

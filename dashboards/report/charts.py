@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMet
 from outrider.dashboards.formatting import metric_label
 from outrider.dashboards.report import plotting
 from outrider.dashboards.report.plotting import COLOURS, FULL_WIDTH, GREY, HALF_WIDTH, INK, new_axes, with_legend
-from outrider.tuning.bench.summary import SummaryRow, is_minimized
+from outrider.tuning.bench.summary import is_minimized
 from outrider.tuning.method_config import BASELINE
 from outrider.tuning.results.schema import Results, Trial
 
@@ -138,7 +138,7 @@ class ReportCharts:
         used = dict.fromkeys(phase for row in rows for phase, seconds in row.time_split.items() if seconds)
         spare = iter([colour for colour in COLOURS if colour not in _PHASES.values()])
         for phase in [*(name for name in _PHASES if name in used), *(name for name in used if name not in _PHASES)]:
-            sizes = [_ms_per_token(row, phase) for row in rows]
+            sizes = [1000 * row.time_split.get(phase, 0) / row.tokens for row in rows]
             colour = _PHASES.get(phase) or next(spare, GREY)
             style: dict[str, Any] = {"color": colour, "edgecolor": plotting.CARD, "linewidth": 0.6}
             bars[phase] = axes.barh(range(len(rows)), sizes, 0.6, ends, **style)
@@ -226,10 +226,6 @@ class ReportCharts:
 def _width_to_fill_row(neighbours: dict[str, Axes | None]) -> float:
     """The chart width that completes the neighbours' last row on the page. A row holds two half-width charts."""
     return HALF_WIDTH if sum(axes is not None for axes in neighbours.values()) % 2 else FULL_WIDTH
-
-
-def _ms_per_token(row: SummaryRow, phase: str) -> float:
-    return 1000 * row.time_split.get(phase, 0) / row.tokens
 
 
 def _bars(names: Sequence[str], width: float) -> Axes:

@@ -1,6 +1,7 @@
 """Writes the report of a bench or a sweep: one self-contained page, and its tables and charts as files."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def write_report(results: Results, folder: Path, with_text: bool = True) -> list
     results = results if with_text else without_text(results)
     report_charts, tables = charts.ReportCharts(results), build_tables(results)
     rendered = report_charts.render()
-    files = {PAGE: _encoded(_page(results, has_text(results), tables, report_charts, rendered))}
+    files = {PAGE: _encoded(_page(results, tables, rendered, report_charts.colour))}
     for name, table in tables.items():
         files |= {f"tables/{name}.csv": _encoded(table.csv()), f"tables/{name}.tex": _encoded(table.latex())}
     for name, chart in rendered.items():
@@ -39,11 +40,7 @@ def write_report(results: Results, folder: Path, with_text: bool = True) -> list
 
 
 def _page(
-    results: Results,
-    with_text: bool,
-    tables: dict[str, ReportTable],
-    report_charts: charts.ReportCharts,
-    rendered: dict[str, RenderedChart],
+    results: Results, tables: dict[str, ReportTable], rendered: dict[str, RenderedChart], colour: Callable[[str], str]
 ) -> str:
     final, recommendation = results.final, recommend(results)
     first = recommendation.row and recommendation.row.method
@@ -57,7 +54,7 @@ def _page(
         facts=_facts(results),
         recommendation=recommendation,
         badges=_badges(results),
-        colour=lambda method: variables[report_charts.colour(method)],
+        colour=lambda method: variables[colour(method)],
         palette=PALETTE,
         tables=tables,
         failures=failure_table(results),
@@ -65,7 +62,7 @@ def _page(
         replies=[_sample_view(sample) for sample in samples[:_MAX_SAMPLES] if sample.rounds],
         sources={name: f"c{place % 8}" for place, name in enumerate(name for name in sources if name != TARGET)},
         states=Counter(trial.state for trial in results.trials),
-        with_text=with_text,
+        with_text=has_text(results),
         max_rows=_MAX_ROWS,
         max_tasks=charts.MAX_TASKS,
         formatting=formatting,

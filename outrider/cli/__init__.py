@@ -36,23 +36,20 @@ from outrider.platform.core.files import cache_dir
 from outrider.platform.data.uris import full_disk_reason
 
 
-class _Command(TyperCommand):
-    """A command whose --help shows a boolean flag with no value after it, where typer would show `<bool>`."""
+class _HideFlagValues:
+    """Makes --help show a boolean flag with no value after it, where typer would show `<bool>`."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return _hide_flag_values(super().get_params(ctx))
+        params = super().get_params(ctx)  # type: ignore[misc]
+        for flag in (param for param in params if getattr(param, "is_flag", False)):
+            flag.metavar = ""
+        return params
 
 
-class _Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _hide_flag_values(super().get_params(ctx))
+class _Command(_HideFlagValues, TyperCommand): ...
 
 
-def _hide_flag_values(params: list[Any]) -> list[Any]:
-    for param in params:
-        if getattr(param, "is_flag", False):
-            param.metavar = ""
-    return params
+class _Group(_HideFlagValues, TyperGroup): ...
 
 
 app = typer.Typer(cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

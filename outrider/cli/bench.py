@@ -19,7 +19,6 @@ from outrider.platform.core.errors import InputError
 if TYPE_CHECKING:
     from outrider.platform.config import DecoderConfig
     from outrider.tuning.bench.comparison import Comparison
-    from outrider.tuning.method_config import MethodConfig
     from outrider.tuning.output import OutputFolder
 
 METHODS_HELP = "The methods to compare, each with optional settings of its own. Default: the decoder's method."
@@ -62,6 +61,7 @@ def bench(
     from outrider.pipelines.registry.method import find_method
     from outrider.pipelines.workers.executor import ExecutorOverrides
     from outrider.tuning.bench import run
+    from outrider.tuning.bench.comparison import best_outrider_row
     from outrider.tuning.bench.peers.endpoint import EndpointClient
     from outrider.tuning.bench.workload import LoadPattern
     from outrider.tuning.evaluation.scoring import AnswerScorer
@@ -110,29 +110,21 @@ def bench(
         else:
             terminal.show_comparison(comparison)
         if output:
-            for line in _save(output, comparison, config, method_configs, tracking):
-                echo(line, err=as_json)
+            winner = method_configs[best_outrider_row(comparison).method].apply_to(config)
+            echo("\n".join(_save(output, comparison, winner, tracking)), err=as_json)
         if timeline_file:
             with timeline_file.replacing() as path:
                 chrome_trace.write_trace(path, comparison.timelines)
 
 
-def _save(
-    out: "OutputFolder",
-    comparison: "Comparison",
-    config: "DecoderConfig",
-    method_configs: "dict[str, MethodConfig]",
-    flags: TrackingFlags,
-) -> list[str]:
+def _save(out: "OutputFolder", comparison: "Comparison", winner: "DecoderConfig", flags: TrackingFlags) -> list[str]:
     from outrider.dashboards.report.page import write_report
     from outrider.platform.checkpoints.revisions import pin_revisions
-    from outrider.tuning.bench.comparison import best_outrider_row
     from outrider.tuning.results.saving import open_tracking, save_results
     from outrider.tuning.results.schema import Results, TimingBasis
 
-    winner = best_outrider_row(comparison).method
     basis: TimingBasis = "predicted" if comparison.conditions["stand_ins"] else "measured"
-    best = pin_revisions(method_configs[winner].apply_to(config), with_draft="draft" in comparison.conditions["models"])
+    best = pin_revisions(winner, with_draft="draft" in comparison.conditions["models"])
     results = Results(secrets.token_hex(8), "bench", "bench", comparison, basis, best.values())
     files = save_results(out, results, write_report, flags.log_text)  # first, in case MLflow fills the disk
     with open_tracking(out, results.name, results.id, flags.tracking, flags.log_text) as destination:

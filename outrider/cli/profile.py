@@ -8,7 +8,6 @@ from typer import Option
 
 from outrider.cli.console import progress_bar
 from outrider.cli.flags import DecoderFlags
-from outrider.platform.core.errors import InputError
 
 
 def profile(
@@ -24,10 +23,6 @@ def profile(
     from outrider.tuning.replay.profile import measure_profile
 
     with Decoder(config) as decoder, progress_bar() as progress:
-        if decoder.head:
-            raise InputError(
-                f"{config.draft} is {decoder.head.description}, which cannot be profiled. Give a draft model, or none."
-            )
         progress("timing passes", 0, 1)
         measured = measure_profile(decoder)
     with file.replacing() as path:

@@ -11,7 +11,6 @@ from outrider.platform.data.uris import is_remote, join_address, redacted
 
 if TYPE_CHECKING:
     from outrider.tuning.output import OutputFolder
-    from outrider.tuning.results.schema import Results
 
 
 def report(
@@ -30,7 +29,7 @@ def report(
     from outrider.tuning.output import names, open_for_reading, open_output
     from outrider.tuning.results import files
     from outrider.tuning.results.saving import may_store_text
-    from outrider.tuning.results.tracking import relocate
+    from outrider.tuning.results.tracking import ResultTracker, relocate
 
     with open_for_reading(source) as folder:
         results = files.read_results(folder)
@@ -42,7 +41,12 @@ def report(
                 print(f"Report:  {join_address(output.address, names.PAGE)}")
         relocate(folder)
         if tracking:
-            print(f"MLflow:  {_upload(results, folder, redacted(source), tracking, log_text)}")
+            options: dict[str, Any] = {"results_address": redacted(source), "log_text": log_text, "timeout_s": None}
+            with ResultTracker(tracking, folder, results.name, results.id, **options) as tracker:
+                tracker.log_results(results, write_report)
+            if not tracker.address:
+                raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")
+            print(f"MLflow:  {tracker.address}")
 
 
 def _check_destination(out: "OutputFolder", *, source: Path, kind: str, no_text: bool) -> None:
@@ -56,15 +60,3 @@ def _check_destination(out: "OutputFolder", *, source: Path, kind: str, no_text:
     elif no_text and manifest.get(PAGE, "") is None and b"<blockquote" in (out.folder / PAGE).read_bytes():
         # A page with no recorded hash is kept under previous/, where it would be shared along with the new one.
         raise InputError(f"{out.address} holds an earlier report with prompts in it. Delete it, or give another --out.")
-
-
-def _upload(results: "Results", folder: Path, results_address: str, address: str, log_text: bool) -> str:
-    from outrider.dashboards.report.page import write_report
-    from outrider.tuning.results.tracking import ResultTracker
-
-    options: dict[str, Any] = {"results_address": results_address, "log_text": log_text, "timeout_s": None}
-    with ResultTracker(address, folder, results.name, results.id, **options) as tracker:
-        tracker.log_results(results, write_report)
-    if not tracker.address:
-        raise OutriderError("The upload did not finish. Repeating it adds only what is missing.")
-    return tracker.address

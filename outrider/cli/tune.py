@@ -55,9 +55,7 @@ def tune(
     terminal.show_comparison(results.final)
     terminal.show("\n".join([*results.advice, *result_locations(destination)]))
     if not results.best:
-        raise OutriderError(
-            "Nothing met the constraints, so there is no best.yaml. The report shows the closest trials."
-        )
+        raise OutriderError("Nothing met the constraints, so there is no best.yaml. See the report for the closest.")
     if results.vllm:
         print(f"vLLM:    --speculative-config {shlex.quote(json.dumps(results.vllm))}")
     best = shlex.quote(join_address(destination.out.address, BEST))

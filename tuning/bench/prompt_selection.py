@@ -51,9 +51,22 @@ def select_prompts(
         raise InputError(f"--trace-text fills a length trace, and {file.name} has text of its own. Leave it out.")
     problems: dict[int, BadRow | None] = {}
 
+    def check(prompt: Prompt) -> BadRow | None:
+        if prompt.lengths:
+            total, limit = prompt.lengths.input_length + (prompt.max_tokens or 0), decoder.max_model_len
+            problem = f"The request has {total:,} tokens with its reply, and the model's window holds {limit:,}."
+            return BadRow(prompt.where, problem) if total > limit else None
+        try:
+            job = decoder.make_job(prompt, params, raw)
+        except InputError as error:
+            return BadRow.of(prompt, error)
+        if jobs is not None:
+            jobs[id(prompt)] = job
+        return None
+
     def usable(prompt: Prompt) -> bool:
         if id(prompt) not in problems:
-            problems[id(prompt)] = _check_row(prompt, decoder, params, raw, jobs)
+            problems[id(prompt)] = check(prompt)
         return problems[id(prompt)] is None
 
     groups = choose(usable)
@@ -72,22 +85,6 @@ def select_prompts(
     text = _read_trace_text(trace_text) if trace_text else None
     filled = dict(zip(chosen, length_traces.fill_traces(list(chosen.values()), encode, text), strict=True))
     return [[filled[id(prompt)] for prompt in group] for group in groups], skipped
-
-
-def _check_row(
-    prompt: Prompt, decoder: Decoder, params: SamplingParams, raw: bool, jobs: dict[int, Job] | None
-) -> BadRow | None:
-    if prompt.lengths:
-        total, limit = prompt.lengths.input_length + (prompt.max_tokens or 0), decoder.max_model_len
-        problem = f"The request has {total:,} tokens with its reply, and the model's window holds {limit:,}."
-        return BadRow(prompt.where, problem) if total > limit else None
-    try:
-        job = decoder.make_job(prompt, params, raw)
-    except InputError as error:
-        return BadRow.of(prompt, error)
-    if jobs is not None:
-        jobs[id(prompt)] = job
-    return None
 
 
 def _read_trace_text(path: str) -> str:

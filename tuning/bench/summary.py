@@ -26,6 +26,9 @@ _SCALAR_METRICS = (
 LATENCY_METRICS = tuple(f"{kind}_p{rank}_ms" for kind in ("ttft", "tpot", "gap", "latency") for rank in _PERCENTILES)
 METRICS = (*_SCALAR_METRICS, *LATENCY_METRICS)
 
+Categories = Sequence[str | None]  # the category of each prompt
+Evaluator = QualityEvaluator | None  # None leaves the quality metrics unset
+
 
 @dataclass(frozen=True)
 class SummaryRow(Quality):
@@ -78,19 +81,13 @@ def signed_value(metrics: Mapping[str, float], name: str) -> float:
 
 
 def summarize(
-    outputs: Mapping[str, RepeatedOutputs],
-    categories: Sequence[str | None] = (),
-    evaluator: QualityEvaluator | None = None,
+    outputs: Mapping[str, RepeatedOutputs], categories: Categories = (), evaluator: Evaluator = None
 ) -> list[SummaryRow]:
     return [summarize_method(name, outputs[name], outputs[BASELINE], categories, evaluator) for name in outputs]
 
 
 def summarize_method(
-    name: str,
-    outputs: RepeatedOutputs,
-    baseline: RepeatedOutputs,
-    categories: Sequence[str | None],
-    evaluator: QualityEvaluator | None,
+    name: str, outputs: RepeatedOutputs, baseline: RepeatedOutputs, categories: Categories, evaluator: Evaluator
 ) -> SummaryRow:
     succeeded = [output for repeat in outputs for output in repeat if isinstance(output, TimedOutput)]
     timings, base = _timings(outputs), _timings(baseline)

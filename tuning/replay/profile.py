@@ -51,8 +51,7 @@ class Profile:
 
     def check(self, decoder: Decoder) -> None:
         """Raises if the decoder's models have other shapes than the profiled models, and warns of other weights."""
-        if decoder.head:
-            raise InputError(f"A profile cannot time {decoder.head.description}. Use a draft model, or no profile.")
+        refuse_draft_head(decoder)
         for role, shape in _shapes(decoder).items():
             if shape != self.shapes.get(role):
                 has = f"is of {self.models[role]}, which has another shape" if role in self.models else "has none"
@@ -63,8 +62,14 @@ class Profile:
                 log.warning("The profile timed other weights than those of %s, so it may not apply.", checkpoint.name)
 
 
+def refuse_draft_head(decoder: Decoder) -> None:
+    if head := decoder.head:
+        raise InputError(f"{head.name} is {head.description}, which cannot be profiled or replayed. Use a draft model.")
+
+
 def measure_profile(decoder: Decoder) -> Profile:
     """Times each of the decoder's models alone, unsplit, on one device."""
+    refuse_draft_head(decoder)
     method = "plain"
     if draft := decoder.draft_checkpoint:
         method = "heterogeneous-vocab-sd" if decoder.tokenizer.vocab_differences(Tokenizer(draft)) else "speculative"

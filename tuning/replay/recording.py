@@ -18,6 +18,7 @@ from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, SamplingMetadata, Segment
 from outrider.platform.profiling.cost import ModelProfile
 from outrider.platform.sampling.sampler import Sampler
+from outrider.tuning.replay.profile import refuse_draft_head
 
 _TOP_K = 32
 _CHUNK = 256
@@ -57,10 +58,7 @@ def record(decoder: Decoder, jobs: Sequence[Job]) -> dict[str, Recording]:
 def record_locally(config: DecoderConfig, jobs: Sequence[Job]) -> dict[str, Recording]:
     """Records in this process, wherever the config would place its models."""
     with Decoder(replace(config.on_one_device(), method="plain", options={})) as decoder:
-        if decoder.head:
-            raise InputError(
-                f"{config.draft} is {decoder.head.description}, for which there is no stand-in. Use a draft model."
-            )
+        refuse_draft_head(decoder)
         return record(decoder, jobs)
 
 

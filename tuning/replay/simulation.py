@@ -124,11 +124,8 @@ class Replayer:
             model = load_model(checkpoint, plan, layers)
             return SimulatedLatencyModel(model, self._profile.prices[role], share, clock.sleep)
 
-        loaders = {
-            role: partial(load_with_latency, role)
-            if role in real
-            else ReplayLoader(self._recordings[role], latency, clock.sleep)
-            for role, latency in self._profile.prices.items()
-            if role in real or role in self._recordings
-        }
+        profiled = self._profile.prices.keys()
+        loaders: dict[str, Any] = {role: partial(load_with_latency, role) for role in profiled & real}
+        for role in self._recordings.keys() - real:
+            loaders[role] = ReplayLoader(self._recordings[role], self._profile.prices[role], clock.sleep)
         return ExecutorOverrides(loaders, placement=lambda: clock, clock=clock)

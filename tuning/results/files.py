@@ -141,9 +141,7 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give the --out of a finished bench or sweep."
-        ) from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give the --out of a finished run.") from None
 
 
 def _damaged(path: Path, cause: str) -> InputError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from outrider.platform.core.errors import InputError, unknown_name_error
 from outrider.tuning.bench.summary import METRICS, is_minimized, signed_value
@@ -27,6 +28,10 @@ class Objectives:
     @property
     def metrics(self) -> list[str]:
         return [*self.names, *self.constraints]
+
+    @property
+    def directions(self) -> list[Literal["minimize", "maximize"]]:
+        return ["minimize" if is_minimized(name) else "maximize" for name in self.names]
 
     def signed_values(self, metrics: MetricValues) -> list[float]:
         """The value of each objective, with its sign set so that higher is better."""

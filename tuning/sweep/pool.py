@@ -83,15 +83,10 @@ class TrialDispatcher:
     """Gives each idle worker a trial, and stores the results, until the budget or the search space is used up."""
 
     def __init__(
-        self,
-        sweep: SweepConfig,
-        sampler: TrialSampler,
-        study: SweepStudy,
-        workers: list[SupervisedWorker],
-        threads: Executor,
+        self, sampler: TrialSampler, study: SweepStudy, workers: list[SupervisedWorker], threads: Executor
     ) -> None:
         self.idle = list(workers)
-        self._sweep, self._sampler, self._study, self._threads = sweep, sampler, study, threads
+        self._sweep, self._sampler, self._study, self._threads = study.sweep, sampler, study, threads
         self._running: dict[Future[TrialResult], tuple[SupervisedWorker, Suggestion]] = {}
         self._requeued: list[Suggestion] = []  # trials whose device was lost
         self._origin = time.monotonic() - study.spent_s
@@ -103,7 +98,7 @@ class TrialDispatcher:
             _wait_for_any([loading])
             loading.result()
         while True:
-            while self.idle and (suggestion := self._next()):
+            while self.idle and self._has_budget and (suggestion := self._next()):
                 description = f"trial {len(trials) + len(self._running)}: {suggestion.config.method}"
                 progress(description, len(trials), self._sweep.num_trials)
                 worker, thresholds = self.idle.pop(), self._sampler.prune_thresholds(suggestion.config)
@@ -126,7 +121,7 @@ class TrialDispatcher:
         return started < self._sweep.num_trials and not (late and started)
 
     def _next(self) -> Suggestion | None:
-        return (self._requeued.pop() if self._requeued else self._sampler.ask()) if self._has_budget else None
+        return self._requeued.pop() if self._requeued else self._sampler.ask()
 
     def _run_trial(self, worker: SupervisedWorker, config: MethodConfig, thresholds: RungValues) -> TrialResult:
         trial = new_trial(config, self._sweep)

@@ -62,7 +62,7 @@ def run_sweep(
             destination.tracker.log_missing_trials(study.trials)
             sampler = TrialSampler(sweep, study.frozen_trials, partial(_on_needed_devices, decoder))
             try:
-                results, best = _search_and_evaluate(sweep, sampler, study, destination, progress)
+                results, best = _search_and_evaluate(sampler, study, destination, progress)
             except BaseException:
                 with suppress(OutriderError):  # the study has every trial, and the original error matters more
                     _save_trials_so_far(study, out, settings.log_text)
@@ -74,16 +74,12 @@ def run_sweep(
 
 
 def _search_and_evaluate(
-    sweep: SweepConfig,
-    sampler: TrialSampler,
-    study: SweepStudy,
-    destination: saving.ResultDestination,
-    progress: ProgressCallback,
+    sampler: TrialSampler, study: SweepStudy, destination: saving.ResultDestination, progress: ProgressCallback
 ) -> tuple[Results, DecoderConfig | None]:
     # The placement closes first, which ends any call that a thread is waiting for.
     with ThreadPoolExecutor(1024) as threads, open_placement("ray") as placement:
-        workers = reserve_workers(placement, sweep, max_workers=max(1, sweep.num_trials - len(study.trials)))
-        dispatcher = TrialDispatcher(sweep, sampler, study, workers, threads)
+        workers = reserve_workers(placement, study.sweep, max(1, study.sweep.num_trials - len(study.trials)))
+        dispatcher = TrialDispatcher(sampler, study, workers, threads)
         try:
             dispatcher.run(destination.tracker.log_trial, progress)
         except BaseException:
@@ -92,7 +88,7 @@ def _search_and_evaluate(
             raise
         for worker in dispatcher.idle[1:]:
             worker.close()
-        return _evaluate_top_trials(sweep, sampler, study, dispatcher.idle[0], progress)
+        return _evaluate_top_trials(sampler, study, dispatcher.idle[0], progress)
 
 
 def _save_trials_so_far(study: SweepStudy, out: OutputFolder, log_text: bool) -> None:
@@ -133,9 +129,9 @@ def _on_needed_devices(decoder: Decoder, config: MethodConfig) -> MethodConfig:
 
 
 def _evaluate_top_trials(
-    sweep: SweepConfig, sampler: TrialSampler, study: SweepStudy, worker: SupervisedWorker, progress: ProgressCallback
+    sampler: TrialSampler, study: SweepStudy, worker: SupervisedWorker, progress: ProgressCallback
 ) -> tuple[Results, DecoderConfig | None]:
-    finalists, done = select_top_trials(study.trials, sweep), len(study.trials)
+    sweep, finalists, done = study.sweep, select_top_trials(study.trials, study.sweep), len(study.trials)
     progress("measuring the finalists", done, done)
     final: HoldoutResult = worker.call("evaluate_on_holdout", finalists)
     winner, best, by_concurrency = final.comparison.winner.method, final.best, {}

@@ -4,13 +4,12 @@ import warnings
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
 
-from outrider.tuning.bench.summary import is_minimized
 from outrider.tuning.method_config import MethodConfig
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.space import default_params, grid, suggest
@@ -116,16 +115,12 @@ class TrialSampler:
             yield FixedTrial(trial.params)
 
     def _new_study(self) -> optuna.Study:
-        study = optuna.create_study(sampler=self._sampler, directions=directions(self._sweep))
+        study = optuna.create_study(sampler=self._sampler, directions=self._sweep.objectives.directions)
         study.add_trials(self._history)
         return study
 
     def _rank_key(self, trial: FrozenTrial) -> tuple[bool, float]:
         return _is_feasible(trial), self._sweep.objectives.signed_values(trial.user_attrs["figures"])[0]
-
-
-def directions(sweep: SweepConfig) -> list[Literal["minimize", "maximize"]]:
-    return ["minimize" if is_minimized(name) else "maximize" for name in sweep.objectives.names]
 
 
 def _is_feasible(trial: FrozenTrial) -> bool:

@@ -20,7 +20,7 @@ from outrider.tuning.results.saving import may_store_text
 from outrider.tuning.results.schema import Trial
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.fingerprint import describe_differences, upgrade_fingerprint
-from outrider.tuning.sweep.sampler import RungValues, Suggestion, directions
+from outrider.tuning.sweep.sampler import RungValues, Suggestion
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class SweepStudy:
 
     def __init__(self, sweep: SweepConfig, fingerprint: Mapping[str, str], out: OutputFolder) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
+        self.sweep, storage = sweep, optuna.storages.JournalStorage(out.journal())
         self._stores_text = may_store_text(out, sweep.settings.log_text)
         if optuna.get_all_study_names(storage) and not _can_resume(storage, sweep, fingerprint, out.address):
             optuna.delete_study(study_name=_NAME, storage=storage)
@@ -59,8 +59,8 @@ class SweepStudy:
         return self.frozen_trials[-1].user_attrs["spent_s"] if self.frozen_trials else 0.0
 
     def add(self, suggestion: Suggestion, result: TrialResult, spent_s: float) -> FrozenTrial:
-        (trial, rungs), objectives = result, self._sweep.objectives
-        complete, sign = trial.state == "COMPLETE", -1 if directions(self._sweep)[0] == "minimize" else 1
+        (trial, rungs), objectives = result, self.sweep.objectives
+        complete, sign = trial.state == "COMPLETE", -1 if objectives.directions[0] == "minimize" else 1
         stored = trial if self._stores_text else files.trial_without_text(trial)
         if stored.error != trial.error:
             log.warning("Trial %d failed: %s", len(self.trials), trial.error)
@@ -89,21 +89,20 @@ class SweepStudy:
 
     def _for_database(self, frozen: FrozenTrial) -> FrozenTrial:
         """The database may be on another machine, so without `log_text` it gets no error that may quote a reply."""
-        if not self._sweep.settings.log_text:
+        if not self.sweep.settings.log_text:
             frozen = copy(frozen)
             frozen.user_attrs = frozen.user_attrs | {"error": files.trial_without_text(_trial(frozen, 0)).error}
         return frozen
 
     def _open(self, storage: optuna.storages.BaseStorage, name: str) -> optuna.Study:
-        return optuna.create_study(
-            storage=storage, study_name=name, directions=directions(self._sweep), load_if_exists=True
-        )
+        directions = self.sweep.objectives.directions
+        return optuna.create_study(storage=storage, study_name=name, directions=directions, load_if_exists=True)
 
     def _open_database(self, address: str) -> optuna.Study | None:
         """Copies missing trials to the database. A bad address stops a new sweep, and only warns in a resumed one."""
         try:
             storage = optuna.storages.RDBStorage(address, engine_kwargs={"pool_pre_ping": True})
-            study = self._open(storage, f"{self._sweep.name}-{self.id}")
+            study = self._open(storage, f"{self.sweep.name}-{self.id}")
             study.add_trials(map(self._for_database, self.frozen_trials[len(study.get_trials(deepcopy=False)) :]))
         except Exception as error:
             cause = first_line(error.__cause__ or error).replace(address, redacted(address))

@@ -1,34 +1,61 @@
-"""The worker that runs a sweep's trials."""
+"""The worker that runs a sweep's trials, and then measures the finalists on the holdout."""
 
 import time
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.workers.spec import DRAFT, WRITER
 from outrider.platform.backends.simulated.replay import NotRecorded
 from outrider.platform.core.errors import OutriderError
+from outrider.platform.prompts import Prompt
 from outrider.tuning.bench import measure
-from outrider.tuning.bench.measure import RunOutputs, warm_up
+from outrider.tuning.bench.comparison import Comparison
+from outrider.tuning.bench.measure import RunOutputs
 from outrider.tuning.bench.quality import QualityEvaluator
+from outrider.tuning.bench.run import run_bench
 from outrider.tuning.bench.summary import SummaryRow, summarize_method
-from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.bench.workload import LoadPattern, Workload
+from outrider.tuning.evaluation import LmEvalHarness, LmEvalScores
+from outrider.tuning.evaluation.scoring import AnswerScorer
+from outrider.tuning.method_config import BASELINE, MethodConfig
+from outrider.tuning.replay.profile import measure_profile
+from outrider.tuning.replay.recording import record
+from outrider.tuning.replay.simulation import Replayer, is_replayable
 from outrider.tuning.results.schema import TimingBasis, Trial
-from outrider.tuning.sweep import holdout
 from outrider.tuning.sweep.config import SweepConfig
-from outrider.tuning.sweep.runner import TrialRunner
+from outrider.tuning.sweep.holdout import MIN_USEFUL_SPEEDUP, HoldoutResult
 from outrider.tuning.sweep.sampler import RungValues
+from outrider.tuning.sweep.space import fixed_configs
 from outrider.tuning.sweep.study import TrialResult
 
 _MIN_RUNG_PROMPTS = 4  # the fewest prompts on which a trial may be pruned
+_CONCURRENCIES, _MIN_PROMPTS = (1, 2, 4, 8, 16, 32, 64), 4
 
 
 class SweepWorker:
-    """Runs trials one at a time. It keeps the models loaded, and has its device to itself."""
+    """Runs one method config at a time, measured or replayed. It keeps the models loaded, and has its own device."""
 
     def __init__(self, sweep: SweepConfig) -> None:
-        self._sweep, self._runner = sweep, TrialRunner(sweep)
-        decode = self._runner.decoder.tokenizer.decode
-        self._evaluator = QualityEvaluator(sweep.search_prompts, self._runner.scorer, decode)
+        self._sweep, self._scorer = sweep, AnswerScorer.from_name(sweep.settings.scorer)
+        self._config = sweep.decoder
+        if sweep.profile:  # the profile's machine may have devices that this machine lacks
+            self._config = replace(sweep.decoder, device="auto", backend="auto", threads=None)
+        self._decoder = Decoder(self._config.on_one_device() if sweep.profile else self._config)
+        self._search_workload = self._workload(sweep.search_prompts)
+        self._holdout_workload = self._workload(sweep.holdout_prompts)
+        self._harness = sweep.settings.lm_eval and LmEvalHarness(sweep.settings.lm_eval)
+        self._task_scores: dict[str, LmEvalScores] = {}
+        configs = [] if sweep.profile else fixed_configs(sweep.space)
+        plans = [(config, self._decoder.check(config.apply_to(self._config))) for config in configs]
+        # For each model besides the target, the first config that loads it.
+        users = (next((c for c, plan in plans if name in plan), None) for name in (DRAFT, WRITER, "reward 1"))
+        for config in [*filter(None, users)] or [replace(sweep.plain, devices=None) if sweep.profile else sweep.plain]:
+            self._decoder.start(**config.overrides)  # so a model that cannot load fails the sweep, not each trial
+        if sweep.profile or any(self._basis(config) == "replayed" for config in configs):
+            self._replayer  # noqa: B018 (records now, so that the recording is not part of a trial's time)
+        self._evaluator = QualityEvaluator(sweep.search_prompts, self._scorer, self._decoder.tokenizer.decode)
         self._baselines: dict[tuple[str, TimingBasis], RunOutputs] = {}
         self._warmed_up: set[str] = set()
         count, minimum = len(sweep.search_prompts), max(_MIN_RUNG_PROMPTS, 2 * (sweep.load.concurrency or 1))
@@ -41,26 +68,77 @@ class SweepWorker:
         trial, rungs = new_trial(config, self._sweep), RungValues()
         try:
             try:
-                trial = self._run(trial, config, self._runner.basis(config), thresholds, rungs)
+                trial = self._run(trial, config, self._basis(config), thresholds, rungs)
             except NotRecorded:  # a plug-in may read more of the target than it declares
-                self._runner.replayer.disable_replay(config)
+                self._replayer.disable_replay(config)
                 trial = self._run(trial, config, self._sweep.basis, thresholds, rungs)
         except Exception as error:  # one bad point, such as one that runs out of memory, does not end the sweep
             trial = replace(trial, error=measure.describe_error(error))
         return TrialResult(replace(trial, seconds=time.time() - trial.started), rungs)
 
-    def evaluate_on_holdout(self, configs: dict[str, MethodConfig]) -> holdout.HoldoutResult:
-        return holdout.evaluate_on_holdout(self._runner, configs)
+    def evaluate_on_holdout(self, configs: dict[str, MethodConfig]) -> HoldoutResult:
+        """Compares the finalists on the holdout prompts, and returns the winner as a decoder config."""
+        sweep = self._sweep
+        comparison = self._compare(configs, self._holdout_workload, sweep.settings.repeats)
+        default_baseline = None
+        if configs[BASELINE] != sweep.plain:
+            [default_baseline] = self._compare({BASELINE: sweep.plain}, self._holdout_workload, 1).rows
+        rows = [
+            row if row.failed else self._with_score_loss(row, configs[row.method], default_baseline)
+            for row in comparison.rows
+        ]
+        violations = {row.method: ", and ".join(sweep.objectives.violations(row.metrics)) for row in rows}
+        conditions = dict(comparison.conditions)
+        conditions["max_score_loss"] = sweep.objectives.constraints.get("score_loss")
+        if sweep.profile:
+            machine = {"hardware": sweep.profile.hardware, "backend": sweep.profile.backend}
+            conditions["models"] = {role: model | machine for role, model in conditions["models"].items()}
+        if tasks := sweep.settings.lm_eval:
+            conditions |= {"lm_eval": vars(tasks), "scorers": {}}
+        comparison = replace(
+            comparison,
+            rows=rows,
+            conditions=conditions,
+            faults={name: text for name, text in violations.items() if text} | comparison.faults,
+            objective=sweep.objectives.names[0],
+            tie_breakers=sweep.objectives.names[1:],
+        )
+        if (name := comparison.winner.method) in comparison.faults:
+            return HoldoutResult(comparison, None, [])
+        decoder, best = self._decoder_for(configs[name], sweep.basis), configs[name].apply_to(sweep.decoder)
+        decoder.start(**configs[name].overrides)
+        if limit := sweep.objectives.constraints.get("memory_gb"):  # or the KV cache takes its default share
+            fitting = min(int(limit * 1e9 - weights) // max(1, slot) for weights, slot in measure.device_bytes(decoder))
+            best = replace(best, cache_tokens=min(fitting, decoder.model_info["target"].cache_tokens))
+        return HoldoutResult(comparison, best, [(spec.role, spec.device) for spec in decoder.placement_plan.values()])
 
     def scan_concurrency(
         self, config: MethodConfig, serial_rows: list[SummaryRow] | None
     ) -> dict[int, list[SummaryRow]]:
-        return holdout.scan_concurrency(self._runner, config, serial_rows)
+        """Measures the baseline and the config at doubling concurrency, until the speed-up or the prompts run out.
+
+        `serial_rows` are their rows at a concurrency of 1, if those were already measured.
+        """
+        sweep, by_concurrency = self._sweep, {}
+        configs = {BASELINE: sweep.baseline(config), config.method: config}
+        prompts = sweep.holdout_prompts + (
+            sweep.search_prompts if sweep.search_prompts != sweep.holdout_prompts else []
+        )
+        for concurrency in (count for count in _CONCURRENCIES if count <= len(prompts)):
+            workload = replace(self._workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))
+            plain, row = serial_rows if serial_rows and concurrency == 1 else self._compare(configs, workload, 1).rows
+            if row.failed:
+                break
+            rows = [plain, replace(row, method=config.method)]
+            by_concurrency[concurrency] = _with_prefill(*rows) if concurrency == 1 else rows
+            if (row.speedup or 0) < MIN_USEFUL_SPEEDUP and concurrency > 1:
+                break
+        return by_concurrency
 
     def _run(
         self, trial: Trial, config: MethodConfig, basis: TimingBasis, thresholds: RungValues, rungs: RungValues
     ) -> Trial:
-        runner, objectives, baseline_config = self._runner, self._sweep.objectives, self._sweep.baseline(config)
+        objectives, baseline_config = self._sweep.objectives, self._sweep.baseline(config)
         baseline = self._baseline_outputs(baseline_config, basis)
 
         def should_continue(outputs: RunOutputs) -> bool:
@@ -70,11 +148,11 @@ class SweepWorker:
 
         outputs = baseline if config == baseline_config else self._outputs(config, basis, self._rungs, should_continue)
         row, complete = self._row(outputs, baseline), len(outputs) == len(baseline)
-        target = runner.decoder_for(config, basis).model_info["target"]
+        target = self._decoder_for(config, basis).model_info["target"]
         if complete:
             plain = self._sweep.plain
             default = None if baseline_config == plain else self._baseline_outputs(plain, basis)
-            row = runner.with_score_loss(row, config, self._row(default, default) if default else None)
+            row = self._with_score_loss(row, config, self._row(default, default) if default else None)
         if missing := [name for name in objectives.names if complete and name not in row.metrics]:
             raise OutriderError(f"The replies were too short to give a {missing[0]}.")
         machine = self._sweep.profile or target
@@ -94,11 +172,11 @@ class SweepWorker:
         return self._baselines[config.key, basis]
 
     def _outputs(self, config: MethodConfig, basis: TimingBasis, *pruning: Any) -> RunOutputs:
-        run = partial(measure.run_workload, self._runner.decoder_for(config, basis), config)
+        run = partial(measure.run_workload, self._decoder_for(config, basis), config)
         if basis == "measured" and config.method not in self._warmed_up:
-            warm_up(run, self._runner.search_workload)
+            measure.warm_up(run, self._search_workload)
             self._warmed_up.add(config.method)
-        outputs = run(self._runner.search_workload, *pruning)
+        outputs = run(self._search_workload, *pruning)
         if failure := next((output for output in outputs if isinstance(output, OutriderError)), None):
             raise failure
         return outputs
@@ -106,8 +184,92 @@ class SweepWorker:
     def _row(self, outputs: RunOutputs, baseline: RunOutputs) -> SummaryRow:
         return summarize_method("trial", [outputs], [baseline[: len(outputs)]], (), self._evaluator)
 
+    def _compare(self, configs: dict[str, MethodConfig], workload: Workload, repeats: int) -> Comparison:
+        basis = self._sweep.basis
+        comparison = run_bench(
+            self._decoder_for(configs[BASELINE], basis),
+            configs,
+            workload,
+            repeats=repeats,
+            scorer=self._scorer,
+            tolerate_errors=True,
+            max_score_loss=1,  # the sweep's constraints limit the loss
+            decoder_for=partial(self._decoder_for, basis=basis) if basis == "predicted" else None,
+        )
+        # A method may fail because it needs more than was recorded, which only another worker may have found.
+        failed = [row for row in comparison.rows if basis == "predicted" and row.failed]
+        disabled = [row for row in failed if self._replayer.disable_replay(configs[row.method])]
+        return self._compare(configs, workload, repeats) if disabled else comparison
+
+    def _workload(self, prompts: list[Prompt]) -> Workload:
+        workload = Workload.build(
+            self._decoder, prompts, self._sweep.params, self._sweep.load, self._sweep.settings.raw
+        )
+        return replace(workload, include_prefill=self._sweep.is_guided, skipped_rows=self._sweep.skipped_rows)
+
+    def _basis(self, config: MethodConfig) -> TimingBasis:
+        """Only local placement is replayed, since cost tables do not show how concurrent workers slow each other."""
+        if self._sweep.profile:
+            return "predicted"
+        allowed = self._config.placement == "local" and self._sweep.settings.replay and not self._sweep.is_guided
+        replayed = allowed and self._is_recordable and is_replayable(config.apply_to(self._config))
+        return "replayed" if replayed else "measured"
+
+    def _decoder_for(self, config: MethodConfig, basis: TimingBasis) -> Decoder:
+        return self._decoder if basis == "measured" else self._replayer.decoder_for(config)
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        jobs = [*self._search_workload.jobs, *(self._holdout_workload.jobs if self._sweep.profile else ())]
+        recordings = record(self._decoder, jobs) if self._is_recordable else {}
+        return Replayer(self._config, self._sweep.profile or measure_profile(self._decoder), recordings)
+
+    def _with_score_loss(
+        self, row: SummaryRow, config: MethodConfig, default_baseline: SummaryRow | None = None
+    ) -> SummaryRow:
+        """Returns the row with `score_loss` set.
+
+        `default_baseline` is the baseline's row with the sweep's default canvas options, if the config has other ones.
+        """
+        if self._harness:
+            scores, baselines = self._task_score(config), (self._sweep.baseline(config), self._sweep.plain)
+            loss = round(max(self._task_score(baseline).score for baseline in baselines) - scores.score, 9)
+            row = replace(row, score=scores.score, score_interval=scores.interval, gain_interval=None)
+            return replace(row, score_by_category={}, score_loss=loss, loss_basis="lm-eval")
+        if config.exactness != "lossy":  # any difference from the baseline is sampling noise or rounding
+            row = replace(row, score_loss=0.0)
+        if default_baseline and default_baseline.score is not None and row.score is not None:
+            # Canvas options that lower the baseline's score too must not hide the loss.
+            loss = round(default_baseline.score - row.score, 9)
+            return replace(row, score_loss=loss, loss_basis="score") if loss > row.score_loss else row
+        return row
+
+    @property
+    def _is_recordable(self) -> bool:
+        all_params = (params for _, params in (*self._search_workload.jobs, *self._holdout_workload.jobs))
+        needs_logprobs = any(params.logprobs is not None or params.prompt_logprobs is not None for params in all_params)
+        return not (self._decoder.checkpoint.denoiser_spec or self._decoder.head or needs_logprobs)
+
+    def _task_score(self, config: MethodConfig) -> LmEvalScores:
+        assert self._harness
+        config = config if config.exactness == "lossy" else self._sweep.baseline(config)
+        if config.key not in self._task_scores:
+            changes = replace(config, devices=None).overrides if self._sweep.profile else config.overrides
+            self._decoder.start(**changes, max_batch=self._config.max_batch)
+            self._task_scores[config.key] = self._harness.score(self._decoder)
+        return self._task_scores[config.key]
+
 
 def new_trial(config: MethodConfig, sweep: SweepConfig) -> Trial:
     """A trial record for the config. Its state is FAIL until the trial has run."""
     devices = config.devices or sweep.decoder.devices
     return Trial(-1, "FAIL", config.method, config.options, devices, {}, sweep.basis, time.time(), 0.0)
+
+
+def _with_prefill(*rows: SummaryRow) -> list[SummaryRow]:
+    """Recomputes serial speeds with the prefill included, so that they are comparable with batched speeds."""
+    speeds = [row.tokens / sum(row.time_split.values()) for row in rows]
+    return [
+        replace(row, tokens_per_s=speed, speedup=speed / speeds[0], speedup_interval=None)
+        for row, speed in zip(rows, speeds, strict=True)
+    ]

@@ -133,9 +133,8 @@ def against_transformers(
             logits = model(fed, logits_to_keep=len(reply)).logits[0, -len(reply) :].cpu()
         gaps = logits.amax(1) - logits.gather(1, reply[:, None])[:, 0]
         for position in gaps.nonzero()[:, 0].tolist():
-            expected, gap = int(logits[position].argmax()), float(gaps[position])
-            found = output.token_ids[position]
-            differences.append(_mismatch(decoder, prompt, position, expected, found, gap, _near_tie_limit(decoder)))
+            tokens, gap = (int(logits[position].argmax()), output.token_ids[position]), float(gaps[position])
+            differences.append(_mismatch(decoder, prompt, position, tokens, gap, gap > _near_tie_limit(decoder)))
     return _build_check("plain against transformers", "transformers in float32", outputs, differences)
 
 
@@ -157,13 +156,13 @@ def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: O
     ids, params = job
     if MethodConfig(decoder.config.method).is_guided:  # a search chooses whole steps, so a token has no logit gap
         is_fault = all(info.is_bitwise for info in decoder.model_info.values() if info.weight_bytes)
-        return replace(_mismatch(decoder, prompt, position, expected, found, None, 0), is_fault=is_fault)
+        return _mismatch(decoder, prompt, position, (expected, found), None, is_fault)
     gap = None
     # A denoiser's token does not follow from a prefix, so it has no logit gap.
     if expected is not None and found is not None and not decoder.checkpoint.denoiser_spec:
         gap = _logit_gap(decoder, ids + plain.token_ids[:position], params, found)
     limit = -1 if decoder.model_info["target"].is_bitwise else _near_tie_limit(decoder)
-    return _mismatch(decoder, prompt, position, expected, found, gap, limit)
+    return _mismatch(decoder, prompt, position, (expected, found), gap, is_fault=gap is None or gap > limit)
 
 
 def _logit_gap(decoder: Decoder, prefix: list[int], params: SamplingParams, token: int) -> float:
@@ -177,18 +176,11 @@ def _logit_gap(decoder: Decoder, prefix: list[int], params: SamplingParams, toke
 
 
 def _mismatch(
-    decoder: Decoder,
-    prompt: Prompt,
-    position: int,
-    expected: int | None,
-    found: int | None,
-    gap: float | None,
-    limit: float,
+    decoder: Decoder, prompt: Prompt, position: int, tokens: Sequence[int | None], gap: float | None, is_fault: bool
 ) -> TokenMismatch:
-    texts = ["" if token is None else decoder.tokenizer.decode([token]) for token in (expected, found)]
-    return TokenMismatch(
-        prompt.id, position, expected, found, texts[0], texts[1], gap, is_fault=gap is None or gap > limit
-    )
+    """`tokens` are the expected token and the token that was found."""
+    texts = ["" if token is None else decoder.tokenizer.decode([token]) for token in tokens]
+    return TokenMismatch(prompt.id, position, tokens[0], tokens[1], texts[0], texts[1], gap, is_fault)
 
 
 def _near_tie_limit(decoder: Decoder) -> float:

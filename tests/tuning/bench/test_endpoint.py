@@ -110,7 +110,7 @@ def test_each_prompt_goes_to_its_route_with_its_settings(server):
     replies = endpoint.run(prompts, params, LoadPattern(), False) + endpoint.run(
         prompts[:1], params[:1], LoadPattern(), True
     )
-    assert {(r.text, r.tokens, r.prompt_tokens, len(r.chunk_times_s)) for r in replies} == {("é b", 7, 3, 2)}
+    assert {(r.text, r.tokens, len(r.chunk_times_s)) for r in replies} == {("é b", 7, 2)}
     usual = {"model": "big", "stream": True, "stream_options": {"include_usage": True}}
     usual |= {"max_tokens": 256, "temperature": 0, "top_p": 1}
     assert server.seen[1:] == [
@@ -123,7 +123,7 @@ def test_each_prompt_goes_to_its_route_with_its_settings(server):
 
 def test_chunks_are_never_counted_as_tokens(server):
     [reply] = run(server, ["no usage"])
-    assert (reply.text, reply.tokens, reply.prompt_tokens) == ("é b", None, None)
+    assert (reply.text, reply.tokens) == ("é b", None)
 
 
 def test_a_closed_load_keeps_its_concurrency(server):

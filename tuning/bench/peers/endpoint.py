@@ -36,7 +36,6 @@ class EndpointOutput:
 
     text: str  # includes reasoning and tool calls, since the server decoded those too
     tokens: int | None  # the server's count, if it reports one
-    prompt_tokens: int | None
     arrived_s: float  # when the request was due or, under a closed-loop load, when it was sent
     # When each chunk of text came, which may hold several tokens; for an empty reply, its end.
     chunk_times_s: list[float]
@@ -195,10 +194,9 @@ class _StreamAccumulator:
     def finish(self, arrived_s: float, ended_s: float) -> EndpointOutput:
         if not self._ended:
             raise OutriderError("Cut short: the stream ended before the reply did.")
-        counts = [self._usage.get(name) for name in ("completion_tokens", "prompt_tokens")]
-        # Some servers fill usage with zeros.
-        tokens, prompt_tokens = (count if type(count) is int and count > 0 else None for count in counts)
-        return EndpointOutput("".join(self._chunks), tokens, prompt_tokens, arrived_s, self._times or [ended_s])
+        count = self._usage.get("completion_tokens")
+        tokens = count if type(count) is int and count > 0 else None  # some servers fill usage with zeros
+        return EndpointOutput("".join(self._chunks), tokens, arrived_s, self._times or [ended_s])
 
 
 def _base_url(url: str) -> str:

@@ -29,6 +29,7 @@ _SQL_LOGGERS = ("mlflow.store.db.utils", "sqlalchemy.pool")
 _MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 250, 6000
 
 MetricPoint = tuple[str, int, float]  # a metric, a step and a value
+Values = Mapping[str, Any]  # parameters or tags, which may be nested
 
 
 def import_mlflow() -> Any:
@@ -92,11 +93,7 @@ class MlflowStore:
         self.client.set_terminated(run, status, _ms(ended))
 
     def log(
-        self,
-        run: str,
-        points: Sequence[MetricPoint] = (),
-        params: Mapping[str, Any] | None = None,
-        tags: Mapping[str, Any] | None = None,
+        self, run: str, points: Sequence[MetricPoint] = (), params: Values | None = None, tags: Values | None = None
     ) -> None:
         entities, now = self._mlflow.entities, _ms()
         self.client.log_batch(

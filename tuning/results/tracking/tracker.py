@@ -4,6 +4,7 @@ import logging
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryDirectory
@@ -127,7 +128,10 @@ class ResultTracker:
         results = results if self._with_text else files.without_text(results)
         try:
             with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                self._log_metrics(results)
+                self._submit(lambda parent: parent.update(runs.parent_run_data(results)))
+                for row in results.final.rows if results.kind == "bench" else ():
+                    self._submit(partial(runs.ParentRun.add_child, data=runs.method_run_data(results, row)))
+                self.log_missing_trials(results.trials)
                 folder = self._folder if saved_names and self._with_text else Path(scratch)
                 names = saved_names if folder == self._folder else self._write_artifacts(results, write_report, folder)
                 self._submit(lambda parent: parent.log_artifacts(folder, names))
@@ -163,17 +167,9 @@ class ResultTracker:
         if not self._failed:
             self._logger.submit(lambda: self._parent and write(self._parent))
 
-    def _add(self, data: runs.RunData) -> None:
-        self._submit(lambda parent: parent.add_child(data))
-
     def _add_trial(self, trial: Trial) -> None:
-        self._add(runs.trial_run_data(trial if self._with_text else files.trial_without_text(trial)))
-
-    def _log_metrics(self, results: Results) -> None:
-        self._submit(lambda parent: parent.update(runs.parent_run_data(results)))
-        for row in results.final.rows if results.kind == "bench" else ():
-            self._add(runs.method_run_data(results, row))
-        self.log_missing_trials(results.trials)
+        data = runs.trial_run_data(trial if self._with_text else files.trial_without_text(trial))
+        self._submit(lambda parent: parent.add_child(data))
 
     def _write_artifacts(self, results: Results, write_report: files.WriteReport | None, folder: Path) -> list[str]:
         names = files.write_results(results, folder)
