@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +20,15 @@ class HiddenStateCache:
     """
 
     def __init__(self) -> None:
-        self.max_bytes, self.num_bytes = MAX_HIDDEN_STATE_BYTES, 0
+        self.num_bytes = 0
         self.layers: dict[int, dict[int, Rows]] = defaultdict(dict)
+
+    @cached_property
+    def max_bytes(self) -> int:
+        """The fixed limit, or an eighth of the machine's or the container's memory if that is less."""
+        from outrider.platform.profiling import machine  # imports torch, which listing the methods does not need
+
+        return min(MAX_HIDDEN_STATE_BYTES, machine.memory_bytes("cpu") // 8)
 
     def store(self, layer: int, slots: Iterable[int], rows: Rows) -> None:
         """Copies rows, in order, for as long as they fit. A slot that has a row keeps it."""

@@ -7,6 +7,7 @@ from outrider.pipelines.engine.request import Request, ResumeState
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.core.segments import OutputSpec, Segment
 from outrider.platform.kv_cache import hidden_states
+from outrider.platform.profiling import machine
 from tests.support.decoders import assert_nothing_held, decoder, params, replies, run, worker_of
 from tests.support.eagle import LAYERS, WIDTH, RandomEagleHead
 from tests.support.faults import FaultyPlacement
@@ -90,11 +91,15 @@ def test_states_are_dropped_with_their_slots(eagle3):
 
 
 @pytest.mark.parametrize(("max_tokens", "cached_tokens"), [(100, 49), (20, 16)])
-def test_states_stay_within_their_budget(eagle3, monkeypatch, max_tokens, cached_tokens):
+@pytest.mark.parametrize("limit", ["fixed", "small machine"])
+def test_states_stay_within_their_budget(eagle3, monkeypatch, limit, max_tokens, cached_tokens):
     """Older prefixes give way. A prompt that is over the budget by itself keeps its start."""
     _, drafts = run_with_drafts(eagle3(), PROMPT)
-    monkeypatch.setattr(hidden_states, "MAX_HIDDEN_STATE_BYTES", max_tokens * TOKEN_BYTES)
     made = eagle3()
+    if limit == "fixed":
+        monkeypatch.setattr(hidden_states, "MAX_HIDDEN_STATE_BYTES", max_tokens * TOKEN_BYTES)
+    else:
+        monkeypatch.setattr(machine, "memory_bytes", lambda device: 8 * max_tokens * TOKEN_BYTES)
     for prompt in ([1] * 50, [2] * 50, PROMPT):
         run(made, [prompt])
         assert 0 < cache_of(made).hidden_state_bytes <= max_tokens * TOKEN_BYTES
