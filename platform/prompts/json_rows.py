@@ -79,9 +79,7 @@ class _Scanner:
 
     def opens_list_of_rows(self, start: int) -> bool:
         """Whether a list starts here that is not itself one prompt, made of messages or token ids."""
-        if self._text[start] != "[":
-            return False
-        if _LOG_PREFIX.match(self._text, start):
+        if self._text[start] != "[" or _LOG_PREFIX.match(self._text, start):
             return False
         try:
             item, _ = _DECODER.raw_decode(self._text, _skip(self._text, start + 1))

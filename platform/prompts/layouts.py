@@ -9,25 +9,12 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from outrider.platform.core.errors import InputError
-from outrider.platform.prompts import length_traces, log_fields, request_bodies
+from outrider.platform.prompts import length_traces, log_fields, request_bodies, rows
 from outrider.platform.prompts.conversions import chat_messages, from_responses, is_responses_request
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.limits import check_length, checked_messages, checked_text
 from outrider.platform.prompts.prompt import Prompt
-from outrider.platform.prompts.rows import (
-    ANSWER_COLUMNS,
-    CHAT_COLUMNS,
-    ID_COLUMNS,
-    LIMIT_COLUMNS,
-    PROMPT_COLUMNS,
-    REFERENCE_COLUMNS,
-    REQUEST_COLUMNS,
-    Fields,
-    FileRow,
-    as_fields,
-    length_columns,
-    no_prompt_column,
-)
+from outrider.platform.prompts.rows import Fields, FileRow, as_fields
 
 # The nested settings that `Prompt.sampling` holds. Saved sweeps hash it, so others are read only into `Prompt.body`.
 _SETTINGS_COLUMNS = ("sampling_params", "extra_body", "parameters")
@@ -63,14 +50,12 @@ class FileLayout:
             if isinstance(row.value, dict):
                 fields = {name: own for name, own in as_fields(row.value).items() if not log_fields.is_blank(own, name)}
                 with suppress(InputError):
-                    last_roles.append(
-                        checked_messages(chat_messages(embedded_json(fields.get("messages"))))[-1]["role"]
-                    )
+                    chat = checked_messages(chat_messages(embedded_json(fields.get("messages"))))
+                    last_roles.append(chat[-1]["role"])
                     has_settings |= request_bodies.has_request_fields(fields) or bool(log_fields.logged_time(fields))
-                    has_answers |= "model" not in fields and not fields.keys().isdisjoint((*ANSWER_COLUMNS, "scorer"))
-        return cls(
-            column, raw, has_settings and not has_answers and 2 * last_roles.count("assistant") <= len(last_roles)
-        )
+                    has_answers |= "model" not in fields and bool(fields.keys() & {*rows.ANSWER_COLUMNS, "scorer"})
+        half_await_reply = 2 * last_roles.count("assistant") <= len(last_roles)
+        return cls(column, raw, has_settings and not has_answers and half_await_reply)
 
 
 def prompts_in(row: FileRow, index: int, layout: FileLayout, warn: Callable[[str], None]) -> Iterator[Prompt]:
@@ -88,18 +73,18 @@ def prompts_in(row: FileRow, index: int, layout: FileLayout, warn: Callable[[str
     if column is None and is_responses_request(fields, _route(fields), wrapped):
         (fields, dropped), wrapped = from_responses(fields), True
         unused.update(dropped)
-    if (lengths := length_columns(fields)) and not fields.keys() & PROMPT_COLUMNS:
+    if (lengths := rows.length_columns(fields)) and not fields.keys() & rows.PROMPT_COLUMNS:
         if column is None:
             base = _base_prompt(length_traces.with_time_unit(fields, lengths), row, index, warn)
             yield from filter(None, [length_traces.trace_prompt(base, fields, lengths)])
             return
         if column in (*lengths, "hash_ids", "timestamp"):
             raise InputError(f"The row is from a length trace, whose {column!r} is no prompt. Leave --column out.")
-    key = column or next((key for key in PROMPT_COLUMNS if fields.get(key) is not None), None)
+    key = column or next((key for key in rows.PROMPT_COLUMNS if fields.get(key) is not None), None)
     if key is None or key not in fields:
-        if column is None and fields.keys() & PROMPT_COLUMNS:
+        if column is None and fields.keys() & rows.PROMPT_COLUMNS:
             raise _empty()
-        raise InputError(no_prompt_column(list(fields), column))
+        raise InputError(rows.no_prompt_column(list(fields), column))
     if column is None:
         unused |= _unused_prompt_parts(fields, key)
         fields = _join_prompt_parts(fields, key)
@@ -161,18 +146,12 @@ def _body(fields: Fields, key: str, is_request: bool) -> tuple[Fields | None, se
     settings, nested = request_bodies.request_settings({name: value for name, value in fields.items() if name != key})
     body = request_bodies.request_body(settings, _max_tokens(settings), is_request)
     unused = request_bodies.unused_fields(settings, nested, body, is_request)
-    if (
-        key == "prompt"
-        and not is_request
-        and isinstance(fields[key], str)
-        and "model" in settings
-        and request_bodies.has_request_fields(settings.keys() - {"model"})
-    ):
+    is_plain_text = key == "prompt" and not is_request and isinstance(fields[key], str)
+    if is_plain_text and "model" in settings and request_bodies.has_request_fields(settings.keys() - {"model"}):
         unused.add("model (give --raw if these are /v1/completions requests)")
-    adds = body.keys() - {*log_fields.SAMPLING_COLUMNS, "max_tokens"} or any(
-        map(fields.get, request_bodies.LITELLM_SETTINGS)
-    )
-    return body if is_request or adds else None, unused
+    beyond_sampling = body.keys() - {*log_fields.SAMPLING_COLUMNS, "max_tokens"}
+    needs_body = is_request or beyond_sampling or any(map(fields.get, request_bodies.LITELLM_SETTINGS))
+    return body if needs_body else None, unused
 
 
 def _as_request(prompt: Prompt, body: Fields, value: object, system: str | None) -> Prompt:
@@ -191,11 +170,11 @@ def _unwrap(fields: Fields, column: str | None) -> tuple[Fields, bool]:
     logged = False
     if fields.get("messages") in ({}, "{}"):  # LiteLLM's spend log, which then has them only in the request
         fields = fields | {"messages": None}
-    for key in (*REQUEST_COLUMNS, *_OTHER_WRAPPERS):
-        if any(fields.get(name) is not None for name in ([column] if column else PROMPT_COLUMNS)):
+    for key in (*rows.REQUEST_COLUMNS, *_OTHER_WRAPPERS):
+        if any(fields.get(name) is not None for name in ([column] if column else rows.PROMPT_COLUMNS)):
             break
         request = embedded_json(fields.get(key))
-        if isinstance(request, dict) and (key in REQUEST_COLUMNS or "messages" in request):
+        if isinstance(request, dict) and (key in rows.REQUEST_COLUMNS or "messages" in request):
             fields = {name: item for name, item in fields.items() if name != key} | _fields(request)
             logged = True
     return fields, logged
@@ -250,7 +229,7 @@ def _unused_prompt_parts(fields: Fields, key: str) -> set[str]:
 
 
 def _join_prompt_parts(fields: Fields, key: str) -> Fields:
-    """Join the layouts that spread one prompt over two fields."""
+    """Joins a prompt that its layout spreads over two fields."""
     text = fields[key]
     if not isinstance(text, str):
         return fields
@@ -265,9 +244,9 @@ def _join_prompt_parts(fields: Fields, key: str) -> Fields:
 
 def _batch(value: object, key: str) -> list[object]:
     """The separate prompts in one field."""
-    if key in (*CHAT_COLUMNS, "turns"):
+    if key in (*rows.CHAT_COLUMNS, "turns"):
         value = embedded_json(value)
-    if key in CHAT_COLUMNS:
+    if key in rows.CHAT_COLUMNS:
         is_batch = isinstance(value, list) and value and all(isinstance(chat, list) for chat in value)  # LangChain's
         return [checked_messages(chat_messages(chat)) for chat in (cast(list[object], value) if is_batch else [value])]
     if isinstance(value, list) and value and isinstance(value[0], (str, list)):
@@ -302,9 +281,8 @@ def _with_chat(prompt: Prompt, messages: list[Fields], system: str | None) -> Pr
 
 
 def _with_system(messages: list[Fields], system: str | None) -> list[Fields]:
-    return (
-        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
-    )
+    lacks_system = system and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if lacks_system else messages
 
 
 def _empty() -> InputError:
@@ -323,7 +301,7 @@ def _text(fields: Fields, *keys: str) -> str | None:
 
 
 def _id(fields: Fields) -> str | int | None:
-    for key in ID_COLUMNS:
+    for key in rows.ID_COLUMNS:
         value = fields.get(key)
         if isinstance(value, (int, float)) and value % 1 == 0:
             return int(value)
@@ -333,7 +311,7 @@ def _id(fields: Fields) -> str | int | None:
 
 
 def _reference(fields: Fields, prompt_key: str) -> str | None:
-    for key in REFERENCE_COLUMNS:
+    for key in rows.REFERENCE_COLUMNS:
         value = embedded_json(fields.get(key)) if prompt_key == "turns" else fields.get(key)
         while isinstance(value, list) and value:  # one for each turn, or several that are acceptable
             value = value[0]
@@ -343,7 +321,7 @@ def _reference(fields: Fields, prompt_key: str) -> str | None:
 
 
 def _max_tokens(fields: Fields) -> int | None:
-    text = _text(fields, *LIMIT_COLUMNS)
+    text = _text(fields, *rows.LIMIT_COLUMNS)
     if text is None or text.lower() in ("inf", "infinity"):  # as Langfuse logs no limit
         return None
     if text == "0" and fields.get("echo") is True:  # a request that only scores its prompt, and takes one pass

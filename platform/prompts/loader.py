@@ -176,12 +176,8 @@ def _warn_of_respelt_categories(prompts: Sequence[Prompt], name: str) -> None:
     for category in dict.fromkeys(filter(None, (prompt.category for prompt in prompts))):
         folded = unicodedata.normalize("NFKC", category).casefold().rstrip(".")
         if (first := spellings.setdefault(folded, category)) != category:
-            log.warning(
-                "%s: %a and %a count as two categories. If they are one, spell them alike.",
-                name,
-                first[:80],
-                category[:80],
-            )
+            pair = f"{first[:80]!a} and {category[:80]!a}"
+            log.warning("%s: %s count as two categories. If they are one, spell them alike.", name, pair)
             return
 
 

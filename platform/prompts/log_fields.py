@@ -1,4 +1,4 @@
-"""What a log knows of a request besides its prompt: its sampling settings, and when it came."""
+"""Reads a logged request's sampling settings and its time of arrival."""
 
 import math
 import re
@@ -34,11 +34,8 @@ _SERIAL_DAYS = (43_831, 54_789)  # 2020 and 2050, as spreadsheets count
 
 def row_sampling(fields: Mapping[str, object]) -> dict[str, Any] | None:
     """The row's settings, checked, by the names of SamplingParams."""
-    readers = dict.fromkeys(_NUMBERS + _PENALTIES, as_number) | {
-        "stop": _stops,
-        "logit_bias": _bias,
-        "ignore_eos": as_flag,
-    }
+    other_readers = {"stop": _stops, "logit_bias": _bias, "ignore_eos": as_flag}
+    readers = dict.fromkeys(_NUMBERS + _PENALTIES, as_number) | other_readers
     given = {name: read(fields[name]) for name, read in readers.items() if not is_blank(fields.get(name), name)}
     try:
         checked = {name: check_value(SamplingParams, name, value) for name, value in given.items()}

@@ -157,9 +157,8 @@ def requests_fingerprint(prompts: Sequence[Prompt]) -> str | None:
         return None
     digest = hashlib.sha256()
     for prompt in prompts:  # the order of a schema's keys decides the reply, so only the body's own keys are sorted
-        digest.update(
-            json.dumps([sorted((prompt.body or {}).items()), prompt.server_defaults, prompt.messages]).encode()
-        )
+        request = [sorted((prompt.body or {}).items()), prompt.server_defaults, prompt.messages]
+        digest.update(json.dumps(request).encode())
     return digest.hexdigest()[:16]
 
 

@@ -26,6 +26,8 @@ _DELIVERY_FIELDS = frozenset(
         *("prompt_cache_options", "details", "max_retries", "timeout", "extra_headers", "extra_body"),
     }
 )
+# Fields that are not copied into a body as they stand, and are never reported as unused.
+_READ_ELSEWHERE = frozenset({*_DELIVERY_FIELDS, *LIMIT_COLUMNS, *log_fields.SAMPLING_COLUMNS, "messages", "prompt"})
 # Other servers' and data sets' names for things that change the prompt or the reply. None of them is used.
 _FOREIGN_FIELDS = frozenset(
     {
@@ -63,15 +65,7 @@ def has_request_fields(names: Iterable[str]) -> bool:
 def request_body(settings: Fields, max_tokens: int | None, is_request: bool) -> Fields:
     """The request body for `settings`, without the prompt. The body asks for one reply, with no streaming."""
     names = _REQUEST_FIELDS if is_request else _DATA_SET_FIELDS
-    skipped = {
-        *_DELIVERY_FIELDS,
-        *LIMIT_COLUMNS,
-        *log_fields.SAMPLING_COLUMNS,
-        "messages",
-        "prompt",
-        "n",
-        "best_of",
-    }
+    skipped = {*_READ_ELSEWHERE, "n", "best_of"}
     body = {name: _json_value(value) for name, value in settings.items() if name in names and name not in skipped}
     if "cache_salt" in body:  # which is text, even if it spells a number
         body["cache_salt"] = str(settings["cache_salt"])
@@ -104,7 +98,7 @@ def _check_json(body: str) -> None:
 
 def unused_fields(settings: Fields, nested: set[str], body: Fields, is_request: bool) -> set[str]:
     """The settings that would change the prompt or the reply, and are not in `body`."""
-    used = {*body, *_DELIVERY_FIELDS, *LIMIT_COLUMNS, *log_fields.SAMPLING_COLUMNS, "messages", "prompt"}
+    used = {*body, *_READ_ELSEWHERE}
     others = nested.union(_OLLAMA_FIELDS) if is_request else nested
     known = (name for name in settings if name in _REQUEST_FIELDS or name in _FOREIGN_FIELDS or name in others)
     values = {name: _json_value(settings[name]) for name in known if name not in used}

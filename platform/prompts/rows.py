@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, dict) and (
-        ("role" in value and "content" in value) or ("from" in value and "value" in value)
-    )
+    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
 
 
 Fields = dict[str, Any]  # of one row, by `column_name`

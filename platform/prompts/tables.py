@@ -9,16 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from outrider.platform.core.errors import InputError
-from outrider.platform.prompts import limits
-from outrider.platform.prompts.rows import (
-    ID_COLUMNS,
-    PROMPT_COLUMNS,
-    FileRow,
-    column_name,
-    holds_prompts,
-    length_columns,
-    no_prompt_column,
-)
+from outrider.platform.prompts import limits, rows
+from outrider.platform.prompts.rows import ID_COLUMNS, PROMPT_COLUMNS, FileRow, column_name, holds_prompts
 from outrider.platform.prompts.source import lines, too_large
 
 log = logging.getLogger(__name__)
@@ -51,9 +43,7 @@ class _Header(NamedTuple):
     @property
     def is_certain(self) -> bool:
         """Whether the line has names that no row of data would have: a known second column, or a trace's columns."""
-        return bool(length_columns(self.names)) or any(
-            name in (*ID_COLUMNS, "category", "max_tokens") for name in self.names
-        )
+        return bool(rows.length_columns(self.names) or {*ID_COLUMNS, "category", "max_tokens"}.intersection(self.names))
 
 
 def looks_like_table(text: str, name: str) -> bool:
@@ -76,12 +66,11 @@ def looks_like_table(text: str, name: str) -> bool:
 def table_rows(text: str, name: str, column: str | None) -> Iterator[FileRow]:
     header = _find_header(text, column)
     if header is None:
-        likeliest = max(
-            _possible_headers(text), key=lambda row: (row.only_names, sum(map(bool, row.cells))), default=None
-        )
+        candidates = _possible_headers(text)
+        likeliest = max(candidates, key=lambda row: (row.only_names, sum(map(bool, row.cells))), default=None)
         if likeliest is None:
             return
-        problem = no_prompt_column([cell for cell in likeliest.cells if cell], column)
+        problem = rows.no_prompt_column([cell for cell in likeliest.cells if cell], column)
         raise InputError(f"{name}, line {likeliest.line}: {problem} If there is no header, add one.")
     _check_lines_above(text, name, header)
     if not column:
@@ -163,12 +152,12 @@ def _check_is_not_data(text: str, name: str, header: _Header) -> None:
 def _lines_above(text: str, header: _Header) -> list[tuple[int, list[str]]]:
     """The number and cells of each line over the header, but for empty ones and Excel's `sep=`."""
     numbered = enumerate(itertools.islice(lines(text), header.line - 1), 1)
-    rows = (
+    above = (
         (number, next(csv.reader([line[:_HEADER_LENGTH]], delimiter=header.delimiter), []))
         for number, line in numbered
         if not (number == 1 and _EXCEL_HINT.match(line))
     )
-    return [(number, cells) for number, cells in rows if _filled(cells)]
+    return [(number, cells) for number, cells in above if _filled(cells)]
 
 
 def _filled(cells: list[str]) -> int:

@@ -24,10 +24,8 @@ class PluginFile:
             with (path := _path(name, Path())).open("rb") as file:
                 source = file.read(MAX_BYTES + 1)
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            raise InputError(
-                f"Cannot read the plug-in {name}: {cause}. Name a Python file.", key=("plugins",)
-            ) from None
+            problem = f"Cannot read the plug-in {name}: {getattr(error, 'strerror', error)}. Name a Python file."
+            raise InputError(problem, key=("plugins",)) from None
         if len(source) > MAX_BYTES:
             problem = f"The plug-in {name} is over {MAX_BYTES >> 20} MB. Install it as a package, with an entry point."
             raise InputError(problem, key=("plugins",))

@@ -17,6 +17,7 @@ from outrider.platform.core.errors import InputError, did_you_mean, under_settin
 T = TypeVar("T")
 # A number in quotes. "1.000" does not match, since it may mean a thousand.
 _NUMBER = re.compile(r"(?!-?[1-9][0-9]{0,2}\.000$)-?[0-9]{1,20}(?P<fraction>\.[0-9]+)?")
+_BOOLEANS = {"true": True, "false": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 
 
@@ -88,9 +89,7 @@ def unquoted(value: Any, hint: Any) -> Any:
         return [unquoted(item, arguments[0]) for item in value]
     if isinstance(value, str) and hint in (int, float) and (number := _NUMBER.fullmatch(value)):
         return float(value) if number["fraction"] else int(value)
-    return (
-        {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) and hint is bool else value
-    )
+    return _BOOLEANS.get(value.lower(), value) if isinstance(value, str) and hint is bool else value
 
 
 @cache
@@ -127,7 +126,7 @@ def _advice(value: Any, hint: Any) -> str:
     if not isinstance(value, str):
         return " Put it in quotes." if str in types_allowed and isinstance(value, int | float | date) else ""
     is_number = (int in types_allowed or float in types_allowed) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
-    if is_number or (bool in types_allowed and value.lower() in ("true", "false")):
+    if is_number or (bool in types_allowed and value.lower() in _BOOLEANS):
         return " Remove the quotes."
     return did_you_mean(value, _literals(hint))
 

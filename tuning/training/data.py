@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job, next_request_id
 from outrider.pipelines.engine.outputs import Piece
 from outrider.pipelines.engine.request import Request
+from outrider.platform.core.errors import InputError
 from outrider.platform.sampling.sampler import derive_key
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.storage import append_row, read_rows
@@ -62,6 +63,11 @@ def prompt_key(prompt: Sequence[int], max_tokens: int) -> str:
 def num_held_out(wanted: int, total: int) -> int:
     """The `held_out` option, limited to a fifth of the data. At least one item is always held out."""
     return max(1, min(wanted, total // 5))
+
+
+def check_enough_prompts(distinct: Sized) -> None:
+    if len(distinct) < 2:
+        raise InputError("Training needs at least two different prompts, since one is held out. Give more.")
 
 
 def common_prefix(prompts: Sequence[list[int]]) -> list[int]:

@@ -17,7 +17,7 @@ from outrider.platform.prompts import Prompt, fingerprint, requests_fingerprint,
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings.yaml_files import dump_yaml, read_settings
 from outrider.tuning.output.names import EXPERIMENT
-from outrider.tuning.training.data import prompt_key
+from outrider.tuning.training.data import check_enough_prompts, prompt_key
 
 FORMAT_VERSION = 2
 VERSION_1_NAMES = "version_1_names"
@@ -57,8 +57,7 @@ class Experiment:
             raise InputError("Training is spread with --workers, not with a placement. Leave placement out.")
         jobs = (target.make_job(prompt, self.params, self.raw) for prompt in sample_prompts(self.prompts, self.limit))
         distinct = {prompt_key(ids, params.max_tokens): (ids, params) for ids, params in jobs}
-        if len(distinct) < 2:
-            raise InputError("Training needs at least two different prompts, since one is held out. Give more.")
+        check_enough_prompts(distinct)
         return distinct
 
     def fingerprints(self, kind: str, target: Checkpoint) -> dict[str, str]:

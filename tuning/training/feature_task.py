@@ -38,6 +38,13 @@ class TrainingOptions(Checked):
     weight_decay: float = option(0.0, "AdamW's weight decay, for matrices only", low=0, high=10)
     held_out: int = option(32, "Texts that are evaluated and not trained on; at most a fifth of all texts", low=1)
 
+    def aux_hidden_layers(self, target: Checkpoint) -> tuple[int, ...]:
+        """Returns the layers whose inputs the task needs, or refuses a target that does not fit these options.
+
+        Every text comes with its reply's final hidden states, so many tasks need no layer.
+        """
+        return ()
+
 
 class WeightedMean(NamedTuple):
     """A metric as a numerator and a denominator, so that it can be summed over texts and workers."""
@@ -45,12 +52,20 @@ class WeightedMean(NamedTuple):
     total: float
     weight: float
 
+    @classmethod
+    def share_true(cls, flags: Tensor) -> "WeightedMean":
+        return cls(int(flags.sum()), len(flags))
+
 
 class TrainModule(nn.Module, ABC):
     """A network with its loss, its metrics and its export.
 
     It may use torch's global generator, which is seeded for each text and step so that a resumed run repeats.
     """
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.target = Checkpoint(config.model_source)
 
     @abstractmethod
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
@@ -65,19 +80,14 @@ class TrainModule(nn.Module, ABC):
         """Writes the trained files into an empty folder, and returns the decoder settings that use them."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TaskSpec:
-    """The declaration of a feature task: its name and options, the features that it needs, and its module."""
+    """The declaration of a feature task: its name, its options and its module."""
 
     name: str
-    summary: str
-    aliases: tuple[str, ...] = ()
-    options: type[TrainingOptions] = TrainingOptions
+    options: type[TrainingOptions]
+    build_module: Callable[[Any, DecoderConfig, FeatureDataset], TrainModule]  # the first argument is the options
     needs_draft: bool = False
-    # Given the options and the target, returns the layers whose inputs are needed, or refuses an unfit target.
-    aux_hidden_layers: Callable[[Any, Checkpoint], tuple[int, ...]] = lambda options, target: ()
-    # Given the options, the decoder's settings and the training texts.
-    build_module: Callable[[Any, DecoderConfig, FeatureDataset], TrainModule]
 
     def configure(self, values: Mapping[str, Any]) -> TrainingOptions:
         return build(self.options, values, f"{self.name} training option")

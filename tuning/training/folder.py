@@ -54,13 +54,11 @@ def open_training_folder(
     """
 
     def check(output: OutputFolder) -> None:
-        if not (output.folder / EXPERIMENT).exists() and (
-            taken := [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(output.folder / name)]
-        ):
-            raise InputError(
-                f"{output.address} already has {taken[0]}, which training would replace. Give another --out."
-            )
-        manifest, experiment = output.manifest, output.folder / EXPERIMENT
+        experiment, address = output.folder / EXPERIMENT, output.address
+        taken = [name for name in (*_WORKING_FILES, *exports) if os.path.lexists(output.folder / name)]
+        if taken and not experiment.exists():
+            raise InputError(f"{address} already has {taken[0]}, which training would replace. Give another --out.")
+        manifest = output.manifest
         if os.path.lexists(experiment) and EXPERIMENT not in manifest and not is_experiment(experiment):
             read_settings(experiment, FORMAT_VERSION)  # refuses a newer version, whose layout may differ
             raise output.conflict(EXPERIMENT)
@@ -76,11 +74,9 @@ def open_training_folder(
         if (path := output.folder / EXPERIMENT).exists():
             # Version 1 did not use a row's tools or schema, and stored no hash of them.
             stored = {"requests": fingerprints.get("requests")} | read_settings(path, FORMAT_VERSION)
-            if changed := [part for part, hash in fingerprints.items() if stored.get(part) != hash]:
-                raise InputError(
-                    f"{output.address} holds an experiment that differs in its {', '.join(changed)}. "
-                    "Give another --out."
-                )
+            if parts := ", ".join(part for part, hash in fingerprints.items() if stored.get(part) != hash):
+                problem = f"{output.address} holds an experiment that differs in its {parts}."
+                raise InputError(f"{problem} Give another --out.")
         else:
             with output.replacing(keep_previous=False) as staged:
                 write_fingerprints(staged, fingerprints)

@@ -11,11 +11,11 @@ from outrider.tuning.training.tasks.plugin_head import plugin_tasks
 _TASKS: dict[str, TaskSpec] = {}
 
 
-def register_task(spec: TaskSpec) -> None:
-    for name in (spec.name, *spec.aliases):
+def register_task(spec: TaskSpec, *aliases: str) -> None:
+    for name in (spec.name, *aliases):
         if name in _TASKS:
             raise ValueError(f"There is already a training task named {name!r}.")
-    _TASKS.update(dict.fromkeys((spec.name, *spec.aliases), spec))
+        _TASKS[name] = spec
 
 
 def find_task(name: str) -> TaskSpec:

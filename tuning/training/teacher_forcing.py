@@ -40,6 +40,10 @@ class TeacherForcedModel:
         readouts = self._prefill(text, [SamplingMetadata()] * len(text.reply), 0, vocab_size)
         return [token for readout in readouts for (token,) in readout.tokens]
 
+    def greedy_matches(self, text: TrainingText, vocab_size: int | None = None) -> list[bool]:
+        """Whether each of the `greedy_tokens` is the reply's own token."""
+        return [token == own for token, own in zip(self.greedy_tokens(text, vocab_size), text.reply, strict=False)]
+
     def reply_logprobs(self, text: TrainingText) -> list[float]:
         """The log-probability of each token of the reply, as far as the model's context reaches."""
         readouts = self._prefill(text, [force_token(token) for token in text.reply], 1, None)

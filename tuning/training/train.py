@@ -79,7 +79,7 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
     spec, config = find_task(experiment.kind), experiment.resolved_decoder()
     options = spec.configure({"batch": max(spec.options.batch, experiment.workers), **experiment.options})
     target = Decoder(replace(config, method="plain", options={}, draft=None))
-    layers, jobs = spec.aux_hidden_layers(options, target.checkpoint), experiment.distinct_jobs(target)
+    layers, jobs = options.aux_hidden_layers(target.checkpoint), experiment.distinct_jobs(target)
     _check_draft(spec, config, target)
     if experiment.workers > options.batch:
         raise InputError(f"{experiment.workers} workers cannot share a batch of {options.batch}. Raise batch.")

@@ -149,7 +149,7 @@ def test_the_exported_module_gives_in_decoding_the_logits_that_it_was_trained_on
     options = kind.configure(options | {"epochs": 1, "batch": 4, "learning_rate": 0.01})
     config = DecoderConfig(model, device="cpu", threads=1, quantization={"draft": "none"})
     texts = list(read_texts(trained / "text.jsonl").values())
-    run = FeatureRun(kind, options, config, kind.aux_hidden_layers(options, target), texts, 0, tmp_path)
+    run = FeatureRun(kind, options, config, options.aux_hidden_layers(target), texts, 0, tmp_path)
     Trainer(task := FeatureTask(run)).fit()
     network, layout = task.module.network, task.module.network.layout
     task.export(tmp_path)

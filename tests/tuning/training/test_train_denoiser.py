@@ -16,11 +16,10 @@ from outrider.platform.tasks import IDS, SYMBOLS, TASKS
 from outrider.tuning.training import trainer
 from outrider.tuning.training.data import TrainingText
 from outrider.tuning.training.tasks.denoiser import train
-from outrider.tuning.training.tasks.denoiser.conversion import ConversionTask
+from outrider.tuning.training.tasks.denoiser.conversion import ConversionOptions, ConversionTask
 from outrider.tuning.training.tasks.denoiser.model_files import is_held_out
-from outrider.tuning.training.tasks.denoiser.options import ConversionOptions, ScratchOptions
-from outrider.tuning.training.tasks.denoiser.packing import packed_logits
-from outrider.tuning.training.tasks.denoiser.scratch import ScratchTask
+from outrider.tuning.training.tasks.denoiser.scratch import ScratchOptions, ScratchTask
+from outrider.tuning.training.tasks.denoiser.task import packed_logits
 
 SMALL = {"steps": 12, "batch": 8, "layers": 1, "width": 16, "learning_rate": 0.02}
 

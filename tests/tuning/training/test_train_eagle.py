@@ -112,4 +112,4 @@ def test_an_untrained_eagle3_head_copies_from_its_context(tiny):
 def test_what_does_not_fit_the_target_is_refused(family, options, named, tiny):
     kind = find_task("eagle3")
     with pytest.raises(InputError, match=named):
-        kind.aux_hidden_layers(kind.configure(options), Checkpoint(tiny(family)))
+        kind.configure(options).aux_hidden_layers(Checkpoint(tiny(family)))

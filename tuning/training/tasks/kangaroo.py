@@ -12,11 +12,10 @@ from transformers import AutoConfig
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
-from outrider.platform.models.builder import check_native
 from outrider.platform.models.draft.kangaroo import ROPE_BASE
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingExample
-from outrider.tuning.training.distillation import DistillationModule, DistillationOptions, as_bfloat16
+from outrider.tuning.training.distillation import DistillationModule, DistillationOptions, as_bfloat16, read_final_norm
 from outrider.tuning.training.feature_task import TaskSpec
 from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.registry import register_task
@@ -29,7 +28,19 @@ _INHERITED = ("hidden_size", "vocab_size", "num_attention_heads", "num_key_value
 class Options(DistillationOptions):
     """The options of `outrider train kangaroo`."""
 
+    method = "kangaroo"
     exit_layer: int = option(2, "How many of the target's layers come before the adapter", low=1)
+
+    def aux_hidden_layers(self, target: Checkpoint) -> tuple[int, ...]:
+        super().aux_hidden_layers(target)
+        if self.exit_layer >= (depth := target.num_layers):
+            raise InputError(f"exit_layer must be below the target's {depth} layers, not {self.exit_layer}.")
+        if (width := target.config.hidden_size) % (2 * (heads := target.config.num_attention_heads)):
+            raise InputError(
+                f"An adapter's heads share its width evenly, and the {heads} of {target.name} cannot share {width}. "
+                "Train another kind."
+            )
+        return (self.exit_layer,)
 
 
 class KangarooModule(DistillationModule):
@@ -48,7 +59,7 @@ class KangarooModule(DistillationModule):
         self.input_layernorm, self.norm = (nn.RMSNorm(self.width, target_config.rms_norm_eps) for _ in range(2))
         with torch.no_grad():  # the adapter starts as a plain early exit
             self.self_attn.o_proj.weight.zero_()
-            self.norm.weight.copy_(self.target.read("model.norm.weight", self.width))
+            self.norm.weight.copy_(read_final_norm(self.target))
 
     def draft_hidden_states(self, example: TrainingExample) -> Iterator[Tensor]:
         if count := len(example.text.reply) - 1:
@@ -56,31 +67,10 @@ class KangarooModule(DistillationModule):
             cos_sin = self.rotary(rows, torch.arange(rows.shape[1], device=rows.device)[None])
             yield self.norm(rows + self.self_attn(self.input_layernorm(rows), cos_sin, None)[0])[0, -count:]
 
-    def export(self, out: Path) -> dict[str, Any]:
+    def write_weights(self, out: Path) -> dict[str, Any]:
         tensors = {name if name == "norm.weight" else f"layers.0.{name}": t for name, t in self.state_dict().items()}
         save_atomically(as_bfloat16(tensors), out / "pytorch_model.bin")
-        self.write_config(out, {"model_type": "llama", **self._settings, "exit_layer": self._exit})
-        return {"method": "kangaroo", "draft": str(out)}
+        return {"model_type": "llama", **self._settings, "exit_layer": self._exit}
 
 
-def _aux_hidden_layers(options: Options, target: Checkpoint) -> tuple[int, ...]:
-    check_native(target, "kangaroo")
-    if options.exit_layer >= target.num_layers:
-        raise InputError(f"exit_layer must be below the target's {target.num_layers} layers, not {options.exit_layer}.")
-    if (width := target.config.hidden_size) % (2 * (heads := target.config.num_attention_heads)):
-        raise InputError(
-            f"An adapter's heads share its width evenly, and the {heads} of {target.name} cannot share {width}. "
-            "Train another kind."
-        )
-    return (options.exit_layer,)
-
-
-register_task(
-    TaskSpec(
-        name="kangaroo",
-        summary="An attention layer between the target's first layers and its head",
-        options=Options,
-        aux_hidden_layers=_aux_hidden_layers,
-        build_module=KangarooModule,
-    )
-)
+register_task(TaskSpec("kangaroo", Options, KangarooModule))

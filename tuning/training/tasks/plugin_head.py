@@ -17,16 +17,24 @@ from outrider.tuning.training.feature_task import TaskSpec, TrainingOptions, Tra
 from outrider.tuning.training.features import FeatureDataset
 
 
+class Options(TrainingOptions):
+    """A plug-in's head has only the options of every feature task."""
+
+    def aux_hidden_layers(self, target: Checkpoint) -> tuple[int, ...]:
+        require_native(target)
+        return ()
+
+
 class PluginHeadModule(TrainModule):
     """Trains a plug-in's network on the target's final hidden states and the reply's tokens."""
 
     def __init__(self, name: str, options: TrainingOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
         """The head is found by its method's name, since a worker has only the plug-in's source."""
-        super().__init__()
+        super().__init__(config)
         head = resolve_method(replace(config, method=name, options={}))[0].head_type
         assert head and issubclass(head, PluginHead)
-        self._head, self._plugins, self._target = head, config.plugins, Checkpoint(config.model_source)
-        self.network: Any = head.network(TargetView(self._target, dataset.device))
+        self._head, self._plugins = head, config.plugins
+        self.network: Any = head.network(TargetView(self.target, dataset.device))
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         states, tokens = _reply(example)
@@ -38,30 +46,19 @@ class PluginHeadModule(TrainModule):
         if len(tokens) < 2:
             return {}
         _, logits = self.network(states[:-1], tokens[:-1])
-        return {"accuracy": WeightedMean(int((logits.argmax(1) == tokens[1:]).sum()), len(logits))}
+        return {"accuracy": WeightedMean.share_true(logits.argmax(1) == tokens[1:])}
 
     def export(self, out: Path) -> dict[str, Any]:
-        self._head.write(self.network, self._target, out / "head")
+        self._head.write(self.network, self.target, out / "head")
         return {"method": self._head.method, "draft": str(out / "head"), "plugins": self._plugins}
 
 
 def plugin_tasks() -> dict[str, TaskSpec]:
     return {
-        method.name: TaskSpec(
-            name=method.name,
-            summary=method.summary,
-            aux_hidden_layers=_aux_hidden_layers,
-            build_module=partial(PluginHeadModule, method.name),
-        )
+        method.name: TaskSpec(method.name, Options, partial(PluginHeadModule, method.name))
         for method in all_methods()
         if method.head_type and issubclass(method.head_type, PluginHead)
     }
-
-
-def _aux_hidden_layers(options: TrainingOptions, target: Checkpoint) -> tuple[int, ...]:
-    """No layer is needed, since every text comes with its final hidden states."""
-    require_native(target)
-    return ()
 
 
 def _reply(example: TrainingExample) -> tuple[Tensor, Tensor]:

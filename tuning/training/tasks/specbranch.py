@@ -12,14 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
-from outrider.platform.models.predictors.fork_predictor import (
-    ACCEPTANCE_CLASSES,
-    FILE_NAME,
-    ForkFeatures,
-    ForkNetwork,
-    predictor_bytes,
-    predictor_layers,
-)
+from outrider.platform.models.predictors import fork_predictor
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingExample, TrainingText
 from outrider.tuning.training.feature_task import TaskSpec, TrainingOptions, TrainModule, WeightedMean
@@ -27,7 +20,7 @@ from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.registry import register_task
 from outrider.tuning.training.teacher_forcing import TeacherForcedModel
 
-_NONE, _SOME, _ALL = range(len(ACCEPTANCE_CLASSES))
+_NONE, _SOME, _ALL = range(len(fork_predictor.ACCEPTANCE_CLASSES))
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,9 @@ class Options(TrainingOptions):
 
     draft_length: int = option(4, "How many accepted tokens count as all of a draft", low=1)
     learning_rate: float = option(1e-3, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+
+    def aux_hidden_layers(self, target: Checkpoint) -> tuple[int, ...]:
+        return tuple(fork_predictor.predictor_layers(target))
 
 
 def acceptance_labels(matches: Sequence[bool], draft_length: int) -> list[int]:
@@ -63,8 +59,8 @@ class ForkLabeller:
 
     def __call__(self, text: TrainingText) -> list[int]:
         if text.key not in self._labels:
-            pairs = zip(self._draft_model.greedy_tokens(text, self._vocab_size), text.reply, strict=False)
-            self._labels[text.key] = acceptance_labels([ours == theirs for ours, theirs in pairs], self._draft_length)
+            matches = self._draft_model.greedy_matches(text, self._vocab_size)
+            self._labels[text.key] = acceptance_labels(matches, self._draft_length)
         return self._labels[text.key]
 
 
@@ -72,11 +68,11 @@ class ForkPredictorModule(TrainModule):
     """Predicts from the target's hidden states whether none, some or all of the next draft is accepted."""
 
     def __init__(self, options: Options, config: DecoderConfig, dataset: FeatureDataset) -> None:
-        super().__init__()
-        self._target, self._draft_length, self._dataset = Checkpoint(config.model_source), options.draft_length, dataset
-        self._features = ForkFeatures(self._target)
-        self._label = ForkLabeller(config, self._target.vocab_size, options.draft_length)
-        self.network = ForkNetwork(self._features.width)
+        super().__init__(config)
+        self._draft_length, self._dataset = options.draft_length, dataset
+        self._features = fork_predictor.ForkFeatures(self.target)
+        self._label = ForkLabeller(config, self.target.vocab_size, options.draft_length)
+        self.network = fork_predictor.ForkNetwork(self._features.width)
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         logits, labels = self._classify(example)
@@ -85,36 +81,25 @@ class ForkPredictorModule(TrainModule):
     def evaluate(self, example: TrainingExample) -> dict[str, WeightedMean]:
         logits, labels = self._classify(example)
         right = {"accuracy": labels == logits.argmax(1), "majority_share": labels == self._majority}
-        return {name: WeightedMean(int(rows.sum()), len(labels)) for name, rows in right.items()}
+        return {name: WeightedMean.share_true(rows) for name, rows in right.items()}
 
     def export(self, out: Path) -> dict[str, Any]:
-        (out / FILE_NAME).write_bytes(predictor_bytes(self.network.state_dict(), self._target, self._draft_length))
+        data = fork_predictor.predictor_bytes(self.network.state_dict(), self.target, self._draft_length)
+        (out / fork_predictor.FILE_NAME).write_bytes(data)
         return {"method": "specbranch", "options": {"predictor": str(out)}}
 
     @cached_property
     def _majority(self) -> int:
         """The commonest class in training. Always answering it is the accuracy to beat."""
         labels = [label for text in self._dataset.texts for label in self._label(text)]
-        return max(range(len(ACCEPTANCE_CLASSES)), key=labels.count)
+        return max((_NONE, _SOME, _ALL), key=labels.count)
 
     def _classify(self, example: TrainingExample) -> tuple[Tensor, Tensor]:
-        text, device = example.text, self._dataset.device
+        text, aux, device = example.text, example.features.aux_hidden_states, self._dataset.device
         labels, first = self._label(text), text.prompt_length - 1  # the row that sampled the reply's first token
-        states = [
-            example.features.aux_hidden_states[layer][first : first + len(labels)]
-            for layer in self._features.aux_layers
-        ]
+        states = [aux[layer][first : first + len(labels)] for layer in self._features.aux_layers]
         inputs = self._features([rows.numpy(force=True) for rows in states], text.reply[: len(labels)])
         return self.network(torch.from_numpy(inputs).to(device)), torch.tensor(labels, dtype=torch.long, device=device)
 
 
-register_task(
-    TaskSpec(
-        name="specbranch",
-        summary="The predictor that places SpecBranch's forks, for one target and draft model",
-        options=Options,
-        needs_draft=True,
-        aux_hidden_layers=lambda _, target: tuple(predictor_layers(target)),
-        build_module=ForkPredictorModule,
-    )
-)
+register_task(TaskSpec("specbranch", Options, ForkPredictorModule, needs_draft=True))

@@ -17,7 +17,7 @@ from outrider.tuning.training.experiment import Experiment
 from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
 from outrider.tuning.training.features import FeatureExtractor
 from outrider.tuning.training.registry import find_task
-from outrider.tuning.training.tasks.draft_model.pard import Options, PardModule, conditional_drop
+from outrider.tuning.training.tasks.draft_model import PardModule, PardOptions, conditional_drop
 from outrider.tuning.training.train import train
 from outrider.tuning.training.trainer import Trainer
 from tests.support.decoders import PROMPTS, decoder, drafter_of, params, run, total
@@ -80,14 +80,14 @@ def test_pard_runs_natively_beside_a_target_of_transformers(tiny):
 
 def test_dropping_keeps_the_stated_shares_in_whole_runs():
     torch.manual_seed(0)
-    rows = conditional_drop(10, 1010, Options(draft_length=5, retention=0.5, min_retention=0.2))
+    rows = conditional_drop(10, 1010, PardOptions(draft_length=5, retention=0.5, min_retention=0.2))
     assert rows.depths.bincount().tolist() == pytest.approx([1010, 500, 250, 200, 200], abs=4)
     kept = set(zip(rows.origins.tolist(), rows.depths.tolist(), strict=True))
     assert all((origin, depth - 1) in kept and origin >= 10 for origin, depth in kept if depth)
 
 
 def test_a_training_row_sees_what_it_will_when_it_drafts(tiny):
-    options, tokens = Options(draft_length=3, mask_token=MASK, precision="float32"), PROMPTS[2]
+    options, tokens = PardOptions(draft_length=3, mask_token=MASK, precision="float32"), PROMPTS[2]
     module = PardModule(options, DecoderConfig(tiny(), draft=tiny()), SimpleNamespace(device="cpu"))
     torch.manual_seed(0)
     rows = conditional_drop(3, 10, options)

@@ -194,7 +194,7 @@ def test_an_ordinary_model_of_one_layer_is_no_adapter(target, tiny):
 def test_what_is_trained_learns_and_loads_with_the_same_logits(method, family, options, tiny, tmp_path):
     target, task = tiny(family), find_task(method)
     options, config = task.configure(options), DecoderConfig(target, "plain", threads=1, cache_tokens=99)
-    layers, [output] = task.aux_hidden_layers(options, Checkpoint(target)), run(decoder("plain", target), PROMPTS[2:])
+    layers, [output] = options.aux_hidden_layers(Checkpoint(target)), run(decoder("plain", target), PROMPTS[2:])
     text, first = TrainingText("0", PROMPTS[2] + output.token_ids, len(PROMPTS[2])), len(PROMPTS[2]) + 1
     dataset = FeatureDataset([text], FeatureStore(tmp_path, layers), FeatureExtractor(config, layers), "cpu")
     torch.manual_seed(0)

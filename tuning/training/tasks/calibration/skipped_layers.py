@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from outrider.platform.sampling.sampler import force_token
 from outrider.platform.settings.schema import Checked, option
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.data import TrainingText
-from outrider.tuning.training.tasks.calibration.spec import CalibrationResult, CalibrationSpec
 
 _METHOD_DEFAULTS = find_method("self-speculative").configure({})
 _CHUNK = 256
@@ -59,10 +58,9 @@ class SkipSetEvaluator:
         self._replies: list[list[int]] = []
         free = 0
         for text in texts:
-            limit = min(
-                options.tokens - sum(map(len, self._replies)), (model.num_kv_slots - free - text.prompt_length) // 2
-            )
-            if reply := text.reply[1 : 1 + max(0, min(limit, _CHUNK))]:
+            wanted = options.tokens - sum(map(len, self._replies))
+            fitting = (model.num_kv_slots - free - text.prompt_length) // 2
+            if reply := text.reply[1 : 1 + max(0, min(wanted, fitting, _CHUNK))]:
                 free = self._add(text.tokens[: text.prompt_length + len(reply)], reply, free)
         if not self._replies:
             raise InputError("No reply of two tokens or more fits the cache. Raise --max-tokens, or cache_tokens.")
@@ -128,7 +126,7 @@ def search(evaluate: SkipSetEvaluator, layers: int, trials: int, progress: Progr
     return list(max(scores, key=scores.__getitem__))
 
 
-def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
+def check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     if config.draft:
         raise InputError("Training self-speculative uses no draft model. Leave --draft out.")
     check_self_drafting("self-speculative", config, target.checkpoint)
@@ -136,15 +134,14 @@ def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     require_capability(Capability.SKIP_SUBLAYERS, backend, target.checkpoint, "self-speculative")
 
 
-def _choose(
+def choose(
     options: Options, config: DecoderConfig, texts: list[TrainingText], out: Path, progress: ProgressCallback
-) -> CalibrationResult:
+) -> tuple[dict[str, Any], dict[str, float]]:
     checkpoint = Checkpoint(config.model_source)
     model = load_model(checkpoint, plan := plan_model(checkpoint, config, "target"))
     cost = cached_cost_table(model, CostKey(machine.device_name(plan.device), checkpoint.identity))
-    skipped = search(
-        SkipSetEvaluator(model, cost, texts[1::2], options), checkpoint.num_layers, options.trials, progress
-    )
+    evaluate = SkipSetEvaluator(model, cost, texts[1::2], options)
+    skipped = search(evaluate, checkpoint.num_layers, options.trials, progress)
     score = SkipSetEvaluator(model, cost, texts[::2], options)(skipped)
     settings = {
         "skip_attention": [sublayer // 2 for sublayer in skipped if sublayer % 2 == 0],
@@ -153,7 +150,4 @@ def _choose(
         "min_confidence": options.min_confidence,
     }
     metrics = {"skipped": len(skipped), "tokens_per_pass": score.tokens_per_pass, "predicted_speedup": score.speedup}
-    return CalibrationResult({"method": "self-speculative", "options": settings}, metrics)
-
-
-SPEC = CalibrationSpec(options=Options, check=_check, search=_choose)
+    return {"method": "self-speculative", "options": settings}, metrics

@@ -15,17 +15,17 @@ from outrider.tuning.training.features import FeatureExtractor
 from outrider.tuning.training.folder import export, open_training_folder
 from outrider.tuning.training.tasks.calibration import skipped_layers, vocabulary
 
-CALIBRATIONS = {"draft-vocab-trimming": vocabulary.SPEC, "self-speculative": skipped_layers.SPEC}
+CALIBRATIONS = {"draft-vocab-trimming": vocabulary, "self-speculative": skipped_layers}
 
 
 def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> TrainingResult:
     """`out` may be the folder of any training with the same model, prompts and sampling, whose texts are reused."""
-    name, spec, config = experiment.kind, CALIBRATIONS[experiment.kind], experiment.resolved_decoder()
-    options = build(spec.options, experiment.options, f"{name} option")
+    name, calibration, config = experiment.kind, CALIBRATIONS[experiment.kind], experiment.resolved_decoder()
+    options = build(calibration.Options, experiment.options, f"{name} option")
     if experiment.workers > 1 or experiment.tracking:
         raise InputError(f"train {name} takes no --workers or --tracking. Leave them out.")
     target = Decoder(replace(config, method="plain", options={}, draft=None))
-    spec.check(options, config, target)
+    calibration.check(options, config, target)
     jobs = experiment.distinct_jobs(target)
     target.check_weights(with_draft=False)
 
@@ -36,9 +36,9 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
         metrics: dict[str, float] = {}
 
         def search(folder: Path) -> dict[str, Any]:
-            result = spec.search(options, config, texts, folder, progress)
-            metrics.update({f"held_out/{key}": value for key, value in result.metrics.items()})
-            return result.settings
+            settings, held_out = calibration.choose(options, config, texts, folder, progress)
+            metrics.update({f"held_out/{key}": value for key, value in held_out.items()})
+            return settings
 
         decoder_file = export(output, search, shared_settings(config), f"{name}.yaml")
     return TrainingResult(name, len(texts), sum(len(text.reply) for text in texts), 0, metrics, decoder_file, None)

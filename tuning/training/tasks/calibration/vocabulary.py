@@ -5,6 +5,7 @@ The commonest tokens of the target's replies are kept. Their number weighs cover
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,6 @@ from outrider.platform.settings.schema import Checked, option
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.data import TrainingText
-from outrider.tuning.training.tasks.calibration.spec import CalibrationResult, CalibrationSpec
 
 _FOLDS = 10
 
@@ -70,7 +70,7 @@ def _drafter(config: DecoderConfig) -> tuple[Checkpoint, float]:
     return (draft := Checkpoint(config.draft_source)), flops_per_token(draft)
 
 
-def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
+def check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     if not config.draft:
         raise InputError("A vocabulary is weighed against the cost of a draft model. Name one with --draft.")
     drafter, _ = _drafter(config)
@@ -78,9 +78,9 @@ def _check(options: Options, config: DecoderConfig, target: Decoder) -> None:
     plan_model(drafter, DecoderConfig.from_values(config.values(), {"draft_vocabulary": 1}), "draft")
 
 
-def _choose(
+def choose(
     options: Options, config: DecoderConfig, texts: list[TrainingText], out: Path, progress: ProgressCallback
-) -> CalibrationResult:
+) -> tuple[dict[str, Any], dict[str, float]]:
     drafter, flops = _drafter(config)
     replies, vocab_size = [text.reply for text in texts], drafter.vocab_size
     covered = coverage(replies, vocab_size)
@@ -90,7 +90,4 @@ def _choose(
     kept = np.sort(ranking(replies, vocab_size)[:size])
     write_atomically(out / FILE_NAME, TrimmedVocab(tuple(kept.tolist()), vocab_size).file_bytes())
     metrics = {"kept_tokens": size, "coverage": float(covered[size - 1]), "draft_flops_saved": float(saved[size - 1])}
-    return CalibrationResult({"draft_vocabulary": str(out / FILE_NAME)}, metrics)
-
-
-SPEC = CalibrationSpec(options=Options, check=_check, search=_choose)
+    return {"draft_vocabulary": str(out / FILE_NAME)}, metrics

@@ -2,7 +2,9 @@
 
 import random
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,13 +16,25 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.diffusion.spec import DenoiserSpec
 from outrider.platform.models.registry import is_native
+from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingText, num_held_out
 from outrider.tuning.training.tasks.denoiser.model_files import denoiser_config_entry
-from outrider.tuning.training.tasks.denoiser.options import ConversionOptions
-from outrider.tuning.training.tasks.denoiser.packing import NoisedText, packed_logits
-from outrider.tuning.training.tasks.denoiser.task import DenoiserTask, noise_level
+from outrider.tuning.training.tasks.denoiser.task import DenoiserOptions, DenoiserTask, NoisedText, packed_logits
 
 MASK = "<|mask|>"
+
+
+@dataclass(frozen=True)
+class ConversionOptions(DenoiserOptions):
+    """The options for converting a causal model."""
+
+    steps: int = option(1000, "Updates of the weights", low=1)
+    batch: int = option(4, "Texts in a step", low=1)
+    learning_rate: float = option(1e-4, "The peak learning rate, which decays over the last half", low=0, high=10)
+    weight_decay: float = option(0.0, "Weight decay, for the layers' matrices only", low=0, high=10)
+    optimizer: Literal["muon", "adamw"] = option("adamw", "For the layers' matrices; other weights always use adamw")
+    score_every: int = option(100, "Steps between evaluations on held-out texts", low=1)
+    held_out: int = option(16, "Texts that are evaluated and not trained on; at most a fifth of all texts", low=1)
 
 
 def check_convertible(checkpoint: Checkpoint) -> None:
@@ -86,17 +100,16 @@ class ConversionTask(DenoiserTask):
         first = text.prompt_length // size * size
         noisy, masked = clean[first:], []
         for start in range(first, len(clean), size):
-            block, level = range(max(start, text.prompt_length), min(start + size, len(clean))), noise_level(rng)
-            always_masked = rng.choice(block)
+            block = range(max(start, text.prompt_length), min(start + size, len(clean)))
+            level, always_masked = self.sample_noise_level(rng), rng.choice(block)
             masked += [position for position in block if position == always_masked or rng.random() < level]
         for position in masked:
             noisy[position - first] = self._mask_id
 
         positions = np.r_[: len(clean), first : len(clean)]
         blocks, is_clean = positions // size, np.arange(len(positions)) < len(clean)
-        attention_mask = np.where(
-            blocks[:, None] == blocks, is_clean[:, None] == is_clean, (blocks[:, None] > blocks) & is_clean
-        )
+        sees_earlier_block = (blocks[:, None] > blocks) & is_clean
+        attention_mask = np.where(blocks[:, None] == blocks, is_clean[:, None] == is_clean, sees_earlier_block)
         # A position is read from the row before it. For the first of a block, that row is in a finished block.
         rows = [position - 1 + (len(noisy) if position % size else 0) for position in masked]
         labels = torch.tensor([clean[position] for position in masked])

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -10,16 +11,39 @@ import torch
 from torch import Tensor
 from transformers import LlamaForCausalLM
 
+from outrider.platform.core.errors import InputError, unknown_name_error
 from outrider.platform.core.segments import block_mask
 from outrider.platform.sampling.sampler import derive_key
-from outrider.platform.tasks import END, IDS, MASK, SYMBOLS, answers_to, solves
+from outrider.platform.settings.schema import option
+from outrider.platform.tasks import END, IDS, MASK, SYMBOLS, TASKS, answers_to, solves
 from outrider.tuning.training.tasks.denoiser import model_files
 from outrider.tuning.training.tasks.denoiser.model_files import CANVAS
-from outrider.tuning.training.tasks.denoiser.options import ScratchOptions
-from outrider.tuning.training.tasks.denoiser.packing import NoisedText, packed_logits
-from outrider.tuning.training.tasks.denoiser.task import DenoiserTask, noise_level
+from outrider.tuning.training.tasks.denoiser.task import DenoiserOptions, DenoiserTask, NoisedText, packed_logits
 
 SCORED = ("copy", "reverse", "sort", "shuffle")
+
+
+@dataclass(frozen=True)
+class ScratchOptions(DenoiserOptions):
+    """The options for training a denoiser from scratch."""
+
+    tasks: Sequence[str] = option(
+        ("copy", "reverse", "reverse", "sort", "sort", "shuffle", "shuffle", "shuffle", "replace-random"),
+        "The tasks to sample evenly from. A task that is named twice gets twice the share",
+    )
+    layers: int = option(4, "Decoder layers", low=1, high=64)
+    width: int = option(128, "The hidden size; a multiple of 8", low=8, high=4096)
+    block_share: float = option(0.5, "The share of texts under block attention, not full attention", low=0, high=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.tasks:
+            raise InputError("tasks is empty. Name at least one, as in tasks=[copy,sort].")
+        for task in self.tasks:
+            if task not in TASKS:
+                raise unknown_name_error("task", task, TASKS)
+        if self.width % 8:
+            raise InputError(f"width must be a multiple of 8, for four heads of even size, not {self.width}.")
 
 
 class ScratchTask(DenoiserTask):
@@ -50,11 +74,10 @@ class ScratchTask(DenoiserTask):
         labels, level = np.zeros((CANVAS, len(SYMBOLS)), np.float32), 0.0
         for number, block in enumerate(blocks):
             if number >= clean:  # noise rises from block to block, as it does when several are open
-                level = max(level, noise_level(rng))
+                level = max(level, self.sample_noise_level(rng))
             always_masked = rng.choice(block) if level else None
-            known |= {
-                position: words[position] for position in block if position != always_masked and rng.random() >= level
-            }
+            unmasked = [position for position in block if position != always_masked and rng.random() >= level]
+            known |= {position: words[position] for position in unmasked}
             marginals = answers.marginals(known, CANVAS)  # before later blocks are known, since it cannot see them
             assert marginals is not None
             for position in block:
@@ -91,10 +114,5 @@ def _noised_text(prompt: str, known: Mapping[int, str], ends: Sequence[int]) -> 
     """`ends` has the end of each block, counted from the end of the prompt."""
     words = [*prompt.split(), *(known.get(position, MASK) for position in range(CANVAS))]
     start = len(words) - CANVAS
-    attention_mask = block_mask([start + end for end in ends])
-    return NoisedText(
-        [IDS[word] for word in words],
-        range(len(words)),
-        attention_mask,
-        [start + position for position in _masked_positions(known)],
-    )
+    rows = [start + position for position in _masked_positions(known)]
+    return NoisedText([IDS[word] for word in words], range(len(words)), block_mask([start + end for end in ends]), rows)

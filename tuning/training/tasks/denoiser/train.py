@@ -20,9 +20,8 @@ from outrider.tuning.training.data import load_or_generate_texts
 from outrider.tuning.training.experiment import Experiment, run_folder
 from outrider.tuning.training.features import FeatureExtractor
 from outrider.tuning.training.folder import export, open_training_folder
-from outrider.tuning.training.tasks.denoiser.conversion import ConversionTask, check_convertible
-from outrider.tuning.training.tasks.denoiser.options import ConversionOptions, ScratchOptions
-from outrider.tuning.training.tasks.denoiser.scratch import ScratchTask
+from outrider.tuning.training.tasks.denoiser.conversion import ConversionOptions, ConversionTask, check_convertible
+from outrider.tuning.training.tasks.denoiser.scratch import ScratchOptions, ScratchTask
 from outrider.tuning.training.tasks.denoiser.task import DenoiserTask
 from outrider.tuning.training.train import TrackedRun
 from outrider.tuning.training.trainer import Trainer
@@ -52,7 +51,7 @@ def train_from_scratch(
         return _fit_and_export(ScratchTask(options, seed, device), (), output, tracking, progress)
 
 
-def convert(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> DenoiserResult:
+def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_progress) -> DenoiserResult:
     """Converts a causal model to block diffusion, by training it on its own replies."""
     options = build(ConversionOptions, experiment.options, "conversion option")
     config = replace(experiment.decoder, method="plain", options={})

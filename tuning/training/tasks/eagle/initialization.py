@@ -52,9 +52,8 @@ def init_induction_heads(fc: nn.Linear, layer: EagleLayer, texts: list[tuple[Ten
         keys[head, static] += gain * ngram
         values[head] += token[head * dim :][:dim]
         outputs[head] += _COPY_GAIN * token[head * dim :][:dim, :width]
-        values[count + head, : len(static)] = (
-            next_ngram - ngram
-        )  # so that the output holds the next level's n-gram code
+        # These two make the output hold the next level's n-gram code.
+        values[count + head, : len(static)] = next_ngram - ngram
         outputs[count + head, : len(static)] += ngram[:, width:]
     return (torch.arange(width) < copied.stop).float().diag()
 

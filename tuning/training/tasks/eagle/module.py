@@ -1,27 +1,25 @@
 """The options, the loss, the metrics and the export of EAGLE and EAGLE-3 heads."""
 
-import json
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
-from outrider.platform.core.files import write_atomically
 from outrider.platform.models.builder import check_native
 from outrider.platform.models.draft.head import FORMAT_VERSION
 from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingExample, common_prefix, tokens_by_frequency
+from outrider.tuning.training.distillation import write_config, write_safetensors
 from outrider.tuning.training.feature_task import TrainingOptions, TrainModule, WeightedMean
 from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.tasks.eagle.layer import DraftChains, mixed_precision, padded_linear
-from outrider.tuning.training.tasks.eagle.network import EagleNetworkBase
+from outrider.tuning.training.tasks.eagle.network import Eagle3Network, EagleNetwork
 
 _STEPS = "Levels of a draft that are trained. Each after the first reads the head's own output"
 
@@ -59,12 +57,11 @@ class Eagle3TrainingOptions(EagleTrainingOptions):
     vocabulary: int = option(32000, "The head drafts among this many of the commonest tokens", low=1)
 
     def input_layers(self, target: Checkpoint) -> tuple[int, ...]:
+        depth = target.num_layers
         if self.anchors is None:
-            return 0, target.num_layers // 2, max(1, target.num_layers - 3)
-        if len(self.anchors) != 3 or not all(0 <= layer <= target.num_layers for layer in self.anchors):
-            raise InputError(
-                f"anchors is {self.anchors}. Give three layers of {target.name}, 0 to {target.num_layers}."
-            )
+            return 0, depth // 2, max(1, depth - 3)
+        if len(self.anchors) != 3 or not all(0 <= layer <= depth for layer in self.anchors):
+            raise InputError(f"anchors is {self.anchors}. Give three layers of {target.name}, 0 to {depth}.")
         return tuple(self.anchors)
 
 
@@ -78,28 +75,21 @@ class EagleModule(TrainModule):
 
     ranked: Tensor  # token ids, commonest first
 
-    def __init__(
-        self,
-        network: type[EagleNetworkBase],
-        options: EagleTrainingOptions,
-        config: DecoderConfig,
-        dataset: FeatureDataset,
-    ) -> None:
-        super().__init__()
-        self._options, target = options, Checkpoint(config.model_source)
-        self._shared_prefix_length = len(common_prefix([text.tokens[: text.prompt_length] for text in dataset.texts]))
-        ranked = tokens_by_frequency(
-            (text.tokens[self._shared_prefix_length :] for text in dataset.texts), target.vocab_size
-        )
+    def __init__(self, options: EagleTrainingOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        super().__init__(config)
+        self._options, target = options, self.target
+        self._shared_length = len(common_prefix([text.tokens[: text.prompt_length] for text in dataset.texts]))
+        ranked = tokens_by_frequency((text.tokens[self._shared_length :] for text in dataset.texts), target.vocab_size)
         self.register_buffer("ranked", ranked, persistent=False)
         self._draft_vocab = slice(options.vocabulary if isinstance(options, Eagle3TrainingOptions) else None)
+        network = Eagle3Network if isinstance(options, Eagle3TrainingOptions) else EagleNetwork
         sample = [TrainingExample(one.text, one.features.to("cpu")) for one in islice(dataset, _SAMPLED_TEXTS)]
         self.network = network(target, options.input_layers(target), sample, ranked[:_SAMPLED_TOKENS])
 
     def loss(self, example: TrainingExample) -> tuple[Tensor, int]:
         """Also trains on the prompt's end, for as many rows as the reply has, but not on a prefix that all share."""
         options, network, text, device = self._options, self.network, example.text, self.ranked.device
-        first = min(text.prompt_length - 1, max(self._shared_prefix_length, text.prompt_length - len(text.reply)))
+        first = min(text.prompt_length - 1, max(self._shared_length, text.prompt_length - len(text.reply)))
         tokens, total = torch.tensor(text.tokens, device=device), torch.zeros((), device=device)
         if len(tokens) - 2 <= first:
             return total, 0
@@ -109,17 +99,17 @@ class EagleModule(TrainModule):
 
         with mixed_precision(device):
             head = head if torch.is_autocast_enabled(device.type) else head.float()
-            theirs = padded_linear(options.sharpness * final_states[first + 1 :], head).softmax(-1, torch.float32)
+            target_probs = padded_linear(options.sharpness * final_states[first + 1 :], head).softmax(-1, torch.float32)
             inputs = network.inputs(example, gap, options.noise * self.training)
             drafts, rows = network.begin(inputs, first), 0
             for level in range(options.steps):
-                ours = padded_linear(network.for_head(drafts.output), head).log_softmax(-1, torch.float32)
-                on_tokens = -(ours * theirs[drafts.ends - first]).sum()
+                logprobs = padded_linear(network.for_head(drafts.output), head).log_softmax(-1, torch.float32)
+                on_tokens = -(logprobs * target_probs[drafts.ends - first]).sum()
                 total = total + network.loss(on_tokens, drafts.output, final_states[drafts.ends + 1])
-                rows += len(ours)
+                rows += len(logprobs)
                 if level + 1 == options.steps:
                     break
-                is_drafted = (ours > ours.gather(1, columns[drafts.ends + 2, None])).sum(1) < _BRANCHES
+                is_drafted = (logprobs > logprobs.gather(1, columns[drafts.ends + 2, None])).sum(1) < _BRANCHES
                 drafts = _continuing(drafts, is_drafted & (drafts.origins >= text.prompt_length - 1), len(tokens))
                 drafts = network.extend(inputs, drafts)
         return total, rows
@@ -133,7 +123,7 @@ class EagleModule(TrainModule):
         drafts, levels = network.begin(inputs, text.prompt_length - 1), []
         for _ in range(self._options.steps):
             is_right = ids[(network.for_head(drafts.output) @ head.T).argmax(-1)] == tokens[drafts.ends + 2]
-            levels.append(WeightedMean(int(is_right.sum()), len(is_right)))
+            levels.append(WeightedMean.share_true(is_right))
             drafts = network.extend(inputs, _continuing(drafts, is_right, len(tokens)))
         length = WeightedMean(levels[0].weight + sum(level.total for level in levels), levels[0].weight)
         return {"accept_length": length} | {f"acceptance_at_level_{n}": mean for n, mean in enumerate(levels, 1)}
@@ -143,13 +133,8 @@ class EagleModule(TrainModule):
         network, folder = self.network, out / "head"
         settings, tensors = network.exported(self.ranked[self._draft_vocab].sort().values)
         settings |= {"rope_theta": network.config.rope_parameters["rope_theta"], "dtype": "bfloat16"}
-        stored = {
-            name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else None, copy=True).contiguous()
-            for name, tensor in tensors.items()
-        }
-        write_atomically(folder / "model.safetensors", save(stored, {"format": "pt"}))
-        config = network.config.to_diff_dict() | settings | {"outrider_format": FORMAT_VERSION}
-        write_atomically(folder / "config.json", json.dumps(config, indent=2) + "\n")
+        write_safetensors(folder, tensors)
+        write_config(folder, network.config.to_diff_dict() | settings | {"outrider_format": FORMAT_VERSION})
         return {"method": network.method, "draft": str(folder)}
 
     def _candidates(self, tokens: Tensor) -> Tensor:

@@ -10,15 +10,19 @@ from transformers import LlamaConfig
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.models.architectures.base import head_dim
-from outrider.platform.models.builder import lm_head_name
 from outrider.platform.models.draft.eagle import AUX_LAYERS_KEY
 from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.tuning.training.data import TrainingExample
+from outrider.tuning.training.distillation import read_final_norm, read_lm_head
 from outrider.tuning.training.tasks.eagle.initialization import ROPE_THETA, init_induction_heads
 from outrider.tuning.training.tasks.eagle.layer import DraftChains, EagleLayer, PaddedLinear, padded_linear
 from outrider.tuning.training.whitening import regression, whitener
 
+_INHERITED = ("hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps", "num_attention_heads")
 _LOGIT_SPREAD = 1.2  # before training
+
+
+Layers = tuple[int, ...]
 
 
 class EagleInputs(NamedTuple):
@@ -39,39 +43,19 @@ class EagleNetworkBase(nn.Module, ABC):
     token_whitener: Tensor
     state_whiteners: Tensor
 
-    def __init__(
-        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
-    ) -> None:
+    def __init__(self, target: Checkpoint, aux_layers: Layers, sample: list[TrainingExample], common: Tensor) -> None:
         """The whitening is estimated from the `sample` of texts and from the `common` token ids."""
         super().__init__()
-        target_config, self.aux_layers, self._target, self._embedding = (
-            target.config,
-            aux_layers,
-            target,
-            NumpyEmbedding.of(target),
-        )
-        self.config: Any = LlamaConfig.from_dict(
-            {
-                size: getattr(target_config, size)
-                for size in ("hidden_size", "intermediate_size", "vocab_size", "rms_norm_eps")
-            }
-            | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), target_config.num_attention_heads)
-            | {
-                "head_dim": head_dim(target_config),
-                "num_hidden_layers": 1,
-                "max_position_embeddings": target.max_model_len,
-            }
-            | {"rope_theta": ROPE_THETA, "bos_token_id": None, "eos_token_id": None}
-        )
-        self.register_buffer(
-            "head", target.read(lm_head_name(target), target.vocab_size, target_config.hidden_size), False
-        )
-        self.register_buffer("final_gains", target.read("model.norm.weight", target_config.hidden_size).float(), False)
+        self.aux_layers, self._target, self._embedding = aux_layers, target, NumpyEmbedding.of(target)
+        settings = {name: getattr(target.config, name) for name in _INHERITED}
+        settings |= {"num_key_value_heads": target.config.num_attention_heads, "head_dim": head_dim(target.config)}
+        settings |= {"num_hidden_layers": 1, "max_position_embeddings": target.max_model_len, "rope_theta": ROPE_THETA}
+        self.config: Any = LlamaConfig.from_dict(settings | {"bos_token_id": None, "eos_token_id": None})
+        self.register_buffer("head", read_lm_head(target), persistent=False)
+        self.register_buffer("final_gains", read_final_norm(target), persistent=False)
         self.register_buffer("token_whitener", whitener(self._embedded(common.tolist()), 1))
         # A prompt's first tokens are attention sinks, whose states would swamp any statistic.
-        replies = torch.cat(
-            [self._target_states(example)[:, example.text.prompt_length - 1 :] for example in sample], 1
-        )
+        replies = torch.cat([self._target_states(each)[:, each.text.prompt_length - 1 :] for each in sample], 1)
         self.register_buffer("state_whiteners", torch.stack([whitener(rows, 2) for rows in replies]))
 
     def final_states(self, example: TrainingExample) -> Tensor:
@@ -132,9 +116,7 @@ class EagleNetwork(EagleNetworkBase):
     method = "eagle"
     _TOKEN_WEIGHT = 0.1
 
-    def __init__(
-        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
-    ) -> None:
+    def __init__(self, target: Checkpoint, aux_layers: Layers, sample: list[TrainingExample], common: Tensor) -> None:
         super().__init__(target, aux_layers, sample, common)
         width = self.config.hidden_size
         self.fc, self.layer = PaddedLinear(2 * width, width), EagleLayer(self.config, width)
@@ -168,16 +150,13 @@ class Eagle3Network(EagleNetworkBase):
     method = "eagle3"
     head_whitener: Tensor
 
-    def __init__(
-        self, target: Checkpoint, aux_layers: tuple[int, ...], sample: list[TrainingExample], common: Tensor
-    ) -> None:
+    def __init__(self, target: Checkpoint, aux_layers: Layers, sample: list[TrainingExample], common: Tensor) -> None:
         super().__init__(target, aux_layers, sample, common)
         width, rows = self.config.hidden_size, self.head[common].float()
         self.fc, self.layer = PaddedLinear(len(aux_layers) * width, width), EagleLayer(self.config, 2 * width)
         replies = [(self.inputs(example), example.text.prompt_length - 1) for example in sample]
-        to_code = init_induction_heads(
-            self.fc, self.layer, [(r.states[start:], r.codes[start:]) for r, start in replies]
-        )
+        texts = [(inputs.states[start:], inputs.codes[start:]) for inputs, start in replies]
+        to_code = init_induction_heads(self.fc, self.layer, texts)
         codes, to_white = self._embedded(common.tolist()) @ self.token_whitener, whitener(rows, 1)
         self.to_head = nn.Parameter(regression(codes, rows @ to_white).T @ to_code)
         self.register_buffer("head_whitener", to_white * _LOGIT_SPREAD / width**0.5)

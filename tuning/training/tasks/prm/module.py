@@ -1,6 +1,8 @@
 """The reward model in training: the backbone's last layers and a linear head, on cached hidden states."""
 
-from collections.abc import Iterable
+import math
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,55 @@ from transformers import AutoModelForCausalLM
 
 from outrider.platform.backends.hf.hooked_module import load_module
 from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.config import DecoderConfig
+from outrider.platform.core.errors import InputError
 from outrider.platform.core.segments import tree_mask
+from outrider.platform.models.registry import has_sliding_window, is_native
 from outrider.platform.models.reward.formats import save_process_model
+from outrider.platform.settings.schema import option
 from outrider.tuning.training.data import TrainingExample
-from outrider.tuning.training.feature_task import TrainModule, WeightedMean
+from outrider.tuning.training.feature_task import TrainingOptions, TrainModule, WeightedMean
+from outrider.tuning.training.features import FeatureDataset
 from outrider.tuning.training.tasks.prm.step_trees import StepTree
 
 _PENALTY = 20.0  # on the squared weights, beside the summed loss, so that it counts for less as the steps grow many
 _ITERATIONS = 200
+_SAMPLE = 1024  # trees, to which the head is first fitted alone
+
+
+@dataclass(frozen=True)
+class PrmOptions(TrainingOptions):
+    """The options of `outrider train prm`."""
+
+    solutions: int = option(4, "Solutions that are sampled for each problem", low=1, high=1024)
+    rollouts: int = option(3, "Replies that continue from each step of a solution", low=1, high=1024)
+    separator: str = option("\n\n", "The text between a reply's steps")
+    depth: int | None = option(None, "The backbone's first layers that are kept; by default three fifths", low=1)
+    layers: int = option(4, "How many of the last kept layers are trained with the head", low=0)
+    batch: int = option(4, "Trees of replies in a step", low=1)
+    learning_rate: float = option(1.5e-4, "The peak learning rate, which decays linearly to zero", low=0, high=10)
+    held_out: int = option(64, "Problems that are evaluated and not trained on; at most a fifth of all", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.separator:
+            raise InputError('separator cannot be empty. For a line break, give separator="\\n", with the quotes.')
+
+    def trained_layers(self, backbone: Checkpoint) -> range:
+        depth = self.depth or math.ceil(backbone.num_layers * 3 / 5)
+        return range(max(0, depth - self.layers), depth)
+
+    def aux_hidden_layers(self, backbone: Checkpoint) -> tuple[int, ...]:
+        if backbone.denoiser_spec or not is_native(backbone.config) or has_sliding_window(backbone.config):
+            raise InputError(
+                f"{backbone.name} cannot be a reward model's backbone. "
+                "Name a causal Llama, Mistral, Qwen2 or Qwen3 model that has no sliding window with --draft."
+            )
+        if backbone.hf_tokenizer is None:
+            raise InputError(f"{backbone.name} has no tokenizer files, and a reward model reads text. Add them.")
+        if (self.depth or 0) > backbone.num_layers:
+            raise InputError(f"depth is {self.depth}, and {backbone.name} has {backbone.num_layers} layers. Lower it.")
+        return (self.trained_layers(backbone).start,)
 
 
 class StandardizedHead(nn.Module):
@@ -59,17 +102,17 @@ class StandardizedHead(nn.Module):
 
 
 class PrmModule(TrainModule):
-    """The backbone's `layers` with a linear head. Earlier layers are frozen, and later ones are dropped."""
+    """Some of the backbone's layers with a linear head. Earlier layers are frozen, and later ones are dropped."""
 
-    def __init__(self, backbone: Checkpoint, layers: range, separator: str, sample: Iterable[TrainingExample]) -> None:
-        """The head is first fitted alone, to the `sample`."""
-        super().__init__()
-        self._backbone, self._layers, self._separator = backbone, layers, separator
+    def __init__(self, options: PrmOptions, config: DecoderConfig, dataset: FeatureDataset) -> None:
+        """The model of `config`, and so `self.target`, is the backbone."""
+        super().__init__(config)
+        self._layers, self._separator = options.trained_layers(self.target), options.separator
         self.top = self._shortened().base_model
-        self.top.layers, self.top.embed_tokens = self.top.layers[layers.start :], None
+        self.top.layers, self.top.embed_tokens = self.top.layers[self._layers.start :], None
         self.top.float()
         with torch.no_grad():
-            pairs = [(self._states(each), torch.tensor(_step_tree(each).labels)) for each in sample]
+            pairs = [(self._states(each), torch.tensor(_step_tree(each).labels)) for each in islice(dataset, _SAMPLE)]
         self.head = StandardizedHead(*map(torch.cat, zip(*pairs, strict=True)))
 
     def forward(self, example: TrainingExample) -> Tensor:
@@ -89,7 +132,7 @@ class PrmModule(TrainModule):
         model = self._shortened()
         model.base_model.layers[self._layers.start :].load_state_dict(self.top.layers.state_dict())
         model.base_model.norm.load_state_dict(self.top.norm.state_dict())
-        save_process_model(out, model, self.head.folded(), self._backbone.hf_tokenizer, self._separator)
+        save_process_model(out, model, self.head.folded(), self.target.hf_tokenizer, self._separator)
         return {"method": "best-of-n", "reward": str(out), "options": {"separator": self._separator}}
 
     def _states(self, example: TrainingExample) -> Tensor:
@@ -104,7 +147,7 @@ class PrmModule(TrainModule):
         return output.last_hidden_state[0, tree.step_ends]
 
     def _shortened(self) -> Any:
-        backbone, depth = self._backbone, self._layers.stop
+        backbone, depth = self.target, self._layers.stop
         model = load_module(AutoModelForCausalLM, backbone, backbone.dtype)
         model.base_model.layers, model.config.num_hidden_layers = model.base_model.layers[:depth], depth
         if kinds := getattr(model.config, "layer_types", None):

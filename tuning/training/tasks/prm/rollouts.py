@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job
@@ -18,6 +18,7 @@ from outrider.platform.prompts.prompt import TokenizedChat
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import derive_key
 from outrider.tuning.evaluation.scoring import AnswerScorer
+from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.training.storage import append_row, read_rows
 
 FORMAT_VERSION = 1
@@ -67,18 +68,12 @@ class ProblemRecord:
 
 def read_records(path: Path) -> dict[str, ProblemRecord]:
     """Returns the records of a labels.jsonl, by key."""
-    records = read_rows(
-        path,
-        FORMAT_VERSION,
-        lambda row: ProblemRecord(
-            row["key"], row["problem"], row["separator"], [ScoredReply(*each) for each in row["replies"]]
-        ),
-    )
-    return {record.key: record for record in records}
 
+    def parse(row: dict[str, Any]) -> ProblemRecord:
+        replies = [ScoredReply(*each) for each in row["replies"]]
+        return ProblemRecord(row["key"], row["problem"], row["separator"], replies)
 
-def append_record(path: Path, record: ProblemRecord) -> None:
-    append_row(path, FORMAT_VERSION, vars(record))
+    return {record.key: record for record in read_rows(path, FORMAT_VERSION, parse)}
 
 
 class EncodedProblem(NamedTuple):
@@ -93,7 +88,7 @@ class EncodedProblem(NamedTuple):
 class _Start(NamedTuple):
     """A problem and some first steps, from which `replies` replies are to be sampled."""
 
-    question: EncodedProblem
+    problem: EncodedProblem
     replies: int
     steps: int = 0
     ids: Sequence[int] = ()
@@ -108,18 +103,29 @@ class RolloutLabeller:
     solutions: int
     rollouts: int
 
-    def label(self, questions: Sequence[EncodedProblem]) -> list[ProblemRecord]:
+    def label_all(self, problems: list[EncodedProblem], path: Path, progress: ProgressCallback) -> list[ProblemRecord]:
+        """Returns each problem's record, in order of key. Those that the file lacks are added a batch at a time."""
+        records, size = read_records(path), self.decoder.config.max_batch // 2 + 1
+        missing = [problem for problem in problems if problem.key not in records]
+        for start in range(0, len(missing), size):
+            progress("labelling steps by rollouts", len(problems) - len(missing) + start, len(problems))
+            for record in self.label(missing[start : start + size]):
+                append_row(path, FORMAT_VERSION, vars(record))
+                records[record.key] = record
+        return [records[key] for key in sorted(problem.key for problem in problems)]
+
+    def label(self, problems: Sequence[EncodedProblem]) -> list[ProblemRecord]:
         """Two batches: the solutions, and then the rollouts, which find their starts in the prefix cache."""
-        records = {each.key: ProblemRecord(each.key, self._problem(each.ids), self.separator, []) for each in questions}
-        solved = self._sample([_Start(each, self.solutions) for each in questions], records)
-        starts = (self._starts(each, records[each.key], own) for each, own in zip(questions, solved, strict=True))
+        records = {each.key: ProblemRecord(each.key, self._problem(each.ids), self.separator, []) for each in problems}
+        solved = self._sample([_Start(each, self.solutions) for each in problems], records)
+        starts = (self._starts(each, records[each.key], own) for each, own in zip(problems, solved, strict=True))
         self._sample([start for own in starts for start in own], records)
         return list(records.values())
 
     def _problem(self, ids: list[int]) -> str:
         return ids.question if isinstance(ids, TokenizedChat) else self.decoder.tokenizer.decode(ids)
 
-    def _starts(self, question: EncodedProblem, record: ProblemRecord, solutions: list[Output]) -> Iterator[_Start]:
+    def _starts(self, problem: EncodedProblem, record: ProblemRecord, solutions: list[Output]) -> Iterator[_Start]:
         """A solution is itself a rollout of each of its steps, so only the shortfall is sampled."""
         seen, ids = Counter[SolutionSteps](), dict[SolutionSteps, list[int]]()
         for solution in solutions:
@@ -129,7 +135,7 @@ class RolloutLabeller:
                 ids.setdefault(steps[:count], solution.token_ids[:cut])
         for steps, count in seen.items():
             if count < self.rollouts:
-                yield _Start(question, self.rollouts - count, len(steps), ids[steps])
+                yield _Start(problem, self.rollouts - count, len(steps), ids[steps])
 
     def _cuts(self, solution: Output) -> list[int]:
         """The token count at the end of each step but the last. Encoding the text again could give other tokens."""
@@ -145,16 +151,16 @@ class RolloutLabeller:
         outputs = iter(self.decoder.outputs([_job(start) for start in starts]))
         written = [[next(outputs) for _ in range(start.replies)] for start in starts]
         for start, own in zip(starts, written, strict=True):
-            record, before = records[start.question.key], self.decoder.tokenizer.decode(start.ids)
+            record, before = records[start.problem.key], self.decoder.tokenizer.decode(start.ids)
             for output in own:
-                score = AnswerScorer().score(start.question.prompt, record.problem, text := before + output.text)
+                score = AnswerScorer().score(start.problem.prompt, record.problem, text := before + output.text)
                 record.replies.append(ScoredReply(text, start.steps, score or 0.0))
         return written
 
 
 def _job(start: _Start) -> Job:
     """The job's seed depends only on the problem and the given tokens, so the batch that it is in changes nothing."""
-    key, _, prompt, params = start.question
+    key, _, prompt, params = start.problem
     seed = reduce(derive_key, start.ids, derive_key(params.seed or 0, int(key, 16)))
     params = replace(params, n=start.replies, seed=seed, max_tokens=params.max_tokens - len(start.ids))
     return [*prompt, *start.ids], params

@@ -44,12 +44,10 @@ class BackboneExtractor(FeatureExtractor):
     def extract(self, text: TrainingText) -> TargetFeatures:
         assert isinstance(text, StepTree)
         slots, spec = np.arange(len(text.tokens), dtype=np.int32), OutputSpec(aux_hidden_layers=self._layers)
-        [readout] = self._model.run(
-            [Segment(text.tokens, text.positions, slots, slots[:0], spec, tree_mask(text.parents))]
-        )
-        return TargetFeatures(
-            {layer: rows.to("cpu", torch.bfloat16) for layer, rows in readout.aux_hidden_states.items()}, torch.empty(0)
-        )
+        segment = Segment(text.tokens, text.positions, slots, slots[:0], spec, tree_mask(text.parents))
+        [readout] = self._model.run([segment])
+        aux = {layer: rows.to("cpu", torch.bfloat16) for layer, rows in readout.aux_hidden_states.items()}
+        return TargetFeatures(aux, torch.empty(0))
 
 
 @dataclass
@@ -82,27 +80,29 @@ class _TreeBuilder:
 
 def build_step_trees(record: ProblemRecord, tokenizer: Any, max_len: int, backbone: str) -> Iterator[StepTree]:
     """Steps that end beyond `max_len` are left out. `backbone` goes into each tree's key, for the features."""
-    labels, tree = record.labels(), _TreeBuilder()
-    for ids, steps in _inputs(record, sorted(labels), tokenizer):
+    tree = _TreeBuilder()
+    for ids, label in _labelled_inputs(record, tokenizer):
         if len(ids) > max_len:
             continue
         if tree.labels and len(tree.nodes) + tree.num_new_nodes(ids) > min(max_len, TREE_TOKENS):
             yield tree.finish(record.key, backbone)
             tree = _TreeBuilder()
-        tree.add(ids, labels[steps])
+        tree.add(ids, label)
     if tree.labels:
         yield tree.finish(record.key, backbone)
 
 
-def _inputs(
-    record: ProblemRecord, ordered: list[SolutionSteps], tokenizer: Any
-) -> Iterator[tuple[list[int], SolutionSteps]]:
-    """Sorted, a run of steps comes just before those that go on from it, so only whole replies need encoding."""
-    waiting: list[SolutionSteps] = []
+def _labelled_inputs(record: ProblemRecord, tokenizer: Any) -> Iterator[tuple[list[int], float]]:
+    """Yields the token ids and the label of each run of first steps.
+
+    In sorted order a run of steps comes just before those that continue it, so only whole replies need encoding.
+    """
+    labels, waiting = record.labels(), list[SolutionSteps]()
+    ordered = sorted(labels)
     for steps, after in zip(ordered, [*ordered[1:], ()], strict=True):
         waiting.append(steps)
         if after[: len(steps)] != steps:
             reply = "".join(step + record.separator for step in steps)
             ids, step_ends = skywork_input(tokenizer, ScorerInput(record.problem, reply, record.separator))
-            yield from ((ids[: step_ends[len(each) - 1] + 1], each) for each in waiting)
+            yield from ((ids[: step_ends[len(each) - 1] + 1], labels[each]) for each in waiting)
             waiting = []

@@ -54,7 +54,7 @@ class SpdLayout:
         """The level at which a row sees the token 0, 1, ... `stages` places back. Beyond that, all are the deepest.
 
         The paper counts the fill from the row, and so lets an older row see shallow states of tokens that have left
-        the pipeline. Counted from the newest token, as here, every row attention_mask what it will see in decoding.
+        the pipeline. Counted from the newest token, as here, every row sees what it will see in decoding.
         """
         depth = next((depth for depth in range(self.stages) if self.level(depth) >= level), self.stages)
         earlier = range(depth + 1, depth + 1 + self.stages)
