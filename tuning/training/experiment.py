@@ -52,7 +52,7 @@ class Experiment:
     def distinct_jobs(self, target: Decoder) -> dict[str, Job]:
         """The prompts as jobs by key. A repeated prompt is answered once, so it is not both trained on and held out."""
         if self.params.stop_strings:
-            raise InputError("Training text ends only at an end token or --max-tokens. Leave --stop out.")
+            raise InputError("Training text follows only the stop strings of the prompt file's rows. Leave --stop out.")
         if self.decoder.placement != "local":
             raise InputError("Training is spread with --workers, not with a placement. Leave placement out.")
         jobs = (target.make_job(prompt, self.params, self.raw) for prompt in sample_prompts(self.prompts, self.limit))

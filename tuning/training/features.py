@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -27,8 +26,6 @@ FORMAT_VERSION = 1
 _METADATA = {"outrider_format": str(FORMAT_VERSION)}
 _OWN_NAME = re.compile(r"[0-9a-f]{16}\.safetensors|[0-9a-f]+\.partial")  # any other file is the user's
 _HEADER_BYTES = 128  # at most, for each entry of a file's header
-# A row of a request log may set these, and the training text does not follow them.
-_IGNORED_PARAMS: dict[str, Any] = {"stop": (), "grammar": None, "logprobs": None, "prompt_logprobs": None}
 
 
 class FeatureExtractor:
@@ -67,7 +64,8 @@ class FeatureExtractor:
         return _features_of(piece)
 
     def _run(self, jobs: Mapping[str, Job], layers: Sequence[int] | None) -> Iterable[tuple[TrainingText, Piece]]:
-        jobs = {key: (prompt, replace(params, **_IGNORED_PARAMS)) for key, (prompt, params) in jobs.items()}
+        """A logged request may ask for log-probabilities. They change no token, so they are not computed."""
+        jobs = {key: (ids, replace(params, logprobs=None, prompt_logprobs=None)) for key, (ids, params) in jobs.items()}
         return run_jobs(self._decoder, jobs, aux_hidden_layers=layers) if jobs else ()
 
 

@@ -25,7 +25,7 @@ from outrider.platform.models.draft.head import HeadFiles
 from outrider.platform.models.draft.spd import SpdHead
 from outrider.tuning.training.data import read_texts
 from outrider.tuning.training.feature_task import FeatureRun, FeatureTask
-from outrider.tuning.training.features import FeatureExtractor
+from outrider.tuning.training.features import FeatureExtractor, FeatureStore
 from outrider.tuning.training.registry import find_task
 from outrider.tuning.training.tasks.spd.layout import SpdLayout, SpdRows, count_accepted
 from outrider.tuning.training.trainer import Trainer
@@ -186,6 +186,28 @@ def test_the_text_is_what_the_engine_decodes(model, trained):
     with LLM(model, method="plain", device="cpu", threads=1) as llm:
         outputs = llm.generate([text.tokens[: text.prompt_length] for text in texts], SamplingParams(max_tokens=24))
     assert [output.token_ids for output in outputs] == [text.reply for text in texts]
+
+
+def test_the_text_follows_a_rows_schema_and_stop_strings(model, train, tmp_path):
+    with LLM(model, method="plain", device="cpu", threads=1) as llm:
+        [whole] = llm.generate(["Go on"], SamplingParams(max_tokens=24))
+        stop = next(letter for letter in whole.text[1:] if letter.isascii())
+        [stopped] = llm.generate(["Go on"], SamplingParams(max_tokens=24, stop=stop))
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes"]}}}
+    rows = [
+        {"request": {"prompt": "Go on", "stop": stop}},
+        {"request": {"messages": [{"role": "user", "content": "Well?"}], "response_format": schema}},
+    ]
+    (prompts := tmp_path / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    out = tmp_path / "out"
+    assert train(out, "--prompts", prompts)[0] == 0
+
+    texts = sorted(read_texts(out / "text.jsonl").values(), key=lambda text: text.prompt_length)
+    assert texts[0].reply == stopped.token_ids != whole.token_ids
+    assert json.loads(Checkpoint(model).hf_tokenizer.decode(texts[1].reply, skip_special_tokens=True)) == "yes"
+    store, extractor = FeatureStore(out / "features", [0]), FeatureExtractor(DecoderConfig(model, device="cpu"), [0])
+    for text in texts:
+        torch.testing.assert_close(vars(store.get(text.key)), vars(extractor.extract(text)), rtol=0, atol=0)
 
 
 def test_sampled_text_does_not_depend_on_the_batch_or_the_cache(model):

@@ -57,7 +57,7 @@ class SpdTrainingOptions(TrainingOptions):
         ends = list(accumulate(sizes[:-1]))
         anchors = self.anchors if self.anchors is not None else sorted({0, *ends[:3], depth - 1})
         if anchors[:1] != [0] or anchors != sorted(set(anchors)) or anchors[-1] > depth:
-            raise InputError(f"anchors must start at 0 and rise to at most the target's {depth} layers, not {anchors}.")
+            raise InputError(f"anchors must start at 0 and rise to at most {depth}, the target's depth, not {anchors}.")
         if len(anchors) > len(sizes) + 1:
             raise InputError(f"{len(sizes)} stages take at most {len(sizes) + 1} anchors, not {len(anchors)}.")
         return SpdLayout(tuple(sizes), tuple(anchors))
