@@ -117,7 +117,7 @@ def test_a_real_vocabulary_samples_the_same_tokens(instruction_set, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "draw", [SamplingMetadata(), SamplingMetadata(1.0, 1), SamplingMetadata(1.0, 1, top_k=5, top_p=0.5, min_p=0.1)]
+    "metadata", [SamplingMetadata(), SamplingMetadata(1.0, 1), SamplingMetadata(1.0, 1, top_k=5, top_p=0.5, min_p=0.1)]
 )
 @pytest.mark.parametrize(
     ("where", "value"), [(0, math.nan), (77, math.nan), (77, math.inf), (..., math.nan), (..., -math.inf)]
