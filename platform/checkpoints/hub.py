@@ -69,7 +69,7 @@ def _fetch(name: str, patterns: list[str], revision: str | None) -> Path:
 
 def _fetch_file_by_file(name: str, patterns: list[str], revision: str | None) -> Path:
     """Some mirrors have no route that lists a folder, but name a model's files in its description."""
-    listed = [file.rfilename for file in huggingface_hub.model_info(name, revision=revision).siblings or []]
+    listed = [file.rfilename for file in huggingface_hub.HfApi().model_info(name, revision=revision).siblings or []]
     files = _matching(listed, [*patterns, *_CONFIGS]) or _CONFIGS[:1]
     paths = [Path(huggingface_hub.hf_hub_download(name, file, revision=revision)) for file in files]
     folder = paths[0].parent
