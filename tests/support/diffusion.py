@@ -10,6 +10,7 @@ import torch
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.diffusion.canvas import Canvas, CanvasGeometry, Proposals
 from outrider.pipelines.diffusion.parts import PARTS
+from outrider.pipelines.registry.method import all_methods
 from outrider.pipelines.workers.executor import ExecutorOverrides
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -120,6 +121,7 @@ def make_canvas(picture):
 
 def make_part(slot, name, length=16, attention="full", checkpoint=None, **options):
     """For such a canvas, with blocks of 4."""
+    all_methods()  # importing a method's file registers the parts that it defines
     part = PARTS[slot][name](**options)
     part.load(checkpoint and Checkpoint(checkpoint))
     part.geometry = CanvasGeometry(2, 2 + length, 4, attention, "prompt-block", False, MASK_ID, frozenset({END}))
