@@ -16,7 +16,7 @@ from outrider.pipelines.diffusion.parts import BranchOutput, DiffusionParts, Dra
 from outrider.pipelines.diffusion.plan import DenoisingPlan
 from outrider.pipelines.diffusion.rounds import RoundPlanner
 from outrider.pipelines.engine import actions
-from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine, call_and_wait
+from outrider.pipelines.engine.actions import BatchedRpc, LoopCoroutine, call_and_wait
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.platform.core.errors import OutriderError
@@ -30,12 +30,12 @@ class DiffusionLoop:
     plan: DenoisingPlan
 
     @cached_property
-    def phases(self) -> list[list[BatchedMethod]]:
+    def phases(self) -> list[list[BatchedRpc]]:
         from outrider.pipelines.diffusion.replicas import DenoiserGroup, DenoiserReplica  # imports torch
 
         local = LocalHandle(DenoiserReplica(self.context.model, self.context.timeline))
         replicas = LocalHandle(DenoiserGroup([local, *self.context.replicas]))
-        denoise, copy = BatchedMethod(replicas, "run"), BatchedMethod(replicas, "copy")
+        denoise, copy = BatchedRpc(replicas, "run"), BatchedRpc(replicas, "copy")
         return [[denoise], [copy], self.context.drafter_phase("score")]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:

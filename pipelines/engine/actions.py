@@ -1,4 +1,4 @@
-"""The actions that a decode loop, which is a coroutine, yields to the engine."""
+"""The interface of a decode loop, and the actions that its coroutines yield to the engine."""
 
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class BatchedMethod:
+class BatchedRpc:
     """A worker's method that takes a list of payloads, and returns a result for each, or None."""
 
     handle: Handle
@@ -22,9 +22,9 @@ class BatchedMethod:
 
 @dataclass(eq=False)
 class Call:
-    """Adds a payload to the method's next batch. The coroutine resumes at once, so several calls can be in flight."""
+    """Adds a payload to the RPC's next batch. The coroutine resumes at once, so several calls can be in flight."""
 
-    callee: BatchedMethod
+    callee: BatchedRpc
     payload: Any
     awaited: bool = True  # if not, the result is dropped
 
@@ -76,11 +76,11 @@ LoopCoroutine = Generator[Action, Any, T]
 
 
 class DecodeLoop(Protocol):
-    """A way to decode: it makes a coroutine for each sequence, and lists the methods that those coroutines call."""
+    """A way to decode: it makes a coroutine for each sequence, and lists the RPCs that those coroutines call."""
 
     @property
-    def phases(self) -> list[list[BatchedMethod]]:
-        """The phases of a step. The methods of a phase run at the same time, so those in this process come last."""
+    def phases(self) -> list[list[BatchedRpc]]:
+        """The phases of a step. The RPCs of a phase run at the same time, so those in this process come last."""
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         """A coroutine that starts from the committed tokens, so that a request can always be restarted."""
@@ -89,7 +89,7 @@ class DecodeLoop(Protocol):
         """Plain decoding, in the same phases, for a request that asks for no speculation."""
 
 
-def call_and_wait(callee: BatchedMethod, payload: Any) -> LoopCoroutine[Any]:
+def call_and_wait(callee: BatchedRpc, payload: Any) -> LoopCoroutine[Any]:
     call = Call(callee, payload)
     yield call
     return (yield Wait(call))

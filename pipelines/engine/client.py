@@ -28,7 +28,7 @@ class EngineProtocol(Protocol):
 
     def submit(self, requests: list[Request]) -> None: ...
 
-    def cancel(self, ids: list[int]) -> None: ...
+    def abort(self, ids: list[int]) -> None: ...
 
     def advance(self, seconds: float) -> EngineCoreOutputs: ...
 
@@ -89,7 +89,7 @@ class EngineClient:
             self.abort(pending)
 
     def abort(self, ids: Iterable[int]) -> None:
-        """Marks requests for the next step to cancel, because the garbage collector may call this in mid-step."""
+        """Marks requests for the next step to abort, because the garbage collector may call this in mid-step."""
         self._aborted.extend(ids)
 
     def close(self) -> None:
@@ -115,7 +115,10 @@ class EngineClient:
     def submit_requests(
         self, requests: list[Request], inbox: deque[Piece], deferred: dict[int, list[int]] | None = None
     ) -> None:
-        """`deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities."""
+        """Submits requests, whose pieces go to `inbox`.
+
+        `deferred` lists, by a request's id, the requests that wait for its prompt's log-probabilities.
+        """
         waiting = {id for ids in (deferred or {}).values() for id in ids}
         with self._locked(), self._recovering() as engine:
             self._deferred |= deferred or {}
@@ -136,7 +139,7 @@ class EngineClient:
             with self._recovering() as engine:
                 aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
                 if unfinished := [id for id in aborted if self._unfinished.pop(id, None)]:
-                    engine.cancel(unfinished)
+                    engine.abort(unfinished)
                 self._submit_deferred(engine)
                 self._deliver(engine.advance(seconds))
 

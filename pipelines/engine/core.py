@@ -1,4 +1,4 @@
-"""The engine's step loop: schedule, run, commit, with continuous batching. It drives every method."""
+"""The engine's step loop: schedule, run, commit, with continuous batching. Every decoding method runs in it."""
 
 import logging
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from outrider.actors.handle import Future, WorkerDiedError
 from outrider.pipelines.engine import actions
-from outrider.pipelines.engine.actions import BatchedMethod, Call, DecodeLoop, LoopCoroutine
+from outrider.pipelines.engine.actions import BatchedRpc, Call, DecodeLoop, LoopCoroutine
 from outrider.pipelines.engine.outputs import Piece, SchedulerStats, Stats
 from outrider.pipelines.engine.request import ModelLimits, Request, validate_request
 from outrider.pipelines.engine.scheduler import PrefillBudget, Scheduler
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Batch:
-    """The calls that went to one batched method together."""
+    """The calls that were sent to one `BatchedRpc` together."""
 
     future: Future[list[Any] | None]
     size: int
@@ -42,7 +42,7 @@ class _Batch:
 
 @dataclass(eq=False)
 class _Task:
-    """The decode loop of one running sequence, and its calls."""
+    """The coroutine of one running sequence, and its calls."""
 
     sequence: Sequence
     coroutine: LoopCoroutine[None]
@@ -53,10 +53,10 @@ class _Task:
 
 
 class EngineCore:
-    """Runs a decode loop for each sequence that the scheduler admits, and batches their calls to the models.
+    """Runs a coroutine for each sequence that the scheduler admits, and batches their calls to the models.
 
-    A decode loop is a coroutine that yields the actions in `actions.py`. `prefill_chunk` is the most prompt tokens of
-    one sequence in a pass. With `max_step_s`, chunks shrink to keep a step that short.
+    The decode loop makes the coroutines, which yield the actions in `actions.py`. `prefill_chunk` is the most prompt
+    tokens of one sequence in a pass. With `max_step_s`, chunks shrink to keep a step that short.
     """
 
     def __init__(
@@ -103,13 +103,14 @@ class EngineCore:
                 valid.append(request)
         self.scheduler.waiting.add(valid)
 
-    def cancel(self, request_id: int) -> None:
+    def finish_request(self, request_id: int) -> None:
+        """Ends a request that is complete, has failed or was aborted, and frees its slots."""
         self._close_task(request_id)
         self.scheduler.remove(request_id)
 
     def close(self) -> None:
         for request_id in list(self._tasks):
-            self.cancel(request_id)
+            self.finish_request(request_id)
 
     def set_decode_loop(self, decode_loop: DecodeLoop) -> None:
         """Restarts the running requests from their committed tokens, under another decode loop."""
@@ -123,8 +124,8 @@ class EngineCore:
         for sequence in self.scheduler.schedule(may_wait=not self._pieces):
             self._start(sequence)
         for phase in self.decode_loop.phases:
-            self._run(phase)
-            self._commit(phase)
+            self._send_batches(phase)
+            self._deliver_results(phase)
         self.scheduler.finish_step()
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -136,8 +137,8 @@ class EngineCore:
         self._tasks[request.id] = task = _Task(sequence, loop(sequence))
         self._resume(task)
 
-    def _run(self, phase: list[BatchedMethod]) -> None:
-        """Sends each method of the phase one batch, with the calls that all the sequences have made to it."""
+    def _send_batches(self, phase: list[BatchedRpc]) -> None:
+        """Sends one batch to each RPC of the phase, with the calls that all the sequences have made to it."""
         for callee in phase:
             if calls := [(t, call) for t in self._tasks.values() for call in t.unsent if call.callee is callee]:
                 batch = _Batch(callee.handle.call(callee.method, [call.payload for _, call in calls]), len(calls))
@@ -146,14 +147,14 @@ class EngineCore:
                     if call.awaited:
                         task.sent[call] = (batch, index)
 
-    def _commit(self, phase: list[BatchedMethod]) -> None:
-        """Hands the phase's results to the decode loops, which commit their tokens and make their next calls."""
+    def _deliver_results(self, phase: list[BatchedRpc]) -> None:
+        """Hands the phase's results to the coroutines, which commit their tokens and make their next calls."""
         for task in list(self._tasks.values()):
             if task.awaited and task.awaited.callee in phase:
                 self._resume(task)
 
     def _resume(self, task: _Task) -> None:
-        """Runs a decode loop until it waits for a call that has not been sent, or its sequence stops running."""
+        """Runs a coroutine until it waits for a call that has not been sent, or its sequence stops running."""
         request, answer = task.sequence.request, None
         try:
             while request.id in self._tasks:
@@ -170,7 +171,7 @@ class EngineCore:
         except Exception as error:  # any other error fails only this request
             log.debug("Request %d failed", request.id, exc_info=True)
             self._pieces.append(Piece(request.id, sample=request.sample, error=as_request_error(error)))
-            self.cancel(request.id)
+            self.finish_request(request.id)
 
     def _perform(self, task: _Task, action: actions.Action) -> Any:
         sequence = task.sequence
@@ -189,7 +190,7 @@ class EngineCore:
                 self._pieces.append(piece := sequence.commit(action, self._clock.now()))
                 self.scheduler.limit_draft(sequence)
                 if piece.is_last:
-                    self.cancel(sequence.request.id)
+                    self.finish_request(sequence.request.id)
         return None
 
     def _allocate_slots(self, sequence: Sequence, count: int) -> Int32Array | None:
@@ -203,7 +204,7 @@ class EngineCore:
         return slots
 
     def _close_task(self, request_id: int) -> None:
-        """Closes a request's decode loop, if it is running. The results of its calls in flight are dropped."""
+        """Closes a request's coroutine, if it is running. The results of its calls in flight are dropped."""
         if task := self._tasks.pop(request_id, None):
             task.coroutine.close()
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from outrider.actors.handle import Handle
-from outrider.pipelines.engine.actions import BatchedMethod
+from outrider.pipelines.engine.actions import BatchedRpc
 from outrider.pipelines.engine.timeline import Timeline
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, AcceptanceRule
 from outrider.pipelines.speculative.drafter import Needs
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class LoopContext:
     """What a decode loop may call, and how it is to treat the drafter. The target worker builds it."""
 
-    target: BatchedMethod  # the whole model, however it is split
-    stages: Sequence[tuple[BatchedMethod, range]]  # the target's pipeline stages, each with its layers
+    target: BatchedRpc  # the whole model, however it is split
+    stages: Sequence[tuple[BatchedRpc, range]]  # the target's pipeline stages, each with its layers
     model: "Model"  # the whole target, for a loop that calls it outside the engine's batches
     checkpoint: "Checkpoint"
     prefill_chunk: int  # the most prompt tokens of one sequence in a pass
@@ -34,11 +34,11 @@ class LoopContext:
     rule: AcceptanceRule = EXACT_MATCH
 
     @cached_property
-    def drafter_methods(self) -> dict[str, BatchedMethod]:
+    def drafter_methods(self) -> dict[str, BatchedRpc]:
         """The drafter's batched methods. Waiting for it to read a prompt is part of prefill, and not of drafting."""
         methods = ("read", "propose", "prepare", "score")
-        return {name: BatchedMethod(self.drafter, name, name != "read") for name in methods} if self.drafter else {}
+        return {name: BatchedRpc(self.drafter, name, name != "read") for name in methods} if self.drafter else {}
 
-    def drafter_phase(self, *methods: str) -> list[BatchedMethod]:
+    def drafter_phase(self, *methods: str) -> list[BatchedRpc]:
         """These methods of the drafter, or none if there is no drafter."""
         return [self.drafter_methods[method] for method in methods if self.drafter]

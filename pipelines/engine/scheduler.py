@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_ADMITTED_TOKENS = 1 << 16  # the most prompt tokens that one step looks up in the prefix cache
 _MIN_CHUNK_TOKENS = 8  # at a long context on a CPU, twice as many can take a whole step
-_LONGER_BY = 4  # a prompt does not wait for another that has this many times its length left to prefill
+_LONG_PREFILL_RATIO = 4  # a prompt does not wait for another that has this many times its length left to prefill
 
 
 @dataclass
@@ -82,7 +82,7 @@ class PrefillBudget:
     def admits(self, prompt_tokens: int, backlogs: list[int]) -> bool:
         """Whether a prompt may start beside running sequences that have `backlogs` tokens left to prefill."""
         if self._max_step_s is not None:
-            backlogs = [backlog for backlog in backlogs if backlog < _LONGER_BY * prompt_tokens]
+            backlogs = [backlog for backlog in backlogs if backlog < _LONG_PREFILL_RATIO * prompt_tokens]
         return sum(backlogs) < self._tokens
 
     def chunk_size(self, num_running: int, num_prefilling: int) -> int:
@@ -153,7 +153,7 @@ class Scheduler:
 
     def limit_draft(self, sequence: Sequence) -> None:
         """Bounds the sequence's next draft by its share of the free slots, and by the limit on a step's time."""
-        sequence.spare_slots = self.kv_cache_manager.num_free_slots // len(self.running)
+        sequence.max_draft_slots = self.kv_cache_manager.num_free_slots // len(self.running)
         sequence.needs_short_steps = self._prefill_budget.limits_steps(len(self.running))
 
     def preempt_for(self, sequence: Sequence, num_slots: int) -> Sequence:

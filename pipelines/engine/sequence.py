@@ -29,7 +29,7 @@ class Sequence:
         self.sampler = Sampler.for_request(limits.source, len(prompt), params, request.seed, request.sample)
         self.stats = resumed.stats
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.spare_slots = 0  # its share of the free KV slots, which bounds a draft
+        self.max_draft_slots = 0  # its share of the free KV slots, which bounds a draft
         self.needs_short_steps = False  # whether a long step for this sequence would stall other callers' streams
         self.min_slots_to_resume = 0  # the fewest free KV slots needed to readmit it after a preemption
         self.peak_slots = 0  # the most KV slots held since the last commit
@@ -77,10 +77,10 @@ class Sequence:
     @property
     def needs_prompt_logprobs(self) -> bool:
         """Whether the prompt's log-probabilities must still be computed."""
-        return self._owes_prompt_logprobs and not self._has_prompt_logprobs
+        return self._must_return_prompt_logprobs and not self._has_prompt_logprobs
 
     @property
-    def _owes_prompt_logprobs(self) -> bool:
+    def _must_return_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and not self.num_output_tokens
 
     def admit(self, now: float, cached_tokens: int = 0) -> None:
@@ -106,7 +106,7 @@ class Sequence:
     def commit(self, action: "CommitTokens", now: float) -> Piece:
         """Appends the tokens up to the first that ends the reply, and returns them as a piece of the stream."""
         stats, start = self.stats, len(self.tokens)
-        prompt_logprobs = self.prompt_logprobs if self._owes_prompt_logprobs else None
+        prompt_logprobs = self.prompt_logprobs if self._must_return_prompt_logprobs else None
         if self._first_token_at is None:
             self._first_token_at = now - stats.decode_s
         if not self.num_output_tokens and self._admitted_at is not None:

@@ -64,7 +64,7 @@ class SearchEngine:
     def submit(self, requests: list[Request]) -> None:
         self._waiting.add(requests)
 
-    def cancel(self, ids: list[int]) -> None:
+    def abort(self, ids: list[int]) -> None:
         for id in ids:
             self._waiting.remove(id)
             if id in self._running:

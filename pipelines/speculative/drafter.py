@@ -77,7 +77,7 @@ class Sync:
     top_logprobs: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
     attention: NDArray[np.float32] | None = None  # the attention weights of the last token that has hidden states
     borrowed_kv: BorrowedKV | None = None
-    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
+    sentence_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
     read_to: int | None = None  # the position at which the drafter's prefill stops. None means the whole prompt
     needs_short_steps: bool = False  # whether prefilling a long prompt at once would stall other requests' streams
 
@@ -97,7 +97,9 @@ class History:
     num_assumed_tokens: int = 0  # how many of the last `tokens` are not committed, and go again after this draft
     num_forward_tokens: int = 0  # how many tokens a draft model has computed since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # added to the request's stats with the next draft
-    block_hashes: Mapping[int, bytes] = field(default_factory=dict)  # set if the prompt is shared only in whole blocks
+    sentence_hashes: Mapping[int, bytes] = field(
+        default_factory=dict
+    )  # set if only whole sentences are shared
     read_to: int | None = None
     needs_short_steps: bool = False
 
@@ -195,7 +197,7 @@ class Drafter(DraftComponent, ABC):
 
     def apply_sync(self, sync: Sync) -> History:
         if sync.sampler and sync.request_id not in self._histories:
-            self._histories[sync.request_id] = History(sync.sampler, block_hashes=sync.block_hashes)
+            self._histories[sync.request_id] = History(sync.sampler, sentence_hashes=sync.sentence_hashes)
         history = self._histories[sync.request_id]
         history.tokens[sync.keep_length :] = sync.new_tokens
         history.max_depth, history.max_nodes = sync.max_depth, sync.max_nodes

@@ -115,8 +115,8 @@ class Executor:
     def submit(self, requests: list[Request]) -> None:
         self._call_target("submit", requests)
 
-    def cancel(self, ids: list[int]) -> None:
-        self._call_target("cancel", ids)
+    def abort(self, ids: list[int]) -> None:
+        self._call_target("abort", ids)
 
     def advance(self, seconds: float) -> EngineCoreOutputs:
         if self.loading_drafter and self.loading_drafter.done():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from outrider.actors.handle import Handle, LocalHandle, WorkerDiedError
-from outrider.pipelines.engine.actions import BatchedMethod, DecodeLoop
+from outrider.pipelines.engine.actions import BatchedRpc, DecodeLoop
 from outrider.pipelines.engine.core import EngineCore
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.outputs import EngineCoreOutputs, Piece
@@ -68,8 +68,8 @@ class TargetWorker(StageWorker):
                     replicas.append(handle)
         model = PipelineParallelModel(self.model, stages) if len(stages) > 1 else self.model
         context = LoopContext(
-            target=BatchedMethod(LocalHandle(model if len(stages) > 1 else self), "run"),
-            stages=[(BatchedMethod(handle, "run_stage"), layers) for handle, layers, _ in stages],
+            target=BatchedRpc(LocalHandle(model if len(stages) > 1 else self), "run"),
+            stages=[(BatchedRpc(handle, "run_stage"), layers) for handle, layers, _ in stages],
             model=model,
             checkpoint=self.checkpoint,
             prefill_chunk=config.prefill_chunk,
@@ -126,9 +126,9 @@ class TargetWorker(StageWorker):
     def submit(self, requests: list[Request]) -> None:
         self.engine.submit(*requests)
 
-    def cancel(self, ids: list[int]) -> None:
+    def abort(self, ids: list[int]) -> None:
         for id in ids:
-            self.engine.cancel(id)
+            self.engine.finish_request(id)
 
     def advance(self, seconds: float) -> EngineCoreOutputs:
         """Steps the engine until `seconds` have passed and there is an output, or until no work is left.

@@ -10,7 +10,7 @@ import numpy as np
 from outrider.platform.core.segments import Int32Array
 from outrider.platform.kv_cache.hidden_states import HiddenStateCache, Rows
 
-_TokenKey = int | tuple[int, bytes]  # a token id, with its block's hash if the token starts a block
+_TokenKey = int | tuple[int, bytes]  # a token id, with a hash if the token starts a group of sentences
 _PrefixKey = tuple[int | str, _TokenKey]  # the previous slot's serial number (or the namespace), and the token
 
 
@@ -115,20 +115,20 @@ class KVSlotAllocator:
 
 
 class SequenceKV:
-    """One sequence's block table: the slots of its computed tokens, and those reserved for a pass or a draft.
+    """One sequence's KV cache: the slots of its computed tokens, and those reserved for a pass or a draft.
 
     `num_computed_tokens` is the position of the next token, and `slots` is what that token attends to. They have the
     same length only while no computed token's slot has been dropped, so never take `len(slots)` for a position.
     """
 
     def __init__(
-        self, allocator: KVSlotAllocator, namespace: str = "causal", block_hashes: Mapping[int, bytes] | None = None
+        self, allocator: KVSlotAllocator, namespace: str = "causal", sentence_hashes: Mapping[int, bytes] | None = None
     ) -> None:
         """Prefixes are shared only within a `namespace`, which stands for the tenant and the kind of attention mask.
 
-        `block_hashes` has each block's hash by its first position. A block is shared only whole.
+        `sentence_hashes` has the hash of each group of sentences by its first position. A group is shared only whole.
         """
-        self._allocator, self._namespace, self.block_hashes = allocator, namespace, block_hashes or {}
+        self._allocator, self._namespace, self.sentence_hashes = allocator, namespace, sentence_hashes or {}
         self.slots: Int32Array = np.empty(0, np.int32)
         self.num_computed_tokens = 0
         self._num_cached_tokens = 0  # how many leading tokens are in the prefix cache
@@ -203,4 +203,4 @@ class SequenceKV:
         return self.slots if len(self.slots) == self.num_computed_tokens else self.slots[:0]
 
     def _key(self, position: int, token: int) -> _TokenKey:
-        return (token, self.block_hashes[position]) if position in self.block_hashes else token
+        return (token, self.sentence_hashes[position]) if position in self.sentence_hashes else token

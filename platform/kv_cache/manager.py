@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from outrider.platform.core.segments import Int32Array
 from outrider.platform.kv_cache.allocator import KVCacheFull, KVSlotAllocator, SequenceKV
-from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, block_hashes, is_anonymous
+from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, is_anonymous, sentence_hashes
 from outrider.platform.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -34,9 +34,9 @@ class KVCacheManager:
         return self._allocator.hidden_states.num_bytes
 
     def new_sequence(self, prompt: Sequence[int], params: SamplingParams) -> SequenceKV:
-        """An empty block table in the namespace of the request's tenant."""
+        """An empty list of slots, in the namespace of the request's tenant."""
         if is_anonymous(params.cache_salt):
-            return SequenceKV(self._allocator, ANONYMOUS_NAMESPACE, block_hashes(prompt, self._tokenizer))
+            return SequenceKV(self._allocator, ANONYMOUS_NAMESPACE, sentence_hashes(prompt, self._tokenizer))
         return SequenceKV(self._allocator, params.cache_namespace)
 
     def reuse_prefix(self, kv: SequenceKV, tokens: Sequence[int]) -> None:

@@ -2,6 +2,9 @@
 
 A token is `argmax(logit + temperature * noise)`, with Gumbel noise that depends only on the seed, the stream, the
 position and the token. Drafter and target see the same noise, so the text does not depend on the drafter.
+
+The sampling itself runs on the device. `platform/backends/torch/sampler.py` is the reference, and the C and Triton
+back ends each have a sampler kernel.
 """
 
 from collections.abc import Sequence
@@ -67,9 +70,10 @@ class Sampler:
         places = np.searchsorted(ids, history)
         counts = np.bincount(places[self.prompt_length :], minlength=len(ids))
         amounts = np.zeros((len(ids), 3), np.float32)
-        amounts[np.searchsorted(ids, biased), 0] = list(bias.values())
-        amounts[places, 1] = 1
-        amounts[:, 2] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        biases, is_repeated, penalties = amounts.T  # views of the columns
+        biases[np.searchsorted(ids, biased)] = list(bias.values())
+        is_repeated[places] = 1
+        penalties[:] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
         return LogitAdjustments(ids, amounts, params.repetition_penalty, allowed)
 
 

@@ -11,7 +11,7 @@ from outrider.actors.rpc.handshake import RpcEndpoint
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import SchedulerStats
 from outrider.platform.core.errors import OutriderError
-from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, block_hashes, is_anonymous
+from outrider.platform.kv_cache.isolation import ANONYMOUS_NAMESPACE, is_anonymous, sentence_hashes
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.serve.backend import OverloadedError, StreamUpdate, UnavailableError
 from outrider.serve.deployment.replica_rpc import ReplicaClient
@@ -25,7 +25,7 @@ _INLINE_TOKENS = 8192  # longer prompts are hashed on a thread, so that the stre
 _LOAD_SLACK = 2  # a prefix counts while its replica has at most twice the fewest sequences, plus this many
 
 
-def prompt_block_hashes(job: Job, tokenizer: Tokenizer) -> list[int]:
+def routing_hashes(job: Job, tokenizer: Tokenizer) -> list[int]:
     """A hash for each whole block of the prompt, which covers the cache salt and all the earlier blocks.
 
     An anonymous prompt matches only as far as the engine would share it, since a caller can detect the routing.
@@ -34,7 +34,7 @@ def prompt_block_hashes(job: Job, tokenizer: Tokenizer) -> list[int]:
     keys: list[object] = list(prompt)
     hashes = [hash(ANONYMOUS_NAMESPACE if is_anonymous(params.cache_salt) else params.cache_namespace)]
     if is_anonymous(params.cache_salt):
-        for position, sentences in block_hashes(prompt, tokenizer).items():
+        for position, sentences in sentence_hashes(prompt, tokenizer).items():
             keys[position] = sentences
     for start in range(0, len(keys) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], *keys[start : start + BLOCK_TOKENS])))
@@ -113,7 +113,7 @@ class ReplicaRouter:
 
     async def _hash_prompts(self, jobs: Sequence[Job]) -> list[list[int]]:
         def hash_all() -> list[list[int]]:
-            return [prompt_block_hashes(job, self._tokenizer) for job in jobs]
+            return [routing_hashes(job, self._tokenizer) for job in jobs]
 
         return await asyncio.to_thread(hash_all) if sum(len(ids) for ids, _ in jobs) > _INLINE_TOKENS else hash_all()
 

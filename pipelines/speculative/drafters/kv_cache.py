@@ -89,8 +89,8 @@ class DraftKVCache(DraftComponent, Generic[T]):
     def __getitem__(self, history: History) -> DraftKVState[T]:
         """A new state starts with the longest prefix that this cache's owner has cached, if it caches any."""
         if (state := self.states.get(history)) is None:
-            namespace = ANONYMOUS_NAMESPACE if history.block_hashes else history.sampler.params.cache_namespace
-            kv = SequenceKV(self.allocator, namespace, history.block_hashes)
+            namespace = ANONYMOUS_NAMESPACE if history.sentence_hashes else history.sampler.params.cache_namespace
+            kv = SequenceKV(self.allocator, namespace, history.sentence_hashes)
             kv.reuse_prefix(history.tokens[:-1])
             state = self.states[history] = DraftKVState(kv, {layer: [] for layer in self.needs.anchors})
         return state

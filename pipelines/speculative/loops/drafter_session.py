@@ -129,7 +129,9 @@ class DrafterSession:
         """Lets the drafter prefill up to `position`. Only the first such call carries the prompt."""
         sync = replace(self._sync(), read_to=position)
         if self._has_sent_prompt:
-            sync = replace(sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, block_hashes={})
+            sync = replace(
+                sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, sentence_hashes={}
+            )
         self._has_sent_prompt = True
         yield Call(self._context.drafter_methods["read"], sync, awaited=False)
 
@@ -139,7 +141,7 @@ class DrafterSession:
 
     def _sync(self, ahead: Tokens[int] = ()) -> Sync:
         sequence = self._sequence
-        max_nodes = max(0, sequence.spare_slots - 1) if sequence.num_remaining_tokens > 1 + len(ahead) else 0
+        max_nodes = max(0, sequence.max_draft_slots - 1) if sequence.num_remaining_tokens > 1 + len(ahead) else 0
         return Sync(
             request_id=sequence.request.id,
             keep_length=self._num_synced_tokens,
@@ -150,6 +152,6 @@ class DrafterSession:
             unverified_tokens=ahead,
             states=self.hidden_states,
             needs_short_steps=sequence.needs_short_steps,
-            block_hashes={} if self._num_synced_tokens else sequence.cache.block_hashes,
+            sentence_hashes={} if self._num_synced_tokens else sequence.cache.sentence_hashes,
             **self._observed,
         )

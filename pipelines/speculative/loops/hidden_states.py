@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine, SchedulePrefill
+from outrider.pipelines.engine.actions import BatchedRpc, LoopCoroutine, SchedulePrefill
 from outrider.pipelines.engine.outputs import TargetHiddenStates
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.loops.target_passes import compute_tokens, make_commit, num_requested_logprobs
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def decode_with_hidden_states(sequence: Sequence, target: BatchedMethod) -> LoopCoroutine[None]:
+def decode_with_hidden_states(sequence: Sequence, target: BatchedRpc) -> LoopCoroutine[None]:
     """Collects the states in `sequence.hidden_states`, afresh after a restart. Known tokens run no LM head."""
     import torch  # which listing the methods does not need
 

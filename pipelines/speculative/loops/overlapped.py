@@ -9,7 +9,7 @@ from collections.abc import Sequence as Layers
 from dataclasses import dataclass
 from functools import cached_property
 
-from outrider.pipelines.engine.actions import BatchedMethod, LoopCoroutine
+from outrider.pipelines.engine.actions import BatchedRpc, LoopCoroutine
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.acceptance.ahead import DraftTokens, accept_ahead
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH, accept_exact_match
@@ -33,7 +33,7 @@ class OverlappedLoop(AutoregressiveLoop):
     aux_hidden_layers: Layers[int] = ()  # the layers whose hidden states `cut` reads
 
     @cached_property
-    def phases(self) -> list[list[BatchedMethod]]:
+    def phases(self) -> list[list[BatchedRpc]]:
         return [[*self.context.drafter_phase("propose", "read"), self.context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
@@ -43,7 +43,7 @@ class OverlappedLoop(AutoregressiveLoop):
         with DrafterSession(sequence, context) as session:
             yield from session.prefill()
             while True:
-                last_draft, unverified = draft, unverified[: max(0, sequence.spare_slots - 1)]
+                last_draft, unverified = draft, unverified[: max(0, sequence.max_draft_slots - 1)]
                 chain = Tree.chain([last_draft.tokens[index] for index in unverified])
                 drafting = yield from session.request(chain.tokens)
                 segment, readout = yield from verify(sequence, context.target, chain, needs)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from outrider.pipelines.engine.actions import AllocateSlots, BatchedMethod, Call, LoopCoroutine, Wait
+from outrider.pipelines.engine.actions import AllocateSlots, BatchedRpc, Call, LoopCoroutine, Wait
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.acceptance.ahead import DraftTokens, accept_ahead
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH
@@ -38,7 +38,7 @@ class PipelinedLoop(AutoregressiveLoop):
     """Keeps every stage of the target busy with a different token of the sequence."""
 
     @cached_property
-    def phases(self) -> list[list[BatchedMethod]]:
+    def phases(self) -> list[list[BatchedRpc]]:
         context = self.context
         return [[*context.drafter_phase("propose", "read"), *(stage for stage, _ in context.stages), context.target]]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from outrider.pipelines.engine.actions import BatchedMethod, Call, LoopCoroutine
+from outrider.pipelines.engine.actions import BatchedRpc, Call, LoopCoroutine
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.acceptance.rule import EXACT_MATCH
@@ -33,7 +33,7 @@ class SequentialLoop(AutoregressiveLoop):
     drafter_prepares: bool = False  # whether the drafter prepares its next draft while the target verifies
 
     @cached_property
-    def phases(self) -> list[list[BatchedMethod]]:
+    def phases(self) -> list[list[BatchedRpc]]:
         context = self.context
         return [context.drafter_phase("propose"), [*context.drafter_phase("prepare", "read"), context.target]]
 

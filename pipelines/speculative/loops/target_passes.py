@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from outrider.pipelines.engine import actions
-from outrider.pipelines.engine.actions import BatchedMethod, CommitTokens, LoopCoroutine, call_and_wait
+from outrider.pipelines.engine.actions import BatchedRpc, CommitTokens, LoopCoroutine, call_and_wait
 from outrider.pipelines.engine.outputs import TokenLogprob, TokenStats
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.speculative.drafter import Needs
@@ -14,7 +14,7 @@ from outrider.platform.sampling.sampler import force_token
 
 
 def compute_tokens(
-    sequence: Sequence, target: BatchedMethod, count: int, output_spec: OutputSpec
+    sequence: Sequence, target: BatchedRpc, count: int, output_spec: OutputSpec
 ) -> LoopCoroutine[Readout]:
     """Runs the sequence's next `count` committed tokens through the target, and keeps their slots."""
     start, slots = sequence.num_computed_tokens, (yield actions.AllocateSlots(count))
@@ -26,7 +26,7 @@ def compute_tokens(
 
 
 def prefill(
-    sequence: Sequence, target: BatchedMethod, needs: Needs, on_chunk: Callable[[int, Readout], LoopCoroutine[None]]
+    sequence: Sequence, target: BatchedRpc, needs: Needs, on_chunk: Callable[[int, Readout], LoopCoroutine[None]]
 ) -> LoopCoroutine[None]:
     """Computes the uncached tokens in chunks, so that other requests go on decoding, and commits the next token.
 
@@ -54,9 +54,7 @@ def prefill(
     yield make_commit(sequence, readout, [num_scored], [readout.tokens[num_scored][0]])
 
 
-def verify(
-    sequence: Sequence, target: BatchedMethod, tree: Tree, needs: Needs
-) -> LoopCoroutine[tuple[Segment, Readout]]:
+def verify(sequence: Sequence, target: BatchedRpc, tree: Tree, needs: Needs) -> LoopCoroutine[tuple[Segment, Readout]]:
     """Runs the last committed token and the draft tree beneath it, and samples a token at every row."""
     tokens, paths = sequence.tokens, tree.paths()
     slots = yield actions.AllocateSlots(len(paths))

@@ -23,7 +23,7 @@ from outrider.serve.async_engine import AsyncEngine
 from outrider.serve.backend import OverloadedError, UnavailableError
 from outrider.serve.deployment.replica import EngineReplica
 from outrider.serve.deployment.replica_rpc import ReplicaClient, ReplicaServer
-from outrider.serve.deployment.router import BLOCK_TOKENS, PrefixIndex, ReplicaRouter, prompt_block_hashes
+from outrider.serve.deployment.router import BLOCK_TOKENS, PrefixIndex, ReplicaRouter, routing_hashes
 from outrider.serve.settings import ServerSettings
 
 ENDLESS = SamplingParams(max_tokens=30_000, ignore_eos=True)
@@ -103,7 +103,7 @@ def test_no_secret_is_among_the_arguments_that_serve_stores(model, monkeypatch):
 
 def test_prefixes_are_kept_by_salt_and_forgotten_from_the_end(model):
     prefixes, prompt = PrefixIndex(), list(range(3 * BLOCK_TOKENS))
-    hashes = partial(prompt_block_hashes, tokenizer=Tokenizer(Checkpoint(model)))
+    hashes = partial(routing_hashes, tokenizer=Tokenizer(Checkpoint(model)))
     prefixes.add(first := hashes((prompt, ENDLESS)), slots=4 * BLOCK_TOKENS)
     assert prefixes.num_matching_blocks(hashes(([*prompt[:-1], 0], ENDLESS))) == 2
     assert prefixes.num_matching_blocks(hashes((prompt, SamplingParams(cache_salt="other")))) == 0

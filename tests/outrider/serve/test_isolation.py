@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from outrider.pipelines.speculative.drafter import History
 from outrider.pipelines.speculative.tenants import MAX_TENANTS, PerTenant
 from outrider.platform.config import DecoderConfig
-from outrider.platform.kv_cache.isolation import MIN_BLOCK_TOKENS, anonymous_salt
+from outrider.platform.kv_cache.isolation import MIN_GROUP_TOKENS, anonymous_salt
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
-from outrider.serve.deployment.router import PrefixIndex, prompt_block_hashes
+from outrider.serve.deployment.router import PrefixIndex, routing_hashes
 from outrider.serve.openai import create_app
 from tests.support.decoders import decoder, params
 from tests.support.http_server import running_engines, serve_asgi
@@ -106,7 +106,7 @@ def test_anonymous_requests_share_whole_sentences_wherever_padding_puts_the_secr
         [output] = built.outputs([(built.tokenizer.encode(text), params(max_tokens=4, cache_salt=anonymous_salt()))])
         return output.stats.cached_tokens, output.stats.draft_tokens < len(text) - len(INSTRUCTIONS) + 16
 
-    for padding in range(MIN_BLOCK_TOKENS):
+    for padding in range(MIN_GROUP_TOKENS):
         known = f"{INSTRUCTIONS}{'x' * padding}The code that opens it is "
         computed(f"{known}4821.")
         guesses = [f"{known}{digits}" for digits in ("5000.", "4000.", "4800.", "4820.", "48", "4821")]
@@ -123,7 +123,7 @@ def test_the_router_matches_no_more_of_an_anonymous_prompt_than_the_engine_share
     tokenizer, prefixes = models[0].decoder.tokenizer, PrefixIndex()
 
     def hashes(text):
-        return prompt_block_hashes((tokenizer.encode(text), SamplingParams(cache_salt=anonymous_salt())), tokenizer)
+        return routing_hashes((tokenizer.encode(text), SamplingParams(cache_salt=anonymous_salt())), tokenizer)
 
     known = 2 * INSTRUCTIONS + "x" * 63  # the code's first digit ends one of the router's blocks
     prefixes.add(hashes(f"{known}4821"), slots=1024)

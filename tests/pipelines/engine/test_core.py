@@ -38,7 +38,7 @@ def test_queued_and_running_requests_are_cancelled(tiny):
         engine.submit(Request(id, [id], params(), 0))
     assert {piece.request for _ in range(2) for piece in engine.step()} == {0}
     for id in (1, 0, 0, 99):
-        engine.cancel(id)
+        engine.finish_request(id)
     assert {piece.request for piece in worker_of(made).advance(60).pieces} == {2}
     assert_nothing_held(made)
 
