@@ -97,9 +97,7 @@ class History:
     num_assumed_tokens: int = 0  # how many of the last `tokens` are not committed, and go again after this draft
     num_forward_tokens: int = 0  # how many tokens a draft model has computed since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # added to the request's stats with the next draft
-    sentence_hashes: Mapping[int, bytes] = field(
-        default_factory=dict
-    )  # set if only whole sentences are shared
+    sentence_hashes: Mapping[int, bytes] = field(default_factory=dict)  # set if only whole sentences are shared
     read_to: int | None = None
     needs_short_steps: bool = False
 
