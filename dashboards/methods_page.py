@@ -60,8 +60,8 @@ def methods_page(methods: Sequence[Method]) -> str:
 
 def _family(methods: list[Method]) -> Iterator[str]:
     options = {method.name: _options(method) for method in methods}
-    uses = Counter(line for own in options.values() for line in own.values())
-    shared = {name: line for own in options.values() for name, line in own.items() if uses[line] >= _SHARED_FROM}
+    uses = Counter(line for lines in options.values() for line in lines.values())
+    shared = {name: line for lines in options.values() for name, line in lines.items() if uses[line] >= _SHARED_FROM}
     if len(methods) > 1:
         yield _wrapped(", ".join(f"[{method.name}](#{method.name})" for method in methods))
     if methods[0].family == "diffusion":
@@ -71,12 +71,12 @@ def _family(methods: list[Method]) -> Iterator[str]:
         yield "Options that several methods share:"
         yield "\n".join(shared.values())
     for method in methods:
-        own = options[method.name]
-        common = [name for name, line in own.items() if shared.get(name) == line]
+        lines = options[method.name]
+        common = [name for name, line in lines.items() if shared.get(name) == line]
         yield f"### {method.name}"
         yield _wrapped(" ".join(_facts(method, common)))
         yield _wrapped(f"*Differences from the paper:* {method.deviations}") if method.deviations else ""
-        yield "\n".join(line for name, line in own.items() if name not in common)
+        yield "\n".join(line for name, line in lines.items() if name not in common)
 
 
 def _facts(method: Method, shared: list[str]) -> Iterator[str]:

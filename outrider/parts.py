@@ -246,8 +246,8 @@ def _checked(options: Any, base: type) -> type[Any]:
     """Checks a plug-in's options class. Without `@dataclass`, a subclass would have only its parent's fields."""
     if not issubclass(options, base) or "__dataclass_fields__" not in vars(options):
         raise TypeError(f"The options must extend {base.__name__}, and be marked @dataclass(frozen=True).")
-    for own in dataclasses.fields(options):
-        if "help" not in own.metadata:
-            raise TypeError(f"Declare the option {own.name} as option(default, help).")
+    for declared in dataclasses.fields(options):
+        if "help" not in declared.metadata:
+            raise TypeError(f"Declare the option {declared.name} as option(default, help).")
     options()  # so that a default outside its own bounds is found now
     return options

@@ -7,6 +7,8 @@ from outrider.parts import Checked, Drafter, History, Target, Tree, drafter, opt
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The method's options, which users set with --set NAME=VALUE."""
+
     draft_length: int = option(4, "The most tokens copied in a round", low=1, high=64, search=(1, 12))
 
 

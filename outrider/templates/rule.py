@@ -7,6 +7,8 @@ from outrider.parts import Readout, RuleOptions, Tree, option, rule
 
 @dataclass(frozen=True)
 class Options(RuleOptions):
+    """The rule's options, which users set with --set NAME=VALUE. The base class adds `draft_length`."""
+
     margin: float = option(0.5, "How far a draft token's logprob may be below the target's", low=0, search=(0, 2))
 
 

@@ -7,6 +7,8 @@ from outrider.parts import Path, Pause, Search, Searching, SearchOptions, option
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
+    """The search's options, which users set with --set NAME=VALUE."""
+
     n: int = option(4, "The number of candidates for each step", low=1, high=64, search=(2, 8))
     step_tokens: int = option(16, "The number of tokens in a step", low=1, high=4096, search=(4, 32))
 

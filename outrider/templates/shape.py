@@ -7,6 +7,8 @@ from outrider.parts import Checked, Growth, History, Node, option, shape
 
 @dataclass(frozen=True)
 class Options(Checked):
+    """The method's options, which users set with --set NAME=VALUE."""
+
     depth: int = option(4, "The greatest depth of the draft tree", low=1, high=32, search=(2, 8))
     width: int = option(2, "The number of nodes in each level", low=1, high=16, search=(1, 4))
 

@@ -29,15 +29,17 @@ class LoopContext:
     replicas: Sequence[Handle] = ()  # the workers that hold further copies of the target
     drafter: Handle | None = None
     drafter_is_remote: bool = False  # whether the drafter has a process of its own
-    drafter_prefills_in_step: bool = False  # whether a draft model reads a long prompt along with the target's chunks
+    drafter_prefills_in_step: bool = (
+        False  # whether a draft model prefills a long prompt along with the target's chunks
+    )
     needs: Needs = field(default_factory=Needs)  # what the drafter needs of the target's passes
     rule: AcceptanceRule = EXACT_MATCH
 
     @cached_property
     def drafter_methods(self) -> dict[str, BatchedRpc]:
-        """The drafter's batched methods. Waiting for it to read a prompt is part of prefill, and not of drafting."""
-        methods = ("read", "propose", "prepare", "score")
-        return {name: BatchedRpc(self.drafter, name, name != "read") for name in methods} if self.drafter else {}
+        """The drafter's batched methods. Waiting for `prefill_batch` counts as prefill time, and not as drafting."""
+        methods, drafter = ("prefill_batch", "propose", "prepare", "score"), self.drafter
+        return {name: BatchedRpc(drafter, name, name != "prefill_batch") for name in methods} if drafter else {}
 
     def drafter_phase(self, *methods: str) -> list[BatchedRpc]:
         """These methods of the drafter, or none if there is no drafter."""

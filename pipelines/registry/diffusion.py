@@ -73,9 +73,9 @@ def _options(method: DiffusionMethod, chosen: tuple[Any, ...]) -> type[Any]:
     for kind in chosen:
         names = tuple(sorted(PARTS[kind.slot]))
         fields[kind.slot] = Literal[names], option(kind.name, f"The part in this slot: one of {', '.join(names)}")
-        for own in dataclasses.fields(kind):
-            default = method.defaults.get(own.name, own.default)
-            fields[own.name] = typing.get_type_hints(kind)[own.name], field(default=default, metadata=own.metadata)
+        for option_field in dataclasses.fields(kind):
+            name, default = option_field.name, method.defaults.get(option_field.name, option_field.default)
+            fields[name] = typing.get_type_hints(kind)[name], field(default=default, metadata=option_field.metadata)
     listed = [(name, *declared) for name, declared in fields.items()]
     return dataclasses.make_dataclass("Options", listed, bases=(CanvasOptions,), frozen=True)
 

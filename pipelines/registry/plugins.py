@@ -93,7 +93,7 @@ def install_packages() -> None:
 
 def import_errors() -> list[str]:
     """Why plug-ins failed: the installed packages, and the files of the latest `install_files`."""
-    return [message for own in _errors.values() for message in own]
+    return [message for messages in _errors.values() for message in messages]
 
 
 def warn_of_import_errors() -> None:

@@ -128,19 +128,19 @@ register_speculative = _registering(SpeculativeMethod)  # takes the fields of `S
 
 def _rule_fields(method: SpeculativeMethod) -> list[Field[Any]]:
     """The options of the method's rule, without those of its chain."""
-    return [own for own in fields(method.options) if own.name not in ChainOptions.__dataclass_fields__]
+    return [declared for declared in fields(method.options) if declared.name not in ChainOptions.__dataclass_fields__]
 
 
 @cache
 def _with_rule_options(method: SpeculativeMethod, rule: SpeculativeMethod | None, names: tuple[str, ...]) -> type[Any]:
     added: list[Any] = [("rule", Literal[names], rule_option())]
     if rule:
-        for own in _rule_fields(rule):
-            if own.name in method.options.__dataclass_fields__:
-                problem = f"{method.name} and the rule {rule.name} both have an option named {own.name}."
+        for declared in _rule_fields(rule):
+            if declared.name in method.options.__dataclass_fields__:
+                problem = f"{method.name} and the rule {rule.name} both have an option named {declared.name}."
                 raise InputError(f"{problem} Use the rule with another method, such as speculative.", key=("rule",))
-            hint = get_type_hints(rule.options)[own.name]
-            added.append((own.name, hint, field(default=own.default, metadata=own.metadata)))
+            hint = get_type_hints(rule.options)[declared.name]
+            added.append((declared.name, hint, field(default=declared.default, metadata=declared.metadata)))
     return make_dataclass("Options", added, bases=(method.options,), frozen=True)
 
 

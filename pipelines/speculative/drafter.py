@@ -38,8 +38,8 @@ class Needs:
     hidden_states: bool = False  # whether a rule gets `Readout.hidden_states`
 
     def __or__(self, other: "Needs") -> "Needs":
-        """What satisfies both."""
-        merged = {name: max(own, getattr(other, name)) for name, own in vars(self).items() if name != "anchors"}
+        """Returns the needs that cover both operands: all their layers, and the larger of each other field."""
+        merged = {name: max(need, getattr(other, name)) for name, need in vars(self).items() if name != "anchors"}
         return Needs(tuple(dict.fromkeys((*self.anchors, *other.anchors))), **merged)
 
 
@@ -78,7 +78,7 @@ class Sync:
     attention: NDArray[np.float32] | None = None  # the attention weights of the last token that has hidden states
     borrowed_kv: BorrowedKV | None = None
     sentence_hashes: Mapping[int, bytes] = field(default_factory=dict)  # of an anonymous prompt, sent with `sampler`
-    read_to: int | None = None  # the position at which the drafter's prefill stops. None means the whole prompt
+    prefill_stop: int | None = None  # the position at which the drafter's prefill stops. None means the whole prompt
     needs_short_steps: bool = False  # whether prefilling a long prompt at once would stall other requests' streams
 
 
@@ -86,7 +86,7 @@ class Sync:
 class History:
     """The drafter's copy of a request. Between calls, `tokens` holds only the prompt and the committed tokens.
 
-    The limits and `unverified_tokens`, `read_to` and `needs_short_steps` are those of the latest `Sync`.
+    The limits and `unverified_tokens`, `prefill_stop` and `needs_short_steps` are those of the latest `Sync`.
     """
 
     sampler: Sampler
@@ -98,7 +98,7 @@ class History:
     num_forward_tokens: int = 0  # how many tokens a draft model has computed since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # added to the request's stats with the next draft
     sentence_hashes: Mapping[int, bytes] = field(default_factory=dict)  # set if only whole sentences are shared
-    read_to: int | None = None
+    prefill_stop: int | None = None
     needs_short_steps: bool = False
 
     @property
@@ -158,7 +158,7 @@ class DraftComponent:
 class Drafter(DraftComponent, ABC):
     """Proposes a tree of draft tokens for each request in a batch. vLLM calls this a proposer.
 
-    A subclass implements `draft`. Decode loops call `read`, `propose`, `prepare` and `release`.
+    A subclass implements `draft`. Decode loops call `prefill_batch`, `propose`, `prepare` and `release`.
     """
 
     def __init__(self, wrapped: DraftComponent | None = None) -> None:
@@ -177,7 +177,7 @@ class Drafter(DraftComponent, ABC):
         histories = [self.apply_sync(sync) for sync in syncs]
         return [_with_counts(tree, history) for tree, history in zip(self.draft(histories), histories, strict=True)]
 
-    def read(self, syncs: list[Sync]) -> None:
+    def prefill_batch(self, syncs: list[Sync]) -> None:
         """Prefills these requests' prompts while the target does the same."""
         for sync in syncs:
             self.prefill(self.apply_sync(sync))
@@ -200,7 +200,7 @@ class Drafter(DraftComponent, ABC):
         history.tokens[sync.keep_length :] = sync.new_tokens
         history.max_depth, history.max_nodes = sync.max_depth, sync.max_nodes
         history.unverified_tokens = sync.unverified_tokens
-        history.read_to, history.needs_short_steps = sync.read_to, sync.needs_short_steps
+        history.prefill_stop, history.needs_short_steps = sync.prefill_stop, sync.needs_short_steps
         self.observe(history, sync)
         return history
 

@@ -12,7 +12,7 @@ from outrider.platform.sampling.sampler import Sampler
 
 TokenProbs = dict[int, float]  # the likeliest tokens after a node, best first, with their confidences
 
-_MAX_FORCED_TOKENS = 32  # that `constrain_to_grammar` appends to one draft
+_MAX_FORCED_TOKENS = 32  # the most tokens that `constrain_to_grammar` appends to one draft
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,9 @@ class DraftWorker(ModelWorker):
     def stop(self) -> None:
         vars(self).pop("drafter", None)
 
-    def read(self, syncs: list[Sync]) -> None:
-        with _log_errors("read a prompt"), self._timeline.computing("read the prompt", sequences=len(syncs)):
-            self.drafter.read(syncs)
+    def prefill_batch(self, syncs: list[Sync]) -> None:
+        with _log_errors("prefill a prompt"), self._timeline.computing("prefill", sequences=len(syncs)):
+            self.drafter.prefill_batch(syncs)
 
     def propose(self, syncs: list[Sync]) -> list[Tree]:
         with self._timeline.computing("draft", sequences=len(syncs)):

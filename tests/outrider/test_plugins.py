@@ -294,11 +294,11 @@ def test_a_head_drafts_what_its_module_computes_from_the_targets_state(trained, 
 @pytest.mark.parametrize(
     ("old", "broken", "line", "cause"),
     [
-        ("    def draft(self", "    def draft(", 21, "SyntaxError"),
+        ("    def draft(self", "    def draft(", 23, "SyntaxError"),
         ("from dataclasses", "from no_such_package", 3, "ModuleNotFoundError"),
-        ('"my-idea"', '"plain"', 13, "already a method named 'plain'"),
-        ("@dataclass(frozen=True)", "", 13, "be marked @dataclass"),
-        ("        return Tree()", "raise SystemExit('after it was declared')", 29, "after it was declared"),
+        ('"my-idea"', '"plain"', 15, "already a method named 'plain'"),
+        ("@dataclass(frozen=True)", "", 15, "be marked @dataclass"),
+        ("        return Tree()", "raise SystemExit('after it was declared')", 31, "after it was declared"),
     ],
 )
 def test_a_plugin_that_fails_names_its_line_and_the_rest_work(command, new, tiny, old, broken, line, cause):
@@ -338,7 +338,7 @@ def test_a_file_that_holds_no_source_is_named_with_the_cause(command, source, ca
 
 def test_an_error_while_decoding_names_the_plugins_line(new, tiny):
     edit(file := new(), "history.max_depth", "history.most_depth")
-    with pytest.raises(OutriderError, match=r"in my_idea.py, line 25: AttributeError"):
+    with pytest.raises(OutriderError, match=r"in my_idea.py, line 27: AttributeError"):
         decode(tiny(), "my-idea", file)
 
 
@@ -369,7 +369,7 @@ def test_an_edit_takes_effect_and_two_plugins_cannot_share_a_name(new, tiny):
 def test_a_broken_edit_does_not_run_the_version_before_it(new, tiny):
     Decoder(DecoderConfig(tiny(), "my-idea", plugins=[file := new()]))
     edit(file, "def draft(self", "def draft(")
-    with pytest.raises(InputError, match="line 21, failed to import"):
+    with pytest.raises(InputError, match="line 23, failed to import"):
         Decoder(DecoderConfig(tiny(), "my-idea", plugins=[file]))
 
 

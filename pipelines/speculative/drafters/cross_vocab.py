@@ -82,8 +82,8 @@ class Retokenizer:
 def shared_token_ids(target: Checkpoint, draft: Checkpoint) -> dict[int, int]:
     """Maps the draft model's id of each shared token to the target's id, in the order of the target's ids."""
     target_ids, draft_ids = (
-        {name.translate(_TO_BYTE_LEVEL): id for name, id in own.hf_tokenizer.get_vocab().items() if id < own.vocab_size}
-        for own in (target, draft)
+        {name.translate(_TO_BYTE_LEVEL): id for name, id in vocab.items() if id < size}
+        for vocab, size in ((model.hf_tokenizer.get_vocab(), model.vocab_size) for model in (target, draft))
     )
     shared = sorted(target_ids.keys() & draft_ids.keys(), key=target_ids.__getitem__)
     return {draft_ids[name]: target_ids[name] for name in shared}
@@ -152,8 +152,8 @@ class CrossVocabDrafter(Drafter):
 
     def prefill(self, history: History) -> None:
         shadow = self._shadow(history)
-        if history.read_to is not None:  # the same share of the prompt, in the draft model's tokens
-            shadow.read_to = history.read_to * len(shadow.tokens) // len(history.tokens)
+        if history.prefill_stop is not None:  # the same share of the prompt, in the draft model's tokens
+            shadow.prefill_stop = history.prefill_stop * len(shadow.tokens) // len(history.tokens)
         super().prefill(shadow)
 
     def forget(self, history: History, finished: bool) -> None:

@@ -34,7 +34,7 @@ class DraftModelExpander(Expander):
     def prefill(self, history: History) -> None:
         if len(history.tokens) < self._model.max_model_len:
             with suppress(KVCacheFull):
-                self._prefill(history, history.read_to)
+                self._prefill(history, history.prefill_stop)
 
     def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
         """Runs one forward pass over the nodes and any of their ancestors that have not been computed."""

@@ -44,7 +44,7 @@ class EagleExpander(Expander):
         return len(history.tokens) - 1 - state.kv.num_computed_tokens
 
     def prefill(self, history: History) -> None:
-        self._prefill(history, len(history.tokens) if history.read_to is None else history.read_to)
+        self._prefill(history, len(history.tokens) if history.prefill_stop is None else history.prefill_stop)
 
     def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
         probs = forced_tokens(frontiers)

@@ -149,11 +149,11 @@ class SaguaroDrafter(PersistentTreeDrafter):
             probs = node.next_token_probs or {}
             candidates.append([(node, token, prob) for token, prob in probs.items() if token != drafted])
         if self._settings.fan_out == "confidence":  # each node's best comes first, as a drafter can be right yet unsure
-            tiers = ((rank > 0, outcome) for own in candidates for rank, outcome in enumerate(own))
+            tiers = ((rank > 0, outcome) for outcomes in candidates for rank, outcome in enumerate(outcomes))
             ranked = sorted(tiers, key=lambda pair: (pair[0], -pair[1][0].value * pair[1][2]))
             return [outcome for _, outcome in ranked[: self._settings.branches]]
         shares = zip(candidates, self._fan_out(len(path) - 1), strict=True)
-        return [outcome for own, share in shares for outcome in own[:share]]
+        return [outcome for outcomes, share in shares for outcome in outcomes[:share]]
 
     def _fan_out(self, drafted: int) -> list[int]:
         if self._settings.fan_out == "uniform":

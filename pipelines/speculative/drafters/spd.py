@@ -57,7 +57,7 @@ class SpdDrafter(Drafter):
 
     def draft(self, histories: list[History]) -> list[Tree]:
         trees = {history: Tree() for history in histories}
-        work = {history: own for history in histories if history.max_depth and (own := self._prepare(history))}
+        work = {history: inputs for history in histories if history.max_depth and (inputs := self._prepare(history))}
         for history, readout in zip(work, self._forward(work) if work else (), strict=True):
             # A token has left the pipeline once the next one is committed, and a flush spares the committed tokens.
             self.kv_cache[history].discard_hidden_states(len(history.tokens) + 1 - len(self._max_levels))

@@ -67,8 +67,11 @@ class TreeDrafter(Drafter):
                 self._sampler.add_children(history, node, probs[node], self._num_candidates)
 
 
-class ChainDrafter(TreeDrafter):
-    """Drafts a chain of a fixed length. If it can, it has the device run all the steps without waiting for the CPU."""
+class DeviceChainDrafter(TreeDrafter):
+    """A fast path for a chain of a fixed length: the device runs all the draft steps without waiting for the CPU.
+
+    If the back end or a request rules that out, the tree policy grows the chain, as in any `TreeDrafter`.
+    """
 
     def __init__(self, source: DrafterContext | Expander, tree_policy: TreePolicy, length: int) -> None:
         super().__init__(source, tree_policy, num_candidates=1)

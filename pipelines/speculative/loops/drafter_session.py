@@ -44,7 +44,7 @@ class DrafterSession:
             yield from self._send_cached_hidden_states()
         elif context.drafter_is_remote and self._will_draft:
             if context.drafter_prefills_in_step:
-                yield from self._read_to(sequence.num_computed_tokens + context.prefill_chunk)
+                yield from self._prefill_drafter(sequence.num_computed_tokens + context.prefill_chunk)
             else:
                 yield from self._send_prompt()
         yield from prefill(sequence, context.target, needs, self._on_prefill_chunk)
@@ -110,7 +110,7 @@ class DrafterSession:
         for start in range(0, sequence.num_computed_tokens, context.prefill_chunk):
             stop = start + context.prefill_chunk
             states = [HiddenStates(n, start, sequence.cache.hidden_states(n, start, stop)) for n in layers]
-            yield from call_and_wait(context.drafter_methods["read"], replace(self._sync(), states=states))
+            yield from call_and_wait(context.drafter_methods["prefill_batch"], replace(self._sync(), states=states))
 
     def _on_prefill_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
         sequence, context = self._sequence, self._context
@@ -123,21 +123,21 @@ class DrafterSession:
         if self.hidden_states and not is_last:  # the states of a whole prompt would not fit in one message
             yield from self._send_prompt()
         elif context.drafter_prefills_in_step and self._will_draft and not is_last:
-            yield from self._read_to(sequence.num_computed_tokens)
+            yield from self._prefill_drafter(sequence.num_computed_tokens)
 
-    def _read_to(self, position: int) -> LoopCoroutine[None]:
+    def _prefill_drafter(self, position: int) -> LoopCoroutine[None]:
         """Lets the drafter prefill up to `position`. Only the first such call carries the prompt."""
-        sync = replace(self._sync(), read_to=position)
+        sync = replace(self._sync(), prefill_stop=position)
         if self._has_sent_prompt:
             sync = replace(
                 sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, sentence_hashes={}
             )
         self._has_sent_prompt = True
-        yield Call(self._context.drafter_methods["read"], sync, awaited=False)
+        yield Call(self._context.drafter_methods["prefill_batch"], sync, awaited=False)
 
     def _send_prompt(self) -> LoopCoroutine[None]:
         sync, self.hidden_states = self._sync(), []
-        yield Call(self._context.drafter_methods["read"], sync, awaited=False)
+        yield Call(self._context.drafter_methods["prefill_batch"], sync, awaited=False)
 
     def _sync(self, ahead: Tokens[int] = ()) -> Sync:
         sequence = self._sequence

@@ -34,7 +34,7 @@ class OverlappedLoop(AutoregressiveLoop):
 
     @cached_property
     def phases(self) -> list[list[BatchedRpc]]:
-        return [[*self.context.drafter_phase("propose", "read"), self.context.target]]
+        return [[*self.context.drafter_phase("propose", "prefill_batch"), self.context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         context, rule = self.context, self.context.rule.for_request(sequence.request.params)

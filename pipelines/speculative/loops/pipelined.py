@@ -39,8 +39,8 @@ class PipelinedLoop(AutoregressiveLoop):
 
     @cached_property
     def phases(self) -> list[list[BatchedRpc]]:
-        context = self.context
-        return [[*context.drafter_phase("propose", "read"), *(stage for stage, _ in context.stages), context.target]]
+        stages = [stage for stage, _ in self.context.stages]
+        return [[*self.context.drafter_phase("propose", "prefill_batch"), *stages, self.context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         context, stats, pipeline = self.context, sequence.stats, deque[_InFlight]()  # the oldest token comes first
@@ -69,7 +69,8 @@ class PipelinedLoop(AutoregressiveLoop):
                 session.observe(Tree(), readout, [0])
                 if not (accepted := judged.tokens == [token]):
                     pipeline.clear()
-                    session.hidden_states = [own for own in session.hidden_states if own.start <= oldest.positions[0]]
+                    position = oldest.positions[0]
+                    session.hidden_states = [states for states in session.hidden_states if states.start <= position]
                 sequence.cache.keep(oldest.slots, speculative=(int(entry.segment.slots[0]) for entry in pipeline))
                 before, passes = passes, -(-cycles // len(context.stages))
                 yield replace(make_commit(sequence, readout, [0], [token], accepted), passes=passes - before)

@@ -35,7 +35,7 @@ class SequentialLoop(AutoregressiveLoop):
     @cached_property
     def phases(self) -> list[list[BatchedRpc]]:
         context = self.context
-        return [context.drafter_phase("propose"), [*context.drafter_phase("prepare", "read"), context.target]]
+        return [context.drafter_phase("propose"), [*context.drafter_phase("prepare", "prefill_batch"), context.target]]
 
     def __call__(self, sequence: Sequence) -> LoopCoroutine[None]:
         context, rule = self.context, self.context.rule.for_request(sequence.request.params)

@@ -5,7 +5,7 @@ from functools import partial
 
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
-from outrider.pipelines.speculative.drafters.tree_drafter import ChainDrafter, Growth, TreeDrafter
+from outrider.pipelines.speculative.drafters.tree_drafter import DeviceChainDrafter, Growth, TreeDrafter
 from outrider.pipelines.speculative.tree import Node
 from outrider.platform.settings.schema import Checked, option
 
@@ -42,4 +42,4 @@ def make_chain_drafter(options: ChainOptions, context: DrafterContext) -> Drafte
     tree_policy = partial(grow_chain, options)
     if options.min_confidence or context.draft_sampler.samples:  # the CPU must then see the result of each step
         return TreeDrafter(context, tree_policy, num_candidates=1)
-    return ChainDrafter(context, tree_policy, options.draft_length)
+    return DeviceChainDrafter(context, tree_policy, options.draft_length)

@@ -11,7 +11,7 @@ def grow_planned_tree(plan: TreePlan, root: Node, history: History) -> Growth:
     """Fills the plan level by level, up to the request's limits."""
     level, nodes = {root: plan}, list[Node]()
     for _ in range(history.max_depth):
-        frontier = [node for node, own in level.items() if own]
+        frontier = [node for node, subplan in level.items() if subplan]
         if not frontier or len(nodes) == history.max_nodes:
             break
         yield frontier

@@ -156,7 +156,7 @@ def _attention(name: str, flat: dict[str, Any]) -> tuple[list[int], bool]:
             "Use a drafter whose layers are all bidirectional, or all causal."
         )
     window = int(flat.get("swa_window_size") or flat["sliding_window"]) if any(slides) else 0
-    return [window * own for own in slides], causal.pop()
+    return [window * is_sliding for is_sliding in slides], causal.pop()
 
 
 class DFlashWeights(CompositeCheckpoint):
@@ -217,13 +217,13 @@ class DFlashModel(WrappedModel):
     def write(self, states: NDArray[np.float32], positions: Int32Array, slots: Int32Array) -> None:
         """Stores committed tokens' KV entries. A row of `states` holds the target's aux layers side by side."""
         for start in range(0, len(slots), _CHUNK):
-            own = slice(start, start + _CHUNK)
-            rows = self._projection.on_device(states[own])
+            chunk = slice(start, start + _CHUNK)
+            rows = self._projection.on_device(states[chunk])
             spare = np.arange(len(rows), dtype=np.int32)
             output_spec = OutputSpec(range(len(rows)))
-            self._writer.run([Segment((), positions[own], spare, spare[:0], output_spec, input_hidden_states=rows)])
+            self._writer.run([Segment((), positions[chunk], spare, spare[:0], output_spec, input_hidden_states=rows)])
             with one_torch_thread():
-                self._body.import_kv(slots[own], self._writer.export_kv(spare))
+                self._body.import_kv(slots[chunk], self._writer.export_kv(spare))
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         embedded = [replace(s, input_hidden_states=torch.from_numpy(self._embedding[s.tokens])) for s in segments]

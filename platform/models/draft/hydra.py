@@ -48,7 +48,7 @@ class HydraHead(MultiHead):
             [lm_head.weight, *(linear.weight for block in blocks for linear in block if linear)]
             for lm_head, blocks in zip(weights.lm_heads or (), weights.blocks, strict=True)
         ]
-        self._set_sizes([*prefix, *(matrix for own in matrices for matrix in own)], matrices[0])
+        self._set_sizes([*prefix, *(matrix for head in matrices for matrix in head)], matrices[0])
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:

@@ -94,7 +94,7 @@ class MedusaHead(MultiHead):
         borrowed = torch.empty(target.vocab_size, target.config.hidden_size, dtype=torch.bfloat16, device="meta")
         lm_heads = [lm_head.weight for lm_head in weights.lm_heads or [LinearWeights(borrowed)]]
         matrices = [[block.inner.weight for block in blocks] for blocks in weights.blocks]
-        self._set_sizes([*lm_heads, *(matrix for own in matrices for matrix in own)], [lm_heads[0], *matrices[0]])
+        self._set_sizes([*lm_heads, *(matrix for head in matrices for matrix in head)], [lm_heads[0], *matrices[0]])
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
@@ -113,7 +113,7 @@ class MedusaHead(MultiHead):
 
     def _as_authors(self, reader: HeadReader) -> MedusaWeights:
         blocks = self._blocks(reader, "{}.{}.linear")
-        names = [f"{head}.{len(own)}" for head, own in enumerate(blocks)]
+        names = [f"{head}.{len(layers)}" for head, layers in enumerate(blocks)]
         if f"{names[0]}.weight" not in reader:  # the authors' first trainer used the target's LM head
             return MedusaWeights(blocks, None)
         shape = self.target.vocab_size, self.target.config.hidden_size

@@ -102,7 +102,7 @@ class MlpSpeculatorHead(MultiHead):
         check_native(target, "mlp-speculator")
         stages = self._weights().stages
         matrices = [(stage.projection.weight, stage.lm_head.weight, stage.embedding) for stage in stages]
-        self._set_sizes((matrix for own in matrices for matrix in own), matrices[0][:2])
+        self._set_sizes((matrix for stage in matrices for matrix in stage), matrices[0][:2])
 
     @classmethod
     def matches(cls, files: HeadFiles, target: Checkpoint) -> bool:
@@ -119,13 +119,13 @@ class MlpSpeculatorHead(MultiHead):
 
         def stage(index: int) -> MlpSpeculatorStage:
             """The first projection is never tied, since it reads the target's width."""
-            own, projection = (0, min(index, 1)) if settings.tie_weights else (index, index)
+            stored, projection = (0, min(index, 1)) if settings.tie_weights else (index, index)
             return MlpSpeculatorStage(
-                embedding=reader.take(f"emb.{own}.weight", vocab_size, width),
+                embedding=reader.take(f"emb.{stored}.weight", vocab_size, width),
                 projection=LinearWeights(reader.take(f"proj.{projection}.weight", width, width if index else outer)),
-                norm_weight=reader.take(f"ln.{own}.weight", width),
-                norm_bias=reader.take(f"ln.{own}.bias", width),
-                lm_head=LinearWeights(reader.take(f"head.{own}.weight", vocab_size, width)),
+                norm_weight=reader.take(f"ln.{stored}.weight", width),
+                norm_bias=reader.take(f"ln.{stored}.bias", width),
+                lm_head=LinearWeights(reader.take(f"head.{stored}.weight", vocab_size, width)),
             )
 
         stages = [stage(index) for index in range(settings.n_predict)]

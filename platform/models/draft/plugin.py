@@ -135,7 +135,7 @@ class PluginHeadModel(Model):
         tokens = [segment.tokens[row] for segment in segments for row in segment.output_spec.rows]
         _, logits = self.step(torch.zeros(len(tokens), self.target.width, device=self.device), tokens)
         shares = logits.split([len(segment.output_spec.rows) for segment in segments])
-        return [sample_logits(own, segment.output_spec) for own, segment in zip(shares, segments, strict=True)]
+        return [sample_logits(rows, segment.output_spec) for rows, segment in zip(shares, segments, strict=True)]
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         return torch.empty(len(slots), 0)

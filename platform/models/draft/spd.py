@@ -67,11 +67,11 @@ class SpdWeights(Checkpoint):
             vocab_size=vocab_size,
             tie_word_embeddings=True,  # this keeps the model builder from asking for an embedding
         )
-        self._reader = HeadReader(HeadFiles(name), target, "spd", {str(key): own for key, own in tensors.items()})
+        self._reader = HeadReader(HeadFiles(name), target, "spd", {str(key): tensors[key] for key in tensors})
         file = WeightFile(Path(name), name)  # never opened, since `read` takes the tensors that are already here
         self.tensors = {
-            key.replace(_STORED_LAYERS, _LAYERS, 1): (StoredTensor(file, key), tuple(own.shape), str(own.dtype))
-            for key, own in self._reader.tensors.items()
+            key.replace(_STORED_LAYERS, _LAYERS, 1): (StoredTensor(file, key), tuple(tensor.shape), str(tensor.dtype))
+            for key, tensor in self._reader.tensors.items()
         }
 
     @property
@@ -183,8 +183,8 @@ class SpdHead(DraftHead):
         except InputError as error:
             raise InputError(f"The config in {self.name} is faulty. {error}") from None
         for size in ("hidden_size", "vocab_size"):
-            if (own := getattr(config, size)) != (expected := getattr(self.target.config, size)):
-                raise self._mismatch_error(config, f"its {size} is {own}, not {expected}")
+            if (found := getattr(config, size)) != (expected := getattr(self.target.config, size)):
+                raise self._mismatch_error(config, f"its {size} is {found}, not {expected}")
         return config
 
     def _stage_layers(self, config: _Config) -> list[int]:

@@ -75,10 +75,10 @@ class ForkPredictor:
         self.name, self.aux_layers = name, predictor_layers(target)
         file = PredictorFile(name, FILE_NAME, _METADATA, "fork predictor", "specbranch")
         for size in _SIZE_KEYS:
-            if (own := file.metadata.get(size)) != (expected := str(getattr(target.config, size))):
+            if (found := file.metadata.get(size)) != (expected := str(getattr(target.config, size))):
                 raise file.error(
                     f"{name} was trained for {file.metadata.get('target', 'another model')}, and does not fit "
-                    f"{target.name}: its {size} is {own}, not {expected}"
+                    f"{target.name}: its {size} is {found}, not {expected}"
                 )
         if not (length := file.metadata.get("draft_length", "")).isdecimal():
             raise file.error(f"{name} does not state the draft_length that it learnt from")

@@ -48,7 +48,7 @@ class TokenCritic:
         self._check("target", target)
         with torch.device("meta"):
             network = CriticNetwork(np.size(file.tensors.get("out.weight", 0)), len(file.tensors) // 2 - 1)
-        *self._blocks, self._out = file.layers({key: own.shape for key, own in network.state_dict().items()})
+        *self._blocks, self._out = file.layers({key: tensor.shape for key, tensor in network.state_dict().items()})
 
     def check_input_model(self, model: Checkpoint) -> None:
         """Refuses a model of other sizes than the one whose hidden states the critic was trained on."""
@@ -64,9 +64,9 @@ class TokenCritic:
 
     def _check(self, role: str, checkpoint: Checkpoint) -> None:
         metadata = self._file.metadata
-        if (own := metadata.get(f"{role}_shape")) != _shape(checkpoint):
+        if (found := metadata.get(f"{role}_shape")) != _shape(checkpoint):
             raise self._file.error(
-                f"{self._name} was trained with {metadata.get(role, 'another model')} ({own}), and does not fit "
+                f"{self._name} was trained with {metadata.get(role, 'another model')} ({found}), and does not fit "
                 f"{checkpoint.name} ({_shape(checkpoint)})"
             )
 

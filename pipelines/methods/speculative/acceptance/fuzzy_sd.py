@@ -34,8 +34,8 @@ class Options(ChainOptions):
 
 def divergence(kind: Divergence, target: FloatArray, draft: TokenProbs) -> float:
     """The divergence over the drafter's top tokens, with all other tokens counted as one outcome."""
-    own = np.array([target[list(draft)], list(draft.values())])
-    p, q = np.column_stack((own, 1 - own.sum(1))).clip(_MIN_PROB)
+    top = np.array([target[list(draft)], list(draft.values())])
+    p, q = np.column_stack((top, 1 - top.sum(1))).clip(_MIN_PROB)
     if kind == "tv":
         return float(np.abs(p - q).sum() / 2)
     middle = (p + q) / 2

@@ -142,7 +142,7 @@ class AutoDrafter(Drafter):
         assert self.expander
         if not history.needs_short_steps or (backlog := self.expander.num_pending_tokens(history)) <= _CATCH_UP_TOKENS:
             return True
-        history.read_to = len(history.tokens) - backlog + _CATCH_UP_TOKENS
+        history.prefill_stop = len(history.tokens) - backlog + _CATCH_UP_TOKENS
         self.expander.prefill(history)
         return self.expander.num_pending_tokens(history) == backlog  # no progress: it prefills only when it expands
 

@@ -1,4 +1,7 @@
-"""DFlash: a block diffusion drafter reads the target's hidden states, and drafts a whole chain in one forward pass."""
+"""DFlash: a block diffusion drafter reads the target's hidden states, and drafts a whole chain in one forward pass.
+
+The expander is in `pipelines/speculative/drafters/dflash.py`, and the model in `platform/models/draft/dflash.py`.
+"""
 
 from dataclasses import dataclass
 

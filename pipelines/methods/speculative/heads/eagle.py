@@ -1,6 +1,7 @@
 """EAGLE and EAGLE-3, which differ in their heads. Both grow EAGLE-2's dynamic tree.
 
 The defaults suit a CPU. The authors' GPU settings are nodes=59, top_k=10, max_depth=8 and min_value=0.
+The expander is in `pipelines/speculative/drafters/eagle.py`, and the models in `platform/models/draft/eagle.py`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Hydra: Medusa's tree, from heads that also read the draft tokens above each node."""
+"""Hydra: Medusa's tree, from heads that also read the draft tokens above each node.
+
+The expander is in `pipelines/speculative/drafters/multi_head.py`, and the heads in `platform/models/draft/hydra.py`.
+"""
 
 from outrider.pipelines.registry.requirements import Requirements, draft_head
 from outrider.pipelines.registry.speculative import register_speculative

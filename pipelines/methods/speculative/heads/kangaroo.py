@@ -1,4 +1,8 @@
-"""Kangaroo exits early twice: a draft step runs only the target's first layers, and a chain ends at low confidence."""
+"""Kangaroo exits early twice: a draft step runs only the target's first layers, and a chain ends at low confidence.
+
+The expander is that of any draft model, in `pipelines/speculative/drafters/draft_model.py`. The model is in
+`platform/models/draft/kangaroo.py`.
+"""
 
 from dataclasses import dataclass
 from functools import partial

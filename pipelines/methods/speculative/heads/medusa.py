@@ -1,4 +1,7 @@
-"""Medusa: each of several heads predicts one position further ahead, and their top tokens fill a fixed tree."""
+"""Medusa: each of several heads predicts one position further ahead, and their top tokens fill a fixed tree.
+
+The expander is in `pipelines/speculative/drafters/multi_head.py`, and the model in `platform/models/draft/medusa.py`.
+"""
 
 from outrider.pipelines.registry.requirements import Requirements, draft_head
 from outrider.pipelines.registry.speculative import register_speculative

@@ -1,4 +1,8 @@
-"""The MLP speculator: a small recurrent network drafts token by token from the target's final hidden state."""
+"""The MLP speculator: a small recurrent network drafts token by token from the target's final hidden state.
+
+The expander is in `pipelines/speculative/drafters/multi_head.py`, and the model in
+`platform/models/draft/mlp_speculator.py`.
+"""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,4 +1,7 @@
-"""Multi-token prediction: a layer that was trained with the target, and ships in its checkpoint, drafts a chain."""
+"""Multi-token prediction: a layer that was trained with the target, and ships in its checkpoint, drafts a chain.
+
+The expander is EAGLE's, in `pipelines/speculative/drafters/eagle.py`. The model is in `platform/models/draft/mtp.py`.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

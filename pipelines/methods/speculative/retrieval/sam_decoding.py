@@ -54,7 +54,7 @@ class Options(Checked):
 class _MatchState:
     """One request's suffix automaton, and its longest match in the corpus."""
 
-    own: SuffixAutomaton = field(default_factory=SuffixAutomaton)
+    automaton: SuffixAutomaton = field(default_factory=SuffixAutomaton)
     in_corpus: SuffixMatch = field(default_factory=SuffixMatch)
 
 
@@ -72,8 +72,8 @@ class SamDrafter(Drafter):
 
     def observe(self, history: History, sync: Sync) -> None:
         state = self._states[history]
-        new_tokens = history.tokens[len(state.own.tokens) :]
-        state.own.extend(new_tokens)
+        new_tokens = history.tokens[len(state.automaton.tokens) :]
+        state.automaton.extend(new_tokens)
         if self._corpus:
             state.in_corpus = self._corpus.advance(state.in_corpus, new_tokens)
         super().observe(history, sync)  # the fallback learns from the rounds that it did not draft, too
@@ -92,24 +92,26 @@ class SamDrafter(Drafter):
 
     def _long_copy(self, history: History) -> Tree:
         options, state = self._options, self._states[history]
-        own, other = state.own.longest_repeat(), state.in_corpus
-        if max(own.length, other.length - options.len_bias) < options.len_threshold:
+        in_request, in_corpus = state.automaton.longest_repeat(), state.in_corpus
+        if max(in_request.length, in_corpus.length - options.len_bias) < options.len_threshold:
             return Tree()
         count = min(options.draft_length, history.max_depth)
-        if self._corpus and other.length - options.len_bias > own.length:
-            tokens = self._corpus.continuation(other.state, count)
+        if self._corpus and in_corpus.length - options.len_bias > in_request.length:
+            tokens = self._corpus.continuation(in_corpus.state, count)
         else:
-            tokens = state.own.continuation(state.own.state_with_continuation(own.state, count), count)
+            tokens = state.automaton.continuation(
+                state.automaton.state_with_continuation(in_request.state, count), count
+            )
         return replace(Tree.chain(tokens), copied_rows=set(range(1, len(tokens) + 1)))
 
     def _draft_without_fallback(self, history: History) -> Tree:
         options, state = self._options, self._states[history]
-        own, other = state.own.longest_repeat(), state.in_corpus
-        length = max(own.length, other.length - options.len_bias)
+        in_request, in_corpus = state.automaton.longest_repeat(), state.in_corpus
+        length = max(in_request.length, in_corpus.length - options.len_bias)
         count = min(int(options.copy_factor * length), options.draft_length, history.max_nodes)
-        if self._corpus and length > own.length:
-            return _most_frequent_tree(self._corpus, other.state, count, history.max_depth)
-        return Tree.chain(state.own.continuation(own.state, min(count, history.max_depth)))
+        if self._corpus and length > in_request.length:
+            return _most_frequent_tree(self._corpus, in_corpus.state, count, history.max_depth)
+        return Tree.chain(state.automaton.continuation(in_request.state, min(count, history.max_depth)))
 
 
 def _most_frequent_tree(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth: int) -> Tree:

@@ -45,7 +45,7 @@ def planner(rates: Sequence[float]) -> Callable[[int, int], tuple[float, TreePla
         """The best plan for a node's children from this rank on."""
         if not nodes or not depth or rank == len(rates):
             return 0.0, ()
-        splits = ((best(own, depth - 1), best(nodes - 1 - own, depth, rank + 1)) for own in range(nodes))
+        splits = ((best(below, depth - 1), best(nodes - 1 - below, depth, rank + 1)) for below in range(nodes))
         plans = ((rates[rank] * (1 + gain) + more, (plan, *later)) for (gain, plan), (more, later) in splits)
         return max(plans, key=lambda each: each[0])
 
