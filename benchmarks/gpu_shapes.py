@@ -15,6 +15,8 @@ _LOADS = ((1, 128), (1, 4096), (1, 32768), (8, 1024), (8, 32768), (32, 1024), (6
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's sizes, and the passes and loads at which it is timed."""
+
     hidden: int
     inner: int
     layers: int
@@ -40,6 +42,8 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Bench:
+    """One run's model shape, checkpoint folder and device."""
+
     shape: Shape
     folder: str
     device: str

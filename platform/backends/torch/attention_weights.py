@@ -20,7 +20,7 @@ class AttentionWeights:
         self._depth = max(segment.output_spec.attention_layers for segment in segments)
         if self._depth > len(program.layers):
             raise InputError(
-                f"The attention of the last {self._depth} layers is wanted, and the last stage has "
+                f"The method needs the attention weights of the last {self._depth} layers, and the last stage has "
                 f"{len(program.layers)}. Use fewer stages, or fewer attention_layers."
             )
 

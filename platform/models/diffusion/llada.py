@@ -43,7 +43,7 @@ def llama_settings(name: str, settings: dict[str, Any]) -> dict[str, Any]:
             )
     if absent := [key for key in (*_KEYS, "vocab_size") if settings.get(key) is None]:
         raise InputError(f"config.json of {name} has no {absent[0]}. Use the one that came with these weights.")
-    return {stock: settings[key] for key, stock in _KEYS.items()} | {
+    return {llama_key: settings[key] for key, llama_key in _KEYS.items()} | {
         "num_key_value_heads": settings.get("n_kv_heads") or settings["n_heads"],
         "vocab_size": settings.get("embedding_size") or settings["vocab_size"],
         **{key: settings.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},

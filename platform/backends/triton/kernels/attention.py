@@ -69,7 +69,7 @@ def attend_reference(
 
 
 def _is_hopper() -> bool:
-    """Its tensor cores read keys from shared memory. Other cards need registers for them, and so smaller tiles."""
+    """Hopper's tensor cores read keys from shared memory. Other GPUs hold them in registers, so need smaller tiles."""
     return triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
 
 

@@ -76,7 +76,7 @@ def cublas_linear(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool
 
 def _tiles(x: Tensor, weight: PackedWeight, invariant: bool) -> _Tiles:
     inputs = 256 // x.itemsize
-    if invariant:  # narrow strips keep the card busy with no split
+    if invariant:  # narrow strips keep the GPU busy with no split
         return _Tiles(32, 32, inputs)
     tiles = _Tiles(MAX_SKINNY_ROWS, STRIP, inputs) if len(x) <= MAX_SKINNY_ROWS else _Tiles(64, STRIP, inputs // 2)
     if len(x) > tiles.rows:
@@ -141,7 +141,7 @@ def _values(starts, live, step, width, KIND: tl.constexpr, INPUTS: tl.constexpr)
 
 @triton.jit
 def _small_float(natural, less: tl.constexpr):
-    """natural - less, by way of the mantissa of 2**23: a card converts integers far more slowly than it adds."""
+    """natural - less, by way of the mantissa of 2**23: a GPU converts integers far more slowly than it adds."""
     return (natural + 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + less)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -44,7 +44,8 @@ class SamplingTensors:
         stages = any(metadata.adjustments for metadata in rows), any(map(is_filtered, rows))
         host = cls.allocate(torch.zeros, len(sampling), adjustment_size(rows) + 1, *stages)
         host.fill(sampling, vocab_sizes)
-        return cls(*(part.to(device) if torch.is_tensor(part) else part for part in vars(host).values()))
+        parts: list[Any] = [part.to(device) if torch.is_tensor(part) else part for part in vars(host).values()]
+        return cls(*parts)
 
     def fill(self, sampling: Sequence[SamplingMetadata | None], vocab_sizes: Sequence[int]) -> None:
         """Describes the rows in buffers on the host, and pads the rest."""
