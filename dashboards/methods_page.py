@@ -83,10 +83,9 @@ def _facts(method: Method, shared: list[str]) -> Iterator[str]:
     yield f"{method.summary} **{method.exactness.capitalize()}.**"
     draft = method.default_requirements.draft
     drafting = "unused" if draft.in_target or (method.family == "guided" and not draft.generates) else draft.use
+    uses = {draft.description: drafting, "a scorer": method.reward}
     for verb, level in (("Needs", "required"), ("Can use", "optional")):
-        if things := [
-            thing for thing, use in ((draft.description, drafting), ("a scorer", method.reward)) if use == level
-        ]:
+        if things := [thing for thing, use in uses.items() if use == level]:
             yield f"{verb} {' and '.join(things)}."
     if chosen := [f"{slot}={name}" for slot, name in getattr(method, "defaults", {}).items() if slot in PLAIN_PARTS]:
         yield f"Its parts are {_names(chosen)}."

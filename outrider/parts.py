@@ -202,9 +202,8 @@ def search(name: str, options: type[SearchOptions] = SearchOptions, *, paper: st
     """
 
     def declare(explore: _F) -> _F:
-        register_search(
-            explore, _checked(options, SearchOptions), **_description(name, explore, paper), return_token_stats=True
-        )
+        description = _description(name, explore, paper)
+        register_search(explore, _checked(options, SearchOptions), **description, return_token_stats=True)
         return explore
 
     return declare
@@ -222,11 +221,9 @@ def head(name: str, *, paper: str | None = None) -> Callable[[_F], _F]:
         if not callable(getattr(network, "loss", None)):
             raise TypeError("A head's module needs a method loss(self, states, tokens).")
         attributes = {"method": name, "network": network, "description": f"a head trained by {name}"}
-        kind = type("PluginHead", (PluginHead,), attributes)
+        requires = Requirements(draft_head(type("PluginHead", (PluginHead,), attributes)))
         description = _description(name, network, paper)
-        register_speculative(
-            **description, options=RuleOptions, drafter=_chain, requires=Requirements(draft_head(kind))
-        )
+        register_speculative(**description, options=RuleOptions, drafter=_chain, requires=requires)
         return network
 
     return declare

@@ -92,8 +92,5 @@ def register_diffusion(
     name: str, summary: str, paper: str | None, deviations: str | None = None, **defaults: Any
 ) -> None:
     """`defaults` choose the parts that differ from plain decoding's, and may change those parts' own defaults."""
-    register(
-        DiffusionMethod(
-            name=name, summary=summary, paper=paper, deviations=deviations, defaults=defaults, check=DenoisingPlan
-        )
-    )
+    described: dict[str, Any] = {"name": name, "summary": summary, "paper": paper, "deviations": deviations}
+    register(DiffusionMethod(**described, defaults=defaults, check=DenoisingPlan))

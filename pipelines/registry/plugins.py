@@ -56,9 +56,7 @@ _warned: set[str] = set()
 
 def declare(registry: dict[str, Any], name: str, value: Any, what: str) -> None:
     """Adds a name to a registry. A plug-in may replace another plug-in's name, but never a built-in name."""
-    is_replaceable = _importing and any(
-        imported.declares(registry, name) for imported in (*_files.values(), *_packages)
-    )
+    is_replaceable = _importing and any(plugin.declares(registry, name) for plugin in (*_files.values(), *_packages))
     if name in registry and not is_replaceable:
         raise ValueError(f"There is already a {what} named {name!r}.")
     if _importing:
@@ -155,9 +153,8 @@ def _activate(imported: _ImportedPlugin, earlier: Sequence[_ImportedPlugin]) -> 
 
 def _withdraw(path: str) -> None:
     """Unregisters what earlier versions of a file declared, so that they cannot run in place of a broken version."""
-    for registry, name, value, _ in (
-        entry for imported in _files.values() if imported.label == path for entry in imported.entries
-    ):
+    entries = (entry for imported in _files.values() if imported.label == path for entry in imported.entries)
+    for registry, name, value, _ in entries:
         if registry.get(name) is value:
             del registry[name]
 

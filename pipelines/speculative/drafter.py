@@ -2,10 +2,10 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,14 +130,15 @@ class DraftComponent:
 
     needs = Needs()
     _wrapped: "DraftComponent | None" = None
+    _request_tables: tuple[dict[History, Any], ...] = ()
 
     def __init__(self, wrapped: "DraftComponent | None" = None) -> None:
         self._wrapped, self.needs = wrapped, wrapped.needs if wrapped else Needs()
 
-    @property
-    def num_used_slots(self) -> int:
-        """How many slots of the component's own KV cache requests hold. It is 0 if there is no such cache."""
-        return self._wrapped.num_used_slots if self._wrapped else 0
+    def per_request(self, default: Callable[[], Any] | None = None) -> dict[History, Any]:
+        """Returns a new dict from which `forget` removes each request. `default` makes the value of a missing key."""
+        self._request_tables += (defaultdict(default),)
+        return self._request_tables[-1]
 
     def observe(self, history: History, sync: Sync) -> None:
         """Takes in an update, after its tokens have been added to `history`."""
@@ -151,6 +152,8 @@ class DraftComponent:
 
     def forget(self, history: History, finished: bool) -> None:
         """Frees the request's state. `finished` is false if the request was cancelled or preempted."""
+        for table in self._request_tables:
+            table.pop(history, None)
         if self._wrapped:
             self._wrapped.forget(history, finished)
 
@@ -164,10 +167,6 @@ class Drafter(DraftComponent, ABC):
     def __init__(self, wrapped: DraftComponent | None = None) -> None:
         super().__init__(wrapped)
         self._histories: dict[int, History] = {}
-
-    @property
-    def num_requests(self) -> int:
-        return len(self._histories)
 
     @abstractmethod
     def draft(self, histories: list[History]) -> list[Tree]:
@@ -203,6 +202,17 @@ class Drafter(DraftComponent, ABC):
         history.prefill_stop, history.needs_short_steps = sync.prefill_stop, sync.needs_short_steps
         self.observe(history, sync)
         return history
+
+
+class ModelFreeDrafter(Drafter):
+    """A drafter that runs no model, and so has nothing to batch. A subclass implements `draft_one`."""
+
+    @abstractmethod
+    def draft_one(self, history: History) -> Tree:
+        """Returns a tree within the request's `max_depth` and `max_nodes`."""
+
+    def draft(self, histories: list[History]) -> list[Tree]:
+        return list(map(self.draft_one, histories))
 
 
 def _with_counts(tree: Tree, history: History) -> Tree:

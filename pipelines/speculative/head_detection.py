@@ -17,10 +17,8 @@ def open_head(source: ModelSource | str, target: Checkpoint) -> DraftHead | None
     """Opens the head and checks it against the target. Returns None if `source` is an ordinary model."""
     files = HeadFiles(source)
     head_type = _detect_head_type(files, target)
-    if head_type and (version := files.config.get("outrider_format", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format version {version}, and this outrider reads {FORMAT_VERSION}. Upgrade it."
-        )
+    if head_type and (found := files.config.get("outrider_format", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{source} has format version {found}, and this outrider reads {FORMAT_VERSION}. Upgrade it.")
     return head_type(files, target) if head_type else None
 
 

@@ -273,6 +273,22 @@ def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):
     assert trained("--set", "epochs=1")["metrics"] != first["metrics"]  # a run of other code is not carried on
 
 
+def test_a_head_drafts_the_same_after_a_prefix_hit(trained):
+    trained("--set", "epochs=1")
+    with Decoder(DecoderConfig.read("out/decoder.yaml", {"threads": 1})) as made:
+        [first], [again] = (rig.run(made, PROMPTS[:1], logit_bias=LETTERS) for _ in range(2))
+        rig.assert_nothing_held(made)
+    assert (first.stats.cached_tokens, again.stats.cached_tokens) == (0, len(PROMPTS[0]) - 1)
+    assert again.token_ids == first.token_ids and first.stats.accepted > 0
+    assert (again.stats.drafted, again.stats.accepted) == (first.stats.drafted, first.stats.accepted)
+
+
+def test_a_head_is_described_by_its_method_in_a_refusal(trained):
+    trained("--set", "epochs=1")
+    with pytest.raises(InputError, match="is a head trained by my-idea, which pearl cannot use"):
+        Decoder(DecoderConfig.read("out/decoder.yaml", {"method": "pearl"}))
+
+
 def test_a_head_drafts_what_its_module_computes_from_the_targets_state(trained, tiny):
     trained("--set", "epochs=1")
     model, tokens = AutoModelForCausalLM.from_pretrained(tiny()), PROMPTS[2]

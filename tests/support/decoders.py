@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.speculative.drafters.kv_cache import DraftKVCache
 from outrider.pipelines.workers.draft import DraftWorker
 from outrider.pipelines.workers.target import TargetWorker
 from outrider.platform.config import DecoderConfig
@@ -78,11 +79,21 @@ def drafter_of(made):
     return worker_of(made, "draft" if "draft" in made.model_info else "target").drafter
 
 
+def num_used_slots(component):
+    """How many slots of a drafter's or an expander's own KV cache requests hold. It is 0 if there is no such cache."""
+    while component and not isinstance(component, DraftKVCache):
+        component = component._wrapped
+    return component.allocator.num_slots - component.allocator.num_free if component else 0
+
+
 def assert_nothing_held(made):
     scorer = getattr(worker_of(made, "draft"), "scorer", None) if "draft" in made.model_info else None
     engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
     assert not engine.has_work and not made.client.has_work
     assert engine.kv_cache_manager.num_free_slots == engine.kv_cache_manager.num_slots
-    assert not (drafter and (drafter.num_requests or drafter.num_used_slots))
+    assert not (drafter and (drafter._histories or num_used_slots(drafter)))
+    while drafter:
+        assert not any(drafter._request_tables)
+        drafter = drafter._wrapped
     if table := getattr(scorer, "table", None):
         assert table.num_free == table.num_slots

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+from statistics import fmean
 
 from outrider.pipelines.speculative.draft_sampling import DraftSampler
-from outrider.pipelines.speculative.drafter import Drafter, History
+from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, grow_trees
 from outrider.pipelines.speculative.expander import Expander, Frontiers, GreedyExpander
 from outrider.pipelines.speculative.tree import Node, Tree
 
-DraftLengthFn = Callable[[list[History]], int]  # how many tokens to draft for each request of this batch
+_ASSUMED_ACCEPTANCE = 0.8  # matters only where a wider forward pass costs more
+_MAX_LENGTH = 32
+_MODEL_FREE_LENGTH = 5  # for a drafter with no model, whose steps cost next to nothing
 
 
 @dataclass
@@ -34,7 +38,8 @@ class PersistentTreeDrafter(Drafter):
         self.expander = GreedyExpander(expander) if sampler.samples else expander
         super().__init__(self.expander)
         self._num_candidates, self._sampler = sampler.top_k(num_candidates), sampler
-        self._roots: dict[History, tuple[Node, int]] = {}  # each root, with the length of the text that it ends
+        # Each root, with the length of the text that it ends.
+        self._roots: dict[History, tuple[Node, int]] = self.per_request()
 
     def root(self, history: History) -> Node:
         """Returns the node of the last committed token, with everything that was drafted beneath it."""
@@ -75,19 +80,14 @@ class PersistentTreeDrafter(Drafter):
         assert chain.tip.next_token_probs
         self._sampler.add_children(chain.history, chain.tip, chain.tip.next_token_probs, 1)
 
-    def forget(self, history: History, finished: bool) -> None:
-        self._roots.pop(history, None)
-        super().forget(history, finished)
-
 
 class AsyncDrafter(PersistentTreeDrafter):
     """Drafts on from the tokens that the target is still verifying. The draft may fork at its first token."""
 
-    def __init__(
-        self, expander: Expander, draft_length: DraftLengthFn, sampler: DraftSampler, branches: int = 1
-    ) -> None:
-        super().__init__(expander, branches, sampler)
-        self._draft_length, self._max_branches = draft_length, branches
+    def __init__(self, expander: Expander, context: DrafterContext, length: int | None, branches: int = 1) -> None:
+        """If `length` is None, the cost tables choose the draft length for each batch."""
+        super().__init__(expander, branches, context.draft_sampler)
+        self._draft_length, self._max_branches = overlapped_draft_length(length, context), branches
 
     def draft(self, histories: list[History]) -> list[Tree]:
         length, tips = self._draft_length(histories), {h: self._last_unverified(h) for h in histories if h.max_depth}
@@ -113,3 +113,30 @@ class AsyncDrafter(PersistentTreeDrafter):
         count = max(1, math.ceil(self._max_branches * (1 - max(probs.values(), default=1))))
         self._sampler.add_children(history, tip, probs, count)
         return list(tip.children.values())[:count]
+
+
+def overlapped_draft_length(length: int | None, context: DrafterContext) -> Callable[[list[History]], int]:
+    """Returns a function from a batch to its draft length: `length` if set, or else the fastest by the cost tables.
+
+    Where the target's forward pass costs the same at any width, that is the ratio of the two models' speeds, so both
+    finish together. On a CPU a wider pass costs more, and the draft is cut to the length that still pays.
+    """
+    target, draft = context.target_cost, context.draft_cost
+    if length or not target or not draft:
+        return lambda histories: length or _MODEL_FREE_LENGTH
+
+    @cache
+    def best(batch: int, context_length: int) -> int:
+        def rate(size: int) -> float:
+            """Between two rejections there is one round with a single row, and some rounds with `size` rows."""
+            drafting = size * draft(batch, batch, context_length)
+            narrow, wide = (max(drafting, target(batch * width, batch, context_length)) for width in (1, size))
+            return 1 / (narrow + wide * (_ASSUMED_ACCEPTANCE / (1 - _ASSUMED_ACCEPTANCE**size)))
+
+        return max(range(1, _MAX_LENGTH + 1), key=rate)
+
+    def for_batch(histories: list[History]) -> int:
+        context_length = round(fmean(len(history.tokens) for history in histories))
+        return best(len(histories), 1 << context_length.bit_length() >> 1)  # rounded down to a power of two
+
+    return for_batch

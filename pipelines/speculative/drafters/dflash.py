@@ -64,7 +64,8 @@ class DFlashExpander(Expander):
             return
         rows = [state.read_hidden_states(self._config.aux_layers, start, len(slots)) for state, start, slots in work]
         positions = [start + np.arange(len(slots), dtype=np.int32) for _, start, slots in work]
-        self._model.write(*map(np.concatenate, (rows, positions, [slots for *_, slots in work])))
+        new_slots = np.concatenate([slots for *_, slots in work])
+        self._model.write(np.concatenate(rows), np.concatenate(positions), new_slots)
         for state, _, slots in work:
             state.kv.keep(slots)
             state.discard_hidden_states(state.kv.num_computed_tokens)

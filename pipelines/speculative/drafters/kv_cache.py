@@ -95,10 +95,6 @@ class DraftKVCache(DraftComponent, Generic[T]):
             state = self.states[history] = DraftKVState(kv, {layer: [] for layer in self.needs.anchors})
         return state
 
-    @property
-    def num_used_slots(self) -> int:
-        return self.allocator.num_slots - self.allocator.num_free
-
     def observe(self, history: History, sync: Sync) -> None:
         for layer, start, rows in sync.states:
             if layer in (state := self[history]).hidden_states:

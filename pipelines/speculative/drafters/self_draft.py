@@ -26,8 +26,8 @@ class SelfDraftExpander(Expander):
     def __init__(self, model: Model, needs: Needs, wrapped: DraftComponent | None = None) -> None:
         super().__init__(wrapped)
         self._model, self.needs = model, needs
-        self._borrowed: dict[History, BorrowedKV | None] = {}
-        self._contexts: dict[History, SelfDraftContext | None] = {}
+        self._borrowed: dict[History, BorrowedKV | None] = self.per_request()
+        self._contexts: dict[History, SelfDraftContext | None] = self.per_request()
 
     def start_round(self, history: History, borrowed: BorrowedKV) -> SelfDraftContext | None:
         """Chooses what to draft with in this round. None means that the request gets no draft."""
@@ -36,11 +36,6 @@ class SelfDraftExpander(Expander):
     def observe(self, history: History, sync: Sync) -> None:
         self._borrowed[history] = sync.borrowed_kv
         self._contexts.pop(history, None)
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._borrowed.pop(history, None)
-        self._contexts.pop(history, None)
-        super().forget(history, finished)
 
     def expand(self, frontiers: Frontiers, num_candidates: int) -> dict[Node, TokenProbs]:
         """Runs one forward pass for each model in use. The nodes that find no scratch slot are not expanded."""

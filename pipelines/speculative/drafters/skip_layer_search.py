@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from outrider.pipelines.speculative.drafter import BorrowedKV
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import OutputSpec, Segment
-
-HiddenState = NDArray[np.float32]
+from outrider.platform.models.draft.layers import Floats
 
 
 class _Candidate(NamedTuple):
-    hidden_state: HiddenState
+    hidden_state: Floats
     skipped: tuple[int, ...]  # the layers that were skipped to reach it
 
 
@@ -26,7 +24,7 @@ class SkipLayerSearch:
         sublayers, self._num_skipped = set(range(2 * num_layers)), num_skipped
         self._single_layers = [target.without_sublayers(sublayers - {2 * n, 2 * n + 1}) for n in range(num_layers)]
 
-    def __call__(self, true_states: Sequence[HiddenState], kv: BorrowedKV, position: int) -> tuple[int, ...]:
+    def __call__(self, true_states: Sequence[Floats], kv: BorrowedKV, position: int) -> tuple[int, ...]:
         """`true_states` are each layer's input and the last layer's output, at the last token of `kv.context`.
 
         After each layer, it keeps one candidate for each number of skipped layers: the one nearest the true state.
@@ -53,5 +51,5 @@ class SkipLayerSearch:
         return [_Candidate(row, candidate.skipped) for row, candidate in zip(rows, candidates, strict=True)]
 
 
-def _cosine(a: HiddenState, b: HiddenState) -> float:
+def _cosine(a: Floats, b: Floats) -> float:
     return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) or 1))

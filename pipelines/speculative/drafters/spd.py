@@ -5,7 +5,6 @@ position's level is how many of those the module sees. When a level changes, tha
 """
 
 from bisect import bisect_right
-from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
 
@@ -31,8 +30,8 @@ class SpdDrafter(Drafter):
         self.kv_cache = DraftKVCache[None](module.num_kv_slots, Needs(anchors=module.aux_layers[1:]))
         super().__init__(self.kv_cache)
         self._module, self._vocab_size, self._sampler = module, vocab_size, sampler
-        self._tokens: dict[History, list[int]] = {}  # the committed tokens, and then those in the pipeline
-        self._levels: dict[History, list[int]] = defaultdict(list)  # the level at which each position was computed
+        self._tokens: dict[History, list[int]] = self.per_request()  # the committed tokens, then those in the pipeline
+        self._levels: dict[History, list[int]] = self.per_request(list)  # the level of each computed position
         # The highest level at each distance from the newest token; the last entry holds for all greater distances.
         # A module that saw no refill in training gets the levels of a full pipeline, even where more is known.
         finished_layers = accumulate(module.stage_layers, initial=0)
@@ -67,11 +66,6 @@ class SpdDrafter(Drafter):
                 self._sampler.add_children(history, tip, probs, 1)
                 trees[history] = self._sampler.to_tree(tip, list(tip.children.values()))
         return list(trees.values())
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._tokens.pop(history, None)
-        self._levels.pop(history, None)
-        super().forget(history, finished)
 
     def _prepare(self, history: History) -> _Work | None:
         """Returns the positions to compute, after prefilling all but the last chunk, or None if they do not fit."""

@@ -20,7 +20,8 @@ class StagedExpander(Expander):
     def __init__(self, context: DrafterContext) -> None:
         self.expander = make_expander(context)
         super().__init__(self.expander)
-        self._roots: dict[History, tuple[Node, Node]] = {}  # the policy's root, and the root of the shadow tree
+        # The tree policy's root, and the root of the shadow tree.
+        self._roots: dict[History, tuple[Node, Node]] = self.per_request()
 
     @abstractmethod
     def hints(self, history: History, node: Node) -> Iterable[TokenPath]:
@@ -47,10 +48,6 @@ class StagedExpander(Expander):
                 shadow.next_token_probs = probs.get(shadow, {})
             self.learn(history, node, {each.path[node.depth :]: probs[each] for each in nodes if probs.get(each)})
         return {node: shadow.next_token_probs or {} for node, shadow in shadows.items()}
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._roots.pop(history, None)
-        super().forget(history, finished)
 
     def _shadow(self, history: History, node: Node) -> Node:
         """Returns the node's copy in the shadow tree, which also holds the hints that the policy must not see."""

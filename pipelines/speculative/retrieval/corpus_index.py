@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR
-from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixAutomaton
+from outrider.pipelines.speculative.retrieval.suffix_automaton import CorpusIndex, SuffixAutomaton
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.files import refuse_newer_version, write_atomically
 
@@ -59,9 +59,9 @@ def check_index(name: str | None, target: "Checkpoint") -> None:
             )
 
 
-def read_index(name: str, vocab_size: int) -> FrozenSuffixAutomaton:
+def read_index(name: str, vocab_size: int) -> CorpusIndex:
     with _opened(name) as (metadata, file):
-        index = FrozenSuffixAutomaton(*(file.get_tensor(field.name) for field in fields(FrozenSuffixAutomaton)))
+        index = CorpusIndex(*(file.get_tensor(field.name) for field in fields(CorpusIndex)))
     if metadata.get("hash") != _hash(index) or not index.is_valid():
         raise InputError(f"{name} is damaged. Index the corpus again.")
     if (largest := max(index.tokens.max(), index.labels.max())) >= vocab_size:
@@ -94,7 +94,7 @@ def _tokenizer_hash(model: "Checkpoint") -> str:
     return hashlib.sha256(json.dumps(sorted(entries)).encode()).hexdigest()
 
 
-def _hash(index: FrozenSuffixAutomaton) -> str:
+def _hash(index: CorpusIndex) -> str:
     digest = hashlib.sha256()
     for array in vars(index).values():
         digest.update(array)

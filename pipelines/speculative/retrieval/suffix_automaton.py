@@ -64,7 +64,7 @@ class SuffixAutomaton:
             state = self._links[state]
         return state
 
-    def freeze(self) -> "FrozenSuffixAutomaton":
+    def freeze(self) -> "CorpusIndex":
         lengths, ends = np.array(self._lengths, np.int32), np.array(self._ends, np.int32)
         counts = (lengths == ends).astype(int).tolist()  # the state of each prefix of the text starts at 1
         for state in np.argsort(-lengths)[:-1].tolist():
@@ -73,11 +73,9 @@ class SuffixAutomaton:
         labels = np.fromiter(chain.from_iterable(self._edges), np.int32)
         targets = np.fromiter(chain.from_iterable(map(dict.values, self._edges)), np.int32)
         order = np.lexsort((labels, np.repeat(np.arange(len(degrees), dtype=np.int32), degrees)))
-        tokens, links = np.array(self.tokens, np.int32), np.array(self._links, np.int32)
+        tokens, links, occurrences = (np.array(values, np.int32) for values in (self.tokens, self._links, counts))
         starts = np.cumsum(np.insert(degrees, 0, 0), dtype=np.int32)
-        return FrozenSuffixAutomaton(
-            tokens, links, lengths, ends, np.array(counts, np.int32), starts, labels[order], targets[order]
-        )
+        return CorpusIndex(tokens, links, lengths, ends, occurrences, starts, labels[order], targets[order])
 
     def _add(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
         self._edges.append(edges)
@@ -88,7 +86,7 @@ class SuffixAutomaton:
 
 
 @dataclass(frozen=True, eq=False)
-class FrozenSuffixAutomaton:
+class CorpusIndex:
     """A read-only suffix automaton in flat arrays, of documents that each end in `SEPARATOR`."""
 
     tokens: Int32Array

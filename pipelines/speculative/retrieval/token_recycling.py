@@ -3,7 +3,7 @@
 import heapq
 from dataclasses import dataclass
 
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Needs, Sync
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.settings.schema import Checked, option
@@ -40,7 +40,7 @@ def likeliest_rank_paths(options: TokenRecyclingOptions) -> list[tuple[int, ...]
     return paths[1:]
 
 
-class TokenRecyclingDrafter(Drafter):
+class TokenRecyclingDrafter(ModelFreeDrafter):
     """Remembers the target's latest top tokens after each token id, and fills the template from that table."""
 
     def __init__(self, options: TokenRecyclingOptions, context: DrafterContext) -> None:
@@ -54,10 +54,7 @@ class TokenRecyclingDrafter(Drafter):
         for path in sorted(sync.top_logprobs, key=lambda path: list(path) == sync.new_tokens[: len(path)]):
             successors[path[-1] if path else history.tokens[sync.keep_length - 1]] = list(sync.top_logprobs[path])
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [self._fill(history) for history in histories]
-
-    def _fill(self, history: History) -> Tree:
+    def draft_one(self, history: History) -> Tree:
         nodes: dict[tuple[int, ...], Node] = {(): Node(history.tokens[-1])}
         successors = self._successors[history]
         for path in self._template:

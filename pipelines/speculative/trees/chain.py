@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from outrider.pipelines.speculative.acceptance.rule import rule_option
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
@@ -10,14 +11,17 @@ from outrider.pipelines.speculative.tree import Node
 from outrider.platform.settings.schema import Checked, option
 
 
+def min_confidence_option(default: float, search: tuple[float, float] = (0, 0.8)) -> Any:
+    """The `min_confidence` option of a method that drafts a chain."""
+    return option(default, "End the chain after a token whose confidence is below this", low=0, high=1, search=search)
+
+
 @dataclass(frozen=True)
 class ChainOptions(Checked):
     """The options of a method that drafts a chain."""
 
     draft_length: int = option(4, "The most tokens drafted in a round", low=1, high=256, search=(1, 10))
-    min_confidence: float = option(
-        0.0, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0, 0.8)
-    )
+    min_confidence: float = min_confidence_option(0.0)
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,7 @@ _MAX_NODES = 256
 class RankedTreeOptions(Checked):
     """The options of a method that fills a fixed tree from a set of heads."""
 
-    nodes: int = option(
-        5, "The number of tokens in the draft tree. The paper uses 63", low=1, high=_MAX_NODES, search=(2, 24)
-    )
+    nodes: int = option(5, "The tokens in the draft tree. The paper uses 63", low=1, high=_MAX_NODES, search=(2, 24))
     tree: list[list[int]] | None = option(
         None, "An explicit tree, in place of `nodes`. Each node is the list of ranks on its path, as in [[0], [0, 0]]"
     )
@@ -61,6 +59,4 @@ def make_ranked_tree_drafter(options: RankedTreeOptions, context: DrafterContext
     else:
         depth = min(cast("MultiHeadModel", context.draft_model).num_heads, 64)
         template = likeliest_rank_paths(TokenRecyclingOptions(nodes=options.nodes, max_depth=depth))
-    return TreeDrafter(
-        context, partial(grow_ranked_tree, template), num_candidates=1 + max(path[-1] for path in template)
-    )
+    return TreeDrafter(context, partial(grow_ranked_tree, template), 1 + max(path[-1] for path in template))

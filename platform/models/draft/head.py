@@ -97,6 +97,15 @@ def reduced_token_ids(stored: Tensor | None, size: int, vocab_size: int, offsets
     return ids if len(ids[(ids >= 0) & (ids < vocab_size)].unique()) == size else None
 
 
+def known_settings(kind: type[T], config: Mapping[str, Any], problem: str) -> T:
+    """Builds the `Checked` dataclass from those keys of `config` that are its fields. `problem` begins an error."""
+    schema = fields(kind)  # type: ignore[arg-type]
+    try:
+        return build(kind, {field.name: config[field.name] for field in schema if field.name in config}, "setting")
+    except InputError as error:
+        raise InputError(f"{problem}. {error}") from None
+
+
 class HeadReader:
     """Hands out a head's tensors and settings one by one, and refuses by name any that does not fit the target."""
 
@@ -118,12 +127,7 @@ class HeadReader:
 
     def settings(self, kind: type[T]) -> T:
         """Builds the `Checked` dataclass from the keys of config.json that are its fields."""
-        config, schema = self._files.config, fields(kind)  # type: ignore[arg-type]
-        known: dict[str, Any] = {field.name: config[field.name] for field in schema if field.name in config}
-        try:
-            return build(kind, known, "setting")
-        except InputError as error:
-            raise InputError(f"config.json of {self._files.name} cannot be used. {error}") from None
+        return known_settings(kind, self._files.config, f"config.json of {self._files.name} cannot be used")
 
     def count(self, pattern: str) -> int:
         """Counts the tensors with 0, 1, ... in the pattern's braces. It returns at least 1, even if there are none."""

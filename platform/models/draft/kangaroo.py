@@ -100,10 +100,8 @@ class KangarooHead(DraftHead):
         reader = HeadReader(self.files, self.target, "kangaroo", self.files.tensors())
         settings, width = reader.settings(_Settings), self.target.config.hidden_size
         heads, kv_heads = settings.num_attention_heads, settings.num_key_value_heads or settings.num_attention_heads
-        if settings.exit_layer >= self.target.num_layers:
-            raise reader.mismatch_error(
-                f"exit_layer is {settings.exit_layer}, and there are {self.target.num_layers} layers"
-            )
+        if settings.exit_layer >= (depth := self.target.num_layers):
+            raise reader.mismatch_error(f"exit_layer is {settings.exit_layer}, and there are {depth} layers")
         if width % (2 * heads) or heads % kv_heads:
             raise reader.mismatch_error(f"{heads} heads and {kv_heads} key-value heads do not suit a width of {width}")
         config = LlamaConfig(hidden_size=width, num_attention_heads=heads, num_key_value_heads=kv_heads)

@@ -6,8 +6,8 @@ head run as a one-layer model. `pipelines/speculative/drafters/eagle.py` drafts 
 
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -30,10 +30,10 @@ FAMILIES = (  # in these, the MTP layer is one of the family's decoder layers, b
 _NORMS, _JOIN = ("token_norm.weight", "state_norm.weight"), "join.weight"
 
 
-@dataclass(frozen=True, kw_only=True)
-class MtpLayout:
+class MtpLayout(NamedTuple):
     """The name prefix of each part of an MTP layer in one family's checkpoints, and how that family joins the parts."""
 
+    root: str  # the start of every name. The prefixes of the five parts below follow it
     block: str
     token_norm: str
     state_norm: str
@@ -44,39 +44,13 @@ class MtpLayout:
 
 
 def _layouts(depth: int) -> list[MtpLayout]:
-    last, mimo = f"model.layers.{depth}.", "model.mtp_layers.0."
-    return [
-        MtpLayout(  # DeepSeek-V3 and GLM
-            block=last,
-            token_norm=f"{last}enorm.",
-            state_norm=f"{last}hnorm.",
-            join=f"{last}eh_proj.",
-            final_norm=f"{last}shared_head.norm.",
-        ),
-        MtpLayout(
-            block=mimo,
-            token_norm=f"{mimo}token_layernorm.",
-            state_norm=f"{mimo}hidden_layernorm.",
-            join=f"{mimo}input_proj.",
-            final_norm=f"{mimo}final_layernorm.",
-            state_first=True,
-            raw_state=True,
-        ),
-        MtpLayout(  # ERNIE 4.5
-            block="model.mtp_block.0.",
-            token_norm="model.mtp_emb_norm.0.",
-            state_norm="model.mtp_hidden_norm.0.",
-            join="model.mtp_linear_proj.0.",
-            final_norm="model.norm.",
-        ),
-        MtpLayout(  # Mellum
-            block="mtp.layers.0.",
-            token_norm="mtp.pre_fc_norm_embedding.",
-            state_norm="mtp.pre_fc_norm_hidden.",
-            join="mtp.fc.",
-            final_norm="mtp.norm.",
-        ),
-    ]
+    deepseek = MtpLayout(f"model.layers.{depth}.", "", "enorm.", "hnorm.", "eh_proj.", "shared_head.norm.")  # and GLM
+    mimo = MtpLayout(
+        "model.mtp_layers.0.", "", "token_layernorm.", "hidden_layernorm.", "input_proj.", "final_layernorm."
+    )
+    ernie = MtpLayout("model.", "mtp_block.0.", "mtp_emb_norm.0.", "mtp_hidden_norm.0.", "mtp_linear_proj.0.", "norm.")
+    mellum = MtpLayout("mtp.", "layers.0.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "fc.", "norm.")
+    return [deepseek, mimo._replace(state_first=True, raw_state=True), ernie, mellum]
 
 
 def find_layout(target: Checkpoint) -> MtpLayout | None:
@@ -84,7 +58,7 @@ def find_layout(target: Checkpoint) -> MtpLayout | None:
     if not _declared(target) or target.config.model_type not in FAMILIES:
         return None
     names: Collection[str] = target.stored_names()
-    return next((layout for layout in _layouts(target.num_layers) if f"{layout.join}weight" in names), None)
+    return next((each for each in _layouts(target.num_layers) if f"{each.root}{each.join}weight" in names), None)
 
 
 def require_layout(target: Checkpoint) -> MtpLayout:
@@ -120,8 +94,9 @@ class MtpWeights(CompositeCheckpoint):
 
     def __init__(self, target: Checkpoint) -> None:
         self.layout = layout = require_layout(target)
-        prefixes = {"model.layers.0.": layout.block, "model.norm.": layout.final_norm, "join.": layout.join}
-        prefixes |= {"token_norm.": layout.token_norm, "state_norm.": layout.state_norm}
+        parts = {"model.layers.0.": layout.block, "model.norm.": layout.final_norm, "join.": layout.join}
+        parts |= {"token_norm.": layout.token_norm, "state_norm.": layout.state_norm}
+        prefixes = {standard: layout.root + part for standard, part in parts.items()}
         super().__init__(target.name, layer_config(target), target, prefixes, self._headers)
 
     def check_all(self) -> None:
@@ -134,7 +109,8 @@ class MtpWeights(CompositeCheckpoint):
             decoder_program(self)
 
     def _headers(self) -> TensorHeaders:
-        copies = (f"{self.layout.block}embed_tokens.", f"{self.layout.block}shared_head.head.")  # of the target's own
+        block = self.layout.root + self.layout.block
+        copies = (f"{block}embed_tokens.", f"{block}shared_head.head.")  # these repeat the target's own tensors
         return {key: header for key, header in self.target.tensors.items() if not key.startswith(copies)}
 
 

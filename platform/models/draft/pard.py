@@ -22,10 +22,8 @@ class PardHead(DraftHead):
         super().__init__(files, target)
         self.checkpoint = draft = Checkpoint(files.source)
         self.mask_token = files.config["pard_token"]
-        if (variant := files.config.get("spd_type", "pard")) != "pard":
-            raise InputError(
-                f"{draft.name} has spd_type {variant!r}, which is not implemented. Use a plain PARD model."
-            )
+        if (kind := files.config.get("spd_type", "pard")) != "pard":
+            raise InputError(f"{draft.name} has spd_type {kind!r}, which is not implemented. Use a plain PARD model.")
         if type(self.mask_token) is not int or not 0 <= self.mask_token < draft.vocab_size:
             raise InputError(
                 f"The pard_token of {draft.name}, {self.mask_token!r}, is not among its {draft.vocab_size:,} tokens. "

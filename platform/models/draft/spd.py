@@ -7,7 +7,7 @@ and `SpdModel` runs them. `pipelines/speculative/drafters/spd.py` drafts with th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,12 @@ from outrider.platform.core.segments import Readout, Segment
 from outrider.platform.data.uris import local_path
 from outrider.platform.models.architectures.base import head_dim
 from outrider.platform.models.builder import check_native, decoder_program
-from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, LinearWeights
+from outrider.platform.models.draft.head import DraftHead, HeadFiles, HeadReader, LinearWeights, known_settings
 from outrider.platform.models.draft.layers import LinearLayer
 from outrider.platform.models.draft.reduced_vocab import WrappedModel
 from outrider.platform.models.embedding import NumpyEmbedding
 from outrider.platform.profiling.flops import flops_per_token
-from outrider.platform.settings.schema import Checked, build, option
+from outrider.platform.settings.schema import Checked, option
 
 FILE_NAME = "module.pt"
 FORMAT_VERSION = 1  # `outrider_format` in the config of a module that outrider trained
@@ -177,11 +177,7 @@ class SpdHead(DraftHead):
                 f"{self.name} has format version {version}, whose weights do not fit the versions that are read, "
                 "11 and 12. Get one of those, or make one: outrider train spd."
             )
-        known = {field.name: settings[field.name] for field in fields(_Config) if field.name in settings}
-        try:
-            config = build(_Config, known, "setting")
-        except InputError as error:
-            raise InputError(f"The config in {self.name} is faulty. {error}") from None
+        config = known_settings(_Config, settings, f"The config in {self.name} is faulty")
         for size in ("hidden_size", "vocab_size"):
             if (found := getattr(config, size)) != (expected := getattr(self.target.config, size)):
                 raise self._mismatch_error(config, f"its {size} is {found}, not {expected}")
@@ -260,11 +256,10 @@ class SpdModel(WrappedModel):
         return self._projection.on_device(blocks.reshape(count, -1))
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        fed = [
-            replace(s, input_hidden_states=self.rows(s.tokens, [()] * len(s))) if s.input_hidden_states is None else s
-            for s in segments
-        ]
-        return super().run(fed)
+        return super().run([self._at_level_0(s) if s.input_hidden_states is None else s for s in segments])
+
+    def _at_level_0(self, segment: Segment) -> Segment:
+        return replace(segment, input_hidden_states=self.rows(segment.tokens, [()] * len(segment)))
 
 
 def _first_block(level: int) -> int:

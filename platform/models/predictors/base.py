@@ -12,6 +12,7 @@ from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.files import refuse_newer_version
 
 Floats = NDArray[np.float32]
+SIZE_KEYS = ("hidden_size", "num_hidden_layers", "vocab_size")  # the sizes by which a file recognises its model
 
 
 def mlp_forward(layers: Sequence[tuple[Floats, Floats]], values: Floats) -> Floats:
@@ -56,8 +57,7 @@ class PredictorFile:
     def _check(self, expected: Mapping[str, str], noun: str) -> None:
         if any(self.metadata.get(key) != value for key, value in expected.items() if key != "version"):
             raise self.error(f"{self._path} is not a {noun} for {self._task}")
-        refuse_newer_version(self._path, version := self.metadata.get("version"), int(expected["version"]))
-        if version != expected["version"]:
-            raise self.error(
-                f"{self._path} has format version {version}, and this outrider reads {expected['version']}"
-            )
+        version, known = self.metadata.get("version"), expected["version"]
+        refuse_newer_version(self._path, version, int(known))
+        if version != known:
+            raise self.error(f"{self._path} has format version {version}, and this outrider reads {known}")

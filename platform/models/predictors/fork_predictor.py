@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import save
 from torch import Tensor, nn
 
@@ -13,15 +12,13 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.core.segments import Readout
 from outrider.platform.models.builder import check_native
 from outrider.platform.models.embedding import NumpyEmbedding
-from outrider.platform.models.predictors.base import PredictorFile, mlp_forward
+from outrider.platform.models.predictors.base import SIZE_KEYS, Floats, PredictorFile, mlp_forward
 
 AcceptanceClass = Literal["none", "some", "all"]
-Floats = NDArray[np.float32]
 
 ACCEPTANCE_CLASSES: tuple[AcceptanceClass, ...] = ("none", "some", "all")
 FILE_NAME = "predictor.safetensors"
 _METADATA = {"format": "outrider-fork-predictor", "version": "1"}
-_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "vocab_size")
 _NUM_AUX_LAYERS, _WIDTHS, _DROPOUT = 4, (256, 64, len(ACCEPTANCE_CLASSES)), 0.2
 
 
@@ -64,7 +61,7 @@ class ForkNetwork(nn.Module):
 def predictor_bytes(weights: Mapping[str, Tensor], target: Checkpoint, draft_length: int) -> bytes:
     """Serialises the state dict of a `ForkNetwork` that was trained on drafts of `draft_length` tokens."""
     metadata = _METADATA | {"target": target.name, "draft_length": str(draft_length)}
-    metadata |= {size: str(getattr(target.config, size)) for size in _SIZE_KEYS}
+    metadata |= {size: str(getattr(target.config, size)) for size in SIZE_KEYS}
     return save({key: value.detach().cpu().contiguous() for key, value in weights.items()}, metadata)
 
 
@@ -74,7 +71,7 @@ class ForkPredictor:
     def __init__(self, name: str, target: Checkpoint) -> None:
         self.name, self.aux_layers = name, predictor_layers(target)
         file = PredictorFile(name, FILE_NAME, _METADATA, "fork predictor", "specbranch")
-        for size in _SIZE_KEYS:
+        for size in SIZE_KEYS:
             if (found := file.metadata.get(size)) != (expected := str(getattr(target.config, size))):
                 raise file.error(
                     f"{name} was trained for {file.metadata.get('target', 'another model')}, and does not fit "
@@ -89,7 +86,5 @@ class ForkPredictor:
 
     def __call__(self, readout: Readout, row: int, token: int) -> AcceptanceClass:
         """Predicts how much of the draft after `token` will be accepted. `token` was sampled at `row` of `readout`."""
-        states = [
-            readout.aux_hidden_states[layer][row : row + 1].float().numpy(force=True) for layer in self.aux_layers
-        ]
+        states = [readout.aux_hidden_states[n][row : row + 1].float().numpy(force=True) for n in self.aux_layers]
         return ACCEPTANCE_CLASSES[mlp_forward(self._layers, self._features(states, [token])[0]).argmax()]

@@ -2,17 +2,15 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.models.predictors.base import PredictorFile
+from outrider.platform.models.predictors.base import SIZE_KEYS, Floats, PredictorFile
 
 FILE_NAME = "critic.safetensors"
 _METADATA = {"format": "outrider-token-critic", "version": "1"}
-_SIZE_KEYS = ("hidden_size", "num_hidden_layers", "vocab_size")
 _EPSILON = 1e-12
 
 
@@ -54,7 +52,7 @@ class TokenCritic:
         """Refuses a model of other sizes than the one whose hidden states the critic was trained on."""
         self._check("reads", model)
 
-    def __call__(self, state: NDArray[np.float32]) -> float:
+    def __call__(self, state: Floats) -> float:
         """Uses numpy's einsum, which stays on this thread where torch or BLAS would wake others."""
         state = state / np.sqrt(np.square(state).mean() + _EPSILON)
         for matrix, bias in self._blocks:
@@ -73,8 +71,8 @@ class TokenCritic:
 
 def _shape(checkpoint: Checkpoint) -> str:
     config = checkpoint.config.get_text_config()
-    return ", ".join(f"{size} {getattr(config, size)}" for size in _SIZE_KEYS)
+    return ", ".join(f"{size} {getattr(config, size)}" for size in SIZE_KEYS)
 
 
-def _sigmoid(values: NDArray[np.float32]) -> NDArray[np.float32]:
+def _sigmoid(values: Floats) -> Floats:
     return (1 + np.tanh(values / 2)) / 2

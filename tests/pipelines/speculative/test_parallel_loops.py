@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from outrider.pipelines.decoder import Decoder
+from outrider.pipelines.methods.speculative.parallel.saguaro import (
+    FanOutModel,
+    Options,
+    SaguaroDrafter,
+    geometric_fan_out,
+)
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.draft_sampling import SAMPLED_TOKENS, sample_draft_token
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
-from outrider.pipelines.speculative.drafters.saguaro import (
-    FanOutModel,
-    SaguaroDrafter,
-    SaguaroSettings,
-    geometric_fan_out,
-)
+from outrider.pipelines.speculative.drafters.async_drafter import overlapped_draft_length
 from outrider.pipelines.speculative.expander import Expander
-from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.backends.simulated.replay import NO_TEXT, sampling_key, text_key
 from outrider.platform.config import DecoderConfig
@@ -215,7 +215,7 @@ def test_which_outcomes_were_prepared_says_nothing_of_their_drafts():
             pass
 
     drafter = SaguaroDrafter(
-        Fixed({0: 0.65, 1: 0.35}), Fixed({}), SaguaroSettings(2, 1, "confidence", "fast", 1.0), SAMPLED_TOKENS
+        Fixed({0: 0.65, 1: 0.35}), Fixed({}), Options(draft_length=2, branches=1, fallback="fast"), SAMPLED_TOKENS
     )
     firsts = []
     for seed in range(2500):

@@ -6,6 +6,7 @@ The real engine decodes toy models once for every outcome of its random choices,
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Readout
-from tests.support.decoders import LETTERS, assert_nothing_held, decoder, params, replies, run, total
+from tests.support.decoders import LETTERS, UNQUANTISED, assert_nothing_held, decoder, params, replies, run, total
 from tests.support.enumeration import PROMPT, TARGET_SAMPLE, TOKENS, distance, outcomes, plain, sampled, toy
 from tests.support.spd import random_spd_module
 
@@ -140,6 +141,18 @@ def test_rejection_sampling_keeps_to_the_request(tiny, method):
         assert output.text[-10:-4] == "forced"
     assert total(run(made, temperature=1, logit_bias=LETTERS), "accepted")
     assert_nothing_held(made)
+
+
+def test_rules_give_the_same_replies_on_ray_actors(tiny, embedded_ray):
+    """The target's logits and the draft's distributions then cross between processes."""
+    config = DecoderConfig(tiny(), "plain", tiny(blur=0.1), quantization=UNQUANTISED, threads=1)
+    with Decoder(replace(config, placement="ray")) as remote, Decoder(config) as local:
+        for method, rule in product(("pearl", "spd"), ("rejection", "fuzzy-sd")):
+            for made in (remote, local):
+                made.start(method=method, options=LOOPS[method] | {"rule": rule})
+            there, here = (run(made, temperature=1, top_k=5, logprobs=2) for made in (remote, local))
+            assert replies(there) == replies(here), (method, rule)
+            assert total(there, "accepted") == total(here, "accepted") > 0
 
 
 def test_a_trained_pipeline_module_samples_its_drafts_for_rejection_sampling(tiny, tmp_path, monkeypatch):

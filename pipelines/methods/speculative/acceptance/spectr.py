@@ -1,7 +1,5 @@
 """SpecTr: the drafter samples independent chains, and k-sequential selection picks each token from the live ones."""
 
-from functools import partial
-
 import numpy as np
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
@@ -16,7 +14,7 @@ _BISECTIONS = 16
 
 
 def k_sequential(verified: Verified) -> Accepted:
-    return verified.descend(partial(_select, verified))
+    return verified.descend(lambda row: _select(verified, row))
 
 
 def _select(verified: Verified, row: int) -> int:

@@ -28,11 +28,7 @@ class Options(ChainOptions):
     """The options of `speculative-contrastive`."""
 
     alpha: float = option(
-        0.1,
-        "A plausible token has at least this fraction of the top probability",
-        low=0.001,
-        high=1,
-        search=(0.05, 0.5),
+        0.1, "A plausible token has at least this share of the top probability", low=0.001, high=1, search=(0.05, 0.5)
     )
     beta: float = option(0.5, "The weight of the contrast", low=0, high=10, search=(0.1, 1.0))
 

@@ -41,9 +41,7 @@ _Ranked = list[tuple[Node, MergedTree]]
 class Options(Checked):
     """The options of `auto`."""
 
-    max_nodes: int = option(
-        47, "The most draft tokens in a forward pass, over the whole batch", low=1, high=1024, search=(5, 63)
-    )
+    max_nodes: int = option(47, "The most draft tokens for a whole batch in a round", low=1, high=1024, search=(5, 63))
     max_depth: int = option(32, "The greatest depth of the draft tree", low=1, high=256)
 
 
@@ -65,9 +63,8 @@ class AutoDrafter(Drafter):
     def draft(self, histories: list[History]) -> list[Tree]:
         trees = [self._restart(history) for history in histories]
         context, load = fmean(len(history.tokens) for history in histories), len(trees).bit_length()
-        costs = SpeculationCostModel(
-            self._target_cost, len(trees), context, self._options.max_nodes, self._speedups[load]
-        )
+        max_nodes = self._options.max_nodes
+        costs = SpeculationCostModel(self._target_cost, len(trees), context, max_nodes, self._speedups[load])
         floor = max(_MIN_VALUE, costs.min_node_cost)
         grown = {tree: tree.grow(floor, self._max_depth(tree)) for tree in trees}
 
@@ -111,9 +108,8 @@ class AutoDrafter(Drafter):
 
     def _restart(self, history: History) -> MergedTree:
         if history not in self._trees:
-            self._trees[history] = MergedTree(
-                history, self._estimator, None if self.expander else self._successor_tables[history]
-            )
+            table = None if self.expander else self._successor_tables[history]
+            self._trees[history] = MergedTree(history, self._estimator, table)
         tree = self._trees[history]
         tree.update_rates(self._first_choice)
         tree.restart()

@@ -38,7 +38,5 @@ class SpeculationCostModel:
         """The seconds that the best fixed-length chain from the draft model would save on each token of a request."""
         count, step = self._sequences, self.draft_seconds(draft, self._sequences)
         yields = accumulate(acceptance**depth for depth in range(_LONGEST_CHAIN + 1))
-        best = min(
-            (length * step + self.verify_seconds(length * count)) / tokens for length, tokens in enumerate(yields)
-        )
+        best = min((depth * step + self.verify_seconds(depth * count)) / tokens for depth, tokens in enumerate(yields))
         return (self.plain_seconds - best) / count if best < (1 - _MIN_SAVING) * self.plain_seconds else 0.0

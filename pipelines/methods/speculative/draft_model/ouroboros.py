@@ -20,13 +20,9 @@ class Options(Checked):
     """The options of `ouroboros`."""
 
     draft_length: int = option(4, "The length of the draft model's chain", low=1, high=256, search=(2, 10))
-    suffixes: int = option(
-        2, "The number of phrases appended to a draft. The authors use 3", low=0, high=64, search=(0, 3)
-    )
+    suffixes: int = option(2, "How many phrases extend a draft. The authors use 3", low=0, high=64, search=(0, 3))
     ngram: int = option(4, "The length of a phrase in tokens. The authors use 7", low=2, high=16, search=(2, 6))
-    window: int = option(
-        1, "The number of phrases that a forward pass of the draft model makes. The authors use 20", low=1, high=64
-    )
+    window: int = option(1, "How many phrases each draft step makes. The authors use 20", low=1, high=64)
     guesses: int = option(2, "The number of phrases kept for each first token. The authors use 20", low=1, high=64)
 
 
@@ -37,9 +33,9 @@ class PhraseExpander(StagedExpander):
         super().__init__(context)
         self.needs = Needs(sampled_tokens=True)
         self._options, self._pools = options, PerTenant(lambda: NgramPool(options.guesses))
-        self._windows: dict[History, JacobiWindow] = {}
+        self._windows: dict[History, JacobiWindow] = self.per_request()
         # The last node of each request's latest chain, and the phrases that were appended to it.
-        self._sent: dict[History, tuple[Node, list[TokenPath]]] = {}
+        self._sent: dict[History, tuple[Node, list[TokenPath]]] = self.per_request()
 
     def lengthened_chain(self, root: Node, history: History) -> Growth:
         chain = yield from grow_chain(ChainOptions(self._options.draft_length), root, history)
@@ -73,11 +69,6 @@ class PhraseExpander(StagedExpander):
             if len(path) == len(start) + ngram - 1:
                 pool.add(path[-ngram:])
         pool.add_text(history.tokens, sync.keep_length, ngram)
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._windows.pop(history, None)
-        self._sent.pop(history, None)
-        super().forget(history, finished)
 
 
 def drafter(options: Options, context: DrafterContext) -> TreeDrafter:

@@ -26,13 +26,9 @@ class Options(Checked):
     """The options of `eagle` and `eagle3`."""
 
     nodes: int = option(7, "The number of tokens in the draft tree", low=1, high=256, search=(2, 63))
-    top_k: int = option(
-        4, "The nodes expanded at each level, and the children of each such node", low=1, high=64, search=(1, 10)
-    )
+    top_k: int = option(4, "The beam width, and how many children each node gets", low=1, high=64, search=(1, 10))
     max_depth: int = option(6, "The greatest depth of the draft tree", low=1, high=256, search=(2, 8))
-    min_value: float = option(
-        0.1, "Expand a node only if its path has at least this probability", low=0, high=1, search=(0, 0.4)
-    )
+    min_value: float = option(0.1, "The lowest path probability of an expanded node", low=0, high=1, search=(0, 0.4))
 
 
 def drafter(options: Options, context: DrafterContext) -> Drafter:

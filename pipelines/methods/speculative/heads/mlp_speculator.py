@@ -19,12 +19,8 @@ from outrider.platform.settings.schema import Checked, option
 class Options(Checked):
     """The options of `mlp-speculator`."""
 
-    candidates: int = option(
-        2, "The number of chains in the draft tree. The paper uses 5", low=1, high=64, search=(1, 6)
-    )
-    draft_length: int = option(
-        3, "The length of each chain, up to the speculator's number of stages", low=1, high=64, search=(1, 5)
-    )
+    candidates: int = option(2, "How many chains are drafted. The paper uses 5", low=1, high=64, search=(1, 6))
+    draft_length: int = option(3, "The length of each chain, up to the number of stages", low=1, high=64, search=(1, 5))
 
 
 def grow_beam(options: Options, root: Node, history: History) -> Growth:

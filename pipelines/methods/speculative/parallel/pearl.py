@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.speculative import ParallelOptions, register_speculative
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
-from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
 from outrider.platform.settings.schema import option
 
@@ -25,9 +24,7 @@ register_speculative(
     deviations="Where a wider forward pass costs more, as on a CPU, the draft length is cut from the ratio of the "
     "models' speeds to the length that still pays. The paper's rule is `rule=rejection`.",
     options=Options,
-    drafter=lambda options, context: AsyncDrafter(
-        options.expander(context), overlapped_draft_length(options.draft_length, context), context.draft_sampler
-    ),
+    drafter=lambda options, context: AsyncDrafter(options.expander(context), context, options.draft_length),
     loop=lambda options, context: OverlappedLoop(context),
     drafts_ahead=True,
     requires=lambda options: options.requirements("all", cost_tables=not options.draft_length),

@@ -40,7 +40,7 @@ def drafter(options: Options, context: DrafterContext) -> Drafter:
 
     if isinstance(context.draft_model, SpdModel):
         return SpdDrafter(context.draft_model, context.vocab_size, context.draft_sampler)
-    return AsyncDrafter(options.expander(context), lambda histories: 1, context.draft_sampler)
+    return AsyncDrafter(options.expander(context), context, length=1)
 
 
 def requirements(options: Options) -> Requirements:

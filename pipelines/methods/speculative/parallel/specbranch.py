@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.registry.speculative import ParallelOptions, register_speculative
+from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.speculative.drafters.async_drafter import AsyncDrafter
-from outrider.pipelines.speculative.loops.draft_length import overlapped_draft_length
 from outrider.pipelines.speculative.loops.overlapped import OverlappedLoop
 from outrider.platform.core.segments import Readout
 from outrider.platform.settings.schema import option
@@ -25,15 +25,17 @@ class Options(ParallelOptions):
     )
     branches: int = option(6, "The most branches at a fork", low=1, high=64, search=(2, 8))
     threshold: float = option(0.25, "Fork at a token whose confidence is below this", low=0, high=1, search=(0.05, 0.7))
-    predictor: str | None = option(
-        None, "The folder of a predictor that places the forks, which `outrider train specbranch` wrote"
-    )
+    predictor: str | None = option(None, "The folder of the fork predictor that `outrider train specbranch` wrote")
 
 
 def open_predictor(options: Options, target: "Checkpoint") -> "ForkPredictor | None":
     from outrider.platform.models.predictors.fork_predictor import ForkPredictor  # imports torch
 
     return ForkPredictor(options.predictor, target) if options.predictor else None
+
+
+def drafter(options: Options, context: DrafterContext) -> AsyncDrafter:
+    return AsyncDrafter(options.expander(context), context, options.draft_length, options.branches)
 
 
 def make_loop(options: Options, context: LoopContext) -> OverlappedLoop:
@@ -56,12 +58,7 @@ register_speculative(
     "token the target sampled. With `rule=rejection`, the branches are sampled without replacement and tried in turn. "
     "The number of branches is rounded up, not down, so that a token of low confidence always has an alternative.",
     options=Options,
-    drafter=lambda options, context: AsyncDrafter(
-        options.expander(context),
-        overlapped_draft_length(options.draft_length, context),
-        context.draft_sampler,
-        options.branches,
-    ),
+    drafter=drafter,
     loop=make_loop,
     check=open_predictor,
     drafts_trees=True,

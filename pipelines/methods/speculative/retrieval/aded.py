@@ -5,9 +5,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
-from outrider.pipelines.speculative.retrieval.suffix_automaton import FrozenSuffixAutomaton, SuffixMatch
+from outrider.pipelines.speculative.retrieval.suffix_automaton import CorpusIndex, SuffixMatch
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.settings.schema import Checked, option
@@ -21,9 +21,7 @@ _C1, _C2 = 32, 8  # PUCT's constants
 class Options(Checked):
     """The options of `aded`."""
 
-    nodes: int = option(
-        7, "The number of tokens in the draft tree. The authors use 24 paths", low=1, high=256, search=(2, 24)
-    )
+    nodes: int = option(7, "The tokens in the draft tree. The authors use 24 paths", low=1, high=256, search=(2, 24))
     max_depth: int = option(4, "The greatest depth of the draft tree", low=1, high=64, search=(2, 8))
     searches: int = option(32, "The number of simulations for each draft. The authors use 150", low=1, high=4096)
     corpus: str | None = option(None, "An index that `outrider index` wrote, whose trigrams the table starts with")
@@ -32,7 +30,7 @@ class Options(Checked):
 class TrigramTable:
     """Weights for the successors of each pair of tokens. The least recently used pair is evicted first."""
 
-    def __init__(self, corpus: FrozenSuffixAutomaton | None) -> None:
+    def __init__(self, corpus: CorpusIndex | None) -> None:
         self._corpus, self._rows = corpus, OrderedDict[tuple[int, int], dict[int, float]]()
 
     def after(self, first: int, second: int) -> dict[int, float]:
@@ -53,7 +51,7 @@ class TrigramTable:
         row[token] = min(row.get(token, 0.0) + _INCREMENT, _CEILING)
 
 
-class AdedDrafter(Drafter):
+class AdedDrafter(ModelFreeDrafter):
     """Drafts by Monte Carlo tree search over the tenant's trigram table."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
@@ -66,11 +64,10 @@ class AdedDrafter(Drafter):
         for end in range(max(sync.keep_length, 2), len(tokens)):
             table.reinforce(*tokens[end - 2 : end + 1])
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [self._search(history) if len(history.tokens) > 1 else Tree() for history in histories]
-
-    def _search(self, history: History) -> Tree:
+    def draft_one(self, history: History) -> Tree:
         """Drafts the most visited nodes. A path's reward is the sum of its trigrams' probabilities."""
+        if len(history.tokens) < 2:
+            return Tree()
         options, table, root = self._options, self._tables[history], Node(history.tokens[-1])
         visits, rewards = Counter[Node](), dict[Node, float]()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter
 from outrider.pipelines.speculative.retrieval.corpus import TokenCorpus
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -13,37 +13,25 @@ from outrider.platform.settings.schema import Checked, option
 class Options(Checked):
     """The options of `aggressive-decoding`."""
 
-    draft_length: int = option(
-        11, "The most tokens copied in a round. The paper has no limit", low=1, high=256, search=(3, 24)
-    )
-    max_ngram: int = option(
-        32, "The longest suffix of the reply to look for. The authors' code uses 3", low=1, high=1024
-    )
+    draft_length: int = option(11, "The longest copy. The paper has no limit", low=1, high=256, search=(3, 24))
+    max_ngram: int = option(32, "The longest suffix of the reply to look for. The authors use 3", low=1, high=1024)
 
 
-class AggressiveDrafter(Drafter):
+class AggressiveDrafter(ModelFreeDrafter):
     """Copies what follows the shortest suffix of the reply that occurs exactly once in the prompt."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
-        self._prompts: dict[History, TokenCorpus] = {}
+        self._prompts: dict[History, TokenCorpus] = self.per_request(TokenCorpus)
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [Tree.chain(self._copy(history)) for history in histories]
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._prompts.pop(history, None)
-
-    def _copy(self, history: History) -> list[int]:
-        if history not in self._prompts:
-            self._prompts[history] = TokenCorpus()
-            self._prompts[history].extend(history.tokens[: history.sampler.prompt_length])
-        prompt = self._prompts[history]
+    def draft_one(self, history: History) -> Tree:
+        if not (prompt := self._prompts[history]).size:
+            prompt.extend(history.tokens[: history.sampler.prompt_length])
         for positions in prompt.matches(history.output_tokens[-self._options.max_ngram :]):
             if len(positions) == 1:
-                return prompt.read(positions[0], min(self._options.draft_length, history.max_depth))
-        return []
+                return Tree.chain(prompt.read(positions[0], min(self._options.draft_length, history.max_depth)))
+        return Tree()
 
 
 register_speculative(

@@ -1,10 +1,9 @@
 """Adaptive n-gram parallel decoding: a multi-level n-gram model of the prompt and the reply drafts a chain."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Sync
 from outrider.pipelines.speculative.retrieval.ngram import MAX_CONTEXTS, MAX_SUCCESSORS, NgramModel
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -18,31 +17,25 @@ class Options(Checked):
     ngram: int = option(5, "The highest n-gram order (the paper's N)", low=2, high=16, search=(2, 6))
 
 
-class AnpdDrafter(Drafter):
+class AnpdDrafter(ModelFreeDrafter):
     """Drafts a chain from an n-gram model of the request's own text."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
-        self._models: dict[History, NgramModel] = defaultdict(lambda: NgramModel(options.ngram))
+        self._models: dict[History, NgramModel] = self.per_request(lambda: NgramModel(options.ngram))
 
     def observe(self, history: History, sync: Sync) -> None:
         self._models[history].add_text(history.tokens, sync.keep_length)
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [Tree.chain(self._most_frequent_chain(history)) for history in histories]
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._models.pop(history, None)
-
-    def _most_frequent_chain(self, history: History) -> list[int]:
+    def draft_one(self, history: History) -> Tree:
         """Takes the most frequent successor at each step. A tie goes to the most recent."""
         model, recent, drafted = self._models[history], history.tokens[-self._options.ngram :], list[int]()
         while len(drafted) < min(self._options.draft_length, history.max_depth):
             if not (counts := model.successor_counts(recent + drafted)):
                 break
             drafted.append(max(reversed(counts), key=counts.__getitem__))
-        return drafted
+        return Tree.chain(drafted)
 
 
 register_speculative(

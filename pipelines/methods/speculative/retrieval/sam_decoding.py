@@ -4,7 +4,7 @@ After a short match, a fallback drafter drafts instead.
 """
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -13,11 +13,7 @@ from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import borrow_drafter, register_speculative
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Sync
 from outrider.pipelines.speculative.retrieval.corpus_index import check_index, read_index
-from outrider.pipelines.speculative.retrieval.suffix_automaton import (
-    FrozenSuffixAutomaton,
-    SuffixAutomaton,
-    SuffixMatch,
-)
+from outrider.pipelines.speculative.retrieval.suffix_automaton import CorpusIndex, SuffixAutomaton, SuffixMatch
 from outrider.pipelines.speculative.tree import Node, Tree
 from outrider.platform.settings.schema import Checked, option
 
@@ -29,9 +25,7 @@ _WIDTH = 8  # the most nodes in each level of a tree that is drafted from the co
 class Options(Checked):
     """The options of `sam-decoding`."""
 
-    draft_length: int = option(
-        11, "The most tokens copied in a round. The paper uses 39", low=1, high=256, search=(3, 24)
-    )
+    draft_length: int = option(11, "The longest copy. The paper uses 39", low=1, high=256, search=(3, 24))
     corpus: str | None = option(None, "An index that `outrider index` wrote, to copy from as well")
     len_bias: int = option(
         5, "Subtracted from the length of a match in the corpus, to favour the request's own text", low=0, high=256
@@ -39,15 +33,9 @@ class Options(Checked):
     fallback: Literal["token-recycling", "model", "none"] = option(
         "token-recycling", "What drafts after a short match. `model` is a tree from the draft model or head"
     )
-    len_threshold: int = option(
-        3, "The shortest match after which to copy. The paper uses 5", low=1, high=256, search=(2, 8)
-    )
-    nodes: int = option(
-        5, "The number of tokens in the fallback's tree. The paper uses about 60", low=1, high=256, search=(2, 16)
-    )
-    copy_factor: float = option(
-        4.0, "With no fallback, the number of tokens drafted for each token matched", low=0, high=256
-    )
+    len_threshold: int = option(3, "The shortest match to copy from. The paper uses 5", low=1, high=256, search=(2, 8))
+    nodes: int = option(5, "The tokens in the fallback's tree. The paper has about 60", low=1, high=256, search=(2, 16))
+    copy_factor: float = option(4.0, "With no fallback, the tokens drafted for each token matched", low=0, high=256)
 
 
 @dataclass
@@ -64,7 +52,7 @@ class SamDrafter(Drafter):
     def __init__(self, options: Options, context: DrafterContext) -> None:
         self._options = options
         self._corpus = None if options.corpus is None else read_index(options.corpus, context.vocab_size)
-        self._states: dict[History, _MatchState] = defaultdict(_MatchState)
+        self._states: dict[History, _MatchState] = self.per_request(_MatchState)
         self._fallback: Drafter | None = None
         if options.fallback != "none":
             self._fallback = borrow_drafter(_FALLBACKS[options.fallback], context, nodes=options.nodes)
@@ -86,22 +74,16 @@ class SamDrafter(Drafter):
         trees.update(zip(rest, self._fallback.draft(rest), strict=True))
         return list(trees.values())
 
-    def forget(self, history: History, finished: bool) -> None:
-        self._states.pop(history, None)
-        super().forget(history, finished)
-
     def _long_copy(self, history: History) -> Tree:
         options, state = self._options, self._states[history]
-        in_request, in_corpus = state.automaton.longest_repeat(), state.in_corpus
+        automaton, in_request, in_corpus = state.automaton, state.automaton.longest_repeat(), state.in_corpus
         if max(in_request.length, in_corpus.length - options.len_bias) < options.len_threshold:
             return Tree()
         count = min(options.draft_length, history.max_depth)
         if self._corpus and in_corpus.length - options.len_bias > in_request.length:
             tokens = self._corpus.continuation(in_corpus.state, count)
         else:
-            tokens = state.automaton.continuation(
-                state.automaton.state_with_continuation(in_request.state, count), count
-            )
+            tokens = automaton.continuation(automaton.state_with_continuation(in_request.state, count), count)
         return replace(Tree.chain(tokens), copied_rows=set(range(1, len(tokens) + 1)))
 
     def _draft_without_fallback(self, history: History) -> Tree:
@@ -114,7 +96,7 @@ class SamDrafter(Drafter):
         return Tree.chain(state.automaton.continuation(in_request.state, min(count, history.max_depth)))
 
 
-def _most_frequent_tree(corpus: FrozenSuffixAutomaton, state: int, count: int, max_depth: int) -> Tree:
+def _most_frequent_tree(corpus: CorpusIndex, state: int, count: int, max_depth: int) -> Tree:
     """A tree of the continuations that occur most often in the corpus, grown best first."""
     nodes, widths = list[Node](), Counter[int]()
     queue = [(-1.0, tuple[int, ...](), Node(0), state)]

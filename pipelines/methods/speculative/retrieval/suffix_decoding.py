@@ -1,12 +1,11 @@
 """SuffixDecoding: draft the frequent continuations of a matching suffix. A longer match gives a longer draft."""
 
 import heapq
-from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
 
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter
 from outrider.pipelines.speculative.retrieval.corpus import SEPARATOR, Positions, TokenCorpus
 from outrider.pipelines.speculative.tenants import PerTenant
 from outrider.pipelines.speculative.tree import Node, Tree
@@ -18,39 +17,32 @@ class Options(Checked):
     """The options of `suffix-decoding`."""
 
     draft_length: int = option(11, "The most tokens drafted in a round", low=1, high=256, search=(2, 24))
-    max_spec_factor: float = option(
-        1.0, "The number of tokens drafted for each token matched", low=0, high=256, search=(0.5, 4)
-    )
+    max_spec_factor: float = option(1.0, "The tokens drafted for each token matched", low=0, high=256, search=(0.5, 4))
     max_spec_offset: float = option(0.0, "A constant that is added to the number of tokens drafted", low=-256, high=256)
     min_token_prob: float = option(
         0.1, "Draft a token only if its path has at least this estimated probability", low=0, high=1, search=(0.05, 0.6)
     )
     tree: bool = option(False, "Grow a tree best first, instead of a chain", search=[False, True])
     max_match: int = option(64, "The longest suffix to look for, in tokens", low=1, high=1024)
-    corpus_tokens: int = option(
-        200_000, "The number of tokens of earlier replies to keep. 0 keeps none", low=0, high=1 << 28
-    )
+    corpus_tokens: int = option(200_000, "How many tokens of earlier replies to keep, if any", low=0, high=1 << 28)
 
 
-class SuffixDrafter(Drafter):
+class SuffixDrafter(ModelFreeDrafter):
     """Drafts from the request's own text or from the tenant's earlier replies, whichever promises more tokens."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self._options = options
-        self._texts: dict[History, TokenCorpus] = defaultdict(TokenCorpus)
+        self._texts: dict[History, TokenCorpus] = self.per_request(TokenCorpus)
         self._replies = PerTenant(TokenCorpus)
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [Tree.from_nodes(self._best_draft(history)) for history in histories]
-
     def forget(self, history: History, finished: bool) -> None:
-        self._texts.pop(history, None)
+        super().forget(history, finished)
         if finished:
             self._replies[history].extend([*history.output_tokens, SEPARATOR])
             self._replies[history].drop_oldest(self._options.corpus_tokens)
 
-    def _best_draft(self, history: History) -> list[Node]:
+    def draft_one(self, history: History) -> Tree:
         options, drafts = self._options, []
         self._texts[history].sync(history.tokens, history.num_assumed_tokens)
         for corpus in (self._texts[history], self._replies[history]):
@@ -61,7 +53,7 @@ class SuffixDrafter(Drafter):
                     budget = int(options.max_spec_factor * length + options.max_spec_offset)
                     budget = min(budget, options.draft_length, history.max_nodes)
                     drafts.append(self._grow(corpus, matches[length - 1], budget, history.max_depth))
-        return max(drafts, key=lambda nodes: sum(node.value for node in nodes), default=[])
+        return Tree.from_nodes(max(drafts, key=lambda nodes: sum(node.value for node in nodes), default=[]))
 
     def _grow(self, corpus: TokenCorpus, positions: Positions, budget: int, max_depth: int) -> list[Node]:
         nodes: list[Node] = []

@@ -1,7 +1,6 @@
 """CLaSp: the layers to skip are chosen again during the reply, to best reproduce the last token's hidden states."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.drafter import BorrowedKV, DrafterContext, HiddenStates, History, Needs, Sync
 from outrider.pipelines.speculative.drafters.self_draft import SelfDraftContext, SelfDraftExpander
 from outrider.pipelines.speculative.drafters.tree_drafter import TreeDrafter
-from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain
+from outrider.pipelines.speculative.trees.chain import ChainOptions, grow_chain, min_confidence_option
 from outrider.platform.core.capabilities import Capability
 from outrider.platform.core.model import Model
 from outrider.platform.settings.schema import Checked, option
@@ -22,13 +21,9 @@ class Options(Checked):
     """The options of `clasp`."""
 
     skip_share: float = option(0.25, "The fraction of the target's layers to skip", low=0, high=1, search=(0.1, 0.6))
-    interval: int = option(
-        8, "The rounds between two choices of layers. A choice costs a wide forward pass", low=1, search=(1, 64)
-    )
+    interval: int = option(8, "The rounds between layer searches, which cost a wide pass each", low=1, search=(1, 64))
     draft_length: int = option(8, "The most tokens drafted in a round", low=1, high=256, search=(1, 12))
-    min_confidence: float = option(
-        0.7, "End the chain after a token whose confidence is below this", low=0, high=1, search=(0.2, 0.9)
-    )
+    min_confidence: float = min_confidence_option(0.7, search=(0.2, 0.9))
 
 
 @dataclass
@@ -50,7 +45,7 @@ class ClaspExpander(SelfDraftExpander):
         self._search = SkipLayerSearch(context.target, layers, self._num_skipped)
         scratch = max(options.draft_length, self._num_skipped)
         super().__init__(context.target, Needs(anchors=range(layers + 1), whole_prompt=False, scratch_slots=scratch))
-        self._states: dict[History, _RequestState] = defaultdict(_RequestState)
+        self._states: dict[History, _RequestState] = self.per_request(_RequestState)
 
     def observe(self, history: History, sync: Sync) -> None:
         super().observe(history, sync)
@@ -66,10 +61,6 @@ class ClaspExpander(SelfDraftExpander):
             history.num_forward_tokens += self._num_skipped
         state.age += 1
         return SelfDraftContext(state.model, borrowed) if state.model else None
-
-    def forget(self, history: History, finished: bool) -> None:
-        del self._states[history]
-        super().forget(history, finished)
 
 
 def drafter(options: Options, context: DrafterContext) -> TreeDrafter:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Needs, Sync
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
 
@@ -16,24 +16,18 @@ class Options(Checked):
     block: int = option(6, "The number of positions that are solved together", low=2, high=256, search=(2, 16))
 
 
-class JacobiDrafter(Drafter):
+class JacobiDrafter(ModelFreeDrafter):
     """Drafts the tokens that the target sampled at the rejected rows of the last forward pass."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self.needs, self._block = Needs(sampled_tokens=True), options.block
-        self._iterates: dict[History, list[int]] = {}
+        self._iterates: dict[History, list[int]] = self.per_request()
 
     def observe(self, history: History, sync: Sync) -> None:
         self._iterates[history] = list(sync.sampled_tokens.values())[len(sync.new_tokens) :]
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [self._rest_of_block(history) for history in histories]
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._iterates.pop(history, None)
-
-    def _rest_of_block(self, history: History) -> Tree:
+    def draft_one(self, history: History) -> Tree:
         """The block's last position is not drafted, since nothing in the block is predicted from it."""
         count = min(-len(history.output_tokens) % self._block, history.max_depth)  # the prefill gave the first token
         return Tree.chain([*self._iterates[history], *[history.tokens[-1]] * count][:count])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.requirements import Requirements
 from outrider.pipelines.registry.speculative import register_speculative
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Needs, Sync
 from outrider.pipelines.speculative.retrieval.ngram import JacobiWindow, NgramPool, merge_paths
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.settings.schema import Checked, option
@@ -24,13 +24,13 @@ class Options(Checked):
     from_text: bool = option(True, "Also add the n-grams of the prompt and the reply to the pool. Spec-Bench does not")
 
 
-class LookaheadDrafter(Drafter):
+class LookaheadDrafter(ModelFreeDrafter):
     """Drafts one tree from the request's Jacobi window and the pooled n-grams that start at the last token."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self.needs, self._options = Needs(sampled_tokens=True), options
-        self._states: dict[History, tuple[JacobiWindow, NgramPool]] = {}
+        self._states: dict[History, tuple[JacobiWindow, NgramPool]] = self.per_request()
 
     def observe(self, history: History, sync: Sync) -> None:
         options, tokens = self._options, history.tokens
@@ -42,13 +42,8 @@ class LookaheadDrafter(Drafter):
         if options.from_text:
             pool.add_text(tokens, sync.keep_length, options.ngram)
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [self._tree(history, *self._states[history]) for history in histories]
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._states.pop(history, None)
-
-    def _tree(self, history: History, window: JacobiWindow, pool: NgramPool) -> Tree:
+    def draft_one(self, history: History) -> Tree:
+        window, pool = self._states[history]
         return Tree.from_nodes(merge_paths([*pool[history.tokens[-1]], *window.columns()], history))
 
 

@@ -18,12 +18,8 @@ class Options(Checked):
     """The options of `quantspec`."""
 
     draft_length: int = option(4, "The number of tokens drafted in a round", low=1, high=256, search=(1, 8))
-    weights: Literal["int4", "int8"] = option(
-        "int4", "The quantization of the copy of the target that drafts", search=["int4", "int8"]
-    )
-    cache_bits: int = option(
-        4, "The bits to which the drafter's older KV entries are rounded, or 0 for no rounding", low=0, high=16
-    )
+    weights: Literal["int4", "int8"] = option("int4", "The drafter's weight quantization", search=["int4", "int8"])
+    cache_bits: int = option(4, "The bits of the drafter's older KV entries, or 0 for no rounding", low=0, high=16)
 
 
 def drafter(options: Options, context: DrafterContext) -> Drafter:

@@ -1,6 +1,5 @@
 """Draft & Verify: the target drafts for itself with some sublayers skipped, and stops when its confidence is low."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -39,9 +38,7 @@ class Options(Checked):
     min_confidence: float = option(
         0.8, "The confidence below which a chain ends, at the start of a reply", low=0, high=1, search=(0.2, 0.9)
     )
-    target_acceptance: float = option(
-        0.9, "The confidence threshold rises while the acceptance rate is below this", low=0, high=1
-    )
+    target_acceptance: float = option(0.9, "Below this acceptance rate, the confidence threshold rises", low=0, high=1)
 
     def sublayers(self, layers: int) -> set[int]:
         """The sublayers to skip. Layer n's attention is sublayer 2n, and its MLP is 2n + 1."""
@@ -77,7 +74,7 @@ class SelfSpeculativeDrafter(TreeDrafter):
         model = context.target.without_sublayers(options.sublayers(context.num_layers))
         super().__init__(SelfDraftExpander(model, Needs(scratch_slots=options.draft_length)), self._grow, 1)
         self._options, self._chain = options, ChainOptions(options.draft_length)
-        self._exits: dict[History, ExitThreshold] = defaultdict(lambda: ExitThreshold(options.min_confidence))
+        self._exits: dict[History, ExitThreshold] = self.per_request(lambda: ExitThreshold(options.min_confidence))
 
     def observe(self, history: History, sync: Sync) -> None:
         super().observe(history, sync)
@@ -88,10 +85,6 @@ class SelfSpeculativeDrafter(TreeDrafter):
         for history, tree in zip(histories, trees, strict=True):
             self._exits[history].drafted = tree.tokens
         return trees
-
-    def forget(self, history: History, finished: bool) -> None:
-        del self._exits[history]
-        super().forget(history, finished)
 
     def _grow(self, root: Node, history: History) -> Growth:
         return grow_chain(self._chain, root, history, self._exits[history].threshold)

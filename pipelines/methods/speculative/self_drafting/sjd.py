@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.speculative.acceptance.rejection import REJECTION_SAMPLING
 from outrider.pipelines.speculative.draft_sampling import DRAFT_TOP_K, sample_draft_token
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync
+from outrider.pipelines.speculative.drafter import DrafterContext, History, ModelFreeDrafter, Needs, Sync
 from outrider.pipelines.speculative.tree import TokenProbs, Tree
 from outrider.platform.settings.schema import Checked, option
 
@@ -20,31 +20,22 @@ from outrider.platform.settings.schema import Checked, option
 class Options(Checked):
     """The options of `sjd`."""
 
-    window: int = option(
-        5, "The number of draft tokens in a forward pass. The paper uses 16 or more", low=1, high=256, search=(2, 16)
-    )
+    window: int = option(5, "The draft length. The paper uses 16 or more", low=1, high=256, search=(2, 16))
 
 
-class SpeculativeJacobiDrafter(Drafter):
+class SpeculativeJacobiDrafter(ModelFreeDrafter):
     """Samples a chain from the target's top-k at the rejected rows of the last forward pass."""
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__()
         self.needs, self._window = Needs(top_logprobs=DRAFT_TOP_K), options.window
-        self._target_probs: dict[History, list[TokenProbs]] = {}
+        self._target_probs: dict[History, list[TokenProbs]] = self.per_request()
 
     def observe(self, history: History, sync: Sync) -> None:
-        self._target_probs[history] = [
-            _probabilities(row) for row in list(sync.top_logprobs.values())[len(sync.new_tokens) :]
-        ]
+        rejected_rows = list(sync.top_logprobs.values())[len(sync.new_tokens) :]
+        self._target_probs[history] = list(map(_probabilities, rejected_rows))
 
-    def draft(self, histories: list[History]) -> list[Tree]:
-        return [self._resample(history) for history in histories]
-
-    def forget(self, history: History, finished: bool) -> None:
-        self._target_probs.pop(history, None)
-
-    def _resample(self, history: History) -> Tree:
+    def draft_one(self, history: History) -> Tree:
         tokens, proposal_probs, sampler = list[int](), dict[int, TokenProbs](), history.sampler
         count = min(self._window, history.max_depth)
         for row, probs in enumerate([*self._target_probs[history], *[TokenProbs()] * count][:count], 1):

@@ -8,14 +8,9 @@ import math
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requirements
-from outrider.pipelines.registry.speculative import register_speculative
+from outrider.pipelines.registry.speculative import borrow_drafter, register_speculative
 from outrider.pipelines.speculative.drafter import DrafterContext, History, Sync
 from outrider.pipelines.speculative.drafters.tree_drafter import Growth, TreeDrafter
-from outrider.pipelines.speculative.retrieval.token_recycling import (
-    HIT_RATES,
-    TokenRecyclingDrafter,
-    TokenRecyclingOptions,
-)
 from outrider.pipelines.speculative.tree import Node, best_nodes
 from outrider.platform.settings.schema import Checked, option
 
@@ -25,13 +20,9 @@ class Options(Checked):
     """The options of `graft`."""
 
     nodes: int = option(7, "The number of tokens in the draft tree. The paper uses 60", low=1, high=256, search=(4, 24))
-    width: int = option(
-        2, "The nodes expanded at each level, and the children of each such node", low=1, high=32, search=(1, 4)
-    )
+    width: int = option(2, "The beam width, and how many children each node gets", low=1, high=32, search=(1, 4))
     max_depth: int = option(5, "The greatest depth of the draft tree", low=1, high=64, search=(3, 8))
-    threshold: float = option(
-        0.3, "Prune once the likeliest path's probability is below this", low=0, high=1, search=(0.05, 0.7)
-    )
+    threshold: float = option(0.3, "Prune once no path reaches this probability", low=0, high=1, search=(0.05, 0.7))
 
 
 class GraftDrafter(TreeDrafter):
@@ -39,9 +30,8 @@ class GraftDrafter(TreeDrafter):
 
     def __init__(self, options: Options, context: DrafterContext) -> None:
         super().__init__(context, self._prune_then_graft, options.width)
-        self.needs, self._options = replace(self.needs, top_logprobs=len(HIT_RATES)), options
-        table = TokenRecyclingOptions(nodes=options.nodes, max_depth=options.max_depth)
-        self._retriever = TokenRecyclingDrafter(table, context)
+        self._retriever = borrow_drafter("token-recycling", context, nodes=options.nodes, max_depth=options.max_depth)
+        self.needs, self._options = replace(self.needs, top_logprobs=self._retriever.needs.top_logprobs), options
 
     def observe(self, history: History, sync: Sync) -> None:
         super().observe(history, sync)

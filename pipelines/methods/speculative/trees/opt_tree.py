@@ -15,9 +15,7 @@ class Options(Checked):
     """The options of `opt-tree`."""
 
     nodes: int = option(5, "The number of tokens in the draft tree", low=1, high=256, search=(2, 24))
-    min_gain: float = option(
-        0.2, "Stop growing when a level adds no more expected accepted tokens than this", low=0, search=(0, 0.8)
-    )
+    min_gain: float = option(0.2, "Stop when a level adds at most this many expected tokens", low=0, search=(0, 0.8))
     max_depth: int = option(10, "The greatest depth of the draft tree", low=1, high=256)
 
 

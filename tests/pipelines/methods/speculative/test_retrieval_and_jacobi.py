@@ -29,6 +29,7 @@ from tests.support.decoders import (
     assert_nothing_held,
     decoder,
     drafter_of,
+    num_used_slots,
     params,
     replies,
     run,
@@ -235,7 +236,7 @@ def test_hints_save_the_draft_model_passes_and_change_no_draft(tiny, monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(model, "run", lambda segments, run=model.run: passes.append(1) or run(segments))
             outputs = run(made, FEW_PROMPTS, max_tokens=48)
-        assert not drafter_of(made).num_used_slots
+        assert not num_used_slots(drafter_of(made))
         return [(output.stats.drafted, output.stats.accepted) for output in outputs], len(passes)
 
     drafts, passes = measure()

@@ -25,7 +25,17 @@ from outrider.platform.sampling.sampler import Sampler
 from outrider.tuning.training.experiment import Experiment
 from outrider.tuning.training.tasks.calibration import skipped_layers
 from outrider.tuning.training.tasks.calibration.train import train
-from tests.support.decoders import PROMPTS, TARGET_COST, decoder, drafter_of, params, run, total, worker_of
+from tests.support.decoders import (
+    PROMPTS,
+    TARGET_COST,
+    decoder,
+    drafter_of,
+    num_used_slots,
+    params,
+    run,
+    total,
+    worker_of,
+)
 from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 
 TOKENS, SLOTS = PROMPTS[2], np.arange(11, dtype=np.int32)
@@ -174,7 +184,7 @@ def test_quantspec_drafts_over_the_targets_entries_with_the_older_ones_rounded(t
     ours, true = seen[-1]
     assert 48 <= len(true) < 64 and torch.equal(ours[32:], true[32:])
     assert torch.equal(ours[:32], torch.cat([fake_quantize_kv(group, 4) for group in true[:32].split(16)]))
-    assert not torch.equal(ours[:32], true[:32]) and not expander.num_used_slots
+    assert not torch.equal(ours[:32], true[:32]) and not num_used_slots(expander)
 
 
 @pytest.mark.parametrize("method", ["self-speculative", "clasp", "quantspec"])

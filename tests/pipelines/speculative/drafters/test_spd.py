@@ -24,6 +24,7 @@ from outrider.platform.models.draft.spd import SpdHead, is_spd_module
 from outrider.platform.profiling.cost import measure_cost_table
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.sampling.sampler import Sampler
+from tests.support.decoders import num_used_slots
 from tests.support.draft_heads import assert_same_drafts_on_a_prefix_hit
 from tests.support.model_operation import assert_close, chain, logits, original, random_tokens
 from tests.support.spd import layer_config, random_spd_module
@@ -190,7 +191,7 @@ def test_drafts_match_full_recomputation_through_fills_and_flushes(tmp_path, tar
     assert all(len(rows) < 2 * len(module.stage_layers) for state in states for rows in state.hidden_states.values())
     for pipe in pipes:
         drafter.release(pipe.sync(), finished=True)
-    assert not states and not drafter.num_used_slots
+    assert not states and not num_used_slots(drafter)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +239,7 @@ def test_a_failed_pass_leaves_no_rows_behind(tmp_path, target, monkeypatch):
         patch.setattr(module, "run", lambda _: 1 / 0)
         drafter.propose([pipe.sync()])
     cycle(drafter, passes, [pipe])
-    assert drafter.num_used_slots == 10
+    assert num_used_slots(drafter) == 10
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"backend": "torch", "dtype": "bfloat16"}])
