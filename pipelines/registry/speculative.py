@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, make_dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, get_type_hints
 
 from outrider.pipelines.engine.actions import DecodeLoop
@@ -45,9 +45,14 @@ class SpeculativeMethod(Method):
     drafts_trees: bool = False  # whether a draft may branch
     drafts_ahead: bool = False  # whether the loop judges a draft token before the target has computed that token's row
 
+    @cached_property
+    def has_rule_option(self) -> bool:
+        """Whether the options include `rule_option()`. A plug-in's own option named `rule` does not count."""
+        return any(declared.metadata == rule_option().metadata for declared in fields(self.options))
+
     def options_for(self, values: Mapping[str, Any]) -> type[Any]:
         """If the method has a `rule` option, the options of the rule that it names are added."""
-        if "rule" not in self.options.__dataclass_fields__:
+        if not self.has_rule_option:
             return self.options
         name = values.get("rule")
         rule_method = _RULE_METHODS.get(name) if isinstance(name, str) and name not in _RULES else None
@@ -72,7 +77,7 @@ class SpeculativeMethod(Method):
         """The declared rule if there is one, or else the rule that the `rule` option names, or else exact matching."""
         if self.rule:
             return for_options(self.rule, options)
-        if (name := getattr(options, "rule", "match")) in _RULES:
+        if (name := options.rule if self.has_rule_option else "match") in _RULES:
             return _RULES[name]
         method = _RULE_METHODS[name]
         values = {field.name: getattr(options, field.name) for field in _rule_fields(method)}

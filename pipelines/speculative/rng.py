@@ -20,7 +20,7 @@ class KeyedRNG:
     """A counter-based generator, whose numbers depend only on a key, a stream and a path in the draft tree."""
 
     def __init__(self, key: int, stream: int, path: Iterable[int] = ()) -> None:
-        """`key` is the noise key of the round's first position. A later position's key could recur in the next round."""
+        """`key` is the noise key of the round's first position, as a later position's could recur next round."""
         key = reduce(derive_key, path, derive_key(key, stream))
         self._key, self._counter = derive_key(key, -1), count()  # no token is -1, so no other path has this key
 

@@ -20,6 +20,7 @@ from outrider import LLM, InputError, OutriderError, parts
 from outrider.actors.placement import LocalPlacement
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry import plugins
+from outrider.pipelines.registry.method import resolve_method
 from outrider.pipelines.speculative.drafter import HiddenStates, History, Sync
 from outrider.pipelines.speculative.tree import Node
 from outrider.platform.config import DecoderConfig
@@ -235,6 +236,17 @@ def test_a_faulty_draft_is_named(tiny, tree, problem):
         decode(tiny(), "watcher", drafting(tree), PROMPTS[:1])
 
 
+@pytest.mark.parametrize("value", ["latest", "rejection"])
+def test_a_plugins_own_option_named_rule_selects_no_acceptance_rule(new, tiny, value):
+    edit(
+        file := new(),
+        "    draft_length: int",
+        '    rule: str = option("first", "Which match to copy")\n    draft_length: int',
+    )
+    method, options = resolve_method(DecoderConfig(tiny(), "my-idea", options={"rule": value}, plugins=[file]))
+    assert (options.rule, method.configure({}).rule, method.exactness_of(options)) == (value, "first", "exact")
+
+
 @pytest.fixture
 def trained(command, new, tiny, monkeypatch):
     """trained(*flags) trains the template's head, and returns the outcome."""
@@ -276,7 +288,7 @@ def test_a_head_is_trained_and_then_drafts(trained, tiny, forget):
 def test_a_head_drafts_the_same_after_a_prefix_hit(trained):
     trained("--set", "epochs=1")
     with Decoder(DecoderConfig.read("out/decoder.yaml", {"threads": 1})) as made:
-        [first], [again] = (rig.run(made, PROMPTS[:1], logit_bias=LETTERS) for _ in range(2))
+        [first], [again] = (rig.run(made, PROMPTS[:1], temperature=1, logit_bias=LETTERS) for _ in range(2))
         rig.assert_nothing_held(made)
     assert (first.stats.cached_tokens, again.stats.cached_tokens) == (0, len(PROMPTS[0]) - 1)
     assert again.token_ids == first.token_ids and first.stats.accepted > 0

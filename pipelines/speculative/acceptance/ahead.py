@@ -11,7 +11,6 @@ from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Accep
 from outrider.pipelines.speculative.tree import Tree
 from outrider.platform.core.segments import Readout, Segment
 
-
 _T = TypeVar("_T")
 
 
