@@ -42,8 +42,8 @@ def run(endpoint: EndpointClient, prompts: list[Prompt], params: SamplingParams,
         raise failure
     return {
         "tokens": sum(reply.tokens for reply in replies),
-        "seconds": max(reply.piece_s[-1] for reply in replies),
-        "first_token_s": median(reply.piece_s[0] - reply.arrived_s for reply in replies),
+        "seconds": max(reply.chunk_times_s[-1] for reply in replies),
+        "first_token_s": median(reply.chunk_times_s[0] - reply.arrived_s for reply in replies),
         "texts": [reply.text for reply in replies],
     }
 

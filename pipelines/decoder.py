@@ -28,8 +28,8 @@ from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.profiling.cost import ModelProfile
 from outrider.platform.prompts import Prompt
-from outrider.platform.requests import ChatRequest, CompletionRequest, read_request
 from outrider.platform.requests.processor import PreparedRequest, RequestProcessor
+from outrider.platform.requests.protocol import ChatRequest, CompletionRequest, read_request
 from outrider.platform.sampling.grammar import compile_grammar
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.text.tokenizer import Tokenizer

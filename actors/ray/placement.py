@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,12 +17,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from outrider.actors.handle import Handle
 from outrider.actors.placement import ANY_DEVICE, DeviceSpec, Placement, Timeouts
 from outrider.actors.ray import actor as actor_module
-from outrider.actors.ray import capacity, compat, priority
-from outrider.actors.ray.handle import RayHandle
-from outrider.actors.ray.placement_groups import PlacementGroups, ReservedDevice, remove_orphaned_groups
+from outrider.actors.ray import compat, priority
+from outrider.actors.ray.placement_groups import PlacementGroups, ReservedDevice, free_resources, remove_orphaned_groups
 from outrider.actors.ray.session import RaySession, SessionClosedError
 from outrider.actors.rpc import handshake
-from outrider.actors.rpc.client import RpcClient
+from outrider.actors.rpc.client import RpcClient, open_client
 from outrider.platform.core.errors import InputError, unknown_name_error
 
 _NODE_LOST_S = 5  # for Ray to move a device whose node has gone
@@ -34,19 +32,13 @@ _RemoteWorkerActor = ray.remote(actor_module.WorkerActor)
 _visible_gpus = ray.remote(actor_module.visible_gpus)
 
 
-@dataclass(frozen=True)
-class _RunningWorker:
-    actor: Any
-    group: Any  # the placement group, if it was reserved for this worker alone
-
-
 class RayPlacement(Placement):
     """Reserves devices as placement groups, and starts an actor for each worker."""
 
     def __init__(self, timeouts: Timeouts) -> None:
         self._heartbeat_timeout_s = timeouts.heartbeat_s
         self._devices: dict[str, ReservedDevice] = {}
-        self._workers: dict[RpcClient, _RunningWorker] = {}
+        self._workers: dict[RpcClient, tuple[Any, Any]] = {}  # the actor, and any group reserved for it alone
         self._pid = os.getpid()
         self._session = RaySession()
         self._groups = PlacementGroups(self._session, timeouts.autoscale_s)
@@ -67,26 +59,26 @@ class RayPlacement(Placement):
         reserved = self._devices[device] if isinstance(device, str) else self._groups.reserve({name: device})[name]
         with self._session.in_use():
             actor = _launch(reserved, key, self._heartbeat_timeout_s, pickled_factory)
-            handle = RayHandle(name, key, self._heartbeat_timeout_s, actor)
+            client = open_client(name, key, self._heartbeat_timeout_s, actor)
             priority.warn_if_lower(actor)
-            self._workers[handle.client] = _RunningWorker(actor, None if isinstance(device, str) else reserved.group)
+            self._workers[client] = actor, None if isinstance(device, str) else reserved.group
         if reserved.group is not None:
-            watch = partial(self._watch_startup, handle.client, reserved)
+            watch = partial(self._watch_startup, client, reserved)
             threading.Thread(target=watch, name="outrider-start", daemon=True).start()
-        return handle
+        return client
 
     def stop_worker(self, handle: Handle) -> None:
-        if isinstance(handle, RayHandle):
+        if isinstance(handle, RpcClient):
             with suppress(SessionClosedError), self._session.in_use():
-                self._stop(handle.client)
+                self._stop(handle)
 
     def free_cpus(self) -> list[float]:
         with self._session.in_use():
-            return capacity.free("CPU")
+            return free_resources("CPU")
 
     def free_gpus(self) -> list[float]:
         with self._session.in_use():
-            return capacity.free("GPU")
+            return free_resources("GPU")
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child inherits the exit hook, but owns nothing
@@ -98,12 +90,13 @@ class RayPlacement(Placement):
             self._groups.release_all()
 
     def _stop(self, client: RpcClient, reason: str = " has been closed.") -> None:
-        if worker := self._workers.pop(client, None):
+        if client in self._workers:
+            actor, group = self._workers.pop(client)
             client.fail(reason)
             if ray.is_initialized():
-                ray.kill(worker.actor)
-                remove_orphaned_groups(worker.actor)
-            self._groups.release(worker.group)
+                ray.kill(actor)
+                remove_orphaned_groups(actor)
+            self._groups.release(group)
 
     def _watch_startup(self, client: RpcClient, reserved: ReservedDevice) -> None:
         """Fails a starting worker whose node has gone. Ray would let the actor wait for that node for ever."""

@@ -1,4 +1,4 @@
-"""Reserves devices as the bundles of Ray placement groups."""
+"""Reserves devices as the bundles of Ray placement groups, and refuses a request that the cluster cannot hold."""
 
 import logging
 import secrets
@@ -13,15 +13,20 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from outrider.actors.placement import DeviceSpec
-from outrider.actors.ray import capacity, compat
+from outrider.actors.ray import compat
 from outrider.actors.ray.session import RaySession, SessionClosedError
+from outrider.platform.core.errors import InputError
 
 log = logging.getLogger(__name__)
+
+Bundle = dict[str, float]  # amounts of "CPU" and "GPU", all on one node
 
 _RELEASE_WAIT_S = 5  # long enough for Ray to free the devices of a worker that has just stopped
 _QUICK_S = 1  # a group that is not created within this time is waiting for resources
 _PROBE_S = 1  # for a node to accept a connection
 _NAME_PREFIX = "outrider:"
+_ROUNDING = 1e-4  # the smallest amount that Ray counts
+_MAX_NAMED_DEVICES = 4  # a message names at most this many devices
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,11 @@ class PlacementGroups:
         for group in self._groups.copy():
             self.release(group)
 
-    def _create(self, bundles: dict[str, capacity.Bundle]) -> Any:
+    def _create(self, bundles: dict[str, Bundle]) -> Any:
         with self._session.in_use():
             autoscales = compat.can_autoscale()
-            if not autoscales and not capacity.could_hold(bundles):
-                raise capacity.insufficient_resources_error(bundles)
+            if not autoscales and not could_hold(bundles):
+                raise insufficient_resources_error(bundles)
             self._groups.add(group := ray.util.placement_group(list(bundles.values()), "PACK", _new_group_name()))
         try:
             self._wait_until_created(group, bundles, autoscales)
@@ -81,7 +86,7 @@ class PlacementGroups:
             raise
         return group
 
-    def _wait_until_created(self, group: Any, bundles: dict[str, capacity.Bundle], autoscales: bool) -> None:
+    def _wait_until_created(self, group: Any, bundles: dict[str, Bundle], autoscales: bool) -> None:
         start, unannounced = time.monotonic(), autoscales
         while True:
             waited = time.monotonic() - start
@@ -90,24 +95,19 @@ class PlacementGroups:
                     return
                 remove_orphaned_groups()
                 if waited > _RELEASE_WAIT_S and not autoscales:
-                    raise capacity.insufficient_resources_error(bundles)
+                    raise insufficient_resources_error(bundles)
                 if waited > _RELEASE_WAIT_S and compat.is_infeasible(group):
-                    raise capacity.insufficient_resources_error(bundles, "Its autoscaler cannot add enough.")
+                    raise insufficient_resources_error(bundles, "Its autoscaler cannot add enough.")
                 if waited > max(self._autoscale_s, _QUICK_S) and autoscales:
-                    raise capacity.insufficient_resources_error(
-                        bundles, f"Its autoscaler did not add enough within {self._autoscale_s:g} s."
-                    )
+                    reason = f"Its autoscaler did not add enough within {self._autoscale_s:g} s."
+                    raise insufficient_resources_error(bundles, reason)
             if waited > _QUICK_S and unannounced:
-                log.warning(
-                    "Waiting up to %g s for the autoscaler to add %s.",
-                    self._autoscale_s,
-                    capacity.describe_bundles(bundles),
-                )
+                log.warning("Waiting up to %g s for the autoscaler to add %s.", self._autoscale_s, _describe(bundles))
                 unannounced = False
             self._session.sleep(0.01 if waited < _QUICK_S else 0.25)
 
 
-def bundle_of(device: DeviceSpec) -> capacity.Bundle:
+def bundle_of(device: DeviceSpec) -> Bundle:
     return {resource: amount for resource, amount in (("CPU", device.cpus), ("GPU", device.gpus)) if amount}
 
 
@@ -131,3 +131,51 @@ def _new_group_name() -> str:
     """A group that an actor makes has the actor's id in its name, for `remove_orphaned_groups`."""
     creator = ray.get_runtime_context().get_actor_id() if compat.is_worker_process() else None
     return f"{_NAME_PREFIX}{creator}:{secrets.token_hex(8)}" if creator else ""
+
+
+def free_resources(resource: str) -> list[float]:
+    """The unreserved amount on each live node."""
+    available = compat.available_resources_by_node()
+    return [available.get(node["NodeID"], {}).get(resource, 0.0) for node in ray.nodes() if node["Alive"]]
+
+
+def could_hold(bundles: Mapping[str, Bundle]) -> bool:
+    """False if the present nodes would be too few or too small even when idle."""
+    nodes = _nodes()
+    each_fits = all(any(_fits(bundle, node) for node in nodes) for bundle in bundles.values())
+    return each_fits and _fits(_total(list(bundles.values())), _total(nodes))
+
+
+def _describe(bundles: Mapping[str, Bundle]) -> str:
+    if len(bundles) > _MAX_NAMED_DEVICES:
+        return f"{_amounts(_total(list(bundles.values())))} for {len(bundles)} devices"
+    return ", ".join(f"{_amounts(bundle)} for the {name}" for name, bundle in bundles.items())
+
+
+def insufficient_resources_error(bundles: Mapping[str, Bundle], autoscaler: str = "") -> InputError:
+    """`autoscaler` is a sentence that says why the cluster's autoscaler did not help, if the cluster has one."""
+    nodes = _nodes()
+    has = ", and ".join(
+        f"{_total(nodes).get(resource, 0):g} {resource}(s) in all, with {sum(free_resources(resource)):g} free "
+        f"and at most {max(node.get(resource, 0) for node in nodes):g} on a node"
+        for resource in _total(list(bundles.values()))
+    )
+    facts = f"Cannot reserve {_describe(bundles)}: the Ray cluster has {has}. {autoscaler}"
+    return InputError(f"{facts.rstrip()} Ask for fewer devices, or add some to the cluster.")
+
+
+def _nodes() -> list[Bundle]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _total(bundles: list[Bundle]) -> Bundle:
+    resources = sorted({resource for bundle in bundles for resource in bundle})
+    return {resource: sum(bundle.get(resource, 0) for bundle in bundles) for resource in resources}
+
+
+def _fits(bundle: Bundle, resources: Bundle) -> bool:
+    return all(amount <= resources.get(resource, 0) + _ROUNDING for resource, amount in bundle.items())
+
+
+def _amounts(bundle: Bundle) -> str:
+    return " and ".join(f"{amount:g} {resource}(s)" for resource, amount in bundle.items())

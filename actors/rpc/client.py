@@ -5,6 +5,7 @@ import pickle
 import threading
 from concurrent import futures
 from typing import Any
+from weakref import WeakValueDictionary
 
 from outrider.actors.handle import FailedFuture, Future, WorkerDiedError
 from outrider.actors.rpc.codec import RemoteFailure, encode
@@ -16,19 +17,38 @@ _TICK_S = 0.25
 _LOCK_WAIT_S = 0.001  # between checks for a reply that another thread may have read
 _UNREAD: Any = object()
 
+_clients: WeakValueDictionary[bytes, "RpcClient"] = WeakValueDictionary()  # by the worker's key
+_clients_lock = threading.Lock()
+
+
+def open_client(
+    name: str, key: bytes, timeout_s: float, location: Any, is_built: bool = False, failure: str | None = None
+) -> "RpcClient":
+    """This process's one client of a worker. Sharing the connection keeps the process's calls in order.
+
+    `location` is the worker's address, or the actor to ask for that address. `timeout_s` is the heartbeat timeout.
+    """
+    with _clients_lock:
+        client = _clients[key] = _clients.get(key) or RpcClient(name, key, timeout_s, location, is_built)
+    if failure is not None:
+        client.fail(failure)
+    return client
+
 
 class RpcClient:
-    """One process's connection to one worker.
+    """The `Handle` of a worker in another process. It can be pickled, so that one worker calls another directly.
 
     The calling thread writes to the socket, and a thread that waits for a reply reads from it. A background thread
     connects, finishes large writes and discards the replies that no thread waits for.
     """
 
-    def __init__(
-        self, name: str, key: bytes, heartbeat_timeout_s: float, address: "futures.Future[Address]", is_built: bool
-    ) -> None:
-        self.name, self.key, self.address, self.is_built = name, key, address, is_built
-        self.heartbeat_timeout_s = heartbeat_timeout_s
+    def __init__(self, name: str, key: bytes, timeout_s: float, location: Any, is_built: bool) -> None:
+        self.name, self.key, self.heartbeat_timeout_s, self.is_built = name, key, timeout_s, is_built
+        self._location, self.address = location, futures.Future[Address]()
+        if isinstance(location, tuple):
+            self.address.set_result(location)
+        elif location is not None:
+            self.address = location.address.remote().future()
         self.failure: str | None = None
         self._connection = FramedSocket()
         self._numbers = itertools.count(1)
@@ -43,7 +63,7 @@ class RpcClient:
     def traffic(self) -> int:
         return self._connection.bytes_sent + self._bytes_received
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
+    def call(self, method: str, *args: Any) -> Future[Any]:
         reply = _Reply(self)
         if self.failure is None:
             try:
@@ -53,6 +73,14 @@ class RpcClient:
             self._pending[number := next(self._numbers)] = reply
             self._connection.send(number, message)
         return reply
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        location = self._location
+        if self.failure is not None:
+            location = None  # Ray may have shut down, and an actor could then not be unpickled
+        elif self.address.done() and not self.address.exception():
+            location = self.address.result()
+        return open_client, (self.name, self.key, self.heartbeat_timeout_s, location, self.is_built, self.failure)
 
     def fail(self, reason: str) -> None:
         """Fails all unanswered and later calls. `reason` follows the worker's name in the error. The first is kept."""

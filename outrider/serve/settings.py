@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from outrider.platform.config import DecoderConfig, resolve_paths
 from outrider.platform.core.errors import InputError, unknown_name_error
-from outrider.platform.requests import RequestLimits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.platform.settings.schema import Checked, build, option
 from outrider.platform.settings.yaml_files import parse_yaml
 from outrider.serve.api_keys import API_KEY_VARIABLE

@@ -8,8 +8,8 @@ from outrider.platform.prompts import log_fields
 from outrider.platform.prompts.conversions import chat_tool
 from outrider.platform.prompts.json_rows import embedded_json
 from outrider.platform.prompts.rows import LIMIT_COLUMNS, REFERENCE_COLUMNS, Fields, as_fields
-from outrider.platform.requests import read_request, request_fields, unsupported_fields
-from outrider.platform.requests.fields import UNSUPPORTED_FIELDS
+from outrider.platform.requests.fields import UNSUPPORTED_FIELDS, unsupported_fields
+from outrider.platform.requests.protocol import read_request, request_fields
 from outrider.platform.sampling.params import ANY_SEED
 
 LITELLM_SETTINGS = ("model_parameters", "optional_params", "proxy_server_request")  # of its callbacks and spend logs

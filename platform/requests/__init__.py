@@ -3,17 +3,3 @@
 `protocol` checks a body without any model. `processor` then applies one model's chat template, tool-call format and
 sampling defaults, for which it needs the tokenizer and the config, and no weights. Nothing here knows of HTTP.
 """
-
-from outrider.platform.requests.fields import unsupported_fields
-from outrider.platform.requests.limits import ContextOverflowError, RequestLimits
-from outrider.platform.requests.protocol import ChatRequest, CompletionRequest, read_request, request_fields
-
-__all__ = [
-    "ChatRequest",
-    "CompletionRequest",
-    "ContextOverflowError",
-    "RequestLimits",
-    "read_request",
-    "request_fields",
-    "unsupported_fields",
-]

@@ -18,7 +18,6 @@ import psutil
 import pytest
 
 from outrider.actors.handle import LocalHandle, WorkerDiedError
-from outrider.actors.ray.handle import RayHandle
 from outrider.actors.rpc import client, framing, handshake
 from outrider.actors.rpc.server import RpcServer
 from outrider.platform.core.errors import InputError, OutriderError
@@ -91,7 +90,7 @@ class WorkerProcess:
         stack.enter_context(self.process)
         stack.callback(self.process.kill)
         self.address = ("127.0.0.1", int(self.process.stdout.readline()))
-        self.handle = RayHandle(name, self.key, heartbeat_s, self.address)
+        self.handle = client.open_client(name, self.key, heartbeat_s, self.address)
 
     def build(self):
         self.process.stdin.close()
@@ -150,7 +149,7 @@ def test_replies_that_nobody_waits_for_are_not_kept(worker):
         tracemalloc.stop()
     ask(worker, "echo", None)
     assert kept < 200_000
-    assert not worker.client._pending
+    assert not worker._pending
 
 
 def test_threads_share_a_handle(worker):
@@ -246,7 +245,7 @@ def test_what_cannot_be_sent_fails_its_own_call_only(worker, monkeypatch):
 
 def test_a_caller_without_the_key_is_never_unpickled(served, tmp_path):
     with pytest.raises(WorkerDiedError, match="handshake"):
-        ask(RayHandle("target", handshake.new_key(), 15, served.address), "echo", Touch(tmp_path / "file"))
+        ask(client.open_client("target", handshake.new_key(), 15, served.address), "echo", Touch(tmp_path / "file"))
     with socket.create_connection(served.address, 10) as outsider:
         call = pickle.dumps(Touch(tmp_path / "file"))
         outsider.recv(32)
@@ -259,7 +258,7 @@ def test_a_caller_without_the_key_is_never_unpickled(served, tmp_path):
 
 def test_a_worker_without_the_key_is_told_nothing_and_never_unpickled(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        future = RayHandle("target", handshake.new_key(), 15, listener.getsockname()).call("echo", "private")
+        future = client.open_client("target", handshake.new_key(), 15, listener.getsockname()).call("echo", "private")
         with listener.accept()[0] as impostor:
             impostor.sendall(bytes(32))
             _, proof = handshake._read(impostor), handshake._read(impostor)

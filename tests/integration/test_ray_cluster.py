@@ -110,7 +110,7 @@ class TestOnTwoNodes:
         assert len({node_id for node_id, _, _ in places}) == 2
         assert {host for _, host, _ in places} == {HEAD, SECOND}
         for worker, (_, host, listening) in zip((target, stage), places, strict=True):
-            assert (host, worker.client.address.result()[1]) in listening
+            assert (host, worker.address.result()[1]) in listening
         assert run_in_worker(stage, os.getenv, "OMP_NUM_THREADS") == "3"
         assert placement.free_cpus() == [0, 0]
 

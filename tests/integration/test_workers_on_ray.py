@@ -73,7 +73,7 @@ def held():
 def pid_of(made, worker):
     import ray
 
-    actor = made.executor.placement._workers[made.executor.workers[worker].client].actor
+    actor = made.executor.placement._workers[made.executor.workers[worker]][0]
     return ray._private.state.actors(actor._actor_id.hex())["Pid"]
 
 

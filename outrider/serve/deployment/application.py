@@ -9,9 +9,9 @@ import ray
 from ray import serve
 
 from outrider.actors.placement import DeviceSpec
-from outrider.actors.ray import capacity, compat
+from outrider.actors.ray import compat
 from outrider.actors.ray.placement import thread_variables
-from outrider.actors.ray.placement_groups import bundle_of
+from outrider.actors.ray.placement_groups import bundle_of, could_hold, insufficient_resources_error
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.workers.launcher import pin_used_models
@@ -43,8 +43,8 @@ def build_application(settings: ServerSettings) -> Any:
         except InputError as error:
             raise InputError(f"Decoder {model.name!r}: {error}") from None
     bundles = {name: bundle for name, device in devices.items() if (bundle := bundle_of(device))}
-    if ray.is_initialized() and not capacity.could_hold(bundles) and not compat.can_autoscale():
-        raise capacity.insufficient_resources_error(bundles)
+    if ray.is_initialized() and not could_hold(bundles) and not compat.can_autoscale():
+        raise insufficient_resources_error(bundles)
     max_sequences = sum(model.max_replicas * (model.decoder.max_batch + model.max_queue) for model in models)
     gateway = serve.deployment(
         serve.ingress()(Gateway),

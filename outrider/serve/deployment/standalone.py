@@ -26,13 +26,7 @@ from outrider.actors.placement import Timeouts
 from outrider.actors.ray import compat, session
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.serve.deployment.application import (
-    SERVE_PERIODS,
-    engine_deployments,
-    initial_devices,
-    with_pinned_revisions,
-    with_resolved_device,
-)
+from outrider.serve.deployment import application
 from outrider.serve.deployment.environment import DeploymentEnvironment
 from outrider.serve.deployment.gateway import frontend_decoder, watch_replicas
 from outrider.serve.openai import create_app
@@ -53,6 +47,7 @@ _RAY_PERIODS = {
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1",
+    **application.SERVE_PERIODS,
 }
 
 
@@ -60,7 +55,7 @@ def run_standalone(
     settings: ServerSettings, listener: socket.socket, keys: Sequence[str], announce: Callable[[], None]
 ) -> None:
     """Serves one decoder until SIGTERM or Ctrl-C."""
-    [model] = map(with_pinned_revisions, settings.models)
+    [model] = map(application.with_pinned_revisions, settings.models)
     config, is_private = model.decoder, (os.environ.get("RAY_ADDRESS") or "local") == "local"
     decoder = Decoder(config) if is_private else frontend_decoder(config)
     decoder.check_weights("draft" in decoder.check(config))  # a download shows its progress here, and not in a replica
@@ -70,22 +65,22 @@ def run_standalone(
     with ExitStack() as stack:
         signal.signal(signal.SIGINT, _interrupt_once)
         stack.enter_context(embedded_ray_for_serving() if is_private else open_placement("ray"))
-        model = with_resolved_device(model)
+        model = application.with_resolved_device(model)
         with open_placement("ray", timeouts) as placement:  # Serve would wait for ever for devices that are not there
-            placement.reserve(initial_devices(model, decoder))
+            placement.reserve(application.initial_devices(model, decoder))
         log.info("Loading %s", config.model)
         name = f"outrider-{socket.gethostname()}-{listener.getsockname()[1]}"
         if not is_private:
             stack.callback(_delete_application, name, started_serve=not compat.is_serve_running())
         handle = _deploy(replace(settings, models=[model]), name)
-        uvloop.run(_serve_http(settings, decoder, handle, listener, keys, announce))
+        uvloop.run(_serve_http(settings, watch_replicas({model.name: decoder}, [handle]), listener, keys, announce))
 
 
 @contextmanager
 def embedded_ray_for_serving() -> Iterator[None]:
     """Runs an embedded Ray that polls less often than by default, unless the user has set its periods."""
     # A signal to this process's group must not end Ray before the replies in flight have finished.
-    with overrides.environment(**overrides.unset_among(_RAY_PERIODS | SERVE_PERIODS)), compat.own_process_groups():
+    with overrides.environment(**overrides.unset_among(_RAY_PERIODS)), compat.own_process_groups():
         session.acquire()
     try:
         yield
@@ -102,10 +97,10 @@ def _interrupt_once(*_: object) -> None:
 def _deploy(settings: ServerSettings, name: str) -> Any:
     logging.getLogger("ray.serve").disabled = True
     environment = DeploymentEnvironment.with_secrets_by_reference()
-    [replicas] = engine_deployments(settings, environment, logging_config=_SILENT, max_constructor_retry_count=1)
-    controller = {
-        "runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}
-    }  # Ray warns of its own calls
+    options = {"logging_config": _SILENT, "max_constructor_retry_count": 1}
+    [replicas] = application.engine_deployments(settings, environment, **options)
+    # Ray warns of its own deprecated calls.
+    controller = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
     serve.start(proxy_location="Disabled", logging_config=_SILENT, controller_options=controller)
     compat.show_only_this_jobs_logs()
     try:
@@ -151,14 +146,10 @@ class _DrainingServer(uvicorn.Server):
 
 
 async def _serve_http(
-    settings: ServerSettings,
-    decoder: Decoder,
-    handle: Any,
-    listener: socket.socket,
-    keys: Sequence[str],
-    announce: Callable[[], None],
+    settings: ServerSettings, models: Any, listener: socket.socket, keys: Sequence[str], announce: Callable[[], None]
 ) -> None:
-    async with watch_replicas({settings.models[0].name: decoder}, [handle]) as served:
+    """`models` is the context manager that `watch_replicas` returns."""
+    async with models as served:
         config = uvicorn.Config(
             create_app(served, settings.limits, keys, settings.single_tenant),
             lifespan="off",

@@ -1,32 +1,37 @@
-"""The application's routes and error handlers."""
+"""The application: its routes and error handlers, the reading of request bodies, and vLLM's tokenizer routes."""
 
 import asyncio
 import difflib
 import logging
+import reprlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+from pydantic_core import from_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from outrider.dashboards.playground import PLAYGROUND_HEADERS, playground_page
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.requests.fields import Body
+from outrider.platform.requests.fields import Body, read_fields, refuse_unsupported
 from outrider.platform.requests.limits import DEFAULT_LIMITS, RequestLimits
+from outrider.platform.requests.protocol import ChatRequest
+from outrider.platform.settings.schema import Checked
+from outrider.platform.text.long_text import decode_in_slices
 from outrider.serve.backend import ServedModel, UnavailableError
 from outrider.serve.metrics import ServerMetrics
 from outrider.serve.openai.auth import Authenticator
-from outrider.serve.openai.body import parse_json_object, receive_body
 from outrider.serve.openai.chat import create_chat_completion
 from outrider.serve.openai.completions import create_completion
-from outrider.serve.openai.errors import error_response
-from outrider.serve.openai.json_response import JsonResponse
+from outrider.serve.openai.errors import APIError, error_response
+from outrider.serve.openai.json_response import JsonResponse, LargeJsonResponse, LazyString
 from outrider.serve.openai.model import OpenAIModel, find_model
 from outrider.serve.openai.threads import run_in_thread, while_connected
-from outrider.serve.openai.tokenization import detokenize, tokenize, tokenizer_info
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +39,7 @@ Handler = Callable[[OpenAIModel, Body, str | None], Response]  # the last argume
 
 _CLIENT_CLOSED = 499  # nginx's status for a request whose client has disconnected
 _MAX_PATH_CHARS = 200  # an error message quotes this many characters of a path
-_POSTS: dict[str, Handler] = {
-    "/v1/chat/completions": create_chat_completion,
-    "/v1/completions": create_completion,
-    "/tokenize": tokenize,
-    "/detokenize": detokenize,
-}
+_WHOLE_BODY_FACTOR = 1.5  # the whole request may have this many times the values of one field
 
 
 def create_app(
@@ -60,9 +60,15 @@ def create_app(
             log.warning(
                 "%s: its generation_config.json sets the defaults %s. A request's own values win.", served.name, values
             )
+    posts: dict[str, Handler] = {
+        "/v1/chat/completions": create_chat_completion,
+        "/v1/completions": create_completion,
+        "/tokenize": tokenize,
+        "/detokenize": detokenize,
+    }
     api = _Api(models, limits, Authenticator(api_keys, single_tenant))
     routes = [
-        *(Route(path, partial(api.post, handler), methods=["POST"]) for path, handler in _POSTS.items()),
+        *(Route(path, partial(api.post, handler), methods=["POST"]) for path, handler in posts.items()),
         Route("/v1/models", api.list_models),
         Route("/v1/models/{name:path}", api.show_model),
         Route("/tokenizer_info", api.tokenizer_info),
@@ -139,3 +145,86 @@ class _Api:
 
     def _authenticate(self, request: Request) -> str | None:
         return self._authenticator.tenant(request.headers.get("authorization", ""))
+
+
+@dataclass(frozen=True)
+class _Text(Checked):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+def tokenize(model: OpenAIModel, body: Body, tenant: str | None) -> LargeJsonResponse:
+    """Tokenises a text or a chat, even beyond `max_model_len`, so that a client can find where to truncate it."""
+    refuse_unsupported(body)
+    if body.get("messages") is None:
+        text = read_fields(_Text, body, "The request")
+        ids = model.tokenizer.encode(text.prompt, text.add_special_tokens)
+    else:
+        chat = ChatRequest.read(body | {"prompt": None}, model.limits)
+        ids = model.tokenizer.encode(model.decoder.request_processor.render(chat), chat.add_special_tokens)
+    return LargeJsonResponse({"tokens": ids, "count": len(ids), "max_model_len": model.decoder.max_model_len})
+
+
+def detokenize(model: OpenAIModel, body: Body, tenant: str | None) -> LargeJsonResponse:
+    ids, vocab_size = body.get("tokens", 0), model.checkpoint.vocab_size
+    if not isinstance(ids, list) or not all(
+        type(id) in (int, float) and 0 <= id < vocab_size and not id % 1 for id in ids
+    ):
+        raise InputError(f"tokens must be a list of ids from 0 to {vocab_size - 1}.", key=("tokens",))
+    slices = decode_in_slices(lambda some: model.tokenizer.decode_with_special_tokens(list(map(int, some))), ids)
+    return LargeJsonResponse({"prompt": LazyString(slices)})
+
+
+def tokenizer_info(model: OpenAIModel) -> JsonResponse:
+    tokenizer = model.checkpoint.hf_tokenizer
+    names = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token", "chat_template")
+    return JsonResponse(
+        {name: getattr(tokenizer, name, None) for name in names} | {"max_model_len": model.decoder.max_model_len}
+    )
+
+
+async def receive_body(request: Request, limits: RequestLimits) -> bytes:
+    declared = request.headers.get("content-length", "")
+    chunks, size = [], 0
+    try:
+        if not (declared.isdecimal() and float(declared) > limits.body_bytes):
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limits.body_bytes:
+                    break
+            else:
+                return b"".join(chunks)
+    except ClientDisconnect:
+        raise InputError("The connection closed before the request was whole.") from None
+    problem = f"The request is over this server's limit of {limits.body_bytes:,} bytes (limits.body_bytes)."
+    raise APIError(problem, 413, "request_too_large")
+
+
+def parse_json_object(data: bytes, limits: RequestLimits) -> Body:
+    """Parses a body. Unlike the standard library's parser, it refuses NaN and half of a surrogate pair."""
+    _check_structure(data, limits)
+    try:
+        value = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise InputError(f"The request is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"The request must be a JSON object, not {reprlib.repr(value)}.")
+    return value
+
+
+def _check_structure(data: bytes, limits: RequestLimits) -> None:
+    """Counts objects, arrays and keys in the bytes. Parsing millions of them would hold the GIL for seconds."""
+    limit = _WHOLE_BODY_FACTOR * limits.json_values
+    if _containers_or_keys(data) <= limit:
+        return
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    if (nodes := _containers_or_keys(outside_strings)) > limit:
+        raise InputError(
+            f"The request has {nodes:,} JSON containers or keys, "
+            f"and this server takes {limits.json_values:,} values in a field (limits.json_values)."
+        )
+
+
+def _containers_or_keys(data: bytes) -> int:
+    return max(data.count(b"{") + data.count(b"["), data.count(b":"))

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from outrider.pipelines.engine.outputs import Piece
-from outrider.platform.requests import ChatRequest
 from outrider.platform.requests.fields import Body
 from outrider.platform.requests.output_parser import ChatOutputParser
 from outrider.platform.requests.processor import PreparedRequest
+from outrider.platform.requests.protocol import ChatRequest
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
-from outrider.serve.openai.choice import ChoiceBuilder
 from outrider.serve.openai.logprobs import chat_logprobs
 from outrider.serve.openai.model import OpenAIModel
-from outrider.serve.openai.reply import GenerationResponse, ResponseType
+from outrider.serve.openai.reply import ChoiceBuilder, GenerationResponse, ResponseType
 
 _TYPE = ResponseType("chatcmpl", "chat.completion", "chat.completion.chunk")
 

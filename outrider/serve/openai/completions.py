@@ -4,12 +4,11 @@ from typing import Any
 
 from outrider.pipelines.engine.client import Job
 from outrider.pipelines.engine.outputs import Piece, TokenLogprob
-from outrider.platform.requests import CompletionRequest
 from outrider.platform.requests.fields import Body
-from outrider.serve.openai.choice import ChoiceBuilder
+from outrider.platform.requests.protocol import CompletionRequest
 from outrider.serve.openai.logprobs import TokenTexts, text_logprobs
 from outrider.serve.openai.model import OpenAIModel
-from outrider.serve.openai.reply import GenerationResponse, ResponseType
+from outrider.serve.openai.reply import ChoiceBuilder, GenerationResponse, ResponseType
 
 _TYPE = ResponseType("cmpl", "text_completion", "text_completion")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from starlette.exceptions import HTTPException
 
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.requests import ContextOverflowError
+from outrider.platform.requests.limits import ContextOverflowError
 from outrider.serve.backend import OverloadedError, UnavailableError
 from outrider.serve.openai.json_response import JsonResponse
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from outrider.pipelines.registry.method import requirements_of
 from outrider.platform.core.errors import InputError
-from outrider.platform.requests import ChatRequest, CompletionRequest, RequestLimits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.platform.requests.processor import PreparedRequest
+from outrider.platform.requests.protocol import ChatRequest, CompletionRequest
 from outrider.serve.backend import ServedModel
 from outrider.serve.openai.auth import request_salt
 from outrider.serve.openai.errors import APIError

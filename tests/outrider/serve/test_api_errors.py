@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from outrider.pipelines.engine.outputs import Piece
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.requests import RequestLimits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.serve.backend import OverloadedError, ServedModel, UnavailableError
 from outrider.serve.openai import create_app
 from tests.support.http_server import running_engines, serve_asgi

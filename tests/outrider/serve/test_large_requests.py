@@ -11,10 +11,10 @@ import pytest
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.cancellation import Cancelled
 from outrider.platform.core.errors import InputError
-from outrider.platform.requests import RequestLimits
+from outrider.platform.requests.limits import RequestLimits
 from outrider.platform.text import long_text
 from outrider.serve.openai import create_app, json_response, reply
-from outrider.serve.openai.body import parse_json_object
+from outrider.serve.openai.app import parse_json_object
 from outrider.serve.openai.threads import run_in_thread
 from tests.support.deployed_server import until
 from tests.support.http_server import running_engines, serve_asgi

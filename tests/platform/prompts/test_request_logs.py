@@ -10,7 +10,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import fingerprint, load_prompts, requests_fingerprint
-from outrider.platform.requests import read_request
+from outrider.platform.requests.protocol import read_request
 from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench.peers.endpoint import _request_body
 from outrider.tuning.sweep.config import read_sweep

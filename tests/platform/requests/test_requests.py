@@ -14,13 +14,9 @@ from outrider.pipelines.decoder import Decoder
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.prompts import Prompt
-from outrider.platform.requests import (
-    ContextOverflowError,
-    RequestLimits,
-    read_request,
-    request_fields,
-    unsupported_fields,
-)
+from outrider.platform.requests.fields import unsupported_fields
+from outrider.platform.requests.limits import ContextOverflowError, RequestLimits
+from outrider.platform.requests.protocol import read_request, request_fields
 from outrider.platform.sampling.grammar import compile_grammar
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings import schema as settings_schema

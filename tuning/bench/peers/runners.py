@@ -10,8 +10,8 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.client import Job
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.prompts import Prompt
-from outrider.platform.requests import read_request
 from outrider.platform.requests.output_parser import ChatOutputParser
+from outrider.platform.requests.protocol import read_request
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.bench.measure import RepeatedOutputs, RunOutputs, TimedOutput, WorkloadRunner
