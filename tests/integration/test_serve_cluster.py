@@ -11,8 +11,9 @@ import pytest
 import ray
 import yaml
 
-from outrider import LLM, SamplingParams
+from outrider import LLM, InputError, SamplingParams
 from outrider.cli.serve import bind_port
+from outrider.serve import build
 from tests.support.deployed_server import BIN, Endpoint, descendants, free_port, listening_hosts, outrider_serve, until
 from tests.support.paths import ROOT
 from tests.support.ray_cluster import HEAD, as_client, client_variables, node
@@ -88,6 +89,13 @@ def deployed(cluster, model, tiny, tmp_path_factory):
     assert cluster.applications()["outrider"]["status"] == "RUNNING", cluster.applications()["outrider"]["message"]
     until(lambda: endpoint.status("/health") == 200)
     return endpoint
+
+
+def test_more_replicas_than_the_cluster_holds_are_refused_by_the_builder(cluster, model):
+    with as_client(cluster.environment), ray.init(address=cluster.environment["RAY_ADDRESS"]):
+        assert build({"model": model, "threads": 2, "replicas": 2})
+        with pytest.raises(InputError, match=r"Cannot reserve .* has 4 CPU"):
+            build({"model": model, "threads": 2, "replicas": 3})
 
 
 def test_the_command_joins_the_cluster_and_leaves_it_as_it_was(cluster, model, tmp_path):

@@ -62,7 +62,7 @@ def build_application(settings: ServerSettings) -> Any:
 
 def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironment, **options: Any) -> list[Any]:
     """A bound deployment for each model. `options` are passed to `serve.deployment`."""
-    sharers = sum(model.max_replicas * _num_core_sharers(model.decoder) for model in settings.models)
+    num_devices = sum(model.max_replicas * _num_devices_on_all_cores(model.decoder) for model in settings.models)
     names = [re.sub(r"[^\w.-]+", "-", model.name).strip("-") for model in settings.models]
     bound = []
     for name, model in zip(names, settings.models, strict=True):
@@ -80,8 +80,8 @@ def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironm
             health_check_period_s=2,
             **_shared_options(settings) | options,
         )
-        own_sharers = sharers if _num_core_sharers(config) else 0
-        bound.append(deployment.bind(config, model.max_queue, model.stream_interval_s, own_sharers, environment))
+        divisor = num_devices if _num_devices_on_all_cores(config) else 0
+        bound.append(deployment.bind(config, model.max_queue, model.stream_interval_s, divisor, environment))
     return bound
 
 
@@ -113,7 +113,7 @@ def _local_device(config: DecoderConfig) -> DeviceSpec:
     return DeviceSpec(gpus=1) if config.device == "cuda" else DeviceSpec(cpus=config.threads or 0)
 
 
-def _num_core_sharers(config: DecoderConfig) -> int:
+def _num_devices_on_all_cores(config: DecoderConfig) -> int:
     """How many of a replica's devices would each use all the cores of their node."""
     return config.devices if config.device == "cpu" and not config.threads and isinstance(config.devices, int) else 0
 

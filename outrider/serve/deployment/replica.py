@@ -30,16 +30,21 @@ class EngineReplica:
     _server: "ReplicaServer | None" = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: DecoderConfig, max_queue: int, interval_s: float, sharers: int, environment: DeploymentEnvironment
+        self,
+        config: DecoderConfig,
+        max_queue: int,
+        interval_s: float,
+        num_devices: int,
+        environment: DeploymentEnvironment,
     ) -> None:
-        """`sharers` is the number of devices that divide the cluster's cores, or 0 if the decoder sets `threads`."""
+        """`num_devices` devices divide the cluster's cores between them. It is 0 if the decoder sets `threads`."""
         await environment.apply()
         compat.bind_replica_grpc_to_node()
         with gc_paused():
             from outrider.serve.deployment.replica_rpc import ReplicaServer
 
         self._model = config.model_source
-        engine, self._max_model_len = await asyncio.to_thread(_load, config, max_queue, interval_s, sharers)
+        engine, self._max_model_len = await asyncio.to_thread(_load, config, max_queue, interval_s, num_devices)
         gc.freeze()  # a full collection of all that torch imported would stall every stream
         self._server = ReplicaServer(engine, ray.util.get_node_ip_address(), config.actor_timeout_s)
 
@@ -62,7 +67,7 @@ class EngineReplica:
             await self._server.close()
 
 
-def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int) -> tuple["AsyncEngine", int]:
+def _load(config: DecoderConfig, max_queue: int, interval_s: float, num_devices: int) -> tuple["AsyncEngine", int]:
     from outrider.pipelines.decoder import Decoder
     from outrider.pipelines.registry.method import find_method
     from outrider.pipelines.workers.executor import ExecutorOverrides
@@ -72,8 +77,8 @@ def _load(config: DecoderConfig, max_queue: int, interval_s: float, sharers: int
     from outrider.serve.async_engine import AsyncEngine, warm_up_grammars
 
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-    if sharers > max(nodes, 1):  # Serve spreads replicas over the nodes
-        config = replace(config, threads=max(1, default_threads() // math.ceil(sharers / max(nodes, 1))))
+    if num_devices > max(nodes, 1):  # Serve spreads replicas over the nodes
+        config = replace(config, threads=max(1, default_threads() // math.ceil(num_devices / max(nodes, 1))))
     decoder = Decoder(config, ExecutorOverrides(max_step_s=_MAX_STEP_S))
     try:
         decoder.start()
