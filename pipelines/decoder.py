@@ -17,12 +17,13 @@ from outrider.pipelines.engine.timeline import TimelineEvent
 from outrider.pipelines.registry.method import Method, find_method, install_plugins, requirements_of, resolve_method
 from outrider.pipelines.registry.plugins import warn_of_import_errors
 from outrider.pipelines.workers.executor import Executor, ExecutorOverrides
-from outrider.pipelines.workers.launcher import Launcher, pin_used_models
+from outrider.pipelines.workers.launcher import Launcher
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
 from outrider.pipelines.workers.placement import device_count, plan_draft, plan_target
 from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import check_tensor_parallel, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
+from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.models.draft.head import DraftHead
@@ -232,8 +233,10 @@ class Decoder:
         if self._closed:
             raise OutriderError("This decoder is closed. Make a new one.")
         config, loaded_before = self._with_actual_method(config), self.model_info
-        pinned = pin_used_models(config) if config.placement == "ray" else config
-        plan, (method, options) = self.check(pinned), resolve_method(config)
+        plan, pinned, (method, options) = self.check(config), config, resolve_method(config)
+        if config.placement == "ray":  # each node has its own hub cache, in which a branch may mean another commit
+            with_draft = any(spec.role == "draft" and str(spec.model) == config.draft for spec in plan.values())
+            plan = self.check(pinned := pin_revisions(config, with_draft))
         if self.client:
             self.client.close()
         if self.executor and config.devices != self.config.devices:

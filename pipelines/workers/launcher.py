@@ -1,7 +1,7 @@
 """The launcher, which knows what workers a method needs, and how they make an engine."""
 
 from outrider.pipelines.engine.client import EngineProtocol
-from outrider.pipelines.registry.method import Method, requirements_of, resolve_method
+from outrider.pipelines.registry.method import Method, resolve_method
 from outrider.pipelines.speculative.head_detection import DraftSource, check_head
 from outrider.pipelines.workers.executor import Executor
 from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
@@ -9,7 +9,6 @@ from outrider.pipelines.workers.placement import plan_draft, plan_engine_workers
 from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.sampling.params import SamplingParams
@@ -57,12 +56,3 @@ class Launcher:
 
     def close(self) -> None:
         """Stops the workers that are not the executor's."""
-
-
-def pin_used_models(config: DecoderConfig) -> DecoderConfig:
-    """The config with a hub commit for the target, and for the draft model if the method uses `draft`.
-
-    Each node has its own hub cache, in which a branch may mean another commit, and a branch may move at any time.
-    """
-    draft = requirements_of(config).draft
-    return pin_revisions(config, with_draft=draft.use != "unused" and not draft.in_target)

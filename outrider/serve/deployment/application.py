@@ -14,9 +14,10 @@ from outrider.actors.ray.placement import thread_variables
 from outrider.actors.ray.placement_groups import bundle_of, could_hold, insufficient_resources_error
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.workers.launcher import pin_used_models
+from outrider.pipelines.registry.method import requirements_of
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.platform.backends.loader import resolve_device
+from outrider.platform.checkpoints.revisions import pin_revisions
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.serve.api_keys import API_KEY_VARIABLE
@@ -87,7 +88,8 @@ def engine_deployments(settings: ServerSettings, environment: DeploymentEnvironm
 
 def with_pinned_revisions(model: ModelDeployment) -> ModelDeployment:
     """Fixes the hub commits, so that a replica that starts later loads what the first did."""
-    return replace(model, decoder=pin_used_models(model.decoder))
+    draft = requirements_of(model.decoder).draft
+    return replace(model, decoder=pin_revisions(model.decoder, draft.use != "unused" and not draft.in_target))
 
 
 def with_resolved_device(model: ModelDeployment) -> ModelDeployment:

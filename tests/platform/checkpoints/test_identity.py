@@ -149,6 +149,14 @@ def test_actors_are_sent_commits_since_their_caches_may_differ(cached):  # noqa:
         assert [worker_of(decoder, role).checkpoint.source.revision for role in ("target", "draft")] == [PINNED] * 2
 
 
+def test_a_draft_that_a_search_does_not_load_is_not_looked_up(cached):  # noqa: F811
+    settings = cached | {"draft": "nobody/nothing", "draft_revision": None, "options": {"speculation": "plain"}}
+    config = DecoderConfig(**settings, method="first-finish-search", placement="ray", threads=1)
+    with Decoder(config, ExecutorOverrides(placement=LocalPlacement)) as decoder:
+        decoder.start()
+        assert {name: info.revision for name, info in decoder.model_info.items()} == {"target": PINNED}
+
+
 def test_pinning_gives_commits_and_leaves_folders_alone(cached, tiny):  # noqa: F811
     config = DecoderConfig(**cached | {"draft_revision": None})
     assert pin_revisions(config) == replace(config, revision=PINNED, draft_revision=LATEST)
