@@ -1,10 +1,14 @@
 """Handles: one way to call a worker, whether it is in this process or in another."""
 
+import threading
+from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from outrider.platform.core.errors import OutriderError
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -68,3 +72,17 @@ class FailedFuture:
 
     def result(self) -> Any:
         raise self.error
+
+
+def run_in_thread(work: Callable[[], T], name: str) -> futures.Future[T]:
+    """Runs `work` on a new daemon thread, which, unlike a pool's thread, does not keep the process from exiting."""
+    future = futures.Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

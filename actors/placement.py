@@ -9,6 +9,8 @@ from typing import Any, Protocol, Self
 from outrider.actors.handle import Handle, LocalHandle
 from outrider.platform.core.errors import InputError
 
+Factory = Callable[..., object]  # builds a worker, in the worker's own process
+
 
 @dataclass(frozen=True)
 class DeviceSpec:
@@ -39,9 +41,8 @@ class Timeouts:
 
     def __post_init__(self) -> None:
         if not (0 < self.heartbeat_s < math.inf and self.autoscale_s >= 0):
-            raise InputError(
-                f"Time limits must be positive numbers of seconds, not {self.heartbeat_s} and {self.autoscale_s}."
-            )
+            given = f"{self.heartbeat_s} and {self.autoscale_s}"
+            raise InputError(f"Time limits must be positive numbers of seconds, not {given}.")
 
 
 DEFAULT_TIMEOUTS = Timeouts()
@@ -53,9 +54,7 @@ class Placement(Protocol):
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
         """Reserves all of `devices`, or none, until `close`. `start_worker` then accepts their names."""
 
-    def start_worker(
-        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
-    ) -> Handle:
+    def start_worker(self, name: str, factory: Factory, *args: Any, device: DeviceSpec | str = ANY_DEVICE) -> Handle:
         """Starts the worker `factory(*args)` and returns its handle. Error messages call the worker `name`."""
 
     def stop_worker(self, handle: Handle) -> None:
@@ -83,9 +82,7 @@ class LocalPlacement(Placement):
     def reserve(self, devices: Mapping[str, DeviceSpec]) -> None:
         """A single process has nothing to reserve."""
 
-    def start_worker(
-        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
-    ) -> Handle:
+    def start_worker(self, name: str, factory: Factory, *args: Any, device: DeviceSpec | str = ANY_DEVICE) -> Handle:
         return LocalHandle(factory(*args))
 
     def stop_worker(self, handle: Handle) -> None:

@@ -3,17 +3,17 @@
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from outrider.actors.handle import Handle, WorkerDiedError
-from outrider.actors.placement import Placement
+from outrider.actors.placement import Factory, Placement
 from outrider.platform.core.errors import OutriderError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Hook = Callable[[Handle], object]
 
 MAX_RESTARTS, RESTART_WINDOW_S = 3, 600  # a worker that dies more often has a cause that a restart does not cure
 
@@ -29,18 +29,12 @@ class Supervisor:
     """
 
     def __init__(
-        self,
-        placement: Placement,
-        name: str,
-        factory: Callable[..., object],
-        *args: Any,
-        device: str,
-        on_start: Callable[[Handle], object] = lambda worker: None,
+        self, placement: Placement, name: str, factory: Factory, *args: Any, device: str, on_start: Hook | None = None
     ) -> None:
         self._placement, self._name, self._on_start = placement, name, on_start
         self._spawn = lambda: placement.start_worker(name, factory, *args, device=device)
         self._worker: Handle | None = None
-        self._restart_times = deque[float]()
+        self._restart_times = list[float]()
         self._lock, self._closed = threading.Lock(), False
 
     def start(self) -> Handle:
@@ -51,7 +45,8 @@ class Supervisor:
                 return self._worker
             worker = self._worker = self._spawn()
         try:
-            self._on_start(worker)
+            if self._on_start:
+                self._on_start(worker)
         except BaseException:
             self.stop()
             raise
@@ -76,14 +71,12 @@ class Supervisor:
         """Clears the dead worker away, so that `start` replaces it. Raises if no replacement is allowed."""
         self.stop()
         self._check_open()
-        now, times = time.monotonic(), self._restart_times
-        while times and now - times[0] > RESTART_WINDOW_S:
-            times.popleft()
-        if limited and len(times) >= MAX_RESTARTS:
-            raise RestartLimitError(
-                f"{error} This worker was already replaced {MAX_RESTARTS} times in {RESTART_WINDOW_S // 60} minutes."
-            ) from error
-        times.append(now)
+        now = time.monotonic()
+        self._restart_times = [at for at in self._restart_times if now - at <= RESTART_WINDOW_S]
+        if limited and len(self._restart_times) >= MAX_RESTARTS:
+            limit = f"{MAX_RESTARTS} times in {RESTART_WINDOW_S // 60} minutes"
+            raise RestartLimitError(f"{error} This worker was already replaced {limit}.") from error
+        self._restart_times.append(now)
         log.warning("%s Starting another.", error)
 
     def stop(self) -> None:

@@ -16,6 +16,8 @@ from outrider.platform.sampling.params import SamplingParams
 
 Text = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Prompts = Text | Sequence[Text]
+Conversations = Conversation | Sequence[Conversation]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -40,9 +42,7 @@ class LLM:
         """Reads a decoder file, such as the best.yaml of a sweep."""
         return cls(**vars(DecoderConfig.read(path, overrides)))
 
-    def generate(
-        self, prompts: Text | Sequence[Text], params: Params = None, *, return_errors: bool = False
-    ) -> list[Any]:
+    def generate(self, prompts: Prompts, params: Params = None, *, return_errors: bool = False) -> list[Any]:
         """Continues strings or token-id lists as they are, with no chat template.
 
         Returns an `Output` for each prompt, in order. With `n` samples, each prompt has `n` consecutive outputs. A
@@ -52,13 +52,7 @@ class LLM:
         single = isinstance(prompts, str) or _is_id(_first(prompts))
         return self._run([prompts] if single else prompts, params, False, return_errors)
 
-    def chat(
-        self,
-        conversations: Conversation | Sequence[Conversation],
-        params: Params = None,
-        *,
-        return_errors: bool = False,
-    ) -> list[Any]:
+    def chat(self, conversations: Conversations, params: Params = None, *, return_errors: bool = False) -> list[Any]:
         """As `generate`, but each prompt is a list of messages, rendered with the target's chat template."""
         single = isinstance(_first(conversations), Mapping)
         return self._run([conversations] if single else conversations, params, True, return_errors)
@@ -98,19 +92,18 @@ class LLM:
         return [error or next(results) for error in errors]
 
     def _make_job(self, given: Any, params: SamplingParams, is_chat: bool, where: str) -> Job:
+        subject = where or "The prompt"
         if is_chat:
             try:
                 prompt = Prompt(0, where, messages=checked_messages(given))
             except InputError as error:
-                raise InputError(f"{where or 'The prompt'}: {error}") from None
+                raise InputError(f"{subject}: {error}") from None
         elif isinstance(given, str):
             prompt = Prompt(0, where, text=given)
         elif _is_list(given) and all(map(_is_id, given)):
             prompt = Prompt(0, where, token_ids=list(map(int, given)))
         else:
-            raise InputError(
-                f"{where or 'The prompt'} must be a string or a list of token ids. For messages, use chat."
-            )
+            raise InputError(f"{subject} must be a string or a list of token ids. For messages, use chat.")
         return self._decoder.make_job(prompt, params, raw=True)
 
     def _stream_pieces(self, job: Job) -> Generator[Piece, None, None]:

@@ -20,8 +20,7 @@ from outrider.pipelines.registry.requirements import DRAFT_MODEL_OR_HEAD, Requir
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.registry.speculative import register_speculative
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 from outrider.pipelines.speculative.acceptance.rule import AcceptanceRule, Exactness
 from outrider.pipelines.speculative.acceptance.verified import Verified, sampling_rule
 from outrider.pipelines.speculative.drafter import Drafter, DrafterContext, History, Needs, Sync

@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
-from outrider.actors.handle import LocalHandle
 from outrider.pipelines.engine.client import EngineClient, Job
 from outrider.pipelines.engine.outputs import Output, Piece
 from outrider.pipelines.engine.request import validate_request
@@ -99,16 +98,6 @@ class Decoder:
     def head(self) -> DraftHead | None:
         """The draft, if it is a head that was trained for this target and cannot run without the target."""
         return self._open_draft()[1]
-
-    def local_worker(self, name: str = TARGET) -> Any:
-        """A started worker that lives in this process, for tests and tools to inspect.
-
-        Every worker has a `model`. A `TargetWorker` also has the `engine`, and whichever worker drafts has a `drafter`.
-        """
-        assert self.executor, "the decoder must be started"
-        handle = self.executor.workers[name]
-        assert isinstance(handle, LocalHandle), "the worker is in another process"
-        return handle.worker
 
     def check(self, config: DecoderConfig) -> PlacementPlan:
         """The workers that a config needs. Raises `InputError` if these models cannot run its method or options."""
@@ -245,11 +234,12 @@ class Decoder:
             self.executor, self.config, self._method, self._options = None, config, method, options
         if plan.keys() - loaded_before.keys():
             self.check_weights(DRAFT in plan, config)
-        self.executor = self.executor or Executor(config, self.tokenizer, self.overrides, None, self._memory_planner)
+        self.executor = self.executor or Executor(config, self.tokenizer, self.overrides)
+        self.executor.memory_planner = self._memory_planner
         self._memory_planner.set_plan(pinned, plan)
         self.executor.reserve(plan)
         self.placement_plan, self.launcher = plan, self._launcher(method)
-        engine = self.launcher.start(pinned, plan, self.executor, self._memory_planner)
+        engine = self.launcher.start(pinned, plan, self.executor)
         if not loaded_before and (quantization := self.model_info[TARGET].quantization):
             log.warning("The target is quantised to %s. That changes the model, and so its replies.", quantization)
         self.config, self._method, self._options, self.client = config, method, options, EngineClient(engine)

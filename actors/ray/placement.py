@@ -4,7 +4,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,7 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outrider.actors.handle import Handle
-from outrider.actors.placement import ANY_DEVICE, DeviceSpec, Placement, Timeouts
+from outrider.actors.placement import ANY_DEVICE, DeviceSpec, Factory, Placement, Timeouts
 from outrider.actors.ray import actor as actor_module
 from outrider.actors.ray import compat, priority
 from outrider.actors.ray.placement_groups import PlacementGroups, ReservedDevice, free_resources, remove_orphaned_groups
@@ -49,9 +49,7 @@ class RayPlacement(Placement):
             raise InputError(f"A device named {taken[0]!r} is already reserved.")
         self._devices |= self._groups.reserve(devices)
 
-    def start_worker(
-        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
-    ) -> Handle:
+    def start_worker(self, name: str, factory: Factory, *args: Any, device: DeviceSpec | str = ANY_DEVICE) -> Handle:
         """Returns without waiting for the factory. If the factory raises, the result of every call raises too."""
         if isinstance(device, str) and device not in self._devices:
             raise unknown_name_error("device", device, self._devices)

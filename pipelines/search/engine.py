@@ -16,10 +16,8 @@ from outrider.pipelines.engine.request import ModelLimits, Request, validate_req
 from outrider.pipelines.engine.scheduler import RequestQueue
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.registry.search import SearchMethod
-from outrider.pipelines.search.generator import GeneratorInfo
-from outrider.pipelines.search.path import GeneratorRole
 from outrider.pipelines.search.request_state import SearchRequestState, StepRequest
-from outrider.pipelines.search.search import GenerateOp, ScoreOp, Search
+from outrider.pipelines.search.search import GenerateOp, GeneratorRole, Generators, ScoreOp, Search
 from outrider.pipelines.workers.scorer_pool import ScorerPool
 from outrider.pipelines.workers.target import OUTPUT_WAIT_S
 from outrider.platform.core.clock import Clock
@@ -33,7 +31,7 @@ log = logging.getLogger(__name__)
 class SearchContext:
     """The engines and scorers that the searches use."""
 
-    generators: dict[GeneratorRole, GeneratorInfo]
+    generators: Generators
     clients: dict[GeneratorRole, EngineClient]
     scorers: ScorerPool | None
     scorer_has_own_device: bool  # whether scoring can overlap with generating
@@ -47,11 +45,10 @@ class SearchEngine:
     searches, and a fork finds its parent's KV slots in the prefix cache.
     """
 
-    def __init__(
-        self, method: SearchMethod, options: Any, context: SearchContext, max_searches: int, clock: Clock
-    ) -> None:
+    def __init__(self, method: SearchMethod, options: Any, context: SearchContext, limit: int, clock: Clock) -> None:
+        """`limit` is the most searches that run at the same time."""
         self._method, self._options, self.context = method, options, context
-        self._max_searches, self._clock = max_searches, clock
+        self._max_searches, self._clock = limit, clock
         target = context.generators["target"]
         self._limits = ModelLimits(target.checkpoint.source, target.checkpoint.vocab_size, target.max_model_len, 0)
         self._waiting = RequestQueue(clock)
@@ -67,8 +64,7 @@ class SearchEngine:
     def abort(self, ids: list[int]) -> None:
         for id in ids:
             self._waiting.remove(id)
-            if id in self._running:
-                self._end_search(self._running[id])
+            self._end_search(id)
         self.context.clients["target"].abort(self._plain.intersection(ids))
         self._plain.difference_update(ids)
 
@@ -144,7 +140,7 @@ class SearchEngine:
             if piece:
                 self._pieces.append(piece)
                 if piece.is_last:
-                    self._end_search(state)
+                    self._end_search(piece.request)
 
     def _send_ops(self) -> None:
         """Sends steps before scores, so that an engine on an actor works while a scorer in this process does."""
@@ -218,13 +214,14 @@ class SearchEngine:
         except Exception as error:
             log.debug("Request %d failed", request.id, exc_info=True)
             self._pieces.append(Piece(request.id, sample=request.sample, error=as_request_error(error)))
-            if request.id in self._running:
-                self._end_search(self._running[request.id])
+            self._end_search(request.id)
 
-    def _end_search(self, state: SearchRequestState) -> None:
-        self._abort_steps(state, all_steps=True)
-        state.close()
-        del self._running[state.reply.request.id]
+    def _end_search(self, request_id: int) -> None:
+        """Ends the request's search, if one is running."""
+        if state := self._running.get(request_id):
+            self._abort_steps(state, all_steps=True)
+            state.coroutine.close()
+            del self._running[request_id]
 
 
 def _check_params(request: Request, method: SearchMethod, context: SearchContext) -> None:

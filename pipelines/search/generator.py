@@ -55,10 +55,8 @@ class GeneratorInfo:
         if not has_eos:
             return converted
         ends = self.tokenizer.eos_token_ids
-        return [
-            *converted,
-            *([ids[-1]] if source.shares_ids == self.shares_ids and ids[-1] in ends else sorted(ends)[:1]),
-        ]
+        keeps_end = source.shares_ids == self.shares_ids and ids[-1] in ends
+        return converted + ([ids[-1]] if keeps_end else sorted(ends)[:1])
 
     def _encode_continuation(self, text: str) -> list[int]:
         """Encodes text from the middle of a reply, without the space that SentencePiece puts before a text."""

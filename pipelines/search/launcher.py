@@ -8,11 +8,10 @@ from outrider.pipelines.registry.method import Method, find_method, resolve_meth
 from outrider.pipelines.registry.search import SearchMethod
 from outrider.pipelines.search.engine import SearchContext, SearchEngine
 from outrider.pipelines.search.generator import GeneratorInfo
-from outrider.pipelines.search.path import GeneratorRole
+from outrider.pipelines.search.search import GeneratorRole, Generators
 from outrider.pipelines.speculative.head_detection import open_draft_model
 from outrider.pipelines.workers.executor import Executor
 from outrider.pipelines.workers.launcher import Launcher
-from outrider.pipelines.workers.memory_plan import MemoryPlanner
 from outrider.pipelines.workers.placement import plan_scorers, plan_writer
 from outrider.pipelines.workers.scorer_pool import ScorerPool, check_scorer
 from outrider.pipelines.workers.spec import DRAFT, TARGET, WRITER, PlacementPlan, WorkerSpec
@@ -47,20 +46,21 @@ class SearchLauncher(Launcher):
             plan |= plan_scorers(config, options.scorers)
         return plan
 
-    def start(
-        self, config: DecoderConfig, plan: PlacementPlan, executor: Executor, memory_planner: MemoryPlanner
-    ) -> SearchEngine:
+    def start(self, config: DecoderConfig, plan: PlacementPlan, executor: Executor) -> SearchEngine:
         method, options = _resolve(config)
         self.model_info = {}
         executor.start(inner := self._engine_config(config), super().plan(inner))
-        plan = memory_planner.with_cache_sizes(plan)
+        assert executor.memory_planner
+        plan = executor.memory_planner.with_cache_sizes(plan)
         target = GeneratorInfo(self.target, self.tokenizer, self.max_model_len)
-        generators: dict[GeneratorRole, GeneratorInfo] = {"target": _as_loaded(target, executor)}
+        generators: Generators = {"target": _as_loaded(target, executor)}
         clients: dict[GeneratorRole, EngineClient] = {"target": EngineClient(executor)}
         if method.draft_generates:
-            generators["draft"], clients["draft"] = self._start_writer(config, executor, plan[WRITER])
+            writer = self._start_writer(config, executor, plan[WRITER])
+            generators["draft"] = _as_loaded(self._draft_generator(config), writer)
+            clients["draft"] = EngineClient(writer)
         pool = {name: spec for name, spec in plan.items() if spec.role == "reward"}
-        scorers = self._start_scorers(config, _scorer_settings(options), executor, pool) if pool else None
+        scorers = self._start_scorers(config, executor, pool) if pool else None
         generating = plan[WRITER if method.draft_generates else TARGET].device
         own_device = bool(pool) and all(spec.device != generating for spec in pool.values())
         drafter = executor.model_info.get(DRAFT)
@@ -76,10 +76,8 @@ class SearchLauncher(Launcher):
             raise InputError(problem, key=(name,))
 
     def close(self) -> None:
-        if self._scorers:
-            self._scorers.close()
-        if self._writer:
-            self._writer.close()
+        for workers in filter(None, (self._scorers, self._writer)):
+            workers.close()
         self._writer = self._scorers = None
 
     def _engine_config(self, config: DecoderConfig) -> DecoderConfig:
@@ -105,21 +103,18 @@ class SearchLauncher(Launcher):
             self._draft = GeneratorInfo(checkpoint, tokenizer, checkpoint.max_model_len, shares_ids)
         return self._draft
 
-    def _start_writer(
-        self, config: DecoderConfig, executor: Executor, spec: WorkerSpec
-    ) -> tuple[GeneratorInfo, EngineClient]:
+    def _start_writer(self, config: DecoderConfig, executor: Executor, spec: WorkerSpec) -> Executor:
         """Starts a second engine, in which the draft model is the target."""
-        generator, quantization = self._draft_generator(config), {"target": config.quantization.get("draft")}
-        changes: dict[str, Any] = {"draft": config.draft, "method": "plain", "quantization": quantization}
-        own = replace(self._engine_config(config), **changes).with_draft_as_model()
-        self._writer = self._writer or Executor(own, generator.tokenizer, executor.overrides, parent=executor)
+        tokenizer, quantization = self._draft_generator(config).tokenizer, {"target": config.quantization.get("draft")}
+        plain = replace(self._engine_config(config), draft=config.draft, method="plain", quantization=quantization)
+        own = plain.with_draft_as_model()
+        self._writer = self._writer or Executor(own, tokenizer, executor.overrides, executor)
         self._writer.start(own, {TARGET: replace(spec, role="target")})
         self.model_info[WRITER] = self._writer.model_info[TARGET]
-        return _as_loaded(generator, self._writer), EngineClient(self._writer)
+        return self._writer
 
-    def _start_scorers(
-        self, config: DecoderConfig, settings: ScorerSettings, executor: Executor, plan: PlacementPlan
-    ) -> ScorerPool:
+    def _start_scorers(self, config: DecoderConfig, executor: Executor, plan: PlacementPlan) -> ScorerPool:
+        settings = _scorer_settings(resolve_method(config)[1])
         if self._scorers and (self._scorers.settings, self._scorers.plan) != (settings, plan):
             self._scorers.close()
             self._scorers = None

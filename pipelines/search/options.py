@@ -1,8 +1,9 @@
-"""The options that guided methods share."""
+"""The options that search methods share."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from outrider.pipelines.engine.request import Pause
 from outrider.platform.core.errors import InputError
 from outrider.platform.models.reward.scorer import ScorerSettings
 from outrider.platform.settings.schema import Checked, option
@@ -40,3 +41,14 @@ def step_tokens_option(default: int = 256) -> int:
 
 def strength_option() -> float:
     return option(8.0, "The reward's weight against the log-probability", low=0, high=1e6, search=(2.0, 32.0))
+
+
+@dataclass(frozen=True)
+class LineOptions(SearchOptions):
+    """The options of a search whose steps are lines."""
+
+    step_tokens: int = step_tokens_option(64)
+
+    @property
+    def line(self) -> Pause:
+        return Pause(("\n",), self.step_tokens)

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 from outrider.pipelines.engine.actions import CommitTokens
 from outrider.pipelines.engine.outputs import Output, Piece, Stats
 from outrider.pipelines.engine.request import Request, ResumeState
 from outrider.pipelines.engine.sequence import Sequence
 from outrider.pipelines.search.generator import PARTIAL_CHARACTER
-from outrider.pipelines.search.path import Path, SearchStep
-from outrider.pipelines.search.search import GenerateOp, LogprobOp, PendingResult, ScoreOp, Search, Searching
+from outrider.pipelines.search.search import GenerateOp, LogprobOp, Path, ScoreOp, Search, Searching, SearchStep
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.models.reward.scorer import ScorerOutput
 
-_COUNTERS = (
-    *("steps", "kept_draft_tokens", "discarded_tokens", "reward_calls", "reward_tokens"),
-    *("target_flops", "draft_flops", "reward_flops"),
-)
+_COUNTERS = ("steps", "kept_draft_tokens", "discarded_tokens", "reward_calls", "reward_tokens")
+_FLOP_COUNTERS = ("target_flops", "draft_flops", "reward_flops")
 
 
 @dataclass(eq=False)
@@ -35,19 +32,18 @@ class SearchRequestState:
 
     def __init__(self, reply: Sequence, search: Search, coroutine: Searching[Path], token_stats: bool) -> None:
         self.reply, self.search, self.step_requests = reply, search, dict[int, StepRequest]()
-        self._coroutine, self._token_stats = coroutine, token_stats
-        self._awaited: list[PendingResult[Any]] = []
+        self.coroutine, self._token_stats = coroutine, token_stats
         self._num_committed_steps = 0
         reply.stats = search.stats
-        for name in _COUNTERS:
+        for name in _COUNTERS + _FLOP_COUNTERS:
             search.stats.count(name, 0)
 
     def advance(self, now: Callable[[], float]) -> Piece | None:
         """Runs the coroutine until it must wait. Returns the newly settled steps as a piece of the reply."""
         final: Path | None = None
         try:
-            while all(pending.value is not None for pending in self._awaited):
-                self._awaited = list(next(self._coroutine))
+            while all(pending.value is not None for pending in self.search.awaited):
+                self.search.awaited = list(next(self.coroutine))
         except StopIteration as done:
             final = cast(Path, done.value)
             assert final.steps[: len(self.search.settled)] == self.search.settled, "a settled step was withdrawn"
@@ -107,6 +103,3 @@ class SearchRequestState:
             stats.count("draft_flops", round(used.draft_tokens * drafter_flops))
             for name in ("drafted", "accepted", "draft_tokens", "preemptions"):
                 stats.count(name, used[name])
-
-    def close(self) -> None:
-        self._coroutine.close()

@@ -1,4 +1,4 @@
-"""The interface that a search method is written against.
+"""The interface that a search method is written against: `Search`, and the paths (partial replies) that it explores.
 
 A search is a coroutine. It yields the results that it waits for, and returns the path that becomes the reply. The work
 that it starts is batched with every other request's. No result depends on timing, so a reply is reproducible.
@@ -6,28 +6,98 @@ that it starts is batched with every other request's. No result depends on timin
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from outrider.pipelines.engine.outputs import Stats
+from outrider.pipelines.engine.outputs import Stats, TokenLogprob, TokenStats
 from outrider.pipelines.engine.request import Pause, Request
 from outrider.pipelines.search.generator import GeneratorInfo
 from outrider.pipelines.search.options import RewardOptions, SearchOptions
-from outrider.pipelines.search.path import GeneratorRole, Path, SearchStep, shared_steps
 from outrider.platform.models.reward.scorer import ScorerInput
 from outrider.platform.prompts.prompt import TokenizedChat
-from outrider.platform.sampling.params import GREEDY_BELOW, SamplingParams
+from outrider.platform.sampling.params import GREEDY_BELOW, MAX_BIAS, SamplingParams
 from outrider.platform.sampling.sampler import derive_key
 
 T = TypeVar("T")
+GeneratorRole = Literal["target", "draft"]
+Generators = dict[GeneratorRole, GeneratorInfo]
 NO_PAUSE = Pause()
 _COMBINE: dict[str, Callable[[list[float]], float]] = {"last": itemgetter(-1), "min": min, "prod": math.prod}
 _SEARCH_RNG_KEY = 1 << 32  # derives the search's own random stream; no token position has this value
+
+
+@dataclass(frozen=True, eq=False)
+class SearchStep:
+    """A stretch of a reply that one generator wrote."""
+
+    generator: GeneratorRole
+    text: str
+    ids: Mapping[GeneratorRole, Sequence[int]]  # in each model's own tokenizer
+    token_stats: Sequence[TokenStats] = ()  # for each token, if the method sets `return_token_stats`
+    logprobs: Sequence[TokenLogprob] = ()
+    next_entropy: float | None = None  # of the next token, if high entropy there ended the step
+
+    def __len__(self) -> int:
+        return len(self.ids[self.generator])
+
+    @cached_property
+    def logprob(self) -> float:
+        return sum(each.logprob for each in self.token_stats)
+
+    @cached_property
+    def sampling_logprob(self) -> float:
+        """The step's log-probability under the distribution that it was sampled from."""
+        return sum(each.processed_logprob for each in self.token_stats)
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """A partial or finished reply. A path is immutable, so a fork is another path with the same first steps."""
+
+    stream: int  # the random stream that sampled the last step
+    steps: tuple[SearchStep, ...] = ()
+    finish: Literal["stop", "length"] | None = None
+
+    def ids(self, generator: GeneratorRole = "target") -> list[int]:
+        return [id for step in self.steps for id in step.ids[generator]]
+
+    @cached_property
+    def length(self) -> int:
+        """The number of tokens, in the target's tokenizer."""
+        return sum(len(step.ids["target"]) for step in self.steps)
+
+    @cached_property
+    def text(self) -> str:
+        return "".join(step.text for step in self.steps)
+
+    @cached_property
+    def logprob(self) -> float:
+        return sum(step.logprob for step in self.steps)
+
+
+def mean_logprob(steps: Sequence[SearchStep]) -> float:
+    """The mean log-probability of the steps' tokens."""
+    return sum(step.logprob for step in steps) / sum(map(len, steps))
+
+
+def softmax(values: ArrayLike, temperature: float = 1.0) -> NDArray[np.float64]:
+    scaled = np.asarray(values, np.float64) / temperature
+    weights: NDArray[np.float64] = np.exp(scaled - scaled.max())
+    return weights / weights.sum()
+
+
+def _shared_steps(paths: Sequence[Path]) -> tuple[SearchStep, ...]:
+    """The steps that all the paths begin with."""
+    columns = zip(*(path.steps for path in paths), strict=False)
+    count = next((n for n, steps in enumerate(columns) if len(set(steps)) > 1), min(len(p.steps) for p in paths))
+    return paths[0].steps[:count]
 
 
 @dataclass(eq=False)
@@ -78,11 +148,7 @@ class Search:
     """
 
     def __init__(
-        self,
-        request: Request,
-        options: SearchOptions,
-        generators: dict[GeneratorRole, GeneratorInfo],
-        scorer_has_own_device: bool,
+        self, request: Request, options: SearchOptions, generators: Generators, scorer_has_own_device: bool
     ) -> None:
         self.params, self.root, self.stats = request.params, Path(request.sample), Stats()
         self.random = np.random.default_rng(derive_key(derive_key(request.seed, _SEARCH_RNG_KEY), request.sample))
@@ -91,6 +157,7 @@ class Search:
         self.prompt_text = prompt.question if isinstance(prompt, TokenizedChat) else target.tokenizer.decode(prompt)
         self.prompts = {role: list(model.encode_prompt(prompt, target)) for role, model in generators.items()}
         self.ops: list[GenerateOp | ScoreOp] = []
+        self.awaited: list[PendingResult[Any]] = []  # what the coroutine last yielded
         self.settled: tuple[SearchStep, ...] = ()
         self._options, self.generators = options, generators
         # For each random stream, the one path that may continue in it. Weak references let dropped paths be freed.
@@ -104,10 +171,8 @@ class Search:
         """Starts one more step of a path, with `sampling` over the request's settings. A finished path is unchanged."""
         if path.finish:
             return PendingResult(path)
-        params = replace(self.params, **sampling) if sampling else self.params
-        self.ops.append(
-            GenerateOp(pending := PendingResult[Path](), path, generator, params, self._stream(path), until)
-        )
+        pending, params = PendingResult[Path](), replace(self.params, **sampling) if sampling else self.params
+        self.ops.append(GenerateOp(pending, path, generator, params, self._stream(path), until))
         return pending
 
     def append(self, path: Path, ids: Sequence[int], generator: GeneratorRole = "target") -> Path:
@@ -157,7 +222,7 @@ class Search:
 
     def settle(self, *paths: Path) -> None:
         """Promises that the reply begins with the steps that these paths share, so those steps can be streamed."""
-        self.settled = max(self.settled, shared_steps(paths), key=len)
+        self.settled = max(self.settled, _shared_steps(paths), key=len)
 
     def can_generate(self, path: Path, generator: GeneratorRole) -> bool:
         """Whether the generator can extend the path. A draft model may reach its length limit before the target."""
@@ -204,3 +269,35 @@ class Search:
             return path.stream
         self._forks[path.stream, path.length] += 1
         return derive_key(derive_key(path.stream, path.length), self._forks[path.stream, path.length])
+
+
+# For the searches that branch at single tokens.
+
+
+@dataclass(frozen=True)
+class TokenCandidate:
+    """A token that could follow a path."""
+
+    path: Path
+    token: int
+    logprob: float  # after biases, penalties and any grammar
+
+
+def top_next_tokens(work: Search, paths: Sequence[Path], count: int) -> Searching[list[TokenCandidate]]:
+    """Up to `count` next tokens for each unfinished path, best first. The method must set `return_token_stats`."""
+    probes = yield from work.extend(paths, Pause(max_tokens=1, num_candidates=count), temperature=0)
+    return [
+        TokenCandidate(path, token, math.log(probability))
+        for path, probe in zip(paths, probes, strict=True)
+        for token, probability in probe.steps[-1].token_stats[0].candidates
+        if probability > 0
+    ]
+
+
+def append_tokens(work: Search, candidates: Sequence[TokenCandidate]) -> Searching[list[Path]]:
+    """Each candidate's path, extended by the candidate's token."""
+    if work.params.logprobs is None:
+        return [work.append(each.path, [each.token]) for each in candidates]
+    # A request's log-probabilities are those before biases and penalties, so another pass must compute them.
+    steps = [work.start_step(each.path, Pause(max_tokens=1), logit_bias={each.token: MAX_BIAS}) for each in candidates]
+    return (yield from wait(steps))

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider.pipelines.search.options import SearchOptions, candidates_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching, softmax
 from outrider.platform.settings.schema import option
 
 ProposeFn = Callable[[list[Path]], Searching[list[Path]]]
@@ -21,10 +20,7 @@ class ParticleOptions(SearchOptions):
     particles: int = candidates_option(16, "The number of particles, which are replies generated in parallel")
     block: int = option(32, "Tokens generated between checks for resampling", low=1, high=1 << 20, search=(8, 64))
     resample_below: float = option(
-        0.5,
-        "Resample if the effective sample size falls below this fraction of the particles; 0 never does",
-        low=0,
-        high=1,
+        0.5, "Resample if the effective sample size is below this fraction of the particles; 0 never", low=0, high=1
     )
 
 
@@ -34,8 +30,7 @@ def run_smc(work: Search, options: ParticleOptions, propose: ProposeFn, log_weig
     while True:
         paths = yield from propose(paths)
         ratios = np.array((yield from log_weights(paths)))
-        weights = np.exp(ratios - baseline - (ratios - baseline).max())
-        weights /= weights.sum()
+        weights = softmax(ratios - baseline)
         if all(path.finish for path in paths):
             return paths[work.random.choice(len(paths), p=weights)]
         if 1 / (weights @ weights) < options.resample_below * len(paths):

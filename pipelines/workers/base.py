@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -26,6 +26,7 @@ from outrider.platform.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from outrider.pipelines.workers.executor import ExecutorOverrides
+    from outrider.platform.models.reward.model_scorers import ModelScorer
 
 ModelLoader = Callable[[Checkpoint, ModelPlan, range | None], Model]  # `load_model`, or a loader of simulated models
 
@@ -85,22 +86,10 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
             model = head.load(plan) if head else loader(checkpoint, plan, spec.layers)
         self.model = model = self._wrap_for_group(model)
         self.checkpoint, self.head, self._loaded = checkpoint, head, (spec.layers, plan)
-        self.model_info = ModelInfo(
-            name=str(spec.model),
-            revision=head.files.revision if head else checkpoint.revision,
-            description=model.description,
-            backend=plan.backend,
-            weights=weight_format(checkpoint, plan),
-            hardware=machine.device_name(plan.device),
-            device=plan.device,
-            threads=plan.threads,
-            quantization=plan.quantization,
-            weight_bytes=model.weight_bytes,
-            slot_bytes=model.slot_bytes,
-            cache_tokens=model.num_kv_slots,
-            flops_per_token=head.flops_per_token if head else flops_per_token(checkpoint),
-            ranks=spec.num_ranks,
-        )
+        revision = head.files.revision if head else checkpoint.revision
+        flops = head.flops_per_token if head else flops_per_token(checkpoint)
+        info = describe_model(str(spec.model), checkpoint, plan, model)
+        self.model_info = replace(info, revision=revision, flops_per_token=flops, ranks=spec.num_ranks)
         return self.model_info
 
     def unload_if_stale(self, spec: WorkerSpec | None) -> None:
@@ -131,3 +120,20 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
         """The events since the last call."""
         events, self._timeline.events = self._timeline.events, []
         return events
+
+
+def describe_model(name: str, checkpoint: Checkpoint, plan: ModelPlan, model: "Model | ModelScorer") -> ModelInfo:
+    return ModelInfo(
+        name=name,
+        revision=checkpoint.revision,
+        description=model.description,
+        backend=plan.backend,
+        weights=weight_format(checkpoint, plan),
+        hardware=machine.device_name(plan.device),
+        device=plan.device,
+        threads=plan.threads,
+        quantization=plan.quantization,
+        weight_bytes=model.weight_bytes,
+        slot_bytes=model.slot_bytes,
+        cache_tokens=model.num_kv_slots,
+    )

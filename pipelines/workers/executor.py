@@ -1,16 +1,15 @@
 """The executor, which starts the workers of one engine, loads their models, and replaces any worker that dies."""
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from outrider.actors.factory import open_placement
-from outrider.actors.handle import Future, Handle, WorkerDiedError
+from outrider.actors.handle import Future, Handle, WorkerDiedError, run_in_thread
 from outrider.actors.placement import Placement, Timeouts
 from outrider.actors.supervisor import Supervisor
 from outrider.pipelines.engine.actions import DecodeLoop
@@ -23,7 +22,7 @@ from outrider.pipelines.workers.base import FencedHandle, ModelLoader
 from outrider.pipelines.workers.memory_plan import MemoryPlanner
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
-from outrider.pipelines.workers.tensor_parallel import TensorParallelGroups
+from outrider.pipelines.workers.tensor_parallel import TensorParallelGroup
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.clock import Clock
 from outrider.platform.core.errors import OutriderError, first_line
@@ -52,13 +51,10 @@ class Executor:
     One thread at a time may use an executor. With remote workers, any thread may call `close`, which ends all waits.
     """
 
+    memory_planner: MemoryPlanner | None = None  # without a planner, the plan must already have its cache sizes
+
     def __init__(
-        self,
-        config: DecoderConfig,
-        tokenizer: Tokenizer,
-        overrides: ExecutorOverrides,
-        parent: "Executor | None" = None,
-        memory_planner: MemoryPlanner | None = None,
+        self, config: DecoderConfig, tokenizer: Tokenizer, overrides: ExecutorOverrides, parent: Self | None = None
     ) -> None:
         """With a `parent`, this executor uses the parent's devices, and its actors last until the parent is closed."""
         heartbeat_s = config.actor_timeout_s / (2 if config.tensor_parallel > 1 else 1)  # one rank stalls its group
@@ -66,7 +62,6 @@ class Executor:
         make_placement = overrides.placement or partial(open_placement, config.placement, timeouts)
         self.placement: Placement = parent.placement if parent else make_placement()
         self._owns_placement = parent is None
-        self._memory_planner, self._groups = memory_planner, TensorParallelGroups(self.placement)
         self._config, self.overrides, self.plan = config, overrides, PlacementPlan()
         self.is_remote = config.placement == "ray" and not overrides.placement
         self._tokenizer = None if self.is_remote else tokenizer
@@ -74,6 +69,7 @@ class Executor:
         self.model_info: dict[str, ModelInfo] = {}  # for the workers of the current plan
         self.loading_drafter: futures.Future[ModelInfo] | None = None  # a replacement that is not yet in `workers`
         self._supervisors: dict[str, Supervisor] = {}
+        self._groups: dict[str, TensorParallelGroup] = {}  # by the name of rank 0
         self._leaders: dict[str, str] = {}  # each worker's rank 0, which is the worker itself without ranks
         self._reserved: set[str] = parent._reserved if parent else set()
         self._advances: deque[Future[EngineCoreOutputs]] = deque()
@@ -165,13 +161,17 @@ class Executor:
         for name in names:
             if name not in self.workers:
                 self.workers[name] = self._start_worker(name)
-        if self._memory_planner:
-            self._memory_planner.allocate(self.workers, self.placement, self._widest_batch)
-            self.plan = self._memory_planner.with_cache_sizes(self.plan)
+        if self.memory_planner:
+            self.memory_planner.allocate(self.workers, self.placement, self._widest_batch)
+            self.plan = self.memory_planner.with_cache_sizes(self.plan)
         for name, worker in self.workers.items():  # before any load, since another worker may need the memory
             if name in self.plan or name != DRAFT:  # an unused draft model stays loaded, as the memory plan expects
                 worker.call("unload_if_stale", self.plan.get(name)).result()
-        self._groups.connect(self.plan, self.workers)
+        for leader, spec in self.plan.items():
+            if spec.num_ranks > 1 and not spec.rank and leader not in self._groups:
+                members = {name: self.workers[name] for name in self.plan if self._leaders.get(name) == leader}
+                self._groups[leader] = TensorParallelGroup(members, self.placement)
+                self._groups[leader].connect(spec.device_type)
         loads = {name: self._load(name, self.workers[name]) for name in names}
         self.model_info = {name: load.result() for name, load in loads.items()}
         others = {name: (self.fenced_handle(name), info) for name, info in self.model_info.items() if name != TARGET}
@@ -199,7 +199,8 @@ class Executor:
         """Stops a dead worker and its tensor-parallel group, so that they start anew. Raises if they may not."""
         leader = self._leaders.get(error.worker_name, error.worker_name)
         # Report the rank that died first, although the death of one of its peers may have been noticed sooner.
-        error.args, error.worker_name = self._groups.stop(leader, error).args, leader
+        first = self._groups.pop(leader).stop(error) if leader in self._groups else error
+        error.args, error.worker_name = first.args, leader
         for name in [name for name in self.workers if name != leader == self._leaders[name]]:
             del self.workers[name]
             self._supervisors[name].stop()
@@ -215,15 +216,7 @@ class Executor:
             log.warning("%s Decoding goes on without a drafter.", final)
             return
         loading = self._load(DRAFT, self._start_worker(DRAFT))
-        loaded = self.loading_drafter = futures.Future()
-
-        def wait() -> None:
-            try:
-                loaded.set_result(loading.result())
-            except Exception as failure:
-                loaded.set_exception(failure)
-
-        threading.Thread(target=wait, name="outrider-drafter-load", daemon=True).start()
+        self.loading_drafter = run_in_thread(loading.result, "outrider-drafter-load")
 
     def _attach_drafter(self, loaded: futures.Future[ModelInfo]) -> None:
         self.workers[DRAFT], self.loading_drafter = self._supervisors[DRAFT].start(), None

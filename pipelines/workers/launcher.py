@@ -4,7 +4,7 @@ from outrider.pipelines.engine.client import EngineProtocol
 from outrider.pipelines.registry.method import Method, resolve_method
 from outrider.pipelines.speculative.head_detection import DraftSource, check_head
 from outrider.pipelines.workers.executor import Executor
-from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.memory_plan import MemoryEstimator
 from outrider.pipelines.workers.placement import plan_draft, plan_engine_workers, split_target
 from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import plan_model
@@ -44,9 +44,7 @@ class Launcher:
                 self._same_vocab.add(draft.name)
         return plan_engine_workers(config, split_target(config, self.target.num_layers, head), with_draft)
 
-    def start(
-        self, config: DecoderConfig, plan: PlacementPlan, executor: Executor, memory_planner: MemoryPlanner
-    ) -> EngineProtocol:
+    def start(self, config: DecoderConfig, plan: PlacementPlan, executor: Executor) -> EngineProtocol:
         """Starts the workers of `plan`, and returns the engine that takes the requests."""
         executor.start(config, plan)
         return executor

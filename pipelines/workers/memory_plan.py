@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from outrider.actors.handle import Handle, LocalHandle
@@ -11,7 +12,6 @@ from outrider.pipelines.speculative.head_detection import open_head
 from outrider.pipelines.workers.spec import PlacementPlan, WorkerSpec
 from outrider.platform.backends.loader import plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
-from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig
 from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.models.sharding import Shard
@@ -30,21 +30,12 @@ class MemoryEstimator:
     """Opens each model's files once, and estimates a worker's memory. It must run on the worker's own device."""
 
     def __init__(self) -> None:
-        self._checkpoints: dict[ModelSource, Checkpoint] = {}
-        self._heads: dict[tuple[ModelSource, ModelSource], DraftHead | None] = {}
-
-    def open_checkpoint(self, source: ModelSource) -> Checkpoint:
-        if source not in self._checkpoints:
-            self._checkpoints[source] = Checkpoint(source)
-        return self._checkpoints[source]
+        self.open_checkpoint, self._open_head = cache(Checkpoint), cache(open_head)
 
     def open_model(self, config: DecoderConfig, spec: WorkerSpec) -> tuple[Checkpoint, DraftHead | None]:
         """The checkpoint of a worker's model, and the head if that model is a trained draft head."""
         assert spec.model
-        key = config.model_source, spec.model
-        if spec.may_be_head and key not in self._heads:
-            self._heads[key] = open_head(spec.model, self.open_checkpoint(config.model_source))
-        head = self._heads[key] if spec.may_be_head else None
+        head = self._open_head(spec.model, self.open_checkpoint(config.model_source)) if spec.may_be_head else None
         return head.checkpoint if head else self.open_checkpoint(spec.model), head
 
     def estimate_memory(self, config: DecoderConfig, spec: WorkerSpec) -> MemoryEstimate:

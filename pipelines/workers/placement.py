@@ -23,6 +23,8 @@ from outrider.platform.models.draft.head import DraftHead
 from outrider.platform.models.draft.spd import SpdHead
 from outrider.platform.scoring.user_functions import is_function_name
 
+_Place = tuple[RoleName, str, Hardware, float]  # `WorkerSpec`'s role, device, device type and device share
+
 _DEFAULT_STAGES = 4
 _CORE_FRACTIONS = (0.5, 0.25)  # so that a small machine can try a plan that is meant for a large machine
 
@@ -42,13 +44,14 @@ def plan_engine_workers(config: DecoderConfig, split: Sequence[int], with_draft:
     plan, followers = PlacementPlan(), PlacementPlan()
     for place, (name, worker_class, layers) in enumerate(parts, 1):
         index = 0 if name == TARGET else place * ranks
-        first, *others = group = [plan_target(config, name, index, rank, layers) for rank in range(ranks)]
-        shares_gpu = len({spec.device for spec in group}) < ranks or first.device_share < 1
-        if others and first.device_type == "cuda" and shares_gpu:
+        group = [replace(plan_target(config, name, index, rank), layers=layers) for rank in range(ranks)]
+        shares_gpu = len({spec.device for spec in group}) < ranks or group[0].device_share < 1
+        if ranks > 1 and group[0].device_type == "cuda" and shares_gpu:
             problem = f"tensor_parallel: {ranks} needs a whole GPU for each rank. Set devices to {ranks} or more."
             raise InputError(problem)
-        plan[name] = replace(first, worker_class=worker_class)
-        followers |= {f"{name} rank {own.rank}": replace(own, worker_class=StageWorker, leader=name) for own in others}
+        plan[name] = replace(group[0], worker_class=worker_class)
+        for spec in group[1:]:
+            followers[f"{name} rank {spec.rank}"] = replace(spec, worker_class=StageWorker, leader=name)
     layers_on = Counter(spec.device for spec in plan.values() for _ in spec.layers or ())
     plan |= ({DRAFT: plan_draft(config)} if with_draft else {}) | followers
     # The ranks of a group always compute at the same time. Other workers do so only if the method has them overlap.
@@ -61,32 +64,30 @@ def plan_engine_workers(config: DecoderConfig, split: Sequence[int], with_draft:
     return plan
 
 
-def plan_target(
-    config: DecoderConfig, name: str = TARGET, index: int = 0, rank: int = 0, layers: range | None = None
-) -> WorkerSpec:
+def plan_target(config: DecoderConfig, name: str = TARGET, index: int = 0, rank: int = 0) -> WorkerSpec:
     """A worker for the target model, or for one rank of one of its stages."""
-    spec = _worker_spec(config, TargetWorker, "target", config.model_source, name, index, rank)
+    spec = WorkerSpec(TargetWorker, config.model_source, *_place(config, "target", name, index, rank))
     weight_copy = requirements_of(config).weight_copy
-    return replace(spec, layers=layers, rank=rank, num_ranks=config.tensor_parallel, weight_copy=weight_copy)
+    return replace(spec, rank=rank, num_ranks=config.tensor_parallel, weight_copy=weight_copy)
 
 
 def plan_draft(config: DecoderConfig) -> WorkerSpec:
     """The worker for the draft model or head. The method's declaration names the worker's class."""
     draft, worker_class = DraftSource.of(config), pkgutil.resolve_name(find_method(config.method).draft_worker)
-    spec = _worker_spec(config, worker_class, "draft", draft.source, DRAFT, -1)
+    spec = WorkerSpec(worker_class, draft.source, *_place(config, "draft", DRAFT, -1))
     return replace(spec, may_be_head=draft.may_be_head, is_optional=worker_class.is_optional)
 
 
 def plan_writer(config: DecoderConfig) -> WorkerSpec:
     """The worker in which the draft model generates a search's steps. That text is kept, so precision matters."""
-    return replace(_worker_spec(config, TargetWorker, "draft", config.draft_source, DRAFT, -1), auto_quantize=False)
+    return WorkerSpec(TargetWorker, config.draft_source, *_place(config, "draft", DRAFT, -1), auto_quantize=False)
 
 
 def plan_scorers(config: DecoderConfig, count: int) -> PlacementPlan:
     """A pool of scorers, on the devices after the target's."""
     model = None if is_function_name(reward := str(config.reward)) else ModelSource(reward)
     indices = {f"reward {n}": n + config.tensor_parallel - 1 for n in range(1, count + 1)}
-    return {name: _worker_spec(config, ScorerWorker, "reward", model, name, index) for name, index in indices.items()}
+    return {name: WorkerSpec(ScorerWorker, model, *_place(config, "reward", name, at)) for name, at in indices.items()}
 
 
 def split_target(config: DecoderConfig, layers: int, head: DraftHead | None) -> list[int]:
@@ -98,10 +99,8 @@ def split_target(config: DecoderConfig, layers: int, head: DraftHead | None) -> 
     asked = configured if required.pipeline_stages == "auto" else required.pipeline_stages
     if isinstance(head, SpdHead):
         if asked not in (None, head.stage_layers, len(head.stage_layers)):
-            raise InputError(
-                f"{head.name} was trained for {len(head.stage_layers)} stages of {head.stage_layers} layers, "
-                f"not {asked}. Leave the stages unset, or train a module for them."
-            )
+            trained = f"{head.name} was trained for {len(head.stage_layers)} stages of {head.stage_layers} layers"
+            raise InputError(f"{trained}, not {asked}. Leave the stages unset, or train a module for them.")
         return head.stage_layers
     if isinstance(asked, list):
         if sum(asked) != layers:
@@ -131,35 +130,25 @@ def device_count(plan: PlacementPlan) -> int:
     return len({spec.device for spec in plan.values()})
 
 
-def _worker_spec(
-    config: DecoderConfig,
-    worker_class: type[Any],
-    role: RoleName,
-    model: ModelSource | None,
-    name: str,
-    index: int,
-    rank: int = 0,
-) -> WorkerSpec:
-    """Chooses the worker's device, which does not depend on the method, so that an actor can serve many methods.
+def _place(config: DecoderConfig, role: RoleName, name: str, index: int, rank: int = 0) -> _Place:
+    """Chooses a worker's device. The choice does not depend on the method, so that an actor can serve many methods.
 
     If `devices` is a count, the worker gets device `index`. If `devices` lists the worker's role, the worker gets a
     device of its own, called `name`. Otherwise the worker shares the target's device.
     """
     if isinstance(config.devices, int):
-        device = f"device {(index + rank) % config.devices}"
-        return WorkerSpec(worker_class, role, model, device, resolve_device(config), 1)
+        return role, f"device {(index + rank) % config.devices}", resolve_device(config), 1
     device = (name if role in config.devices else TARGET) + (f" rank {rank}" if rank else "")
     share = config.devices.get(role, config.devices.get("target", 1))
     if isinstance(share, dict):
-        return WorkerSpec(worker_class, role, model, device, "cuda" if "gpus" in share else "cpu", sum(share.values()))
-    return WorkerSpec(worker_class, role, model, device, resolve_device(config), share)
+        return role, device, "cuda" if "gpus" in share else "cpu", sum(share.values())
+    return role, device, resolve_device(config), share
 
 
 def _device(device_type: Hardware, amount: float) -> DeviceSpec:
     if device_type == "cuda" and amount > 1:
-        raise InputError(
-            f"A model runs on one GPU, not {amount:g}. To spread it, set tensor_parallel or pipeline_parallel."
-        )
+        fix = "To spread it, set tensor_parallel or pipeline_parallel."
+        raise InputError(f"A model runs on one GPU, not {amount:g}. {fix}")
     return DeviceSpec(gpus=amount) if device_type == "cuda" else DeviceSpec(cpus=amount, threads=max(1, int(amount)))
 
 

@@ -24,28 +24,13 @@ class ScorerWorker:
             self._scorer = FunctionScorer(function)
             return ModelInfo(name, None, "a function", "python", "none", "cpu", "cpu", 1, None, 0, 0, 0)
         # Imported late, so that an actor for a reward function starts without torch and transformers.
-        from outrider.platform.backends.loader import weight_format
+        from outrider.pipelines.workers.base import describe_model
         from outrider.platform.models.reward.model_scorers import plan_scorer
-        from outrider.platform.profiling import machine
 
         plan = plan_scorer(config, settings, concurrent_workers)
         self._scorer = scorer = plan.load()
-        checkpoint, model = plan.checkpoint, plan.model
         log.info("Scoring with %s, read as %s", name, plan.spec.format)
-        return ModelInfo(
-            name,
-            checkpoint.revision,
-            scorer.description,
-            model.backend,
-            weight_format(checkpoint, model),
-            machine.device_name(model.device),
-            model.device,
-            model.threads,
-            model.quantization,
-            scorer.weight_bytes,
-            scorer.slot_bytes,
-            scorer.num_kv_slots,
-        )
+        return describe_model(name, plan.checkpoint, plan.model, scorer)
 
     def score(self, inputs: Sequence[ScorerInput]) -> ScorerResults:
         return self._scorer.score(inputs)

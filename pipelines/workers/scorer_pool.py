@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -80,9 +80,8 @@ def check_scorer(config: DecoderConfig, settings: ScorerSettings) -> None:
         return
     function.check()
     if given := [name for name, value in vars(settings).items() if value != getattr(ScorerSettings, name)]:
-        raise InputError(
-            f"{given[0]} is for a reward model, and {config.reward} is a function. Drop it.", key=(given[0],)
-        )
+        problem = f"{given[0]} is for a reward model, and {config.reward} is a function. Drop it."
+        raise InputError(problem, key=(given[0],))
 
 
 class ScorerPool:
@@ -137,8 +136,7 @@ class ScorerPool:
     def reset(self) -> None:
         """Empties the scorers' prefix caches."""
         self._routes.clear()
-        for done in [replica.call("reset") for replica in self._replicas]:
-            done.exception()  # a dead scorer has no cache to empty
+        wait([replica.call("reset") for replica in self._replicas])  # a failure is a dead scorer, which has no cache
 
     def check_health(self) -> None:
         """Replaces any actor that died while idle. Raises `OutriderError` if every scorer has died too often."""

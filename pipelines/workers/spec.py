@@ -17,8 +17,8 @@ class WorkerSpec:
     """Everything that decides how a worker is started: its class, its model and its device."""
 
     worker_class: type[Any]
-    role: RoleName  # selects the worker's entry in the `devices` and `quantization` settings
     model: ModelSource | None  # None for a reward function
+    role: RoleName  # selects the worker's entry in the `devices` and `quantization` settings
     device: str  # the name under which the device is reserved
     device_type: Hardware
     device_share: float  # the GPUs or cores that `devices` gives the role; 1 if `devices` is a count

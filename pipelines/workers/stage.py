@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -22,27 +21,21 @@ class StageWorker(ModelWorker):
 
     def run_stage(self, batch: list[StageInput]) -> list[StageOutput]:
         with self._timeline.computing("stage", rows=sum(len(each.segment) for each in batch)):
-            return run_stage(self.model, batch, self._is_last)
+            segments = [s if x is None else replace(s, input_hidden_states=torch.from_numpy(x)) for s, x in batch]
+            return [
+                StageOutput(
+                    hidden=None if self._is_last or readout.hidden_states is None else to_array(readout.hidden_states),
+                    aux_hidden_states={layer: to_array(rows) for layer, rows in readout.aux_hidden_states.items()},
+                    readout=readout if self._is_last else None,
+                )
+                for readout in self.model.run(segments)
+            ]
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         return self.model.export_kv(slots).cpu()
 
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
         self.model.import_kv(slots, entries)
-
-
-def run_stage(model: Model, batch: list[StageInput], is_last: bool) -> list[StageOutput]:
-    segments = [
-        s if inputs is None else replace(s, input_hidden_states=torch.from_numpy(inputs)) for s, inputs in batch
-    ]
-    return [
-        StageOutput(
-            hidden=None if is_last or readout.hidden_states is None else to_array(readout.hidden_states),
-            aux_hidden_states={layer: to_array(rows) for layer, rows in readout.aux_hidden_states.items()},
-            readout=readout if is_last else None,
-        )
-        for readout in model.run(segments)
-    ]
 
 
 class PipelineParallelModel(Model):
@@ -63,14 +56,11 @@ class PipelineParallelModel(Model):
         self._entry_shapes: list[torch.Size] = []
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
-        hidden: list[FloatArray | None] = [
-            None if s.input_hidden_states is None else to_array(s.input_hidden_states) for s in segments
-        ]
+        hidden = [None if s.input_hidden_states is None else to_array(s.input_hidden_states) for s in segments]
         aux_states: list[dict[int, FloatArray]] = [{} for _ in segments]
         for index, (stage, layers, _) in enumerate(self._stages, 1):
-            batch = [
-                stage_input(*pair, layers, index == len(self._stages)) for pair in zip(segments, hidden, strict=True)
-            ]
+            is_last = index == len(self._stages)
+            batch = [stage_input(*pair, layers, is_last) for pair in zip(segments, hidden, strict=True)]
             results = stage.call("run_stage", batch).result()
             hidden = [output.hidden for output in results]
             aux_states = [own | output.aux_hidden_states for own, output in zip(aux_states, results, strict=True)]
@@ -87,6 +77,6 @@ class PipelineParallelModel(Model):
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
         if not self._entry_shapes:
             self.export_kv(slots[:1])
-        columns = pairwise(accumulate((shape.numel() for shape in self._entry_shapes), initial=0))
-        for (stage, _, _), shape, (start, end) in zip(self._stages, self._entry_shapes, columns, strict=True):
-            stage.call("import_kv", slots, entries[:, start:end].unflatten(1, shape)).result()
+        parts = entries.split([shape.numel() for shape in self._entry_shapes], 1)
+        for (stage, _, _), shape, part in zip(self._stages, self._entry_shapes, parts, strict=True):
+            stage.call("import_kv", slots, part.unflatten(1, shape)).result()

@@ -12,7 +12,7 @@ from outrider.pipelines.engine.loop_context import LoopContext
 from outrider.pipelines.engine.outputs import EngineCoreOutputs, Piece
 from outrider.pipelines.engine.request import ModelLimits, Request
 from outrider.pipelines.registry.method import resolve_method
-from outrider.pipelines.speculative.drafter import Drafter, DrafterContext
+from outrider.pipelines.speculative.drafter import DrafterContext
 from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
 from outrider.pipelines.workers.stage import PipelineParallelModel, StageWorker
 from outrider.platform.config import DecoderConfig
@@ -31,7 +31,6 @@ class _EngineState:
     engine: EngineCore
     loop_context: LoopContext  # without a drafter
     drafter_context: DrafterContext
-    drafter: Drafter | None = None  # if the drafter runs in this worker
     draft_worker: Handle | None = None
     fatal_error: WorkerDiedError | None = None
 
@@ -47,25 +46,16 @@ class TargetWorker(StageWorker):
         assert self._state, "the worker must be started"
         return self._state.engine
 
-    @property
-    def drafter(self) -> Drafter | None:
-        """The drafter, if it has no model of its own and so runs in this worker."""
-        return self._state.drafter if self._state else None
-
     def start(self, config: DecoderConfig, plan: PlacementPlan, others: dict[str, tuple[Handle, ModelInfo]]) -> None:
         """Builds a fresh engine and drafter around the loaded models: nothing cached or learned carries over."""
         method, options = resolve_method(config)
         workers = {name: (self._traced(config, name, handle), info) for name, (handle, info) in others.items()}
         workers[TARGET] = LocalHandle(self), self.model_info
         all_layers = range(self.checkpoint.num_layers)
-        stages, replicas = [], []
-        for name, spec in plan.items():
-            if spec.role == "target" and not spec.rank:
-                handle, info = workers[name]
-                if spec.layers or name == TARGET:
-                    stages.append((handle, spec.layers or all_layers, info))
-                else:
-                    replicas.append(handle)
+        leaders = [(name, *workers[name]) for name, spec in plan.items() if spec.role == "target" and not spec.rank]
+        layers_of = {name: spec.layers for name, spec in plan.items()} | {TARGET: plan[TARGET].layers or all_layers}
+        stages = [(handle, layers, info) for name, handle, info in leaders if (layers := layers_of[name])]
+        replicas = [handle for name, handle, _ in leaders if not layers_of[name]]
         model = PipelineParallelModel(self.model, stages) if len(stages) > 1 else self.model
         context = LoopContext(
             target=BatchedRpc(LocalHandle(model if len(stages) > 1 else self), "run"),
@@ -99,7 +89,7 @@ class TargetWorker(StageWorker):
         else:
             method, options = resolve_method(config)
             local = method.make_drafter(options, replace(state.drafter_context, target=state.loop_context.model))
-            state.drafter, drafter, needs = local, LocalHandle(local), local.needs
+            drafter, needs = LocalHandle(local), local.needs
         limits_steps = self._overrides.max_step_s is not None
         context = replace(
             state.loop_context,

@@ -8,8 +8,7 @@ then stopped and started again.
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,10 +18,9 @@ import torch
 from torch import Tensor
 
 from outrider.actors.distributed import Rendezvous, StoreEntries, TorchCommunicator
-from outrider.actors.handle import Future, Handle, WorkerDiedError
+from outrider.actors.handle import Future, Handle, WorkerDiedError, run_in_thread
 from outrider.actors.placement import Placement
 from outrider.pipelines.workers.pipeline_parallel import FloatArray, to_array
-from outrider.pipelines.workers.spec import PlacementPlan
 from outrider.platform.core.errors import InputError, first_line
 from outrider.platform.core.model import Model
 from outrider.platform.core.segments import Int32Array, Readout, Segment
@@ -44,9 +42,7 @@ class SegmentDelta(NamedTuple):
 
 
 class SegmentDeltaCodec:
-    """Converts between segments and deltas. The sender and the receiver each have a codec, and must see the same
-    passes.
-    """
+    """Converts between segments and deltas. The sender's codec and the receiver's must see the same passes."""
 
     def __init__(self) -> None:
         self._keys: list[Int32Array] = []
@@ -135,9 +131,8 @@ class TensorParallelRank:
             raise
 
     def _wrap_for_group(self, model: Model) -> Model:
-        return (
-            TensorParallelModel(model, self, self._followers) if self._communicator and not self.shard.rank else model
-        )
+        is_leader = self._communicator and not self.shard.rank
+        return TensorParallelModel(model, self, self._followers) if is_leader else model
 
     @contextmanager
     def _tracking_failure(self) -> Iterator[None]:
@@ -148,16 +143,13 @@ class TensorParallelRank:
         except Exception as error:
             if self._communicator:
                 log.debug("The %s failed", self._name, exc_info=True)
-                self._failure = RankFailure(
-                    self._communicator.calls - before, f"{type(error).__name__}: {first_line(error)}"
-                )
+                problem = f"{type(error).__name__}: {first_line(error)}"
+                self._failure = RankFailure(self._communicator.calls - before, problem)
                 self._failed_at = time.monotonic()
             raise
 
     def _all_failed_alike(self, replies: list[Future[RankFailure | None]]) -> bool:
-        waiter = ThreadPoolExecutor(1, "outrider-ranks")
-        failures = waiter.submit(lambda: [reply.result() for reply in replies])
-        waiter.shutdown(wait=False)
+        failures = run_in_thread(lambda: [reply.result() for reply in replies], "outrider-ranks")
         try:
             return set(failures.result(FAILURE_AGREEMENT_S)) == {self._failure}
         except TimeoutError:
@@ -197,28 +189,9 @@ class TensorParallelModel(Model):
             follower.call("import_kv", slots, part).result()
 
 
-class TensorParallelGroups:
-    """An executor's groups of ranks. A group is connected, watched and stopped as a whole."""
+class TensorParallelGroup:
+    """The driver's view of a group of ranks, which is connected, watched and stopped as a whole."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
-        self._groups: dict[str, _Group] = {}  # by the name of rank 0
-
-    def connect(self, plan: PlacementPlan, workers: Mapping[str, Handle]) -> None:
-        """Connects each of the plan's groups that is not connected yet."""
-        for leader, spec in plan.items():
-            if spec.num_ranks > 1 and not spec.rank and leader not in self._groups:
-                members = {name: workers[name] for name, own in plan.items() if (own.leader or name) == leader}
-                self._groups[leader] = _Group(members, self._placement)
-                self._groups[leader].connect(spec.device_type)
-
-    def stop(self, leader: str, error: WorkerDiedError) -> WorkerDiedError:
-        """Stops all the ranks of `leader`'s group, if it has a group. Returns the error of the rank that died first."""
-        group = self._groups.pop(leader, None)
-        return group.stop(error) if group else error
-
-
-class _Group:
     def __init__(self, members: dict[str, Handle], placement: Placement) -> None:
         self._members, self._placement = members, placement
         self._causes: list[WorkerDiedError] = []

@@ -72,11 +72,16 @@ def total(outputs, counter):
 
 
 def worker_of(made, name="target"):
-    return made.local_worker(name)
+    """A started worker that lives in this process."""
+    return made.executor.workers[name].worker
 
 
 def drafter_of(made):
-    return worker_of(made, "draft" if "draft" in made.model_info else "target").drafter
+    """The drafter, which runs in the target's worker if it has no model of its own. None for plain decoding."""
+    if "draft" in made.model_info:
+        return worker_of(made, "draft").drafter
+    handle = worker_of(made).engine.decode_loop.context.drafter
+    return handle and handle.worker
 
 
 def num_used_slots(component):

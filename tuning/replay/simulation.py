@@ -1,13 +1,13 @@
 """Runs the real engine and drafters on a simulated clock, which each forward pass advances by its profiled time."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from outrider.actors.handle import Future, Handle, LocalHandle
-from outrider.actors.placement import ANY_DEVICE, DeviceSpec, LocalPlacement
+from outrider.actors.placement import ANY_DEVICE, DeviceSpec, Factory, LocalPlacement
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.method import requirements_of, resolve_method
 from outrider.pipelines.workers.executor import ExecutorOverrides
@@ -44,9 +44,7 @@ class SimulatedPlacement(LocalPlacement, Clock):
     def sleep(self, seconds: float) -> None:
         self.time = self._free_at[self.device] = max(self.time, self._free_at[self.device]) + seconds
 
-    def start_worker(
-        self, name: str, factory: Callable[..., object], *args: Any, device: DeviceSpec | str = ANY_DEVICE
-    ) -> Handle:
+    def start_worker(self, name: str, factory: Factory, *args: Any, device: DeviceSpec | str = ANY_DEVICE) -> Handle:
         return _SimulatedHandle(self, LocalHandle(factory(*args)), device if self._share_devices else name)
 
 

@@ -5,9 +5,8 @@ import os
 import secrets
 import shutil
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +18,7 @@ import torch
 from torch import distributed
 
 from outrider.actors import overrides
+from outrider.actors.handle import run_in_thread
 from outrider.actors.ray import compat, session
 from outrider.actors.ray.priority import INHERITED_PRIORITY
 from outrider.platform.backends.loader import resolve_device
@@ -60,7 +60,8 @@ def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> N
             worker_runtime_env={"env_vars": dict(INHERITED_PRIORITY)},
         ),
     )
-    fitted = _in_background(trainer.fit)
+    # Ctrl-C need not wait for a daemon thread, and off the main thread Ray Train sets no signal handler.
+    fitted = run_in_thread(trainer.fit, "outrider-train")
     while not wait([fitted], _POLL_SECONDS).done:
         poll()
     poll()
@@ -74,20 +75,6 @@ def fit_on_workers(run: FeatureRun, workers: int, poll: Callable[[], None]) -> N
 
 def _resource(device: str) -> str:
     return "GPU" if device == "cuda" else "CPU"
-
-
-def _in_background(work: Callable[[], object]) -> Future[object]:
-    """Runs `work` on a daemon thread, which Ctrl-C need not wait for. There Ray Train also sets no signal handler."""
-    future: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="outrider-train", daemon=True).start()
-    return future
 
 
 def _work(run: FeatureRun, rendezvous: Path) -> None:

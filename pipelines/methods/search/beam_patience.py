@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import SearchOptions
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
-from outrider.pipelines.search.token_branching import append_tokens, top_next_tokens
+from outrider.pipelines.search.search import Path, Search, Searching, append_tokens, top_next_tokens
 from outrider.platform.settings.schema import option
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, candidates_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, step_tokens_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 from outrider.platform.settings.schema import option
 
 

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
-from outrider.pipelines.search.lookahead import mean_logprob
 from outrider.pipelines.search.options import SearchOptions, candidates_option, step_tokens_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching, mean_logprob
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import option
 

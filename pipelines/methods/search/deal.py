@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, candidates_option, strength_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
-from outrider.pipelines.search.token_branching import append_tokens, top_next_tokens
+from outrider.pipelines.search.search import Path, Search, Searching, append_tokens, top_next_tokens
 from outrider.platform.settings.schema import option
 
 
@@ -31,9 +29,7 @@ def search(work: Search, options: Options) -> Searching[Path]:
             if options.lookahead:
                 rollouts = yield from work.extend(paths, Pause(max_tokens=options.lookahead), temperature=0)
             rewards = yield from work.score(rollouts)
-            scores = [
-                each.logprob + options.strength * reward for each, reward in zip(candidates, rewards, strict=True)
-            ]
+            scores = [each.logprob + options.strength * rewards[index] for index, each in enumerate(candidates)]
             path = paths[scores.index(max(scores))]
         work.settle(path)
     return path

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching, wait
+from outrider.pipelines.search.search import Path, Search, Searching, wait
 from outrider.platform.settings.schema import option
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, candidates_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import option
 

@@ -7,10 +7,8 @@ import math
 from dataclasses import dataclass, replace
 
 from outrider.pipelines.registry.search import register_search
-from outrider.pipelines.search.lookahead import LineOptions, mean_logprob, softmax
-from outrider.pipelines.search.options import candidates_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.options import LineOptions, candidates_option
+from outrider.pipelines.search.search import Path, Search, Searching, mean_logprob, softmax
 from outrider.platform.settings.schema import option
 
 
@@ -18,9 +16,7 @@ from outrider.platform.settings.schema import option
 class Options(LineOptions):
     n: int = candidates_option(8, "Rollouts sampled for each line")
     lookahead: int = option(6, "Lines in a rollout", low=1, high=1024, search=(2, 8))
-    choice_temperature: float = option(
-        0.05, "The temperature for choosing a rollout", low=1e-6, high=1000, search=(0.01, 0.5)
-    )
+    choice_temperature: float = option(0.05, "Rollout selection temperature", low=1e-6, high=1000, search=(0.01, 0.5))
     recycle: bool = option(True, "Keep the rollouts that agree with the reply so far")
 
 
@@ -35,11 +31,8 @@ def search(work: Search, options: Options) -> Searching[Path]:
         chosen = list(rollouts)[work.random.choice(len(rollouts), p=weights)]
         line, continues = chosen.steps[index], len(chosen.steps) > index + 1
         path = replace(chosen, steps=(*path.steps, line), finish=None if continues else chosen.finish)
-        rollouts = {
-            rollout: value
-            for rollout, value in rollouts.items()
-            if options.recycle and len(rollout.steps) > index + 1 and rollout.steps[index].ids == line.ids
-        }
+        longer = [rollout for rollout in rollouts if options.recycle and len(rollout.steps) > index + 1]
+        rollouts = {rollout: rollouts[rollout] for rollout in longer if rollout.steps[index].ids == line.ids}
         work.settle(path)
     return path
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, step_tokens_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import PendingResult, Search, Searching, wait
+from outrider.pipelines.search.search import Path, PendingResult, Search, Searching, wait
 from outrider.platform.core.errors import InputError
 from outrider.platform.settings.schema import option
 

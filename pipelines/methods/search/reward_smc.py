@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, strength_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 from outrider.pipelines.search.smc import ParticleOptions, run_smc
 
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import RewardOptions, candidates_option
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching
+from outrider.pipelines.search.search import Path, Search, Searching
 from outrider.platform.core.errors import InputError
 from outrider.platform.scoring.answers import group_by_answer
 from outrider.platform.settings.schema import option

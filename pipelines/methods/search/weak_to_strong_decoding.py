@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from outrider.pipelines.engine.request import Pause
 from outrider.pipelines.registry.search import register_search
 from outrider.pipelines.search.options import SearchOptions
-from outrider.pipelines.search.path import Path
-from outrider.pipelines.search.search import Search, Searching, wait
+from outrider.pipelines.search.search import Path, Search, Searching, wait
 from outrider.platform.settings.schema import option
 
 

@@ -35,6 +35,8 @@ _GOOD_LABELS = ("positive", "entailment")
 CONFIG_KEY, FORMAT_VERSION = "outrider_reward", 1
 VALUE_HEAD = "v_head.summary"
 
+Encoder = Callable[[ScorerInput], Any]  # gives a causal model's `RewardTokens`, or a transformers model's arguments
+
 _ARCHITECTURES: dict[str, RewardFormat] = {
     "Qwen2ForProcessRewardModel": "qwen-prm",
     "Qwen2ForRewardModel|Qwen2ForPrmModel": "skywork",
@@ -102,7 +104,7 @@ def skywork_input(tokenizer: Any, input: ScorerInput, mark: str | None = None) -
 
 
 def qwen_input(tokenizer: Any, input: ScorerInput) -> RewardTokens:
-    placeholder = uuid4().hex  # a placeholder for the assistant's turn while the template is rendered
+    placeholder = uuid4().hex  # stands for the assistant's turn while the template is rendered
     turns = [("system", _QWEN_SYSTEM), ("user", input.prompt), ("assistant", placeholder)]
     opening = _render_chat(tokenizer, turns).partition(placeholder)[0]
     first, *others = (step + QWEN_MARK for step in input.steps)
@@ -112,9 +114,8 @@ def qwen_input(tokenizer: Any, input: ScorerInput) -> RewardTokens:
 def rlhflow_input(tokenizer: Any, input: ScorerInput) -> RewardTokens:
     """RLHFlow's format: each step is a turn that the model answers with +. The reward is read just before that +."""
     placeholder, (first, *others) = uuid4().hex, input.steps
-    turns = [
-        turn for step in (f"{input.prompt} {first}", *others) for turn in (("user", step), ("assistant", placeholder))
-    ]
+    steps = f"{input.prompt} {first}", *others
+    turns = [turn for step in steps for turn in (("user", step), ("assistant", placeholder))]
     opening, *later, _ = _render_chat(tokenizer, turns).split(placeholder)
     return _read_at_ends(tokenizer, [opening, *(f"+{part}" for part in later)])
 
@@ -129,10 +130,10 @@ def _tokenize(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def _render_chat(tokenizer: Any, turns: Sequence[tuple[str, str]], **switches: bool) -> str:
+def _render_chat(tokenizer: Any, turns: Sequence[tuple[str, str]], **template_kwargs: bool) -> str:
     """Applies the chat template to (role, text) pairs."""
     messages = [{"role": role, "content": content} for role, content in turns]
-    return tokenizer.apply_chat_template(messages, tokenize=False, **switches)
+    return tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs)
 
 
 def _read_at_ends(tokenizer: Any, parts: list[str], special_tokens: bool = False) -> RewardTokens:
@@ -169,11 +170,9 @@ def classifier_input(tokenizer: Any, input: ScorerInput, layout: ClassifierInput
     return {name: values[0] for name, values in encoded.items()}
 
 
-def causal_classifier_input(
-    tokenizer: Any, input: ScorerInput, layout: ClassifierInputFormat, pad_id: int | None
-) -> RewardTokens:
+def causal_classifier_input(encode: Encoder, pad_id: int | None, input: ScorerInput) -> RewardTokens:
     """Reads the reward at the last token that is not padding, as transformers does. A template may end in padding."""
-    ids = classifier_input(tokenizer, input, layout)["input_ids"]
+    ids = encode(input)["input_ids"]
     last = next((position for position in reversed(range(len(ids))) if ids[position] != pad_id), 0)
     return RewardTokens(ids[: last + 1], [last])
 
@@ -188,9 +187,8 @@ def classifier_head(checkpoint: Checkpoint, label: str | int | None) -> RewardHe
 
 def judge_input(tokenizer: Any, input: ScorerInput, rubric: str) -> RewardTokens:
     """The judge's question. The reply follows the text that all candidates share, so that text is cached once."""
-    parts, question = {"Prompt": input.prompt, "Reference": input.reference, "Reply": input.reply}, rubric
-    if input.reference is not None:
-        question = f"{_BY_REFERENCE} {rubric}"
+    parts = {"Prompt": input.prompt, "Reference": input.reference, "Reply": input.reply}
+    question = rubric if input.reference is None else f"{_BY_REFERENCE} {rubric}"
     sections = "".join(f"{title}:\n{text}\n\n" for title, text in parts.items() if text is not None)
     turn = ("user", f"{sections}{question} Answer Yes or No.")
     ids = _tokenize(tokenizer, _render_chat(tokenizer, [turn], add_generation_prompt=True, enable_thinking=False))
@@ -257,7 +255,7 @@ class RewardModelSpec:
     """How to build a reward model's input, and how to turn its output into a reward."""
 
     format: RewardFormat
-    encode: Callable[[ScorerInput], Any]  # gives `RewardTokens` if `causal`, or else the transformers model's arguments
+    encode: Encoder
     head: RewardHead
     causal: bool = True  # whether the model runs through `Model.run`, with a prefix cache
 
@@ -296,15 +294,11 @@ def _recognise(checkpoint: Checkpoint) -> RewardFormat:
 
 
 def _check_fit(checkpoint: Checkpoint, format: RewardFormat) -> None:
-    tokenizer, problem = checkpoint.hf_tokenizer, None
-    if format in ("qwen-prm", "rlhflow", "judge") and not tokenizer.chat_template:
-        problem = "has no chat template"
-    elif format == "qwen-prm" and QWEN_MARK not in tokenizer.get_added_vocab():
-        problem = f"has no token {QWEN_MARK}"
-    if problem:
-        raise InputError(
-            f"{checkpoint.name} {problem}, so it cannot be read as {format}. Set reward_format, or use another model."
-        )
+    consequence = f"so it cannot be read as {format}. Set reward_format, or use another model."
+    if format in ("qwen-prm", "rlhflow", "judge") and not checkpoint.hf_tokenizer.chat_template:
+        raise InputError(f"{checkpoint.name} has no chat template, {consequence}")
+    if format == "qwen-prm" and QWEN_MARK not in checkpoint.hf_tokenizer.get_added_vocab():
+        raise InputError(f"{checkpoint.name} has no token {QWEN_MARK}, {consequence}")
 
 
 def _causal(checkpoint: Checkpoint, format: RewardFormat, settings: ScorerSettings) -> RewardModelSpec:
@@ -330,9 +324,7 @@ def _classifier(checkpoint: Checkpoint, settings: ScorerSettings) -> RewardModel
         problem = f"{checkpoint.name} has no chat template. Set reward_input to reply or pair."
         raise InputError(problem, key=("reward_input",))
     head = classifier_head(checkpoint, settings.reward_label)
-    encode: Callable[[ScorerInput], Any]
-    if is_native(config):
-        encode = partial(causal_classifier_input, tokenizer, layout=layout, pad_id=config.pad_token_id)
-        return RewardModelSpec("classifier", encode, head)
     encode = partial(classifier_input, tokenizer, layout=layout)
+    if is_native(config):
+        return RewardModelSpec("classifier", partial(causal_classifier_input, encode, config.pad_token_id), head)
     return RewardModelSpec("classifier", encode, head, causal=False)

@@ -4,20 +4,12 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from outrider.platform.backends.loader import (
-    ModelPlan,
-    load_model,
-    load_program,
-    plan_model,
-    prepare_torch,
-    weight_format,
-)
+from outrider.platform.backends import loader
 from outrider.platform.backends.torch.model import describe_torch_backend
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -91,8 +83,7 @@ class ModelScorer(Scorer):
         return [*self._score(batch[: len(batch) // 2]), *self._score(batch[len(batch) // 2 :])]
 
 
-@dataclass(frozen=True)
-class _AllocatedInput:
+class _AllocatedInput(NamedTuple):
     """An input that has a KV slot for every token."""
 
     tokens: RewardTokens
@@ -108,14 +99,15 @@ class CausalScorer(ModelScorer):
     attends.
     """
 
-    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: ModelPlan, pass_rows: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: loader.ModelPlan, pass_rows: int) -> None:
         native = plan.backend != "transformers"
         # Other architectures may scale or cap their logits, so transformers computes their token logits.
         self._weights = spec.head.weights(checkpoint) if native or spec.head.layers else []
         if native:
-            model = load_program(decoder_program(checkpoint, head=False), plan, weight_format(checkpoint, plan))
+            program = decoder_program(checkpoint, head=False)
+            model = loader.load_program(program, plan, loader.weight_format(checkpoint, plan))
         else:
-            model = load_model(checkpoint, plan)
+            model = loader.load_model(checkpoint, plan)
         super().__init__(checkpoint.name, spec, model.max_model_len)
         self._model, self._pass_rows, self._flops = model, pass_rows, flops_per_token(checkpoint, head=not native)
         self.description, self.weight_bytes = model.description, model.weight_bytes
@@ -163,21 +155,20 @@ class CausalScorer(ModelScorer):
                 slots = segment.slots[list(segment.output_spec.rows)].tolist()
                 self._rewards.update(zip(slots, self._rewards_of(readout) if slots else (), strict=True))
         scores = []
-        for allocated in sub_batch:
-            rewards = [self._rewards[slot] for slot in allocated.kv.slots[allocated.tokens.reward_positions].tolist()]
-            computed = allocated.kv.num_computed_tokens - allocated.num_cached_tokens
+        for tokens, kv, num_cached_tokens in sub_batch:
+            rewards = [self._rewards[slot] for slot in kv.slots[tokens.reward_positions].tolist()]
+            computed = kv.num_computed_tokens - num_cached_tokens
             scores.append(ScorerOutput(rewards, computed, computed * self._flops))
-            allocated.kv.truncate(0)
+            kv.truncate(0)
         return scores
 
     def _passes(self, sub_batch: list[_AllocatedInput]) -> Iterator[list[Segment]]:
         """Splits the uncached tokens into forward passes of at most `pass_rows` rows, in order."""
         segments, free_rows = [], self._pass_rows
-        for allocated in sub_batch:
-            start = allocated.num_cached_tokens
-            while start < allocated.kv.num_computed_tokens:
-                rows = range(start, min(start + free_rows, allocated.kv.num_computed_tokens))
-                segments.append(self._segment(allocated, rows))
+        for tokens, kv, start in sub_batch:
+            while start < kv.num_computed_tokens:
+                rows = range(start, min(start + free_rows, kv.num_computed_tokens))
+                segments.append(self._segment(tokens, kv, rows))
                 start, free_rows = rows.stop, free_rows - len(rows)
                 if not free_rows:
                     yield segments
@@ -185,8 +176,8 @@ class CausalScorer(ModelScorer):
         if segments:
             yield segments
 
-    def _segment(self, allocated: _AllocatedInput, rows: range) -> Segment:
-        (ids, positions), slots, part = allocated.tokens, allocated.kv.slots, slice(rows.start, rows.stop)
+    def _segment(self, tokens: RewardTokens, kv: SequenceKV, rows: range) -> Segment:
+        (ids, positions), slots, part = tokens, kv.slots, slice(rows.start, rows.stop)
         wanted = [position - rows.start for position in positions if position in rows]
         own_head = bool(self._weights)
         output_spec = OutputSpec(wanted, hidden_states=own_head, logits=not own_head) if wanted else OutputSpec()
@@ -204,7 +195,7 @@ class CausalScorer(ModelScorer):
 class ClassifierScorer(ModelScorer):
     """A scorer that reads the whole text on every call, in padded batches. It has no KV cache."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: ModelPlan) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: RewardModelSpec, plan: loader.ModelPlan) -> None:
         # Imported late, since transformers' models are slow to import.
         from transformers import AutoModelForSequenceClassification
 
@@ -212,7 +203,7 @@ class ClassifierScorer(ModelScorer):
 
         tokenizer = checkpoint.hf_tokenizer  # its length limit excludes positions that the model reserves
         super().__init__(checkpoint.name, spec, min(checkpoint.max_model_len, tokenizer.model_max_length))
-        dtype = prepare_torch(plan, weight_format(checkpoint, plan))
+        dtype = loader.prepare_torch(plan, loader.weight_format(checkpoint, plan))
         self._module = load_module(AutoModelForSequenceClassification, checkpoint, dtype).to(plan.device)
         self._device, self._flops = plan.device, flops_per_token(checkpoint, head=False)
         self._pad_id = getattr(checkpoint.config.get_text_config(), "pad_token_id", None)
@@ -254,13 +245,12 @@ class ClassifierScorer(ModelScorer):
         }
 
 
-@dataclass(frozen=True)
-class ScorerPlan:
+class ScorerPlan(NamedTuple):
     """A reward model that has been checked and planned, without reading its weights."""
 
     checkpoint: Checkpoint
     spec: RewardModelSpec
-    model: ModelPlan
+    model: loader.ModelPlan
     pass_rows: int
 
     def load(self) -> ModelScorer:
@@ -274,5 +264,5 @@ def plan_scorer(config: DecoderConfig, settings: ScorerSettings, concurrent_work
     checkpoint = Checkpoint(str(config.reward))
     spec = resolve_reward_model(checkpoint, settings)
     language_model = spec.causal and not (spec.head.layers and is_native(checkpoint.config))
-    plan = plan_model(checkpoint, config, "reward", concurrent_workers, language_model=language_model)
+    plan = loader.plan_model(checkpoint, config, "reward", concurrent_workers, language_model=language_model)
     return ScorerPlan(checkpoint, spec, plan, config.prefill_chunk)

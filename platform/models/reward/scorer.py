@@ -67,9 +67,7 @@ class ScorerSettings(Checked):
 
     reward_format: RewardFormat = option("auto", "The reward model's format; auto detects it from the checkpoint")
     reward_label: str | int | None = option(None, "The classifier's class that counts as good, by name or index", low=0)
-    reward_input: ClassifierInputFormat = option(
-        "auto", "A classifier's input: the reply alone, the prompt and reply as a pair, or a chat"
-    )
+    reward_input: ClassifierInputFormat = option("auto", "A classifier's input: reply, pair (prompt and reply) or chat")
     rubric: str | None = option(None, "The question that a judge answers with yes or no")
 
 
@@ -93,7 +91,5 @@ class FunctionScorer(Scorer):
                 return ScorerOutput([float(each) for each in rewards])
         except (Exception, SystemExit) as error:
             return OutriderError(f"The scorer {self._name} failed: {describe_exception(error, self._file)}")
-        return OutriderError(
-            f"The scorer {self._name} returned {reprlib.repr(value)}. "
-            "Return a finite number, or a list with one for each step."
-        )
+        fix = "Return a finite number, or a list with one for each step."
+        return OutriderError(f"The scorer {self._name} returned {reprlib.repr(value)}. {fix}")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from outrider import LLM, SamplingParams
 from outrider.pipelines.methods.search import cntp, phi_decoding
 from outrider.pipelines.methods.search.optscale import prob_below
-from outrider.pipelines.search.clustering import cluster_shares, tf_idf
+from outrider.pipelines.methods.search.phi_decoding import cluster_shares, tf_idf
 from outrider.pipelines.search.search import Search
 from outrider.platform.core.errors import InputError
 from outrider.platform.sampling.sampler import derive_key
