@@ -76,8 +76,9 @@ class SearchLauncher(Launcher):
             raise InputError(problem, key=(name,))
 
     def close(self) -> None:
-        for workers in filter(None, (self._scorers, self._writer)):
-            workers.close()
+        for workers in (self._scorers, self._writer):
+            if workers:
+                workers.close()
         self._writer = self._scorers = None
 
     def _engine_config(self, config: DecoderConfig) -> DecoderConfig:
@@ -105,9 +106,9 @@ class SearchLauncher(Launcher):
 
     def _start_writer(self, config: DecoderConfig, executor: Executor, spec: WorkerSpec) -> Executor:
         """Starts a second engine, in which the draft model is the target."""
-        tokenizer, quantization = self._draft_generator(config).tokenizer, {"target": config.quantization.get("draft")}
-        plain = replace(self._engine_config(config), draft=config.draft, method="plain", quantization=quantization)
-        own = plain.with_draft_as_model()
+        plain = replace(self._engine_config(config), draft=config.draft, method="plain")
+        own = replace(plain, quantization={"target": config.quantization.get("draft")}).with_draft_as_model()
+        tokenizer = self._draft_generator(config).tokenizer
         self._writer = self._writer or Executor(own, tokenizer, executor.overrides, executor)
         self._writer.start(own, {TARGET: replace(spec, role="target")})
         self.model_info[WRITER] = self._writer.model_info[TARGET]
