@@ -53,10 +53,10 @@ class TorchCommunicator:
     def gather(self, rows: Tensor) -> None:
         if len(rows):
             ranks, width = self._group.size(), rows.shape[1]
-            own = rows[:, : -(-width // ranks)].contiguous()
-            every = own.new_empty(ranks * len(own), own.shape[1])
-            self._finish(self._group._allgather_base(every, own, self._gathering))
-            rows.copy_(every.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)[:, :width])
+            shard = rows[:, : -(-width // ranks)].contiguous()
+            shards = shard.new_empty(ranks * len(shard), shard.shape[1])
+            self._finish(self._group._allgather_base(shards, shard, self._gathering))
+            rows.copy_(shards.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1)[:, :width])
 
     def _finish(self, work: Any) -> None:
         self.calls += 1
@@ -84,4 +84,5 @@ def _connect(store: Any, rank: int, ranks: int, device: str) -> Any:
 def _interface(address: str) -> str | None:
     import psutil  # importing Ray puts a copy on the path
 
-    return next((name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own)), None)
+    interfaces = psutil.net_if_addrs()
+    return next((name for name in interfaces if any(each.address == address for each in interfaces[name])), None)

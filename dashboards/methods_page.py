@@ -42,7 +42,7 @@ _FAMILIES = {
         "options. [Further parts](diffusion-parts.md) gives their limits.",
     ),
     "guided": (
-        "Guided decoding",
+        "Guided search",
         "These methods [search](../guides/search.md) for a better reply than plain decoding's, so all are lossy. "
         "An exact method generates their steps, and uses a draft model if there is one. "
         "[Search methods](search-methods.md) says how each one searches, and [Rewards](rewards.md) says what can be a "

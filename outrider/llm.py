@@ -79,14 +79,14 @@ class LLM:
         if not _is_list(prompts):
             raise InputError(f"Give the prompts as a list, not as {type(prompts).__name__}.")
         jobs, errors = [], list[InputError | None]()
-        for index, (prompt, own) in enumerate(zip(prompts, _params_per_prompt(params, len(prompts)), strict=True)):
+        for index, sampling in enumerate(_params_per_prompt(params, len(prompts))):
             try:
-                jobs.append(self._make_job(prompt, own, is_chat, f"Prompt {index}"))
-                errors += [None] * own.n
+                jobs.append(self._make_job(prompts[index], sampling, is_chat, f"Prompt {index}"))
+                errors += [None] * sampling.n
             except InputError as error:
                 if not return_errors:
                     raise
-                errors += [error] * own.n
+                errors += [error] * sampling.n
         # A position without an input error takes the engine's next result.
         results = iter(list(self._decoder.results(jobs)) if return_errors else self._decoder.outputs(jobs))
         return [error or next(results) for error in errors]
@@ -130,6 +130,6 @@ def _is_id(value: Any) -> bool:
 
 def _params_per_prompt(params: Params, count: int) -> Sequence[SamplingParams]:
     each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
-    if len(each) != count or not all(isinstance(own, SamplingParams) for own in each):
+    if len(each) != count or not all(isinstance(item, SamplingParams) for item in each):
         raise InputError(f"params must be one SamplingParams, or a list with one for each of the {count} prompts.")
     return each  # type: ignore[return-value]

@@ -17,7 +17,7 @@ from outrider.pipelines.registry.method import Method, find_method, install_plug
 from outrider.pipelines.registry.plugins import warn_of_import_errors
 from outrider.pipelines.workers.executor import Executor, ExecutorOverrides
 from outrider.pipelines.workers.launcher import Launcher
-from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.memory_plan import MemoryPlanner, ModelInspector
 from outrider.pipelines.workers.placement import device_count, plan_draft, plan_target
 from outrider.pipelines.workers.spec import DRAFT, TARGET, ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import check_tensor_parallel, plan_model
@@ -43,14 +43,19 @@ class Decoder:
     """Checks a config, starts its workers when they are first needed, and decodes requests from any thread.
 
     This is the counterpart of vLLM's `LLMEngine`. The method's declaration names the `Launcher` that plans and starts
-    the workers, the `Executor` owns those workers, and an `EngineClient` carries requests to the engine.
+    the workers, and the `Executor` owns those workers.
+
+    A step runs by `EngineClient.run_engine` -> `Executor.advance` -> `TargetWorker.advance` -> `EngineCore.step`, where
+    the executor calls the worker by the method's name, perhaps in another process. A search puts a `SearchEngine` in
+    front of that chain. vLLM nests these the other way round, with the executor inside the engine core. Here the engine
+    core lives in the target's worker, so that no round passes through the caller's process.
     """
 
     def __init__(self, config: DecoderConfig, overrides: ExecutorOverrides | None = None) -> None:
         """Raises `InputError` for whatever is wrong with the config and can be found without loading weights."""
         install_plugins(config.plugins)
-        self._models = MemoryEstimator()
-        self.checkpoint = self._models.open_checkpoint(config.model_source)
+        self._inspector = ModelInspector()
+        self.checkpoint = self._inspector.open_checkpoint(config.model_source)
         self.config, self.overrides = self._with_actual_method(config), overrides or ExecutorOverrides()
         self.max_model_len = min(self.checkpoint.max_model_len, config.cache_tokens or self.checkpoint.max_model_len)
         check_tensor_parallel(self.checkpoint, config)
@@ -114,7 +119,7 @@ class Decoder:
         plan = {TARGET: plan_target(config)}
         if with_draft and (draft := plan_draft(config)).model:
             plan[DRAFT] = draft
-        return self._memory_planner.check_local(config, plan, self._models)
+        return self._memory_planner.check_local(config, plan, self._inspector)
 
     def prepare(self, request: ChatRequest | CompletionRequest) -> PreparedRequest:
         """Turns an OpenAI request into jobs, without loading weights. An error's first key is the field at fault."""
@@ -161,14 +166,14 @@ class Decoder:
                 log.warning("%s, with these options, does not use the reward. Try best-of-n.", config.method)
 
     def stream(
-        self, jobs: Sequence[Job], seconds: float = 0.0, delays: Sequence[float] | None = None
+        self, jobs: Sequence[Job], output_interval_s: float = 0.0, delays: Sequence[float] | None = None
     ) -> Generator[tuple[int, Piece], None, None]:
         """Yields pieces as they are committed, each with its job's index. Closing the iterator aborts the jobs.
 
-        The engine runs for `seconds` between outputs. With `delays`, each job arrives that many seconds from now, and
-        the engine admits no later request before then.
+        The engine runs for `output_interval_s` between outputs. With `delays`, each job arrives that many seconds from
+        now, and the engine admits no later request before then.
         """
-        yield from self.engine_client().stream(jobs, seconds, delays)
+        yield from self.engine_client().stream(jobs, output_interval_s, delays)
 
     def engine_client(self) -> EngineClient:
         """The client of the running engine. An engine is started if none is running."""
@@ -253,13 +258,13 @@ class Decoder:
 
     def _launcher(self, method: Method) -> Launcher:
         if method.launcher not in self._launchers:
-            make = pkgutil.resolve_name(method.launcher)
-            self._launchers[method.launcher] = make(self.checkpoint, self.tokenizer, self.max_model_len, self._models)
+            args = self.checkpoint, self.tokenizer, self.max_model_len, self._inspector
+            self._launchers[method.launcher] = pkgutil.resolve_name(method.launcher)(*args)
         return self._launchers[method.launcher]
 
     def _open_draft(self) -> tuple[Checkpoint | None, DraftHead | None]:
         spec = plan_draft(self.config)
-        return self._models.open_model(self.config, spec) if spec.model else (None, None)
+        return self._inspector.open_model(self.config, spec) if spec.model else (None, None)
 
     def _with_actual_method(self, config: DecoderConfig) -> DecoderConfig:
         """A method may name another to run in its place on this target, as `auto` does on a diffusion model."""

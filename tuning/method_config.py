@@ -38,7 +38,7 @@ class MethodConfig:
         return method.exactness_of(method.configure(self.options))
 
     @property
-    def is_guided(self) -> bool:
+    def is_search(self) -> bool:
         return find_method(self.method).family == "guided"
 
     @property

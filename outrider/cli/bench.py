@@ -74,7 +74,7 @@ def bench(
     timeline_file = OutputFile(timeline, "--timeline", "timeline", inputs) if timeline else None
     method_configs = configs_for_command(methods, decoding.options, config)
     for name, method_config in method_configs.items() if stand_in else ():
-        if method_config.is_guided:
+        if method_config.is_search:
             raise InputError(f"{name} is only ever run for real, so it cannot be predicted. Drop --stand-in.")
         if find_method(method_config.method).default_requirements.draft.any_tokenizer:
             raise InputError(f"{name} drafts in other tokens than a recording holds. Drop --stand-in.")

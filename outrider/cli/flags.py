@@ -51,7 +51,7 @@ class DecoderFlags:
     draft_vocabulary: Annotated[
         str | None, _decoder(metavar="FILE|N", help="Draft only the tokens in FILE, or the N lowest token ids.")
     ] = None
-    reward: Annotated[str | None, _decoder(help="A guided method's reward model, or FILE.py:FUNCTION.")] = None
+    reward: Annotated[str | None, _decoder(help="A search method's reward model, or FILE.py:FUNCTION.")] = None
     method: Annotated[str | None, _decoder(help="The decoding method: see `outrider methods`. Default: auto.")] = None
     set: Annotated[list[str] | None, _decoder(metavar="KEY=VALUE", help="Set an option of the method.")] = None
     config: Annotated[Path | None, _decoder(help="A decoder file in YAML. Flags override its values.")] = None

@@ -102,7 +102,7 @@ def _stream(decoder: "Decoder", job: "Job") -> None:
         if output and (count := len(output.token_ids)) > 1:
             tokens, seconds = timed_tokens_and_seconds(output, decoder)
             details = f"{count / output.stats.target_passes:.2f} a pass"
-            if MethodConfig(decoder.config.method).is_guided:
+            if MethodConfig(decoder.config.method).is_search:
                 gflops = format_amount(total_gflops(request_cost(output.stats, decoder.model_info)))
                 details = f"{output.stats['discarded_tokens']:,} more discarded, about {gflops} GFLOPs"
             speed = f"{tokens / seconds:.1f} tokens/s"

@@ -61,7 +61,7 @@ def verify(
     else:
         terminal.show_checks(checks)
     if method_config.exactness == "lossy":
-        reason = "is lossy: it looks for another reply than plain's. So" if method_config.is_guided else "is lossy, so"
+        reason = "is lossy: it looks for another reply than plain's. So" if method_config.is_search else "is lossy, so"
         print(f"{config.method} {reason} it was compared with itself in other batches. See `bench`.", file=sys.stderr)
     elif causal and config.method != "plain" and not any(check.accepted for check in checks):
         print(f"No draft of {config.method} was accepted on these prompts, so little was tested.", file=sys.stderr)

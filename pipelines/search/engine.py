@@ -154,9 +154,9 @@ class SearchEngine:
                     requests[op.generator].append(state.make_step_request(id, op))
                 else:
                     score_ops.append((state, op))
-        for role, own in requests.items():
-            if own:
-                self._submit_to(role, own)
+        for role, batch in requests.items():
+            if batch:
+                self._submit_to(role, batch)
         if score_ops:
             assert self.context.scorers
             self._scoring[self.context.scorers.submit([op.input for _, op in score_ops])] = score_ops

@@ -107,10 +107,10 @@ class SearchLauncher(Launcher):
     def _start_writer(self, config: DecoderConfig, executor: Executor, spec: WorkerSpec) -> Executor:
         """Starts a second engine, in which the draft model is the target."""
         plain = replace(self._engine_config(config), draft=config.draft, method="plain")
-        own = replace(plain, quantization={"target": config.quantization.get("draft")}).with_draft_as_model()
+        plain = replace(plain, quantization={"target": config.quantization.get("draft")}).with_draft_as_model()
         tokenizer = self._draft_generator(config).tokenizer
-        self._writer = self._writer or Executor(own, tokenizer, executor.overrides, executor)
-        self._writer.start(own, {TARGET: replace(spec, role="target")})
+        self._writer = self._writer or Executor(plain, tokenizer, executor.overrides, executor)
+        self._writer.start(plain, {TARGET: replace(spec, role="target")})
         self.model_info[WRITER] = self._writer.model_info[TARGET]
         return self._writer
 

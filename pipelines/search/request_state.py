@@ -62,11 +62,11 @@ class SearchRequestState:
 
     def make_step_request(self, id: int, op: GenerateOp) -> Request:
         """The request resumes the path's reply, so that penalties, stop strings and grammars see the whole reply."""
-        own, ids = self.reply.request, op.path.ids(op.generator)
+        parent, ids = self.reply.request, op.path.ids(op.generator)
         prompt, pause = self.search.prompts[op.generator], replace(op.pause, start=len(ids))
         if isinstance(op, LogprobOp):
-            return Request(id, prompt + ids, op.params, own.seed)
-        return Request(id, prompt, op.params, own.seed, op.stream, 0, ResumeState(ids), pause, self._token_stats)
+            return Request(id, prompt + ids, op.params, parent.seed)
+        return Request(id, prompt, op.params, parent.seed, op.stream, 0, ResumeState(ids), pause, self._token_stats)
 
     def finish_step(self, request: StepRequest, output: Output) -> None:
         op, pieces = request.op, request.pieces

@@ -9,7 +9,7 @@ import torch
 
 from outrider.actors.handle import Future, Handle
 from outrider.pipelines.engine.timeline import Timeline, TimelineEvent
-from outrider.pipelines.workers.memory_plan import MemoryEstimator
+from outrider.pipelines.workers.memory_plan import ModelInspector
 from outrider.pipelines.workers.spec import ModelInfo, WorkerSpec
 from outrider.pipelines.workers.tensor_parallel import TensorParallelRank
 from outrider.platform.backends.loader import ModelPlan, load_model, plan_model, weight_format
@@ -46,7 +46,7 @@ class FencedHandle:
         return self.handle.call("call_fenced", self.epoch, method, args)
 
 
-class ModelWorker(TensorParallelRank, MemoryEstimator):
+class ModelWorker(TensorParallelRank, ModelInspector):
     """Holds one model, or one part of a model, at a time. The model stays loaded from one engine to the next."""
 
     is_optional: ClassVar[bool] = False  # as in `WorkerSpec`
@@ -76,8 +76,8 @@ class ModelWorker(TensorParallelRank, MemoryEstimator):
     def load(self, config: DecoderConfig, spec: WorkerSpec) -> ModelInfo:
         """Loads the specified model, unless exactly that model is already loaded."""
         checkpoint, head = self.open_model(config, spec)
-        own = spec.worker_config(config)
-        plan = plan_model(checkpoint, own, spec.role, spec.concurrent_workers, spec.layer_fraction, shard=self.shard)
+        config, concurrent_workers = spec.worker_config(config), spec.concurrent_workers
+        plan = plan_model(checkpoint, config, spec.role, concurrent_workers, spec.layer_fraction, shard=self.shard)
         if self._loaded == (spec.layers, plan) and self.checkpoint is checkpoint and self.head is head:
             return self.model_info
         self.unload()  # first, since the next model may need the memory

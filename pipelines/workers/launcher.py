@@ -4,7 +4,7 @@ from outrider.pipelines.engine.client import EngineProtocol
 from outrider.pipelines.registry.method import Method, resolve_method
 from outrider.pipelines.speculative.head_detection import DraftSource, check_head
 from outrider.pipelines.workers.executor import Executor
-from outrider.pipelines.workers.memory_plan import MemoryEstimator
+from outrider.pipelines.workers.memory_plan import ModelInspector
 from outrider.pipelines.workers.placement import plan_draft, plan_engine_workers, split_target
 from outrider.pipelines.workers.spec import ModelInfo, PlacementPlan
 from outrider.platform.backends.loader import plan_model
@@ -21,8 +21,8 @@ class Launcher:
     A `Decoder` keeps one launcher of each class, so a subclass can keep its workers from one start to the next.
     """
 
-    def __init__(self, target: Checkpoint, tokenizer: Tokenizer, max_model_len: int, models: MemoryEstimator) -> None:
-        self.target, self.tokenizer, self.max_model_len, self._models = target, tokenizer, max_model_len, models
+    def __init__(self, target: Checkpoint, tokenizer: Tokenizer, max_model_len: int, inspector: ModelInspector) -> None:
+        self.target, self.tokenizer, self.max_model_len, self._inspector = target, tokenizer, max_model_len, inspector
         self.model_info: dict[str, ModelInfo] = {}  # for the workers that are not the executor's
         self._same_vocab = {target.name}  # the models that are known to have the target's vocabulary
 
@@ -35,7 +35,7 @@ class Launcher:
             needed = required.description
             raise InputError(f"{method.name} needs {needed}. Name one with --draft, or use a method such as auto.")
         if with_draft := required.use != "unused" and bool(name):
-            draft, head = self._models.open_model(config, plan_draft(config))
+            draft, head = self._inspector.open_model(config, plan_draft(config))
             if not head and config.placement == "local":
                 plan_model(draft, config, "draft")
             check_head(method.name, required, head, str(name))

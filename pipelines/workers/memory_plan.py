@@ -26,8 +26,8 @@ class MemoryEstimate(NamedTuple):
     requirement: MemoryRequirement
 
 
-class MemoryEstimator:
-    """Opens each model's files once, and estimates a worker's memory. It must run on the worker's own device."""
+class ModelInspector:
+    """Opens each model's files once, and reads from them what can be known without loading the weights."""
 
     def __init__(self) -> None:
         self.open_checkpoint, self._open_head = cache(Checkpoint), cache(open_head)
@@ -39,7 +39,7 @@ class MemoryEstimator:
         return head.checkpoint if head else self.open_checkpoint(spec.model), head
 
     def estimate_memory(self, config: DecoderConfig, spec: WorkerSpec) -> MemoryEstimate:
-        """This also downloads the weights, and raises if their files are damaged."""
+        """Must run on the worker's device. This also downloads the weights, and raises if their files are damaged."""
         checkpoint, head = self.open_model(config, spec)
         config = replace(spec, cache_tokens=None).worker_config(config)
         unsized, shard = replace(config, cache_tokens=None), Shard(0, spec.num_ranks)
@@ -72,9 +72,9 @@ class MemoryPlanner:
         self._resident: dict[str, tuple[str, MemoryRequirement]] = {}
         self._cache_tokens: dict[str, int] = {}
 
-    def check_local(self, config: DecoderConfig, plan: PlacementPlan, estimator: MemoryEstimator) -> PlacementPlan:
+    def check_local(self, config: DecoderConfig, plan: PlacementPlan, inspector: ModelInspector) -> PlacementPlan:
         """Raises if the workers would not fit in this process. Returns their plan with cache sizes."""
-        estimates = self._estimate(config, plan, dict.fromkeys(plan, LocalHandle(estimator)), LocalPlacement())
+        estimates = self._estimate(config, plan, dict.fromkeys(plan, LocalHandle(inspector)), LocalPlacement())
         return _with_cache_sizes(plan, self._size_caches(plan, estimates))
 
     def set_plan(self, config: DecoderConfig, plan: PlacementPlan) -> None:
@@ -110,7 +110,7 @@ class MemoryPlanner:
         }
         missing = {name: plan[name] for name, key in keys.items() if key not in self._estimates}
         empty = {spec.device for spec in missing.values()} - on_device.keys()
-        temporary = {at: placement.start_worker("memory estimator", MemoryEstimator, device=at) for at in empty}
+        temporary = {at: placement.start_worker("memory estimator", ModelInspector, device=at) for at in empty}
         on_device |= temporary
         try:
             calls = {

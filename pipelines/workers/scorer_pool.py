@@ -118,10 +118,11 @@ class ScorerPool:
                 self._backlog[replica] += 1
 
         def collect(replica: ScorerReplica, part: Future[ScorerResults]) -> None:
-            own = [_as_scorer_error(error)] * len(indices_of[replica]) if (error := part.exception()) else part.result()
+            error = part.exception()
+            outputs = [_as_scorer_error(error)] * len(indices_of[replica]) if error else part.result()
             with self._lock:
-                self._backlog[replica] -= len(own)
-                scores.update(zip(indices_of[replica], own, strict=True))
+                self._backlog[replica] -= len(outputs)
+                scores.update(zip(indices_of[replica], outputs, strict=True))
                 complete = len(scores) == len(inputs)
             if complete:
                 result.set_result([scores[index] for index in range(len(inputs))])

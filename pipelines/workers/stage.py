@@ -63,10 +63,10 @@ class PipelineParallelModel(Model):
             batch = [stage_input(*pair, layers, is_last) for pair in zip(segments, hidden, strict=True)]
             results = stage.call("run_stage", batch).result()
             hidden = [output.hidden for output in results]
-            aux_states = [own | output.aux_hidden_states for own, output in zip(aux_states, results, strict=True)]
+            aux_states = [states | output.aux_hidden_states for states, output in zip(aux_states, results, strict=True)]
         return [
-            replace(output.readout, aux_hidden_states={layer: torch.from_numpy(rows) for layer, rows in own.items()})
-            for output, own in zip(results, aux_states, strict=True)
+            replace(output.readout, aux_hidden_states={layer: torch.from_numpy(rows) for layer, rows in states.items()})
+            for output, states in zip(results, aux_states, strict=True)
         ]
 
     def export_kv(self, slots: Int32Array) -> Tensor:

@@ -167,24 +167,24 @@ class TensorParallelModel(Model):
     Every rank writes a token to the same slot of its own KV cache.
     """
 
-    def __init__(self, own: Model, leader: TensorParallelRank, followers: list[Handle]) -> None:
-        self._own, self._leader, self._followers = own, leader, followers
-        self.vocab_size, self.max_model_len, self.num_kv_slots = own.vocab_size, own.max_model_len, own.num_kv_slots
-        self.weight_bytes, self.slot_bytes, self.simulated_cost = own.weight_bytes, own.slot_bytes, own.simulated_cost
-        self.description = f"{own.description}, {1 + len(followers)} ranks"
+    def __init__(self, shard: Model, leader: TensorParallelRank, followers: list[Handle]) -> None:
+        self._shard, self._leader, self._followers = shard, leader, followers
+        self.vocab_size, self.max_model_len = shard.vocab_size, shard.max_model_len
+        self.weight_bytes, self.slot_bytes, self.num_kv_slots = shard.weight_bytes, shard.slot_bytes, shard.num_kv_slots
+        self.description, self.simulated_cost = f"{shard.description}, {1 + len(followers)} ranks", shard.simulated_cost
 
     def run(self, segments: Sequence[Segment]) -> list[Readout]:
         if any(segment.output_spec.attention_layers for segment in segments):
             raise InputError("A model that is split over ranks cannot report its attention. Drop tensor_parallel.")
-        return self._leader.lead_pass(self._own, segments)
+        return self._leader.lead_pass(self._shard, segments)
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         parts = [follower.call("export_kv", slots) for follower in self._followers]
-        return torch.stack([self._own.export_kv(slots).cpu(), *(part.result() for part in parts)], 1)
+        return torch.stack([self._shard.export_kv(slots).cpu(), *(part.result() for part in parts)], 1)
 
     def import_kv(self, slots: Int32Array, entries: Tensor) -> None:
-        own, *parts = entries.unbind(1)
-        self._own.import_kv(slots, own)
+        first, *parts = entries.unbind(1)
+        self._shard.import_kv(slots, first)
         for follower, part in zip(self._followers, parts, strict=True):
             follower.call("import_kv", slots, part).result()
 

@@ -1,4 +1,4 @@
-"""What holds for every guided method."""
+"""What holds for every search method."""
 
 from contextlib import closing
 

@@ -1,4 +1,4 @@
-"""Guided decoders on tiny models, with scorers that are plain functions."""
+"""Search decoders on tiny models, with scorers that are plain functions."""
 
 from pathlib import Path
 

@@ -134,7 +134,7 @@ def timed_tokens_and_seconds(output: Output, decoder: Decoder, include_prefill: 
     The first chunk of a denoiser or a search may be its whole reply, so their prefill is always included.
     """
     stats, count = output.stats, len(output.token_ids)
-    if include_prefill or decoder.checkpoint.denoiser_spec or _is_guided(decoder):
+    if include_prefill or decoder.checkpoint.denoiser_spec or _is_search(decoder):
         return count, stats.prefill_s + stats.decode_s
     return count - 1, stats.decode_s
 
@@ -173,13 +173,13 @@ def _timed_outputs(
     return [result if isinstance(result, OutriderError) else timed(i) for i, result in enumerate(results)]
 
 
-def _is_guided(decoder: Decoder) -> bool:
-    return MethodConfig(decoder.config.method).is_guided
+def _is_search(decoder: Decoder) -> bool:
+    return MethodConfig(decoder.config.method).is_search
 
 
 def _peak_kv_slots(decoder: Decoder, output: Output, rounds: list[RoundMetrics]) -> int:
     """The most KV slots that the request held. For a search, an upper bound: the prompt and every generated token."""
-    if _is_guided(decoder):
+    if _is_search(decoder):
         return output.prompt_tokens + len(output.token_ids) + output.stats["discarded_tokens"]
     return max(round_.peak_slots for round_ in rounds)
 
@@ -211,7 +211,7 @@ def _timed_output(
 
 
 def _phase_seconds(decoder: Decoder, stats: Stats) -> dict[str, float]:
-    if _is_guided(decoder):  # a search's candidates are in different phases at the same time
+    if _is_search(decoder):  # a search's candidates are in different phases at the same time
         return {"search": stats.prefill_s + stats.decode_s}
     other = max(0, stats.decode_s - stats.draft_s - stats.verify_s)
     return {"prefill": stats.prefill_s, "draft": stats.draft_s, "verify": stats.verify_s, "other": other}

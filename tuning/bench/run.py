@@ -58,7 +58,7 @@ def run_bench(
     evaluator = QualityEvaluator(workload.prompts, scorer, decoder.tokenizer.decode)
     _check_peers(peers, decoder, workload)
     check_method_configs(decoder, method_configs.values())
-    guided = [name for name, config in method_configs.items() if config.is_guided]
+    guided = [name for name, config in method_configs.items() if config.is_search]
     workload = replace(workload, include_prefill=workload.include_prefill or bool(guided))
     workers: dict[str, dict[str, ModelInfo]] = {}
     timelines: dict[str, dict[str, list[TimelineEvent]]] = {}
@@ -132,7 +132,7 @@ def _exclusion_reason(
         return f"{row.failed} of its requests failed, and are left out of its figures"
     if config and row.identical < 1 and target.is_bitwise and config.exactness == "exact":
         return "it is declared exact, but its replies differ from plain's. Run `outrider verify` on it"
-    if config and config.is_guided and row.score is not None and row.loss_basis == "agreement":
+    if config and config.is_search and row.score is not None and row.loss_basis == "agreement":
         return None  # a search is meant to differ from the baseline, and must win on its score
     if config and row.score_loss > max_score_loss and config.exactness == "lossy":
         return f"it loses {row.score_loss:.3f} in {row.loss_basis} against plain, and {max_score_loss:g} is allowed"

@@ -92,7 +92,7 @@ class Workload:
     params: SamplingParams  # for rows that have no sampling parameters of their own
     load: LoadPattern = ONE_AT_A_TIME
     raw: bool = False
-    # Whether a serial request's time includes its prefill, as it must beside a guided method.
+    # Whether a serial request's time includes its prefill, as it must beside a search method.
     include_prefill: bool = False
     skipped_rows: int = 0  # bad rows of the prompt file that were left out
 

@@ -175,9 +175,9 @@ class SweepConfig:
         return "predicted" if self.profile else "measured"
 
     @property
-    def is_guided(self) -> bool:
+    def is_search(self) -> bool:
         """Whether any of the sweep's methods is a guided search."""
-        return any(MethodConfig(method).is_guided for method in self.space)
+        return any(MethodConfig(method).is_search for method in self.space)
 
     @property
     def plain(self) -> MethodConfig:
@@ -262,7 +262,7 @@ def _decoder_and_space(
     if not methods:
         raise InputError("methods is empty. Name at least one, such as speculative.", key=("methods",))
     space = search_space([find_method(name) for name in methods], ranges)
-    if settings.profile and (guided := [name for name in space if MethodConfig(name).is_guided]):
+    if settings.profile and (guided := [name for name in space if MethodConfig(name).is_search]):
         raise InputError(f"{guided[0]} is only ever run for real, so it cannot be predicted. Drop the profile.")
     canvas = MethodConfig(BASELINE, fixed_values(ranges)).baseline.options
     placement = "ray" if _searches_devices(space) else decoder.placement

@@ -43,11 +43,11 @@ def sweep_fingerprint(sweep: SweepConfig, decoder: Decoder) -> dict[str, str]:
     settings, config = sweep.settings, sweep.decoder
     models: dict[str, ModelSource | str | None] = {"model": config.model_source}
     models["draft"] = config.draft_source if config.draft and not isinstance(decoder.head, SpdHead) else None
-    models["reward"] = config.reward if sweep.is_guided and not is_function_name(config.reward or "") else None
+    models["reward"] = config.reward if sweep.is_search and not is_function_name(config.reward or "") else None
     tasks = settings.lm_eval and asdict(settings.lm_eval) | {"include_path": None}
     parts = {
         "decoder": asdict(config)
-        | {"reward": _with_source(config.reward) if sweep.is_guided else None, "plugins": None}
+        | {"reward": _with_source(config.reward) if sweep.is_search else None, "plugins": None}
         | dict.fromkeys(REVISION_KEYS.values())  # a revision is identified by its commit, below
         | {f"{role} revision": name and Repository(name).revision for role, name in models.items()},
         "the hash of the plug-ins": sorted(plugin.digest for plugin in config.plugins) or None,

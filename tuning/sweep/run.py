@@ -136,7 +136,7 @@ def _evaluate_top_trials(
     final: HoldoutResult = worker.call("evaluate_on_holdout", finalists)
     winner, best, by_concurrency = final.comparison.winner.method, final.best, {}
     name = next((name for name in (winner, *finalists) if name not in (BASELINE, *final.comparison.faults)), None)
-    if name and not finalists[name].is_guided:  # a guided method gains score, not speed
+    if name and not finalists[name].is_search:  # a search method gains score, not speed
         progress(f"measuring {name} at higher concurrency", done, done)
         try:
             rows = [row for row in final.comparison.rows if row.method in (BASELINE, name)]

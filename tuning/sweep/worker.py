@@ -205,13 +205,13 @@ class SweepWorker:
         workload = Workload.build(
             self._decoder, prompts, self._sweep.params, self._sweep.load, self._sweep.settings.raw
         )
-        return replace(workload, include_prefill=self._sweep.is_guided, skipped_rows=self._sweep.skipped_rows)
+        return replace(workload, include_prefill=self._sweep.is_search, skipped_rows=self._sweep.skipped_rows)
 
     def _basis(self, config: MethodConfig) -> TimingBasis:
         """Only local placement is replayed, since cost tables do not show how concurrent workers slow each other."""
         if self._sweep.profile:
             return "predicted"
-        allowed = self._config.placement == "local" and self._sweep.settings.replay and not self._sweep.is_guided
+        allowed = self._config.placement == "local" and self._sweep.settings.replay and not self._sweep.is_search
         replayed = allowed and self._is_recordable and is_replayable(config.apply_to(self._config))
         return "replayed" if replayed else "measured"
 

@@ -154,7 +154,7 @@ def _compare(decoder: Decoder, prompt: Prompt, job: Job, plain: Output, other: O
         return None
     position, expected, found = first
     ids, params = job
-    if MethodConfig(decoder.config.method).is_guided:  # a search chooses whole steps, so a token has no logit gap
+    if MethodConfig(decoder.config.method).is_search:  # a search chooses whole steps, so a token has no logit gap
         is_fault = all(info.is_bitwise for info in decoder.model_info.values() if info.weight_bytes)
         return _mismatch(decoder, prompt, position, (expected, found), None, is_fault)
     gap = None

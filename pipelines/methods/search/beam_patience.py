@@ -13,6 +13,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
+    """The options of `beam-patience`."""
+
     beams: int = option(4, "The beam width", low=1, high=64, search=(2, 8))
     patience: float = option(2.0, "Finished replies to wait for, per beam", low=0.01, high=100, search=(0.5, 4.0))
     length_penalty: float = option(1.0, "A reply's score is its log-probability / length ** this", low=-10, high=10)

@@ -9,6 +9,8 @@ from outrider.pipelines.search.search import Path, Search, Searching
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `best-of-n`."""
+
     n: int = candidates_option(8)
 
 

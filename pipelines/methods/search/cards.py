@@ -16,6 +16,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `cards`."""
+
     goal: float = option(0.95, "The reward that a reply of max_tokens should reach", search=(0.6, 1.0))
     alpha: float = option(0.5, "The first threshold: 0 is the prompt's reward, and 1 is the goal", low=0, high=1)
     beta: float = option(0.05, "A reward this far below the threshold passes with probability 1/e; 0 never", low=0)

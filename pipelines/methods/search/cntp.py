@@ -15,6 +15,8 @@ PUNCTUATION = tuple(".,?!:;)]}\n")
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
+    """The options of `cntp`."""
+
     n: int = candidates_option(10, "The most samples of one clause")
     low: float = option(0.01, "The entropy, in nats, above which a clause is sampled more often", low=0)
     high: float = option(1.5, "The entropy at which a clause is sampled n times", low=0, search=(1.0, 4.0))

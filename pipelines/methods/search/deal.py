@@ -14,6 +14,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `deal`."""
+
     n: int = candidates_option(4, "Candidate tokens at each position")
     lookahead: int = option(16, "Greedy tokens scored with each candidate", low=0, high=1 << 20, search=(4, 32))
     strength: float = strength_option()

@@ -11,6 +11,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
+    """The options of `first-finish-search`."""
+
     n: int = candidates_option(4)
     block: int = option(16, "Tokens between checks for a finished reply; affects only the cost", low=1, high=1 << 20)
 

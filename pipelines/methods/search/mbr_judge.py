@@ -13,6 +13,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `mbr-judge`."""
+
     n: int = option(8, "The number of candidates; n(n - 1) pairs are scored", low=1, high=128, search=(3, 12))
 
 
@@ -20,8 +22,8 @@ def search(work: Search, options: Options) -> Searching[Path]:
     replies = yield from work.rivals([work.root] * options.n)
     scores = {reply: [work.start_score(reply, other) for other in replies if other is not reply] for reply in replies}
     totals = dict[Path, float]()
-    for reply, own in scores.items():
-        totals[reply] = sum((yield from wait(own)))
+    for reply, pending in scores.items():
+        totals[reply] = sum((yield from wait(pending)))
     return max(replies, key=totals.__getitem__)
 
 

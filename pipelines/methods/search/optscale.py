@@ -20,6 +20,8 @@ _GRID_RADIUS = 12  # standard deviations
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `optscale`."""
+
     n: int = candidates_option(16, "The most samples")
     first: int = option(4, "Initial samples, whose rewards are fitted", low=2, high=1024, search=(3, 8))
     goal: float = option(0.9, "The reward that the best sample should reach", low=0, high=1, search=(0.7, 0.99))

@@ -25,6 +25,8 @@ _KMEANS_ITERATIONS = 16
 
 @dataclass(frozen=True)
 class Options(LineOptions):
+    """The options of `phi-decoding`."""
+
     beams: int = option(4, "The beam width", low=1, high=32, search=(1, 4))
     branches: int = option(4, "Next lines sampled for each path", low=1, high=32, search=(2, 8))
     rounds: int = option(8, "The most lines that are searched for", low=1, high=1024, search=(2, 8))

@@ -14,6 +14,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(ParticleOptions):
+    """The options of `power-smc`."""
+
     alpha: float = option(4.0, "The exponent of the reply's probability", low=1, high=1000, search=(1.5, 8.0))
     ramp: int = option(0, "Tokens over which the exponent rises from 1 to alpha", low=0)
 

@@ -14,6 +14,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(LineOptions):
+    """The options of `predictive-decoding`."""
+
     n: int = candidates_option(8, "Rollouts sampled for each line")
     lookahead: int = option(6, "Lines in a rollout", low=1, high=1024, search=(2, 8))
     choice_temperature: float = option(0.05, "Rollout selection temperature", low=1e-6, high=1000, search=(0.01, 0.5))

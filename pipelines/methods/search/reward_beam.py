@@ -11,6 +11,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `reward-beam`."""
+
     beams: int = option(2, "The beam width", low=1, high=256, search=(1, 4))
     branches: int = option(4, "Next steps sampled for each path", low=1, high=256, search=(2, 8))
     step_tokens: int = step_tokens_option()

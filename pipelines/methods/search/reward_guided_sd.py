@@ -16,6 +16,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `reward-guided-sd`."""
+
     threshold: float | tuple[float, ...] = option(
         0.7,
         "The least reward that keeps a draft step; a list has one for each step, and its last repeats",

@@ -14,6 +14,8 @@ from outrider.pipelines.search.smc import ParticleOptions, run_smc
 
 @dataclass(frozen=True)
 class Options(ParticleOptions, RewardOptions):
+    """The options of `reward-smc`."""
+
     strength: float = strength_option()
 
 

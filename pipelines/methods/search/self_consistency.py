@@ -13,6 +13,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(RewardOptions):
+    """The options of `self-consistency`."""
+
     n: int = candidates_option(8)
     votes: Literal["equal", "reward"] = option("equal", "Whether votes count equally or by the reply's reward")
 

@@ -16,6 +16,8 @@ from outrider.platform.settings.schema import option
 
 @dataclass(frozen=True)
 class Options(SearchOptions):
+    """The options of `weak-to-strong-decoding`."""
+
     opening: int = option(512, "The most tokens that the draft model writes", low=1, high=1 << 20, search=(16, 512))
     window: int = option(6, "Consecutive tokens that the target must find likely", low=1, high=1024, search=(2, 12))
     threshold: float = option(0.8, "The geometric mean probability to reach", low=0, high=1, search=(0.3, 0.95))

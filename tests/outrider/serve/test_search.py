@@ -1,4 +1,4 @@
-"""Guided decoders behind the API."""
+"""Search decoders behind the API."""
 
 import json
 import pickle

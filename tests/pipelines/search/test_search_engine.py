@@ -65,7 +65,7 @@ def test_a_reply_ends_where_a_cache_that_only_its_worker_knew_is_full(tiny, monk
 def test_nothing_spins_while_the_next_request_is_not_yet_due(tiny, monkeypatch):
     made, step, steps = guided("best-of-n", tiny(), n=1), SearchEngine._step, []
     monkeypatch.setattr(SearchEngine, "_step", lambda engine: steps.append(step(engine)))
-    pieces = list(made.stream([(PROMPTS[1], params(max_tokens=1))] * 2, seconds=0.3, delays=[0, 0.3]))
+    pieces = list(made.stream([(PROMPTS[1], params(max_tokens=1))] * 2, output_interval_s=0.3, delays=[0, 0.3]))
     assert len(pieces) == 2 and len(steps) < 10
 
 

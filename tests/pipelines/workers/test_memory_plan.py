@@ -10,7 +10,7 @@ from outrider.actors.handle import LocalHandle
 from outrider.actors.placement import LocalPlacement
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.workers.executor import ExecutorOverrides
-from outrider.pipelines.workers.memory_plan import MemoryEstimator, MemoryPlanner
+from outrider.pipelines.workers.memory_plan import MemoryPlanner, ModelInspector
 from outrider.pipelines.workers.placement import plan_engine_workers, plan_scorers, plan_writer, split_target
 from outrider.platform.backends import triton
 from outrider.platform.backends.loader import load_model, plan_model, weight_format
@@ -76,7 +76,7 @@ def cache_sizes(gpus, model, draft=None, beside=(), planner=None, **settings):
     config = DecoderConfig(model, "speculative" if draft else "plain", draft, device="cuda", **settings)
     planner = planner or MemoryPlanner()
     plan = plan_engine_workers(config, split_target(config, Checkpoint(model).num_layers, None), bool(draft))
-    workers = {name: gpus.start_worker(name, MemoryEstimator, device=spec.device) for name, spec in plan.items()}
+    workers = {name: gpus.start_worker(name, ModelInspector, device=spec.device) for name, spec in plan.items()}
     plan |= {name: plan_writer(config) if name == "writer" else plan_scorers(config, 1)[name] for name in beside}
     planner.set_plan(config, plan)
     planner.allocate(workers, gpus, config.max_batch)
