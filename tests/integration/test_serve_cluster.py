@@ -12,6 +12,7 @@ import ray
 import yaml
 
 from outrider import LLM, InputError, SamplingParams
+from outrider.actors.factory import open_placement
 from outrider.cli.serve import bind_port
 from outrider.serve import build
 from tests.support.deployed_server import BIN, Endpoint, descendants, free_port, listening_hosts, outrider_serve, until
@@ -92,7 +93,7 @@ def deployed(cluster, model, tiny, tmp_path_factory):
 
 
 def test_more_replicas_than_the_cluster_holds_are_refused_by_the_builder(cluster, model):
-    with as_client(cluster.environment), ray.init(address=cluster.environment["RAY_ADDRESS"]):
+    with as_client(cluster.environment), open_placement("ray"):
         assert build({"model": model, "threads": 2, "replicas": 2})
         with pytest.raises(InputError, match=r"Cannot reserve .* has 4 CPU"):
             build({"model": model, "threads": 2, "replicas": 3})

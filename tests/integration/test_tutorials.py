@@ -57,4 +57,4 @@ def test_from_an_idea_to_a_table(follow):
     tables = list(Path("paper/tables").iterdir())
     assert {table.suffix for table in tables} == {".csv", ".tex"}
     assert any("ngram-vote" in table.read_text() for table in tables if table.suffix == ".tex")
-    assert {figure.suffix for figure in Path("paper/figures").iterdir()} == {".svg", ".pdf"}
+    assert {figure.suffix for figure in Path("paper/figures").iterdir()} == {".pdf", ".png"}
