@@ -84,11 +84,16 @@ def drafter_of(made):
     return handle and handle.worker
 
 
-def num_used_slots(component):
-    """How many slots of a drafter's or an expander's own KV cache requests hold. It is 0 if there is no such cache."""
+def _draft_kv_cache(component):
     while component and not isinstance(component, DraftKVCache):
         component = component._wrapped
-    return component.allocator.num_slots - component.allocator.num_free if component else 0
+    return component
+
+
+def num_used_slots(component):
+    """How many slots requests hold in the KV cache of a drafter or an expander, which must have such a cache."""
+    allocator = _draft_kv_cache(component).allocator
+    return allocator.num_slots - allocator.num_free
 
 
 def assert_nothing_held(made):
@@ -96,9 +101,10 @@ def assert_nothing_held(made):
     engine, drafter = worker_of(made).engine, None if scorer else drafter_of(made)
     assert not engine.has_work and not made.client.has_work
     assert engine.kv_cache_manager.num_free_slots == engine.kv_cache_manager.num_slots
-    assert not (drafter and (drafter._histories or num_used_slots(drafter)))
+    assert not (drafter and drafter._histories)
+    assert not (_draft_kv_cache(drafter) and num_used_slots(drafter))
     while drafter:
         assert not any(drafter._request_tables)
         drafter = drafter._wrapped
-    if table := getattr(scorer, "table", None):
-        assert table.num_free == table.num_slots
+    if scorer:
+        assert scorer.table.num_free == scorer.table.num_slots

@@ -71,9 +71,12 @@ def test_no_sequence_ever_reads_the_wrong_slot(seed):
 
 def test_a_slot_that_is_filled_again_inherits_no_successors():
     allocator = KVSlotAllocator(2)
-    drop_first_slot(allocator, cached(allocator, [1, 2]))  # the second slot stays alive, and the first is evicted
+    drop_first_slot(allocator, kv := cached(allocator, [1, 2]))  # the second slot stays alive, and the first is evicted
     cached(allocator, [9]).truncate(0)
     assert num_reusable(allocator, [9, 2]) == 1
+    kv.truncate(0)
+    cached(allocator, [1, 2])
+    assert num_reusable(allocator, [1, 2]) == 2
 
 
 def test_a_dropped_slot_moves_no_position_and_ends_the_cached_prefix():

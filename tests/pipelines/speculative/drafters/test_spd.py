@@ -188,7 +188,7 @@ def test_drafts_match_full_recomputation_through_fills_and_flushes(tmp_path, tar
     assert max(max(lengths) for lengths, _ in passes[1:]) <= len(module.stage_layers) + 1
 
     states = drafter.kv_cache.states.values()
-    assert all(len(rows) < 2 * len(module.stage_layers) for state in states for rows in state.hidden_states.values())
+    assert max(len(rows) for state in states for rows in state.hidden_states.values()) < 2 * len(module.stage_layers)
     for pipe in pipes:
         drafter.release(pipe.sync(), finished=True)
     assert not states and not num_used_slots(drafter)
