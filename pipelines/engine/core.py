@@ -36,7 +36,7 @@ class _Batch:
             if self.size == 1 or isinstance(error, WorkerDiedError):
                 raise
             # Calls can be repeated, so each is tried alone and only the one at fault fails.
-            return call.callee.handle.call(call.callee.method, [call.payload]).result()[0]
+            return (call.callee.handle.call(call.callee.method, [call.payload]).result() or [None])[0]
         return self.results[index]
 
 

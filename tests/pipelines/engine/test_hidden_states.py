@@ -75,6 +75,23 @@ def test_a_head_on_another_worker_gets_the_cached_states(target, head):
     assert again.stats.cached_tokens == len(PROMPT) - 1 and cached_drafts == drafts
 
 
+def test_a_drafter_that_raises_on_cached_states_fails_only_that_request(eagle3, monkeypatch):
+    made, prompts = eagle3(), [[200] * 50, PROMPT]
+    expected = replies(run(made, prompts))
+    worker = worker_of(made, "draft")
+
+    def prefill_or_fail(syncs):  # raises as a drafter in the target's worker would. A draft worker only logs the error
+        if any(sync.new_tokens == prompts[0] for sync in syncs):
+            raise RuntimeError("broken")
+        worker.drafter.prefill_batch(syncs)
+
+    monkeypatch.setattr(worker, "prefill_batch", prefill_or_fail)
+    failed, other = made.results([(prompt, params()) for prompt in prompts])
+    assert "broken" in str(failed) and replies([other]) == expected[1:]
+    assert other.stats.cached_tokens == len(PROMPT) - 1 and other.stats.drafted
+    assert_nothing_held(made)
+
+
 def test_tenants_share_no_states(eagle3):
     made = eagle3()
     cached_tokens = [run(made, [PROMPT], cache_salt=salt)[0].stats.cached_tokens for salt in ("a", "b", None, "a")]
