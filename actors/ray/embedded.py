@@ -5,6 +5,7 @@ import secrets
 import shutil
 import site
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from outrider.actors.ray.reaper import Reaper
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # workers exchange tokens, not weights
 _MAX_TEMP_PATH = 20  # bytes. A socket's path may have 103, and Ray adds about 80
+_LOG_DELAY_S = 1  # Ray's log monitor polls ten times a second, and less often on a busy machine
 
 
 @contextmanager
@@ -33,7 +35,14 @@ def run_embedded_ray() -> Iterator[None]:
         stack.callback(compat.forget_auth_token)
         stack.callback(ray.shutdown, wait_for_processes=True)
         reaper.watch_children_of(_start(folder))
+        stack.callback(_wait_for_worker_logs, folder)
         yield
+
+
+def _wait_for_worker_logs(folder: Path) -> None:
+    """Gives Ray time to forward what a worker has just written to standard error, such as the cause of its crash."""
+    written = max((log.stat().st_mtime for log in folder.glob("r/session_latest/logs/worker-*.err")), default=0)
+    time.sleep(max(0, min(_LOG_DELAY_S, written + _LOG_DELAY_S - time.time())))
 
 
 def _start(folder: Path) -> int:

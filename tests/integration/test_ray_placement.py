@@ -284,6 +284,15 @@ def test_embedded_ray_starts_after_a_failure_and_however_slow_its_agents_are(mon
     assert abandoned and not still_running(abandoned)
 
 
+def test_what_a_worker_prints_as_it_crashes_is_shown_before_ray_stops(capsys):
+    with pytest.raises(WorkerDiedError), open_placement("ray") as placement:
+        worker = placement.start_worker("target", EchoWorker)
+        run_in_worker(worker, print, "the log monitor has started")
+        wait_until(lambda: "has started" in capsys.readouterr().err, 60)
+        run_in_worker(worker, sys.exit, "the cause of the crash")
+    assert "SystemExit: the cause of the crash" in capsys.readouterr().err
+
+
 def use_ray_twice():
     import ray
 
