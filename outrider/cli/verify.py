@@ -70,10 +70,13 @@ def verify(
 
 
 def _with_tiny_models(decoding: DecoderFlags, folder: Path) -> DecoderFlags:
+    from transformers.utils.logging import disable_progress_bar
+
     from outrider.pipelines.diffusion.plan import make_parts
     from outrider.pipelines.registry.method import find_method
     from outrider.tuning.verify.tiny_models import tiny_checkpoint, tiny_denoiser
 
+    disable_progress_bar()  # transformers would draw one for each model that it saves
     if (method := find_method(decoding.method or "auto")).family == "diffusion":
         parts = make_parts(method.configure(decoding.options))
         if parts.commit.needs_draft and not decoding.draft:

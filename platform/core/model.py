@@ -50,9 +50,7 @@ class Model(ABC):
         Before each layer's attention, it yields the keys and values that it has just stored, as a CPU tensor with a row
         for each slot of the segments. The caller sends back the other devices' slots and entries, or None.
         """
-        raise self._unsupported(
-            Capability.KV_EXCHANGE, "Use one device, or a model that runs on the c or torch back end."
-        )
+        raise self._unsupported(Capability.KV_EXCHANGE, "Use one device, or a model whose architecture runs natively.")
 
     def without_sublayers(self, sublayers: Collection[int]) -> "Model":
         """A view of the same weights and KV cache that skips these sublayers, numbered as in `Op.sublayer`."""
@@ -64,7 +62,7 @@ class Model(ABC):
 
     def _refuse_attention(self, segments: Sequence[Segment]) -> None:
         if any(segment.output_spec.attention_layers for segment in segments):
-            raise self._unsupported(Capability.ATTENTION_WEIGHTS, "Use a model that runs on the c or torch back end.")
+            raise self._unsupported(Capability.ATTENTION_WEIGHTS, "Use a model whose architecture runs natively.")
 
     def _unsupported(self, capability: Capability, fix: str) -> InputError:
         return InputError(f"This model ({self.description}) cannot {capability.value}. {fix}")

@@ -34,7 +34,7 @@ class DependencyCommit(ThresholdCommit):
         if checkpoint.is_oracle or (checkpoint.denoiser_spec and checkpoint.denoiser_spec.infills):
             raise InputError(
                 f"commit=dependent reads attention weights, which {checkpoint.name} cannot report. "
-                "Choose another commit, or a model that runs on the c or torch back end."
+                "Choose another commit, or a model whose architecture runs natively."
             )
         self.attention_layers = min(self.attention_layers, checkpoint.num_layers)
 
