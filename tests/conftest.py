@@ -100,11 +100,7 @@ def embedded_ray():
     """One embedded Ray for all of a file's tests, whose actors start from the fork server."""
     from outrider.actors import overrides
     from outrider.actors.ray import session
-    from tests.support import decoders
 
-    # Ray forks, and Linux refuses that once the cached decoders' untouched KV caches form a mapping larger than memory.
-    decoders._loaded.cache_clear()
-    gc.collect()
     with overrides.environment(RAY_ADDRESS=None), forked_workers():
         session.acquire()
     yield

@@ -8,6 +8,7 @@ Within a panel:
 """
 
 import mmap
+import sys
 from contextlib import suppress
 
 import torch
@@ -21,11 +22,14 @@ PAIR = 2 * PANEL  # the kernels take panels two at a time
 BFLOAT16_INPUTS = "bfloat16 by bfloat16"  # bfloat16 weights, for a product that also rounds its inputs to bfloat16
 FORMATS = ["float32", "bfloat16", "float16", "int8", "int4", BFLOAT16_INPUTS]  # in the order of Format in native.h
 _SLAB = 8 * PAIR  # outputs that are converted at a time, so that the temporaries stay in the processor's cache
+# Linux merges neighbouring mappings, and refuses to fork once a reserved one is larger than memory, even if it is
+# untouched. Ray could then not start beside several decoders. Python has no name for this flag before 3.13.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def mmap_zeros(size: int) -> Tensor:
     """Zero bytes that cost no memory until they are written, on huge pages where the system offers them."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
