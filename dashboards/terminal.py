@@ -11,6 +11,7 @@ from rich.text import Text
 from outrider.dashboards import formatting
 from outrider.dashboards.escaping import printable
 from outrider.dashboards.formatting import format_amount, format_number, format_options, format_score, format_speedup
+from outrider.pipelines.workers.spec import FIRST_SCORER, WRITER
 from outrider.tuning.cost import ROLES
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def show_comparison(comparison: "Comparison") -> None:
     if scorers := conditions["scorers"]:
         show("Scored by " + ", ".join(f"{name} ({count} prompts)" for name, count in scorers.items()))
     usual = {role: model["description"] for role, model in conditions["models"].items()}
-    usual |= {"writer": usual.get("draft"), "reward 1": usual.get("reward")}
+    usual |= {WRITER: usual.get("draft"), FIRST_SCORER: usual.get("reward")}
     for name, workers in conditions["hosts"].items():
         if any(usual.get(worker) != description for worker, description in workers.items()):
             show(f"{name}: " + "; ".join(f"{worker} on {description}" for worker, description in workers.items()))

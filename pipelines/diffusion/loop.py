@@ -83,7 +83,7 @@ class DiffusionLoop:
 
     def _score(self, sequence: Sequence, request: DraftScoreRequest) -> LoopCoroutine[Floats]:
         request = request._replace(cache_namespace=sequence.request.params.cache_namespace)
-        return call_and_wait(self.context.drafter_methods["score"], request)
+        return call_and_wait(self.context.drafter_rpcs["score"], request)
 
 
 def _reply_with_masks(canvas: Canvas, start: int) -> list[int]:

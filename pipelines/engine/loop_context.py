@@ -29,18 +29,16 @@ class LoopContext:
     replicas: Sequence[Handle] = ()  # the workers that hold further copies of the target
     drafter: Handle | None = None
     drafter_is_remote: bool = False  # whether the drafter has a process of its own
-    drafter_prefills_in_step: bool = (
-        False  # whether a draft model prefills a long prompt along with the target's chunks
-    )
+    drafter_prefills_in_step: bool = False  # whether a draft model prefills a long prompt in step with the target
     needs: Needs = field(default_factory=Needs)  # what the drafter needs of the target's passes
     rule: AcceptanceRule = EXACT_MATCH
 
     @cached_property
-    def drafter_methods(self) -> dict[str, BatchedRpc]:
-        """The drafter's batched methods. Waiting for `prefill_batch` counts as prefill time, and not as drafting."""
-        methods, drafter = ("prefill_batch", "propose", "prepare", "score"), self.drafter
-        return {name: BatchedRpc(drafter, name, name != "prefill_batch") for name in methods} if drafter else {}
+    def drafter_rpcs(self) -> dict[str, BatchedRpc]:
+        """The drafter's RPCs, by name. Waiting for `prefill_batch` counts as prefill time, and not as drafting."""
+        names, drafter = ("prefill_batch", "propose", "prepare", "score"), self.drafter
+        return {name: BatchedRpc(drafter, name, name != "prefill_batch") for name in names} if drafter else {}
 
-    def drafter_phase(self, *methods: str) -> list[BatchedRpc]:
-        """These methods of the drafter, or none if there is no drafter."""
-        return [self.drafter_methods[method] for method in methods if self.drafter]
+    def drafter_phase(self, *names: str) -> list[BatchedRpc]:
+        """The drafter's RPCs with these names, or none if there is no drafter."""
+        return [self.drafter_rpcs[name] for name in names if self.drafter]

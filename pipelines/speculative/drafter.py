@@ -94,7 +94,7 @@ class History:
     max_depth: int = 0
     max_nodes: int = 0
     unverified_tokens: Sequence[int] = ()
-    num_assumed_tokens: int = 0  # how many of the last `tokens` are not committed, and go again after this draft
+    num_assumed_tokens: int = 0  # how many of the last `tokens` are uncommitted, and are removed after this draft
     num_forward_tokens: int = 0  # how many tokens a draft model has computed since the last draft was sent
     counts: Counter[str] = field(default_factory=Counter)  # added to the request's stats with the next draft
     sentence_hashes: Mapping[int, bytes] = field(default_factory=dict)  # set if only whole sentences are shared
@@ -151,7 +151,7 @@ class DraftComponent:
             self._wrapped.prefill(history)
 
     def forget(self, history: History, finished: bool) -> None:
-        """Frees the request's state. `finished` is false if the request was cancelled or preempted."""
+        """Frees the request's state. `finished` is false if the request was aborted or preempted."""
         for table in self._request_tables:
             table.pop(history, None)
         if self._wrapped:

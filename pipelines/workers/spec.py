@@ -10,6 +10,7 @@ from outrider.platform.config import DecoderConfig, Hardware, RoleName
 TARGET = "target"  # holds the engine, and the target model or its last stage
 DRAFT = "draft"  # holds the draft model or head that the engine calls
 WRITER = "writer"  # holds a second engine, in which the draft model generates a search's steps
+FIRST_SCORER = "reward 1"  # a search that uses a reward has this worker, and may have "reward 2" and more
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.timeline import TimelineEvent
-from outrider.pipelines.workers.spec import DRAFT, TARGET, WRITER, ModelInfo
+from outrider.pipelines.workers.spec import DRAFT, FIRST_SCORER, TARGET, WRITER, ModelInfo
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench import measure
@@ -84,7 +84,7 @@ def run_bench(
         restore_markers(outputs[ENDPOINT_ROW], outputs[BASELINE], decoder, workload)
 
     models = {"target": workers[BASELINE][TARGET]}
-    for role, worker in (("draft", WRITER), ("draft", DRAFT), ("reward", "reward 1")):
+    for role, worker in (("draft", WRITER), ("draft", DRAFT), ("reward", FIRST_SCORER)):
         if model := next((infos[worker] for infos in workers.values() if worker in infos), None):
             models[role] = model
     conditions = describe_conditions(models, workload) | {

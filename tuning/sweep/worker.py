@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.workers.spec import DRAFT, WRITER
+from outrider.pipelines.workers.spec import DRAFT, FIRST_SCORER, WRITER
 from outrider.platform.backends.simulated.replay import NotRecorded
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.prompts import Prompt
@@ -50,7 +50,7 @@ class SweepWorker:
         configs = [] if sweep.profile else fixed_configs(sweep.space)
         plans = [(config, self._decoder.check(config.apply_to(self._config))) for config in configs]
         # For each model besides the target, the first config that loads it.
-        users = (next((c for c, plan in plans if name in plan), None) for name in (DRAFT, WRITER, "reward 1"))
+        users = (next((c for c, plan in plans if name in plan), None) for name in (DRAFT, WRITER, FIRST_SCORER))
         for config in [*filter(None, users)] or [replace(sweep.plain, devices=None) if sweep.profile else sweep.plain]:
             self._decoder.start(**config.overrides)  # so a model that cannot load fails the sweep, not each trial
         if sweep.profile or any(self._basis(config) == "replayed" for config in configs):

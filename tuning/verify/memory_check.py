@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.method import resolve_method
-from outrider.pipelines.workers.spec import WRITER, WorkerSpec
+from outrider.pipelines.workers.spec import FIRST_SCORER, WRITER, WorkerSpec
 from outrider.platform.backends.loader import ModelPlan, plan_model, weight_format
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig, RoleName
@@ -50,7 +50,7 @@ def model_footprints(decoder: Decoder) -> list[ModelFootprint]:
     if (head := decoder.head) and len(footprints) > 1:  # a head may have been planned with its target's shape
         kind = head.description.split(" ", 1)[1]
         footprints[1] = replace(footprints[1], model=head.name, architecture=kind, weight_bytes=head.weight_bytes)
-    return [*footprints, _reward_footprint(config, options)] if "reward 1" in plan else footprints
+    return [*footprints, _reward_footprint(config, options)] if FIRST_SCORER in plan else footprints
 
 
 def _reward_footprint(config: DecoderConfig, settings: ScorerSettings) -> ModelFootprint:

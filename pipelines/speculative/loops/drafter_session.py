@@ -62,7 +62,7 @@ class DrafterSession:
         sync = self._sync(ahead)
         if count := min(self._context.needs.scratch_slots, sync.max_nodes):
             sync = replace(sync, borrowed_kv=BorrowedKV(self._sequence.cache.slots, (yield AllocateSlots(count))))
-        call = Call(self._context.drafter_methods["propose"], sync)
+        call = Call(self._context.drafter_rpcs["propose"], sync)
         yield call
         return call
 
@@ -110,7 +110,7 @@ class DrafterSession:
         for start in range(0, sequence.num_computed_tokens, context.prefill_chunk):
             stop = start + context.prefill_chunk
             states = [HiddenStates(n, start, sequence.cache.hidden_states(n, start, stop)) for n in layers]
-            yield from call_and_wait(context.drafter_methods["prefill_batch"], replace(self._sync(), states=states))
+            yield from call_and_wait(context.drafter_rpcs["prefill_batch"], replace(self._sync(), states=states))
 
     def _on_prefill_chunk(self, start: int, readout: Readout) -> LoopCoroutine[None]:
         sequence, context = self._sequence, self._context
@@ -133,11 +133,11 @@ class DrafterSession:
                 sync, keep_length=len(self._sequence.tokens), new_tokens=[], sampler=None, sentence_hashes={}
             )
         self._has_sent_prompt = True
-        yield Call(self._context.drafter_methods["prefill_batch"], sync, awaited=False)
+        yield Call(self._context.drafter_rpcs["prefill_batch"], sync, awaited=False)
 
     def _send_prompt(self) -> LoopCoroutine[None]:
         sync, self.hidden_states = self._sync(), []
-        yield Call(self._context.drafter_methods["prefill_batch"], sync, awaited=False)
+        yield Call(self._context.drafter_rpcs["prefill_batch"], sync, awaited=False)
 
     def _sync(self, ahead: Tokens[int] = ()) -> Sync:
         sequence = self._sequence

@@ -45,7 +45,7 @@ class SequentialLoop(AutoregressiveLoop):
             while True:
                 tree = (yield from session.draft()) if context.drafter else Tree()
                 if self.drafter_prepares:
-                    yield Call(context.drafter_methods["prepare"], sequence.request.id, awaited=False)
+                    yield Call(context.drafter_rpcs["prepare"], sequence.request.id, awaited=False)
                 segment, readout = yield from verify(sequence, context.target, tree, needs)
                 tree = replace(tree, counts={})  # the drafter's counters are recorded; the rule may add its own
                 rows, token = rule.accept(tree, readout, segment.output_spec.sampling)
