@@ -47,7 +47,7 @@ class DecoderConfig(Checked):
     activations: Literal["auto", "int16", "float32", "bfloat16"] = option(
         "auto", "The activations' type in the C kernels' products with 16-bit weights"
     )
-    quantization: dict[RoleName, Literal["none", "int8", "int4"] | None] = field(default_factory=dict)
+    quantization: dict[RoleName, Literal["none", "int8", "int5", "int4"] | None] = field(default_factory=dict)
     backend: Literal["auto", "torch", "c", "triton"] = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     threads: int | None = option(None, "CPU threads; by default one for each core", low=1, high=256)

@@ -81,7 +81,8 @@ class DecoderFlags:
     activations: Annotated[str | None, _decoder(help="On a CPU: auto, int16, float32 or bfloat16.")] = None
     kv_cache_dtype: Annotated[str | None, _decoder(help="The KV cache's type: auto, float32, float16 or int8.")] = None
     quantization: Annotated[
-        list[str] | None, _decoder(metavar="ROLE=KIND", help="Quantise target, draft or reward to int8, int4 or none.")
+        list[str] | None,
+        _decoder(metavar="ROLE=KIND", help="Quantise target, draft or reward: int8, int5, int4, none."),
     ] = None
     threads: Annotated[int | None, _decoder(help="The number of CPU threads.")] = None
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from outrider.platform.backends.cpu.weight_packing import quantized_bytes_per_weight
 from outrider.platform.backends.loader import ModelPlan, cache_bytes, max_useful_slots, weight_format
+from outrider.platform.backends.quantization import lm_head_quantization
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.checkpoints.weight_files import QuantizedType
 from outrider.platform.config import CPU_PREFILL_CHUNK, DecoderConfig
@@ -28,7 +29,7 @@ from outrider.platform.weights.ggml_blocks import UNPACKED_TYPES
 if TYPE_CHECKING:
     from outrider.platform.models.draft.head import DraftHead
 
-_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 17 / 16, "int4": 9 / 16}
+_WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 17 / 16, "int5": 11 / 16, "int4": 9 / 16}
 _LAYER = re.compile(r"\.(\d+)\.")
 _PER_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 _TRITON_PADDING = 1.06  # at most, since it keeps a quantised weight's scales wider than the file does
@@ -180,7 +181,8 @@ def weight_bytes(checkpoint: Checkpoint, plan: ModelPlan, layers: range | None =
             fraction = _shard_fraction(checkpoint, plan.shard, key, int(layer[1])) if layer and len(shape) > 1 else 1
             total += math.prod(shape) * fraction * _bytes_per_weight(stored, plan, held)
     if native and (head := checkpoint.tensors.get(lm_head_name(checkpoint))) and layers.stop == checkpoint.num_layers:
-        total += math.prod(head[1]) * _bytes_per_weight(head[2], plan, held) / plan.shard.world_size
+        head_held = _WEIGHT_BYTES[lm_head_quantization(packed)] if packed else held
+        total += math.prod(head[1]) * _bytes_per_weight(head[2], plan, head_held) / plan.shard.world_size
     if native and layers.start == 0 and plan.device != "cpu":  # a CPU reads the embeddings from the file
         embedding = checkpoint.tensors.get(TIED_WEIGHTS[0]) or head
         unquantized, floats = replace(plan, quantization=None), _float_bytes(checkpoint, plan)

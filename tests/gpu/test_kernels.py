@@ -38,7 +38,9 @@ def test_the_comparison_notices_a_kernel_that_does_nothing(name):
         replace(KERNELS[name], launch=lambda *arguments: None).check(ExampleInputs(DEVICE, torch.bfloat16))
 
 
-@pytest.mark.parametrize(("kind", "rows", "inputs"), [("int8", 70, 100), ("int4", 2, 601), ("int4", 17, 100)])
+@pytest.mark.parametrize(
+    ("kind", "rows", "inputs"), [("int8", 70, 100), ("int5", 3, 100), ("int4", 2, 601), ("int4", 17, 100)]
+)
 def test_a_quantised_product_uses_the_weights_that_the_cpu_does(kind, rows, inputs):
     examples = ExampleInputs(DEVICE, torch.float32)
     x, values, wide = examples.normal(rows, inputs), examples.normal(50, inputs), torch.zeros(rows, 60, device=DEVICE)

@@ -13,14 +13,15 @@ from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.segments import OutputSpec, Segment, tree_mask
 
-FORMATS = ["float32", "bfloat16", "float16", "int16", "int8", "int4", BFLOAT16_INPUTS]  # of a plain tensor, in C
+# The formats of a plain tensor in C.
+FORMATS = ["float32", "bfloat16", "float16", "int16", "int8", "int5", "int4", BFLOAT16_INPUTS]
 ODD = {"hidden_size": 40, "head_dim": 24, "intermediate_size": 50}
 PARENTS = [-1, 0, 0, 1, 2, 2, 3, -1, 7, 6, 9, 10, 11]
 
 
 def load(name, backend="auto", layers=None, format="float32", threads=1, capacity=256, kv_cache_dtype=None):
     """The KV cache of the C back end is float32 by default. The other back ends keep it in the weights' type."""
-    quantised = format in ("int8", "int4")
+    quantised = format in ("int8", "int5", "int4")
     config = DecoderConfig(
         name,
         backend=backend,

@@ -11,7 +11,7 @@ from torch import Tensor
 from outrider.platform.backends.cpu.bindings import ActivationStruct, MatrixPartStruct, fields
 from outrider.platform.backends.cpu.memory import OpMemory, round_up
 from outrider.platform.backends.cpu.weight_packing import PAIR, pack_weight
-from outrider.platform.backends.quantization import GROUP_SIZE
+from outrider.platform.backends.quantization import GROUP_SIZE, linear_quantization
 from outrider.platform.models import ops
 from outrider.platform.weights.base import Weight
 
@@ -45,7 +45,7 @@ class ExpertsStruct(ctypes.Structure):
 
 
 def compile_linear(op: ops.Linear, format: str, memory: OpMemory) -> LinearStruct:
-    matrix = _matrix(op.weight, op.bias, format if op.quantizable else "float32", memory)
+    matrix = _matrix(op.weight, op.bias, linear_quantization(op, format) or "float32", memory)
     memory.workspace = _packed_width(matrix)
     return LinearStruct(matrix, op.input, op.output, op.accumulate, op.scale)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.platform.backends.quantization import fake_quantize
+from outrider.platform.backends.quantization import fake_quantize, linear_quantization
 from outrider.platform.backends.torch.forward_pass import TorchForwardPass
 from outrider.platform.backends.torch.kv_cache import TensorCache, TensorCacheModel
 from outrider.platform.core.model import KVExchange, Model
@@ -92,7 +92,7 @@ def _widened(op: ops.Op, device: str, dtype: torch.dtype, quantization: str | No
         return (_rounded(weight, rounded_to) if rounded_to else dequantize(weight)).to(device, dtype)
 
     if isinstance(op, ops.Linear):
-        return replace(op, weight=widen(op.weight, quantization if op.quantizable else None))
+        return replace(op, weight=widen(op.weight, linear_quantization(op, quantization)))
     if isinstance(op, ops.Experts):
         return replace(op, gate_up=tuple(map(widen, op.gate_up)), down=tuple(map(widen, op.down)))
     return op

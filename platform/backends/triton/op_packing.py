@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from outrider.platform.backends.quantization import linear_quantization
 from outrider.platform.backends.torch.model import constants_to_device
 from outrider.platform.backends.triton.kernels.packed_weight import PackedWeight
 from outrider.platform.backends.triton.kernels.routing import Routing
@@ -78,7 +79,7 @@ class OpPacker:
     def _packed(self, op: ops.Op) -> ops.Op:
         match op:
             case ops.Linear(input, output, weight, bias, accumulate):
-                quantization = self._quantization if op.quantizable else None
+                quantization = linear_quantization(op, self._quantization)
                 parts = self._parts([weight], None if bias is None else bias[None], quantization)
                 return PackedLinear(input, output, parts, accumulate, op.scale)
             case ops.Experts(input, output, router_logits, gate_up, down, top_k):

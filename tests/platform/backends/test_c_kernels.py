@@ -127,17 +127,17 @@ def test_a_row_is_identical_however_it_is_run(folder, format, instruction_set, m
         assert_close(last.logits, branches, 0)
 
 
-@pytest.mark.parametrize(("format", "levels"), [("int8", 127), ("int4", 8)])
+@pytest.mark.parametrize(("format", "levels"), [("int8", 127), ("int5", 16), ("int4", 8)])
 def test_quantised_products_match_transformers_on_rounded_numbers(folder, format, levels):
     module = original(folder)
     layers = [layer for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
     for layer in layers:
-        rounded = fake_quantize(layer.weight, format)
+        rounded = fake_quantize(layer.weight, "int8" if format == "int5" and layer is module.lm_head else format)
         assert 0 < (rounded - layer.weight).abs().mean() < layer.weight.abs().max() / levels / 4
         layer.weight.copy_(rounded)
     assert_close(logits(load(folder, "torch", format=format), chain(TOKENS)), original_logits(module, TOKENS))
     for layer in layers:
-        layer.register_forward_pre_hook(lambda _, arguments: rounded_inputs(arguments[0], format == "int8"))
+        layer.register_forward_pre_hook(lambda _, arguments: rounded_inputs(arguments[0], format != "int4"))
     model = load(folder, "c", format=format)
     prompts = [TOKENS[start : start + 2] for start in range(0, 40, 2)]
     errors = torch.stack([(logits(model, chain(each)) - original_logits(module, each)).abs().max() for each in prompts])

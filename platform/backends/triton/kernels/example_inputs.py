@@ -33,7 +33,7 @@ from outrider.platform.weights.grouped import GroupQuantizedWeight
 
 ExampleCalls = Iterator[tuple[Any, ...]]
 _SLOTS = 512
-WEIGHT_KINDS = ("dense", "int8", "int4", "fp8", "INT4", *UNPACKED_TYPES)
+WEIGHT_KINDS = ("dense", "int8", "int4", "fp8", "int5", "INT4", *UNPACKED_TYPES)
 
 
 class HeadShape(NamedTuple):

@@ -62,7 +62,7 @@ class PackedWeight:
     ) -> "PackedWeight":
         """Packs a weight for activations of `dtype`. A format with no layout here is widened to that type.
 
-        `quantization` is int8 or int4, to which a plain or FP8 weight is rounded. Any other keeps its own values.
+        `quantization` is the type to which a plain or FP8 weight is rounded. Any other keeps its own values.
         """
         quantization = quantization if isinstance(weight, Tensor | Fp8Weight) else None
         outputs, inputs = weight.shape

@@ -44,7 +44,7 @@ def load_weight_tile(
             if BITS < 8:
                 tile = _split_bits(tile, 4)
             if high_bits is not None:
-                high = _load_columns(high_bits, row, live, step, inputs // 8 * (BITS - 4), INPUTS // 8 * (BITS - 4))
+                high = _load_columns(high_bits, row, live, step, width // 4 * (BITS - 4), INPUTS // 8 * (BITS - 4))
                 high = _split_bits(_split_bits(high, 4), 2)
                 if BITS == 5:
                     high = _split_bits(high, 1)
