@@ -55,7 +55,7 @@ class AdaptingEngine(AsyncEngine):
     def stats(self) -> SchedulerStats | None:
         trainer, state = self._trainer, self._trainer.state
         adaptation = AdaptationStats(
-            state.weights_version,
+            state.accepted_updates,
             state.rejected_updates,
             state.failed_updates,
             trainer.is_updating,

@@ -1,6 +1,7 @@
 """Loads a checkpoint of any format as a transformers model that can be trained and then saved by itself."""
 
 import copy
+import zlib
 from typing import Any
 
 import torch
@@ -35,11 +36,13 @@ def export_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 @torch.no_grad()
 def rounded_copy(model: nn.Module, dtype: torch.dtype) -> Any:
-    """A copy of a float32 model in `dtype`, on the CPU. Rounding to bfloat16 is stochastic, with a fixed seed.
+    """A copy of a float32 model in `dtype`, on the CPU. Rounding to bfloat16 is stochastic.
 
-    A short training moves most weights by less than half a bfloat16 step, which rounding to nearest would undo.
+    A short training moves most weights by less than half a bfloat16 step, which rounding to nearest would undo. The
+    weights give the seed, since the errors of successive trainings would add up under one seed.
     """
-    rounded, generator = copy.deepcopy(model).cpu(), torch.Generator().manual_seed(0)
+    rounded = copy.deepcopy(model).cpu()
+    generator = torch.Generator().manual_seed(zlib.crc32(next(rounded.parameters()).detach().contiguous().numpy()))
     for weight in rounded.parameters() if dtype == torch.bfloat16 else ():
         bits = weight.view(torch.int32)  # bfloat16 is the upper half
         bits += torch.randint(1 << 16, bits.shape, generator=generator, dtype=torch.int32)

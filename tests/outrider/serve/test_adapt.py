@@ -137,11 +137,11 @@ class Worse:
         self.pause = self.close = lambda: None
 
 
-def test_weights_that_do_not_gain_are_dropped_and_the_next_update_waits_for_new_requests(config, monkeypatch):
+def test_weights_that_lose_are_dropped_and_the_next_update_waits_for_new_requests(config, monkeypatch):
     monkeypatch.setattr(trainer, "PausableProcess", Worse)
     with adapting(config) as engine:
         original = worker_of(engine._decoder, "draft").model
-        for rejected, numbers in enumerate((range(64), range(64, 128)), 1):
+        for rejected, numbers in enumerate((range(48), range(48, 96)), 1):
             answer(engine, jobs(numbers, max_tokens=4))
             until(lambda: engine.stats.adaptation.rejected_updates >= rejected)  # noqa: B023
         assert worker_of(engine._decoder, "draft").model is original
@@ -149,6 +149,27 @@ def test_weights_that_do_not_gain_are_dropped_and_the_next_update_waits_for_new_
         assert (folder.state.weights_version, folder.state.rejected_updates) == (0, 2)
         assert (folder.state.served_tokens_per_pass, folder.state.candidate_tokens_per_pass) == (4 / 3, 1)
         assert folder.state.learning_rate == AdaptationState().learning_rate / 4
+
+
+def test_weights_that_neither_gain_nor_lose_are_trained_further_on_new_requests_only(config, monkeypatch):
+    updates = []
+
+    def unchanged(update, folder):
+        updates.append(update)
+        assert not update.start or update.start.exists()
+        process = Worse(update, folder)
+        process.result = lambda: UpdateResult(*3 * [[3] * len(update.held_out)])
+        return process
+
+    monkeypatch.setattr(trainer, "PausableProcess", unchanged)
+    for rejected, numbers in enumerate((range(48), range(48, 96)), 1):
+        with adapting(config) as engine:
+            answer(engine, jobs(numbers, max_tokens=4))
+            until(lambda: engine.stats.adaptation.rejected_updates >= rejected)  # noqa: B023
+    first, second = updates
+    assert (first.start, second.start, second.served) == (None, first.out, None)
+    assert not {each.key for each in first.training} & {each.key for each in second.training}
+    assert second.learning_rate == first.learning_rate and second.out.exists() and not first.out.exists()
 
 
 def test_a_swap_waits_for_the_running_request_and_keeps_the_targets_prefix_cache(config):

@@ -25,9 +25,11 @@ _WEIGHTS_FOLDER = re.compile(r"weights-\d+")
 
 @dataclass(frozen=True)
 class AdaptationState:
-    """The outcome of the updates so far. An update trains the served draft weights, and checks the result."""
+    """The outcome of the updates so far. An update trains the draft weights further, and checks the result."""
 
-    weights_version: int = 0  # the number of accepted updates. Version 0 is the decoder's own `draft`
+    weights_version: int = 0  # of the served weights. Version 0 is the decoder's own `draft`
+    candidate_version: int = 0  # of newer weights that have neither gained nor lost so far, or 0
+    accepted_updates: int = 0
     rejected_updates: int = 0
     failed_updates: int = 0
     learning_rate: float = 2e-4
@@ -35,6 +37,11 @@ class AdaptationState:
     original_tokens_per_pass: float = 0.0
     served_tokens_per_pass: float = 0.0
     candidate_tokens_per_pass: float = 0.0  # with the latest update's weights, accepted or not
+
+    @property
+    def latest_version(self) -> int:
+        """The version from which the next update starts."""
+        return self.candidate_version or self.weights_version
 
 
 class AdaptationFolder:
@@ -66,11 +73,11 @@ class AdaptationFolder:
         return self.path / f"weights-{version}"
 
     def save_state(self, state: AdaptationState) -> None:
-        """Also deletes the weights that `state` does not name: older, rejected or half-written."""
+        """Also deletes the weights that `state` does not name: older, worse or half-written."""
         _write_private(self.path / "state.json", {**self._models, "state": asdict(state)}, sync=True)
-        self.state = state
+        self.state, named = state, {self.weights_path(state.weights_version), self.weights_path(state.latest_version)}
         for path in self.path.iterdir():
-            if _WEIGHTS_FOLDER.fullmatch(path.name) and path != self.weights_path(state.weights_version):
+            if _WEIGHTS_FOLDER.fullmatch(path.name) and path not in named:
                 shutil.rmtree(path)
 
     def read_requests(self) -> list[ServedRequest]:

@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ class OnlineTrainer:
         self._changed = threading.Condition()  # guards the buffer and the fields below
         self._process: PausableProcess[UpdateResult] | None = None
         self._num_in_flight = self._num_arrivals = 0
-        self._num_awaited = 0  # new training requests, before an update that did not gain is tried again
+        self._num_awaited = 0  # new training requests, before an update that failed is tried again
         self._is_saved = self._closed = False
         self._thread = threading.Thread(target=self._run, name="outrider-adapt", daemon=True)
         self._thread.start()
@@ -92,7 +92,8 @@ class OnlineTrainer:
                     log.warning("adapt cannot write to %s, and will try again: %s", self._folder.path, error)
                     with self._changed:
                         self._changed.wait_for(lambda: self._closed, _RETRY_S)
-            self._save_requests()
+            with suppress(OSError):
+                self._save_requests()
 
     def _wait_until_idle(self) -> bool:
         """Waits for `_IDLE_S` without a request, and then stores the buffer. Returns False once closed."""
@@ -112,7 +113,11 @@ class OnlineTrainer:
             if self._is_saved:
                 return
             requests, self._is_saved = self._buffer.training | self._buffer.held_out, True
-        self._folder.save_requests(requests)
+        try:
+            self._folder.save_requests(requests)
+        except OSError:
+            self._is_saved = False
+            raise
 
     def _next_update(self) -> Update | None:
         """Waits for the next request to end, and returns None, if the buffer does not have enough for an update."""
@@ -123,9 +128,13 @@ class OnlineTrainer:
                     self._changed.wait()
                 return None
             self._num_awaited = max(MIN_TRAINING, len(training) // 2)
-        version, path = self.state.weights_version, self._folder.weights_path
-        served = path(version) if version else None
-        return Update(self._config, served, path(version + 1), training, held_out, self.state.learning_rate)
+        state, path = self.state, self._folder.weights_path
+        served, start = (
+            path(version) if version else None for version in (state.weights_version, state.latest_version)
+        )
+        return Update(
+            self._config, served, start, path(state.latest_version + 1), training, held_out, state.learning_rate
+        )
 
     def _run_update(self, update: Update) -> None:
         try:
@@ -133,20 +142,20 @@ class OnlineTrainer:
                 if not self._run_while_idle(process):
                     return
                 state = self._judge(update, process.result())
-                if is_accepted := state.weights_version > self.state.weights_version:
+                if state.accepted_updates > self.state.accepted_updates:
                     self._install(update.out)
         except Exception as error:  # whatever has failed, the engine goes on with the weights that it has
             log.warning("An update of the draft model has failed: %s", first_line(error))
             shutil.rmtree(update.out, ignore_errors=True)  # first, since the disk may be full
-            state, is_accepted = replace(self.state, failed_updates=self.state.failed_updates + 1), False
+            state = replace(self.state, failed_updates=self.state.failed_updates + 1)
+        else:
+            with self._changed:
+                self._buffer.discard(update.training)
+                self._num_awaited, self._is_saved = 0, False
         try:
             self._folder.save_state(state)
         finally:
             self._process = None
-        if is_accepted:
-            with self._changed:
-                self._buffer.discard(update.training)
-                self._num_awaited, self._is_saved = 0, False
 
     def _run_while_idle(self, process: PausableProcess[UpdateResult]) -> bool:
         """Returns at an idle moment after the process has ended, or with False once this trainer is closed."""
@@ -163,7 +172,7 @@ class OnlineTrainer:
         return False
 
     def _judge(self, update: Update, result: UpdateResult) -> AdaptationState:
-        """The state after an update. A candidate that is worse than the served weights halves the learning rate."""
+        """The state after an update. Weights with no clear gain or loss are trained further, so small gains add up."""
         tokens = sum(len(request.tokens) - request.prompt_length for request in update.held_out)
         original, served, candidate = (tokens / sum(passes) for passes in result)
         state, is_accepted = self.state, is_gain(result.served, result.candidate)
@@ -171,12 +180,17 @@ class OnlineTrainer:
             "%s new draft weights, trained on %d requests: %.3f tokens a pass against %.3f, on %d held-out requests.",
             *("Accepted" if is_accepted else "Rejected", len(update.training), candidate, served, len(update.held_out)),
         )
-        return replace(
+        version = state.latest_version + 1
+        state = replace(
             state,
-            weights_version=state.weights_version + is_accepted,
-            rejected_updates=state.rejected_updates + (not is_accepted),
-            learning_rate=max(_MIN_LEARNING_RATE, state.learning_rate / (2 if candidate < served else 1)),
+            candidate_version=0,
             original_tokens_per_pass=original,
             served_tokens_per_pass=candidate if is_accepted else served,
             candidate_tokens_per_pass=candidate,
         )
+        if is_accepted:
+            return replace(state, weights_version=version, accepted_updates=state.accepted_updates + 1)
+        state = replace(state, rejected_updates=state.rejected_updates + 1)
+        if is_gain(result.candidate, result.served):
+            return replace(state, learning_rate=max(_MIN_LEARNING_RATE, state.learning_rate / 2))
+        return replace(state, candidate_version=version)

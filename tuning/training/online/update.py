@@ -1,4 +1,4 @@
-"""One update of the draft model: train the served weights on recent requests, export them, and replay with them."""
+"""One update of the draft model: train its latest weights on recent requests, export them, and replay with them."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +33,8 @@ class Update:
     """All that the training process needs for one update."""
 
     config: DecoderConfig  # its `draft` is the original draft model
-    served: Path | None  # the weights to start from, unless they are the original's
+    served: Path | None  # the served weights, unless they are the original's
+    start: Path | None  # likewise, the weights to train
     out: Path  # a new folder, for the candidate's weights
     training: list[ServedRequest]
     held_out: list[ServedRequest]
@@ -51,7 +52,7 @@ class Update:
         spec = TaskSpec("draft", FastDraftOptions, FastDraftModule)
         options = FastDraftOptions(loss="ce", epochs=1, batch=_BATCH, learning_rate=self.learning_rate)
         texts = [TrainingText(each.key, each.tokens, each.prompt_length) for each in self.training]
-        task = FeatureTask(_TokensOnlyRun(spec, options, self._with_draft(self.served), (), texts, 0, self.out))
+        task = FeatureTask(_TokensOnlyRun(spec, options, self._with_draft(self.start), (), texts, 0, self.out))
         Trainer(task).fit()
         task.optimizers.clear()  # which frees memory for the export's copy
         self.out.mkdir()
