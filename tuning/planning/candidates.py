@@ -52,7 +52,7 @@ def choose_settings(decoder: Decoder, config: DecoderConfig, methods: list[str],
     if drafts and (draft := decoder.draft_checkpoint):
         is_quantized = bool(draft.quantization_config or draft.gguf_path)
         if "draft" not in config.quantization and not is_quantized and known_backend(draft, config) == "c":
-            choices["quantization"] = {"draft": ["int8", "int4"]}
+            choices["quantization"] = {"draft": ["int8", "int5", "int4"]}
         if config.draft_vocabulary is None and draft.vocab_size >= 2 * _TRIMMED_VOCABULARY:
             choices["draft_vocabulary"] = [None, _TRIMMED_VOCABULARY]
     if not load.is_serial and config.prefill_chunk is None:  # a prompt's chunk delays the other requests' tokens

@@ -5,8 +5,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from outrider.pipelines.decoder import Decoder
 from outrider.platform.backends.loader import resolve_device
 from outrider.platform.core.errors import InputError, OutriderError, first_line
@@ -19,17 +17,20 @@ from outrider.tuning.planning.speed import TargetSpeed
 from outrider.tuning.progress import ProgressCallback
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.pool import has_cluster
+from outrider.tuning.sweep.space import fixed_configs
+from outrider.tuning.sweep.trained_drafter import uses_draft_model
 
 log = logging.getLogger(__name__)
 
 MIN_LOG_PROMPTS = 64  # half of them are trained on
-MIN_AFFORDABLE_TEXTS = 200  # with time for fewer texts, the search makes better use of it
-_MAX_TEXTS = 20_000
-_OPTIONS = {"epochs": 1, "batch": 4, "learning_rate": 2e-4, "sharpness": 1.5, "held_out": 8}
-_GENERATION_BATCH = 16
-# A token's training takes three times the arithmetic of its prefill, and torch does that at a quarter of the rate of
-# the engine's kernels. The rate is from SmolLM2 on two cores.
-_TRAINING_COST = 12
+MIN_AFFORDABLE_TOKENS = 100_000  # of prompts and replies. With time for fewer, the search makes better use of it
+MAX_TEXTS = 20_000
+_OPTIONS = {"epochs": 1, "batch": 4, "learning_rate": 2e-4, "sharpness": 1.5, "held_out": 16}
+_GENERATION_BATCH = 32  # the requests that are in flight when the time for generating ends are lost
+_OVERRUN = 1.4  # training is stopped once it has taken this many times its time
+# A token's training takes three times the arithmetic of its prefill, and torch does that at 0.3 of the rate of the
+# engine's kernels. The rate is from SmolLM2 on two cores.
+_TRAINING_COST = 10
 _BYTES_PER_WEIGHT = 24  # the float32 weight, its gradient, AdamW's two moments, and copies for evaluation and export
 
 
@@ -43,6 +44,8 @@ def reason_not_to_train(sweep: SweepConfig, decoder: Decoder, is_remote: bool) -
     draft = decoder.draft_checkpoint if config.draft else None
     if not draft or decoder.tokenizer.vocab_differences(Tokenizer(draft)):
         return "training starts from a --draft that is a whole model, with the target's tokenizer"
+    if not any(uses_draft_model(each, config) for each in fixed_configs(sweep.space)):
+        return "none of the methods uses a draft model"
     if not file or file.is_trace or len(file.prompts) < MIN_LOG_PROMPTS:
         return f"training needs a log with the text of at least {MIN_LOG_PROMPTS} requests"
     if is_remote or has_cluster() or config.placement != "local" or sweep.profile:
@@ -55,12 +58,16 @@ def reason_not_to_train(sweep: SweepConfig, decoder: Decoder, is_remote: bool) -
     return None
 
 
-def seconds_per_text(decoder: Decoder, speed: TargetSpeed, lengths: RequestLengths) -> float:
-    """An estimate of the time to generate one reply and to train on it."""
+def affordable_tokens(decoder: Decoder, speed: TargetSpeed, lengths: RequestLengths, seconds: float) -> float:
+    """An estimate of the prompts' and replies' tokens that can be generated and trained on in this time."""
+    generation_s = speed.request_seconds(*lengths, _GENERATION_BATCH) / sum(lengths)
+    return seconds / (generation_s + _training_cost(decoder) * speed.prefill_token_s)
+
+
+def _training_cost(decoder: Decoder) -> float:
+    """The time to train the draft model on a token, over the time of the target's prefill of it."""
     assert decoder.draft_checkpoint
-    size_ratio = flops_per_token(decoder.draft_checkpoint) / flops_per_token(decoder.checkpoint)
-    training_s = _TRAINING_COST * size_ratio * speed.prefill_token_s * sum(lengths)
-    return speed.request_seconds(*lengths, _GENERATION_BATCH) + training_s
+    return _TRAINING_COST * flops_per_token(decoder.draft_checkpoint) / flops_per_token(decoder.checkpoint)
 
 
 def training_prompts(sweep: SweepConfig, rows: list[Prompt], decoder: Decoder, count: int) -> list[Prompt]:
@@ -80,7 +87,7 @@ def training_prompts(sweep: SweepConfig, rows: list[Prompt], decoder: Decoder, c
         seen.add(ids)
         return not was_seen
 
-    count = min(count, len(rows) // 2, _MAX_TEXTS)
+    count = min(count, len(rows) // 2)
     search = list(filter(is_new, sweep.search_prompts[:count]))
     return search + (
         sample_prompts(rows, count - len(search), sweep.settings.seed, is_new) if count > len(search) else []
@@ -88,33 +95,47 @@ def training_prompts(sweep: SweepConfig, rows: list[Prompt], decoder: Decoder, c
 
 
 def train_drafter(
-    sweep: SweepConfig, prompts: list[Prompt], folder: Path, deadline: float, progress: ProgressCallback
+    sweep: SweepConfig,
+    decoder: Decoder,
+    prompts: list[Prompt],
+    folder: Path,
+    seconds: float,
+    progress: ProgressCallback,
 ) -> bool:
-    """Trains or resumes the draft model in `folder`. Returns whether it finished, since a sweep goes on without it."""
+    """Trains or resumes the draft model in `folder`. Returns whether it finished, since a sweep goes on without it.
+
+    The target answers as many of the prompts as leave time to train on them, so no reply's length need be known.
+    """
     from transformers.utils.logging import disable_progress_bar
 
     from outrider.tuning.training.experiment import Experiment
     from outrider.tuning.training.train import train  # which imports transformers' models
 
+    started = time.monotonic()
+
     def report(description: str, done: int, total: int) -> None:
         progress(f"drafter: {description}", done, total)
-        if done < total and time.monotonic() > deadline:
+        if done < total and time.monotonic() > started + _OVERRUN * seconds:
             raise _OutOfTime("Its share of the time ran out. The same command resumes it.")
 
     settings, params = sweep.settings, replace(sweep.params, stop=())
-    experiment = Experiment("draft", sweep.decoder, prompts, params, settings.raw, _OPTIONS, tracking=settings.tracking)
+    # A further text would start the training again from its first step.
+    generation_s = 0 if (folder / "runs").exists() else seconds / (1 + _training_cost(decoder))
+    config = replace(sweep.decoder, max_batch=min(sweep.decoder.max_batch, _GENERATION_BATCH))
+    experiment = Experiment("draft", config, prompts, params, settings.raw, _OPTIONS, tracking=settings.tracking)
+    experiment = replace(experiment, generation_deadline=started + generation_s)
     disable_progress_bar()  # transformers' bar would draw over the sweep's
     try:
-        metrics = train(experiment, folder, report).metrics
-    except (OutriderError, MemoryError, torch.OutOfMemoryError) as error:
+        result = train(experiment, folder, report)
+    except (OutriderError, MemoryError, OSError, RuntimeError) as error:  # torch's lack of memory is a RuntimeError
         log.warning("The sweep goes on without a trained drafter. %s", first_line(error))
         return False
     finally:
         machine.release_memory(resolve_device(sweep.decoder))
-    before, after = metrics.get("held_out/agreement_before", 0), metrics.get("held_out/agreement", 0)
+    before, after = (result.metrics.get(f"held_out/{name}", 0) for name in ("agreement_before", "agreement"))
     log.info(
         "Trained a drafter on %d requests. It guesses %.1f%% of tokens, from %.1f%%.",
-        len(prompts),
+        result.texts,
         100 * after,
         100 * before,
     )

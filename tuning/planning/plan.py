@@ -37,7 +37,7 @@ class SweepPlan:
     """What was chosen for one output folder. The field names are keys of plan.yaml."""
 
     settings: dict[str, Any]  # keys of a sweep file
-    training_texts: int = 0  # the requests that a drafter is trained on, or 0 for no training
+    training_texts: int = 0  # the most requests that a drafter is trained on, or 0 for no training
     notes: list[str] = field(default_factory=list)  # sentences on how the workload differs from the log
 
     def write(self, path: Path) -> None:
@@ -104,11 +104,10 @@ class Planner:
         return self.sample.decoder
 
     def _training_texts(self, seconds: float) -> int:
-        lengths = self.lengths._replace(
-            reply_tokens=fit_workload(self.speed, self.lengths, seconds / RUNS_IN_A_SWEEP)[1]
-        )
-        affordable = seconds * TRAINING_SHARE / drafter_training.seconds_per_text(self.decoder, self.speed, lengths)
-        return min(int(affordable), len(self.rows) // 2) if affordable >= drafter_training.MIN_AFFORDABLE_TEXTS else 0
+        tokens = drafter_training.affordable_tokens(self.decoder, self.speed, self.lengths, seconds * TRAINING_SHARE)
+        if tokens < drafter_training.MIN_AFFORDABLE_TOKENS:
+            return 0
+        return min(int(tokens / self.lengths.prompt_tokens), len(self.rows) // 2, drafter_training.MAX_TEXTS)
 
     def _load_of_log(self, limit: int, max_tokens: int, run_s: float) -> tuple[LoadPattern, str | None]:
         """The log's own arrival times. If waiting for them takes too long, the concurrency that they typically give."""

@@ -17,6 +17,7 @@ from outrider.tuning.method_config import BASELINE, with_settings
 from outrider.tuning.output import OutputFolder, input_files, open_output
 from outrider.tuning.output.names import DRAFTER, PLAN
 from outrider.tuning.planning import drafter_training
+from outrider.tuning.planning.candidates import choose_methods
 from outrider.tuning.planning.known_drafters import known_drafter
 from outrider.tuning.planning.plan import TRAINING_SHARE, Planner, SweepPlan
 from outrider.tuning.planning.speed import measure_speed
@@ -34,7 +35,6 @@ DEFAULT_MINUTES = 10.0
 _MAX_MINUTES = 7 * 24 * 60
 _SAMPLE_PROMPTS = 64
 _SAVING_S = 15  # for the report and MLflow
-_TRAINING_OVERRUN = 1.4  # training is stopped once it has taken this many times its share
 
 
 def plan_and_run_sweep(
@@ -62,12 +62,16 @@ def plan_and_run_sweep(
     check_folder = partial(saving.check_sweep_folder, extra_files=[PLAN], inputs=inputs, tracking=given.get("tracking"))
     with _without_logs():
         checked = sample.for_model(decoder)
+        # The user's methods and options are checked before the target is loaded and timed.
+        methods = {} if given.get("engine") == "vllm" else {"methods": choose_methods(decoder, config)}
+        unplanned = read_sweep(None, methods | given | {"limit": sample.settings.limit}, *decoder_layers, file=file)
+        check_sweep(unplanned.for_model(decoder), decoder)
     with open_output(address, check_folder) as out:
         deadline = started + _download_seconds(sample) + 60 * minutes
         if not (plan := _stored_plan(out)):
             progress("timing the model", 0, 1)
             planner = _planner(sample, checked, decoder, options)
-            if reason := drafter_training.reason_not_to_train(sample, decoder, out.is_remote):
+            if reason := drafter_training.reason_not_to_train(unplanned, decoder, out.is_remote):
                 log.info("No drafter is trained: %s.", reason)
             plan = planner.plan(max(0, deadline - _SAVING_S - time.monotonic()), given, may_train=not reason)
             if not reason and not plan.training_texts:
@@ -82,9 +86,8 @@ def plan_and_run_sweep(
 
     def train_drafter(sweep: SweepConfig, out: OutputFolder) -> Path | None:
         prompts = drafter_training.training_prompts(sweep, rows, decoder, plan.training_texts)
-        stop_at = (now := time.monotonic()) + _TRAINING_OVERRUN * TRAINING_SHARE * (deadline - now)
-        is_trained = drafter_training.train_drafter(sweep, prompts, folder := out.folder / DRAFTER, stop_at, progress)
-        return folder if is_trained else None
+        folder, seconds = out.folder / DRAFTER, TRAINING_SHARE * (deadline - time.monotonic())
+        return folder if drafter_training.train_drafter(sweep, decoder, prompts, folder, seconds, progress) else None
 
     trainer = train_drafter if plan.training_texts else None
     outcome = run_sweep(sweep, address, write_report, progress, inputs, deadline - _SAVING_S, trainer, plan.notes)

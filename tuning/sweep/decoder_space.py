@@ -32,7 +32,7 @@ from outrider.tuning.sweep.space import (
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_QUANTIZATIONS = ("int8", "int4")
+_DEFAULT_QUANTIZATIONS = ("int8", "int5", "int4")
 _NOT_SEARCHABLE = {  # each setting, with the end of the sentence that refuses it
     "model": "since a sweep tunes one model. List quantised files of that model under `quantized`",
     "revision": "since a sweep tunes one model. Set it under `decoder`",
@@ -44,6 +44,7 @@ _NOT_SEARCHABLE = {  # each setting, with the end of the sentence that refuses i
         ("chat_template_kwargs", "lora", "max_model_len", "plugins"),
         "since every trial must run the same requests. Set it under `decoder`",
     ),
+    **dict.fromkeys(("adapt", "adapt_dir"), "since only a server trains its draft model"),
     **dict.fromkeys(("actor_timeout_s", "autoscale_timeout_s"), "since it does not affect speed"),
 }
 
@@ -180,7 +181,7 @@ def _usable_weights(choices: Sequence[dict[str, Any]], decoder: Decoder) -> Dist
         if "model" in settings:
             _check_same_model(Checkpoint(with_settings(decoder.config, settings).model_source), decoder)
     if not is_native(target.config):
-        log.warning("%s runs through transformers, which cannot quantise it to 8 or 4 bits.", target.name)
+        log.warning("%s runs through transformers, which cannot quantise it to fewer bits.", target.name)
         choices = [settings for settings in choices if not settings or "model" in settings]
     return categorical("weights", list(choices))
 

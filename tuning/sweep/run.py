@@ -176,7 +176,7 @@ def _evaluate_top_trials(
     sweep, finalists, done = study.sweep, select_top_trials(study.trials, study.sweep), len(study.trials)
     finalists = with_descriptive_names(finalists)
     if drafter:
-        finalists |= trained_finalists(finalists, sweep.decoder, drafter)
+        finalists |= trained_finalists(finalists, sweep, drafter)
     progress("measuring the finalists", done, done)
     final: HoldoutResult = worker.call(
         "evaluate_on_holdout", finalists, worker.on_own_clock(_share_of(deadline, _FINALISTS_SHARE))

@@ -8,15 +8,21 @@ from outrider.pipelines.registry.method import requirements_of
 from outrider.platform.config import DecoderConfig
 from outrider.tuning.bench.comparison import Comparison
 from outrider.tuning.method_config import MethodConfig
+from outrider.tuning.sweep.config import SweepConfig
 
 _SUFFIX = " (trained drafter)"
 
 
+def uses_draft_model(config: MethodConfig, decoder: DecoderConfig) -> bool:
+    draft = requirements_of(config.apply_to(decoder)).draft
+    return draft.use != "unused" and not draft.in_target
+
+
 def trained_finalists(
-    finalists: Mapping[str, MethodConfig], decoder: DecoderConfig, drafter: Path
+    finalists: Mapping[str, MethodConfig], sweep: SweepConfig, drafter: Path
 ) -> dict[str, MethodConfig]:
     """The best finalist that has a draft model, and the best of `auto`, each with the trained drafter in its place."""
-    drafting = {name: c for name, c in finalists.items() if requirements_of(c.apply_to(decoder)).draft.use != "unused"}
+    drafting = {n: c for n, c in finalists.items() if c.method in sweep.space and uses_draft_model(c, sweep.decoder)}
     names = [*drafting][:1] + [name for name, config in drafting.items() if config.method == "auto"][:1]
     return {
         name + _SUFFIX: replace(drafting[name], settings=drafting[name].settings | {"draft": str(drafter)})

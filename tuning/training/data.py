@@ -111,14 +111,17 @@ def run_jobs(decoder: Decoder, jobs: Mapping[str, Job], **request_fields: Any) -
     seeds = {key: derive_key(params.seed or 0, int(key, 16)) for key, (_, params) in jobs.items()}
     client, inbox = decoder.engine_client(), deque[Piece]()
     client.submit_requests([Request(id, *jobs[key], seeds[key], **request_fields) for id, key in keys.items()], inbox)
-    while keys:
-        while not inbox:
-            client.run_engine(inbox)
-        if (piece := inbox.popleft()).error:
-            raise piece.error
-        if piece.output:
-            prompt, _ = jobs[key := keys.pop(piece.request)]
-            yield TrainingText(key, [*prompt, *piece.output.token_ids], len(prompt)), piece
+    try:
+        while keys:
+            while not inbox:
+                client.run_engine(inbox)
+            if (piece := inbox.popleft()).error:
+                raise piece.error
+            if piece.output:
+                prompt, _ = jobs[key := keys.pop(piece.request)]
+                yield TrainingText(key, [*prompt, *piece.output.token_ids], len(prompt)), piece
+    finally:
+        client.abort(keys)
 
 
 def load_or_generate_texts(
@@ -127,9 +130,10 @@ def load_or_generate_texts(
     generate: Callable[[dict[str, Job]], Iterable[TrainingText]],
     progress: ProgressCallback,
 ) -> list[TrainingText]:
-    """Returns each job's text in order of key, which is as good as shuffled.
+    """Returns the jobs' texts in order of key, which is as good as shuffled.
 
     `generate` is given the jobs that the folder's text.jsonl lacks, and each text is appended as soon as it is yielded.
+    A job that it does not answer is left out.
     """
     path = out / "text.jsonl"
     texts = {key: text for key, text in read_texts(path).items() if key in jobs}

@@ -1,6 +1,7 @@
 """The inputs and the result of a training, and the fingerprints that tie an output folder to those inputs."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,6 +42,7 @@ class Experiment:
     # The fields below may change from run to run in one folder, whose texts are then reused.
     options: Mapping[str, Any] = field(default_factory=dict)
     limit: int | None = None
+    generation_deadline: float = math.inf  # on `time.monotonic`. A feature task trains on the texts that it has by then
     cache_bytes: int = 20 * 10**9
     workers: int = 1
     tracking: str | None = None

@@ -23,7 +23,13 @@ from outrider.platform.core.files import write_atomically
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.progress import ProgressCallback, no_progress
 from outrider.tuning.results.tracking import TrainingTracker
-from outrider.tuning.training.data import TrainingText, UnansweredPrompt, load_or_generate_texts, num_held_out
+from outrider.tuning.training.data import (
+    TrainingText,
+    UnansweredPrompt,
+    check_enough_prompts,
+    load_or_generate_texts,
+    num_held_out,
+)
 from outrider.tuning.training.experiment import Experiment, TrainingResult, shared_settings
 from outrider.tuning.training.feature_task import FeatureRun, FeatureTask, TaskSpec, TrainingOptions
 from outrider.tuning.training.features import FeatureExtractor, FeatureStore
@@ -92,6 +98,7 @@ def train(experiment: Experiment, out: Path, progress: ProgressCallback = no_pro
         unanswered = _unanswered_prompts(jobs, options)
         answered = {key: job for key, job in jobs.items() if key not in unanswered}
         texts = [*_prepare_texts(experiment, answered, layers, output.folder, progress), *unanswered.values()]
+        check_enough_prompts(texts)
         run = FeatureRun(spec, options, config, layers, texts, experiment.params.seed or 0, output.folder)
         with track(run, experiment.tracking) as tracked:
             trainer = fit(run, experiment.workers, tracked, progress)
@@ -152,12 +159,13 @@ def _unanswered_prompts(jobs: dict[str, Job], options: TrainingOptions) -> dict[
 def _prepare_texts(
     experiment: Experiment, jobs: dict[str, Job], layers: tuple[int, ...], out: Path, progress: ProgressCallback
 ) -> list[TrainingText]:
-    """Returns every job's text, and leaves as many of their features on disk as the budget allows."""
+    """Returns the jobs' texts, and leaves as many of their features on disk as the budget allows."""
     extractor, store = FeatureExtractor(experiment.decoder, layers), FeatureStore(out / "features", layers)
 
     def generate(missing: dict[str, Job]) -> Iterator[TrainingText]:
         store.open(experiment.cache_bytes, jobs.keys() - missing.keys())
-        for example in extractor.generate(missing):
+        examples = extractor.generate(missing)
+        while time.monotonic() < experiment.generation_deadline and (example := next(examples, None)):
             store.put(example.text.key, example.features)  # first, so that a stored text never has stale features
             yield example.text
 

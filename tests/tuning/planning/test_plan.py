@@ -71,10 +71,10 @@ def test_the_methods_suit_the_models_and_are_exact(planner, tiny, tmp_path):
 
 
 def test_more_time_adds_decoder_settings_and_training(planner, tiny):
-    short, long = (planner(draft=tiny(blur=0.03)).plan(seconds, {}, may_train=True) for seconds in (60, 36_000))
+    short, long = (planner(draft=tiny(blur=0.03)).plan(seconds, {}, may_train=True) for seconds in (60, 72_000))
     assert "decoder" not in short.settings["space"] and not short.training_texts
     assert short.settings["sampling"] == {"max_tokens": 32} and "cut at 32 tokens" in short.notes[0]
-    assert long.settings["space"]["decoder"] == {"quantization": {"draft": ["int8", "int4"]}}
+    assert long.settings["space"]["decoder"] == {"quantization": {"draft": ["int8", "int5", "int4"]}}
     assert long.training_texts == 200 and "sampling" not in long.settings
     assert planner(draft=tiny(blur=0.03)).plan(60, {"max_kl": 0.02}, may_train=False).settings["methods"] == ["auto"]
     fixed = planner(draft=tiny(blur=0.03), quantization={"draft": "none"})

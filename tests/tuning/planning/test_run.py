@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +11,13 @@ import pytest
 
 from outrider import InputError
 from outrider.actors.factory import open_placement
+from outrider.platform.prompts import Prompt
 from outrider.tuning.planning import drafter_training
 from outrider.tuning.planning import run as planning
 from outrider.tuning.results import saving
 from outrider.tuning.sweep import pool, run
 from outrider.tuning.sweep.config import read_sweep
-from outrider.tuning.training import trainer
+from outrider.tuning.training import train, trainer
 
 
 @pytest.fixture
@@ -50,6 +50,20 @@ def test_a_resumed_run_keeps_its_plan_and_its_trials(tune, monkeypatch):
         tune(concurrency=2)
 
 
+@pytest.mark.parametrize(("method", "problem"), [("nope", "nope"), ("speculative", "draft")])
+def test_a_wrong_method_is_refused_before_the_target_is_timed(tune, monkeypatch, tmp_path, method, problem):
+    monkeypatch.setattr(planning, "measure_speed", None)
+    with pytest.raises(InputError, match=problem):
+        tune(methods=[method])
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_drafter_is_trained_for_methods_that_use_none(tune, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafter_training, "MIN_AFFORDABLE_TOKENS", 1)
+    results = tune({"draft": tiny(blur=0.3)}, methods=["suffix-decoding"], trials=1, minutes=0.1)
+    assert results.best and not (tmp_path / "out" / "drafter").exists()
+
+
 def test_with_no_time_left_one_trial_runs_and_the_overrun_is_reported(tune, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("outrider"), "propagate", True)
     results = tune(trials=1000, minutes=1e-6)
@@ -60,7 +74,7 @@ def test_with_no_time_left_one_trial_runs_and_the_overrun_is_reported(tune, capl
 @pytest.mark.slow
 def test_killed_training_resumes_and_its_drafter_is_tested_on_the_holdout(tune, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(drafter_training, "MIN_AFFORDABLE_TEXTS", 1)
+    monkeypatch.setattr(drafter_training, "MIN_AFFORDABLE_TOKENS", 1)
     decoder, steps = {"draft": tiny(blur=0.3)}, []
 
     def kill_at_step_three(description, done, total):
@@ -81,11 +95,28 @@ def test_killed_training_resumes_and_its_drafter_is_tested_on_the_holdout(tune, 
     assert any(note.startswith("The trained drafter") for note in results.advice)
 
 
-def test_training_that_runs_out_of_time_is_dropped(sweep_file, tmp_path):
-    sweep = read_sweep(sweep_file())
-    prompts = sweep.search_prompts
-    assert not drafter_training.train_drafter(sweep, prompts, tmp_path / "d", time.monotonic(), lambda *_: None)
-    assert len((tmp_path / "d" / "text.jsonl").read_text().splitlines()) == 1
+@pytest.fixture
+def train_in_time(sweep_file, tmp_path, monkeypatch):
+    """Trains for 100 s of a clock on which a text takes `text_s`, and a step `step_s`. Returns the texts, if done."""
+    sweep, clock = read_sweep(sweep_file()), Mock(return_value=0)
+    prompts = [Prompt(n, "log", f"say {n}") for n in range(64)]
+    monkeypatch.setattr(drafter_training, "_training_cost", lambda decoder: 1)
+    for module in (drafter_training, train):
+        monkeypatch.setattr(module, "time", Mock(monotonic=clock))
+
+    def run(text_s, step_s):
+        def advance(description, done, total):
+            clock.return_value += step_s if "epoch" in description else text_s if "writing" in description else 0
+
+        is_trained = drafter_training.train_drafter(sweep, None, prompts, tmp_path / "d", 100, advance)
+        return is_trained and len((tmp_path / "d" / "text.jsonl").read_text().splitlines())
+
+    return run
+
+
+def test_generation_ends_in_time_to_train_and_a_resumed_training_adds_no_text(train_in_time):
+    assert not train_in_time(text_s=2.5, step_s=100)
+    assert train_in_time(text_s=2.5, step_s=1) == 20
 
 
 def test_ray_is_used_only_for_a_cluster_or_several_workers(sweep_file, monkeypatch):
