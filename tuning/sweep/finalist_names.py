@@ -25,12 +25,22 @@ def with_descriptive_names(finalists: Mapping[str, MethodConfig]) -> dict[str, M
     return named
 
 
+def with_qualifier(name: str, qualifier: str) -> str:
+    """Adds a qualifier inside the name's brackets, as in `auto (int8 target, trained drafter)`."""
+    return f"{name[:-1]}, {qualifier})" if name.endswith(")") else f"{name} ({qualifier})"
+
+
+def settings_label(settings: Mapping[str, Any]) -> str:
+    """Decoder settings as they appear in a name, such as "int8 target, prefill_chunk=64"."""
+    return ", ".join(_label(key, value) for key, value in _flattened(settings).items())
+
+
 def _describe(config: MethodConfig, rivals: list[MethodConfig]) -> str:
     own, keys = _values(config), list(_flattened(config.target_settings))
     for other in map(_values, rivals):
         differing = [key for key in own | other if own.get(key, _UNSET) != other.get(key, _UNSET)]
         keys += [] if set(keys) & set(differing) else differing[:1]
-    values = ", ".join(_label(key, own.get(key, _UNSET)) for key in keys)
+    values = ", ".join(dict.fromkeys(_label(key, own.get(key, _UNSET)) for key in keys))
     return f"{config.method} ({values})" if keys else config.method
 
 
@@ -52,6 +62,8 @@ def _label(key: str, value: Any) -> str:
         return f"{value} {key.removeprefix('quantization.')}"
     if (key, value) == ("quantization.target", _UNSET):
         return "unchanged target"
+    if key == "model":
+        return "unchanged target" if value == _UNSET else PurePath(value).name
     if isinstance(value, float):
         return f"{key}={value:.3g}"
     return f"{key}={PurePath(value).name if isinstance(value, str) else value}"

@@ -13,6 +13,7 @@ from outrider.tuning.cost import ROLES
 from outrider.tuning.method_config import BASELINE, MethodConfig, describe_settings, settings_key
 from outrider.tuning.results.schema import Trial
 from outrider.tuning.sweep.config import CurrentMethod, SweepConfig
+from outrider.tuning.sweep.finalist_names import settings_label, with_descriptive_names, with_qualifier
 
 _TOP_METHODS = 3
 MIN_USEFUL_SPEEDUP = 1.02
@@ -45,7 +46,7 @@ def select_top_trials(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, 
 
     chosen: dict[str, Trial] = {}
     for method, (best, *others) in list(by_method.items())[:_TOP_METHODS]:
-        chosen[f"{method} ({describe_settings(best.settings)})" if method == BASELINE else method] = best
+        chosen[with_qualifier(method, settings_label(best.settings)) if method == BASELINE else method] = best
         # A lossy method's best trial tends to be just within the allowed loss, and may exceed it on new prompts.
         safer = [trial for trial in others if _closeness_to_plain(trial) > _closeness_to_plain(best)]
         if safer and config_of(best).exactness == "lossy":
@@ -59,12 +60,26 @@ def select_top_trials(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, 
     for trial in ranked:  # the best trial of each target model, such as the unchanged one, that has no finalist yet
         target = config_of(trial).target_settings
         if all(config_of(other).target_settings != target for other in chosen.values()):
-            chosen[f"{trial.method} ({describe_settings(target) or 'unchanged model'})"] = trial
+            name = with_qualifier(trial.method, settings_label(target) or "unchanged target")
+            # Two files in different folders may have the same name.
+            chosen[with_qualifier(trial.method, describe_settings(target)) if name in chosen else name] = trial
     finalists = {BASELINE: baseline} | {name: config_of(trial) for name, trial in chosen.items()}
     current = _current_config(sweep)
     if current and sweep.baseline(current) == baseline and not _current_finalist(finalists, sweep):
-        finalists[f"{current.method} ({'current' if sweep.settings.current else 'untuned'})"] = current
+        finalists[_current_name(current, sweep)] = current
     return finalists
+
+
+def named_finalists(trials: Sequence[Trial], sweep: SweepConfig) -> dict[str, MethodConfig]:
+    """The finalists, by the names that the report shows. What runs today has one name, even if a trial ran it."""
+    finalists = select_top_trials(trials, sweep)
+    if (current := _current_finalist(finalists, sweep)) != BASELINE:
+        finalists = {_current_name(own, sweep) if name == current else name: own for name, own in finalists.items()}
+    return with_descriptive_names(finalists)
+
+
+def _current_name(config: MethodConfig, sweep: SweepConfig) -> str:
+    return with_qualifier(config.method, "current" if sweep.settings.current else "untuned")
 
 
 def _current_config(sweep: SweepConfig) -> MethodConfig | None:
@@ -147,8 +162,8 @@ def _device_note(workers: Sequence[tuple[str, str]]) -> str:
 
 
 def _concurrency_note(by_concurrency: Mapping[int, list[SummaryRow]]) -> str:
-    *_, (highest, (_, last)) = by_concurrency.items()
-    faster = [level for level, (_, row) in by_concurrency.items() if (row.speedup or 0) >= MIN_USEFUL_SPEEDUP]
+    *_, (highest, (_, last, *_)) = by_concurrency.items()
+    faster = [level for level, (_, row, *_) in by_concurrency.items() if (row.speedup or 0) >= MIN_USEFUL_SPEEDUP]
     if not faster:
         return f"{last.method} gave no useful speed-up, even for one request at a time."
     if faster[-1] == highest:

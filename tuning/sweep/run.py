@@ -30,9 +30,8 @@ from outrider.tuning.results import files, saving
 from outrider.tuning.results.schema import Results
 from outrider.tuning.sweep import vllm
 from outrider.tuning.sweep.config import SweepConfig
-from outrider.tuning.sweep.finalist_names import with_descriptive_names
 from outrider.tuning.sweep.fingerprint import match_stored_prompts, sweep_fingerprint
-from outrider.tuning.sweep.holdout import HoldoutResult, select_top_trials, sweep_notes, tie_note
+from outrider.tuning.sweep.holdout import HoldoutResult, named_finalists, sweep_notes, tie_note
 from outrider.tuning.sweep.pool import (
     InlineExecutor,
     SupervisedWorker,
@@ -173,8 +172,7 @@ def _evaluate_top_trials(
     deadline: float,
     drafter: Path | None,
 ) -> tuple[Results, DecoderConfig | None]:
-    sweep, finalists, done = study.sweep, select_top_trials(study.trials, study.sweep), len(study.trials)
-    finalists = with_descriptive_names(finalists)
+    sweep, finalists, done = study.sweep, named_finalists(study.trials, study.sweep), len(study.trials)
     if drafter:
         finalists |= trained_finalists(finalists, sweep.decoder, drafter)
     progress("measuring the finalists", done, done)

@@ -1,7 +1,7 @@
 """The names of a sweep's finalists."""
 
 from outrider.tuning.method_config import MethodConfig
-from outrider.tuning.sweep.finalist_names import with_descriptive_names
+from outrider.tuning.sweep.finalist_names import with_descriptive_names, with_qualifier
 
 
 def test_a_name_has_the_values_that_set_its_finalist_apart():
@@ -24,3 +24,8 @@ def test_a_name_has_the_values_that_set_its_finalist_apart():
         "prompt-lookup",
         "auto (int8 target)",
     ]
+
+
+def test_a_qualifier_joins_those_that_a_name_has():
+    assert with_qualifier("auto", "trained drafter") == "auto (trained drafter)"
+    assert with_qualifier("auto (int8 target)", "trained drafter") == "auto (int8 target, trained drafter)"

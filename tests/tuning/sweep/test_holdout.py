@@ -12,7 +12,7 @@ from outrider.tuning.results import files
 from outrider.tuning.results.schema import Trial
 from outrider.tuning.sweep import run
 from outrider.tuning.sweep.config import read_sweep
-from outrider.tuning.sweep.holdout import comparison_arguments, select_top_trials
+from outrider.tuning.sweep.holdout import comparison_arguments, named_finalists, select_top_trials
 
 
 def auto_trial(number, speed, tokens_per_pass=2.0, **options):
@@ -45,6 +45,16 @@ def test_what_runs_today_is_always_a_finalist(sweep_file, changes, name, may_win
     assert finalists[name] == MethodConfig(**changes.get("current", {"method": "auto"}))
     arguments = comparison_arguments(finalists, sweep)
     assert (arguments["current"], arguments["current_may_win"]) == (name, may_win)
+
+
+def test_a_trial_that_is_what_runs_today_is_named_untuned(sweep_file):
+    changes = [{"quantization": {"target": "int8"}}, {}, {"model": "/a/q4.gguf"}, {"model": "/b/q4.gguf"}]
+    trials = [replace(auto_trial(n, 60 - n), settings=settings) for n, settings in enumerate(changes)]
+    sweep = read_sweep(sweep_file(methods=["auto"]))
+    finalists = named_finalists(trials, sweep)
+    qualifiers = ["int8 target", "untuned", "q4.gguf", "model=/b/q4.gguf"]
+    assert list(finalists) == ["plain", *(f"auto ({each})" for each in qualifiers)]
+    assert comparison_arguments(finalists, sweep)["current"] == "auto (untuned)"
 
 
 def test_a_wrong_current_method_is_refused_at_once(sweep_file):
