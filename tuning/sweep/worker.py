@@ -146,16 +146,20 @@ class SweepWorker:
         return replay_ceiling(self._config, target, self._search_workload) if target else None
 
     def scan_concurrency(
-        self, config: MethodConfig, serial_rows: list[SummaryRow] | None, deadline: float | None = None
+        self,
+        config: MethodConfig,
+        serial_rows: list[SummaryRow] | None,
+        deadline: float | None = None,
+        others: dict[str, MethodConfig] | None = None,
     ) -> dict[int, list[SummaryRow]]:
         """Measures the baseline and the config at doubling concurrency, until the speed-up or the prompts run out.
 
         `serial_rows` are their rows at a concurrency of 1, if those were already measured. No level starts that is
-        expected to end after `deadline`.
+        expected to end after `deadline`. `others` run at the same levels, and their rows come last.
         """
         sweep, by_concurrency = self._sweep, {}
         name = config.method if config.method != BASELINE else f"{BASELINE} ({describe_settings(config.settings)})"
-        configs = {BASELINE: sweep.baseline(config), name: config}
+        configs = {BASELINE: sweep.baseline(config), name: config} | (others or {})
         prompts = sweep.holdout_prompts + (
             sweep.search_prompts if sweep.search_prompts != sweep.holdout_prompts else []
         )
@@ -163,17 +167,17 @@ class SweepWorker:
         for concurrency in (count for count in _CONCURRENCIES if count <= len(prompts)):
             workload = replace(self._workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))
             if serial_rows and concurrency == 1:
-                plain, row = serial_rows
+                plain, row, *rest = serial_rows
             elif deadline is not None and time.monotonic() + seconds_per_prompt * len(workload) > deadline:
                 break
             else:
                 started = time.monotonic()
                 # With the goal, the rows keep the latency percentiles that a constraint limits.
-                plain, row = self._compare(configs, workload, 1, goal=sweep.objectives).rows
+                plain, row, *rest = self._compare(configs, workload, 1, goal=sweep.objectives).rows
                 seconds_per_prompt = (time.monotonic() - started) / len(workload)
             if row.failed:
                 break
-            rows = [plain, replace(row, method=name)]
+            rows = [plain, replace(row, method=name), *(other for other in rest if not other.failed)]
             by_concurrency[concurrency] = _with_prefill(*rows) if concurrency == 1 else rows
             if (row.speedup or 0) < MIN_USEFUL_SPEEDUP and concurrency > 1:
                 break
