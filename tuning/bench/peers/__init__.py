@@ -1,4 +1,4 @@
-"""Peers: other engines that `bench --peers` runs, at their best settings, on the same weights, prompts and threads."""
+"""Peers: other engines that `bench` and `tune` run at their best settings, on the same weights, prompts and threads."""
 
 import os
 from collections.abc import Sequence
@@ -15,6 +15,9 @@ _WEIGHT_TYPES = {
     "llama.cpp": (("bf16", "f16"), "OUTRIDER_LLAMA_CPP_WEIGHTS"),
     "openvino": (("fp16", "int8", "int4"), "OUTRIDER_OPENVINO_WEIGHTS"),
 }
+PEERS = tuple(_WEIGHT_TYPES)
+# The environment variable that locates each peer that is installed apart from outrider.
+LOCATION_VARIABLES = {"llama.cpp": "LLAMA_CPP_DIR", "openvino": "OUTRIDER_OPENVINO_PYTHON"}
 
 
 def check_peer(name: str) -> None:

@@ -1,5 +1,6 @@
 """The interface of a peer engine."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +19,8 @@ class PeerConfig:
     draft_quantization: str | None  # "int8" or "int4"
     end_ids: tuple[int, ...]
     max_model_len: int  # the most tokens in any prompt and its reply together
+    # A time of `time.monotonic`, at which converting the weights or starting `llama-server` is given up.
+    deadline: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,15 @@ class Peer(Protocol):
     def decode(self, variant: str, prompt: list[int], max_tokens: int) -> PeerOutput: ...
 
     def close(self) -> None: ...
+
+
+def seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0, deadline - time.monotonic())
+
+
+def peer_timeout(peer: str, purpose: str) -> OutriderError:
+    fix = "Give more --minutes, or run `outrider bench --peers` once, which caches the converted weights"
+    return OutriderError(f"{peer} could not {purpose} in the time left. {fix}.")
 
 
 def peer_failure(peer: str, purpose: str, log: str) -> OutriderError:

@@ -30,7 +30,7 @@ from typing import Any, Self
 
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import atomic_path, cache_dir
-from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput, peer_failure
+from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput, peer_failure, peer_timeout, seconds_until
 
 _BUILD_HINT = "Run `benchmarks/build_llama_cpp.sh DIR` and set LLAMA_CPP_DIR to DIR."
 
@@ -64,9 +64,19 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
 
 
-def run_tool(purpose: str, *command: str | Path) -> str:
+def run_tool(purpose: str, *command: str | Path, deadline: float | None = None) -> str:
     """Runs one of llama.cpp's tools and returns its standard output."""
-    process = subprocess.run(command, capture_output=True, text=True, errors="replace", env=_environment())
+    try:
+        process = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=_environment(),
+            timeout=seconds_until(deadline),
+        )
+    except subprocess.TimeoutExpired:
+        raise peer_timeout("llama.cpp", purpose) from None
     if process.returncode:
         raise peer_failure("llama.cpp", purpose, process.stderr)
     return process.stdout
@@ -75,7 +85,7 @@ def run_tool(purpose: str, *command: str | Path) -> str:
 CONVERTER_TYPES = ("bf16", "f16", "q8_0")
 
 
-def convert_to_gguf(build: LlamaCppBuild, model: Path, weight_type: str) -> Path:
+def convert_to_gguf(build: LlamaCppBuild, model: Path, weight_type: str, deadline: float | None = None) -> Path:
     """The cached GGUF file of a checkpoint folder, which is converted if need be. A GGUF file is used as it is."""
     if model.is_file():
         return model
@@ -85,9 +95,11 @@ def convert_to_gguf(build: LlamaCppBuild, model: Path, weight_type: str) -> Path
     purpose = f"convert {model} to {weight_type}"
     with atomic_path(path) as partial:
         if weight_type in CONVERTER_TYPES:
-            run_tool(purpose, sys.executable, build.converter, model, "--outtype", weight_type, "--outfile", partial)
+            command = sys.executable, build.converter, model, "--outtype", weight_type, "--outfile", partial
+            run_tool(purpose, *command, deadline=deadline)
         else:
-            run_tool(purpose, build.quantize, convert_to_gguf(build, model, "bf16"), partial, weight_type)
+            source = convert_to_gguf(build, model, "bf16", deadline)
+            run_tool(purpose, build.quantize, source, partial, weight_type, deadline=deadline)
     return path
 
 
@@ -105,7 +117,7 @@ START_TIMEOUT_S = 600
 class LlamaServer:
     """A `llama-server` process on a loopback port. The server never outlives this process."""
 
-    def __init__(self, program: Path, flags: list[str]) -> None:
+    def __init__(self, program: Path, flags: list[str], deadline: float | None = None) -> None:
         with ExitStack() as stack:
             log = stack.enter_context(NamedTemporaryFile(prefix="llama-server-", suffix=".log"))
             self._log = Path(log.name)
@@ -116,7 +128,7 @@ class LlamaServer:
             # If this process is killed, no clean-up runs. The pipe still closes, and this shell then ends the server.
             guard = subprocess.Popen(["sh", "-c", f"read _; kill {process.pid}"], stdin=subprocess.PIPE)
             stack.callback(_kill, guard)
-            self._port = self._await_port(process)
+            self._port = self._await_port(process, deadline)
             self._finalizer = weakref.finalize(self, stack.pop_all().close)
 
     @property
@@ -138,12 +150,14 @@ class LlamaServer:
     def close(self) -> None:
         self._finalizer()
 
-    def _await_port(self, process: subprocess.Popen[bytes]) -> int:
+    def _await_port(self, process: subprocess.Popen[bytes], deadline: float | None) -> int:
         """Waits for the server to log its port, which it does once the models are loaded."""
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while process.poll() is None and time.monotonic() < deadline:
+        hung_at = time.monotonic() + START_TIMEOUT_S
+        while process.poll() is None and time.monotonic() < hung_at:
             if found := re.search(r"listening on http://[\d.]+:(\d+)\s", self._read_log()):
                 return int(found[1])
+            if seconds_until(deadline) == 0:
+                raise peer_timeout("llama.cpp", "start its server")
             time.sleep(0.05)
         raise peer_failure("llama.cpp", "start its server", self._read_log())
 
@@ -226,14 +240,16 @@ class LlamaCppPeer:
             for name in self.variants:
                 variant = variants[name]
                 weight_type = fastest[variant.typical_width]
-                files = ["--model", str(convert_to_gguf(build, config.model, weight_type))]
+                files = ["--model", str(convert_to_gguf(build, config.model, weight_type, config.deadline))]
                 weights = f"{_type_label(config.model, weight_type)} weights"
                 if variant.needs_draft and config.draft:
                     draft_type = DRAFT_TYPES[config.draft_quantization] if config.draft_quantization else weight_type
-                    files += ["--spec-draft-model", str(convert_to_gguf(build, config.draft, draft_type))]
+                    draft = convert_to_gguf(build, config.draft, draft_type, config.deadline)
+                    files += ["--spec-draft-model", str(draft)]
                     weights += f", {_type_label(config.draft, draft_type)} drafter"
                 flags = self._flags(variant)
-                server = self._servers[name] = started.enter_context(closing(LlamaServer(build.server, files + flags)))
+                server = LlamaServer(build.server, files + flags, config.deadline)
+                self._servers[name] = started.enter_context(closing(server))
                 self.notes[name] = f"llama.cpp {server.version()}, {weights}, {shlex.join(flags)}"
             self._started = started.pop_all()
 
@@ -271,10 +287,11 @@ class LlamaCppPeer:
         """Times a pass of `rows` rows. One row and several rows use different kernels, which may favour other types."""
 
         def best_rate(weight_type: str) -> float:
-            model = convert_to_gguf(self._build, self._config.model, weight_type)
+            model = convert_to_gguf(self._build, self._config.model, weight_type, self._config.deadline)
             flags = f"--n-prompt {rows} --n-gen 0 --repetitions 5 --threads {self._config.threads} --output json"
             flags += " --device none" if self._config.device == "cpu" else ""
-            (result,) = json.loads(run_tool("time a pass", self._build.bench, "--model", model, *flags.split()))
+            command = self._build.bench, "--model", model, *flags.split()
+            (result,) = json.loads(run_tool("time a pass", *command, deadline=self._config.deadline))
             return max(result["samples_ts"])
 
         has_choice = len(weight_types) > 1 and not self._config.model.is_file()

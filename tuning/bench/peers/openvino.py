@@ -22,7 +22,7 @@ from typing import Any, Self
 
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import cache_dir
-from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput, peer_failure
+from outrider.tuning.bench.peers.base import PeerConfig, PeerOutput, peer_failure, peer_timeout, seconds_until
 
 _INSTALL_HINT = "Run `benchmarks/install_openvino.sh DIR` and set OUTRIDER_OPENVINO_PYTHON to DIR/bin/python."
 _PACKAGES = ("openvino-genai", "optimum-intel", "nncf")
@@ -69,7 +69,9 @@ def export_path(environment: OpenVinoEnvironment, model: Path, weight_format: st
     return cache_dir() / "openvino" / f"{key}-{weight_format}"
 
 
-def export_model(environment: OpenVinoEnvironment, model: Path, weight_format: str) -> Path:
+def export_model(
+    environment: OpenVinoEnvironment, model: Path, weight_format: str, deadline: float | None = None
+) -> Path:
     """The cached OpenVINO model of a checkpoint folder, which is exported if need be."""
     if (path := export_path(environment, model, weight_format)).exists():
         return path
@@ -79,7 +81,11 @@ def export_model(environment: OpenVinoEnvironment, model: Path, weight_format: s
         command = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", "text-generation-with-past"]
         flags = ["--model", str(model), "--weight-format", weight_format]
         with environment.start(*command, *flags, partial, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            log, _ = process.communicate()
+            try:
+                log, _ = process.communicate(timeout=seconds_until(deadline))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                raise peer_timeout("OpenVINO", f"export {model} as {weight_format}") from None
         if process.returncode:
             raise peer_failure("OpenVINO", f"export {model} as {weight_format}", log)
         if not path.exists():  # another process may have exported it meanwhile
@@ -159,7 +165,7 @@ class OpenVinoPeer:
         self._pipelines: dict[str, int] = {}
 
         model, draft_format = (
-            export_model(environment, config.model, weight_format),
+            export_model(environment, config.model, weight_format, config.deadline),
             config.draft_quantization or "fp16",
         )
         with ExitStack() as started:
@@ -168,7 +174,7 @@ class OpenVinoPeer:
                 facts = [f"OpenVINO GenAI {environment.versions['openvino-genai']}", f"{weight_format} weights"]
                 draft, properties = None, runtime_properties(config.threads, variant)
                 if variant.needs_draft and config.draft:
-                    draft = str(export_model(environment, config.draft, draft_format))
+                    draft = str(export_model(environment, config.draft, draft_format, config.deadline))
                     facts.append(f"{draft_format} drafter")
                 self._pipelines[name] = self._worker.call(
                     "load",

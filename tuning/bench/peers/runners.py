@@ -12,6 +12,7 @@ from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.prompts import Prompt
 from outrider.platform.requests.output_parser import ChatOutputParser
 from outrider.platform.requests.protocol import read_request
+from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.text.detokenizer import IncrementalDetokenizer
 from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.bench.measure import RepeatedOutputs, RunOutputs, TimedOutput, WorkloadRunner
@@ -48,6 +49,18 @@ def check_peer_models(peers: Sequence[str], decoder: Decoder) -> None:
             )
 
 
+def check_peer_workload(workload: Workload) -> None:
+    """Refuses a workload that is not greedy, or has several requests in flight."""
+    defaults = vars(SamplingParams())
+    changed = {name for _, params in workload.jobs for name, value in vars(params).items() if value != defaults[name]}
+    unsupported = sorted(changed - {"max_tokens", "seed"}) + ([] if workload.load.is_serial else ["the load's flags"])
+    if unsupported:
+        raise InputError(
+            f"Peers are compared greedily, one request at a time. Drop {', '.join(unsupported)}, "
+            "and give a log --temperature 0."
+        )
+
+
 @contextmanager
 def peer_runners(
     decoder: Decoder, peers: Sequence[str], jobs: Sequence[Job]
@@ -57,7 +70,7 @@ def peer_runners(
     notes: dict[str, str] = {}
     with ExitStack() as stack:
         for name in peers:
-            peer = open_peer(name, _peer_config(decoder, jobs))
+            peer = open_peer(name, peer_config(decoder, jobs))
             stack.callback(peer.close)
             runners |= {variant: partial(run_peer, peer, variant) for variant in peer.variants}
             notes |= peer.notes
@@ -126,8 +139,9 @@ def run_peer(peer: Peer, variant: str, workload: Workload) -> RunOutputs:
     return outputs
 
 
-def _peer_config(decoder: Decoder, jobs: Sequence[Job]) -> PeerConfig:
-    draft = decoder.draft_checkpoint
+def peer_config(decoder: Decoder, jobs: Sequence[Job], with_draft: bool = True) -> PeerConfig:
+    """The decoder's models, device and threads, for a peer. It loads the decoder's models."""
+    draft = decoder.draft_checkpoint if with_draft else None
     decoder.start(method="speculative" if draft else BASELINE, options={})  # to learn how each model is loaded
     target = decoder.model_info["target"]
     return PeerConfig(
