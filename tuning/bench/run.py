@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.timeline import TimelineEvent
 from outrider.pipelines.workers.spec import DRAFT, FIRST_SCORER, TARGET, WRITER, ModelInfo
-from outrider.platform.core.errors import InputError, OutriderError
-from outrider.platform.sampling.params import SamplingParams
+from outrider.platform.core.errors import OutriderError
 from outrider.tuning.bench import measure
 from outrider.tuning.bench.comparison import Comparison, request_rows, sample_outputs
 from outrider.tuning.bench.conditions import describe_conditions
@@ -19,7 +18,13 @@ from outrider.tuning.bench.machine_load import BUSY_SHARE, MachineLoad
 from outrider.tuning.bench.measure import RepeatedOutputs, WorkloadRunner
 from outrider.tuning.bench.paired import summarize_paired
 from outrider.tuning.bench.peers import check_peer
-from outrider.tuning.bench.peers.runners import check_peer_models, peer_runners, restore_markers, run_endpoint
+from outrider.tuning.bench.peers.runners import (
+    check_peer_models,
+    check_peer_workload,
+    peer_runners,
+    restore_markers,
+    run_endpoint,
+)
 from outrider.tuning.bench.quality import MAX_SCORE_LOSS, QualityEvaluator
 from outrider.tuning.bench.schedule import Schedule
 from outrider.tuning.bench.summary import SummaryRow, with_same_model_quality
@@ -211,14 +216,8 @@ def _check_peers(peers: Sequence[str], decoder: Decoder, workload: Workload) -> 
     for peer in peers:
         check_peer(peer)
     check_peer_models(peers, decoder)
-    defaults = vars(SamplingParams())
-    changed = {name for _, params in workload.jobs for name, value in vars(params).items() if value != defaults[name]}
-    unsupported = sorted(changed - {"max_tokens", "seed"}) + ([] if workload.load.is_serial else ["the load's flags"])
-    if peers and unsupported:
-        raise InputError(
-            f"Peers are compared greedily, one request at a time. Drop {', '.join(unsupported)}, "
-            "and give a log --temperature 0."
-        )
+    if peers:
+        check_peer_workload(workload)
 
 
 def _check_any_succeeded(outputs: Mapping[str, RepeatedOutputs]) -> None:
