@@ -20,7 +20,7 @@ _COMPARISON = _report(
     ("speedup", "tasks", "quality", "acceptance", "time", "flops", "seconds"),
 )
 _SEARCH = _report(
-    ("concurrency", "trials", "importance"), ("concurrency", "search", "importance", "front", "precision")
+    ("concurrency", "trials", "importance", "peers"), ("concurrency", "search", "importance", "front", "precision")
 )
 
 # By the kind of the results. Only a sweep for vLLM adds VLLM, and only one with plug-ins adds copies of them.

@@ -28,11 +28,12 @@ from outrider.tuning.replay.cache import ReplayCache
 from outrider.tuning.replay.ceiling import replay_ceiling
 from outrider.tuning.replay.profile import named_head
 from outrider.tuning.replay.simulation import Replayer, is_replayable
-from outrider.tuning.results.schema import Ceiling, TimingBasis, Trial
+from outrider.tuning.results.schema import Ceiling, PeerResult, TimingBasis, Trial
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.decoder_cache import DecoderCache
 from outrider.tuning.sweep.divergence import DivergenceMeter
 from outrider.tuning.sweep.holdout import MIN_USEFUL_SPEEDUP, HoldoutResult, comparison_arguments
+from outrider.tuning.sweep.peers import PeerRun, measure_peer
 from outrider.tuning.sweep.sampler import RungValues
 from outrider.tuning.sweep.space import fixed_configs
 from outrider.tuning.sweep.study import TrialResult
@@ -144,6 +145,10 @@ class SweepWorker:
         plain = self._sweep.plain
         target = self._replayer(plain).target_loader if self._basis(plain) != "measured" else None
         return replay_ceiling(self._config, target, self._search_workload) if target else None
+
+    def measure_peer(self, run: PeerRun, deadline: float | None = None) -> list[PeerResult]:
+        """Measures a peer on the holdout prompts, in turns with plain decoding."""
+        return measure_peer(run, self._sweep, self._decoders.acquire({}), self._holdout_workload, deadline)
 
     def scan_concurrency(
         self,
