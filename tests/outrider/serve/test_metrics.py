@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outrider.pipelines.decoder import Decoder
-from outrider.pipelines.engine.outputs import Output, Piece, RoundMetrics, SchedulerStats, Stats
+from outrider.pipelines.engine.outputs import AdaptationStats, Output, Piece, RoundMetrics, SchedulerStats, Stats
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import OutriderError
 from outrider.platform.sampling.params import SamplingParams
@@ -157,8 +157,11 @@ def test_the_dashboard_and_the_manual_name_exactly_the_metrics_that_exist():
     def named(text):
         return set(re.findall(r"(?:vllm|outrider):\w+", text))
 
-    series = {key if isinstance(key, str) else key[0] for key in scrape(instrumented(Scripted())[0])}
+    metrics, _ = instrumented(inner := Scripted())
+    inner.engines = {"one": SchedulerStats(0, 0, 0, 8, AdaptationStats(*[0] * len(AdaptationStats._fields)))}
+    series = {key if isinstance(key, str) else key[0] for key in scrape(metrics)}
     series = {name for name in series if not name.endswith(("_created", "_sum", "_count"))}
     panels = json.loads((ROOT / "dashboards/grafana.json").read_text())["panels"]
     assert named(" ".join(target["expr"] for panel in panels for target in panel.get("targets", []))) == series
-    assert named((ROOT / "docs/guides/monitoring.md").read_text()) == {name.removesuffix("_bucket") for name in series}
+    manual = "".join((ROOT / f"docs/guides/{page}.md").read_text() for page in ("monitoring", "adapt"))
+    assert named(manual) == {name.removesuffix("_bucket") for name in series}
