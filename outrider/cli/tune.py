@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outrider.cli.console import progress_bar, result_locations
-from outrider.cli.flags import DecoderFlags, LoadFlags, SamplingFlags, TrackingFlags, only_given
+from outrider.cli.flags import DecoderFlags, LoadFlags, SamplingFlags, TrackingFlags, only_given, split_commas
 from outrider.cli.prompt_flags import PromptFlags
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.data.uris import join_address
@@ -37,6 +37,14 @@ def tune(
         list[str] | None,
         Option(metavar="MODEL", help="A quantised copy of the model to try, such as a GGUF file. It needs --max-kl."),
     ] = None,
+    peers: Annotated[
+        str | None,
+        Option(
+            metavar="A,B",
+            help="Other engines to measure: llama.cpp, openvino, transformers, or none. "
+            "With --max-kl, the default is llama.cpp and openvino, if they are installed.",
+        ),
+    ] = None,
     trials: Annotated[int | None, Option(help="The total number of trials, including earlier runs.")] = None,
     repeats: Annotated[int | None, Option(help="Runs of each finalist on the holdout prompts.")] = None,
     workers: Annotated[int | None, Option(help="Trials that run at once. Default: one for each device.")] = None,
@@ -57,6 +65,7 @@ def tune(
     overrides |= {"trials": trials, "minutes": minutes, "repeats": repeats, "workers": workers, "profile": profile}
     overrides |= {"engine": engine, "storage": storage, "methods": decoding.method and [decoding.method]}
     overrides |= {"max_kl": max_kl, "quantized": quantized or None}
+    overrides["peers"] = None if peers is None else [] if peers == "none" else split_commas(peers)
     models = read_decoder_file(decoding.config) if decoding.config else {}
     if running := {key: models[key] for key in ("method", "options") if key in models}:
         overrides["current"] = running

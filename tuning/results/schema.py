@@ -48,6 +48,18 @@ class Ceiling:
 
 
 @dataclass(frozen=True)
+class PeerResult:
+    """One variant of a peer on a sweep's holdout. It is measured after the finalists, and cannot win."""
+
+    peer: str  # the peer and its weights, such as "llama.cpp (model-Q4_0.gguf)", which its variants share
+    # The speed-up is over plain decoding in the same turns. `mean_kl` and `changed_top_tokens` are outrider's figures
+    # for the same GGUF file, and are not measured in the peer.
+    row: SummaryRow
+    prompts: int  # the holdout prompts that it answered in its time
+    settings: str  # the peer's version and settings
+
+
+@dataclass(frozen=True)
 class Results:
     """Everything that a bench or a sweep found."""
 
@@ -67,3 +79,4 @@ class Results:
     importance: dict[str, float] = field(default_factory=dict)  # of each parameter, for the first objective
     vllm: dict[str, Any] | None = None  # a speculative_config, if the sweep was for vLLM and plain did not win
     ceiling: Ceiling | None = None  # None unless the sweep could be replayed
+    peers: list[PeerResult] = field(default_factory=list)  # a sweep's; a bench has its peers among `final.rows`

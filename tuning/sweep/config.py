@@ -12,13 +12,14 @@ from typing import Any, Literal
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.registry.method import find_method, install_plugins
 from outrider.platform.config import DecoderConfig, resolve_paths
-from outrider.platform.core.errors import InputError, under_setting
+from outrider.platform.core.errors import InputError, under_setting, unknown_name_error
 from outrider.platform.data.uris import resolve_relative_to
 from outrider.platform.prompts import BUILT_IN, Prompt, PromptFile, read_prompt_file, sample_prompts
 from outrider.platform.prompts.prompt import NOT_IN_BODY
 from outrider.platform.sampling.params import SamplingParams
 from outrider.platform.settings.schema import Checked, build, option
 from outrider.platform.settings.yaml_files import naming_error_line, read_settings
+from outrider.tuning.bench.peers import PEERS
 from outrider.tuning.bench.prompt_selection import PromptFilter, check_measurable, select_prompts
 from outrider.tuning.bench.quality import MAX_SCORE_LOSS
 from outrider.tuning.bench.workload import LoadPattern, comparable_params
@@ -132,6 +133,7 @@ class SweepFile(Checked):
     max_score_loss: float | None = option(None, "The score that a lossy method may lose against plain", low=0, high=1)
     max_kl: float | None = option(None, "The mean KL divergence per token that a changed model may have", low=0)
     quantized: list[str] = field(default_factory=list)  # quantised files of the same model, which need `max_kl`
+    peers: list[str] | None = None  # with `max_kl`, the default is the installed ones
     scorer: str | None = None  # a name, since a function cannot be sent to a worker
     lm_eval: LmEvalTasks | None = None
     current: CurrentMethod | None = None
@@ -234,6 +236,8 @@ def read_sweep(
         decoder, space = _decoder_and_space(settings, path, decoder_layers)
         load, objectives = LoadPattern(settings.concurrency, settings.rate, settings.arrivals), _objectives(settings)
         scorer = AnswerScorer.from_name(settings.scorer)
+        if unknown := [name for name in settings.peers or () if name not in PEERS]:
+            raise InputError(str(unknown_name_error("peer", unknown[0], PEERS)), key=("peers",))
         if settings.lm_eval:
             with under_setting("lm_eval"):
                 settings.lm_eval.check()

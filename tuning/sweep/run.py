@@ -20,6 +20,8 @@ from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.core.files import write_atomically
 from outrider.platform.settings.plugin_files import PluginFile
+from outrider.tuning.bench.comparison import Comparison
+from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.bench.workload import Workload
 from outrider.tuning.method_config import BASELINE, MethodConfig, check_method_configs
 from outrider.tuning.output import OutputFolder, open_output
@@ -27,11 +29,12 @@ from outrider.tuning.output.names import BEST, RESULTS, VLLM, plugin_copy_name
 from outrider.tuning.progress import ProgressCallback, no_progress
 from outrider.tuning.ray_job import job_working_dir
 from outrider.tuning.results import files, saving
-from outrider.tuning.results.schema import Results
+from outrider.tuning.results.schema import PeerResult, Results
 from outrider.tuning.sweep import vllm
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.fingerprint import match_stored_prompts, sweep_fingerprint
 from outrider.tuning.sweep.holdout import HoldoutResult, named_finalists, sweep_notes, tie_note
+from outrider.tuning.sweep.peers import PeerRun, plan_peer_runs, run_peers
 from outrider.tuning.sweep.pool import (
     InlineExecutor,
     SupervisedWorker,
@@ -50,6 +53,7 @@ TrainDrafter = Callable[[SweepConfig, OutputFolder], Path | None]  # returns the
 
 # Under a deadline, the search takes this share of the time that is left when it starts, and then so do the finalists.
 _SEARCH_SHARE, _FINALISTS_SHARE = 0.45, 0.8
+_PEERS_SHARE = 0.3  # of the time that is left after the search, if there are peers to measure
 
 
 def run_sweep(
@@ -76,6 +80,9 @@ def run_sweep(
     with open_output(address, check_folder) as out:
         log.info("Results go to %s", out.address)
         sweep = match_stored_prompts(sweep, stored_fingerprint(out))
+        peer_runs, peer_notes = plan_peer_runs(sweep, decoder)
+        for note in peer_notes:
+            log.info(note)
         study = SweepStudy(sweep, sweep_fingerprint(sweep, decoder), out)
         with saving.open_tracking(out, sweep.name, study.id, settings.tracking, settings.log_text) as destination:
             destination.tracker.log_missing_trials(study.trials)
@@ -83,12 +90,14 @@ def run_sweep(
             try:
                 with exiting_on_sigterm():
                     drafter = train_drafter(sweep, out) if train_drafter else None
-                    results, best = _search_and_evaluate(sampler, study, destination, progress, deadline, drafter)
+                    results, best = _search_and_evaluate(
+                        sampler, study, destination, progress, deadline, drafter, peer_runs
+                    )
             except BaseException:
                 with suppress(OutriderError):  # the study has every trial, and the original error matters more
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
-            results = replace(results, advice=[*results.advice, *notes])
+            results = replace(results, advice=[*results.advice, *peer_notes, *notes])
             write_best = partial(_write_best, results, best)
             saved_names = saving.save_results(out, results, write_report, settings.log_text, write_best)
             destination.tracker.log_results(results, write_report, saved_names)
@@ -102,6 +111,7 @@ def _search_and_evaluate(
     progress: ProgressCallback,
     deadline: float,
     drafter: Path | None,
+    peer_runs: Sequence[PeerRun],
 ) -> tuple[Results, DecoderConfig | None]:
     max_workers = max(1, study.sweep.num_trials - len(study.trials))
     kind = worker_placement(study.sweep, max_workers)
@@ -118,7 +128,7 @@ def _search_and_evaluate(
             raise
         for worker in dispatcher.idle[1:]:
             worker.close()
-        return _evaluate_top_trials(sampler, study, dispatcher.idle[0], progress, deadline, drafter)
+        return _evaluate_top_trials(sampler, study, dispatcher.idle[0], progress, deadline, drafter, peer_runs)
 
 
 def _share_of(deadline: float, share: float) -> float:
@@ -171,7 +181,9 @@ def _evaluate_top_trials(
     progress: ProgressCallback,
     deadline: float,
     drafter: Path | None,
+    peer_runs: Sequence[PeerRun],
 ) -> tuple[Results, DecoderConfig | None]:
+    peers_deadline, deadline = deadline, _share_of(deadline, 1 - _PEERS_SHARE * bool(peer_runs))
     sweep, finalists, done = study.sweep, named_finalists(study.trials, study.sweep), len(study.trials)
     if drafter:
         finalists |= trained_finalists(finalists, sweep.decoder, drafter)
@@ -179,23 +191,16 @@ def _evaluate_top_trials(
     final: HoldoutResult = worker.call(
         "evaluate_on_holdout", finalists, worker.on_own_clock(_share_of(deadline, _FINALISTS_SHARE))
     )
-    winner, best, by_concurrency = final.comparison.winner.method, final.best, {}
-    name = next((name for name in (winner, *finalists) if name not in (BASELINE, *final.comparison.faults)), None)
-    has_time = time.monotonic() < deadline
-    if name and has_time and not finalists[name].is_search:  # a search method gains score, not speed
-        progress(f"measuring {name} at higher concurrency", done, done)
-        try:
-            rows = [row for row in final.comparison.rows if row.method in (BASELINE, name)]
-            serial_rows = rows if sweep.load.is_serial else None
-            by_concurrency = worker.call(
-                "scan_concurrency", finalists[name], serial_rows, worker.on_own_clock(deadline)
-            )
-            by_concurrency = {n: [plain, replace(row, method=name)] for n, (plain, row) in by_concurrency.items()}
-        except OutriderError as error:  # such as a batch that does not fit, which the user's load may never need
-            log.warning("Higher loads could not be measured: %s", error)
+    best, by_concurrency = final.best, _scan_concurrency(study, worker, finalists, final.comparison, progress, deadline)
     ceiling = None
     with suppress(OutriderError):  # the report then has no ceiling
         ceiling = worker.call("ceiling")
+
+    def measure_peer(run: PeerRun, until: float) -> list[PeerResult]:
+        progress(f"measuring the peer {run.name}", done, done)
+        return worker.call("measure_peer", run, worker.on_own_clock(until))
+
+    peers, peer_notes = run_peers(peer_runs, measure_peer, study.trials, peers_deadline)
     for_vllm = None
     if best and sweep.settings.engine == "vllm":
         for_vllm = vllm.speculative_config(best.method, best.options, best.draft, best.draft_revision)
@@ -208,7 +213,8 @@ def _evaluate_top_trials(
         best=best.values() if best else None,
         by_concurrency=by_concurrency,
         advice=sweep_notes(sweep, final, by_concurrency)
-        + ([trained_drafter_note(final.comparison)] if drafter else []),
+        + ([trained_drafter_note(final.comparison)] if drafter else [])
+        + peer_notes,
         trials=study.trials,
         objectives=sweep.objectives.names,
         constraints=sweep.objectives.constraints,
@@ -216,8 +222,33 @@ def _evaluate_top_trials(
         importance=sampler.param_importances(),
         vllm=for_vllm,
         ceiling=ceiling,
+        peers=peers,
     )
     return results, best
+
+
+def _scan_concurrency(
+    study: SweepStudy,
+    worker: SupervisedWorker,
+    finalists: dict[str, MethodConfig],
+    final: Comparison,
+    progress: ProgressCallback,
+    deadline: float,
+) -> dict[int, list[SummaryRow]]:
+    """The rows at each concurrency: of the baseline, the winner or else the runner-up, and what runs today."""
+    name = next((name for name in (final.winner.method, *finalists) if name not in (BASELINE, *final.faults)), None)
+    if not name or time.monotonic() >= deadline or finalists[name].is_search:  # a search gains score, not speed
+        return {}
+    progress(f"measuring {name} at higher concurrency", len(study.trials), len(study.trials))
+    rows, current = {row.method: row for row in final.rows}, final.conditions["current"]
+    others = {} if current in (None, BASELINE, name) or rows[current].failed else {current: finalists[current]}
+    serial_rows = [rows[each] for each in (BASELINE, name, *others)] if study.sweep.load.is_serial else None
+    try:
+        levels = worker.call("scan_concurrency", finalists[name], serial_rows, worker.on_own_clock(deadline), others)
+    except OutriderError as error:  # such as a batch that does not fit, which the user's load may never need
+        log.warning("Higher loads could not be measured: %s", error)
+        return {}
+    return {level: [plain, replace(row, method=name), *rest] for level, (plain, row, *rest) in levels.items()}
 
 
 def _write_best(results: Results, best: DecoderConfig | None, folder: Path) -> None:

@@ -71,7 +71,9 @@ def test_the_method_of_the_users_decoder_file_is_the_current_one(cli, sweep_file
 
 
 def test_untuned_auto_is_measured_but_cannot_win_a_sweep_of_other_methods(tune, tmp_path):
-    final = tune(methods=["prompt-lookup"], trials=1).final
+    results = tune(methods=["prompt-lookup"], trials=1)
+    final, names = results.final, ["plain", "prompt-lookup", "auto (untuned)"]
+    assert [[row.method for row in results.by_concurrency[level]] for level in (1, 2)] == [names] * 2
     assert final.conditions["current"] == final.reference == final.rows[-1].method == "auto (untuned)"
     assert final.rows[-1].speedup and final.rows[-1] not in final.leaders
     assert files.read_results(tmp_path / "out").final.paired == final.paired
