@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from outrider.dashboards import capacity
-from outrider.dashboards.formatting import findings, format_duration, format_number
+from outrider.dashboards import capacity, precision
+from outrider.dashboards.formatting import findings, format_duration, format_number, format_speedup
 from outrider.tuning.bench.comparison import Comparison
 from outrider.tuning.bench.statistics import paired_ratio
 from outrider.tuning.bench.summary import SummaryRow
@@ -103,12 +103,38 @@ def replica_capacity(results: Results, best: SummaryRow) -> str | None:
             f"This is estimated from the {results.basis} throughput at a concurrency of {found.concurrency}, "
             "and bursts need spare capacity.",
         ]
-        plain = results.final.rows[0]
-        if best is not plain and (theirs := capacity.capacity(results, plain.method, limits)):
-            sentences.append(f"With plain decoding it holds {_rate(theirs)}.")
+        sentences += _reference_capacity(results, best, limits)
     if (conditions := results.final.conditions).get("open_load") and limits.limits.keys() <= best.metrics.keys():
         outcome = "within" if limits.are_met_by(best) else "over"
         sentences.append(f"With {conditions['load']}, its {results.basis} latency was {outcome} that limit.")
+    return " ".join(sentences)
+
+
+def _reference_capacity(results: Results, best: SummaryRow, limits: capacity.LatencyLimits) -> list[str]:
+    """A sentence on the capacity of what runs today. Plain decoding stands in if that was not run under load."""
+    final, reference = results.final, reference_row(results.final, best)
+    if not capacity.rows_by_concurrency(results, reference.method):
+        reference = final.rows[0]
+    if best is reference:
+        return []
+    name = "plain decoding" if reference is final.rows[0] else f"{reference.method}, which runs today,"
+    if theirs := capacity.capacity(results, reference.method, limits):
+        return [f"With {name} it holds {_rate(theirs)}."]
+    return [f"With {name} no {results.basis} concurrency was shown to stay within that limit."]
+
+
+def fastest_peer(results: Results, best: SummaryRow) -> str | None:
+    """The fastest of a sweep's peers beside the winner. A peer whose weights are over the KL limit is named apart."""
+    if not (peers := [each.row for each in precision.fastest_peers(results)]):
+        return None
+    limit = results.constraints.get("mean_kl", float("inf"))
+    sentences = []
+    if within := next((row for row in peers if (row.mean_kl or 0) <= limit), None):
+        sentences.append(f"{within.method} runs at {format_speedup(within)} the speed of plain decoding.")
+    if (fastest := peers[0]) is not within:
+        sentences.append(f"{fastest.method} reaches {format_speedup(fastest)}, but its file is over the KL limit.")
+    if best is not results.final.rows[0]:
+        sentences.append(f"{best.method} reached {format_speedup(best)}, in a separate comparison with plain decoding.")
     return " ".join(sentences)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from outrider.dashboards import answers, formatting
 from outrider.dashboards.commands import ServeCommand, serve_command
+from outrider.dashboards.cut_replies import cut_replies_note, without_cut_scores
 from outrider.tuning.bench.comparison import Comparison, best_outrider_row, tied_with_winner
 from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.results.schema import Results
@@ -37,6 +38,7 @@ class Recommendation(NamedTuple):
 
 def recommend(results: Results, address: str | None = None) -> Recommendation:
     """`address` is where the results are saved, if they are."""
+    score_note, results = cut_replies_note(results), without_cut_scores(results)
     final, cautions = results.final, list(_cautions(results))
     notes = {"Notes": " ".join(results.advice)} if results.advice else {}
     if results.kind == "sweep" and results.best is None:
@@ -50,8 +52,10 @@ def recommend(results: Results, address: str | None = None) -> Recommendation:
         "Gain": answers.gain(results, row),
         "Confidence": answers.confidence(final, row),
         "Text": answers.text_change(final, row),
+        "Score": score_note,
         "Capacity": answers.replica_capacity(results, row),
         "Ceiling": answers.ceiling(results, row),
+        "Peers": answers.fastest_peer(results, row),
     }
     known = {topic: text for topic, text in by_topic.items() if text} | notes
     command = serve_command(results, address)

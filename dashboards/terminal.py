@@ -40,6 +40,7 @@ _METRIC_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
     "drafting": lambda row: format_number(row.draft_share, ".0%"),
     "prefill tokens/s": lambda row: format_number(row.prefill_tokens_per_s, ".1f"),
 }
+_PEER_COLUMNS = ("tokens/s", "speed-up (95%)", "tokens/pass", "score (95%)", "agreement", "KL", "changed top tokens")
 _LATENCY_COLUMNS = {"ttft": "first token, ms", "tpot": "per token", "gap": "between chunks", "latency": "whole request"}
 _DIFFUSION_COUNTERS = ("branches", "positions", "filled")
 _DIFFUSION_COLUMNS: dict[str, Callable[["SummaryRow"], str]] = {
@@ -116,9 +117,10 @@ def _show_categories(metric: str, methods: Mapping[str, Mapping[str, float | Non
 
 def show_results(results: "Results", address: str | None = None, verbose: bool = False) -> None:
     """Prints the recommendation, and then the measurements. `address` is where the results are saved, if they are."""
-    from outrider.dashboards.recommendation import recommend  # imports torch
+    from outrider.dashboards.cut_replies import without_cut_scores  # these import torch
+    from outrider.dashboards.recommendation import recommend
 
-    recommendation = recommend(results, address)
+    recommendation, results = recommend(results, address), without_cut_scores(results)
     show(f"{recommendation.headline}\n")
     if command := recommendation.command:
         if command.first_step:
@@ -130,6 +132,11 @@ def show_results(results: "Results", address: str | None = None, verbose: bool =
         _show_topic(topic, text)
     show("")
     _show_measurements(results.final, verbose)
+    if results.peers:
+        show("\nPeers, each in turns with plain. A KL divergence is outrider's own for the same GGUF file.")
+        _show_columns([peer.row for peer in results.peers], {name: _METRIC_COLUMNS[name] for name in _PEER_COLUMNS})
+        for peer in results.peers:
+            show(f"{peer.row.method}: {peer.prompts} prompts; {peer.settings}")
 
 
 def _show_topic(topic: str, text: str) -> None:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
 from outrider.dashboards.formatting import DIVERGENCE_METRICS, divergence, metric_label
+from outrider.dashboards.precision import fastest_peers, trials_over_limit
 from outrider.dashboards.report import plotting
 from outrider.dashboards.report.plotting import (
     COLOURS,
@@ -30,6 +31,17 @@ _MARKERS = "osD^vPX"
 _PHASES = {"queue": COLOURS[5], "prefill": COLOURS[2], "draft": COLOURS[0], "verify": COLOURS[3], "other": GREY}
 _PHASES["search"] = COLOURS[6]
 _BASELINE_STYLE: dict[str, Any] = {"color": plotting.MUTED, "linewidth": 1, "linestyle": (0, (3, 3))}
+_HOLLOW: dict[str, Any] = {"markerfacecolor": "none", "markeredgewidth": 1.6}
+
+
+class _PrecisionPoint(NamedTuple):
+    """One mark of the precision chart."""
+
+    label: str
+    speed: float
+    values: dict[str, float]  # the measures of quality that are known
+    score_interval: tuple[float, float] | None
+    style: dict[str, Any]
 
 
 class ReportCharts:
@@ -42,6 +54,8 @@ class ReportCharts:
         self._others = [row for row in self._rows if row.method != BASELINE]
         names = [best_outrider_row(results.final).method] if self._rows else []
         names += [row.method for rows in (self._rows, *results.by_concurrency.values()) for row in rows]
+        self._peers, self._over_limit = [peer.row for peer in fastest_peers(results)], trials_over_limit(results)
+        names += [*(row.method for row in self._peers), *self._over_limit]
         names += [trial.method for trial in results.trials]
         self._indices = {name: index for index, name in enumerate(dict.fromkeys(n for n in names if n != BASELINE))}
 
@@ -130,28 +144,24 @@ class ReportCharts:
         return with_legend(axes, lines)
 
     def _precision(self) -> Axes | None:
-        """Speed against each measure of quality, if some candidate changes the model.
+        """Speed against each measure of quality, if some candidate or trial changes the model.
 
         A row whose quality is unknown, such as a peer's KL divergence, is a line across the panel at its speed.
         """
-        final, rows = self._results.final, [row for row in self._rows if row.tokens_per_s]
-        if all(row.mean_kl is None for row in rows):
+        points = self._precision_points()
+        if not self._over_limit and all(row.mean_kl is None for row in (*self._rows, *self._peers)):
             return None
-        measures = {name: [divergence(final, row, name) for row in rows] for name in DIVERGENCE_METRICS}
-        measures["score"] = [row.score for row in rows]
-        measures = {name: values for name, values in measures.items() if any(v is not None for v in values)}
+        measures = [name for name in (*DIVERGENCE_METRICS, "score") if any(name in point.values for point in points)]
         panels, lines = plotting.new_panels(len(measures), stacked=self._for_phone), dict[str, Any]()
-        for axes, (name, values) in zip(panels, measures.items(), strict=True):
-            for row, value in zip(rows, values, strict=True):
-                speed, style = row.tokens_per_s or 0, self._style(row.method)
-                style |= {"markerfacecolor": "none", "markeredgewidth": 1.6} if row.method in final.faults else {}
-                if value is None:
+        for axes, name in zip(panels, measures, strict=True):
+            for label, speed, values, score_interval, style in points:
+                if name not in values:
                     line = axes.axhline(speed, color=style["color"], linewidth=1.2, linestyle=":")
-                    lines.setdefault(row.method, line)
+                    lines.setdefault(label, line)
                     continue
-                if name == "score" and row.score_interval:
-                    axes.hlines(speed, *row.score_interval, color=style["color"], linewidth=1.2)
-                lines[row.method] = axes.plot(value, speed, **style, markersize=8, linestyle="none")[0]
+                if name == "score" and score_interval:
+                    axes.hlines(speed, *score_interval, color=style["color"], linewidth=1.2)
+                lines[label] = axes.plot(values[name], speed, **style, markersize=8, linestyle="none")[0]
             if name in self._results.constraints:
                 axes.axvline(self._results.constraints[name], **_BASELINE_STYLE)
             if name == "changed_top_tokens":
@@ -160,8 +170,30 @@ class ReportCharts:
             axes.margins(x=0.08)
             axes.set_xlabel(metric_label(name))
         for axes in panels if self._for_phone else panels[:1]:
-            axes.set(ylabel=f"tokens/s{self._basis}", ylim=(0, 1.1 * max(row.tokens_per_s or 0 for row in rows)))
+            axes.set(ylabel=f"tokens/s{self._basis}", ylim=(0, 1.1 * max(point.speed for point in points)))
         return with_legend(panels[0], lines)
+
+    def _precision_points(self) -> list[_PrecisionPoint]:
+        """The finalists, a sweep's peers, and the trials over the KL limit, whose scores are from other prompts."""
+        final, limit, points = self._results.final, self._results.constraints.get("mean_kl", math.inf), []
+        for row in (*self._rows, *self._peers):
+            values = {name: row.metrics.get(name) for name in (*DIVERGENCE_METRICS, "score")}
+            if row in self._rows:
+                values |= {name: divergence(final, row, name) for name in DIVERGENCE_METRICS}
+            known = {name: value for name, value in values.items() if value is not None}
+            style = self._style(row.method) | (
+                _HOLLOW if row.method in final.faults or (row.mean_kl or 0) > limit else {}
+            )
+            points.append(_PrecisionPoint(row.method, row.tokens_per_s or 0, known, row.score_interval, style))
+        for name, trial in self._over_limit.items():
+            label, known = (
+                f"{name}: over the limit, {trial.basis} trial",
+                {m: trial.figures[m] for m in DIVERGENCE_METRICS},
+            )
+            points.append(
+                _PrecisionPoint(label, trial.figures["tokens_per_s"], known, None, self._style(name) | _HOLLOW)
+            )
+        return [point for point in points if point.speed]
 
     def _concurrency(self) -> Axes | None:
         curves: dict[str, dict[int, float]] = {}

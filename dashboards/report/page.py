@@ -9,6 +9,8 @@ import yaml
 
 from outrider.dashboards import formatting
 from outrider.dashboards.answers import current_row
+from outrider.dashboards.cut_replies import without_cut_scores
+from outrider.dashboards.precision import trials_over_limit
 from outrider.dashboards.recommendation import Recommendation, recommend
 from outrider.dashboards.report import charts
 from outrider.dashboards.report.latex import choose_columns, latex_table
@@ -34,7 +36,8 @@ def write_report(
     `address` is where the results are saved, for the serve command. `tex_columns` are those of tables/methods.tex.
     """
     results = results if with_text else without_text(results)
-    tables, recommendation, files = build_tables(results), recommend(results, address), dict[str, bytes]()
+    recommendation, results = recommend(results, address), without_cut_scores(results)
+    tables, files = build_tables(results), dict[str, bytes]()
     best = recommendation.row.method if recommendation.row else None
     for name, table in tables.items():
         tex = latex_table(choose_columns(table, tex_columns), best) if name == "methods" else latex_table(table)
@@ -68,6 +71,7 @@ def _page(
         tables=tables,
         failures=failure_table(results),
         charts=rendered,
+        over_limit=trials_over_limit(results),
         replies=[_sample_view(sample) for sample in samples[:_MAX_SAMPLES] if sample.rounds],
         sources={name: "c1" if name == "copy" else "c0" for name in sources if name != TARGET},  # as in the playground
         states=Counter(trial.state for trial in results.trials),

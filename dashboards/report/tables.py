@@ -70,6 +70,7 @@ def build_tables(results: Results) -> dict[str, ReportTable]:
     phase_columns = [ReportColumn(phase, f"{phase}, s", ".2f") for phase in phases]
     timed = {
         "methods": _methods(results.final),
+        "peers": _peers(results),
         "cost": _cost(rows),
         "latency": _by_method(_metric_columns(*LATENCY_METRICS), ((row, row.latency_ms) for row in rows)),
         "tasks": _tasks(rows),
@@ -126,6 +127,21 @@ def _methods(final: Comparison) -> ReportTable:
         for row in rows
     )
     return _by_method(columns, zip(rows, values, strict=True))
+
+
+def _peers(results: Results) -> ReportTable:
+    columns = [*_metric_columns("tokens_per_s"), *_SPEEDUP, *_metric_columns("agreement", *DIVERGENCE_METRICS, "score")]
+    columns += [ReportColumn("prompts", "prompts", ","), ReportColumn("options", "settings")]
+    values = (
+        (
+            peer.row,
+            peer.row.metrics
+            | _interval(peer.row.speedup_interval)
+            | {"prompts": peer.prompts, "options": peer.settings},
+        )
+        for peer in results.peers
+    )
+    return _by_method(columns, values)
 
 
 def _cost(rows: Sequence[SummaryRow]) -> ReportTable:

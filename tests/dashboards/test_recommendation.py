@@ -85,6 +85,42 @@ def test_capacity_is_the_highest_rate_within_the_latency_limit(constraints, word
 
 
 @pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        (3, "With today, which runs today, it holds at least 1 requests/s."),
+        (9, "With today, which runs today, no measured concurrency was shown to stay within that limit."),
+        (None, "With plain decoding it holds about 0.75 requests/s."),
+    ],
+)
+def test_capacity_is_compared_with_what_runs_today(seconds, words):
+    final = fake.comparison([row("plain"), row("a", 2), row("today", 1.5)])
+    final.conditions["current"] = "today"
+    today = [row("today", tokens_per_s=64, seconds_per_reply=seconds)] if seconds else []
+    results = fake.sweep(final=final, by_concurrency={n: rows + today for n, rows in LOADS.items()}, constraints={})
+    assert recommend(results).answers["Capacity"].endswith(words)
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "score", "constraints", "is_shown"),
+    [
+        (64, 0.0, {}, False),
+        ({"prompts_by_value": {"8": 1, "64": 7}}, 0.0, {}, False),
+        ({"min": 8, "max": 64}, 0.0, {}, False),
+        (65, 0.0, {}, True),
+        (64, 0.9, {}, True),
+        (64, 0.0, {"score": 0}, True),
+    ],
+)
+def test_no_score_is_shown_for_replies_that_were_cut(max_tokens, score, constraints, is_shown):
+    changed = row("a", 2, mean_kl=0.001, changed_top_tokens=0.0, score=score)
+    final = fake.comparison([row("plain", score=score), changed])
+    final.conditions["sampling"]["max_tokens"] = max_tokens  # every reply has 64 tokens
+    found = recommend(fake.sweep(final=final, constraints=constraints))
+    assert ("The score goes" in found.answers["Text"]) == ("score" in [tile.name for tile in found.tiles]) == is_shown
+    assert ("100% of plain decoding's replies were cut" in found.answers.get("Score", "")) != is_shown
+
+
+@pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({}, "Unchanged: every reply is identical"),

@@ -15,6 +15,7 @@ from outrider.dashboards.report.tables import build_tables
 from outrider.tuning.bench.comparison import Comparison
 from outrider.tuning.output.names import REPORT_FILES
 from outrider.tuning.results import files
+from outrider.tuning.results.schema import PeerResult
 from tests.support import results as fake
 from tests.support.browser import MARKUP, run_page
 from tests.support.results import minimal_bench, row
@@ -142,6 +143,31 @@ def test_speed_is_plotted_against_each_measure_of_quality():
     assert points(kl) == [(0, 8.5), (0.05, 25.5)] and points(top_tokens) == [(0, 8.5), (0.1, 25.5)]
     assert points(score) == [(0.62, 8.5), (0.5, 25.5), (0.62, 17)]
     assert [line.get_ydata()[0] for line in kl.lines if line.get_marker() == "None"] == [17]  # the peer's is unknown
+
+
+def test_a_model_over_the_kl_limit_and_a_peer_are_in_the_precision_chart(tmp_path):
+    def trial(number, speed, kl, target):
+        figures = {"tokens_per_s": speed, "mean_kl": kl, "changed_top_tokens": kl, "score": 0.1}
+        changes = {"state": "COMPLETE", "method": "auto", "basis": "replayed"}
+        return fake.trial(number, figures=figures, settings={"quantization": {"target": target}}, **changes)
+
+    trials = [trial(0, 20, 0.01, "int8"), trial(1, 30, 0.07, "int4"), trial(2, 40, 0.07, "int4")]
+    peers = [
+        PeerResult("peer (q4.gguf)", row(name, speedup, mean_kl=0.03, changed_top_tokens=0.1), 8, "<flags>")
+        for name, speedup in (("peer (q4.gguf)", 2), ("peer-draft (q4.gguf)", 4))
+    ]
+    results = replace(minimal_bench(row("auto", 2)), kind="sweep", best={}, constraints={"mean_kl": 0.02})
+    results = replace(results, trials=trials, peers=peers)
+    kl, _, score = (figure := ReportCharts(results).draw()["precision"].figure).axes
+    hollow = [tuple(line.get_xydata()[0]) for line in kl.lines if line.get_markerfacecolor() == "none"]
+    assert hollow == [(0.03, 34), (0.07, 40)] and sum(line.get_marker() != "None" for line in score.lines) == 1
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels[2:] == ["peer-draft (q4.gguf)", "auto (int4 target): over the limit, replayed trial"]
+
+    assert set(write_report(results, tmp_path)) <= set(REPORT_FILES["sweep"])
+    page = (tmp_path / "report.html").read_text()
+    assert "its trial on the search prompts" in page and "&lt;flags&gt;" in page
+    assert "peer-draft (q4.gguf) reaches 4.00x (3.92-4.08), but its file is over the KL limit" in page
 
 
 def test_control_characters_are_spelled_out_in_every_export(tmp_path, monkeypatch):
