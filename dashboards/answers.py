@@ -130,7 +130,8 @@ def fastest_peer(results: Results, best: SummaryRow) -> str | None:
     limit = results.constraints.get("mean_kl", float("inf"))
     sentences = []
     if within := next((row for row in peers if (row.mean_kl or 0) <= limit), None):
-        sentences.append(f"{within.method} runs at {format_speedup(within)} the speed of plain decoding.")
+        unknown = ", with an unknown KL divergence" * (within.mean_kl is None and "mean_kl" in results.constraints)
+        sentences.append(f"{within.method} runs at {format_speedup(within)} the speed of plain decoding{unknown}.")
     if (fastest := peers[0]) is not within:
         sentences.append(f"{fastest.method} reaches {format_speedup(fastest)}, but its file is over the KL limit.")
     if best is not results.final.rows[0]:

@@ -1,6 +1,7 @@
 """Withholds a sweep's scores if the token limit cut most replies before they could reach an answer."""
 
 from dataclasses import replace
+from typing import Any
 
 from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.method_config import BASELINE
@@ -35,7 +36,7 @@ def without_cut_scores(results: Results) -> Results:
     def unscored(row: SummaryRow) -> SummaryRow:
         return replace(row, score=None, score_interval=None, gain_interval=None, score_by_category={})
 
-    conditions = results.final.conditions | {"scorers": {}}
+    conditions: dict[str, Any] = results.final.conditions | {"scorers": {}}
     final = replace(results.final, rows=list(map(unscored, results.final.rows)), conditions=conditions)
     return replace(results, final=final, peers=[replace(peer, row=unscored(peer.row)) for peer in results.peers])
 

@@ -187,7 +187,7 @@ class ReportCharts:
             points.append(_PrecisionPoint(row.method, row.tokens_per_s or 0, known, row.score_interval, style))
         for name, trial in self._over_limit.items():
             label, known = (
-                f"{name}: over the limit, {trial.basis} trial",
+                f"{name}: over the limit, {trial.basis} search trial",
                 {m: trial.figures[m] for m in DIVERGENCE_METRICS},
             )
             points.append(

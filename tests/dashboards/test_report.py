@@ -162,7 +162,7 @@ def test_a_model_over_the_kl_limit_and_a_peer_are_in_the_precision_chart(tmp_pat
     hollow = [tuple(line.get_xydata()[0]) for line in kl.lines if line.get_markerfacecolor() == "none"]
     assert hollow == [(0.03, 34), (0.07, 40)] and sum(line.get_marker() != "None" for line in score.lines) == 1
     labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels[2:] == ["peer-draft (q4.gguf)", "auto (int4 target): over the limit, replayed trial"]
+    assert labels[2:] == ["peer-draft (q4.gguf)", "auto (int4 target): over the limit, replayed search trial"]
 
     assert set(write_report(results, tmp_path)) <= set(REPORT_FILES["sweep"])
     page = (tmp_path / "report.html").read_text()

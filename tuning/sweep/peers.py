@@ -1,5 +1,6 @@
 """Measures installed peers on a sweep's holdout, after the winner is chosen. A peer that fails costs only a note."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from outrider.platform.text.tokenizer import Tokenizer
 from outrider.tuning.bench import measure
 from outrider.tuning.bench.measure import RepeatedOutputs, WorkloadRunner
 from outrider.tuning.bench.peers import LOCATION_VARIABLES, check_peer, open_peer
+from outrider.tuning.bench.peers.base import LOG_HEADING
 from outrider.tuning.bench.peers.runners import check_peer_models, check_peer_workload, peer_config, run_peer
 from outrider.tuning.bench.quality import QualityEvaluator
 from outrider.tuning.bench.summary import summarize_method
@@ -25,6 +27,8 @@ from outrider.tuning.results.schema import PeerResult, Trial
 from outrider.tuning.sweep.config import SweepConfig
 from outrider.tuning.sweep.finalist_names import settings_label, with_qualifier
 from outrider.tuning.sweep.space import WEIGHTS, setting_choices
+
+log = logging.getLogger(__name__)
 
 _NO_TIME = "the time ran out. Give more --minutes"
 
@@ -71,7 +75,7 @@ def plan_peer_runs(sweep: SweepConfig, decoder: Decoder) -> tuple[list[PeerRun],
         except InputError as error:
             notes.append(_skipped_note(name, str(error)))
             continue
-        runs += [PeerRun(name, settings) for settings in [*(files if name == "llama.cpp" else ()), {}]]
+        runs += [PeerRun(name, settings) for settings in files if name == "llama.cpp"] + [PeerRun(name, {})]
     return sorted(runs, key=lambda run: not run.settings), notes
 
 
@@ -90,7 +94,8 @@ def run_peers(
         try:
             measured = measure_run(run, now + (deadline - now) / (len(runs) - index))
         except Exception as error:  # another engine may fail in any way
-            notes.append(_skipped_note(run.name, measure.describe_error(error)))
+            log.warning(_skipped_note(run.name, cause := measure.describe_error(error)))
+            notes.append(_skipped_note(run.name, cause.partition(LOG_HEADING)[0]))
             continue
         divergence = _divergence_of_file(run, trials)
         results += [replace(result, row=replace(result.row, **divergence)) for result in measured]
@@ -157,4 +162,4 @@ def _divergence_of_file(run: PeerRun, trials: Sequence[Trial]) -> dict[str, Any]
 
 
 def _skipped_note(name: str, cause: str) -> str:
-    return f"The peer {name} was not measured: {' '.join(cause.split()).rstrip('.')}."
+    return f"The peer {name} was not measured: {cause.rstrip('. ')}."

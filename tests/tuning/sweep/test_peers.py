@@ -66,7 +66,9 @@ def install_llama_cpp(tmp_path, monkeypatch):
     return install
 
 
-def test_a_peer_on_a_gguf_file_has_that_files_kl_and_cannot_win(tune, tiny, tmp_path, install_llama_cpp, capsys):
+def test_a_peer_on_a_gguf_file_has_that_files_kl_and_cannot_win(
+    tune, tiny, tmp_path, install_llama_cpp, capsys, caplog
+):
     install_llama_cpp()
     file, before = write_gguf(tiny(), tmp_path / "q8.gguf", ggml_type="Q8_0"), children()
     decoder = {"model": tiny(dtype=torch.bfloat16), "threads": 1}
@@ -80,7 +82,8 @@ def test_a_peer_on_a_gguf_file_has_that_files_kl_and_cannot_win(tune, tiny, tmp_
         assert peer.settings.startswith(f"llama.cpp {file},") and peer.prompts == 2
     assert results.best["method"] == "plain" and not any("llama" in row.method for row in results.final.rows)
     [note] = (note for note in results.advice if "peer" in note)  # the unchanged model needs the converter
-    assert note.startswith("The peer llama.cpp was not measured") and "no such architecture" in note
+    assert note.startswith("The peer llama.cpp was not measured") and note.endswith(" to bf16.")
+    assert "no such architecture" in caplog.text
     assert children() == before and files.read_results(tmp_path / "out").peers == results.peers
 
     kl_panel = ReportCharts(results).draw()["precision"]

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from outrider.platform.core.errors import OutriderError
 
+LOG_HEADING = "Its log ends:"  # in the message of a peer's failure, before the last lines of its log
+
 
 @dataclass(frozen=True)
 class PeerConfig:
@@ -55,4 +57,4 @@ def peer_timeout(peer: str, purpose: str) -> OutriderError:
 
 def peer_failure(peer: str, purpose: str, log: str) -> OutriderError:
     last_lines = "\n".join(log.strip().splitlines()[-6:])
-    return OutriderError(f"{peer} could not {purpose}. Its log ends:\n{last_lines}")
+    return OutriderError(f"{peer} could not {purpose}. {LOG_HEADING}\n{last_lines}")

@@ -290,7 +290,7 @@ class LlamaCppPeer:
             model = convert_to_gguf(self._build, self._config.model, weight_type, self._config.deadline)
             flags = f"--n-prompt {rows} --n-gen 0 --repetitions 5 --threads {self._config.threads} --output json"
             flags += " --device none" if self._config.device == "cpu" else ""
-            command = self._build.bench, "--model", model, *flags.split()
+            command: list[str | Path] = [self._build.bench, "--model", model, *flags.split()]
             (result,) = json.loads(run_tool("time a pass", *command, deadline=self._config.deadline))
             return max(result["samples_ts"])
 
