@@ -12,7 +12,7 @@ from outrider.tuning.results import files
 from outrider.tuning.results.schema import Trial
 from outrider.tuning.sweep import run
 from outrider.tuning.sweep.config import read_sweep
-from outrider.tuning.sweep.holdout import comparison_arguments, select_top_trials
+from outrider.tuning.sweep.holdout import comparison_arguments, named_finalists, select_top_trials
 
 
 def auto_trial(number, speed, tokens_per_pass=2.0, **options):
@@ -47,6 +47,16 @@ def test_what_runs_today_is_always_a_finalist(sweep_file, changes, name, may_win
     assert (arguments["current"], arguments["current_may_win"]) == (name, may_win)
 
 
+def test_a_trial_that_is_what_runs_today_is_named_untuned(sweep_file):
+    changes = [{"quantization": {"target": "int8"}}, {}, {"model": "/a/q4.gguf"}, {"model": "/b/q4.gguf"}]
+    trials = [replace(auto_trial(n, 60 - n), settings=settings) for n, settings in enumerate(changes)]
+    sweep = read_sweep(sweep_file(methods=["auto"]))
+    finalists = named_finalists(trials, sweep)
+    qualifiers = ["int8 target", "untuned", "q4.gguf", "model=/b/q4.gguf"]
+    assert list(finalists) == ["plain", *(f"auto ({each})" for each in qualifiers)]
+    assert comparison_arguments(finalists, sweep)["current"] == "auto (untuned)"
+
+
 def test_a_wrong_current_method_is_refused_at_once(sweep_file):
     with pytest.raises(InputError, match="Did you mean 'max_nodes'"):
         read_sweep(sweep_file(current={"options": {"max_node": 4}}))
@@ -61,7 +71,9 @@ def test_the_method_of_the_users_decoder_file_is_the_current_one(cli, sweep_file
 
 
 def test_untuned_auto_is_measured_but_cannot_win_a_sweep_of_other_methods(tune, tmp_path):
-    final = tune(methods=["prompt-lookup"], trials=1).final
+    results = tune(methods=["prompt-lookup"], trials=1)
+    final, names = results.final, ["plain", "prompt-lookup", "auto (untuned)"]
+    assert [[row.method for row in results.by_concurrency[level]] for level in (1, 2)] == [names] * 2
     assert final.conditions["current"] == final.reference == final.rows[-1].method == "auto (untuned)"
     assert final.rows[-1].speedup and final.rows[-1] not in final.leaders
     assert files.read_results(tmp_path / "out").final.paired == final.paired

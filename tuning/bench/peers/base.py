@@ -1,10 +1,13 @@
 """The interface of a peer engine."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from outrider.platform.core.errors import OutriderError
+
+LOG_HEADING = "Its log ends:"  # in the message of a peer's failure, before the last lines of its log
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class PeerConfig:
     draft_quantization: str | None  # "int8" or "int4"
     end_ids: tuple[int, ...]
     max_model_len: int  # the most tokens in any prompt and its reply together
+    # A time of `time.monotonic`, at which converting the weights or starting `llama-server` is given up.
+    deadline: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,15 @@ class Peer(Protocol):
     def close(self) -> None: ...
 
 
+def seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0, deadline - time.monotonic())
+
+
+def peer_timeout(peer: str, purpose: str) -> OutriderError:
+    fix = "Give more --minutes, or run `outrider bench --peers` once, which caches the converted weights"
+    return OutriderError(f"{peer} could not {purpose} in the time left. {fix}.")
+
+
 def peer_failure(peer: str, purpose: str, log: str) -> OutriderError:
     last_lines = "\n".join(log.strip().splitlines()[-6:])
-    return OutriderError(f"{peer} could not {purpose}. Its log ends:\n{last_lines}")
+    return OutriderError(f"{peer} could not {purpose}. {LOG_HEADING}\n{last_lines}")
