@@ -102,6 +102,30 @@ def test_a_folder_of_other_models_or_a_newer_release_is_refused(tiny, config):
         AdaptationFolder(replace(config, adapt_dir=str(state)), "a")
 
 
+@pytest.mark.parametrize(
+    ("stored", "problem"),
+    [
+        ({"weights_version": 3.0}, None),
+        ({"weights_version": "3"}, None),
+        ({}, "is damaged"),
+        ({"weights_version": 3, "learning_rate": float("nan")}, "is damaged"),
+        ({"weights_version": 2}, "names weights-2, which is missing"),
+    ],
+)
+def test_an_edited_state_never_costs_the_accepted_weights(config, stored, problem):
+    with closing(AdaptationFolder(config, "a")) as folder:
+        folder.weights_path(3).mkdir()
+        path = folder.path / "state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"state": stored}))
+    if problem:
+        with pytest.raises(InputError, match=problem):
+            AdaptationFolder(config, "a")
+    else:
+        with closing(AdaptationFolder(config, "a")) as folder:
+            assert folder.state == AdaptationState(weights_version=3)
+    assert folder.weights_path(3).is_dir()
+
+
 def test_a_relative_adapt_dir_is_beside_its_decoder_file(tmp_path):
     (tmp_path / "decoder.yaml").write_text("model: a/b\nadapt: true\nadapt_dir: learned\n")
     assert DecoderConfig.read(tmp_path / "decoder.yaml").adapt_dir == str(tmp_path / "learned")

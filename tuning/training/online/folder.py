@@ -15,6 +15,7 @@ from outrider.platform.checkpoints.identity import model_identity
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError
 from outrider.platform.core.files import atomic_path, cache_dir, refuse_newer_version
+from outrider.platform.settings.schema import Checked, build, option
 from outrider.tuning.training.experiment import short_hash
 from outrider.tuning.training.online.buffer import ServedRequest
 
@@ -24,13 +25,13 @@ _WEIGHTS_FOLDER = re.compile(r"weights-\d+")
 
 
 @dataclass(frozen=True)
-class AdaptationState:
+class AdaptationState(Checked):
     """The outcome of the updates so far. An update trains the served draft weights, and checks the result."""
 
-    weights_version: int = 0  # the number of accepted updates. Version 0 is the decoder's own `draft`
+    weights_version: int = option(0, "The number of accepted updates. Version 0 is the decoder's own draft", low=0)
     rejected_updates: int = 0
     failed_updates: int = 0
-    learning_rate: float = 2e-4
+    learning_rate: float = option(2e-4, "The learning rate of the next update", low=0)
     # These three are from the latest replay of the held-out requests, and are 0 before the first.
     original_tokens_per_pass: float = 0.0
     served_tokens_per_pass: float = 0.0
@@ -103,17 +104,28 @@ class AdaptationFolder:
             if any(_WEIGHTS_FOLDER.fullmatch(other.name) for other in self.path.iterdir()):
                 raise InputError(f"{self.path} has weights and no state.json. Delete it, or set another adapt_dir.")
             return AdaptationState()
+        restart = f"Delete {self.path} to start again from the draft model."
         try:
             stored = json.loads(path.read_bytes())
             refuse_newer_version(path, stored["version"], FORMAT_VERSION)
-            state, changed = AdaptationState(**stored["state"]), [k for k, v in self._models.items() if stored[k] != v]
+            state, changed = _parse_state(stored["state"]), [k for k, v in self._models.items() if stored[k] != v]
         except InputError:
             raise
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged. Delete {self.path} to start again from the draft model.") from None
+            raise InputError(f"{path} is damaged. {restart}") from None
         if changed:
             raise InputError(f"{self.path} was made for another {changed[0]}. Delete it, or set another adapt_dir.")
+        if state.weights_version and not (weights := self.weights_path(state.weights_version)).is_dir():
+            raise InputError(f"{path} names {weights.name}, which is missing. {restart}")
         return state
+
+
+def _parse_state(values: Any) -> AdaptationState:
+    """Raises `ValueError` for a damaged state. `weights_version` is required, since it decides what is deleted."""
+    try:
+        return build(AdaptationState, {"weights_version": None} | values, "field")
+    except InputError as error:
+        raise ValueError(str(error)) from None
 
 
 def _lock_free_folder(root: Path) -> tuple[Path, int]:
