@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
+from outrider.actors.child_process import describe_exit, python_command
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.models.reward.scorer import FunctionScorer, ScorerInput, ScorerOutput, ScorerResults
 from outrider.platform.scoring.user_functions import FunctionFile
 
-_CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import run_child; run_child()"
 _EXIT_WAIT_S = 2  # for a child that is ending by itself
 _STDERR = 2
 
@@ -77,7 +77,7 @@ class FunctionProcess:
         self._connection, theirs = Pipe()
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _CHILD_PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
+                python_command(run_child, theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # standard output is for results
                 pass_fds=[theirs.fileno()],
@@ -99,8 +99,7 @@ class FunctionProcess:
         """Kills the child and any programs that it has started. Returns how the child ended."""
         if self._finalizer.detach():
             _stop(self._child, self._connection, 0)
-        code = self._child.returncode
-        return f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+        return describe_exit(self._child.returncode)
 
 
 def _stop(child: subprocess.Popen[bytes], connection: Connection, wait_s: float) -> None:

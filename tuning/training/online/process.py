@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from outrider.actors.child_process import describe_exit, python_command
 from outrider.platform.core.errors import OutriderError
 
 T = TypeVar("T")
 
-_CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import run_child; run_child()"
 _PR_SET_PDEATHSIG = 1
 _STDERR = 2
 
@@ -33,9 +33,8 @@ class PausableProcess(Generic[T]):
         with tempfile.TemporaryFile(dir=folder) as pickled:
             pickle.dump(call, pickled)
             pickled.seek(0)
-            arguments = map(str, (self._result.fileno(), os.getpid(), *sys.path))
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD_PROGRAM, *arguments],
+                python_command(run_child, self._result.fileno(), os.getpid()),
                 stdin=pickled,
                 stdout=_STDERR,
                 pass_fds=[self._result.fileno()],
@@ -61,8 +60,7 @@ class PausableProcess(Generic[T]):
         self._result.seek(0)
         with suppress(EOFError, pickle.UnpicklingError):
             return pickle.load(self._result)
-        ending = f"exit status {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
-        raise OutriderError(f"The training process ended with {ending}.")
+        raise OutriderError(f"The training process ended with {describe_exit(code)}.")
 
     def close(self) -> None:
         self._child.kill()
@@ -71,7 +69,7 @@ class PausableProcess(Generic[T]):
 
 
 def run_child() -> None:
-    descriptor, parent = map(int, sys.argv[1:3])
+    descriptor, parent = map(int, sys.argv[1:])
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with suppress(OSError):  # if memory runs out, the system then kills this process and not the server
