@@ -83,7 +83,11 @@ SETUPS = [
 
 
 def with_acceptance(recordings: dict[str, Recording], acceptance: float) -> dict[str, Recording]:
-    """Makes the drafter's first choice right at this share of the rows, at random. Wrong rows get recorded ranks."""
+    """Makes the drafter's first choice right at this share of the rows, at random. Wrong rows get recorded ranks.
+
+    If the recorded drafter was never wrong, the right token is its second choice. If it was always wrong or always
+    right, both kinds of row draw on the same recorded confidences.
+    """
     random, draft = np.random.default_rng(0), dict(recordings["draft"])
     rows = {key: recordings["target"][key][0][0] for key in draft}
     is_right = {key: draft[key][0][0] == token for key, token in rows.items()}
@@ -91,8 +95,11 @@ def with_acceptance(recordings: dict[str, Recording], acceptance: float) -> dict
         draft[key][0].index(token) if token in draft[key][0] else len(draft[key][0])
         for key, token in rows.items()
         if not is_right[key]
-    ]
-    confidences = {right: [draft[key][1] for key in rows if is_right[key] == right] for right in (False, True)}
+    ] or [1]
+    recorded = [draft[key][1] for key in rows]
+    confidences = {
+        right: [draft[key][1] for key in rows if is_right[key] == right] or recorded for right in (False, True)
+    }
     chosen = (random.permutation(len(rows)) < acceptance * len(rows)).tolist()
     for (key, token), right in zip(rows.items(), chosen, strict=True):
         tokens = [other for other in draft[key][0] if other != token]
