@@ -40,10 +40,12 @@ from outrider.tuning.sweep.pool import (
     reserve_workers,
     worker_placement,
 )
+from outrider.tuning.sweep.quantized_copies import check_quantized_copies
 from outrider.tuning.sweep.sampler import TrialSampler
 from outrider.tuning.sweep.space import device_choices, fixed_configs
 from outrider.tuning.sweep.study import SweepStudy, stored_fingerprint
 from outrider.tuning.sweep.trained_drafter import trained_drafter_note, trained_finalists
+from outrider.tuning.sweep.untried import untried_note
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,7 @@ def run_sweep(
                 with suppress(OutriderError):  # the study has every trial, and the original error matters more
                     _save_trials_so_far(study, out, settings.log_text)
                 raise
-            results = replace(results, advice=[*results.advice, *notes])
+            results = replace(results, advice=[*results.advice, *untried_note(sweep.space, study.trials), *notes])
             write_best = partial(_write_best, results, best)
             saved_names = saving.save_results(out, results, write_report, settings.log_text, write_best)
             destination.tracker.log_results(results, write_report, saved_names)
@@ -149,6 +151,7 @@ def check_sweep(sweep: SweepConfig, decoder: Decoder) -> None:
     if decoder.checkpoint.denoiser_spec and "auto" in sweep.space:
         raise InputError("For a diffusion model auto is plain, with nothing to tune. Put fast-dllm or lopa in methods.")
     check_method_configs(decoder, fixed_configs(sweep.space))
+    check_quantized_copies(sweep, decoder)
     if sweep.profile:
         sweep.profile.check(decoder)
         if not all(isinstance(devices, int) for devices in (sweep.decoder.devices, *device_choices(sweep.space))):
