@@ -69,7 +69,12 @@ def text_change(final: Comparison, best: SummaryRow) -> str | None:
     if best.method in final.conditions.get("guided", ()):
         return "A search method chooses other replies than plain decoding does."
     if best is plain:
-        return None
+        current = current_row(final)
+        return (
+            f"Replies can change, since {current.method} is lossy."
+            if current and current.method in final.lossy
+            else None
+        )
     identical = f"{best.identical:.0%} of the replies are identical to plain decoding's."
     if best.mean_kl is not None:
         sentences = [
@@ -100,8 +105,9 @@ def replica_capacity(results: Results, best: SummaryRow) -> str | None:
     if found := capacity.capacity(results, best.method, limits):
         sentences = [
             f"One replica holds {_rate(found)} within {limit}.",
-            f"This is estimated from the {results.basis} throughput at a concurrency of {found.concurrency}, "
-            "and bursts need spare capacity.",
+            f"This is estimated from the {results.basis} throughput at a concurrency of {found.concurrency}, for "
+            f"replies of {capacity.mean_reply_tokens(results, best.method):,.0f} tokens. Longer replies lower it, and "
+            "bursts need spare capacity.",
         ]
         sentences += _reference_capacity(results, best, limits)
     if (conditions := results.final.conditions).get("open_load") and limits.limits.keys() <= best.metrics.keys():

@@ -40,10 +40,15 @@ def latency_limits(results: Results) -> LatencyLimits | None:
     return LatencyLimits({MEAN_LATENCY: _DEFAULT_SLOWDOWN * alone}, is_default=True) if alone else None
 
 
+def mean_reply_tokens(results: Results, method: str) -> float | None:
+    lengths = [each["tokens"] for each in results.final.requests if each["method"] == method and each.get("tokens")]
+    return fmean(lengths) if lengths else None
+
+
 def requests_per_s(results: Results, row: SummaryRow) -> float | None:
     """An estimate for a row of `by_concurrency`: its throughput, over the mean length of the candidate's replies."""
-    lengths = [each["tokens"] for each in results.final.requests if each["method"] == row.method and each.get("tokens")]
-    return row.tokens_per_s / fmean(lengths) if lengths and row.tokens_per_s else None
+    length = mean_reply_tokens(results, row.method)
+    return row.tokens_per_s / length if length and row.tokens_per_s else None
 
 
 def rows_by_concurrency(results: Results, method: str) -> Mapping[int, SummaryRow]:

@@ -31,14 +31,25 @@ def serve_command(results: Results, address: str | None) -> ServeCommand | None:
     """`address` is where the results are saved, if that is known. Returns None if nothing is recommended."""
     if not results.best:
         return None
+
+    def command(*flags: str) -> str:
+        return shlex.join(["outrider", "serve", *flags, *_name_flags(results)])
+
     if results.kind == "sweep" and address and not is_remote(address):
-        return ServeCommand(shlex.join(["outrider", "serve", "--config", str(Path(address).absolute() / BEST)]))
+        return ServeCommand(command("--config", str(Path(address).absolute() / BEST)))
     if all(_has_flag(key, value) for key, value in results.best.items()):
-        return ServeCommand(shlex.join(["outrider", "serve", *_flags(resolve_paths(results.best, Path()))]))
+        return ServeCommand(command(*_flags(resolve_paths(results.best, Path()))))
     first_step = f"First save this decoder file as {BEST}."
     if results.kind == "sweep" and address:
         first_step = f"First download {redacted(join_address(address, BEST))}."
-    return ServeCommand(f"outrider serve --config {BEST}", first_step)
+    return ServeCommand(command("--config", BEST), first_step)
+
+
+def _name_flags(results: Results) -> list[str]:
+    """If a quantised copy has won, it is served under the original's name, which the clients already send."""
+    conditions = results.final.conditions
+    is_copy = "model" in conditions.get("settings", {}).get(results.final.winner.method, {})
+    return ["--name", conditions["models"]["target"]["name"]] if is_copy else []
 
 
 def _has_flag(key: str, value: Any) -> bool:

@@ -31,7 +31,7 @@ def tune(
         Option(help="The time limit of the whole run. Default: 10. With a sweep file, it limits only the search."),
     ] = None,
     max_kl: Annotated[
-        float | None, Option(help="Also try 8- and 4-bit weights, within this mean KL divergence per token.")
+        float | None, Option(help="Also try 8-, 5- and 4-bit weights, within this mean KL divergence per token.")
     ] = None,
     quantized: Annotated[
         list[str] | None,

@@ -52,6 +52,13 @@ def test_a_sweeps_command_runs_from_any_folder(tiny, served_config, tmp_path, mo
     assert serve_command(results, "s3://bucket/run").first_step == "First download s3://bucket/run/best.yaml."
 
 
+def test_a_quantised_copy_is_served_under_the_name_that_clients_send():
+    results = fake.sweep(best={"model": "copy.gguf"})
+    assert "--name" not in serve_command(results, "out").line
+    results.final.conditions["settings"] = {results.final.winner.method: {"model": "copy.gguf"}}
+    assert serve_command(results, "out").line.endswith(f"--name {results.final.conditions['models']['target']['name']}")
+
+
 def loads(*levels):
     """A level is a concurrency, and the tokens/s and mean latency of plain and then of `a`. Replies have 64 tokens."""
     return {

@@ -1,6 +1,7 @@
 """Distils a sweep's draft model on the search half of the log, so that the result can be tested on the holdout."""
 
 import logging
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from outrider.platform.profiling import machine
 from outrider.platform.profiling.flops import flops_per_token
 from outrider.platform.prompts import Prompt, sample_prompts
 from outrider.platform.text.tokenizer import Tokenizer
+from outrider.tuning.output.names import DECODER
 from outrider.tuning.planning.budget import RequestLengths
 from outrider.tuning.planning.speed import TargetSpeed
 from outrider.tuning.progress import ProgressCallback
@@ -112,10 +114,11 @@ def train_drafter(
     from outrider.tuning.training.train import train  # which imports transformers' models
 
     started = time.monotonic()
+    deadline = math.inf if (folder / DECODER).exists() else started + _OVERRUN * seconds  # a finished drafter is kept
 
     def report(description: str, done: int, total: int) -> None:
         progress(f"drafter: {description}", done, total)
-        if done < total and time.monotonic() > started + _OVERRUN * seconds:
+        if done < total and time.monotonic() > deadline:
             raise _OutOfTime("Its share of the time ran out. The same command resumes it.")
 
     settings, params = sweep.settings, replace(sweep.params, stop=())

@@ -134,7 +134,8 @@ def _stored_plan(out: OutputFolder) -> SweepPlan | None:
     if (path := out.folder / PLAN).exists():
         return SweepPlan.read(path) if has_trials or (out.folder / DRAFTER).exists() else None
     if has_trials:
-        raise InputError(f"{out.address} holds the sweep of a sweep file. Name that file, or give another --out.")
+        fix = "Name the sweep file that they came from, restore the plan, or give another --out."
+        raise InputError(f"{out.address} has trials and no {PLAN}. {fix}")
     return None
 
 

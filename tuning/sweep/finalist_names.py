@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from outrider.pipelines.registry.method import find_method
+from outrider.platform.backends.quantization import BITS
 from outrider.tuning.method_config import BASELINE, MethodConfig
 
 _UNSET = "default"
@@ -58,10 +59,12 @@ def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _label(key: str, value: Any) -> str:
     """A short form of a setting: "int8 target" for a quantisation, a model without its folder, and three digits."""
-    if key.startswith("quantization.") and value in ("int8", "int4"):
+    if key.startswith("quantization.") and value in BITS:
         return f"{value} {key.removeprefix('quantization.')}"
     if (key, value) == ("quantization.target", _UNSET):
         return "unchanged target"
+    if key.startswith("quantization.") and value == _UNSET:
+        return f"default {key.removeprefix('quantization.')} precision"
     if key == "model":
         return "unchanged target" if value == _UNSET else PurePath(value).name
     if isinstance(value, float):

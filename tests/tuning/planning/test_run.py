@@ -104,11 +104,11 @@ def train_in_time(sweep_file, tmp_path, monkeypatch):
     for module in (drafter_training, train):
         monkeypatch.setattr(module, "time", Mock(monotonic=clock))
 
-    def run(text_s, step_s):
+    def run(text_s, step_s, seconds=100):
         def advance(description, done, total):
             clock.return_value += step_s if "epoch" in description else text_s if "writing" in description else 0
 
-        is_trained = drafter_training.train_drafter(sweep, None, prompts, tmp_path / "d", 100, advance)
+        is_trained = drafter_training.train_drafter(sweep, None, prompts, tmp_path / "d", seconds, advance)
         return is_trained and len((tmp_path / "d" / "text.jsonl").read_text().splitlines())
 
     return run
@@ -117,6 +117,7 @@ def train_in_time(sweep_file, tmp_path, monkeypatch):
 def test_generation_ends_in_time_to_train_and_a_resumed_training_adds_no_text(train_in_time):
     assert not train_in_time(text_s=2.5, step_s=100)
     assert train_in_time(text_s=2.5, step_s=1) == 20
+    assert train_in_time(text_s=0, step_s=0, seconds=-1) == 20  # a finished drafter needs no time
 
 
 def test_ray_is_used_only_for_a_cluster_or_several_workers(sweep_file, monkeypatch):

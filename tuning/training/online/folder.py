@@ -122,8 +122,9 @@ class AdaptationFolder:
             raise InputError(f"{path} is damaged. {restart}") from None
         if changed:
             raise InputError(f"{self.path} was made for another {changed[0]}. Delete it, or set another adapt_dir.")
-        if state.weights_version and not (weights := self.weights_path(state.weights_version)).is_dir():
-            raise InputError(f"{path} names {weights.name}, which is missing. {restart}")
+        for weights in map(self.weights_path, filter(None, (state.weights_version, state.candidate_version))):
+            if not weights.is_dir():
+                raise InputError(f"{path} names {weights.name}, which is missing. {restart}")
         return state
 
 
