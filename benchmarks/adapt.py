@@ -1,7 +1,7 @@
 """Measures `adapt` through `outrider serve`: tokens a pass on unseen requests, the replies, and latency as it learns.
 
 A server with `adapt` gets bursts of traffic with pauses between them, and then prompts that it has never seen. The same
-decoder without `adapt` then gets the same requests.
+decoder without `adapt` then gets the same requests: the first in the same way, to time them, and the rest together.
 """
 
 import argparse
@@ -33,7 +33,9 @@ class Reply(NamedTuple):
     seconds: float
 
 
-def ask(url: str, prompts: Sequence[Prompt], args: argparse.Namespace, **fields: Any) -> list[Reply]:
+def ask(
+    url: str, prompts: Sequence[Prompt], args: argparse.Namespace, concurrency: int = 0, **fields: Any
+) -> list[Reply]:
     def one(prompt: Prompt) -> Reply:
         messages = prompt.messages or [{"role": "user", "content": prompt.text}]
         body = {"model": NAME, "messages": messages, "max_tokens": args.max_tokens, "stats": True, **fields}
@@ -46,7 +48,7 @@ def ask(url: str, prompts: Sequence[Prompt], args: argparse.Namespace, **fields:
         passes = choice["stats"]["target_passes"]
         return Reply(choice["message"]["content"], answer["usage"]["completion_tokens"], passes, seconds)
 
-    with ThreadPoolExecutor(args.burst) as threads:
+    with ThreadPoolExecutor(concurrency or args.burst) as threads:
         return list(threads.map(one, prompts))
 
 
@@ -77,6 +79,7 @@ def main() -> None:
     flags.add_argument("--pause", type=float, default=3, help="idle seconds after each burst")
     flags.add_argument("--settle", type=float, default=0, help="the most seconds to wait for the last update")
     flags.add_argument("--unseen", type=int, default=100, help="prompts on which the gain is measured")
+    flags.add_argument("--timed", type=int, default=120, help="the first bursts, whose latency is compared")
     flags.add_argument("--max-tokens", type=int, default=128, help="the most tokens in a reply")
     flags.add_argument("--temperature", type=float, default=0, help="the sampling temperature")
     args = flags.parse_args()
@@ -103,13 +106,15 @@ def main() -> None:
         report_progress(f"{tokens_a_pass(after):.3f} tokens a pass on unseen prompts: {final}", num_sent, num_sent)
     with outrider_server(*decoder) as (url, _):
         before = ask(url, unseen, args, cache_salt="unseen")
-        for done, burst in enumerate(bursts[:num_sent], 1):
+        for done, burst in enumerate(bursts[: min(num_sent, args.timed)], 1):
             time.sleep(min(args.pause, 0.5))  # so that here too a burst finds the engine's threads asleep
             fixed += ask(url, burst, args)
             report_progress("without adapt", done, num_sent)
+        num_timed = len(fixed)
+        fixed += ask(url, traffic[num_timed : len(adapting)], args, concurrency=32)
 
     pairs = list(zip(adapting + after, fixed + before, strict=True))
-    learning = [(pair, seen) for pair, seen in zip(pairs, at_arrival, strict=False) if seen["is_updating"]]
+    learning = [(pair, seen) for pair, seen in zip(pairs[:num_timed], at_arrival, strict=False) if seen["is_updating"]]
     results = {
         "requests in the traffic": len(adapting),
         "tokens a pass on unseen prompts, without adapt": round(tokens_a_pass(before), 3),
