@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MIN_LOG_PROMPTS = 64  # half of them are trained on
 MIN_AFFORDABLE_TOKENS = 100_000  # of prompts and replies. With time for fewer, the search makes better use of it
 MAX_TEXTS = 20_000
-_OPTIONS = {"epochs": 1, "batch": 4, "learning_rate": 2e-4, "sharpness": 1.5, "held_out": 16}
+_OPTIONS = {"epochs": 1, "batch": 4, "learning_rate": 7e-5, "sharpness": 2, "held_out": 16}
 _GENERATION_BATCH = 32  # the requests that are in flight when the time for generating ends are lost
 _OVERRUN = 1.4  # training is stopped once it has taken this many times its time
 # A token's training takes three times the arithmetic of its prefill, and torch does that at 0.3 of the rate of the

@@ -33,7 +33,7 @@ class AdaptationState(Checked):
     accepted_updates: int = 0
     rejected_updates: int = 0
     failed_updates: int = 0
-    learning_rate: float = option(2e-4, "The learning rate of the next update", low=0)
+    learning_rate: float = option(7e-5, "The learning rate of the next update", low=0)
     # These three are from the latest replay of the held-out requests, and are 0 before the first.
     original_tokens_per_pass: float = 0.0
     served_tokens_per_pass: float = 0.0
