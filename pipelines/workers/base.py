@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from outrider.actors.handle import Future, Handle
@@ -91,9 +92,14 @@ class ModelWorker(TensorParallelRank, ModelInspector):
         if self._loaded == (spec.layers, plan) and self.checkpoint is checkpoint and self.head is head:
             return self.model_info
         self.unload()  # first, since the next model may need the memory
-        loader = self._overrides.loaders.get(spec.role, load_model)
         with self._tracking_failure():
-            model = head.load(plan) if head else loader(checkpoint, plan, spec.layers)
+            if head:
+                model = head.load(plan)
+            elif loader := self._overrides.loaders.get(spec.role):
+                model = loader(checkpoint, plan, spec.layers)
+            else:
+                load = partial(load_model, checkpoint, plan, spec.layers)
+                model = self._overrides.weight_cache.get_or_load(spec, plan, load)
         self.model = model = self._wrap_for_group(model)
         self.checkpoint, self.head, self._loaded = checkpoint, head, (spec.layers, plan)
         revision = head.files.revision if head else checkpoint.revision

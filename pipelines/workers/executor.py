@@ -23,6 +23,7 @@ from outrider.pipelines.workers.memory_plan import MemoryPlanner
 from outrider.pipelines.workers.placement import needed_devices
 from outrider.pipelines.workers.spec import DRAFT, PREFILL, TARGET, ModelInfo, PlacementPlan, WorkerSpec
 from outrider.pipelines.workers.tensor_parallel import TensorParallelGroup
+from outrider.pipelines.workers.weight_cache import WeightCache
 from outrider.platform.checkpoints.source import ModelSource
 from outrider.platform.config import DecoderConfig
 from outrider.platform.core.clock import Clock
@@ -47,6 +48,7 @@ class ExecutorOverrides:
     share_gpu: bool = False  # whether to leave GPU memory for another engine
     max_step_s: float | None = None  # prefill chunks shrink to keep a step this short, while other sequences run
     decode_loop: Callable[[LoopContext], DecodeLoop] | None = None  # in place of the method's own loop
+    weight_cache: WeightCache = field(default_factory=WeightCache)  # local decoders with the same one share weights
 
 
 class Executor:

@@ -82,12 +82,33 @@ class _DeltaRuleOp(ctypes.Structure):
     )
 
 
+_STRUCTS_WITH_CACHE: dict[type[ops.Op], type[ctypes.Structure]] = {
+    ops.RopeAndCache: _RopeOp,
+    ops.Attention: _AttentionOp,
+    ops.CausalConv: _ConvOp,
+    ops.GatedDeltaRule: _DeltaRuleOp,
+}
+
+
 class CompiledOp(NamedTuple):
     """An operation as the kernels take it."""
 
     op: ops.Op  # without its matrices, since only their packed copies are kept
     struct: OpStruct | None  # None for a Collective, which runs in Python
     memory: OpMemory
+
+    def with_cache(self, cache: CCache) -> "CompiledOp":
+        """The same operation with the same weights, which reads and writes `cache` in place of its own."""
+        op = self.op
+        if not isinstance(op, ops.RopeAndCache | ops.Attention | ops.CausalConv | ops.GatedDeltaRule):
+            return self
+        assert self.struct
+        struct_type, memory = _STRUCTS_WITH_CACHE[type(op)], self.memory.copy()
+        own = memory.keep(struct_type.from_buffer_copy(struct_type.from_address(self.struct.fields)))
+        own.cache = cache.struct(op.cache)
+        if isinstance(op, ops.GatedDeltaRule):
+            own.snapshots = cache.snapshots[op.cache].ctypes.data
+        return CompiledOp(op, OpStruct(self.struct.kind, ctypes.addressof(own)), memory)
 
 
 class OpCompiler:

@@ -1,5 +1,6 @@
 """The memory that the C kernels read and write. C holds only addresses, so Python objects must keep it alive."""
 
+import copy
 import mmap
 import sys
 from collections import Counter
@@ -56,6 +57,12 @@ class OpMemory:
         self.widened: set[str] = set()  # the types of its quantised matrices that have no kernel
         self._kept: list[object] = []
 
+    def copy(self) -> "OpMemory":
+        """A copy that keeps the same objects alive, and can keep more."""
+        other = copy.copy(self)
+        other._kept = list(self._kept)
+        return other
+
     def keep(self, value: T) -> T:
         self._kept.append(value)
         return value
@@ -65,9 +72,9 @@ class OpMemory:
         if values is None:
             return None
         padding = torch.zeros(-values.numel() % _PADDING, dtype=torch.float32)
-        copy = self.keep(torch.cat((values.float().flatten(), padding)))
-        self.bytes_read += copy.nbytes
-        return copy.data_ptr()
+        padded = self.keep(torch.cat((values.float().flatten(), padding)))
+        self.bytes_read += padded.nbytes
+        return padded.data_ptr()
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -45,7 +45,7 @@ class CModel(Model):
         """`shared` is a model of the same checkpoint, whose window slots and snapshots this one uses too."""
         self._library = c.load_library()
         self._instruction_set = self._library.instruction_set()
-        self._program, self._threads = program, threads
+        self._program, self._threads, self._kv_cache_dtype = program, threads, kv_cache_dtype
         self._dynamic_threads = os.environ.get("OUTRIDER_DYNAMIC_THREADS") != "0"
         shared_cache = shared._cache if isinstance(shared, CModel) else None
         self._cache: CCache = CCache(program.caches, size, kv_cache_dtype, shared_cache)
@@ -102,6 +102,14 @@ class CModel(Model):
         view = copy.copy(self)
         view._set_ops([own for own in self._ops if own.op.sublayer not in sublayers])
         return view
+
+    def with_new_kv_cache(self, size: CacheSize) -> "CModel":
+        """A model with the same weights, which are not copied, and an empty KV cache of its own."""
+        model = copy.copy(self)
+        model._cache = cache = CCache(self._cache.specs, size, self._kv_cache_dtype)
+        model._idle_activations, model.num_kv_slots, model.slot_bytes = [], size.num_slots, cache.slot_bytes
+        model._set_ops([own.with_cache(cache) for own in self._ops])
+        return model
 
     def export_kv(self, slots: Int32Array) -> Tensor:
         specs, shape = exported_caches(self._cache.specs, self._cache.size)
