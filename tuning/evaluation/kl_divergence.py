@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from outrider.pipelines.workers.placement import plan_target
+from outrider.pipelines.workers.weight_cache import WeightCache
 from outrider.platform.backends.loader import load_model, plan_model
 from outrider.platform.checkpoints.checkpoint import Checkpoint
 from outrider.platform.config import DecoderConfig
@@ -35,12 +38,19 @@ class Divergence(NamedTuple):
     changed_top_tokens: float  # the share of positions at which the most likely token differs
 
 
-def target_logits(config: DecoderConfig, texts: Sequence[ScoredText]) -> Iterator[np.ndarray]:
-    """Loads the config's target in this process, and yields each text's logits as [scored positions, vocabulary]."""
+def target_logits(
+    config: DecoderConfig, texts: Sequence[ScoredText], weight_cache: WeightCache | None = None
+) -> Iterator[np.ndarray]:
+    """Loads the config's target in this process, and yields each text's logits as [scored positions, vocabulary].
+
+    Weights that `weight_cache` has are not loaded again.
+    """
     slots = max(len(text.tokens) for text in texts) + 1
     config = replace(config.on_one_device(), cache_tokens=slots, max_batch=1, prefill_chunk=_CHUNK)
     checkpoint = Checkpoint(config.model_source)
-    model = load_model(checkpoint, plan := plan_model(checkpoint, config, "target", with_window_slots=True))
+    plan = plan_model(checkpoint, config, "target", with_window_slots=True)
+    load = partial(load_model, checkpoint, plan)
+    model = weight_cache.get_or_load(plan_target(config), plan, load) if weight_cache else load()
     try:
         for text in texts:
             yield _scored_logits(model, text)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from outrider.pipelines.engine.client import Job
+from outrider.pipelines.workers.weight_cache import WeightCache
 from outrider.platform.config import DecoderConfig
 from outrider.tuning.evaluation.kl_divergence import Divergence, ScoredText, measure_divergence, target_logits
 from outrider.tuning.method_config import describe_settings, with_settings
@@ -22,8 +23,14 @@ _MIN_POSITIONS, _MAX_TOKENS = 256, 4096  # with long prompts, fewer positions ke
 class DivergenceMeter:
     """Compares the predictions of each changed target with the unchanged target's, along the latter's replies."""
 
-    def __init__(self, config: DecoderConfig, jobs: Sequence[Job], replies: Sequence[list[int]]) -> None:
-        self._config, self._texts = config, list[ScoredText]()
+    def __init__(
+        self,
+        config: DecoderConfig,
+        jobs: Sequence[Job],
+        replies: Sequence[list[int]],
+        weight_cache: WeightCache | None = None,
+    ) -> None:
+        self._config, self._weight_cache, self._texts = config, weight_cache, list[ScoredText]()
         self._positions = tokens = 0
         for (prompt, params), reply in zip(jobs, replies, strict=True):
             if self._positions >= _MAX_POSITIONS or (self._positions >= _MIN_POSITIONS and tokens >= _MAX_TOKENS):
@@ -35,7 +42,7 @@ class DivergenceMeter:
     def measure(self, settings: Mapping[str, Any]) -> Divergence:
         """Loads the target with these decoder settings. The first call loads the unchanged target before it."""
         changed = with_settings(self._config, settings)
-        divergence = measure_divergence(self._reference, target_logits(changed, self._texts))
+        divergence = measure_divergence(self._reference, target_logits(changed, self._texts, self._weight_cache))
         log.info(
             "With %s, the mean KL divergence is %.2g and %.1f%% of the top tokens change, over %d positions.",
             describe_settings(settings),
@@ -47,4 +54,4 @@ class DivergenceMeter:
 
     @cached_property
     def _reference(self) -> list[np.ndarray]:
-        return list(target_logits(self._config, self._texts))
+        return list(target_logits(self._config, self._texts, self._weight_cache))
