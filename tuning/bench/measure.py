@@ -53,7 +53,7 @@ class TimedOutput:
 
 RunOutputs = list[TimedOutput | OutriderError]  # one for each prompt
 RepeatedOutputs = list[RunOutputs]  # one for each repeat
-WorkloadRunner = Callable[[Workload], RunOutputs]  # each call starts with empty caches
+WorkloadRunner = Callable[[Workload], RunOutputs]  # it may keep its caches for a `Workload.is_continuation`
 
 
 def warm_up(runner: WorkloadRunner, workload: Workload) -> None:
@@ -78,20 +78,28 @@ def run_turns(
     repeats: int,
     progress: ProgressCallback = no_progress,
 ) -> Iterator[dict[str, RunOutputs]]:
-    """Runs repeat number `repeat`, from 0, and yields every runner's outputs for each turn. The first repeat warms up.
+    """Runs repeat number `repeat`, from 0, and yields every runner's outputs for each turn.
 
-    The runners' order is reversed from each turn to the next, and from each repeat of a turn to the next.
+    The runners' order is reversed from each turn to the next, and from each repeat of a turn to the next. The first
+    repeat warms them up. If it is one turn, each is warmed up just before it runs, so that no model loads twice.
     """
     names, turns = list(runners), turn_slices(len(workload), turn)
     steps = repeats * len(turns) * len(names)
-    for name in () if repeat else names:
-        progress(f"warming up {name}", 0, steps)
+
+    def warm(name: str, step: int) -> None:
+        progress(f"warming up {name}", step, steps)
         warm_up(runners[name], workload)
+
+    for name in names if not repeat and len(turns) > 1 else ():
+        warm(name, 0)
     for index, prompts in enumerate(turns):
         outputs = {}
         for position, name in enumerate(names[::-1] if (repeat + index) % 2 else names):
-            progress(name, (repeat * len(turns) + index) * len(names) + position, steps)
-            outputs[name] = runners[name](workload[prompts])
+            step = (repeat * len(turns) + index) * len(names) + position
+            if not repeat and len(turns) == 1:
+                warm(name, step)
+            progress(name, step, steps)
+            outputs[name] = runners[name](replace(workload[prompts], is_continuation=index > 0))
         yield outputs
 
 
@@ -118,7 +126,7 @@ def run_workload(
     rungs: Sequence[int] = (),
     should_continue: Callable[[RunOutputs], bool] = lambda results: True,
 ) -> RunOutputs:
-    """Runs the workload with one method config, timed by the engine's clock.
+    """Runs the workload with one method config on a fresh engine, timed by the engine's clock.
 
     A rung is a number of prompts. When that many of the first prompts are answered, `should_continue` gets their
     outputs. If it returns False, the run stops and returns only those.
@@ -137,6 +145,11 @@ def run_workload(
             return outputs
     log.warning("%s kept capturing CUDA graphs, so its times include some captures.", method_config.method)
     return outputs
+
+
+def continue_workload(decoder: Decoder, workload: Workload) -> RunOutputs:
+    """Runs more prompts on the engine that `run_workload` started, with its caches and all that it has learned."""
+    return _run_once(decoder, workload, [], lambda results: True, [])
 
 
 def _capture_counts(decoder: Decoder) -> list[int]:

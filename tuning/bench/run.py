@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Protocol
 from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.engine.timeline import TimelineEvent
 from outrider.pipelines.workers.spec import DRAFT, FIRST_SCORER, TARGET, WRITER, ModelInfo
+from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.sampling.params import SamplingParams
 from outrider.tuning.bench import measure
+from outrider.tuning.bench.candidate_engines import CandidateEngines, can_run_side_by_side, order_for_fewest_loads
 from outrider.tuning.bench.comparison import Comparison, request_rows, sample_outputs
 from outrider.tuning.bench.conditions import describe_conditions
 from outrider.tuning.bench.counts import complexity, find_same_work
@@ -62,6 +65,7 @@ def run_bench(
     max_score_loss: float = MAX_SCORE_LOSS,
     progress: ProgressCallback = no_progress,
     decoder_for: Callable[[MethodConfig], Decoder] | None = None,
+    decoder_config: DecoderConfig | None = None,
     tolerate_errors: bool = False,
     until_decided: bool = False,
     deadline: float | None = None,
@@ -73,11 +77,14 @@ def run_bench(
 ) -> Comparison:
     """Runs every method config on the workload, in turns, and compares the results.
 
-    A sweep passes `decoder_for`, which gives each config a decoder with its own settings. With `tolerate_errors`, a
-    method that cannot run at all becomes a row of failed requests. `repeats`, `until_decided` and `deadline` are those
-    of `Schedule`. `current` names the config that runs today, which wins any tie if `current_may_win`. Without
-    `merge_same_work`, configs that did the same work are still timed and tested as two. For each config that changes
-    the target model, `same_model_outputs` has plain decoding's outputs on that model.
+    A repeat is cut into turns only if each config can keep an engine from one turn to the next. Otherwise the configs
+    run on `decoder` one after another, or on the decoder with their own settings that a sweep's `decoder_for` gives.
+    `decoder_config` is the config that `decoder` was made with, if it has since been started with changes.
+
+    With `tolerate_errors`, a method that cannot run at all becomes a row of failed requests. `repeats`, `until_decided`
+    and `deadline` are those of `Schedule`. `current` names the config that runs today, which wins any tie if
+    `current_may_win`. Without `merge_same_work`, configs that did the same work are still timed and tested as two. For
+    each config that changes the target model, `same_model_outputs` has plain decoding's outputs on that model.
     """
     if decoder.checkpoint.denoiser_spec:
         # For a denoiser, auto is the same as the baseline.
@@ -93,18 +100,26 @@ def run_bench(
     workload = replace(workload, include_prefill=workload.include_prefill or bool(guided))
     workers: dict[str, dict[str, ModelInfo]] = {}
     timelines: dict[str, dict[str, list[TimelineEvent]]] = {}
-    schedule = Schedule(
-        repeats, until_decided, deadline, one_turn=decoder.overrides.traced
-    )  # a timeline shows one turn
-    turn = schedule.prompts_per_turn(workload)
+    schedule, decoder_config = Schedule(repeats, until_decided, deadline), decoder_config or decoder.config
+    is_cut = (
+        schedule.prompts_per_turn(workload) < len(workload)
+        and not decoder.overrides.traced  # a timeline shows one turn
+        and can_run_side_by_side(decoder, decoder_config, method_configs, workload)
+    )
+    schedule = replace(schedule, one_turn=not is_cut)
+    # `decoder_for` may close `decoder` at any time. Without it, the last config is left running on `decoder`.
+    engines = CandidateEngines(decoder, decoder_config, borrower=None if decoder_for else list(method_configs)[-1])
     simplest_first = dict(sorted(method_configs.items(), key=lambda item: (item[0] != current, complexity(item[1]))))
     machine = MachineLoad(candidates_in_process=decoder.config.placement == "local" and not (peers or endpoint))
 
     def run(name: str, workload: Workload) -> measure.RunOutputs:
-        running = decoder
+        running, config = decoder, method_configs[name]
         try:
-            running = decoder_for(method_configs[name]) if decoder_for else decoder
-            outputs = measure.run_workload(running, method_configs[name], workload)
+            if is_cut:
+                running, outputs = engines.decoder_for(name, config), engines.run(name, config, workload)
+            else:
+                running = decoder_for(config) if decoder_for else decoder
+                outputs = measure.run_workload(running, config, workload)
         except Exception as error:
             if not tolerate_errors:
                 raise
@@ -150,8 +165,12 @@ def run_bench(
     runners: dict[str, WorkloadRunner] = {name: partial(run, name) for name in method_configs}
     if endpoint:
         runners[ENDPOINT_ROW] = partial(run_endpoint, endpoint, decoder.tokenizer)
-    with peer_runners(decoder, peers, workload.jobs) as (peers_by_name, notes):
-        outputs, looks = schedule.run(runners | peers_by_name, workload, is_decided, machine, progress)
+    with peer_runners(decoder, peers, workload.jobs) as (peers_by_name, notes), closing(engines):
+        runners |= peers_by_name
+        order = [*order_for_fewest_loads(method_configs), *(name for name in runners if name not in method_configs)]
+        in_time = workload[: schedule.prompts_in_time(runners[BASELINE], workload, len(runners))]
+        turn = schedule.prompts_per_turn(in_time)
+        outputs, looks = schedule.run(runners, in_time, is_decided, machine, progress, order)
     comparison, measured = compare(outputs, looks), workload[: len(outputs[BASELINE][0])]
 
     models = {"target": workers[BASELINE][TARGET]}

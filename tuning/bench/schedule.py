@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from outrider.tuning.bench.machine_load import MachineLoad
-from outrider.tuning.bench.measure import RepeatedOutputs, WorkloadRunner, run_turns
+from outrider.tuning.bench.measure import RepeatedOutputs, WorkloadRunner, run_turns, warm_up
 from outrider.tuning.bench.workload import Workload
 from outrider.tuning.progress import ProgressCallback, no_progress
 
 _WANTED_PAIRS = 8
-_MAX_TURNS = 4  # in a repeat; each turn starts with empty caches, so short turns understate methods that learn
+_MAX_TURNS = 4  # in a repeat
 _MIN_BATCHES_PER_TURN = 4  # under a concurrent load, so that the batch is full for most of a turn
 _MAX_REPEATS = 6  # of an undecided comparison that has no deadline
 _MAX_REPEATS_WITH_DEADLINE = 50
@@ -38,6 +38,25 @@ class Schedule:
         turns = min(_MAX_TURNS, math.ceil(_WANTED_PAIRS / self.repeats), len(workload) // fewest)
         return math.ceil(len(workload) / max(1, turns))
 
+    def prompts_in_time(self, baseline: WorkloadRunner, workload: Workload, num_runners: int) -> int:
+        """How many of the prompts fit before the deadline, if a repeat has to be one turn and so cannot stop early.
+
+        This times the baseline on the shortest turn, and takes every runner to be as slow.
+        """
+        shortest = replace(self, one_turn=False).prompts_per_turn(workload)
+        if self.deadline is None or not self.one_turn or shortest == len(workload):
+            return len(workload)
+        warm_up(baseline, workload)
+        started = time.monotonic()
+        baseline(workload[:shortest])
+        seconds = num_runners * (time.monotonic() - started)
+        fitting = (
+            count
+            for count in range(math.ceil(len(workload) / shortest), 1, -1)
+            if not self._is_too_late(count * seconds)
+        )
+        return min(len(workload), shortest * next(fitting, 1))
+
     def run(
         self,
         runners: Mapping[str, WorkloadRunner],
@@ -45,12 +64,15 @@ class Schedule:
         is_decided: Callable[[Outputs, int], bool],
         machine: MachineLoad,
         progress: ProgressCallback = no_progress,
+        order: Sequence[str] = (),
     ) -> tuple[Outputs, int]:
         """Returns the outputs, and the number of the last look at them. `is_decided` gets the same two values.
 
-        If the deadline comes during the first repeat, the outputs cover only the first prompts.
+        If the deadline comes during the first repeat, the outputs cover only the first prompts. `order` has the
+        runners' names in the order of the first turn, if that is not the order of `runners`.
         """
         outputs: Outputs = {name: [] for name in runners}
+        runners = {name: runners[name] for name in order or runners}
         turn, look = self.prompts_per_turn(workload), 0
         limit = _MAX_REPEATS if self.deadline is None else _MAX_REPEATS_WITH_DEADLINE
         for repeat in range(max(self.repeats, limit) if self.until_decided else self.repeats):

@@ -95,6 +95,7 @@ class Workload:
     # Whether a serial request's time includes its prefill, as it must beside a search method.
     include_prefill: bool = False
     skipped_rows: int = 0  # bad rows of the prompt file that were left out
+    is_continuation: bool = False  # whether these prompts follow those of the last turn, in the same repeat
 
     @classmethod
     def build(

@@ -99,6 +99,7 @@ class SweepWorker:
         `deadline` is a time of this process's `time.monotonic`, by which the comparison should end.
         """
         sweep = self._sweep
+        self._decoders.close_all_but(config.settings for config in configs.values())
         changed = {name: config for name, config in configs.items() if config.target_settings}
         divergences = {name: self._divergence(config)._asdict() for name, config in changed.items()}
         same_model = {name: self._same_model_holdout_outputs(config) for name, config in changed.items()}
@@ -132,12 +133,13 @@ class SweepWorker:
         )
         if (name := comparison.winner.method) in comparison.faults:
             return HoldoutResult(comparison, None, [])
-        decoder, best = self._decoder_for(configs[name], sweep.basis), configs[name].apply_to(sweep.decoder)
-        best = pin_revisions(best) if configs[name].settings else best  # the settings may name other models
-        decoder.start(**configs[name].overrides)
+        winner, best = configs[name], configs[name].apply_to(sweep.decoder)
+        best = pin_revisions(best) if winner.settings else best  # the settings may name other models
         if limit := sweep.objectives.constraints.get("memory_gb"):  # or the KV cache takes its default share
+            (decoder := self._decoder_for(winner, sweep.basis)).start(**winner.overrides)
             best = replace(best, cache_tokens=measure.fitting_cache_tokens(decoder, limit * 1e9))
-        return HoldoutResult(comparison, best, [(spec.role, spec.device) for spec in decoder.placement_plan.values()])
+        plan = self._decoder.check(winner.apply_to(self._config))
+        return HoldoutResult(comparison, best, [(spec.role, spec.device) for spec in plan.values()])
 
     def ceiling(self) -> Ceiling | None:
         """The speed-up of a perfect drafter on the search prompts, or None if the sweep is not replayed."""
@@ -242,7 +244,11 @@ class SweepWorker:
     def _divergence(self, config: MethodConfig) -> Divergence:
         if (key := settings_key(config.target_settings)) not in self._divergences:
             meter = self._divergence_meter  # first, since it may load a decoder
-            self._decoders.make_room(config.target_settings)
+            if self._decoders.can_load_side_by_side(config.target_settings):
+                # The meter shares this decoder's weights, which the trial needs next.
+                self._decoders.acquire(config.target_settings).start(**self._sweep.baseline(config).overrides)
+            else:
+                self._decoders.make_room(config.target_settings)
             self._divergences[key] = meter.measure(config.target_settings)
         return self._divergences[key]
 
@@ -250,7 +256,7 @@ class SweepWorker:
     def _divergence_meter(self) -> DivergenceMeter:
         outputs = self._baseline_outputs(self._sweep.plain, self._basis(self._sweep.plain))
         replies = [output.token_ids for output in outputs if isinstance(output, TimedOutput)]
-        return DivergenceMeter(self._config, self._search_workload.jobs, replies)
+        return DivergenceMeter(self._config, self._search_workload.jobs, replies, self._decoders.weight_cache)
 
     def _check_context_length(self, config: MethodConfig) -> None:
         """A smaller `cache_tokens` would otherwise cut replies short, which changes their text."""
@@ -273,6 +279,7 @@ class SweepWorker:
             tolerate_errors=True,
             max_score_loss=1,  # the sweep's constraints limit the loss
             decoder_for=partial(self._decoder_for, basis=basis),
+            decoder_config=self._config,
             **more,
         )
         # A method may fail because it needs more than was recorded, which only another worker may have found.

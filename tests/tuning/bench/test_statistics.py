@@ -151,6 +151,14 @@ def test_a_comparison_ends_by_its_deadline(monkeypatch, deadline, repeats, promp
     assert machine.now <= deadline or prompts == 2
 
 
+@pytest.mark.parametrize(("deadline", "prompts"), [(0, 2), (25, 4), (45, 8), (None, 8)])
+def test_a_repeat_of_one_turn_takes_only_the_prompts_that_fit_before_the_deadline(monkeypatch, deadline, prompts):
+    machine = Machine(0, noise=0)
+    monkeypatch.setattr(schedule, "time", MagicMock(monotonic=lambda: machine.now))
+    plan = Schedule(2, deadline=deadline, one_turn=True)
+    assert plan.prompts_in_time(machine.runner(1, TOKENS, 0), workload_of(8), num_runners=3) == prompts
+
+
 @pytest.mark.parametrize(
     ("repeats", "load", "prompts"),
     [(2, {}, 16), (8, {}, 64), (2, {"concurrency": 8}, 32), (2, {"concurrency": 32}, 64), (2, {"rate": 1}, 64)],
