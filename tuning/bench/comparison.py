@@ -189,5 +189,6 @@ def reliability_notes(comparison: Comparison) -> list[str]:
         if not (totals := paired.totals[comparison.winner.method].get(objective)):
             notes.append(f"There are too few requests for {objective} to choose a winner. Give more prompts.")
         elif (pairs := len(totals) * len(totals[0])) < _FEW_PAIRS:
-            notes.append(f"With {pairs} timed turn(s) of each candidate, few differences can show. Give more repeats.")
+            more = "--minutes" if unmeasured else "repeats"
+            notes.append(f"With {pairs} timed turn(s) of each candidate, few differences can show. Give more {more}.")
     return notes

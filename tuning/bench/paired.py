@@ -36,7 +36,7 @@ class PairedMeasurements:
 
     totals: dict[str, dict[str, TurnTotals]]  # by row, and by each timed objective that has enough samples
     simplest_first: list[str]  # the names of all rows, in the order in which they win ties
-    looks: int = 1  # how many times the measurements were tested while they grew
+    looks: int = 1  # the number of the last test of the measurements, which sets its error rate
     # For a row that did the same work as a simpler row, that row. Both then have the simpler row's figures.
     same_work: dict[str, str] = field(default_factory=dict)
     less_work: dict[str, list[str]] = field(default_factory=dict)  # the rows that each row beats on the counts alone

@@ -68,12 +68,15 @@ class Schedule:
     ) -> tuple[Outputs, int]:
         """Returns the outputs, and the number of the last look at them. `is_decided` gets the same two values.
 
+        A lower number allows a look a higher error rate. The number 1 is kept for a stop that the outputs did not
+        cause, such as the deadline, so that a long comparison does not end with its weakest test.
+
         If the deadline comes during the first repeat, the outputs cover only the first prompts. `order` has the
         runners' names in the order of the first turn, if that is not the order of `runners`.
         """
         outputs: Outputs = {name: [] for name in runners}
         runners = {name: runners[name] for name in order or runners}
-        turn, look = self.prompts_per_turn(workload), 0
+        turn, look = self.prompts_per_turn(workload), 1
         limit = _MAX_REPEATS if self.deadline is None else _MAX_REPEATS_WITH_DEADLINE
         for repeat in range(max(self.repeats, limit) if self.until_decided else self.repeats):
             started, done = time.monotonic(), 0
@@ -89,10 +92,10 @@ class Schedule:
                 done += 1
             seconds = time.monotonic() - started
             if self.until_decided and repeat + 1 >= self.repeats and is_decided(outputs, look := look + 1):
-                break
+                return outputs, look
             if self._is_too_late(seconds):
                 break
-        return outputs, max(1, look)
+        return outputs, 1
 
     def _is_too_late(self, seconds: float) -> bool:
         return self.deadline is not None and time.monotonic() + seconds > self.deadline

@@ -1,5 +1,6 @@
 """The worker that runs a sweep's trials, and then measures the finalists on the holdout."""
 
+import logging
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from outrider.pipelines.decoder import Decoder
 from outrider.pipelines.workers.spec import DRAFT, FIRST_SCORER, TARGET, WRITER, ModelInfo
 from outrider.platform.backends.simulated.replay import NotRecorded
 from outrider.platform.checkpoints.revisions import pin_revisions
+from outrider.platform.config import DecoderConfig
 from outrider.platform.core.errors import InputError, OutriderError
 from outrider.platform.prompts import Prompt
 from outrider.tuning.bench import measure
@@ -35,8 +37,12 @@ from outrider.tuning.sweep.divergence import DivergenceMeter
 from outrider.tuning.sweep.holdout import MIN_USEFUL_SPEEDUP, HoldoutResult, comparison_arguments
 from outrider.tuning.sweep.peers import PeerRun, measure_peer
 from outrider.tuning.sweep.sampler import RungValues
-from outrider.tuning.sweep.space import fixed_configs
+from outrider.tuning.sweep.space import DRAFT as DRAFT_CHOICE
+from outrider.tuning.sweep.space import fixed_configs, setting_choices
 from outrider.tuning.sweep.study import TrialResult
+from outrider.tuning.training.online.requirements import check_can_adapt
+
+log = logging.getLogger(__name__)
 
 _MIN_RUNG_PROMPTS = 4  # the fewest prompts on which a trial may be pruned
 _CONCURRENCIES, _MIN_PROMPTS = (1, 2, 4, 8, 16, 32, 64), 4
@@ -136,6 +142,7 @@ class SweepWorker:
             return HoldoutResult(comparison, None, [])
         winner, best = configs[name], configs[name].apply_to(sweep.decoder)
         best = pin_revisions(best) if winner.settings else best  # the settings may name other models
+        best = _with_usable_adapt(best, winner)
         if limit := sweep.objectives.constraints.get("memory_gb"):  # or the KV cache takes its default share
             (decoder := self._decoder_for(winner, sweep.basis)).start(**winner.overrides)
             best = replace(best, cache_tokens=measure.fitting_cache_tokens(decoder, limit * 1e9))
@@ -167,9 +174,10 @@ class SweepWorker:
         sweep, by_concurrency = self._sweep, {}
         name = config.method if config.method != BASELINE else f"{BASELINE} ({describe_settings(config.settings)})"
         configs = {BASELINE: sweep.baseline(config), name: config} | (others or {})
-        prompts = sweep.holdout_prompts + (
-            sweep.search_prompts if sweep.search_prompts != sweep.holdout_prompts else []
-        )
+        # A drafter that is not in the space was trained on the search prompts.
+        is_trained = config.settings.get("draft") not in (None, *setting_choices(sweep.space, DRAFT_CHOICE))
+        has_others = sweep.search_prompts != sweep.holdout_prompts and not is_trained
+        prompts = sweep.holdout_prompts + (sweep.search_prompts if has_others else [])
         seconds_per_prompt = sum(row.seconds_per_reply or 0 for row in serial_rows or ())
         for concurrency in (count for count in _CONCURRENCIES if count <= len(prompts)):
             workload = replace(self._workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))
@@ -379,6 +387,19 @@ def new_trial(config: MethodConfig, sweep: SweepConfig) -> Trial:
     devices = config.devices or sweep.decoder.devices
     trial = Trial(-1, "FAIL", config.method, config.options, devices, {}, sweep.basis, time.time(), 0.0)
     return replace(trial, settings=config.settings)
+
+
+def _with_usable_adapt(best: DecoderConfig, winner: MethodConfig) -> DecoderConfig:
+    """Drops the `adapt` settings that a server would refuse for the winner."""
+    try:
+        check_can_adapt(best)
+    except InputError as error:
+        log.warning("best.yaml does not have adapt. %s", error)
+        return replace(best, adapt=False, adapt_dir=None)
+    if best.adapt_dir and winner.settings.keys() & {"model", "draft"}:
+        log.warning("best.yaml does not have adapt_dir, since that folder is for other models.")
+        return replace(best, adapt_dir=None)
+    return best
 
 
 def _with_prefill(*rows: SummaryRow) -> list[SummaryRow]:

@@ -144,3 +144,8 @@ def test_ray_is_used_only_for_a_cluster_or_several_workers(sweep_file, monkeypat
 def test_bad_flags_are_refused_before_any_file_is_written(cli, tmp_path, flags, problem):
     code, _, errors = cli("tune", "--out", tmp_path / "out", *flags)
     assert code == 2 and problem in errors and not (tmp_path / "out").exists()
+
+
+def test_a_winner_that_cannot_adapt_is_saved_without_adapt(tune, tiny):
+    results = tune({"draft": tiny(blur=0.3), "adapt": True}, methods=["prompt-lookup"], trials=1, minutes=0.1)
+    assert results.best["method"] in ("plain", "prompt-lookup") and "adapt" not in results.best
