@@ -27,7 +27,7 @@ from tests.support.spd import random_spd_module
 
 REPETITIVE = {"max_tokens": 24, "logit_bias": LETTERS, "ignore_eos": True}
 CHAIN = {"draft_length": 4, "min_confidence": 0}
-INT8, INT4 = ({"quantization": {"target": each}} for each in ("int8", "int4"))
+INT8, INT5, INT4 = ({"quantization": {"target": each}} for each in ("int8", "int5", "int4"))
 BY_PASSES = {"methods": ["speculative"], "objective": "tokens_per_pass", "sampling": REPETITIVE, "repeats": 1}
 
 
@@ -48,7 +48,7 @@ def checked(path):
         ({"space": {"decoder": {"drafts": ["a"]}}}, "Unknown decoder setting 'drafts'.*draft"),
         ({"space": {"decoder": ["draft"]}}, "must map decoder settings"),
         ({"space": {"decoder": {"prefill_chunk": [0]}}}, "prefill_chunk must be at least 1"),
-        ({"space": {"decoder": {"quantization": {"draft": ["int3"]}}}}, "int8, int4"),
+        ({"space": {"decoder": {"quantization": {"draft": ["int3"]}}}}, "int8, int5, int4"),
         ({"space": {"decoder": {"threads": [1, 2]}}}, "reserves the decoder's 1 thread"),
         ({"space": {"decoder": {"devices": [1]}, "devices": [2]}}, "twice"),
         ({"space": {"decoder": {"draft_vocabulary": [99]}}, "profile": "p"}, "cannot predict.*draft_vocabulary"),
@@ -171,13 +171,13 @@ def test_max_kl_lets_a_changed_model_win_only_within_the_limit(tune, tiny, tmp_p
     settings |= {"sampling": REPETITIVE, "quantized": ["small.gguf"], "repeats": 1}
 
     free = tune("free", max_kl=9, **settings)
-    assert [trial.settings for trial in free.trials] == [{}, INT8, INT4, {"model": str(tmp_path / "small.gguf")}]
-    unchanged, int8, int4, gguf = (trial.figures.get("mean_kl") for trial in free.trials)
-    assert unchanged is None and 0 < max(int8, gguf) < int4 / 10
+    assert [trial.settings for trial in free.trials] == [{}, INT8, INT5, INT4, {"model": str(tmp_path / "small.gguf")}]
+    unchanged, int8, int5, int4, gguf = (trial.figures.get("mean_kl") for trial in free.trials)
+    assert unchanged is None and 0 < max(int8, gguf) < int4 / 10 and int8 < int5 < int4 / 2
     winner = free.final.winner
     assert free.best["quantization"] == {"target": "int4"} and not free.final.faults
     assert (winner.mean_kl, winner.identical) == (int4, 1) and winner.agreement < 1 and winner.changed_top_tokens > 0
-    assert {row.mean_kl for row in free.final.rows} == {None, int8, int4, gguf}
+    assert {row.mean_kl for row in free.final.rows} == {None, int8, int5, int4, gguf}
     assert "# The winner changes the model" in (tmp_path / "free" / "best.yaml").read_text()
     with LLM.from_config(tmp_path / "free" / "best.yaml") as best, LLM(model, method="plain", **INT4) as plain:
         replies = [llm.generate(["say a"], SamplingParams(**REPETITIVE))[0].token_ids for llm in (best, plain)]
