@@ -28,6 +28,8 @@ from outrider.platform.text.tokenizer import Tokenizer
 OUTPUT_WAIT_S = 0.05  # how long past its deadline `advance` waits for a first output
 _MAX_PIECES = 256  # after which `advance` returns early. Pieces that pile up set off full garbage collections
 
+Workers = dict[str, tuple[Handle, ModelInfo]]  # by name
+
 
 @dataclass
 class _EngineState:
@@ -54,52 +56,57 @@ class TargetWorker(StageWorker):
         assert self._state, "the worker must be started"
         return self._state.engine
 
-    def start(self, config: DecoderConfig, plan: PlacementPlan, others: dict[str, tuple[Handle, ModelInfo]]) -> None:
+    def start(self, config: DecoderConfig, plan: PlacementPlan, others: Workers) -> None:
         """Builds a fresh engine and drafter around the loaded models: nothing cached or learned carries over."""
+        is_cold = (config.method, config.max_batch) not in self._warmed_up
+        if is_cold and warm_up.needs_warm_up(self.model_info) and not self._overrides.loaders:
+            self._start_engine(config, plan, others)
+            self._warm_up([handle for handle, _ in others.values()])
+        self._start_engine(config, plan, others)
+
+    def _start_engine(self, config: DecoderConfig, plan: PlacementPlan, others: Workers) -> None:
         method, options = resolve_method(config)
-        prefill, workers = others.get(PREFILL), {name: worker for name, worker in others.items() if name != PREFILL}
-        workers[TARGET] = LocalHandle(self), self.model_info
-        all_layers = range(self.checkpoint.num_layers)
-        parts = [name for name, spec in plan.items() if spec.role == "target" and name != PREFILL]
-        leaders = [(name, *workers[name]) for name in parts if not plan[name].rank]
-        layers_of = {name: spec.layers for name, spec in plan.items()} | {TARGET: plan[TARGET].layers or all_layers}
-        stages = [Stage(name, handle, layers, info) for name, handle, info in leaders if (layers := layers_of[name])]
-        replicas = [self._traced(config, name, handle) for name, handle, _ in leaders if not layers_of[name]]
-        pipeline = self.make_pipeline(stages, config.actor_timeout_s)
-        model = pipeline if len(stages) > 1 else self.model
-        prefill_chunk = config.prefill_chunk_on(self.model_info.device)
-        context = LoopContext(
-            target=BatchedRpc(LocalHandle(model if len(stages) > 1 else self), "run"),
-            pipeline=pipeline,
-            model=model,
-            checkpoint=self.checkpoint,
-            prefill_chunk=prefill_chunk,
-            timeline=self._timeline,
-            replicas=replicas,
-        )
+        workers = others | {TARGET: (LocalHandle(self), self.model_info)}
+        parts = {name: workers[name] for name, spec in plan.items() if spec.role == "target" and name != PREFILL}
+        context = self._loop_context(config, plan, parts)
+        model, num_layers = context.model, self.checkpoint.num_layers
         cost = self.cost_table(model) if method.requirements(options).cost_tables else None
         is_alone = DRAFT in plan and [spec.device for spec in plan.values()].count(plan[DRAFT].device) == 1
         drafter_context = DrafterContext(
-            model.vocab_size, target_cost=cost, config=config, num_layers=len(all_layers), has_own_device=is_alone
+            model.vocab_size, target_cost=cost, config=config, num_layers=num_layers, has_own_device=is_alone
         )
-        slots = min(workers[name][1].cache_tokens for name in parts)
+        slots = min(info.cache_tokens for _, info in parts.values())
         infills = bool(self.checkpoint.denoiser_spec and self.checkpoint.denoiser_spec.infills)
         limits = ModelLimits(
             config.model_source, model.vocab_size, model.max_model_len, slots, infills, model.hybrid_cache
         )
         loop, clock, max_step_s = self._decode_loop(config, context), self._overrides.clock, self._overrides.max_step_s
-        engine = EngineCore(limits, self._tokenizer, loop, config.max_batch, prefill_chunk, clock, max_step_s)
+        engine = EngineCore(limits, self._tokenizer, loop, config.max_batch, context.prefill_chunk, clock, max_step_s)
         self._state = _EngineState(config, plan, engine, context, drafter_context)
         if DRAFT in others:
             self.attach_drafter(others[DRAFT][0])
         elif method.uses_drafter(options) and DRAFT not in plan:
             self.attach_drafter(None)
-        if prefill:
-            self.attach_prefill_worker(*prefill)
-        is_cold = (config.method, config.max_batch) not in self._warmed_up
-        if is_cold and warm_up.needs_warm_up(self.model_info) and not self._overrides.loaders:
-            self._warm_up([handle for handle, _ in others.values()])
-            self.start(config, plan, others)
+        if PREFILL in others:
+            self.attach_prefill_worker(*others[PREFILL])
+
+    def _loop_context(self, config: DecoderConfig, plan: PlacementPlan, parts: Workers) -> LoopContext:
+        """`parts` are the target's workers: its pipeline stages, its tensor-parallel ranks and its replicas."""
+        leaders = [(name, *worker) for name, worker in parts.items() if not plan[name].rank]
+        own_layers = plan[TARGET].layers or range(self.checkpoint.num_layers)
+        layers_of = {name: spec.layers for name, spec in plan.items()} | {TARGET: own_layers}
+        stages = [Stage(name, handle, layers, info) for name, handle, info in leaders if (layers := layers_of[name])]
+        replicas = [self._traced(config, name, handle) for name, handle, _ in leaders if not layers_of[name]]
+        pipeline = self.make_pipeline(stages, config.actor_timeout_s)
+        return LoopContext(
+            target=BatchedRpc(LocalHandle(pipeline if len(stages) > 1 else self), "run"),
+            pipeline=pipeline,
+            model=pipeline if len(stages) > 1 else self.model,
+            checkpoint=self.checkpoint,
+            prefill_chunk=config.prefill_chunk_on(self.model_info.device),
+            timeline=self._timeline,
+            replicas=replicas,
+        )
 
     def _warm_up(self, others: list[Handle]) -> None:
         """Captures the usual CUDA graphs with the engine that has just started, and stops that engine."""

@@ -35,8 +35,7 @@ class DeviceStates:
         """The states of these ascending rows of a pass, or of all its rows, for the positions from `start` on."""
         import torch  # imported late, since listing the methods must not import torch
 
-        from outrider.platform.backends.torch.transfer import copy_to_device_async
-        from outrider.platform.backends.triton.input_buffer import copy_to_host_async
+        from outrider.platform.backends.torch.transfer import copy_to_device_async, copy_to_host_async
 
         self.store()
         if not (layers := [layer for layer in self._layers if layer in readout.aux_hidden_states]):

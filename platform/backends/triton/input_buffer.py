@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.platform.backends.torch.transfer import copy_to_host_async, record_event
 from outrider.platform.backends.triton.batch_shape import BatchShape
 from outrider.platform.backends.triton.kernels.attention_metadata import COLUMNS, AttentionMetadata
 from outrider.platform.backends.triton.kernels.recurrent_metadata import SCAN_COLUMNS, RecurrentMetadata, max_step_words
@@ -230,29 +231,11 @@ class StagingBuffers:
         if shape.chain_length > 1:
             used = host.write_chains(chains, vocab_size, used)
         self.words[: host.fixed + used].copy_(self.host[: host.fixed + used], non_blocking=True)
-        self._until_sent = _record_event(self.words)
+        self._until_sent = record_event(self.words)
         if device_tokens:
             rows, indices = staged.heap[device_tokens.start : device_tokens.start + 2 * device_tokens.size].view(2, -1)
             staged.tokens[rows] = device_tokens.source[indices]
         return staged
-
-
-def copy_to_host_async(results: Tensor) -> Callable[[], Tensor]:
-    """Starts a copy to the host, and returns a function that waits for the copy and returns it."""
-    copy = torch.empty(len(results), dtype=results.dtype, pin_memory=results.is_cuda)
-    copy.copy_(results, non_blocking=True)
-    until_copied = _record_event(results)
-
-    def fetch() -> Tensor:
-        until_copied()
-        return copy
-
-    return fetch
-
-
-def _record_event(tensor: Tensor) -> Callable[[], None]:
-    """Returns a function that waits until the tensor's device has done all the work that is queued now."""
-    return torch.cuda.current_stream().record_event().synchronize if tensor.is_cuda else lambda: None
 
 
 def _views(host: Tensor, words: Tensor, inputs: ModelInputs, shape: BatchShape) -> tuple[InputBuffer, InputBuffer]:

@@ -10,16 +10,11 @@ from torch import Tensor
 
 from outrider.platform.backends.torch.attention_weights import AttentionWeights
 from outrider.platform.backends.torch.kv_cache import TensorCache, TensorCacheModel
+from outrider.platform.backends.torch.transfer import copy_to_host_async
 from outrider.platform.backends.triton.batch_shape import CAPTURE_SIZES, BatchShape
 from outrider.platform.backends.triton.cuda_graphs import CudaGraphCache, capture_on
 from outrider.platform.backends.triton.forward_pass import KERNELS_OF_OP, DeviceActivations, OpLauncher
-from outrider.platform.backends.triton.input_buffer import (
-    InputBuffer,
-    ModelInputs,
-    StagingBuffers,
-    copy_to_host_async,
-    words_needed,
-)
+from outrider.platform.backends.triton.input_buffer import InputBuffer, ModelInputs, StagingBuffers, words_needed
 from outrider.platform.backends.triton.kernel_dispatch import checked_dispatcher
 from outrider.platform.backends.triton.kernels.example_inputs import HeadShape
 from outrider.platform.backends.triton.load_check import CHECK_CACHE_SIZE, check_layers
