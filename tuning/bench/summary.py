@@ -48,7 +48,7 @@ class SummaryRow(Quality):
     drafted: int | None
     accepted: int | None
     draft_share: float | None  # the share of the decode time that was spent drafting
-    looping: int  # replies that mostly repeat themselves, which inflates any drafter's acceptance
+    looping: int  # replies of one run that mostly repeat themselves, which inflates any drafter's acceptance
     failed: int  # failed requests, which are left out of the other metrics
     speedup_by_category: dict[str, float | None]
     devices: int = 1
@@ -135,7 +135,7 @@ def summarize_method(
         drafted=total("drafted"),
         accepted=total("accepted"),
         draft_share=_ratio(total("draft_s"), timings[..., 1].sum()),
-        looping=sum(_is_looping(output.token_ids) for output in succeeded),
+        looping=sum(isinstance(output, TimedOutput) and _is_looping(output.token_ids) for output in outputs[0]),
         failed=timings[..., 0].size - len(succeeded),
         speedup_by_category={
             c: _speedup(own, base) if sum(masks[c]) >= _MIN_PROMPTS else None for c, own in by_category.items()

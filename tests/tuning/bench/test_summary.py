@@ -46,7 +46,7 @@ def test_replies_of_one_token_have_no_speed():
 
 
 def test_a_loop_is_flagged():
-    assert summarize({"plain": [[reply([1, 2, 3] * 20, 1), reply(list(range(60)), 1)]]})[0].looping == 1
+    assert summarize({"plain": 3 * [[reply([1, 2, 3] * 20, 1), reply(list(range(60)), 1)]]})[0].looping == 1
 
 
 def test_runners_warm_up_and_then_take_turns():
