@@ -36,7 +36,7 @@ def test_files_are_read_as_editors_save_them(tmp_path, encoding, newline):
         (b"model: a\nthreads: 0", "at least 1"),
         (b"model: a\nthreads: yes", "whole number"),
         (b"model: a\ndevices: 2", "placement: ray"),
-        (b"model: a\nquantization: {draft: int3}", "int8, int4"),
+        (b"model: a\nquantization: {draft: int3}", "int8, int5, int4"),
         (b"model: a\noptions:\n\tx: 1", "line 3.* no tabs"),
         (b"model: a\nthreads: '2.5'", "whole number"),
         (b"```yaml\nmodel: a\nthreads: 0\n```", "line 3.* at least 1"),

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from outrider.tuning.method_config import describe_settings
 from outrider.tuning.results.schema import Trial
+from outrider.tuning.sweep.finalist_names import settings_label
 from outrider.tuning.sweep.space import WEIGHTS, SearchSpace, setting_choices
 
 
@@ -13,7 +13,7 @@ def untried_note(space: SearchSpace, trials: Sequence[Trial]) -> list[str]:
     methods, weights = {trial.method for trial in trials}, [_weights_of(trial.settings) for trial in trials]
     untried = [method for method in space if method not in methods]
     choices = map(_weights_of, filter(None, setting_choices(space, WEIGHTS)))
-    untried += [describe_settings(choice) for choice in choices if choice not in weights]
+    untried += [settings_label(choice) for choice in choices if choice not in weights]
     if not untried:
         return []
     return [f"The search ended before it tried {', '.join(untried)}. More --minutes or --trials let it go on."]

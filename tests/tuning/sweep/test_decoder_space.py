@@ -170,7 +170,7 @@ def test_max_kl_lets_a_changed_model_win_only_within_the_limit(tune, tiny, tmp_p
     settings = {"decoder": {"model": model, "threads": 1}, "methods": ["prompt-lookup"], "objective": "memory_gb"}
     settings |= {"sampling": REPETITIVE, "quantized": ["small.gguf"], "repeats": 1}
 
-    free = tune("free", max_kl=9, **settings)
+    free = tune("free", max_kl=9, trials=5, **settings)
     assert [trial.settings for trial in free.trials] == [{}, INT8, INT5, INT4, {"model": str(tmp_path / "small.gguf")}]
     unchanged, int8, int5, int4, gguf = (trial.figures.get("mean_kl") for trial in free.trials)
     assert unchanged is None and 0 < max(int8, gguf) < int4 / 10 and int8 < int5 < int4 / 2

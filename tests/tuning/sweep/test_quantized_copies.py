@@ -43,6 +43,6 @@ def test_a_copy_with_other_sampling_defaults_gets_a_warning(sweep_file, copy, tm
 
 def test_the_results_name_what_the_search_did_not_reach(tune, copy):
     settings = {"max_kl": 1, "quantized": ["copy"], "repeats": 1}
-    untried = f"tried prompt-lookup, quantization.target=int8, quantization.target=int4, model={copy}."
+    untried = "tried prompt-lookup, int8 target, int5 target, int4 target, copy."
     assert untried in " ".join(tune(trials=1, **settings).advice)
-    assert "ended before" not in " ".join(tune(trials=5, **settings).advice)
+    assert "ended before" not in " ".join(tune(trials=6, **settings).advice)
