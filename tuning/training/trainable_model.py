@@ -42,7 +42,8 @@ def rounded_copy(model: nn.Module, dtype: torch.dtype) -> Any:
     weights give the seed, since the errors of successive trainings would add up under one seed.
     """
     rounded = copy.deepcopy(model).cpu()
-    generator = torch.Generator().manual_seed(zlib.crc32(next(rounded.parameters()).detach().contiguous().numpy()))
+    seed = zlib.crc32(next(rounded.parameters()).detach().contiguous().numpy().data)
+    generator = torch.Generator().manual_seed(seed)
     for weight in rounded.parameters() if dtype == torch.bfloat16 else ():
         bits = weight.view(torch.int32)  # bfloat16 is the upper half
         bits += torch.randint(1 << 16, bits.shape, generator=generator, dtype=torch.int32)
