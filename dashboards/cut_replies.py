@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from outrider.tuning.bench.summary import SummaryRow
 from outrider.tuning.method_config import BASELINE
 from outrider.tuning.results.schema import Results
 
@@ -32,13 +31,9 @@ def without_cut_scores(results: Results) -> Results:
     """The results as they are shown: without the scores, if `cut_replies_note` gives a reason."""
     if not cut_replies_note(results):
         return results
-
-    def unscored(row: SummaryRow) -> SummaryRow:
-        return replace(row, score=None, score_interval=None, gain_interval=None, score_by_category={})
-
     conditions: dict[str, Any] = results.final.conditions | {"scorers": {}}
-    final = replace(results.final, rows=list(map(unscored, results.final.rows)), conditions=conditions)
-    return replace(results, final=final, peers=[replace(peer, row=unscored(peer.row)) for peer in results.peers])
+    final = replace(results.final, rows=[row.without_score() for row in results.final.rows], conditions=conditions)
+    return replace(results, final=final, peers=[replace(peer, row=peer.row.without_score()) for peer in results.peers])
 
 
 def _highest_token_limit(results: Results) -> int | None:

@@ -21,17 +21,20 @@ _MEMORY_SHARE = 0.5  # of the machine's memory, for the weights and the filled K
 class CandidateEngines:
     """Runs each candidate on a decoder of its own. The decoders share weights through one `WeightCache`."""
 
-    def __init__(self, decoder: Decoder, config: DecoderConfig, borrower: str | None = None) -> None:
-        """Candidates change `config`, and take `decoder`'s overrides. The one named `borrower` runs on `decoder`."""
-        self._decoder, self._config, self._borrower = decoder, config, borrower
+    def __init__(self, decoder: Decoder, config: DecoderConfig, on_given_decoder: str | None = None) -> None:
+        """The candidate named `on_given_decoder` runs on `decoder`, and every other on a new decoder.
+
+        A new decoder has `config` with the candidate's changes, and `decoder`'s overrides.
+        """
+        self._decoder, self._config, self._on_given_decoder = decoder, config, on_given_decoder
         self._decoders: dict[str, Decoder] = {}
         self._resumable: set[str] = set()  # the candidates whose last turn raised no error
 
     def decoder_for(self, name: str, candidate: MethodConfig) -> Decoder:
         """The candidate's decoder. Its KV cache is sized for the config's `max_batch`, as a server's would be."""
         if name not in self._decoders:
-            is_borrower = name == self._borrower
-            own = self._decoder if is_borrower else Decoder(candidate.apply_to(self._config), self._decoder.overrides)
+            is_on_given = name == self._on_given_decoder
+            own = self._decoder if is_on_given else Decoder(candidate.apply_to(self._config), self._decoder.overrides)
             self._decoders[name] = own
             own.start(**candidate.overrides, max_batch=self._config.max_batch)
         return self._decoders[name]

@@ -113,7 +113,9 @@ def run_bench(
     )
     schedule = replace(schedule, one_turn=not is_cut)
     # `decoder_for` may close `decoder` at any time. Without it, the last config is left running on `decoder`.
-    engines = CandidateEngines(decoder, decoder_config, borrower=None if decoder_for else list(method_configs)[-1])
+    engines = CandidateEngines(
+        decoder, decoder_config, on_given_decoder=None if decoder_for else list(method_configs)[-1]
+    )
     simplest_first = dict(sorted(method_configs.items(), key=lambda item: (item[0] != current, complexity(item[1]))))
     machine = MachineLoad(candidates_in_process=decoder.config.placement == "local" and not (peers or endpoint))
 

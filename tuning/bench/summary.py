@@ -68,6 +68,9 @@ class SummaryRow(Quality):
     mean_kl: float | None = None  # the mean KL divergence per token, in nats
     changed_top_tokens: float | None = None  # the share of positions whose most likely token differs
 
+    def without_score(self) -> "SummaryRow":
+        return replace(self, score=None, score_interval=None, gain_interval=None, score_by_category={})
+
     @property
     def metrics(self) -> dict[str, float]:
         """The metrics that are single numbers and are known, by name."""

@@ -28,8 +28,8 @@ MIN_LOG_PROMPTS = 64  # half of them are trained on
 MIN_AFFORDABLE_TOKENS = 100_000  # of prompts and replies. With time for fewer, the search makes better use of it
 MAX_TEXTS = 20_000
 _OPTIONS = {"epochs": 1, "batch": 4, "learning_rate": 7e-5, "sharpness": 2, "held_out": 16}
-_GENERATION_BATCH = 32  # the requests that are in flight when the time for generating ends are lost
-_OVERRUN = 1.4  # training is stopped once it has taken this many times its time
+_GENERATION_BATCH = 32  # kept small, since the requests in flight at the generation deadline are dropped
+_OVERRUN = 1.4  # training is stopped once it has taken this many times its share of the time
 # A token's training takes three times the arithmetic of its prefill, and torch does that at 0.3 of the rate of the
 # engine's kernels. The rate is from SmolLM2 on two cores.
 _TRAINING_COST = 10
@@ -122,7 +122,7 @@ def train_drafter(
             raise _OutOfTime("Its share of the time ran out. The same command resumes it.")
 
     settings, params = sweep.settings, replace(sweep.params, stop=())
-    # A further text would start the training again from its first step.
+    # A training that has begun gets no new texts, since a run's checkpoint belongs to one set of texts.
     generation_s = 0 if (folder / "runs").exists() else seconds / (1 + _training_cost(decoder))
     config = replace(sweep.decoder, max_batch=min(sweep.decoder.max_batch, _GENERATION_BATCH))
     experiment = Experiment("draft", config, prompts, params, settings.raw, _OPTIONS, tracking=settings.tracking)

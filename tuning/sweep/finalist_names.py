@@ -61,12 +61,12 @@ def _label(key: str, value: Any) -> str:
     """A short form of a setting: "int8 target" for a quantisation, a model without its folder, and three digits."""
     if key.startswith("quantization.") and value in BITS:
         return f"{value} {key.removeprefix('quantization.')}"
-    if (key, value) == ("quantization.target", _UNSET):
+    if key in ("model", "quantization.target") and value == _UNSET:
         return "unchanged target"
     if key.startswith("quantization.") and value == _UNSET:
         return f"default {key.removeprefix('quantization.')} precision"
     if key == "model":
-        return "unchanged target" if value == _UNSET else PurePath(value).name
+        return PurePath(value).name
     if isinstance(value, float):
         return f"{key}={value:.3g}"
     return f"{key}={PurePath(value).name if isinstance(value, str) else value}"

@@ -121,7 +121,7 @@ def measure_peer(
     for variant in peer.variants:
         row = summarize_method(run.name_of(variant), outputs[variant], outputs[BASELINE], (), evaluator, 1)
         if count < len(workload) or sweep.settings.lm_eval:  # the finalists' scores are then from other prompts
-            row = replace(row, score=None, score_interval=None, gain_interval=None, score_by_category={})
+            row = row.without_score()
         results.append(PeerResult(run.name, row, count, peer.notes[variant]))
     return results
 

@@ -176,8 +176,8 @@ class SweepWorker:
         configs = {BASELINE: sweep.baseline(config), name: config} | (others or {})
         # A drafter that is not in the space was trained on the search prompts.
         is_trained = config.settings.get("draft") not in (None, *setting_choices(sweep.space, DRAFT_CHOICE))
-        has_others = sweep.search_prompts != sweep.holdout_prompts and not is_trained
-        prompts = sweep.holdout_prompts + (sweep.search_prompts if has_others else [])
+        adds_search_prompts = sweep.search_prompts != sweep.holdout_prompts and not is_trained
+        prompts = sweep.holdout_prompts + (sweep.search_prompts if adds_search_prompts else [])
         seconds_per_prompt = sum(row.seconds_per_reply or 0 for row in serial_rows or ())
         for concurrency in (count for count in _CONCURRENCIES if count <= len(prompts)):
             workload = replace(self._workload(prompts[: max(concurrency, _MIN_PROMPTS)]), load=LoadPattern(concurrency))

@@ -34,7 +34,7 @@ class Update:
 
     config: DecoderConfig  # its `draft` is the original draft model
     served: Path | None  # the served weights, unless they are the original's
-    start: Path | None  # likewise, the weights to train
+    start: Path | None  # the weights to train further, unless they are the original's
     out: Path  # a new folder, for the candidate's weights
     training: list[ServedRequest]
     held_out: list[ServedRequest]
