@@ -52,6 +52,7 @@ def adapting(config):
         yield engine
 
 
+@pytest.mark.slow  # another thread starts its process, so the quick tier cannot skip it then
 def test_the_draft_model_learns_while_idle_changes_no_reply_and_survives_a_restart(config):
     async def interrupt(engine, process):
         async with aclosing(engine.stream(jobs([0], "another", max_tokens=1))) as stream:
@@ -114,6 +115,7 @@ def test_only_the_single_tenants_unsalted_requests_are_kept(config):
         assert [each.tokens for each in folder.read_requests()] == [[7, 2, 0, 9, *output.token_ids]]
 
 
+@pytest.mark.slow  # another thread starts its process, so the quick tier cannot skip it then
 def test_an_update_that_is_stopped_runs_again_and_one_that_dies_harms_no_request(config):
     with adapting(config) as engine:
         before = answer(engine, jobs(range(64), max_tokens=4))
